@@ -1,0 +1,1 @@
+"""Loops and skips: the window plan, the lowerings and their two front doors."""

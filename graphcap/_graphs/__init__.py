@@ -1,0 +1,1 @@
+"""From ops to graphs: build, schedule and patch."""

@@ -1,0 +1,1 @@
+"""Scopes, stream policies and host operations."""

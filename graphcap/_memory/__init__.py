@@ -1,0 +1,1 @@
+"""The pool of temporaries and the per-graph arena."""
