@@ -232,7 +232,11 @@ class Calls:
         inputs: set[tuple[str, Any]] = set()
         roots: dict[Root, list[Root]] = {}
         for name, value in bound.items():
-            for item in value if name in overload.adj.ref_params else loaded(value):
+            if name not in overload.adj.ref_params:
+                value = loaded(value)
+                if value and is_plain(overload.input_types[name]):
+                    continue  # A number cannot hold an array, so this one is meant for another overload.
+            for item in value:
                 if type(item) is Alias:
                     source = Source(name, item.fields, item.ndim)
                     roots.setdefault(source, []).append(item.root)

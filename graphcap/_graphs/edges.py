@@ -118,7 +118,7 @@ def limit_width(deps: Dependencies, width: int, costs: Sequence[float] | None = 
             remaining[earlier] = max(remaining[earlier], costs[earlier] + remaining[op])
     bound = max(max(remaining, default=0.0), sum(costs) / width)
 
-    best, edges = _fill_lanes(deps, width, costs, [0.0] * len(deps))
+    best, edges = _fill_lanes(deps, width, costs, None)
     # Starting each op at once can take the lane that a more urgent one needs. So try letting ops use their slack.
     for deadline in (bound, (2 * bound + best) / 3, (bound + 2 * best) / 3):
         if best <= deadline * (1 + 1e-9):
@@ -130,9 +130,12 @@ def limit_width(deps: Dependencies, width: int, costs: Sequence[float] | None = 
 
 
 def _fill_lanes(
-    deps: Dependencies, width: int, costs: Sequence[float], latest_start: Sequence[float]
+    deps: Dependencies, width: int, costs: Sequence[float], latest_start: Sequence[float] | None
 ) -> tuple[float, list[tuple[int, ...]]]:
-    """Put each op at the end of one of ``width`` chains. Returns the length of the critical path, and the edges."""
+    """Put each op at the end of one of ``width`` chains. Returns the length of the critical path, and the edges.
+
+    With ``latest_start``, an op opens a new lane only if it would be late in all the others.
+    """
     graph = _Reduction()
     finish: list[float] = []
     tails: list[int] = []
@@ -142,12 +145,13 @@ def _fill_lanes(
         for earlier in before:
             waits_for |= 1 << earlier
             implied |= graph.finished_with[earlier]
-        in_time = [tail for tail in tails if finish[tail] <= max(ready, latest_start[op])]
+        latest = ready if latest_start is None else max(ready, latest_start[op])
+        in_time = [tail for tail in tails if finish[tail] <= latest]
         free = [tail for tail in in_time if implied >> tail & 1]
         # Of the lanes that will do, the busiest leaves the most room for the ops to come.
         if free:
             tail = max(free, key=finish.__getitem__)
-        elif len(tails) < width:
+        elif len(tails) < width and (latest_start is None or not in_time):
             tail = None
         else:
             tail = max(in_time, key=finish.__getitem__) if in_time else min(tails, key=finish.__getitem__)
