@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pytest
 import warp as wp
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from graphcap._backend.operands import KernelOperands
@@ -227,4 +227,5 @@ def test_the_generated_programs_notice_one_dropped_edge():
         program = Program(steps)
         return not program.always_equals_serial([*program.edges[:-1], program.edges[-1][1:]])
 
-    assert Program(find(programs, fails_without_an_edge)).edges[-1]
+    found = find(programs, fails_without_an_edge, settings=settings(max_examples=500, phases=[Phase.generate]))
+    assert Program(found).edges[-1]
