@@ -1,0 +1,45 @@
+"""CUDA graphs for unchanged Warp and PyTorch steps, with the results of eager execution."""
+
+from graphcap._control.context import LaunchContext
+from graphcap._control.decorator import bounded_loop
+from graphcap._launch.scopes import CaptureClass, conditional, disabled, lowering, unconditional, verify
+from graphcap._launch.streams import StreamPolicy, register_stream_policy
+from graphcap._stage.decorator import GraphCache, captured
+from graphcap._stage.stats import invalidate, stats
+from graphcap.errors import (
+    CaptureError,
+    FallbackWarning,
+    GraphcapError,
+    GraphcapWarning,
+    LoweringError,
+    NotCapturableError,
+    RebindAfterCaptureWarning,
+    RecaptureWarning,
+    VerificationError,
+)
+
+__all__ = [
+    "CaptureClass",
+    "CaptureError",
+    "FallbackWarning",
+    "GraphCache",
+    "GraphcapError",
+    "GraphcapWarning",
+    "LaunchContext",
+    "LoweringError",
+    "NotCapturableError",
+    "RebindAfterCaptureWarning",
+    "RecaptureWarning",
+    "StreamPolicy",
+    "VerificationError",
+    "bounded_loop",
+    "captured",
+    "conditional",
+    "disabled",
+    "invalidate",
+    "lowering",
+    "register_stream_policy",
+    "stats",
+    "unconditional",
+    "verify",
+]

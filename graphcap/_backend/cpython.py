@@ -1,0 +1,123 @@
+"""The operands of the instruction that a traced frame is about to run.
+
+Python's trace hook says *which* instruction is next, but not what it works on. Its operands lie on the frame's value
+stack, whose place is fixed for each minor version and whose depth follows from the bytecode.
+"""
+
+import ctypes
+import dis
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from graphcap.errors import GraphcapError
+
+VERSION = sys.version_info[:2]
+
+# All of memory as words, and as references. Indexing these is several times faster than a cast per frame.
+WORDS: Any = (ctypes.c_size_t * 2**54).from_address(0)
+OBJECTS: Any = (ctypes.py_object * 2**54).from_address(0)
+
+# Word offsets in PyFrameObject and _PyInterpreterFrame (Include/internal/pycore_frame.h).
+_INTERPRETER_FRAME = 3
+_LOCALS = 9
+_FUNCTION = 0 if VERSION == (3, 11) else 2
+
+_LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_JUMPS = frozenset(dis.hasjrel)
+
+
+class Instruction(NamedTuple):
+    name: str
+    arg: int
+    top: int
+    """Index of the top of the stack before it runs, counted from the first local variable."""
+    event: int
+    """The value of ``frame.f_lasti`` when the trace hook announces it."""
+
+
+def locals_of(frame: FrameType) -> int:
+    """Index in ``OBJECTS`` of the frame's first local variable. Its cells and its stack follow."""
+    return int(WORDS[(id(frame) >> 3) + _INTERPRETER_FRAME] >> 3) + _LOCALS
+
+
+def function_of(base: int) -> FunctionType:
+    function: FunctionType = OBJECTS[base - _LOCALS + _FUNCTION]
+    return function
+
+
+def present(first: int, last: int) -> list[Any]:
+    """The objects in a run of slots, without the empty slots that calls and unbound locals leave."""
+    return [OBJECTS[slot] for slot in range(first, last + 1) if WORDS[slot]]
+
+
+def arguments_of(code: CodeType, base: int) -> list[Any]:
+    """The arguments of a frame that has just started, with ``*args`` and ``**kwargs`` as one value each."""
+    count = code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & 0x0C).count("1")
+    values = present(base, base + count - 1)
+    if code.co_cellvars:
+        names = code.co_varnames
+        return [v.cell_contents if names[i] in code.co_cellvars else v for i, v in enumerate(values)]
+    return values
+
+
+def slot_names(code: CodeType) -> tuple[str, ...]:
+    names = code.co_varnames
+    return (*names, *(name for name in code.co_cellvars if name not in names), *code.co_freevars)
+
+
+def instructions(code: CodeType) -> list[Instruction]:
+    """Every reachable instruction, in the order of the bytecode."""
+    raw = code.co_code
+    found: dict[int, Instruction] = {}
+    floor = len(slot_names(code)) - 1
+    todo = [(0, floor), *((target, floor + depth) for target, depth in _handlers(code))]
+    while todo:
+        at, top = todo.pop()
+        while at < len(raw) and at not in found:
+            start, arg = at, 0
+            while raw[at] == dis.EXTENDED_ARG:
+                arg = (arg | raw[at + 1]) << 8
+                at += 2
+            op, arg = raw[at], arg | raw[at + 1]
+            name = dis.opname[op]
+            # Python 3.11 announces the prefix and not the instruction that it extends.
+            found[start] = Instruction(name, arg, top, start if VERSION == (3, 11) else at)
+            at += 2
+            while at < len(raw) and raw[at] == 0:  # inline caches
+                at += 2
+            if op in _JUMPS:
+                todo.append((at + (-2 if "BACKWARD" in name else 2) * arg, top + _effect(name, op, arg, True)))
+            if name in _LEAVES or name in _ALWAYS_JUMPS:
+                break
+            top += _effect(name, op, arg, False)
+    return [found[at] for at in sorted(found)]
+
+
+def _effect(name: str, op: int, arg: int, jump: bool) -> int:
+    # The compiler's accounting differs from what really lies on the stack in these three.
+    if name == "RETURN_GENERATOR":
+        return 1
+    if name == "PRECALL":
+        return 0
+    if name == "CALL":
+        return -arg - 1
+    return dis.stack_effect(op, arg if op >= dis.HAVE_ARGUMENT else None, jump=jump)
+
+
+def _handlers(code: CodeType) -> Iterator[tuple[int, int]]:
+    for entry in dis.Bytecode(code).exception_entries if code.co_exceptiontable else ():  # type: ignore[attr-defined]
+        yield entry.target, entry.depth + 1 + entry.lasti
+
+
+def _check_layout(witness: object) -> None:
+    if (3, 11) <= VERSION <= (3, 13) and "t" not in getattr(sys, "abiflags", ""):
+        base = locals_of(sys._getframe())
+        if WORDS[base] == id(witness) and WORDS[base - _LOCALS + _FUNCTION] == id(_check_layout):
+            return
+    raise GraphcapError(f"graphcap needs 64-bit CPython 3.11, 3.12 or 3.13 with the GIL; this is {sys.version}")
+
+
+_check_layout(object())

@@ -1,0 +1,185 @@
+"""Warp's process-wide state, and the native library beneath it."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import warp as wp
+import warp._src.context as context
+
+from graphcap._backend.listener import slot
+from graphcap._backend.torch_state import side_stream
+from graphcap.errors import CaptureError, GraphcapError
+
+Device = Any
+Stream = Any
+Array = Any
+
+
+def internal(owner: Any, path: str) -> Any:
+    """An undocumented part of Warp, or an error that names the version which lacks it."""
+    try:
+        return functools.reduce(getattr, path.split("."), owner)
+    except AttributeError as error:
+        raise GraphcapError(
+            f"graphcap does not support Warp {wp.__version__}: it has no {owner.__name__}.{path}"
+        ) from error
+
+
+@functools.cache
+def runtime() -> Any:
+    wp.init()
+    return internal(context, "runtime")
+
+
+@functools.cache
+def core() -> Any:
+    """The native library itself, also while ``runtime().core`` is intercepted."""
+    return runtime().core
+
+
+def check(succeeded: object, what: str) -> None:
+    if not succeeded:
+        raise CaptureError(f"{what} failed: {runtime().get_error_string()}")
+
+
+def process_state() -> tuple[Any, ...]:
+    """What a step must leave as it found it, because a replay cannot change it."""
+    state = runtime()
+    return (id(state.default_device), state.tape, *(device._stream for device in state.cuda_devices))
+
+
+def device_of(cuda_context: int | None) -> Device:
+    state = runtime()
+    return state.context_map[cuda_context] if cuda_context else state.get_current_cuda_device()
+
+
+def handle_of(stream: Stream | None) -> int | None:
+    return None if stream is None else stream.cuda_stream
+
+
+def current_stream(device: Device) -> Stream | None:
+    return device.stream if device.is_cuda else None
+
+
+def open_capture(device: Device, stream: Stream | None) -> Any:
+    """The ``wp.Graph`` that Warp is capturing this stream into, if Warp knows of one."""
+    state = runtime()
+    if device.is_cpu:
+        graph = state._apic_graph
+        mine = graph is not None and graph.device.is_cpu and core().wp_apic_get_recording_state()
+        return graph if mine else None
+    if stream is None or not state.captures or not core().wp_cuda_stream_is_capturing(stream.cuda_stream):
+        return None
+    return state.captures.get(core().wp_cuda_stream_get_capture_id(stream.cuda_stream))
+
+
+def is_capturing(device: Device, stream: Stream | None) -> bool:
+    """Whether work on this stream goes into a real capture, whoever began it."""
+    if stream is None:
+        return open_capture(device, None) is not None
+    return bool(core().wp_cuda_stream_is_capturing(stream.cuda_stream))
+
+
+def any_warp_capture() -> bool:
+    state = runtime()
+    return bool(state.captures) or state._apic_capture is not None
+
+
+def is_savable(graph: Any) -> bool:
+    """Whether the capture is meant for ``wp.capture_save``, which must see every launch as Warp makes it."""
+    return bool(graph.apic)
+
+
+_kept_for_good: list[object] = []
+
+
+def keep_with(graph: Any, things: object) -> None:
+    """Keep ``things`` alive as long as a ``wp.Graph``, or for good when the graph's owner is unknown."""
+    (_kept_for_good if graph is None else vars(graph).setdefault("_graphcap_owned", [])).append(things)
+
+
+@contextmanager
+def native_stream(device: Device, handle: int | None) -> Iterator[None]:
+    """Point Warp's native calls, which take no stream, at ``handle``."""
+    if device.is_cpu:
+        yield
+        return
+    with device.context_guard:
+        before = core().wp_cuda_context_get_stream(device.context)
+        core().wp_cuda_context_set_stream(device.context, handle, 0)
+        try:
+            yield
+        finally:
+            core().wp_cuda_context_set_stream(device.context, before, 0)
+
+
+def wait(stream: Stream, handle: int | None, other: int | None) -> None:
+    """Make ``handle`` wait for ``other``, through an event that ``stream`` lends."""
+    core().wp_cuda_stream_wait_stream(handle, other, stream.cached_event.cuda_event, False)
+
+
+def run_joined(device: Device, handles: Collection[int | None], work: Callable[[int | None], object]) -> None:
+    """Call ``work`` with the current stream, as if its work had been spread over that one and ``handles``."""
+    stream = device._stream
+    if stream is None:
+        work(None)
+        return
+    handle = stream.cuda_stream
+    others = [other for other in handles if other != handle]
+    for other in others:
+        wait(stream, handle, other)
+    try:
+        work(handle)
+    finally:
+        for other in others:
+            wait(stream, other, handle)
+
+
+_pinned = threading.local()
+
+
+def read_int32(device: Device, address: int, handle: int | None) -> int:
+    """Read four bytes on the host, after all that the stream holds."""
+    if device.is_cuda:
+        if not hasattr(_pinned, "cell"):
+            _pinned.cell = wp.empty(1, dtype=wp.int32, device="cpu", pinned=True)
+        check(core().wp_memcpy_d2h(device.context, _pinned.cell.ptr, address, 4, handle), "reading a flag")
+        check(core().wp_cuda_stream_synchronize(handle), "reading a flag")
+        address = _pinned.cell.ptr
+    return ctypes.c_int32.from_address(address).value
+
+
+def release_after(stream: Stream | None) -> None:
+    """Make the frees that follow wait for this stream. Warp's frees wait only for blocking streams by themselves."""
+    if stream is not None and not stream.is_blocking and not stream.is_capturing and not any_warp_capture():
+        wait(stream, None, stream.cuda_stream)
+
+
+def begin_pretence(stream: Stream) -> None:
+    """Make ``device.is_capturing`` true, with an empty graph and no real capture."""
+    stream.device.captures[stream] = wp.Graph(stream.device)
+
+
+def end_pretence(stream: Stream) -> Any:
+    return stream.device.captures.pop(stream)
+
+
+def is_undisturbed(device: Device | None) -> bool:
+    """Whether nothing is open that a graph launch would have to respect: a tape, a capture, a torch side stream."""
+    state = context.runtime
+    if slot.listener is not None or state.tape is not None or state.captures or state._apic_capture is not None:
+        return False
+    return device is None or device.ordinal < 0 or not side_stream(device.ordinal)
+
+
+def capture_identity(device: Device, stream: Stream | None) -> object:
+    """Equal for two moments of the same open capture."""
+    graph = open_capture(device, stream)
+    if graph is not None or stream is None:
+        return weakref.ref(graph or runtime()._apic_graph)
+    return core().wp_cuda_stream_get_capture_id(stream.cuda_stream)

@@ -1,0 +1,39 @@
+"""Questions about torch that must not import it."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_modules = sys.modules
+
+
+def loaded() -> Any:
+    """The ``torch`` module, if the program has imported it."""
+    torch = _modules.get("torch")
+    return torch if hasattr(torch, "Tensor") else None
+
+
+def uses_cuda() -> bool:
+    return getattr(_modules.get("torch.cuda"), "_initialized", False)
+
+
+def _no_stream_yet(ordinal: int) -> int:
+    global _raw_stream
+    if not uses_cuda():
+        return 0
+    _raw_stream = _modules["torch"]._C._cuda_getCurrentRawStream
+    return _raw_stream(ordinal)
+
+
+_raw_stream: Callable[[int], int] = _no_stream_yet
+
+
+def side_stream(ordinal: int) -> int:
+    """The handle of torch's current stream on a CUDA device, or 0 for its default stream, which cannot be captured."""
+    return _raw_stream(ordinal)
+
+
+def support(name: str) -> Any:
+    """One of the backend modules that import torch."""
+    return importlib.import_module(f"graphcap._backend.torch_{name}")

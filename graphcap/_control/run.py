@@ -1,0 +1,165 @@
+"""Runs a loop or a skip in whatever surrounds it: nothing, a stage that is recording, or the user's own capture."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import warp as wp
+
+from graphcap._backend.gate import site_of
+from graphcap._backend.listener import is_noting, slot
+from graphcap._backend.ops import If
+from graphcap._backend.runtime import Array, Device, Stream, handle_of, is_capturing, is_savable, open_capture
+from graphcap._control import lowerings
+from graphcap._control.absorbing import check_absorbing
+from graphcap._control.loop import Loop, LoopRecord
+from graphcap._control.plan import Choice, Situation, Where, choose
+from graphcap._graphs.splice import once, splicing
+from graphcap._launch import streams
+from graphcap._launch.scopes import CaptureClass, is_verifying, settings
+from graphcap._observe.hazards import Hazard, Severity, here
+from graphcap._observe.recorder import Body, Recorder
+from graphcap._observe.watcher import visibly
+from graphcap.errors import FallbackWarning, LoweringError, NotCapturableError
+
+_warned: set[Any] = set()
+
+
+def _recorder() -> Recorder | None:
+    return slot.listener if is_noting() and slot.listener.defers else None
+
+
+def situation_of(device: Device, stream: Stream | None) -> Situation:
+    recorder, scope = _recorder(), settings()
+    obstacle = None
+    if scope.unconditional:
+        obstacle = "graphcap.unconditional() forbids conditional nodes"
+    elif device.is_cuda and not wp.is_conditional_graph_supported():
+        obstacle = "conditional nodes need a CUDA driver of 12.4 or later"
+    if recorder is not None:
+        return Situation(Where.CAPTURE if recorder.is_in_capture else Where.STAGE, device.is_cuda, obstacle)
+    if not is_capturing(device, stream):
+        return Situation(Where.EAGER, device.is_cuda, obstacle)
+    graph = open_capture(device, stream)
+    if graph is None and not scope.conditional:
+        obstacle = obstacle or "Warp does not know this capture (graphcap.conditional() allows conditional nodes in it)"
+    elif graph is not None and is_savable(graph):
+        obstacle = obstacle or "the capture is meant for wp.capture_save"
+    return Situation(Where.CAPTURE, device.is_cuda, obstacle)
+
+
+@contextmanager
+def _noting(where: Where, device: Device, stream: Stream | None) -> Iterator[Recorder]:
+    recorder = _recorder()
+    if recorder is not None:
+        yield recorder
+    else:
+        with splicing(device, stream) if where is Where.CAPTURE else once(device) as recorder:
+            yield recorder
+
+
+def _check_declared(what: str) -> None:
+    declared = settings().declared
+    if declared is not None and declared[1] is CaptureClass.STATIC:
+        raise NotCapturableError(
+            f"stage {declared[0]!r} is declared STATIC but has {what} ({here()}). "
+            "Declare it capture_class=CaptureClass.BOUNDED."
+        )
+
+
+def run_loop(loop: Loop) -> None:
+    if loop.flag is not None:
+        _check_declared("a loop that the device may end early")
+    situation = situation_of(loop.device, loop.stream)
+    facts = (loop.flag is not None, loop.index is not None, loop.absorbing)
+    choice = choose(situation, settings().lowering, *facts)
+    if loop.absorbing and loop.flag is not None and situation.where is Where.EAGER and is_verifying():
+        choice = Choice("poll", "graphcap.verify() checks that it is absorbing")
+    records = _log(loop, choice)
+    moved = loop.stream is not None and loop.stream is not loop.device.stream
+    with streams.using(loop.device, loop.stream if moved else None):
+        recorded = situation.where is not Where.EAGER
+        lowerings.unroll(loop, loop.shape.head, _recorder(), recorded)
+        if not loop.shape.starts:
+            return
+        hazard = None
+        if choice.lowering in ("while", "if"):
+            with _noting(situation.where, loop.device, loop.stream) as recorder:
+                if not recorder.takes(loop.device, handle_of(loop.stream), "a loop"):
+                    hazard = Hazard("runs a loop on a second device", here(), Severity.EAGER)
+                else:
+                    hazard = (lowerings.while_ if choice.lowering == "while" else lowerings.if_)(loop, recorder)
+            if hazard is None:
+                return
+            if situation.where is not Where.STAGE or isinstance(hazard.error, LoweringError):
+                raise _error(loop, hazard)
+            choice = Choice(choose(situation._replace(where=Where.EAGER), None, *facts).lowering, str(hazard))
+            for listing, index in records:
+                listing[index] = listing[index]._replace(lowering=choice.lowering, reason=choice.reason)
+        if choice.lowering == "poll":
+            _poll(loop, hazard)
+        else:
+            if loop.flag is not None and not loop.absorbing:
+                _warn_of_unrolling(loop, choice)
+            lowerings.unroll(loop, range(len(loop.shape.head), loop.shape.n_iters), _recorder(), recorded)
+
+
+def _poll(loop: Loop, hazard: Hazard | None) -> None:
+    if (recorder := _recorder()) is not None and loop.flag is not None:
+        recorder.give_up(hazard or Hazard(f"polls the flag of loop {loop.name!r} on the host", here(), Severity.EAGER))
+    stopped_at = lowerings.poll(loop)
+    if stopped_at is not None and loop.absorbing and is_verifying():
+        check_absorbing(loop, stopped_at)
+
+
+def _log(loop: Loop, choice: Choice) -> list[tuple[list[LoopRecord], int]]:
+    recorder = _recorder()
+    listings = [*settings().probes, *([] if recorder is None or recorder.wants_packers else [recorder.loops])]
+    for listing in listings:
+        listing.append(LoopRecord(loop.name, *choice, loop.shape, loop.flag is not None, here()))
+    return [(listing, len(listing) - 1) for listing in listings]
+
+
+def _error(loop: Loop, hazard: Hazard) -> BaseException:
+    if hazard.error is not None:
+        return hazard.error
+    if hazard.changes_state:
+        return LoweringError(
+            f"loop {loop.name!r} cannot be ended by the device: {hazard}, and Python would not learn how often that "
+            "happened. Leave Python state as each window found it (an even check_every undoes a swap)."
+        )
+    return NotCapturableError(f"loop {loop.name!r} cannot be recorded: {hazard}. Move that out of the loop's body.")
+
+
+def _warn_of_unrolling(loop: Loop, choice: Choice) -> None:
+    key = getattr(loop.body, "__code__", loop.name)
+    if key not in _warned:
+        _warned.add(key)
+        message = (
+            f"loop {loop.name!r} ({here()}) runs all {loop.shape.n_iters} iterations whatever its flag says: "
+            f"{choice.reason}. Pass absorbing=True if iterations after the flag drops change nothing."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def run_skip(device: Device, stream: Stream | None, flag: Array, body: Callable[[Any], object], context: Any) -> bool:
+    _check_declared("a body that the device may skip")
+    situation = situation_of(device, stream)
+    moved = stream is not None and stream is not device.stream
+    with streams.using(device, stream if moved else None):
+        if situation.where is Where.EAGER or situation.no_conditionals is not None:
+            visibly(body, (context,), {})
+            return False
+        with _noting(situation.where, device, stream) as recorder:
+            if not recorder.takes(device, handle_of(stream), "a skip"):
+                visibly(body, (context,), {})
+                return False
+            ops = recorder.begin_body(Body.CAPTURED if situation.where is Where.CAPTURE else Body.OPTIONAL)
+            try:
+                visibly(body, (context,), {})
+            finally:  # after an exception too: the work before it is done, as it is eagerly
+                recorded = recorder.end_body(ops)
+                if recorded and ops:
+                    recorder.note(site_of(If, device), (flag.ptr,), handle_of(stream), (tuple(ops), ()))
+            return recorded

@@ -1,0 +1,101 @@
+"""From a sequence of ops to the nodes and edges of a graph. Pure, so that every decision can be tested anywhere."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphcap._backend.cuda_graph import Step
+from graphcap._backend.device_kernels import MOST_MOVES, is_move
+from graphcap._backend.ops import Copy, Fill, Op, flatten, whole_footprint
+from graphcap._graphs.edges import critical_path, dependencies, limit_width
+
+WIDTHS = (4, 16)
+MOST_SCHEDULED_OPS = 30_000
+"""The edge analysis needs memory quadratic in this."""
+_WORTH_TRYING = 0.85
+_MOVES_LOOKBACK = 64
+
+
+class Analysis(NamedTuple):
+    ops: Sequence[Op]
+    needs: list[tuple[int, ...]]
+    bodies: list[tuple["Analysis", ...]]
+
+
+def serial(ops: Sequence[Op]) -> tuple[Step, ...]:
+    """The recorded order, one node for each op."""
+    return tuple(Step((op,), (i - 1,) if i else (), tuple(map(serial, op.bodies))) for i, op in enumerate(ops))
+
+
+def analyse(ops: Sequence[Op]) -> Analysis:
+    return Analysis(ops, dependencies(map(whole_footprint, ops)), [tuple(map(analyse, op.bodies)) for op in ops])
+
+
+def scheduled(analysis: Analysis, width: int, merge: bool = True) -> tuple[Step, ...]:
+    """At most ``width`` branches, with only the edges that the ops' memory demands."""
+    groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis.ops))]
+    group_of = {index: number for number, group in enumerate(groups) for index in group}
+    needs = [tuple(sorted({group_of[need] for index in group for need in analysis.needs[index]})) for group in groups]
+    bodies = [tuple(scheduled(body, width, merge) for body in analysis.bodies[group[0]]) for group in groups]
+    if width == 1:
+        needs = [(number - 1,) if number else () for number in range(len(groups))]
+    else:
+        needs = limit_width(needs, width, [1 + sum(map(length, inner)) for inner in bodies])
+    return tuple(
+        Step(tuple(analysis.ops[index] for index in group), after, inner)
+        for group, after, inner in zip(groups, needs, bodies, strict=True)
+    )
+
+
+def _merge_moves(analysis: Analysis, keep_depth: bool) -> list[list[int]]:
+    """Let a fill or copy join an earlier one's node if all that it waits for comes before that node.
+
+    With branches, only moves at the same depth join, so that no path grows longer.
+    """
+    groups: list[list[int]] = []
+    group_of: list[int] = []
+    depth: list[int] = []
+    with_room: list[int] = []
+    for index, (op, needs) in enumerate(zip(analysis.ops, analysis.needs, strict=True)):
+        depth.append(1 + max((depth[need] for need in needs), default=0))
+        joined = None
+        moves = isinstance(op.site, Fill | Copy) and is_move(op)
+        if moves:
+            earliest = max((group_of[need] for need in needs), default=-1)
+            fitting = (g for g in with_room if g > earliest and (not keep_depth or depth[groups[g][0]] == depth[index]))
+            joined = next(fitting, None)
+        if joined is None:
+            joined = len(groups)
+            groups.append([])
+            with_room = [*with_room[-_MOVES_LOOKBACK:], joined] if moves else with_room
+        groups[joined].append(index)
+        group_of.append(joined)
+        if len(groups[joined]) == MOST_MOVES:
+            with_room.remove(joined)
+    return groups
+
+
+def costs(steps: Sequence[Step]) -> list[int]:
+    return [1 + sum(map(length, step.bodies)) for step in steps]
+
+
+def longest_path(steps: Sequence[Step]) -> list[int]:
+    return critical_path([step.after for step in steps], costs(steps))
+
+
+def length(steps: Sequence[Step]) -> int:
+    """Nodes on the longest path, counting each conditional's bodies once."""
+    each = costs(steps)
+    return sum(each[index] for index in longest_path(steps))
+
+
+def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Step, ...]]:
+    """The layouts worth timing against each other. The first is a single chain."""
+    if not 1 < sum(1 for _ in flatten(ops)) <= MOST_SCHEDULED_OPS:
+        return [serial(ops)]
+    analysis = analyse(ops)
+    layouts = [scheduled(analysis, 1, merge)]
+    for width in WIDTHS:
+        layout = scheduled(analysis, width, merge)
+        if length(layout) <= _WORTH_TRYING * length(layouts[-1]):
+            layouts.append(layout)
+    return layouts

@@ -1,0 +1,348 @@
+"""Reads and writes of attributes, items, globals and cells, as Python would resolve them."""
+
+import collections
+import enum
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphcap._backend import warp_api
+from graphcap._backend.gate import gate
+from graphcap._observe import places
+from graphcap._observe.guards import Ref
+from graphcap._observe.hazards import Severity
+from graphcap._observe.inputs import Inputs, item_label
+from graphcap._observe.journal import Journal
+from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, base_of, is_immutable, is_native, kind_of, stays_on_host
+from graphcap._observe.places import MISSING
+
+_PLAIN_DESCRIPTORS = (types.FunctionType, property)
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+_NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
+
+
+class Place(NamedTuple):
+    """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
+
+    owner: Any
+    holder: Any
+    key: Any
+    is_attribute: bool
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+
+class Tally:
+    """A number that the step only ever adds to, so that a replay can add too instead of guarding it."""
+
+    def __init__(self, place: Place, start: Any) -> None:
+        self.place, self.start = place, start
+        self.steps: list[tuple[str, Any]] = []
+        self.in_progress = False
+
+
+class Access:
+    def __init__(self, inputs: Inputs, report: Callable[[str, Severity], None]) -> None:
+        self.inputs, self.known, self.report = inputs, inputs.known, report
+        self.journals: list[Journal] = []
+        self.written: dict[tuple[int, Any], Place] = {}
+        self.first_read: dict[tuple[int, Any], Any] = {}
+        self.mutated: dict[int, Ref] = {}
+        self.tallies: dict[tuple[int, Any], Tally] = {}
+        self._resolved: set[tuple[int, str]] = set()
+        self._classes: set[type] = set()  # keeps the ids in _resolved valid
+
+    # Reading
+
+    def attribute(self, owner: Any, name: str, tally: bool = False) -> Tally | None:
+        if (id(owner), name) in self._resolved:
+            return None
+        ref, cls = self.known.get(id(owner)), type(owner)
+        if ref is None:
+            if kind_of(owner) is not Kind.CONSTANT:
+                self._attribute_of_new(owner, name)
+                return None
+            ref = self.inputs.root(
+                owner, owner.__name__ if isinstance(owner, type | types.ModuleType) else cls.__name__
+            )
+        if ref.kind is Kind.OPAQUE:
+            if cls is np.ndarray and name in _NUMPY_LAYOUT:
+                self.inputs.learn(getattr(owner, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
+            else:
+                self.use(owner)
+            return None
+        if issubclass(cls, WRAPPERS):
+            return self.attribute(owner.__wrapped__, name)
+        descriptor, holder = places.lookup(cls, name), places.instance_dict(owner)
+        if ref.kind is Kind.TENSOR and name in ("grad", "grad_fn", "_version"):
+            self.report(f"reads {ref.label}.{name}", Severity.HOST)
+        elif ref.kind is Kind.BYTES or (ref.kind is Kind.TENSOR and type(descriptor) in _SLOTS):
+            pass
+        elif type(descriptor) in _SLOTS:
+            return self._read(Place(owner, owner, name, True), tally)
+        elif hasattr(type(descriptor), "__set__"):
+            self.class_attribute(cls, name)
+        elif isinstance(owner, type):
+            self.class_attribute(owner, name)
+            self.class_attribute(cls, name)
+        elif holder is not None and name in holder:
+            return self._read(Place(owner, holder, name, True), tally)
+        elif cls is types.MethodType and descriptor is MISSING:
+            self.attribute(owner.__func__, name)
+        elif descriptor is MISSING or not _is_fixed(cls):
+            if holder is not None:
+                self._read(Place(owner, holder, name, True))
+            self.class_attribute(cls, name)
+        self._resolved.add((id(owner), name))
+        return None
+
+    def _attribute_of_new(self, owner: Any, name: str) -> None:
+        if type(owner) is super:
+            self.inherited(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
+        elif not is_immutable(type(owner)):
+            self.class_attribute(type(owner), name)
+
+    def inherited(self, child: type, cls: type, name: str) -> None:
+        bases = cls.__mro__[cls.__mro__.index(child) + 1 :]
+        self.class_attribute(next((base for base in bases if name in base.__dict__), object), name)
+
+    def class_attribute(self, cls: type, name: str) -> None:
+        if (~id(cls), name) in self._resolved:
+            return
+        self._resolved.add((~id(cls), name))
+        self._classes.add(cls)
+        if _is_fixed(cls):
+            return
+        inputs = self.inputs
+        ref = inputs.root(cls, cls.__name__)
+        owner = next((base for base in cls.__mro__ if name in base.__dict__), None)
+        if owner is None:
+            if not hasattr(cls, name):
+                absent = inputs.path(
+                    False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", (), f"{ref.label}.{name}"
+                )
+                inputs.require(absent, absent.name)
+        elif not is_native(owner) and (id(owner), name) not in self.written:
+            value = owner.__dict__[name]
+            if type(value) in _PLAIN_DESCRIPTORS or not hasattr(type(value), "__get__"):
+                source = inputs.scope.attribute(ref.name, name)
+            else:
+                source = f"{inputs.scope.constant(places.lookup)}({ref.name}, {inputs.scope.constant(name)})"
+            self.first_read.setdefault((id(owner), name), value)
+            inputs.learn(value, source, (), f"{ref.label}.{name}", (id(owner), name))
+
+    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, tally: bool) -> Tally | None:
+        if (id(names), name) in self._resolved:
+            return None
+        self.inputs.root(names, "")
+        found = self._read(Place(names, names, name, False), tally)
+        if name not in names:
+            self.inputs.root(builtins, "")
+            self._read(Place(builtins, builtins, name, False))
+        return found
+
+    def cell(self, cell: Any, tally: bool) -> Tally | None:
+        return self._read(Place(cell, cell, "cell_contents", True), tally) if id(cell) in self.known else None
+
+    def item(self, container: Any, key: Any) -> None:
+        ref = self.known.get(id(container))
+        if ref is None or id(container) in self.inputs.whole:
+            return
+        if ref.kind is Kind.MAPPING and _is_hashable(key):
+            self._read(Place(container, container, key, False))
+        elif type(container) in (list, tuple) and type(key) is int and -len(container) <= key < len(container):
+            if (id(container), key) not in self.first_read:
+                self.first_read[id(container), key] = value = container[key]
+                self.inputs.learn(value, f"{ref.name}[{key}]", [ref], f"{ref.label}[{key}]", (id(container), None))
+        else:
+            self.use(container)
+
+    def size(self, value: Any, truth: bool = False) -> None:
+        """The step takes the length of a value, or only asks whether it is empty."""
+        ref = self.known.get(id(value))
+        if ref is None or id(value) in self.inputs.whole:
+            return
+        if id(value) in self.inputs.before or (ref.kind not in CONTAINERS and (truth or type(value) is not np.ndarray)):
+            self.use(value)
+        elif (id(value), "len" if not truth else "bool") not in self._resolved:
+            self._resolved.add((id(value), "len" if not truth else "bool"))
+            length = len if type(value) is np.ndarray else base_of(value).__len__
+            measure = f"{self.inputs.scope.constant(length)}({ref.name})"
+            found = length(value) > 0 if truth else length(value)
+            self.inputs.learn(found, f"{measure} > 0" if truth else measure, [ref], f"len({ref.label})")
+
+    def use(self, value: Any) -> None:
+        """C code is about to look at the value itself, though not at the objects that it holds."""
+        ref = self.known.get(id(value))
+        if ref is None:
+            return
+        if ref.kind in CONTAINERS:
+            for tally in [tally for tally in self.tallies.values() if tally.place.holder is value]:
+                self.end_tally(tally)
+            self.inputs.learn_contents(value)
+        elif ref.kind is Kind.OPAQUE:
+            what = "reads the NumPy array" if isinstance(value, np.ndarray) else f"uses the {type(value).__name__}"
+            self.report(f"{what} {ref.label}", Severity.HOST if stays_on_host(value) else Severity.EAGER)
+
+    def _read(self, place: Place, tally: bool = False) -> Tally | None:
+        identity = place.identity
+        running = self.tallies.get(identity)
+        if running is not None:
+            if tally and not self.journals and not running.in_progress:
+                return running
+            self.end_tally(running)
+        elif identity not in self.first_read and identity not in self.written and identity[0] not in self.inputs.whole:
+            value = places.get(place.holder, place.key)
+            if value is gate:
+                self.report("calls Warp's native library", Severity.HOST)
+            elif tally and type(value) in (int, float) and not self.journals and self._stores_plainly(place):
+                source, needs, label = self.source_of(place)
+                ref = self.inputs.path(value, source, needs, label)
+                self.inputs.require(ref, f"type({ref.name}) not in (int, float)")
+                return self.tallies.setdefault(identity, Tally(place, value))
+            else:
+                self._guard(place, value)
+        if place.is_attribute or self.known[id(place.owner)].label == "":
+            self._resolved.add((id(place.owner), place.key))
+        return None
+
+    @staticmethod
+    def _stores_plainly(place: Place) -> bool:
+        return not place.is_attribute or not places.is_overridden(type(place.owner), "__setattr__")
+
+    def _guard(self, place: Place, value: Any) -> None:
+        self.first_read[place.identity] = value
+        source, needs, label = self.source_of(place, absent=value is MISSING)
+        self.inputs.learn(value, source, needs, label, place.identity)
+
+    def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
+        """Source that reads a place, the paths that it needs, and its name for the user."""
+        ref, scope = self.known[id(place.owner)], self.inputs.scope
+        needs = [ref]
+        key = self.inputs.key_source(place.key, needs)
+        if not place.is_attribute:
+            label = item_label(ref.label, place.key) if ref.label else str(place.key)
+            if type(place.holder) is dict:
+                return (
+                    f"{ref.name}.get({key}, {scope.constant(MISSING)})" if absent else f"{ref.name}[{key}]",
+                    needs,
+                    label,
+                )
+            return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
+        label = ref.label if type(place.owner) is types.CellType else f"{ref.label}.{place.key}"
+        intercepted = places.is_overridden(type(place.owner), "__getattribute__")
+        if not absent and not intercepted:
+            return scope.attribute(ref.name, place.key), needs, label
+        if place.holder is place.owner:
+            return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
+        holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"
+        return f"{holder}.get({key}, {scope.constant(MISSING)})", needs, label
+
+    def end_tally(self, tally: Tally) -> None:
+        """The number's value matters after all."""
+        if self.tallies.pop(tally.place.identity, None) is not None:
+            self._guard(tally.place, tally.start)
+            self.written[tally.place.identity] = tally.place
+
+    # Writing
+
+    def store_attribute(self, owner: Any, name: str, hook: str | None = "__setattr__") -> None:
+        """``hook`` is the special method that Python tries first; None when the step has called past it."""
+        cls, kind = type(owner), kind_of(owner)
+        ref = self.known.get(id(owner))
+        if hook is not None and places.is_overridden(cls, hook):
+            return
+        descriptor = places.lookup(cls, name)
+        if kind is Kind.BYTES:
+            self.edit(owner)
+        elif hasattr(type(descriptor), "__set__") and not is_native(type(descriptor)) or type(descriptor) is property:
+            self.class_attribute(cls, name)
+        elif isinstance(owner, type | types.ModuleType):
+            self.inputs.root(owner, owner.__name__)
+            self._write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True))
+        elif ref is not None and (kind not in (Kind.OBJECT, Kind.FUNCTION, *CONTAINERS) or issubclass(cls, WRAPPERS)):
+            self.report(
+                f"sets {ref.label}.{name}",
+                Severity.HOST if kind is not Kind.OPAQUE or stays_on_host(owner) else Severity.EAGER,
+            )
+        elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
+            self._write(Place(owner, owner, name, True))
+        elif type(descriptor) is types.GetSetDescriptorType:
+            if ref is not None:
+                self.report(f"sets {ref.label}.{name}", Severity.HOST)
+        elif (holder := places.instance_dict(owner)) is not None:
+            self._write(Place(owner, holder, name, True))
+
+    def store_global(self, names: dict[str, Any], name: str) -> None:
+        self.inputs.root(names, "")
+        self._write(Place(names, names, name, False))
+
+    def store_cell(self, cell: Any) -> None:
+        self._write(Place(cell, cell, "cell_contents", True))
+
+    def store_item(self, container: Any, key: Any) -> None:
+        if isinstance(container, dict) and _is_hashable(key):
+            self._write(Place(container, container, key, False))
+        else:
+            self.mutate(container)
+
+    def _write(self, place: Place) -> None:
+        is_known, identity = id(place.owner) in self.known, place.identity
+        for journal in self.journals[-1:]:
+            if is_known:  # the body may not run at all, so a replay is right only if the value was there already
+                self._read(place)
+            journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
+        if not is_known:
+            return
+        if isinstance(place.holder, dict) and identity[0] not in self.inputs.before:
+            self.inputs.before[identity[0]] = places.snapshot(place.holder)
+        tally = self.tallies.get(identity)
+        if tally is not None and tally.in_progress:
+            tally.in_progress = False
+            return
+        if tally is not None:
+            self.end_tally(tally)
+        self.written[identity] = place
+
+    def mutate(self, container: Any) -> None:
+        """C code is about to change the value in some way."""
+        kind, ref = kind_of(container), self.known.get(id(container))
+        if kind is Kind.BYTES:
+            self.edit(container)
+        elif kind in CONTAINERS:
+            if isinstance(container, tuple | frozenset | types.MappingProxyType):
+                self.use(container)
+                return
+            for journal in self.journals[-1:]:
+                journal.note_container(container, ref and ref.label)
+            if ref is not None:
+                self.use(container)
+                self.inputs.before.setdefault(id(container), places.snapshot(container))
+                self.mutated[id(container)] = ref
+        elif kind is Kind.OPAQUE and self.journals:
+            self.report(f"changes a {type(container).__name__}", Severity.HOST)
+        else:
+            self.use(container)
+
+    def edit(self, value: Any) -> None:
+        """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
+        ref = self.known.get(id(value))
+        for journal in self.journals[-1:]:
+            journal.note_raw(value, ref and ref.label)
+
+
+def _is_fixed(cls: type) -> bool:
+    """Classes whose attributes nobody replaces, so that guarding them would only cost time."""
+    return is_immutable(cls) or issubclass(cls, enum.Enum) or warp_api.is_core_type(cls)
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True

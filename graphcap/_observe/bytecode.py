@@ -1,0 +1,128 @@
+"""Which instructions the watcher must look at. One that is neither handled nor known to be inert is a hazard."""
+
+import dis
+import weakref
+from types import CodeType
+from typing import Any
+
+from graphcap._backend.cpython import VERSION, Instruction, instructions
+
+_INERT = frozenset(
+    """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
+    DELETE_FAST LOAD_FAST_LOAD_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST LOAD_CLOSURE MAKE_CELL COPY_FREE_VARS
+    RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND END_SEND END_FOR CLEANUP_THROW PRECALL KW_NAMES
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT IS_OP POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
+    BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_STRING BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
+    SET_ADD MAP_ADD SET_FUNCTION_ATTRIBUTE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE WITH_EXCEPT_START
+    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE IMPORT_NAME""".split()
+)
+
+_GROUPS = {
+    "load_attribute": "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
+    "load_super": "LOAD_SUPER_ATTR",
+    "load_global": "LOAD_GLOBAL",
+    "load_cell": "LOAD_DEREF",
+    "store_attribute": "STORE_ATTR",
+    "delete_attribute": "DELETE_ATTR",
+    "store_global": "STORE_GLOBAL DELETE_GLOBAL",
+    "store_cell": "STORE_DEREF DELETE_DEREF",
+    "load_item": "BINARY_SUBSCR",
+    "load_slice": "BINARY_SLICE",
+    "store_item": "STORE_SUBSCR",
+    "store_slice": "STORE_SLICE",
+    "delete_item": "DELETE_SUBSCR",
+    "binary": "BINARY_OP",
+    "compare": "COMPARE_OP MATCH_KEYS FORMAT_WITH_SPEC",
+    "contains": "CONTAINS_OP",
+    "truth": "TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE"
+    " POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
+    "iterate": "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE",
+    "use": "FOR_ITER GET_LEN UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT CALL_INTRINSIC_1",
+    "format": "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE",
+    "enter": "BEFORE_WITH",
+    "match_class": "MATCH_CLASS",
+    "make_function": "MAKE_FUNCTION",
+    "make_class": "LOAD_BUILD_CLASS",
+    "raise_error": "RAISE_VARARGS",
+    "call": "CALL",
+    "call_keywords": "CALL_KW",
+    "call_unpacked": "CALL_FUNCTION_EX",
+}
+_HANDLER_OF = {opname: handler for handler, opnames in _GROUPS.items() for opname in opnames.split()}
+_OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
+_STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
+_OPERANDS = frozenset(
+    {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "BINARY_OP", "BINARY_SUBSCR"}
+)
+
+Table = dict[int, tuple[str, int, Any]]
+"""By ``f_lasti``: the handler's name, the index of the top of the stack, and the instruction's argument."""
+
+_tables: "weakref.WeakKeyDictionary[CodeType, Table]" = weakref.WeakKeyDictionary()
+
+
+def table_of(code: CodeType) -> Table:
+    table = _tables.get(code)
+    if table is None:
+        table = _tables[code] = _build(code)
+    return table
+
+
+def _build(code: CodeType) -> Table:
+    listed = instructions(code)
+    table: Table = {}
+    keywords: tuple[str, ...] = ()
+    for index, instruction in enumerate(listed):
+        opname, arg, top, event = instruction
+        if opname == "KW_NAMES":
+            keywords = code.co_consts[arg]
+        if opname in _INERT:
+            continue
+        handler = _HANDLER_OF.get(opname, "unknown")
+        argument: Any = _operand(code, instruction)
+        if opname == "CALL":
+            argument, keywords = (arg, keywords), ()
+        elif handler in ("load_attribute", "load_global", "load_cell"):
+            argument = (argument, opname in _STORE_OF and _is_tally(code, listed, index))
+        elif opname == "BINARY_OP":
+            argument = _OPERATORS[arg]
+        elif handler == "unknown":
+            argument = opname
+        table[event] = (handler, top, argument)
+    return table
+
+
+def _operand(code: CodeType, instruction: Instruction) -> Any:
+    opname, arg = instruction[:2]
+    if opname == "LOAD_GLOBAL" or (opname == "LOAD_ATTR" and VERSION >= (3, 12)):
+        return code.co_names[arg >> 1]
+    if opname == "LOAD_SUPER_ATTR":
+        return code.co_names[arg >> 2]
+    return code.co_names[arg] if dis.opmap[opname] in dis.hasname else arg
+
+
+def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:
+    """Whether this load begins ``x += y`` or ``x = x + y``, whose old value goes nowhere but back into ``x``."""
+    load = listed[index]
+    slot = listed[index + 1].top
+    at = index + 1
+    while listed[at].name in _OPERANDS and listed[at + 1].top > slot:
+        if listed[at].top == slot and listed[at].name in ("LOAD_ATTR", "BINARY_OP", "BINARY_SUBSCR"):
+            return False
+        at += 1
+    operation = listed[at]
+    if (
+        operation.name != "BINARY_OP"
+        or operation.top != slot + 1
+        or _OPERATORS[operation.arg].rstrip("=") not in ("+", "-")
+    ):
+        return False
+    if load.name == "LOAD_ATTR":
+        owner, again = listed[index - 1], listed[at + 1]
+        augmented = (owner[:2], again[:2]) == (("COPY", 1), ("SWAP", 2))
+        if not augmented and not (owner.name in ("LOAD_FAST", "LOAD_DEREF") and owner[:2] == again[:2]):
+            return False
+        at += 1
+    store = listed[at + 1]
+    return store.name == _STORE_OF[load.name] and _operand(code, store) == _operand(code, load)

@@ -1,0 +1,343 @@
+"""Calls of code that the watcher cannot see into. Each is known to be safe, with what it reads, or it is a hazard."""
+
+import collections
+import functools
+import inspect
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphcap._backend import torch_state, warp_api
+from graphcap._observe import places
+from graphcap._observe.access import Access
+from graphcap._observe.guards import Ref
+from graphcap._observe.hazards import Severity
+from graphcap._observe.kinds import (
+    C_FUNCTIONS,
+    CONTAINERS,
+    LRU_CACHE,
+    WRAPPERS,
+    Kind,
+    is_native,
+    kind_of,
+    kind_of_type,
+    package_of,
+    stays_on_host,
+)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_LOOKS_AT_TYPES = _names("isinstance issubclass callable _abc_instancecheck _abc_subclasscheck exc_info get_ident")
+_COMPUTES = {
+    "builtins": _names("abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"),
+    "_operator": _names("abs add and_ eq floordiv ge getitem gt index invert le lshift lt matmul mod mul ne neg not_")
+    | _names("or_ pos pow rshift sub truediv truth xor is_ is_not"),
+    "_functools": _names("reduce"),
+    "_struct": _names("pack unpack calcsize"),
+    "_bisect": _names("bisect_left bisect_right"),
+    "_ctypes": _names("sizeof"),
+    "sys": _names("intern"),
+    "numpy": _names("array asarray asanyarray ascontiguousarray arange zeros"),
+}
+_MOVING_TYPES = (list, tuple, zip, enumerate, reversed, collections.deque, itertools.chain, itertools.islice)
+_COMPUTING_TYPES = (map, filter, operator.attrgetter, operator.itemgetter)
+_KEEPS_ARGUMENTS = (super, functools.partial, weakref.ref, types.SimpleNamespace, types.MethodType, slice, object)
+_READS_ITEM = _names("get __getitem__ __contains__")
+_READS_ALL = _names("items keys values copy index count __iter__ __reversed__ __eq__ __ne__ __repr__ __add__ __or__")
+_READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__ __getnewargs__")
+_STORES_ARGUMENTS = _names("append appendleft insert add")
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+class Calls:
+    def __init__(self, access: Access) -> None:
+        self.access, self.inputs, self.known = access, access.inputs, access.known
+        self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
+        """Known Warp structs that Warp has read or changed, with their fields at the start."""
+        self.on_result: Callable[[Any], None] | None = None
+        self._exposed: list[Any] = []
+        self._special: dict[Any, Callable[..., Any]] = {
+            getattr: lambda owner, name, *_: access.attribute(owner, name),
+            hasattr: access.attribute,
+            setattr: lambda owner, name, _: access.store_attribute(owner, name),
+            delattr: lambda owner, name: access.store_attribute(owner, name, "__delattr__"),
+            vars: lambda owner: access.attribute(owner, "__dict__"),
+            len: access.size,
+            id: self._pin,
+            iter: lambda iterable: self.move([iterable]),
+            next: lambda iterator, *_: self.iterate(iterator),
+        }
+
+    def judge(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...] = ()) -> bool:
+        """Account for a call. ``args`` is None if they are not known. True if C code will run the call."""
+        cls = type(function)
+        if cls is types.FunctionType:
+            if function.__code__.co_flags & inspect.CO_GENERATOR and self.access.journals:
+                self.access.journals[-1].iterators.add(function.__code__)
+            return False
+        if cls is types.MethodType:
+            return self.judge(function.__func__, None if args is None else [function.__self__, *args], names)
+        if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
+            return False
+        if issubclass(cls, functools.partial):
+            given = None if args is None else [*function.args, *args, *function.keywords.values()]
+            return self.judge(function.func, given, (*names, *function.keywords))
+        if issubclass(cls, type):
+            return self._construct(function, args or ())
+        if not self._is_safe(function, args, names):
+            self._refuse(function)
+        return True
+
+    def _refuse(self, function: Any) -> None:
+        name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+        package = package_of(function)
+        name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
+        host = stays_on_host(function) or (package == "torch" and torch_state.support("calls").is_seen(function))
+        self.access.report(f"calls {name}()", Severity.HOST if host else Severity.EAGER)
+
+    def _construct(self, cls: type, args: Sequence[Any]) -> bool:
+        kind = kind_of_type(cls)
+        if cls is type and len(args) == 1:
+            return False
+        if cls is bool and args:
+            self.access.size(args[0], truth=True)
+        elif cls in _MOVING_TYPES:
+            self.move(args)
+        elif cls in _KEEPS_ARGUMENTS or issubclass(cls, BaseException):
+            pass
+        elif kind is Kind.VALUE or kind in CONTAINERS or cls in _COMPUTING_TYPES or cls.__module__ == "itertools":
+            if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
+                self.read(args)
+            self._note_iterator()
+        elif package_of(cls) == "torch" and torch_state.support("calls").is_safe(cls):
+            self.read(args)
+        elif kind is Kind.OPAQUE or cls is type or (kind is Kind.CONSTANT and is_native(cls)):
+            self._refuse(cls)
+        else:
+            return False
+        return True
+
+    def _is_safe(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...]) -> bool:
+        cls = type(function)
+        if cls is LRU_CACHE and args is not None:
+            self._await_cached(function, args, names)
+        elif issubclass(cls, weakref.ref):
+            if (ref := self.known.get(id(function))) is not None:
+                self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
+        elif cls is np.ufunc or (cls is type(np.prod) and not function.__name__.startswith("save")):
+            self.read(args or ())
+        elif cls in (operator.attrgetter, operator.itemgetter) and args:
+            self._get(function, args[0])
+        elif package_of(function) == "torch" or (cls in C_FUNCTIONS and self._of_tensor(function)):
+            if not torch_state.support("calls").is_safe(function, args):
+                return False
+            self.read(args or ())
+        elif cls not in C_FUNCTIONS:
+            return False
+        elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+            return bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
+        elif isinstance(getattr(function, "__self__", None), types.ModuleType | None):
+            return self._function(function, args)
+        else:
+            return self._method(function.__self__, function.__name__, args)
+        return True
+
+    @staticmethod
+    def _of_tensor(function: Any) -> bool:
+        return kind_of(getattr(function, "__self__", None)) is Kind.TENSOR
+
+    def _function(self, function: Any, args: Sequence[Any] | None) -> bool:
+        package, name = package_of(function), function.__name__
+        special = self._special.get(function)
+        if special is not None:
+            if args is None:
+                return function is len
+            try:
+                special(*args)
+            except TypeError:  # a form of the call that is not covered, such as iter(callable, sentinel)
+                return False
+        elif package in ("math", "cmath") or name in _COMPUTES.get(package, ()):
+            self.read(args or ())
+            if function is hash and args:
+                self._pin(args[0])
+        else:
+            return name in _LOOKS_AT_TYPES and stays_on_host(function)
+        return True
+
+    def _method(self, receiver: Any, name: str, args: Sequence[Any] | None) -> bool:
+        access, kind = self.access, kind_of(receiver)
+        if args and type(args[0]) is str and name in ("__getattribute__", "__setattr__", "__delattr__"):
+            access.attribute(receiver, args[0]) if name[2] == "g" else access.store_attribute(receiver, args[0], None)
+        elif isinstance(receiver, type):
+            if name == "__call__":
+                self._construct(receiver, args or ())
+            elif name in ("__new__", "fromkeys", "from_bytes", "from_iterable"):
+                self.read(args or ())
+                self._note_iterator()
+            else:
+                return name in (
+                    "__instancecheck__",
+                    "__subclasscheck__",
+                    "__subclasshook__",
+                    "__class_getitem__",
+                    "mro",
+                )
+        elif kind in CONTAINERS:
+            self._container_method(receiver, name, args)
+        elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
+            self.read(args or ())
+        elif kind is Kind.OBJECT and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
+            pass
+        elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
+            access.attribute(receiver, "__dict__")
+            access.use(places.instance_dict(receiver))
+        elif type(receiver) is np.ndarray and name not in ("tofile", "dump"):
+            access.mutate(receiver) if access.journals and name in ("fill", "sort", "put") else access.use(receiver)
+            self.read(args or ())
+        elif type(receiver) is types.GeneratorType or type(receiver) in _VIEWS:
+            self.iterate(receiver)
+        else:
+            return False
+        return True
+
+    def _container_method(self, container: Any, name: str, args: Sequence[Any] | None) -> None:
+        access = self.access
+        if name == "__len__":
+            access.size(container)
+        elif args and isinstance(container, dict | types.MappingProxyType) and name in _READS_ITEM:
+            self.subscript(container, args[0]) if name == "__getitem__" else access.item(container, args[0])
+        elif args and isinstance(container, dict) and name in ("__setitem__", "setdefault"):
+            if name == "setdefault":
+                access.item(container, args[0])
+            access.store_item(container, args[0])
+        elif name in _READS_ALL or name in _READS_ITEM:
+            self.move([container, *(args or ())])
+        else:
+            access.mutate(container)
+            if name in ("extend", "update", "__init__"):
+                self.move(args or ())
+            elif name not in _STORES_ARGUMENTS and args:
+                self.read([container, *args])
+            elif name == "sort":
+                self.read([container])
+
+    def subscript(self, container: Any, key: Any) -> None:
+        kind = kind_of(container)
+        self.access.item(container, key)
+        if kind is Kind.TENSOR or kind is Kind.OPAQUE:
+            self.read([key])
+        elif kind is not Kind.MAPPING:
+            self.access.use(key)
+        elif isinstance(container, collections.defaultdict) and key not in container:
+            self.access.attribute(container, "default_factory")
+            self.judge(container.default_factory, ())
+            self.access.store_item(container, key)
+
+    def _get(self, getter: Any, owner: Any) -> None:
+        for key in getter.__reduce__()[1]:
+            if type(getter) is operator.itemgetter:
+                self.subscript(owner, key)
+            elif "." in key:
+                self._refuse(getter)
+            else:
+                self.access.attribute(owner, key)
+
+    def _pin(self, value: Any) -> None:
+        """The step uses an object's address."""
+        ref = self.known.get(id(value))
+        if ref is not None and ref.kind is not Kind.CONSTANT:
+            self.inputs.require(ref, f"id({ref.name}) != {id(value)}")
+        elif type(value) is tuple:
+            for item in value:
+                self._pin(item)
+
+    def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
+        """A hit in an ``lru_cache`` is guarded by asking the cache again."""
+        needs: list[Ref] = []
+        sources = [self.inputs.key_source(arg, needs) for arg in args]
+        split = len(sources) - len(names)
+        keywords = ", ".join(
+            f"{self.inputs.scope.constant(n)}: {s}" for n, s in zip(names, sources[split:], strict=True)
+        )
+        source = f"{self.inputs.scope.constant(function)}({''.join(s + ', ' for s in sources[:split])}**{{{keywords}}})"
+        misses = function.cache_info().misses
+
+        def on_result(result: Any) -> None:
+            if function.cache_info().misses == misses:
+                self.inputs.learn(result, source, needs, f"{function.__name__}(...)")
+            else:
+                self.access.report(f"fills the cache of {function.__name__}()", Severity.PASSING)
+
+        self.on_result = on_result
+
+    def _note_iterator(self) -> None:
+        if self.access.journals:
+            self.access.journals[-1].iterators.add(None)
+
+    def iterate(self, iterable: Any) -> None:
+        self.access.use(iterable)
+        if self.access.journals and hasattr(type(iterable), "__next__") and is_native(type(iterable)):
+            if getattr(iterable, "gi_code", None) not in self.access.journals[-1].iterators:
+                self.access.report("advances an iterator", Severity.HOST)
+
+    def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
+        """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
+        for value in values:
+            kind = kind_of(value)
+            if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if kind in CONTAINERS:
+                self.access.use(value)
+                yield from self._walk(places.snapshot(value), seen)
+            else:
+                yield value, kind
+
+    def move(self, values: Sequence[Any]) -> None:
+        """C code passes the items of these on, perhaps through an iterator that other C code will compute with."""
+        for value in values:
+            self.iterate(value)
+        self._note_iterator()
+        for value, kind in self._walk(values, set()):
+            if (kind is Kind.OPAQUE and id(value) in self.known) or type(value) in C_FUNCTIONS:
+                self._exposed.append(value)
+
+    def read(self, values: Sequence[Any]) -> None:
+        """C code computes with these values, to any depth, and may call those that are callable."""
+        for value, kind in self._walk(values, set()):
+            if kind is Kind.OPAQUE:
+                self.iterate(value)
+                if not isinstance(value, np.ndarray | types.GeneratorType):
+                    exposed, self._exposed = self._exposed, []
+                    self.read(exposed)
+            elif type(value) is types.SimpleNamespace:
+                self.access.attribute(value, "__dict__")
+                self.read([vars(value)])
+            elif callable(value) and not isinstance(value, type):
+                self.judge(value, None)
+
+    def give_to_warp(self, values: Sequence[Any]) -> None:
+        """A trusted function reads these. Unlike under C code, Python that it calls is not traced."""
+        seen: set[int] = set()
+        todo = list(values)
+        while todo:
+            batch, todo = todo, []
+            for value, kind in self._walk(batch, seen):
+                ref = self.known.get(id(value))
+                if isinstance(value, warp_api.BUNDLES):
+                    if ref is not None and isinstance(value, warp_api.STRUCT_VALUE):
+                        self.structs.setdefault(id(value), (ref, warp_api.struct_fields(value)))
+                    self.access.attribute(value, "__dict__")
+                    todo.append(vars(value))
+                elif kind is Kind.OPAQUE:
+                    self.read([value])
+                elif kind is Kind.OBJECT and package_of(value) not in ("graphcap", "builtins", "typing", "warp"):
+                    self.access.report(f"gives Warp a {type(value).__name__} to read", Severity.HOST)

@@ -1,0 +1,106 @@
+"""Effects: the call's writes to Python state, as generated code that a replay applies in its place."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._backend import warp_api
+from graphcap._observe import places
+from graphcap._observe.access import Place
+from graphcap._observe.guards import Ref
+from graphcap._observe.journal import unchanged
+from graphcap._observe.results import Results
+from graphcap._observe.watcher import Watcher
+
+
+class Effects(NamedTuple):
+    apply: Callable[[list[Any], bool], Any] | None
+    """Of the wanted values, and whether the body has just run: returns the call's result. None: nothing to do."""
+    wanted: Sequence[Ref]
+    writes: Sequence[str]
+
+
+def changed_places(watcher: Watcher) -> set[tuple[int, Any]]:
+    """The places that do not hold now what the step first read there. A whole container has the key None."""
+    access, changed = watcher.access, set()
+    for identity, place in access.written.items():
+        if identity not in access.first_read or not unchanged(
+            access.first_read[identity], places.get(place.holder, place.key)
+        ):
+            changed.add(identity)
+    for identity, old in watcher.inputs.before.items():
+        container = access.mutated[identity].value if identity in access.mutated else None
+        if container is None and any(holder == identity for holder, _ in changed):
+            changed.add((identity, None))
+        elif container is not None and not _same_items(old, places.snapshot(container)):
+            changed.add((identity, None))
+    return changed
+
+
+def _same_items(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(unchanged, old, new))
+
+
+def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[tuple[int, Any]]) -> Effects:
+    access, inputs = watcher.access, watcher.inputs
+    constant = inputs.scope.constant
+    stores: list[str] = []
+    writes: list[str] = []
+
+    def store(place: Place, value: str, deletes: bool = False) -> str:
+        owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
+        key = results.source(place.key)
+        if not deletes and not place.is_attribute and cls is dict:
+            return f"{owner}[{key}] = {value}"
+        target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
+        if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
+            return f"{target} = {value}"
+        holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
+        return f"{constant(places.put)}({holder}, {key}, {value})"
+
+    for identity, ref in access.mutated.items():
+        if (identity, None) in changed:
+            items = results.listing(places.snapshot(ref.value))
+            stores.append(f"{constant(places.restore)}({results.name_of(ref)}, {items})")
+            writes.append(ref.label)
+    for identity, place in access.written.items():
+        if identity in changed:
+            value = places.get(place.holder, place.key)
+            stores.append(store(place, results.source(value), value is places.MISSING))
+            writes.append(access.source_of(place)[2])
+    for ref, old in inputs.raw:
+        if warp_api.raw_value(ref.value) != old:
+            stores.append(
+                f"{constant(warp_api.set_raw_value)}({results.name_of(ref)}, {constant(warp_api.raw_value(ref.value))})"
+            )
+            writes.append(ref.label)
+            changed.add(ref.place)
+    for ref, fields in watcher.calls.structs.values():
+        for name, value in warp_api.struct_fields(ref.value).items():
+            if not unchanged(fields[name], value):
+                stores.append(f"setattr({results.name_of(ref)}, {constant(name)}, {results.source(value)})")
+                writes.append(f"{ref.label}.{name}")
+                changed.add((id(vars(ref.value)), None))
+    for tally in access.tallies.values():
+        source, needs, label = access.source_of(tally.place)
+        for need in needs:
+            results.name_of(need)
+        stores += [
+            "if not ran:",
+            f" total = {source}",
+            *(f" total {op}= {constant(value)}" for op, value in tally.steps),
+        ]
+        stores.append(" " + store(tally.place, "total"))
+        writes.append(label)
+    returned = results.source(result)
+    wanted = list(results.wanted.values())
+    if not stores and result is None:
+        return Effects(None, wanted, writes)
+    body = [f"[{', '.join(ref.name for ref in wanted)}, *_] = found" if wanted else "pass", *results.lines, *stores]
+    lines = ["def apply(found, ran):", *(f" {line}" for line in body), f" return {returned}"]
+    return Effects(inputs.scope.function("apply", lines), wanted, writes)
+
+
+def _stores_directly(cls: type, name: str) -> bool:
+    plain = not hasattr(type(places.lookup(cls, name)), "__set__") or cls is types.CellType
+    return plain and not places.is_overridden(cls, "__setattr__")

@@ -1,0 +1,196 @@
+"""Source that builds again what a call made and left behind: its return value, and what it stored."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphcap._backend import blocks, torch_state, warp_api
+from graphcap._backend.footprint import Span
+from graphcap._backend.runtime import Array, Device
+from graphcap._memory.spans import Spans
+from graphcap._observe import places
+from graphcap._observe.guards import Ref
+from graphcap._observe.inputs import Inputs
+from graphcap._observe.kinds import CONTAINERS, Kind, base_of, contents, is_native, kind_of
+from graphcap._observe.stand_ins import StandIn
+
+
+class Unrepeatable(Exception):
+    """The argument finishes the sentence 'the step ...'."""
+
+
+class Results:
+    """The arrays that the recorded call made stay with the graph. Each call hands out copies, unless they are reused."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        device: Device,
+        memory: tuple[Spans, Spans, Sequence[Span]],
+        stand_ins: Sequence[StandIn],
+        reuse: bool,
+    ) -> None:
+        self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
+        self._known_memory, self._warp_blocks, self._torch_blocks = memory
+        self._stand_ins, self._reuse = stand_ins, reuse
+        self.lines: list[str] = []
+        self.wanted: dict[str, Ref] = {}
+        self.kept: set[Span] = set()
+        """The blocks that some result lies in."""
+        self._built: dict[Any, str] = {}
+        self._alive: list[Any] = []  # keeps the ids in _built valid
+
+    def name_of(self, ref: Ref) -> str:
+        if ref.name != ref.source or ref.name not in self._inputs.scope.names:
+            self.wanted[ref.name] = ref
+        return ref.name
+
+    def _define(self, key: Any, source: str) -> str:
+        name = self._built[key] = f"r{len(self.lines)}"
+        self.lines.append(f"{name} = {source}")
+        return name
+
+    def source(self, value: Any) -> str:
+        kind = kind_of(value)
+        if kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING:
+            return self._constant(value)
+        if id(value) in self._inputs.known:
+            return self.name_of(self._inputs.known[id(value)])
+        if id(value) not in self._built:
+            self._alive.append(value)
+            self._build(value, kind)
+        return self._built[id(value)]
+
+    def model(self, value: Any) -> Any:
+        """What a replay would return, for ``verify()``: the graph's own arrays, and nothing that existed before."""
+        if id(value) in self._inputs.known:
+            return places.MISSING
+        if kind_of(value) in CONTAINERS:
+            return [self.model(item) for item in places.snapshot(value)]
+        return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY, Kind.TENSOR) else places.MISSING
+
+    def listing(self, values: Sequence[Any]) -> str:
+        return f"[{', '.join([self.source(value) for value in values])}]"
+
+    def _build(self, value: Any, kind: Kind) -> None:
+        cls, constant = type(value), self._constant
+        if kind is Kind.ARRAY:
+            self._define(id(value), self._array(value))
+        elif kind is Kind.TENSOR:
+            self._define(id(value), self._tensor(value))
+        elif isinstance(value, tuple | frozenset):
+            items = self.listing(contents(value))
+            self._define(
+                id(value),
+                f"{constant(cls if is_native(cls) else base_of(value).__new__)}({'' if is_native(cls) else constant(cls) + ', '}{items})",
+            )
+        elif kind in CONTAINERS and cls is not types.MappingProxyType:
+            settings = [getattr(value, name) for name in ("default_factory",) if hasattr(value, name)]
+            bounded = f"(), {value.maxlen}" if hasattr(value, "maxlen") else ", ".join(map(self.source, settings))
+            name = self._define(
+                id(value),
+                f"{constant(cls)}({bounded})"
+                if is_native(cls)
+                else f"{constant(base_of(value).__new__)}({constant(cls)})",
+            )
+            if bounded and not is_native(cls):
+                raise Unrepeatable(f"keeps a new {cls.__name__}")
+            self.lines.append(f"{constant(places.restore)}({name}, {self.listing(places.snapshot(value))})")
+            self._attributes(name, value)
+        elif isinstance(value, warp_api.SCALAR):
+            self._define(id(value), f"{constant(cls)}({constant(value.value)})")
+        elif kind is Kind.BYTES and hasattr(cls, "_wp_scalar_type_"):
+            self._define(id(value), f"{constant(cls)}.from_buffer_copy({constant(bytes(value))})")
+        elif isinstance(value, warp_api.STRUCT_VALUE):
+            name = self._define(id(value), f"{constant(warp_api.struct_type(value))}()")
+            for field, item in warp_api.struct_fields(value).items():
+                self.lines.append(f"setattr({name}, {constant(field)}, {self.source(item)})")
+        elif cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+            self._define(id(value), f"{constant(value.copy(order='K'))}.copy(order='K')")
+        elif cls is types.MethodType:
+            self._define(id(value), f"{constant(cls)}({self.source(value.__func__)}, {self.source(value.__self__)})")
+        elif kind is Kind.OBJECT and _is_only_attributes(cls):
+            self._attributes(
+                self._define(
+                    id(value), f"{constant(cls.__new__ if is_native(cls) else object.__new__)}({constant(cls)})"
+                ),
+                value,
+            )
+        else:
+            raise Unrepeatable(f"returns or keeps a new {cls.__name__}")
+
+    def _attributes(self, name: str, value: Any) -> None:
+        if state := places.instance_dict(value):
+            self.lines.append(
+                f"{self._constant(places.restore)}({self._constant(places.instance_dict)}({name}), {self.listing(places.snapshot(state))})"
+            )
+        for cls in type(value).__mro__:
+            for slot, descriptor in () if is_native(cls) else vars(cls).items():
+                if type(descriptor) is types.MemberDescriptorType:
+                    item = self.source(places.get(value, slot))
+                    self.lines.append(f"{self._constant(places.put)}({name}, {self._constant(slot)}, {item})")
+
+    def _block_of(self, span: Span, what: str) -> Span | None:
+        """The new block that a result lies in, or None if it is a view of memory that was there before."""
+        # Torch's pool reuses memory, so the latest storage at this address is the one that is alive.
+        in_torch = (block for block in reversed(self._torch_blocks) if block[0] <= span[0] < span[1] <= block[1])
+        block = self._warp_blocks.around(span) or next(in_torch, None)
+        if block is not None:
+            self.kept.add(block)
+        elif span != (0, 0) and not self._known_memory.around(span):
+            raise Unrepeatable(f"returns or keeps {what} whose memory it did not get from Warp's or torch's allocator")
+        return block
+
+    def _copy_of(self, block: Span, device: Device, tensor: Any) -> str:
+        """A fresh copy of a block: a Warp array that owns it, or a tensor of bytes."""
+        if block not in self._built:
+            if self._warp_blocks.around(block):
+                self._define(block, f"{self._constant(blocks.BlockCopier(device, block))}()")
+            else:
+                self._define(block, f"{self._constant(torch_state.support('tensors').bytes_of(tensor))}.clone()")
+        return self._built[block]
+
+    def _stand_in_for(self, span: Span) -> StandIn | None:
+        return next((item for item in self._stand_ins if item.span[0] <= span[0] < span[1] <= item.span[1]), None)
+
+    def _array(self, array: Array) -> str:
+        span, model = blocks.span_of(array), self._constant(array)
+        grad = self.source(array.grad)
+        if (item := self._stand_in_for(span)) is not None:
+            owner = self.name_of(item.ref)
+            return f"{self._constant(blocks.view_like)}({model}, {owner}.data_ptr() + {array.ptr - item.span[0]}, {owner}, {grad})"
+        block = self._block_of(span, "an array")
+        if self._reuse:
+            return model
+        if block is None:
+            return f"{self._constant(blocks.view_like)}({model}, {array.ptr}, {model}, {grad})"
+        owner = self._copy_of(block, array.device, blocks.tensor_under(array))
+        address = f"{owner}.ptr" if self._warp_blocks.around(block) else f"{owner}.data_ptr()"
+        return f"{self._constant(blocks.view_like)}({model}, {address} + {array.ptr - block[0]}, {owner}, {grad})"
+
+    def _tensor(self, tensor: Any) -> str:
+        tensors, model = torch_state.support("tensors"), self._constant(tensor)
+        if not tensors.is_ordinary(tensor) or tensor.requires_grad or not tensor.is_cuda:
+            raise Unrepeatable("returns or keeps a new tensor that is not plain data on the GPU")
+        span = tensors.span_of(tensor)
+        if (item := self._stand_in_for(span)) is not None:
+            return f"{self._constant(tensors.view_maker(tensor, span[0] - item.span[0]))}({self.name_of(item.ref)})"
+        block = self._block_of(span, "a tensor")
+        if self._reuse:
+            return model
+        if block is None:
+            return f"{model}.detach()"
+        if self._warp_blocks.around(block):
+            owner = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
+        elif block not in self._built and tensors.fills_its_storage(tensor):
+            return self._define(block, f"{model}.clone()")
+        else:
+            owner = self._copy_of(block, self._device, tensor)
+        return f"{self._constant(tensors.view_maker(tensor, span[0] - block[0]))}({owner})"
+
+
+def _is_only_attributes(cls: type) -> bool:
+    natives = [base for base in cls.__mro__ if is_native(base) and base is not object]
+    return (not natives or cls is types.SimpleNamespace) and not hasattr(cls, "__del__")

@@ -1,0 +1,174 @@
+"""One instance's graphs and counters."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graphcap._backend.runtime import Device
+from graphcap._graphs.follow import Follower
+from graphcap._launch.scopes import CaptureClass
+from graphcap._observe.guards import Guard, Guarded, describe
+from graphcap._observe.hazards import Hazard
+from graphcap._observe.kinds import Kind, kind_of
+from graphcap._stage import phases
+from graphcap._stage.options import Options
+from graphcap._stage.phases import History, Recurrence
+from graphcap._stage.plan import Plan
+
+
+class Entry:
+    """One state of the step. It has a plan, or the hazard that rules one out."""
+
+    __slots__ = ("check", "follows", "guard", "hazard", "hits", "loops", "next", "plan", "used", "variant")
+
+    def __init__(self, guard: Guard, variant: Any, plan: Plan | None, hazard: Hazard | None) -> None:
+        self.guard, self.check, self.variant, self.plan, self.hazard = guard, guard.check, variant, plan, hazard
+        self.loops: Sequence[Any] = ()
+        self.follows = False
+        self.hits = self.used = self.next = 0
+
+
+class Miss(NamedTuple):
+    """The first thing that differs from the nearest old state."""
+
+    about: Guarded
+    now: str
+
+    def __str__(self) -> str:
+        about = self.about
+        if about.kind in (Kind.ARRAY, Kind.TENSOR):
+            change = f"is a new {'array' if about.kind is Kind.ARRAY else 'tensor'}"
+        else:
+            change = "has changed" if about.was == self.now else f"was {about.was} and is {self.now}"
+        return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+
+    @property
+    def advice(self) -> str:
+        if self.about.kind is Kind.ARRAY:
+            return "Write into the old one with .assign(...) to keep the graph."
+        if self.about.kind is Kind.TENSOR:
+            return "Write into the old one with .copy_(...) to keep the graph."
+        return "Keep a value that changes in a device array, to keep the graph."
+
+
+class Counters:
+    __slots__ = ("captures", "eager", "follows", "replays")
+
+    def __init__(self) -> None:
+        self.eager = self.captures = self.replays = self.follows = 0
+
+    def add(self, other: "Counters") -> None:
+        for name in Counters.__slots__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class Cache(Counters):
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.options = options
+        self.lock = threading.Lock()
+        self.reason: str | None = None
+        self.capture_class: CaptureClass | None = None
+        self.misses: deque[Miss] = deque(maxlen=16)
+        self.embedded: Any = None
+        """What the step read when it was recorded into the user's own capture."""
+        self.reset()
+
+    def reset(self) -> None:
+        self.history = History(self.options.warmup)
+        self.entries: dict[int, Entry] = {}
+        self.last: Entry | None = None
+        self.expected: Entry | None = None
+        """The entry with a plan that followed the last one before, which the next call tries first."""
+        self.clock = self.resting = 0
+        self.device: Device | None = None
+        self.follower: Follower | None = None
+        self.follows_misses = False
+        self.stuck: str | None = None
+        """Why follow mode has been given up."""
+        self.splits: Sequence[Hazard] = ()
+        self.floating: set[str] = set()
+        self.fixed: set[str] = set()
+        self.last_tensors: dict[int, weakref.ref[Any]] = {}
+        self._recent: deque[Any] = deque(maxlen=max(self.options.max_graphs, 2))
+        self._in_a_row = 0
+
+    @property
+    def graphs(self) -> int:
+        pieces = len(self.follower.pieces) if self.follower is not None else 0
+        return pieces + sum(entry.plan is not None for entry in list(self.entries.values()))
+
+    def find(self, variant: Any, function: Any, args: Any, kwargs: Any) -> tuple[Entry | None, Any]:
+        """An entry and what its guard found; or None, and how the guard that got furthest failed, if any."""
+        nearest = None
+        for entry in reversed(self.entries.values()):
+            if entry.variant == variant:
+                found = entry.check(function, args, kwargs)
+                if type(found) is list:
+                    return entry, found
+                if nearest is None or found[0] > nearest[0]:
+                    nearest = (*found, entry)
+        return None, nearest
+
+    def note_hit(self, entry: Entry) -> None:
+        if not entry.hits or self.history.misses:
+            self.history = phases.after_first_hit(self.history) if not entry.hits else self.history._replace(misses=0)
+        self._in_a_row = 0
+        entry.hits += 1
+        self.note_use(entry)
+
+    def note_use(self, entry: Entry) -> None:
+        self.clock = entry.used = self.clock + 1
+        if self.last is not None:
+            self.last.next = id(entry)  # not a reference: a cycle would keep evicted graphs until a collection
+        following = self.entries.get(entry.next)
+        self.last, self.expected = entry, following if following is not None and following.hits else None
+
+    def note_miss(self, nearest: Any) -> tuple[Miss | None, Recurrence]:
+        self.expected = self.last = None
+        if nearest is None:
+            return None, Recurrence()
+        number, value, entry = nearest
+        about = entry.guard.about[number]
+        token = (about.label, _token(value))
+        self._in_a_row = self._in_a_row + 1 if self._recent and self._recent[-1] == token else 0
+        recurrence = Recurrence(token in self._recent, self._in_a_row)
+        self._recent.append(token)
+        self.misses.append(Miss(about, describe(value)))
+        return self.misses[-1], recurrence
+
+    def add(self, entry: Entry) -> None:
+        while self.entries and (len(self.entries) >= self.options.max_graphs or self.graphs >= self.options.max_graphs):
+            oldest = min(self.entries.values(), key=lambda other: other.used)
+            self.history = phases.after_eviction(self.history, self.entries.pop(id(oldest)).hits)
+        self.entries[id(entry)] = entry
+        self.note_use(entry)
+
+    def drop_unused(self, keep: int) -> None:
+        """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""
+        unused = [key for key, entry in self.entries.items() if not entry.hits]
+        for key in unused[: max(len(unused) - keep, 0)]:
+            del self.entries[key]
+
+
+class _Same:
+    """Equal only for the very same live object: an address alone may have been reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.ref = weakref.ref(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.ref() is other.ref() is not None
+
+
+def _token(value: Any) -> Any:
+    kind = kind_of(value)
+    if kind is Kind.VALUE:
+        return value
+    if kind is Kind.BYTES:
+        return describe(value)
+    if type(value) in (list, tuple, dict):
+        return tuple(map(_token, value)) if len(value) <= 16 else object()
+    return _Same(value) if type(value).__weakrefoffset__ else type(value)

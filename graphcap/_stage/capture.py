@@ -1,0 +1,147 @@
+"""The two kinds of call in which Python runs while its device work is noted: capture and follow."""
+
+import gc
+from typing import Any, NamedTuple
+
+from graphcap._backend import torch_state
+from graphcap._backend.kernels import Kernel
+from graphcap._backend.ops import Op, flatten, issue_all
+from graphcap._backend.runtime import Device, process_state, run_joined, runtime, wait
+from graphcap._graphs import follow
+from graphcap._graphs.drafts import Drafts
+from graphcap._launch.scopes import CaptureClass
+from graphcap._memory.arena import Arena
+from graphcap._observe.hazards import Hazard, Severity
+from graphcap._observe.recorder import Call, Recorder
+from graphcap._observe.results import Unrepeatable
+from graphcap._observe.stand_ins import StandIns
+from graphcap._observe.watcher import Watcher
+from graphcap._stage.cache import Cache, Entry
+from graphcap._stage.plan import Made, guard_for_hazard, make_plan
+from graphcap.errors import CaptureError
+
+_TORCH_OPS_PER_LAUNCH = 1
+"""Hearing a torch op costs about what noting a launch saves, so a step with more of them gains nothing by following."""
+
+
+class Captured(NamedTuple):
+    entry: Entry
+    result: Any
+    capture_class: CaptureClass
+    on_graph: bool
+
+
+def capture_call(cache: Cache, variant: Any, call: Call, device: Device | None) -> Captured:
+    """Run the step once, watched. Its work is done exactly once, whatever happens. The caller holds ``claim``."""
+    options = cache.options
+    recorder = Recorder(Arena(), {}, device)
+    recorder.drafts = Drafts(recorder)
+    recorder.stand_ins = stand_ins = StandIns(recorder, lambda label, tensor: _changes(cache, call, label, tensor))
+    recorder.splits_on_cpu = follow.builder_for(runtime().cpu_device) is not None
+    watcher = Watcher(options.ignore, stand_ins.offer)
+    made = None
+    try:
+        recorder.open(records_torch=True)
+        before = _surroundings()
+        result = watcher.run(*call)
+        if _surroundings() != before:
+            recorder.refuse("leaves the current device, stream, tape or a torch mode changed")
+        if recorder.hazard is None:
+            gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
+            with recorder.lock:
+                made = recorder.unnoted(_plan_and_launch, watcher, recorder, result, cache, before)
+        guard = guard_for_hazard(watcher, options) if made is None else made.guard
+    finally:
+        recorder.close()
+        watcher.release()
+        recorder.drafts = recorder.stand_ins = None
+    if made is not None and made.copies_results and made.plan.apply is not None:
+        result = made.plan.apply(made.found, True)
+    if made is None and stand_ins.items and "memory" in str(recorder.hazard):
+        cache.fixed.update(item.ref.label for item in stand_ins.items)
+        recorder.hazard = recorder.hazard and recorder.hazard._replace(severity=Severity.PASSING)
+    entry = Entry(guard, variant, made and made.plan, recorder.hazard)
+    entry.loops, entry.follows = recorder.loops, _gains_by_following(recorder)
+    cache.device, cache.splits = recorder.device, recorder.splits
+    recorder.torch = None
+    return Captured(entry, result, _class_of(recorder), made is not None)
+
+
+def _surroundings() -> tuple[Any, ...]:
+    return process_state(), torch_state.loaded() and torch_state.support("tensors").state()
+
+
+def _changes(cache: Cache, call: Call, label: str, tensor: Any) -> bool:
+    """Whether a tensor is expected at a new address next time: it was before, or it is an argument that is new now."""
+    if label not in cache.floating and any(tensor is value for value in (*call[1], *call[2].values())):
+        earlier = cache.last_tensors.get(id(tensor))
+        if earlier is None or earlier() is not tensor:
+            cache.floating.add(label)
+    return label in cache.floating and label not in cache.fixed
+
+
+def _plan_and_launch(watcher: Watcher, recorder: Recorder, result: Any, cache: Cache, state: Any) -> Made | None:
+    disturbed = recorder.done > 0  # another thread's work has made some of ours run already
+    ops, pending = list(recorder.record), recorder.take_pending()
+    recorder.end_allocations()
+    made = None
+    try:
+        made = make_plan(watcher, recorder, ops, result, cache.options, state)
+    except Unrepeatable as reason:
+        recorder.hazard = Hazard(str(reason), "")
+    except RecursionError:
+        recorder.hazard = Hazard("returns or keeps objects that are nested too deeply", "")
+    except CaptureError as error:
+        recorder.hazard = Hazard(f"does work that CUDA refuses in a graph: {error}", "", Severity.EAGER)
+    finally:
+        if made is not None and not disturbed:
+            recorder.stand_ins = None
+            made.plan.launch(made.found)
+        elif pending:
+            run_joined(recorder.device, recorder.streams, lambda stream: issue_all(pending, stream))
+    if recorder.stand_ins is not None:
+        recorder.flush()
+    return made
+
+
+def _gains_by_following(recorder: Recorder) -> bool:
+    if follow.builder_for(recorder.device) is None or (recorder.hazard and recorder.hazard.severity is Severity.EAGER):
+        return False
+    ops: list[Op] = list(flatten(recorder.record))
+    launches = sum(op.site.patchable or isinstance(op.site, Kernel) for op in ops)
+    torch_ops = recorder.torch.count if recorder.torch else 0
+    return launches > 0 and torch_ops <= _TORCH_OPS_PER_LAUNCH * launches
+
+
+def _class_of(recorder: Recorder) -> CaptureClass:
+    if any("conditional body" not in split.what and "torch op" not in split.what for split in recorder.splits):
+        return CaptureClass.HOST
+    decides = any(op.bodies for op in recorder.record) or any(loop.has_flag for loop in recorder.loops)
+    return CaptureClass.BOUNDED if decides else CaptureClass.STATIC
+
+
+def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any) -> Any:
+    """Run the step with its work gathered into graphs. The caller holds ``claim``."""
+    recorder = Recorder(follower.arena, follower.sites, follower.device)
+    recorder.packers, recorder.runner = follower.packers, runner
+    recorder.wants_packers = recorder.splits_on_cpu = True
+    recorder.drafts = Drafts(recorder)
+    follower.calls += 1
+    if recorder.stream is not follower.stream:
+        if follower.stream is not None:  # the last call's temporaries may still be in use there
+            wait(follower.stream, recorder.stream.cuda_stream, follower.stream.cuda_stream)  # type: ignore[union-attr]
+        follower.stream = recorder.stream
+    try:
+        recorder.open(records_torch=False)
+        return call[0](*call[1], **call[2])
+    finally:
+        recorder.close()
+        recorder.drafts = recorder.torch = None
+        if follower.last_hit == follower.calls:
+            cache.follows += 1
+        else:
+            cache.eager += 1
+        if recorder.hazard is not None and recorder.hazard.severity is Severity.EAGER:
+            cache.stuck = str(recorder.hazard)
+        elif follower.calls - follower.last_hit > follow.MOST_CALLS_WITHOUT_A_GRAPH:
+            cache.stuck = "it never launches the same sequence of ops twice"

@@ -1,0 +1,119 @@
+"""``@captured`` and ``GraphCache``."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+from graphcap._backend.runtime import Stream
+from graphcap._backend.wrappers import Wrapper
+from graphcap._launch.scopes import CaptureClass
+from graphcap._stage.options import Options, checked_options
+from graphcap._stage.stage import Stage
+
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
+
+
+class _Settings(TypedDict, total=False):
+    warmup: int
+    enabled: bool
+    device: Any
+    stream: Stream | str | None
+    max_graphs: int
+    strict: bool
+    ignore: Iterable[str]
+    frozen: bool
+    outputs: Literal["fresh", "reuse"]
+    capture_class: CaptureClass | None
+    schedule: Literal["auto", "serial"]
+
+
+@overload
+def captured(fn: F, /, *, stage: str | None = None, **settings: Unpack[_Settings]) -> F: ...
+@overload
+def captured(fn: None = None, /, *, stage: str | None = None, **settings: Unpack[_Settings]) -> Callable[[F], F]: ...
+def captured(  # type: ignore[misc]
+    fn: Any = None,
+    /,
+    *,
+    stage: str | None = None,
+    warmup: int = 1,
+    enabled: bool = True,
+    device: Any = None,
+    stream: Stream | str | None = "auto",
+    max_graphs: int = 8,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    frozen: bool = False,
+    outputs: Literal["fresh", "reuse"] = "fresh",
+    capture_class: CaptureClass | None = None,
+    schedule: Literal["auto", "serial"] = "auto",
+) -> Any:
+    """Run a step on graphs, with the arrays, Python state, return values and exceptions of plain calls.
+
+    Args:
+        fn: A function, a method or any other callable. Without it, a decorator is returned.
+        stage: A label for reports and ``invalidate``. The default is the callable's qualified name.
+        warmup: How many calls of each instance run eagerly before the first capture.
+        enabled: False keeps every call eager.
+        device: The device whose work goes into graphs. The default is that of the step's first op.
+        stream: A ``wp.Stream`` or the name of a stream policy.
+        max_graphs: The most graphs for each instance. The least recently used goes first.
+        strict: Raise ``NotCapturableError`` instead of falling back to eager.
+        ignore: Paths that are left unguarded, such as "self.viewer".
+        frozen: The caller vouches that it changes nothing that the step reads, so nothing is guarded.
+        outputs: With "reuse", the arrays that the step makes are overwritten by the next call.
+        capture_class: Makes it an error for the step to do more than this class allows.
+        schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
+    """
+    given = {name: value for name, value in locals().items() if name != "fn"}
+    options = checked_options(**given)
+    if fn is None:
+        return lambda function: _wrap(function, options)
+    return _wrap(fn, options)
+
+
+def _wrap(function: Any, options: Options) -> Any:
+    if isinstance(function, str):
+        raise TypeError(f"captured takes its label by keyword: write captured(stage={function!r})")
+    if inspect.isclass(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"captured needs a step that does its work when it is called, and {function!r} does not")
+    name = options.stage or getattr(getattr(function, "func", function), "__qualname__", type(function).__qualname__)
+    return Wrapper.make(function, Stage(name, options).serve, _wrap, options)
+
+
+class GraphCache:
+    """Stages by name, for code that cannot use a decorator. The keywords are those of ``captured``."""
+
+    def __init__(self, **settings: Unpack[_Settings]) -> None:
+        self._settings = settings
+        self._options = checked_options(**settings)
+        self._stages: dict[str, Stage] = {}
+        self._lock = threading.Lock()
+
+    def capture_or_replay(
+        self, stage: str, fn: Callable[..., R], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> R:
+        """Return ``fn(*args, **kwargs)``, served as ``captured`` would. ``fn`` may be a new object on every call."""
+        served = self._stages.get(stage)
+        if served is None:
+            checked_options(stage=stage)
+            with self._lock:
+                served = self._stages.setdefault(stage, Stage(stage, self._options))
+        instance = fn.__self__ if inspect.ismethod(fn) else None
+        result: R = served.serve(fn, instance, tuple(args), {} if kwargs is None else dict(kwargs))
+        return result
+
+    def invalidate(self, stage: str | None = None) -> None:
+        """Drop the graphs of one stage, or of all. A stage that has not run yet has none."""
+        for name, served in list(self._stages.items()):
+            if stage is None or stage == name:
+                served.invalidate()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_cache, (type(self), self._settings)
+
+
+def _new_cache(cls: type[GraphCache], settings: _Settings) -> GraphCache:
+    return cls(**settings)

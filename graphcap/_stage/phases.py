@@ -1,0 +1,67 @@
+"""The phase machine: what to do with a call that no graph fits. Pure."""
+
+import enum
+from typing import NamedTuple
+
+REST_AFTER = 32
+"""After this many misses in a row, guards are tried on only one call in ``REST``."""
+REST = 7
+PATIENCE = 3
+
+
+class Action(enum.Enum):
+    WARM_UP = enum.auto()
+    CAPTURE = enum.auto()
+    RUN_PYTHON = enum.auto()
+    """Follow where that is possible, else eager."""
+
+
+class History(NamedTuple):
+    warmups: int
+    """Eager calls still to make."""
+    unpaid: int = 0
+    """Captures since one was last followed by a hit."""
+    wasted: int = 0
+    """Graphs evicted before they had paid for themselves."""
+    misses: int = 0
+    """Calls since the last hit."""
+
+
+class Recurrence(NamedTuple):
+    """Whether the value that made the guard miss was met before."""
+
+    lately: bool = False
+    in_a_row: int = 0
+
+
+def decide(history: History, recurrence: Recurrence, patience: int, max_graphs: int) -> Action:
+    """A capture costs some twenty eager calls, so after a few in vain only a state that comes back earns another."""
+    if history.warmups:
+        return Action.WARM_UP
+    if history.wasted >= max_graphs + PATIENCE:  # more states than graphs: only one that stays is worth an eviction
+        return (
+            Action.CAPTURE if recurrence.in_a_row >= min(2 ** (history.wasted - max_graphs), 64) else Action.RUN_PYTHON
+        )
+    if history.unpaid < patience:
+        return Action.CAPTURE
+    if recurrence.lately and (
+        history.unpaid < patience + max_graphs or recurrence.in_a_row >= 2 ** min(history.unpaid, 16)
+    ):
+        return Action.CAPTURE
+    return Action.RUN_PYTHON
+
+
+def after_miss(history: History, action: Action) -> History:
+    if action is Action.WARM_UP:
+        return history._replace(warmups=history.warmups - 1)
+    if action is Action.CAPTURE:
+        return history._replace(unpaid=history.unpaid + 1, misses=0)
+    return history._replace(misses=history.misses + 1)
+
+
+def after_first_hit(history: History) -> History:
+    return history._replace(unpaid=0, misses=0)
+
+
+def after_eviction(history: History, hits: int) -> History:
+    return history._replace(wasted=history.wasted + 1 if hits < 2 else max(history.wasted - 1, 0))
