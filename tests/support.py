@@ -1,0 +1,102 @@
+"""Kernels and helpers that many tests share. One module, so that Warp compiles once."""
+
+import numpy as np
+import warp as wp
+
+import graphcap
+
+wp.set_module_options({"enable_backward": True})
+
+
+@wp.kernel
+def add(x: wp.array(dtype=float), amount: float):
+    x[wp.tid()] += amount
+
+
+@wp.kernel
+def add_array(x: wp.array(dtype=float), y: wp.array(dtype=float)):
+    i = wp.tid()
+    x[i] += y[i]
+
+
+@wp.kernel
+def plus_one(cur: wp.array(dtype=float), nxt: wp.array(dtype=float)):
+    i = wp.tid()
+    nxt[i] = cur[i] + 1.0
+
+
+@wp.kernel
+def scale(x: wp.array(dtype=float), factor: float):
+    i = wp.tid()
+    x[i] = x[i] * factor
+
+
+@wp.kernel
+def square(x: wp.array(dtype=float), loss: wp.array(dtype=float)):
+    i = wp.tid()
+    loss[i] = x[i] * x[i]
+
+
+@wp.kernel
+def add_vector(x: wp.array(dtype=float), v: wp.vec3):
+    x[wp.tid()] += v[0] + 10.0 * v[1] + 100.0 * v[2]
+
+
+@wp.struct
+class Params:
+    gain: float
+    offset: wp.vec3
+    source: wp.array(dtype=float)
+
+
+@wp.kernel
+def add_params(x: wp.array(dtype=float), p: Params):
+    x[wp.tid()] += p.gain * p.source[0] + p.offset[0]
+
+
+@wp.kernel
+def add_while_below(x: wp.array(dtype=float), limit: float, active: wp.array(dtype=int)):
+    """Absorbing: once the flag is down it changes nothing."""
+    if active[0] != 0:
+        x[0] += 1.0
+        if x[0] >= limit:
+            active[0] = 0
+
+
+@wp.kernel
+def flag_below(x: wp.array(dtype=float), limit: float, active: wp.array(dtype=int)):
+    active[0] = wp.where(x[0] < limit, 1, 0)
+
+
+def zeros(size=1):
+    return wp.zeros(size, dtype=float)
+
+
+def full(number, size=1):
+    return wp.full(size, float(number), dtype=float)
+
+
+def flag(number=1):
+    return wp.full(1, number, dtype=int)
+
+
+def bump(x, amount=1.0):
+    wp.launch(add, dim=x.shape[0], inputs=[x, amount])
+
+
+def value(array):
+    return array.numpy()[0].item()
+
+
+def repeat(step, times, *args):
+    return [step(*args) for _ in range(times)]
+
+
+def on_graphs(step):
+    counts = graphcap.stats(step)
+    return (counts.calls - counts.eager) / counts.calls
+
+
+def assert_same_arrays(ours, theirs):
+    for name, array in theirs.items():
+        np.testing.assert_array_equal(ours[name].numpy(), array.numpy(), err_msg=name)
