@@ -26,6 +26,12 @@ class Unusual(Exception):
     """The fast way does not cover these arguments, so Warp must look at them."""
 
 
+def _name_of(function: Any) -> str:
+    """Factories tend to call every kernel that they make ``kernel``, so such a one goes by its factory's name."""
+    *makers, _ = function.__qualname__.split(".<locals>.")
+    return str(makers[-1] if makers and function.__name__.strip("_") == "kernel" else function.__name__)
+
+
 class Kernel(Site):
     """``data``: the launch bounds and each argument, as the kernel receives them, back to back."""
 
@@ -34,7 +40,7 @@ class Kernel(Site):
         hooks = command.hooks
         self.kernel = command.kernel
         self.adjoint = command.adjoint
-        self.name = self.kernel.func.__name__ + (" (backward)" if self.adjoint else "")
+        self.name = _name_of(self.kernel.func) + (" (backward)" if self.adjoint else "")
         self.module_exec = command.module_exec  # keeps the compiled code loaded
         self.function = hooks.backward if self.adjoint else hooks.forward
         self.shared_bytes = hooks.backward_smem_bytes if self.adjoint else hooks.forward_smem_bytes

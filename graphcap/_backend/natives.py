@@ -29,7 +29,7 @@ _ROLES = {
     r"|cuda_context_(get_\w+|is_primary|push_current|pop_current|set_current|set_stream)|cuda_get_.*"
     r"|cuda_device_(get|is)_.*|cuda_driver_.*|cuda_stream_(is_\w+|get_\w+|create|register)|cuda_event_create"
     r"|cuda_(load_module|compile_\w+|configure_\w+|set_kernel_\w+|is_\w+|pointer_get_memory_kind)|cuda_toolkit_version"
-    r"|\w+_temp_storage_size|nvrtc_.*|take_cpu_block_error|apic_get_.*|alloc_pinned|alloc_device_managed",
+    r"|\w+_temp_storage_size|nvrtc_.*|take_cpu_block_error|apic_(get|register)_.*|alloc_pinned|alloc_device_managed",
     Role.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
     Role.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
     Role.SCRATCH: r"(array_(scan|sum|inner)|(radix|segmented)_sort_pairs|runlength_encode)_[a-z0-9]+_(device|host)",

@@ -6,6 +6,7 @@ inside. Any other function of Warp's is traced like the user's own.
 
 import ctypes
 import enum
+import functools
 import re
 from typing import Any
 
@@ -75,6 +76,7 @@ _RULES = {
 }
 
 
+@functools.cache
 def trust_in(module: str, qualname: str) -> Trust:
     rules = _RULES.get(module, {})
     return next((trust for trust, pattern in rules.items() if re.fullmatch(pattern, qualname)), Trust.TRACED)

@@ -26,6 +26,11 @@ def _follow(value: Any, names: list[str]) -> Any:
     return value
 
 
+@traced
+def _options_of(loop: "_BoundedLoop") -> dict[str, Any]:
+    return {**loop.options}
+
+
 class _BoundedLoop:
     """What wrapt calls in place of the body."""
 
@@ -44,13 +49,14 @@ class _BoundedLoop:
 
     def __call__(self, body: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = args if instance is None else (instance, *args)
+        options = _options_of(self)
         index: str | int | None = self._index
         if index in kwargs:
             raise TypeError(f"{self._name} receives {index!r} from the loop, so the caller must not pass it")
         if index in self._names and (position := self._names.index(index)) <= len(given):
             index = position - (len(given) - len(args))
-        counts = [checked_count(name, self._resolve(name, given, kwargs)) for name in Shape._fields]
-        flag = self._resolve("active", given, kwargs)
+        counts = [checked_count(name, self._resolve(name, options[name], given, kwargs)) for name in Shape._fields]
+        flag = self._resolve("active", options["active"], given, kwargs)
         context = next((value for value in (*args, *kwargs.values()) if type(value) is LaunchContext), None)
         if flag is not None:
             check_flag(flag, "active", context and context.device)
@@ -66,8 +72,7 @@ class _BoundedLoop:
             Loop(self._name, body, args, kwargs, index, Shape(*counts), flag, self.options["absorbing"], device, stream)
         )
 
-    def _resolve(self, option: str, given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        value = self.options[option]
+    def _resolve(self, option: str, value: Any, given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if callable(value):
             return visibly(value, given, kwargs)
         if not isinstance(value, str):

@@ -68,6 +68,7 @@ class Guarded(NamedTuple):
     kind: Kind
     written: bool
     """The step itself changes this."""
+    cls: type = object
 
     @property
     def where(self) -> str:
@@ -107,10 +108,8 @@ def build_guard(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], wr
         f"  return {scope.constant(check_at_line)}.get(error.__traceback__.tb_lineno, 0), {scope.constant(MISSING)}"
     )
     about = [
-        Guarded(
-            check.ref.label, describe(check.ref.value), check.position, check.ref.kind, check.ref.leads_through(written)
-        )
-        for check in checks
+        Guarded(ref.label, describe(ref.value), position, ref.kind, ref.leads_through(written), type(ref.value))
+        for ref, _, _, position in checks
     ]
     return Guard(scope.function("guard", lines), about)
 

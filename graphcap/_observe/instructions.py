@@ -169,8 +169,9 @@ class Instructions:
         if id(function) not in self.known:
             if code in self.made_functions:
                 return
-            if code.co_name.startswith("__") and places.lookup(type(first), code.co_name) is function:
-                self.access.class_attribute(type(first), code.co_name)
+            for base in type(first).__mro__:  # Python finds a special method without an instruction of its own
+                for name in [name for name, entry in vars(base).items() if entry is function]:
+                    self.access.class_attribute(type(first), name)
             if id(function) not in self.known:
                 inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
         ref = self.known[id(function)]

@@ -151,13 +151,17 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
+def _names_its_module(value: Any) -> bool:
+    return isinstance(value, type) or type(value) in C_FUNCTIONS or "cython_function" in type(value).__name__
+
+
 def package_of(value: Any) -> str:
     """The top-level package that a callable or an object's class comes from."""
     receiver = getattr(value, "__self__", None) if type(value) in C_FUNCTIONS else None
     if receiver is not None and not isinstance(receiver, types.ModuleType):
         value = receiver
     value = getattr(value, "__objclass__", value) if type(value) in C_FUNCTIONS else value
-    named = value if isinstance(value, type) or type(value) in C_FUNCTIONS else type(value)
+    named = value if _names_its_module(value) else type(value)
     return (getattr(named, "__module__", None) or "").partition(".")[0]
 
 
@@ -166,7 +170,7 @@ def stays_on_host(value: Any) -> bool:
     package = package_of(value)
     if issubclass(type(value), ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return any(value is entry for entry in vars(ctypes).values()) or warp_api.is_warp_function(value)
-    if package not in sys.stdlib_module_names and not isinstance(value, type) and type(value) not in C_FUNCTIONS:
+    if package not in sys.stdlib_module_names and not _names_its_module(value):
         natives = [base.__module__.partition(".")[0] for base in type(value).__mro__ if is_native(base)]
         return all(name in sys.stdlib_module_names or name == "numpy" for name in natives)
     return package in sys.stdlib_module_names or package == "numpy"

@@ -2,5 +2,6 @@
 
 from graphcap.torch._array import TorchArray
 from graphcap.torch._bridge import WarpBridge
+from graphcap.torch._graph import graph
 
-__all__ = ["TorchArray", "WarpBridge"]
+__all__ = ["TorchArray", "WarpBridge", "graph"]

@@ -1,0 +1,42 @@
+"""``torch.cuda.graph`` with Warp joined."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import warp as wp
+
+from graphcap._backend.arrays_in_use import noticing
+from graphcap._backend.runtime import keep_with
+from graphcap._launch import scopes, streams
+
+
+@contextmanager
+def graph(g: torch.cuda.CUDAGraph, conditional: bool = True, **options: Any) -> Iterator[None]:
+    """Capture torch and Warp work into ``g``. The Warp arrays and modules that it uses live as long as ``g``.
+
+    Args:
+        g: The graph to capture into. Launch it with ``g.replay()``.
+        conditional: Whether loops and skips may become conditional nodes.
+        options: Passed on to ``torch.cuda.graph``.
+    """
+    if not isinstance(g, torch.cuda.CUDAGraph):
+        raise TypeError(f"graphcap.torch.graph needs a torch.cuda.CUDAGraph, not {type(g).__name__}")
+    side = options.pop("stream", None) or torch.cuda.Stream()
+    device = wp.device_from_torch(side.device)
+    stream = streams.wrapper_of(device, side.cuda_stream)
+    used: dict[int, Any] = {}
+    # Warp compiles and loads modules on first use, which the default, global mode forbids.
+    options.setdefault("capture_error_mode", "thread_local")
+    with (
+        torch.cuda.graph(g, stream=side, **options),
+        wp.ScopedDevice(device),
+        streams.using(device, stream),
+        scopes.changed(conditional=conditional, unconditional=scopes.settings().unconditional or not conditional),
+        wp.ScopedCapture(stream=stream, external=True) as capture,
+        noticing(used),
+    ):
+        yield
+    keep_with(capture.graph, used)
+    vars(g).setdefault("_graphcap_owned", []).append(capture.graph)
