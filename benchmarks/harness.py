@@ -1,0 +1,203 @@
+"""What all benchmarks share: rows, fair timing, and the hand-written capture that they are held against."""
+
+import dataclasses
+import gc
+import operator
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import warp as wp
+
+import graphcap
+from graphcap._stage.stats import select
+
+MIB = 2**20
+WARM_CALLS = 48
+"""A stage times its layouts against each other on its first replays, and settles within this many calls."""
+
+_RELATIONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+@dataclasses.dataclass
+class Row:
+    """One measured figure. ``target`` is a relation and a number, such as ``("<=", 1.05)``."""
+
+    name: str
+    value: float
+    unit: str
+    target: tuple[str, float] | None = None
+    mode: str = ""
+    times: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The microseconds that the figure comes from."""
+    note: str = ""
+    plot: str = ""
+    """The label under which ``times`` appears in the speed plot, if it does."""
+
+    @property
+    def met(self):
+        return None if self.target is None else bool(_RELATIONS[self.target[0]](self.value, self.target[1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """The settings of one run."""
+
+    device: wp.Device
+    quick: bool
+
+    def size(self, full, quick):
+        return quick if self.quick else full
+
+    def on_gpu(self, relation, number):
+        """A target that is set for a GPU only."""
+        return (relation, number) if self.device.is_cuda else None
+
+    def sync(self):
+        wp.synchronize_device(self.device)
+
+    def seconds(self, step, calls=1, wait=True):
+        """Wall time of a batch that starts on an idle device. Without ``wait``, the host's share of it."""
+        self.sync()
+        began = time.perf_counter()
+        for _ in range(calls):
+            step()
+        if wait:
+            self.sync()
+        return time.perf_counter() - began
+
+    def warm(self, steps):
+        for step in steps.values():
+            for _ in range(WARM_CALLS if self.device.is_cuda else self.size(WARM_CALLS, 12)):
+                step()
+                self.sync()
+
+    def compare(self, steps, calls, state=None, rounds=7):
+        """Microseconds per call of each step: the median of rounds in which they take turns.
+
+        All batches have the same length, so twins stay level. Steps that share a simulation pass its ``State``.
+        """
+        calls, rounds = self.size(calls, min(calls, 3)), self.size(rounds, 2)
+        samples = {name: [] for name in steps}
+        for name, step in steps.items():
+            if state is not None:
+                state.restore()
+            self.warm({name: step})
+        gc.collect()
+        for turn in range(rounds):
+            for name in _rotated(list(steps), turn):
+                if state is not None:
+                    state.restore()
+                samples[name].append(self.seconds(steps[name], calls) / calls * 1e6)
+                if state is not None and turn == rounds - 1:
+                    state.note_end(name)
+        return {name: statistics.median(times) for name, times in samples.items()}
+
+    def host_times(self, steps, burst, rounds=200):
+        """Host microseconds per call, in bursts so short that no call waits for room in the launch queue."""
+        samples = {name: [] for name in steps}
+        self.warm(steps)
+        for turn in range(self.size(rounds, 5)):
+            for name in _rotated(list(steps), turn):
+                samples[name].append(self.seconds(steps[name], burst, wait=False) / burst * 1e6)
+        self.sync()
+        return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _rotated(names, turn):
+    return names[turn % len(names) :] + names[: turn % len(names)]
+
+
+class State:
+    """Arrays that are put back in place before each batch, as a solver's cost depends on their values."""
+
+    def __init__(self, arrays):
+        self._arrays = [array for array in arrays if array.size]
+        self._saved = [wp.clone(array) for array in self._arrays]
+        self._ends = {}
+
+    def restore(self):
+        for array, saved in zip(self._arrays, self._saved, strict=True):
+            wp.copy(array, saved)
+
+    def note_end(self, name):
+        self._ends[name] = [array.numpy().copy() for array in self._arrays]
+
+    def agreement(self, *names):
+        """How the named steps' last batches ended beside eager's, since a wrong result has no speed."""
+        return ", ".join(f"{name} {agreement(self._ends[name], self._ends['eager'])}" for name in names)
+
+
+def agreement(ours, eager):
+    gaps = [np.abs(a.astype(float) - b).max() for a, b in zip(ours, eager, strict=True) if a.tobytes() != b.tobytes()]
+    return f"differs from eager by {np.max(gaps):.1e}" if gaps else "equals eager"
+
+
+def hand_capture(step):
+    """The graph that a user would write. The step's kernels must have run once."""
+    with wp.ScopedCapture(force_module_load=False) as capture:
+        step()
+    graph = capture.graph
+    return lambda: wp.capture_launch(graph)
+
+
+def mode_of(stage):
+    """How most calls were served, and their share."""
+    stats = graphcap.stats(stage)
+    counts = {"replay": stats.replays, "follow": stats.follows, "eager": stats.eager, "capture": stats.captures}
+    mode = max(counts, key=counts.get)
+    return f"{mode} {counts[mode] / stats.calls:.0%}"
+
+
+def reason_of(stage):
+    return graphcap.stats(stage).reason or ""
+
+
+def share_on_graphs(stage):
+    stats = graphcap.stats(stage)
+    return 1 - stats.eager / stats.calls
+
+
+def entries_of(stage):
+    """The recorded states of a stage that can be replayed."""
+    return [entry for cache in select(stage)[0].caches for entry in cache.entries.values() if entry.plan is not None]
+
+
+def joined(*notes):
+    return "; ".join(filter(None, notes))
+
+
+def in_a_fresh_process(benchmark):
+    """Mark a benchmark that measures work which graphcap does once in a process."""
+    benchmark.needs_fresh_process = True
+    return benchmark
+
+
+def silence_warp():
+    wp.config.log_level = wp.LOG_WARNING
+    wp.ScopedTimer.enabled = False
+
+
+def memory_in_use(device):
+    """Bytes of resident host memory and of device memory, once all that is dead has been freed."""
+    gc.collect()
+    wp.synchronize_device(device)
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    if device.is_cpu:
+        return {"host": host}
+    # The driver's count covers graphs but is coarse. The pool's is exact.
+    used = {"host": host, "device": device.total_memory - device.free_memory}
+    return used | ({"pool": wp.get_mempool_used_mem_current(device)} if device.is_mempool_enabled else {})
+
+
+def hardware(device):
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    parts = [f"{cpu} ({os.cpu_count()} cores)", f"Warp {wp.__version__}", f"Python {platform.python_version()}"]
+    if device.is_cuda:
+        parts.insert(0, "{}, CUDA driver {}.{}".format(device.name, *wp.get_cuda_driver_version()))
+    return ", ".join(parts)
