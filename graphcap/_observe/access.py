@@ -122,9 +122,8 @@ class Access:
         owner = next((base for base in cls.__mro__ if name in base.__dict__), None)
         if owner is None:
             if not hasattr(cls, name):
-                absent = inputs.path(
-                    False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", (), f"{ref.label}.{name}"
-                )
+                label = f"hasattr({ref.label}, {name!r})"
+                absent = inputs.path(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", (), label)
                 inputs.require(absent, absent.name)
         elif not is_native(owner) and (id(owner), name) not in self.written:
             value = owner.__dict__[name]
