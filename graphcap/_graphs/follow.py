@@ -70,6 +70,7 @@ class Piece:
         self._variants = [self._variant(layout.serial(ops), ops, stream)]
         self.current = self._variants[0]
         self.last_used = 0
+        self.race_times: Sequence[float] = ()
         self._race: Race | None = None
         self._memory: list[Op] | None = list(flatten(ops)) if schedules and len(ops) > 3 else None
         self._steady = 0
@@ -86,6 +87,7 @@ class Piece:
             return
         self._race.run(lambda index: self._variants[index].launch(flat, stream))
         if self._race.decided is not None:
+            self.race_times = self._race.times
             self._settle(self._race.decided)
 
     def _review(self, ops: Sequence[Op], flat: Sequence[Op], stream: int | None) -> None:
