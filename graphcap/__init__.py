@@ -5,6 +5,8 @@ from graphcap._control.decorator import bounded_loop
 from graphcap._launch.scopes import CaptureClass, conditional, disabled, lowering, unconditional, verify
 from graphcap._launch.streams import StreamPolicy, register_stream_policy
 from graphcap._stage.decorator import GraphCache, captured
+from graphcap._stage.explain import explain
+from graphcap._stage.report import report
 from graphcap._stage.stats import invalidate, stats
 from graphcap.errors import (
     CaptureError,
@@ -36,9 +38,11 @@ __all__ = [
     "captured",
     "conditional",
     "disabled",
+    "explain",
     "invalidate",
     "lowering",
     "register_stream_policy",
+    "report",
     "stats",
     "unconditional",
     "verify",
