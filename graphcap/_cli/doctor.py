@@ -1,0 +1,67 @@
+"""``graphcap doctor``: versions, devices and what each supports."""
+
+import importlib.metadata
+import platform
+import shutil
+
+import warp as wp
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from graphcap._backend import driver
+from graphcap._backend.runtime import Device
+from graphcap._graphs.follow import builder_for
+from graphcap.errors import CaptureError
+
+_PACKAGES = ("graphcap", "warp-lang", "cuda-bindings", "numpy", "torch", "nvtx")
+_HEADINGS = ("device", "name", "replay", "conditionals", "follow", "branches")
+
+
+def doctor() -> int:
+    """Returns 1 if there is a GPU on which graphcap cannot build graphs."""
+    wp.config.log_level = wp.LOG_WARNING
+    wp.init()
+    fault = _driver_fault() if wp.is_cuda_available() else None
+    versions = Table.grid(padding=(0, 2))
+    for name, found in _versions().items():
+        versions.add_row(name, Text(found))
+    devices = Table(*_HEADINGS, box=None, pad_edge=False)
+    for device in wp.get_devices():
+        name = f"{device.name}, sm_{device.arch}" if device.is_cuda else device.name
+        works = [able and not (fault and device.is_cuda) for able in _abilities(device)]
+        devices.add_row(Text(device.alias), Text(name), *("yes" if able else "no" for able in works))
+    Console().print(versions, "", devices)
+    if fault is not None:
+        print(f"\ngraphcap cannot reach the CUDA driver through cuda-bindings: {fault}")
+    elif not wp.is_cuda_available():
+        print("\nWarp finds no GPU. Steps replay on CPU graphs; those that need follow mode run eagerly.")
+    return int(fault is not None)
+
+
+def _versions() -> dict[str, str]:
+    found = {"Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
+    for package in _PACKAGES:
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    for name, version in (
+        ("CUDA driver", wp.get_cuda_driver_version()),
+        ("Warp's CUDA", wp.get_cuda_toolkit_version()),
+    ):
+        found[name] = ".".join(map(str, version)) if version else "none"
+    return found | {"Graphviz dot": shutil.which("dot") or "not found; explain(...).svg() needs it"}
+
+
+def _abilities(device: Device) -> tuple[bool, ...]:
+    conditionals = device.is_cpu or wp.is_conditional_graph_supported()
+    return True, conditionals, builder_for(device) is not None, device.is_cuda
+
+
+def _driver_fault() -> str | None:
+    try:
+        driver.call("cuDriverGetVersion")
+    except (ImportError, RuntimeError, CaptureError) as error:
+        return str(error)
+    return None
