@@ -1,0 +1,45 @@
+"""The Python blocks of each page run in order, as one script."""
+
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def script_of(page):
+    """All other lines are left blank, so that a traceback's line numbers are those of the page."""
+    text, lines = page.read_text(encoding="utf-8"), []
+    for block in re.finditer(r"^( *)```python\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE):
+        lines += [""] * (text.count("\n", 0, block.start(2)) - len(lines))
+        lines += [line.removeprefix(block[1]) for line in block[2].splitlines()]
+    return "\n".join(lines)
+
+
+def packages_of(script):
+    modules = set()
+    for node in ast.walk(ast.parse(script)):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module)
+    return {"torch" if module == "graphcap.torch" else module.partition(".")[0] for module in modules}
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_page_runs(page, tmp_path):
+    script = script_of(page)
+    if missing := sorted(name for name in packages_of(script) if importlib.util.find_spec(name) is None):
+        pytest.skip(f"needs {', '.join(missing)}")
+    path = tmp_path / f"page_{page.stem}.py"  # Warp reads a kernel's source from its file
+    path.write_text(script, encoding="utf-8")
+    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
