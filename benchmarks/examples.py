@@ -1,0 +1,105 @@
+"""Put @captured on the unmodified step of each of Warp's own examples, and hold it against eager execution.
+
+    python benchmarks/examples.py [name ...] [--device D] [--jobs N] [--json FILE]
+
+Each example runs three times in a process of its own: twice eagerly, to learn how far eager differs from itself, and
+once captured. With several jobs the examples share the device, so trust the speed-ups only from a run with one.
+The exit status is 1 if any example differs, crashes or times out.
+"""
+
+import argparse
+import concurrent.futures
+import importlib.util
+import json
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from example_steps import PACKAGES
+from rich.console import Console
+from rich.progress import track
+
+WORKER = Path(__file__).with_name("example_trial.py")
+FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
+
+
+def discover():
+    """Names such as ``core.fluid``."""
+    return [
+        f"{package}.{module.name.removeprefix('example_')}"
+        for package in PACKAGES
+        for module in pkgutil.iter_modules(
+            importlib.util.find_spec(f"warp.examples.{package}").submodule_search_locations
+        )
+        if module.name.startswith("example_")
+    ]
+
+
+def run(name, args):
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "result.json"
+        settings = {key: getattr(args, key) for key in ("device", "steps", "seconds", "timers")}
+        command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), json.dumps(settings)]
+        try:
+            ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=args.timeout)
+        except subprocess.TimeoutExpired:
+            return {"name": name, "verdict": "TIMED OUT", "reason": f"no result in {args.timeout:g} s"}
+        if ended.returncode == 0:
+            return {"name": name, **json.loads(report.read_text())}
+        reason = f"status {ended.returncode}: " + ended.stderr.strip().rpartition("\n")[2]
+        return {"name": name, "verdict": "CRASHED", "reason": reason, "log": ended.stderr}
+
+
+def table(results):
+    lines = list(dict.fromkeys(result["hardware"] for result in results if "hardware" in result))
+    width = max(len(result["name"]) for result in results)
+    lines.append(f"{'example':<{width}} {'result':<12} {'mode':<7} {'on graphs':>9} {'speed-up':>8}")
+    for result in results:
+        line = f"{result['name']:<{width}} {result['verdict']:<12}"
+        if "mode" in result:
+            line += f" {result['mode']:<7} {'{on_graphs}/{calls}'.format(**result):>9} {result['speed_up']:>7.2f}x"
+        lines.append(line.rstrip())
+        lines += [f"    {result[key][:200]}" for key in ("difference", "reason") if result.get(key)]
+    tried = [result for result in results if result["verdict"] != "left out"]
+    failed = sum(result["verdict"] in FAILURES for result in tried)
+    on_graphs = sum(2 * result["on_graphs"] >= result["calls"] for result in tried if "mode" in result)
+    lines.append(
+        f"\n{len(tried) - failed} of {len(tried)} equal eager; {on_graphs} ({on_graphs / max(len(tried), 1):.0%}) run "
+        f"at least half of their calls on graphs; {len(results) - len(tried)} left out"
+    )
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="such as fluid, core.fluid or optim; default: all")
+    parser.add_argument("--device", help="default: Warp's default device")
+    parser.add_argument("--jobs", type=int, default=1, help="examples to compile and run at once")
+    parser.add_argument("--steps", type=int, default=60, help="the most calls of each step")
+    parser.add_argument("--seconds", type=float, default=2, help="a heavy step makes fewer calls, to take about this")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each example, compiling included")
+    parser.add_argument("--no-timers", dest="timers", action="store_false", help="turn wp.ScopedTimer off")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    aliases = {name: {name, *name.split(".")} for name in discover()}
+    if unknown := set(args.names).difference(*aliases.values()):
+        parser.error(f"no example {min(unknown)!r}; the examples are {', '.join(aliases)}")
+    names = [name for name in aliases if not args.names or aliases[name] & set(args.names)]
+
+    results, console = [], Console(stderr=True)
+    with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
+        finished = concurrent.futures.as_completed([pool.submit(run, name, args) for name in names])
+        for future in track(finished, "Examples", len(names), console=console):
+            results = sorted([*results, result := future.result()], key=lambda result: result["name"])
+            if "log" in result:
+                console.out(f"{result['name']}:\n{result['log'][-3000:]}", highlight=False)
+            if args.json is not None:
+                args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(table(results))
+    return any(result["verdict"] in FAILURES for result in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
