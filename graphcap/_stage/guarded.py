@@ -20,7 +20,7 @@ _CODE = (
     *(*C_FUNCTIONS, *WRAPPERS, LRU_CACHE, *warp_api.DEFINITIONS, wp.Module),
 )
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor", Kind.VALUE: "value", Kind.BYTES: "value"}
-_ABOUT_CODE = re.compile(r"^the (number of|keyword) arguments$|^hasattr\(\w+, |\.__\w+__\b")
+_ABOUT_CODE = re.compile(r"^the (number of|keyword) arguments$|^hasattr\(\w+, |\.__\w+__\b|\._self_")
 _OWNER = re.compile(r"(?:the keys of |len\()?((?:self\.)?[^.\[)]*)")
 
 
