@@ -29,8 +29,7 @@ def microseconds(value):
 def label(series, times):
     if series != "graphcap":
         return microseconds(times[series])
-    ratios = [f"{times[other] / times[series]:.2f}" for other in ("eager", "hand") if other in times]
-    speeds = [f"{float(ratio):.3g}x {other}" for ratio, other in zip(ratios, ("eager", "hand"), strict=False)]
+    speeds = [f"{times[other] / times[series]:.3g}x {other}" for other in ("eager", "hand") if other in times]
     return f"{microseconds(times[series])}  (speed: {', '.join(speeds)})"
 
 
@@ -54,7 +53,7 @@ def draw(steps, hardware):
                 axes.annotate(note, (left, y), (4, 0), color=FAINT, style="italic", **style)
     axes.set(xscale="log", xlim=(left, right), ylim=(len(steps) - 0.5, -0.5), axisbelow=True, facecolor=PAPER)
     axes.set_yticks(range(len(steps)), list(steps))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}" if value < 4 * max(drawn) else ""))
     axes.set_xlabel("Microseconds per step (log scale; shorter is faster)", color=INK)
     axes.tick_params(which="both", length=0, colors=INK)
     axes.grid(axis="x", color="#e6e9ed")

@@ -31,10 +31,11 @@ def environment(bench):
     label, mode = f"RL environment, {env.d.nworld} worlds", mode_of(env.step)
     note = joined(state.agreement("usual", "graphcap"), reason_of(env.step), f"torch {torch.__version__}")
     ratio = times["usual"] / times["graphcap"]
-    yield Row("Environment: faster than the usual way", ratio, "x", bench.on_gpu(">", 1), mode, times, note, label)
+    yield Row("Environment: faster than the usual way", ratio, "x", bench.on_gpu(">", 1), mode, times, note)
     if "hand" in times:
         ratio = times["graphcap"] / times["hand"]
-        yield Row("Environment / one hand-built graph", ratio, "x", ("<=", 1.05), mode, note=state.agreement("hand"))
+        shown, note = {name: times[name] for name in ("eager", "hand", "graphcap")}, state.agreement("hand")
+        yield Row("Environment / one hand-built graph", ratio, "x", ("<=", 1.05), mode, shown, note, label)
 
 
 def bridging(bench):
