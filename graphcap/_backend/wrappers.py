@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,13 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         again, options = self._self_again
         return self if self._is_global() else again(copy.deepcopy(self.__wrapped__, memo), options)
+
+
+def as_method(function: Any, instance: Any) -> Any:
+    """For ``Class.method(instance)`` wrapt hands over an opaque proxy, where ``instance.method()`` gives a method."""
+    if type(function) is wrapt.PartialCallableObjectProxy and instance is not None:
+        return types.MethodType(function.__wrapped__, instance)
+    return function
 
 
 def handler_of(function: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 import warp as wp
 
 from graphcap._backend.runtime import Array
-from graphcap._backend.wrappers import Wrapper
+from graphcap._backend.wrappers import Wrapper, as_method
 from graphcap._control.context import LaunchContext
 from graphcap._control.loop import Loop, check_flag
 from graphcap._control.plan import Shape, checked_count
@@ -48,6 +48,7 @@ class _BoundedLoop:
                 raise error(f"{option}={value!r} names no parameter of {self._name} (its parameters: {listed})")
 
     def __call__(self, body: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        body = as_method(body, instance)
         given = args if instance is None else (instance, *args)
         options = _options_of(self)
         index: str | int | None = self._index

@@ -13,6 +13,7 @@ import warp as wp
 from graphcap._backend import torch_state
 from graphcap._backend.listener import is_noting, slot
 from graphcap._backend.runtime import Device, any_warp_capture, is_capturing, is_undisturbed, runtime, wait
+from graphcap._backend.wrappers import as_method
 from graphcap._graphs import follow
 from graphcap._launch import scopes, streams
 from graphcap._launch.scopes import DEFAULT, CaptureClass, Settings, settings
@@ -87,7 +88,7 @@ class Stage:
                     return None if plan.apply is None else plan.apply(found, False)
             finally:
                 cache.lock.release()
-        return self._serve_slowly(cache, (function, args, kwargs))
+        return self._serve_slowly(cache, (as_method(function, instance), args, kwargs))
 
     def _serve_slowly(self, cache: Cache, call: Call) -> Any:
         options, scope = self.options, settings()
@@ -189,6 +190,7 @@ class Stage:
         assert plan is not None
         cache.note_hit(entry)
         cache.replays += 1
+        cache.reason = self.last_reason = None
         unusual = scopes.is_set("GRAPHCAP_VERIFY") or ranges.enabled() or self.options.stream != "auto"
         self._direct = None if unusual else DEFAULT
         if scopes.is_verifying():
@@ -251,6 +253,7 @@ class Stage:
     def _eager(self, cache: Cache, call: Call, reason: str | None) -> Any:
         cache.eager += 1
         cache.reason = self.last_reason = reason
+        cache.expected = None  # so that the next replay takes the reason back
         return visibly(*call)
 
     def _fall_back(self, cache: Cache, reason: str) -> None:
@@ -271,6 +274,13 @@ class Stage:
     def invalidate(self, only: Cache | None = None) -> None:
         for cache in list(self.caches.values()) if only is None else [only]:
             cache.reset()
+
+    def reset(self) -> None:
+        """Back to how it was made: no graphs, no counts, and nothing said yet."""
+        self._instances.clear()
+        self.caches.clear()
+        self._said.clear()
+        self.retired, self.last_reason = Counters(), None
 
     def forget(self, key: int) -> None:
         self._instances.pop(key, None)
