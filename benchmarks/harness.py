@@ -16,6 +16,8 @@ import graphcap
 from graphcap._stage.stats import select
 
 MIB = 2**20
+FLAT_MIB = 4
+"""Allocators take memory from the system in pieces of up to 2 MiB, so growth within two of them is no trend."""
 WARM_CALLS = 48
 """A stage times its layouts against each other on its first replays, and settles within this many calls."""
 

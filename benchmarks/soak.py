@@ -14,13 +14,12 @@ import time
 import warnings
 
 import warp as wp
-from harness import MIB, hardware, memory_in_use, share_on_graphs, silence_warp
+from harness import FLAT_MIB, MIB, hardware, memory_in_use, share_on_graphs, silence_warp
 
 import graphcap
 
 SIZE = 32
 CHECKPOINTS = 10
-FLAT_MIB = 4
 MEAN_CALLS_BETWEEN_EVENTS = 500
 
 

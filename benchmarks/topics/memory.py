@@ -4,15 +4,12 @@ import collections
 import sys
 
 import borrow
-from harness import MIB, Row, entries_of, memory_in_use, mode_of
+from harness import FLAT_MIB, MIB, Row, entries_of, memory_in_use, mode_of
 from real_steps import pendulum
 from small_steps import WithTemporary
 
 import graphcap
 from topics.replay import quiet_humanoid
-
-FLAT_MIB = 2
-"""Allocators take memory from the system in pieces of up to this size."""
 
 
 def growth(bench, label, action, count, stage):
