@@ -64,6 +64,8 @@ def _trust_in(frame: FrameType) -> Trust:
         package, _, rest = module.partition(".")
         if module in ("enum", "graphcap.torch._array"):
             trust = Trust.FORWARDS_ARGUMENTS
+        elif module == "torch._ops":  # the dispatcher hears these calls
+            trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
         elif package == "graphcap":
             trust = _OWN_TRUST.get(rest.partition(".")[0], Trust.TRACED)
         else:
@@ -124,6 +126,7 @@ class Watcher:
         frame.f_trace_opcodes = True  # Python 3.12 reports instructions only if some frame asked before settrace
         sys.settrace(self._on_call)
         frame.f_trace_opcodes = False
+        del frame  # a frame that holds itself keeps every caller's temporaries alive until a collection
 
     def _learn_arguments(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = self.inputs
