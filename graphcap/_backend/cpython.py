@@ -6,6 +6,7 @@ stack, whose place is fixed for each minor version and whose depth follows from 
 
 import ctypes
 import dis
+import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
@@ -27,6 +28,10 @@ _FUNCTION = 0 if VERSION == (3, 11) else 2
 _LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = frozenset(dis.hasjrel)
+_CACHES: Any = dis._inline_cache_entries  # type: ignore[attr-defined]
+_WIDTHS = [2 + 2 * (_CACHES.get(dis.opname[op], 0) if VERSION >= (3, 13) else _CACHES[op]) for op in range(256)]
+_ANNOUNCES_PREFIX = VERSION == (3, 11)
+"""Python 3.11 announces an EXTENDED_ARG, and not the instruction that it extends."""
 
 
 class Instruction(NamedTuple):
@@ -83,11 +88,8 @@ def instructions(code: CodeType) -> list[Instruction]:
                 at += 2
             op, arg = raw[at], arg | raw[at + 1]
             name = dis.opname[op]
-            # Python 3.11 announces the prefix and not the instruction that it extends.
-            found[start] = Instruction(name, arg, top, start if VERSION == (3, 11) else at)
-            at += 2
-            while at < len(raw) and raw[at] == 0:  # inline caches
-                at += 2
+            found[start] = tuple.__new__(Instruction, (name, arg, top, start if _ANNOUNCES_PREFIX else at))
+            at += _WIDTHS[op]
             if op in _JUMPS:
                 todo.append((at + (-2 if "BACKWARD" in name else 2) * arg, top + _effect(name, op, arg, True)))
             if name in _LEAVES or name in _ALWAYS_JUMPS:
@@ -96,6 +98,7 @@ def instructions(code: CodeType) -> list[Instruction]:
     return [found[at] for at in sorted(found)]
 
 
+@functools.cache
 def _effect(name: str, op: int, arg: int, jump: bool) -> int:
     # The compiler's accounting differs from what really lies on the stack in these three.
     if name == "RETURN_GENERATOR":

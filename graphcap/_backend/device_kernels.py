@@ -34,6 +34,7 @@ _Pattern = wp.types.vector(LONGEST_PATTERN, wp.uint8)
 
 _MOVE = f"""
 #if defined(__CUDA_ARCH__)
+    using namespace wp;
     uint64 to = 0, size = 0, from = 0, pattern = 0, first = 0;
     #pragma unroll
     for (int i = 0; i < 5 * {MOST_MOVES}; i += 5)
@@ -59,6 +60,7 @@ _MOVE = f"""
 
 _TILE = """
 #if defined(__CUDA_ARCH__)
+    using namespace wp;
     const uint64 at = 4 * (uint64(blockIdx.x) * blockDim.x + threadIdx.x);
     for (uint64 i = at; i < at + 4 && i < size; ++i) *(uint8*)(to + i) = pattern.c[i % period];
 #endif

@@ -177,6 +177,17 @@ def is_undisturbed(device: Device | None) -> bool:
     return device is None or device.ordinal < 0 or not side_stream(device.ordinal)
 
 
+@contextmanager
+def joined(device: Device, stream: Stream | None) -> Iterator[None]:
+    """Tell Warp of a capture that it does not know, so that it holds back its frees and may add conditionals."""
+    if stream is None or open_capture(device, stream) is not None or not is_capturing(device, stream):
+        yield
+        return
+    with wp.ScopedCapture(stream=stream, external=True) as capture:
+        yield
+    keep_with(None, capture.graph)
+
+
 def capture_identity(device: Device, stream: Stream | None) -> object:
     """Equal for two moments of the same open capture."""
     graph = open_capture(device, stream)

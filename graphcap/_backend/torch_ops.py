@@ -109,7 +109,7 @@ class TorchOps(TorchDispatchMode):
             return self._lift(args[0])
         if torch.Tag.data_dependent_output in func.tags or name in _DEPENDS_ON_DATA:
             return _Problem("needs a tensor's values on the host")
-        if not all(map(tensors.is_ordinary, given)) or func.namespace == "c10d" or name.startswith(("resize", "set_")):
+        if not all(map(tensors.is_ordinary, given)) or func.namespace != "aten" or name.startswith(("resize", "set_")):
             return _Problem("runs a torch op that a graph cannot hold")
         places = {tensor.device for tensor in given if tensor.data_ptr() not in self._scalars or tensor.is_cuda}
         places |= {torch.device(kwargs["device"])} if kwargs.get("device") is not None else set()

@@ -71,9 +71,11 @@ def as_method(function: Any, instance: Any) -> Any:
 
 def handler_of(function: Any) -> tuple[Any, Any]:
     """What a decorated callable calls, and the instance that it is bound to; (None, None) for any other."""
+    function = function.__func__ if type(function) is types.MethodType else function
     while issubclass(type(function), (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)):
         handler = getattr(function._self_wrapper, "__self__", None)
         if handler is not None:
-            return handler, function._self_instance
+            inner = function.__wrapped__
+            return handler, inner.__self__ if type(inner) is types.MethodType else None
         function = function.__wrapped__
     return None, None

@@ -34,7 +34,7 @@ def situation_of(device: Device, stream: Stream | None) -> Situation:
     recorder, scope = _recorder(), settings()
     obstacle = None
     if scope.unconditional:
-        obstacle = "graphcap.unconditional() forbids conditional nodes"
+        obstacle = "graphcap.unconditional(), or a torch capture without graphcap.conditional(), forbids conditionals"
     elif device.is_cuda and not wp.is_conditional_graph_supported():
         obstacle = "conditional nodes need a CUDA driver of 12.4 or later"
     if recorder is not None:

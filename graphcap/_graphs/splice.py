@@ -1,15 +1,22 @@
 """Notes a conditional's work inside a capture that graphcap did not start, and adds it to that capture."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphcap._backend import cpu_graph, cuda_graph
 from graphcap._backend.listener import is_noting, slot
-from graphcap._backend.runtime import Device, Stream, keep_with, open_capture
+from graphcap._backend.runtime import Device, Stream, joined, keep_with, open_capture
 from graphcap._graphs import layout
 from graphcap._graphs.program import Program
 from graphcap._memory.arena import Arena
 from graphcap._observe.recorder import Body, Recorder, claim
+
+
+def _collect_temporaries(recorder: Recorder) -> None:
+    """One that only a cycle holds would leave the arena now, and be freed under the graph later."""
+    if recorder.arena.is_in_use:
+        gc.collect()
 
 
 @contextmanager
@@ -17,13 +24,15 @@ def splicing(device: Device, stream: Stream | None) -> Iterator[Recorder]:
     """On an exception nothing is added, and the capture stays open and valid."""
     graph = open_capture(device, stream)
     recorder = Recorder(Arena(beside_capture=True), {}, device)
-    claim.acquire()
-    try:
-        recorder.open(records_torch=True)
-        with recorder.body(Body.CAPTURED) as ops:
-            yield recorder
-    finally:
-        recorder.close()
+    with joined(device, stream):
+        claim.acquire()
+        try:
+            recorder.open(records_torch=True)
+            with recorder.body(Body.CAPTURED) as ops:
+                yield recorder
+            _collect_temporaries(recorder)
+        finally:
+            recorder.close()
     if stream is None:
         cpu_graph.append_to_capture(graph, ops)
     else:
@@ -50,6 +59,7 @@ def aside(device: Device) -> Iterator[Recorder]:
     try:
         recorder.open(records_torch=True)
         yield recorder
+        _collect_temporaries(recorder)
     finally:
         recorder.close()
         if outer is not None:

@@ -66,6 +66,10 @@ class Arena:
         self._dead.setdefault(self._blocks[address], deque()).append(address)
         return True
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._live)
+
     def end_call(self) -> list[Span]:
         """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""
         if not self._blocks:

@@ -11,11 +11,11 @@ import numpy as np
 from graphcap._backend import warp_api
 from graphcap._backend.gate import gate
 from graphcap._observe import places
-from graphcap._observe.guards import Ref
 from graphcap._observe.hazards import Severity
 from graphcap._observe.inputs import Inputs, item_label
 from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, base_of, is_immutable, is_native, kind_of, stays_on_host
+from graphcap._observe.paths import Ref
 from graphcap._observe.places import MISSING
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
@@ -123,7 +123,7 @@ class Access:
         if owner is None:
             if not hasattr(cls, name):
                 label = f"hasattr({ref.label}, {name!r})"
-                absent = inputs.path(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", (), label)
+                absent = inputs.path(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", [ref], label)
                 inputs.require(absent, absent.name)
         elif not is_native(owner) and (id(owner), name) not in self.written:
             value = owner.__dict__[name]
@@ -132,7 +132,7 @@ class Access:
             else:
                 source = f"{inputs.scope.constant(places.lookup)}({ref.name}, {inputs.scope.constant(name)})"
             self.first_read.setdefault((id(owner), name), value)
-            inputs.learn(value, source, (), f"{ref.label}.{name}", (id(owner), name))
+            inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, tally: bool) -> Tally | None:
         if (id(names), name) in self._resolved:
@@ -248,6 +248,10 @@ class Access:
             self.written[tally.place.identity] = tally.place
 
     # Writing
+
+    def touched(self) -> set[int]:
+        """The ids of the known objects and ``__dict__``s that the step has written to, even if in vain."""
+        return {*self.inputs.before, *(holder for holder, _ in (*self.written, *self.tallies))}
 
     def store_attribute(self, owner: Any, name: str, hook: str | None = "__setattr__") -> None:
         """``hook`` is the special method that Python tries first; None when the step has called past it."""

@@ -15,14 +15,15 @@ _INERT = frozenset(
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
     BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_STRING BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
     SET_ADD MAP_ADD SET_FUNCTION_ATTRIBUTE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE WITH_EXCEPT_START
-    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE IMPORT_NAME""".split()
+    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE IMPORT_NAME LOAD_BUILD_CLASS STORE_NAME SETUP_ANNOTATIONS
+    LOAD_LOCALS""".split()
 )
 
 _GROUPS = {
     "load_attribute": "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
     "load_super": "LOAD_SUPER_ATTR",
-    "load_global": "LOAD_GLOBAL",
-    "load_cell": "LOAD_DEREF",
+    "load_global": "LOAD_GLOBAL LOAD_NAME",
+    "load_cell": "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
     "store_attribute": "STORE_ATTR",
     "delete_attribute": "DELETE_ATTR",
     "store_global": "STORE_GLOBAL DELETE_GLOBAL",
@@ -43,13 +44,13 @@ _GROUPS = {
     "enter": "BEFORE_WITH",
     "match_class": "MATCH_CLASS",
     "make_function": "MAKE_FUNCTION",
-    "make_class": "LOAD_BUILD_CLASS",
     "raise_error": "RAISE_VARARGS",
     "call": "CALL",
     "call_keywords": "CALL_KW",
     "call_unpacked": "CALL_FUNCTION_EX",
 }
 _HANDLER_OF = {opname: handler for handler, opnames in _GROUPS.items() for opname in opnames.split()}
+_TAKE_A_NAME = frozenset(dis.opname[op] for op in dis.hasname)
 _OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
 _STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
 _OPERANDS = frozenset(
@@ -73,6 +74,7 @@ def _build(code: CodeType) -> Table:
     listed = instructions(code)
     table: Table = {}
     keywords: tuple[str, ...] = ()
+    stored = {_operand(code, instruction) for instruction in listed if instruction.name in _STORE_OF.values()}
     for index, instruction in enumerate(listed):
         opname, arg, top, event = instruction
         if opname == "KW_NAMES":
@@ -84,7 +86,7 @@ def _build(code: CodeType) -> Table:
         if opname == "CALL":
             argument, keywords = (arg, keywords), ()
         elif handler in ("load_attribute", "load_global", "load_cell"):
-            argument = (argument, opname in _STORE_OF and _is_tally(code, listed, index))
+            argument = (argument, argument in stored and opname in _STORE_OF and _is_tally(code, listed, index))
         elif opname == "BINARY_OP":
             argument = _OPERATORS[arg]
         elif handler == "unknown":
@@ -99,7 +101,7 @@ def _operand(code: CodeType, instruction: Instruction) -> Any:
         return code.co_names[arg >> 1]
     if opname == "LOAD_SUPER_ATTR":
         return code.co_names[arg >> 2]
-    return code.co_names[arg] if dis.opmap[opname] in dis.hasname else arg
+    return code.co_names[arg] if opname in _TAKE_A_NAME else arg
 
 
 def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 from graphcap._backend import torch_state, warp_api
 from graphcap._observe import places
 from graphcap._observe.access import Access
-from graphcap._observe.guards import Ref
 from graphcap._observe.hazards import Severity
 from graphcap._observe.kinds import (
     C_FUNCTIONS,
@@ -27,8 +26,10 @@ from graphcap._observe.kinds import (
     kind_of,
     kind_of_type,
     package_of,
+    receiver_of,
     stays_on_host,
 )
+from graphcap._observe.paths import Ref
 
 
 def _names(text: str) -> frozenset[str]:
@@ -36,6 +37,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _LOOKS_AT_TYPES = _names("isinstance issubclass callable _abc_instancecheck _abc_subclasscheck exc_info get_ident")
+_LOOKS_AT_TYPES |= _names("__build_class__")
 _COMPUTES = {
     "builtins": _names("abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"),
     "_operator": _names("abs add and_ eq floordiv ge getitem gt index invert le lshift lt matmul mod mul ne neg not_")
@@ -54,6 +56,7 @@ _READS_ITEM = _names("get __getitem__ __contains__")
 _READS_ALL = _names("items keys values copy index count __iter__ __reversed__ __eq__ __ne__ __repr__ __add__ __or__")
 _READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__ __getnewargs__")
 _STORES_ARGUMENTS = _names("append appendleft insert add")
+_OWN_STATE = _names("graphcap builtins typing warp torch")
 _VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 
 
@@ -85,6 +88,8 @@ class Calls:
             return False
         if cls is types.MethodType:
             return self.judge(function.__func__, None if args is None else [function.__self__, *args], names)
+        if cls.__name__ == "instancemethod":  # how pybind11 keeps a method in its class
+            return self.judge(function.__func__, args, names)
         if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
             return False
         if issubclass(cls, functools.partial):
@@ -99,6 +104,7 @@ class Calls:
     def _refuse(self, function: Any) -> None:
         name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
         package = package_of(function)
+        name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
         host = stays_on_host(function) or (package == "torch" and torch_state.support("calls").is_seen(function))
         self.access.report(f"calls {name}()", Severity.HOST if host else Severity.EAGER)
@@ -136,7 +142,7 @@ class Calls:
             self.read(args or ())
         elif cls in (operator.attrgetter, operator.itemgetter) and args:
             self._get(function, args[0])
-        elif package_of(function) == "torch" or (cls in C_FUNCTIONS and self._of_tensor(function)):
+        elif package_of(function) == "torch":
             if not torch_state.support("calls").is_safe(function, args):
                 return False
             self.read(args or ())
@@ -144,15 +150,11 @@ class Calls:
             return False
         elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
             return bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
-        elif isinstance(getattr(function, "__self__", None), types.ModuleType | None):
+        elif receiver_of(function) is None:
             return self._function(function, args)
         else:
             return self._method(function.__self__, function.__name__, args)
         return True
-
-    @staticmethod
-    def _of_tensor(function: Any) -> bool:
-        return kind_of(getattr(function, "__self__", None)) is Kind.TENSOR
 
     def _function(self, function: Any, args: Sequence[Any] | None) -> bool:
         package, name = package_of(function), function.__name__
@@ -194,7 +196,7 @@ class Calls:
             self._container_method(receiver, name, args)
         elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
             self.read(args or ())
-        elif kind is Kind.OBJECT and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
+        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
             pass
         elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
             access.attribute(receiver, "__dict__")
@@ -261,7 +263,7 @@ class Calls:
 
     def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
         """A hit in an ``lru_cache`` is guarded by asking the cache again."""
-        needs: list[Ref] = []
+        needs = [self.inputs.root(function, function.__name__)]
         sources = [self.inputs.key_source(arg, needs) for arg in args]
         split = len(sources) - len(names)
         keywords = ", ".join(
@@ -339,5 +341,5 @@ class Calls:
                     todo.append(vars(value))
                 elif kind is Kind.OPAQUE:
                     self.read([value])
-                elif kind is Kind.OBJECT and package_of(value) not in ("graphcap", "builtins", "typing", "warp"):
+                elif kind is Kind.OBJECT and package_of(value) not in _OWN_STATE:
                     self.access.report(f"gives Warp a {type(value).__name__} to read", Severity.HOST)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from graphcap._backend import warp_api
 from graphcap._observe import places
 from graphcap._observe.access import Place
-from graphcap._observe.guards import Ref
 from graphcap._observe.journal import unchanged
+from graphcap._observe.paths import Ref
 from graphcap._observe.results import Results
 from graphcap._observe.watcher import Watcher
 

@@ -1,62 +1,15 @@
-"""Guards: the paths by which a step reached its inputs, and flat generated code that checks them again."""
+"""Guards: whether a call would do just what a recorded one did, and what each check is about."""
 
-import keyword
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from graphcap._backend import cpython_state
+from graphcap._observe import shortcut
 from graphcap._observe.hazards import Position, line_of
 from graphcap._observe.kinds import Kind, kind_of
+from graphcap._observe.paths import Check, Ref, Scope, compile_checks
 from graphcap._observe.places import MISSING
-
-
-class Ref:
-    """A way to reach an object from the call's arguments or from a constant."""
-
-    __slots__ = ("kind", "label", "loose", "name", "needs", "place", "source", "value")
-
-    def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
-        self.name, self.source, self.needs = name, source, needs
-        self.label, self.value, self.kind = label, value, kind
-        self.loose = False
-        """The user asked for this path to be left unguarded."""
-        self.place: Any = None
-
-    def leads_through(self, places: set[Any]) -> bool:
-        return self.place in places or any(need.leads_through(places) for need in self.needs)
-
-
-class Check(NamedTuple):
-    ref: Ref
-    fails: str
-    """An expression that is true when the graph no longer fits."""
-    needs: Sequence[Ref]
-    position: Position | None
-
-
-class Scope:
-    """The globals of generated code. The user's keys and values enter it as constants, never as text."""
-
-    def __init__(self) -> None:
-        self.names: dict[str, Any] = {}
-        self._by_id: dict[int, str] = {}
-
-    def constant(self, value: Any) -> str:
-        name = self._by_id.get(id(value))
-        if name is None:
-            name = self._by_id[id(value)] = f"c{len(self.names)}"
-            self.names[name] = value
-        return name
-
-    def attribute(self, owner: str, name: str) -> str:
-        if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
-            return f"{owner}.{name}"
-        return f"getattr({owner}, {self.constant(name)})"
-
-    def function(self, name: str, lines: Iterable[str]) -> Callable[..., Any]:
-        exec(compile("\n".join(lines), f"<graphcap {name}>", "exec"), self.names)
-        made: Callable[..., Any] = self.names.pop(name)  # left in, it would make a cycle that delays frees
-        return made
 
 
 class Guarded(NamedTuple):
@@ -81,37 +34,17 @@ class Guard(NamedTuple):
     about: Sequence[Guarded]
 
 
-def build_guard(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[Any]) -> Guard:
-    lines = ["def guard(fn, args, kwargs):", " try:"]
-    check_at_line: dict[int, int] = {}
-    loaded: set[str] = set()
-
-    def load(ref: Ref) -> None:
-        if ref.name not in loaded and ref.source != ref.name:
-            loaded.add(ref.name)
-            for need in ref.needs:
-                load(need)
-            lines.append(f"  {ref.name} = {ref.source}")
-
-    for number, check in enumerate(checks):
-        first = len(lines)
-        for ref in (*check.needs, check.ref):
-            load(ref)
-        lines.append(f"  if {check.fails}: return {number}, {check.ref.name}")
-        check_at_line.update(dict.fromkeys(range(first + 1, len(lines) + 1), number))
-    for ref in wanted:
-        load(ref)
-    lines.append(f"  return [{', '.join(ref.name for ref in wanted)}]")
-    # Whatever goes wrong in following a path, the step would have found something else there.
-    lines.append(" except Exception as error:")
-    lines.append(
-        f"  return {scope.constant(check_at_line)}.get(error.__traceback__.tb_lineno, 0), {scope.constant(MISSING)}"
-    )
+def build_guard(
+    scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[Any], touched: set[int] | None = None
+) -> Guard:
+    """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
     about = [
         Guarded(ref.label, describe(ref.value), position, ref.kind, ref.leads_through(written), type(ref.value))
         for ref, _, _, position in checks
     ]
-    return Guard(scope.function("guard", lines), about)
+    if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not cpython_state.AVAILABLE:
+        return Guard(compile_checks(scope, checks, wanted), about)
+    return Guard(shortcut.Shortcut(scope, checks, wanted, touched).check, about)
 
 
 def describe(value: Any) -> str:

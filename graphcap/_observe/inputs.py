@@ -13,9 +13,9 @@ from typing import Any
 from graphcap._backend import torch_state, warp_api
 from graphcap._backend.swap import is_redirected
 from graphcap._observe import places
-from graphcap._observe.guards import Check, Ref, Scope
 from graphcap._observe.hazards import user_position
-from graphcap._observe.kinds import WRAPPERS, Kind, contents, kind_of, same_value, values_of
+from graphcap._observe.kinds import WRAPPERS, Kind, contents, kind_of, receiver_of, same_value, values_of
+from graphcap._observe.paths import Check, Ref, Scope
 
 _PARTS = {
     types.MethodType: ("__func__", "__self__"),
@@ -30,6 +30,7 @@ class Inputs:
         self.scope = Scope()
         self.known: dict[int, Ref] = {}
         self.checks: list[Check] = []
+        self.paths: list[Ref] = []
         self.raw: list[tuple[Ref, Any]] = []
         """Known values of kind BYTES, with their contents at the start."""
         self.whole: set[int] = set()
@@ -45,6 +46,7 @@ class Inputs:
     def path(self, value: Any, source: str, needs: Sequence[Ref], label: str) -> Ref:
         self._count += 1
         ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
+        self.paths.append(ref)
         if self._ignore:
             ignored = label in self._ignore or label.startswith(self._ignore_below)
             ref.loose = ignored or any(need.loose for need in needs)
@@ -52,7 +54,8 @@ class Inputs:
 
     def given(self, value: Any, name: str, label: str) -> Ref:
         """A parameter or a constant of the guard, which needs no loading."""
-        return Ref(name, name, (), label, value, kind_of(value))
+        self.paths.append(Ref(name, name, (), label, value, kind_of(value)))
+        return self.paths[-1]
 
     def root(self, value: Any, label: str) -> Ref:
         """An object that is simply there, such as a module."""
@@ -118,7 +121,7 @@ class Inputs:
 
     @staticmethod
     def _has_receiver(function: Any) -> bool:
-        return function.__self__ is not None and not isinstance(function.__self__, types.ModuleType | type)
+        return not isinstance(receiver_of(function), type | None)
 
     def _learn_parts(self, ref: Ref) -> None:
         value, cls = ref.value, type(ref.value)
@@ -156,7 +159,7 @@ class Inputs:
         constant, place = self.scope.constant, (id(ref.value), None)
         source, like = (ref.name, type(ref.value)) if listing is None else (f"{constant(listing)}({ref.name})", list)
         ref = self.path(like(items), source, [ref], ref.label)
-        ref.place = place
+        ref.place, ref.is_copy = place, True
         if len(items) > 4 and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
             expected = constant(ref.value)
             self.require(ref, f"not {constant(same_value)}({ref.name}, {expected})")

@@ -134,9 +134,6 @@ class Instructions:
     def make_function(self, frame: FrameType, top: int, _: int) -> None:
         self.made_functions.add(OBJECTS[top])
 
-    def make_class(self, frame: FrameType, top: int, _: int) -> None:
-        self.access.report("defines a class", Severity.PASSING)
-
     def raise_error(self, frame: FrameType, top: int, _: int) -> None:
         self.raised = True
 

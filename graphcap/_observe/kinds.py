@@ -99,7 +99,7 @@ def _classify(cls: type) -> Kind:
         return Kind.VALUE
     if torch is not None and issubclass(cls, torch.Tensor):
         return Kind.TENSOR
-    if torch is not None and issubclass(cls, torch.Generator) or issubclass(cls, _VALUES):
+    if issubclass(cls, _VALUES) or (torch is not None and issubclass(cls, (torch.Generator, type(torch._VF.vf)))):
         return Kind.CONSTANT
     if issubclass(cls, wp.array):
         return Kind.ARRAY
@@ -155,12 +155,21 @@ def _names_its_module(value: Any) -> bool:
     return isinstance(value, type) or type(value) in C_FUNCTIONS or "cython_function" in type(value).__name__
 
 
+def receiver_of(function: Any) -> Any:
+    """The object that a C function is bound to as a method, or None. pybind11 keeps its own data in ``__self__``."""
+    if type(function) is types.BuiltinFunctionType and function.__module__ is not None:
+        return None
+    receiver = getattr(function, "__self__", None)
+    return None if isinstance(receiver, types.ModuleType) else receiver
+
+
 def package_of(value: Any) -> str:
-    """The top-level package that a callable or an object's class comes from."""
-    receiver = getattr(value, "__self__", None) if type(value) in C_FUNCTIONS else None
-    if receiver is not None and not isinstance(receiver, types.ModuleType):
-        value = receiver
-    value = getattr(value, "__objclass__", value) if type(value) in C_FUNCTIONS else value
+    """The top-level package that defines a callable, or an object's class."""
+    if type(value) in C_FUNCTIONS and hasattr(value, "__objclass__"):
+        value = value.__objclass__
+    elif type(value) in C_FUNCTIONS and (receiver := receiver_of(value)) is not None:
+        bases = (*(receiver.__mro__ if isinstance(receiver, type) else ()), *type(receiver).__mro__)
+        value = next((base for base in bases if is_native(base) and value.__name__ in vars(base)), bases[0])
     named = value if _names_its_module(value) else type(value)
     return (getattr(named, "__module__", None) or "").partition(".")[0]
 

@@ -289,8 +289,10 @@ class Recorder:
                     raise NotCapturableError(f"A conditional body cannot be recorded: {hazard}.")
                 return
             hazard, stops = hazard._replace(severity=Severity.EAGER), True
-        if self.hazard is None or hazard.severity > self.hazard.severity:
+        if self.hazard is None or self.hazard.severity is Severity.PASSING:
             self.hazard = hazard
+        elif hazard.severity > self.hazard.severity:
+            self.hazard = hazard._replace(what=f"{str(self.hazard).removeprefix('it ')}, and it {hazard.what}")
         if lasting and (watcher := active_watcher()) is not None:
             watcher.note_hazard(stops)
         if splits:

@@ -11,9 +11,9 @@ from graphcap._backend.footprint import Span
 from graphcap._backend.runtime import Array, Device
 from graphcap._memory.spans import Spans
 from graphcap._observe import places
-from graphcap._observe.guards import Ref
 from graphcap._observe.inputs import Inputs
 from graphcap._observe.kinds import CONTAINERS, Kind, base_of, contents, is_native, kind_of
+from graphcap._observe.paths import Ref
 from graphcap._observe.stand_ins import StandIn
 
 

@@ -18,7 +18,7 @@ from graphcap._backend.natives import Native
 from graphcap._backend.ops import Copy, Fill, If, Op, While, flatten
 from graphcap._backend.runtime import Array, handle_of
 from graphcap._memory.spans import Spans
-from graphcap._observe.guards import Ref
+from graphcap._observe.paths import Ref
 from graphcap._observe.recorder import Recorder
 
 

@@ -17,12 +17,12 @@ from graphcap._backend.warp_api import Trust
 from graphcap._observe.access import Access
 from graphcap._observe.bytecode import table_of
 from graphcap._observe.calls import Calls
-from graphcap._observe.guards import Ref
 from graphcap._observe.hazards import Abandon, Hazard, Severity, here
 from graphcap._observe.inputs import Inputs
 from graphcap._observe.instructions import Instructions
 from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
+from graphcap._observe.paths import Ref
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -271,6 +271,8 @@ class Watcher:
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
+        for ref in self.inputs.paths:  # a guard keeps the paths, but must not keep the instance
+            ref.value = ref.place = None
         for part in (self.inputs, self.access, self.calls, self.instructions):
             vars(part).clear()
 

@@ -50,7 +50,9 @@ class Miss(NamedTuple):
             return "Write into the old one with .assign(...) to keep the graph."
         if self.about.kind is Kind.TENSOR:
             return "Write into the old one with .copy_(...) to keep the graph."
-        return "Keep a value that changes in a device array, to keep the graph."
+        if self.about.kind in (Kind.VALUE, Kind.BYTES):
+            return "Keep a value that changes in a device array, to keep the graph."
+        return "Set it before the first call, or name it in ignore= if the device work does not depend on it."
 
 
 class Counters:

@@ -1,10 +1,9 @@
 """Draws outlines with Graphviz."""
 
+import importlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import graphviz
 
 from graphcap._stage.outline import Node, Outline
 
@@ -21,10 +20,14 @@ class _Ends(NamedTuple):
     box: str | None = None
 
 
+def _graphviz() -> Any:
+    return importlib.import_module("graphviz")  # only a picture needs it
+
+
 def draw(title: str, outlines: Sequence[Outline]) -> Any:
     """A ``graphviz.Digraph`` of one call's graphs and of what runs between them, in order."""
     notes = [f"Layout: {outlines[0].layout}."] if len(outlines) == 1 else []
-    picture = graphviz.Digraph(
+    picture = _graphviz().Digraph(
         "graphcap",
         graph_attr={**_FONT, "compound": "true", "labelloc": "t", "nodesep": "0.18", "ranksep": "0.28", "pad": "0.2"},
         node_attr={**_FONT, "shape": "box", "color": "#64748b", "height": "0.3", "margin": "0.09,0.04"},
@@ -50,7 +53,7 @@ def draw(title: str, outlines: Sequence[Outline]) -> Any:
 def _text(*lines: str) -> Any:
     """A label in which nothing is taken for HTML, an entity or an escape sequence."""
     shown = ("".join(char if char.isprintable() else " " for char in line) for line in lines if line)
-    return graphviz.nohtml(r"\n".join(graphviz.escape(line.replace("&", "&amp;")) for line in shown))
+    return _graphviz().nohtml(r"\n".join(_graphviz().escape(line.replace("&", "&amp;")) for line in shown))
 
 
 def _add_nodes(picture: Any, nodes: Sequence[Node], prefix: str) -> list[_Ends]:

@@ -3,7 +3,8 @@
 import warnings
 from typing import Any, NamedTuple
 
-from graphcap._backend.runtime import Device, Stream, capture_identity, keep_with, open_capture
+from graphcap._backend.runtime import Device, Stream, capture_identity, joined, keep_with, open_capture
+from graphcap._launch import scopes
 from graphcap._launch.scopes import CaptureClass
 from graphcap._observe.guards import Guard, build_guard
 from graphcap._observe.hazards import user_stack_level
@@ -28,6 +29,13 @@ def record_inline(name: str, cache: Cache, call: Call, device: Device, stream: S
         cause = "it is declared HOST" if cache.options.capture_class else cache.splits[0]
         raise NotCapturableError(f"stage {name!r} cannot be recorded into the open capture: {cause}.")
     capture = capture_identity(device, stream)
+    scope = scopes.settings()
+    unasked = stream is not None and open_capture(device, stream) is None and not scope.conditional
+    with joined(device, stream), scopes.changed(unconditional=scope.unconditional or unasked):
+        return _watch_inline(name, cache, call, capture, open_capture(device, stream))
+
+
+def _watch_inline(name: str, cache: Cache, call: Call, capture: object, graph: Any) -> Any:
     if cache.embedded is not None:
         warn_if_rebound(name, cache, call, capture)
     if active_watcher() is not None or (cache.embedded is not None and cache.embedded.guard is None):
@@ -41,7 +49,7 @@ def record_inline(name: str, cache: Cache, call: Call, device: Device, stream: S
         earlier = cache.embedded.arrays if cache.embedded is not None and cache.embedded.capture == capture else []
         cache.embedded = Embedded(build_guard(inputs.scope, checks, (), set()), earlier + arrays, capture)
         cache.expected = None
-        if (graph := open_capture(device, stream)) is not None:
+        if graph is not None:
             keep_with(graph, arrays)
     finally:
         watcher.release()

@@ -12,8 +12,9 @@ from graphcap._backend.runtime import Device, handle_of, runtime
 from graphcap._graphs.program import Program
 from graphcap._memory.spans import Spans
 from graphcap._observe.effects import Effects, build_effects, changed_places
-from graphcap._observe.guards import Guard, Ref, build_guard
+from graphcap._observe.guards import Guard, build_guard
 from graphcap._observe.kinds import Kind
+from graphcap._observe.paths import Ref
 from graphcap._observe.recorder import Recorder
 from graphcap._observe.results import Results, Unrepeatable
 from graphcap._observe.snapshots import Named, arrays_of
@@ -106,7 +107,7 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
     checks = [check for check in inputs.checks if not options.frozen or check.ref.leads_through(changed)]
     wanted: list[Ref] = [*effects.wanted, *refs]
-    guard = build_guard(inputs.scope, checks, wanted, changed)
+    guard = build_guard(inputs.scope, checks, wanted, changed, watcher.access.touched() | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()})
 
     program = Program(device, ops, recorder.streams, options.schedule == "auto")
     plan = Plan(program, effects, recorder, arrays, results.model(result))

@@ -30,6 +30,7 @@ import warp as wp
 from support import Params, add, add_array, add_params, add_vector, bump, full, plus_one, value, zeros
 
 import graphcap
+from graphcap._observe import shortcut
 
 REPLAYED, NOT_REPLAYED = [], []
 GAIN, COUNT = 1.0, 0
@@ -133,6 +134,40 @@ def through_super(x):
             bump(x, super().gain)
 
     return Model().step, setter(Base, "gain")
+
+
+@replayed
+def replaced_dict_and_class(x):
+    model = type("Model", (), {"scale": 1.0})()
+    model.gain, other = 1.0, type("Other", (), {"scale": 7.0})
+
+    def change():
+        model.__dict__, model.__class__ = {"gain": 5.0}, other
+
+    return lambda: bump(x, model.gain * model.scale), change
+
+
+@replayed
+def function_attribute_and_code(x):
+    def gain():
+        return 1.0
+
+    def change():
+        gain.scale, gain.__code__ = 7.0, (lambda: 5.0).__code__
+
+    gain.scale = 1.0
+    return lambda: bump(x, gain() * gain.scale), change
+
+
+@replayed
+def unrelated_changes_on_every_call(x):
+    model = Space(inner=Space(gain=1.0, rows=[[1.0]]), clock=0)
+
+    def look():
+        model.clock += 1
+        model.inner = Space(**vars(model.inner))
+
+    return lambda: bump(x, model.inner.gain * model.inner.rows[0][0]), lambda: model.inner.rows[0].insert(0, 5.0), look
 
 
 @replayed
@@ -618,8 +653,10 @@ def history(case, decorate):
     return seen, step
 
 
+@pytest.mark.parametrize("fewest_checks", [10**9, 0], ids=["plain", "shortcut"])
 @pytest.mark.parametrize("case", REPLAYED, ids=lambda case: case.__name__)
-def test_replays_like_eager(device, case):
+def test_replays_like_eager(device, case, fewest_checks, monkeypatch):
+    monkeypatch.setattr(shortcut, "FEWEST_CHECKS", fewest_checks)
     expected, _ = history(case, lambda step: step)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", graphcap.RecaptureWarning)

@@ -54,7 +54,9 @@ def test_warp_and_torch_in_turn(device, side_stream):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cuda")])
 def test_policy_with_a_fresh_action(cuda, mode):
     def make():
-        net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ELU(), torch.nn.LayerNorm(32), torch.nn.Linear(32, 8))
+        net = torch.nn.Sequential(
+            torch.nn.Linear(8, 32), torch.nn.ELU(), torch.nn.LayerNorm(32), torch.nn.Linear(32, 8)
+        )
         net, x = net.cuda().requires_grad_(False), zeros(64)
         state = wp.to_torch(x)
 
@@ -184,7 +186,9 @@ def test_what_needs_the_host_gives_eagers_results(cuda, act, cause):
 def test_torch_op_that_first_appears_in_a_followed_call(cuda):
     x = zeros()
     tensor = wp.to_torch(x)
-    step = captured(lambda n: (bump(x, n), n == 15 and tensor.mul_(2) is None, bump(x, 0.0), n == 17 and str(tensor))[3])
+    step = captured(
+        lambda n: (bump(x, n), n == 15 and tensor.mul_(2) is None, bump(x, 0.0), n == 17 and str(tensor))[3]
+    )
     results = [step(n) for n in range(20)]
     assert value(x) == 240 + 16 + 17 + 18 + 19
     assert "273." in results[17]
@@ -206,7 +210,9 @@ def test_temporaries_in_conditional_bodies_corrupt_nothing(cuda):
         active.fill_(1)
         iterate()
         mask = wp.to_torch(reset).float()
-        LaunchContext.for_call(cuda).skip_unless(reset, lambda ctx: tensor.add_(mask * (100 + torch.rand(1, device="cuda"))))
+        LaunchContext.for_call(cuda).skip_unless(
+            reset, lambda ctx: tensor.add_(mask * (100 + torch.rand(1, device="cuda")))
+        )
 
     repeat(step, 3)
     bystanders = [torch.full((1000,), 7.0, device="cuda") for _ in range(16)]
@@ -242,7 +248,9 @@ def test_step_that_reads_through_a_bridge(device):
 def test_recorded_into_the_users_torch_graph(cuda, how):
     x, active = zeros(), flag()
     tensor = wp.to_torch(x)
-    iterate = graphcap.bounded_loop(8, active=active, absorbing=True)(lambda: wp.launch(add_while_below, 1, [x, 5.0, active]))
+    iterate = graphcap.bounded_loop(8, active=active, absorbing=True)(
+        lambda: wp.launch(add_while_below, 1, [x, 5.0, active])
+    )
     step = captured(lambda: (x.zero_(), active.fill_(1), iterate()) and None)
     repeat(step, 3)
     g = torch.cuda.CUDAGraph()
