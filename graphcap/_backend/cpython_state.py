@@ -64,7 +64,9 @@ def comparison(levels: Sequence[dict[int, int]]) -> Callable[[], Sequence[int]]:
 
     Later levels are then not read, as their objects may have been freed.
     """
-    arrays = [(np.array(list(level), np.intp) - 1, np.array(list(level.values()), np.uint64)) for level in levels if level]
+    arrays = [
+        (np.array(list(level), np.intp) - 1, np.array(list(level.values()), np.uint64)) for level in levels if level
+    ]
     prepared = [(indices, values.tobytes()) for indices, values in arrays]
     take = _MEMORY.take
 

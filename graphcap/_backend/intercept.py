@@ -71,6 +71,9 @@ def _note_command(listener: Any, command: Any, stream: Stream | None) -> kernels
     if not kernels.is_plain(command):
         listener.interrupt(f"launches {command.kernel.key}, which Warp expands into several steps", eager=True)
         return None
+    if kernels.has_foreign_array(command):
+        listener.interrupt(f"gives {command.kernel.key} an array that is neither Warp's nor torch's")
+        return None
     key = kernels.site_key(command)
     site: kernels.Kernel = listener.sites.get(key) or listener.sites.setdefault(key, kernels.Kernel(command))
     if not command.bounds.size:

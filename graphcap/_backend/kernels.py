@@ -114,6 +114,21 @@ def is_plain(command: Any) -> bool:
     return type(command) is wp.Launch and not (command.device.is_cpu and command.block_dim > 1)
 
 
+def is_foreign_array(kind: Any, value: Any) -> bool:
+    """Whether an array argument is memory, such as NumPy's, that its owner may touch or free without being heard."""
+    if value is None or type(value) is wp.array or not warp_types.is_array(kind):
+        return False
+    return not warp_types.is_array(value) and type(value).__module__.partition(".")[0] not in (
+        "warp",
+        "torch",
+        "graphcap",
+    )
+
+
+def has_foreign_array(command: Any) -> bool:
+    return any(map(is_foreign_array, (arg.type for arg in command.kernel.adj.args), command.fwd_args or ()))
+
+
 def module_watch(module: Any, block_dim: int) -> tuple[list[Any], Callable[[], bool]]:
     """Tell cheaply whether a module's kernels still are what they are now.
 
@@ -151,6 +166,8 @@ def make_packer(site: Kernel, sample: Sequence[Any]) -> Callable[..., Op] | None
 
     def general(index: int, value: Any) -> Any:
         parameter = parameters[index]
+        if is_foreign_array(parameter.type, value):
+            raise Unusual
         return _pack_arg(kernel, parameter.type, parameter.label, value, site.device, index >= len(kernel.adj.args))
 
     seen, unchanged = module_watch(kernel.module, site.block_dim)

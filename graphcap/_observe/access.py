@@ -3,6 +3,7 @@
 import collections
 import enum
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from graphcap._observe.places import MISSING
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
 _NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
 
 
@@ -42,12 +44,16 @@ class Tally:
     def __init__(self, place: Place, start: Any) -> None:
         self.place, self.start = place, start
         self.steps: list[tuple[str, Any]] = []
-        self.in_progress = False
+        self.in_progress = self.awaits_store = False
 
 
 class Access:
     def __init__(self, inputs: Inputs, report: Callable[[str, Severity], None]) -> None:
         self.inputs, self.known, self.report = inputs, inputs.known, report
+        self.judge: Callable[[Any, list[Any]], bool]
+        """Accounts for a call that Python makes on the step's behalf."""
+        self.addressed: set[int] = set()
+        """The ids of new objects whose address the step has taken."""
         self.journals: list[Journal] = []
         self.written: dict[tuple[int, Any], Place] = {}
         self.first_read: dict[tuple[int, Any], Any] = {}
@@ -62,6 +68,8 @@ class Access:
         if (id(owner), name) in self._resolved:
             return None
         ref, cls = self.known.get(id(owner)), type(owner)
+        if cls in weakref.ProxyTypes:
+            return self.attribute(self._behind(owner), name)
         if ref is None:
             if kind_of(owner) is not Kind.CONSTANT:
                 self._attribute_of_new(owner, name)
@@ -86,6 +94,10 @@ class Access:
             return self._read(Place(owner, owner, name, True), tally)
         elif hasattr(type(descriptor), "__set__"):
             self.class_attribute(cls, name)
+            if issubclass(cls, enum.Enum) and name == "value" and kind_of(owner._value_) is not Kind.VALUE:
+                self.attribute(owner, "_value_")
+            if self._calls_c_getter(owner, descriptor):
+                return None
         elif isinstance(owner, type):
             self.class_attribute(owner, name)
             self.class_attribute(cls, name)
@@ -97,6 +109,10 @@ class Access:
             if holder is not None:
                 self._read(Place(owner, holder, name, True))
             self.class_attribute(cls, name)
+            if descriptor is MISSING and (hook := places.borrowed(cls, "__getattr__")) is not None:
+                self.judge(hook, [owner, name])
+                self._resolved.discard((id(owner), name))
+                return None
         self._resolved.add((id(owner), name))
         return None
 
@@ -105,10 +121,27 @@ class Access:
             self.inherited(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
         elif not is_immutable(type(owner)):
             self.class_attribute(type(owner), name)
+            self._calls_c_getter(owner, places.lookup(type(owner), name))
+            if name == "ptr":
+                self.addressed.add(id(owner))
+
+    def _calls_c_getter(self, owner: Any, descriptor: Any) -> bool:
+        getter = descriptor.fget if type(descriptor) is property else None
+        return getter is not None and type(getter) is not types.FunctionType and self.judge(getter, [owner])
+
+    def _behind(self, proxy: Any) -> Any:
+        """The object that a ``weakref.proxy`` stands for: the one that its methods are bound to."""
+        target = proxy.__sizeof__.__self__
+        if (ref := self.known.get(id(proxy))) is not None and (id(proxy), "") not in self._resolved:
+            self._resolved.add((id(proxy), ""))
+            self.inputs.learn(target, f"{ref.name}.__sizeof__.__self__", [ref], ref.label)
+        return target
 
     def inherited(self, child: type, cls: type, name: str) -> None:
-        bases = cls.__mro__[cls.__mro__.index(child) + 1 :]
-        self.class_attribute(next((base for base in bases if name in base.__dict__), object), name)
+        for base in cls.__mro__[cls.__mro__.index(child) + 1 :]:
+            self.class_attribute(base, name)
+            if name in base.__dict__:
+                break
 
     def class_attribute(self, cls: type, name: str) -> None:
         if (~id(cls), name) in self._resolved:
@@ -147,18 +180,19 @@ class Access:
     def cell(self, cell: Any, tally: bool) -> Tally | None:
         return self._read(Place(cell, cell, "cell_contents", True), tally) if id(cell) in self.known else None
 
-    def item(self, container: Any, key: Any) -> None:
+    def item(self, container: Any, key: Any, tally: bool = False) -> Tally | None:
         ref = self.known.get(id(container))
         if ref is None or id(container) in self.inputs.whole:
-            return
+            return None
         if ref.kind is Kind.MAPPING and _is_hashable(key):
-            self._read(Place(container, container, key, False))
-        elif type(container) in (list, tuple) and type(key) is int and -len(container) <= key < len(container):
+            return self._read(Place(container, container, key, False), tally and type(container) is dict)
+        if type(container) in (list, tuple) and type(key) is int and -len(container) <= key < len(container):
             if (id(container), key) not in self.first_read:
                 self.first_read[id(container), key] = value = container[key]
                 self.inputs.learn(value, f"{ref.name}[{key}]", [ref], f"{ref.label}[{key}]", (id(container), None))
         else:
             self.use(container)
+        return None
 
     def size(self, value: Any, truth: bool = False) -> None:
         """The step takes the length of a value, or only asks whether it is empty."""
@@ -198,10 +232,10 @@ class Access:
             value = places.get(place.holder, place.key)
             if value is gate:
                 self.report("calls Warp's native library", Severity.HOST)
-            elif tally and type(value) in (int, float) and not self.journals and self._stores_plainly(place):
+            elif tally and type(value) in NUMBERS and not self.journals and self._stores_plainly(place):
                 source, needs, label = self.source_of(place)
                 ref = self.inputs.path(value, source, needs, label)
-                self.inputs.require(ref, f"type({ref.name}) not in (int, float)")
+                self.inputs.require(ref, f"type({ref.name}) not in {self.inputs.scope.constant(NUMBERS)}")
                 return self.tallies.setdefault(identity, Tally(place, value))
             else:
                 self._guard(place, value)
@@ -211,7 +245,9 @@ class Access:
 
     @staticmethod
     def _stores_plainly(place: Place) -> bool:
-        return not place.is_attribute or not places.is_overridden(type(place.owner), "__setattr__")
+        return not place.is_attribute or not (
+            places.is_overridden(type(place.owner), "__setattr__") or places.borrowed(type(place.owner), "__setattr__")
+        )
 
     def _guard(self, place: Place, value: Any) -> None:
         self.first_read[place.identity] = value
@@ -257,7 +293,13 @@ class Access:
         """``hook`` is the special method that Python tries first; None when the step has called past it."""
         cls, kind = type(owner), kind_of(owner)
         ref = self.known.get(id(owner))
+        if cls in weakref.ProxyTypes:
+            self.store_attribute(self._behind(owner), name, hook)
+            return
         if hook is not None and places.is_overridden(cls, hook):
+            return
+        if hook is not None and (taken := places.borrowed(cls, hook)) is not None:
+            self.judge(taken, [owner, name, None] if hook == "__setattr__" else [owner, name])
             return
         descriptor = places.lookup(cls, name)
         if kind is Kind.BYTES:
@@ -304,8 +346,9 @@ class Access:
         if isinstance(place.holder, dict) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         tally = self.tallies.get(identity)
-        if tally is not None and tally.in_progress:
-            tally.in_progress = False
+        self._resolved.discard((id(place.owner), place.key))  # a deletion may uncover a class attribute
+        if tally is not None and tally.awaits_store:
+            tally.in_progress = tally.awaits_store = False
             return
         if tally is not None:
             self.end_tally(tally)

@@ -11,11 +11,11 @@ _INERT = frozenset(
     """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
     DELETE_FAST LOAD_FAST_LOAD_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST LOAD_CLOSURE MAKE_CELL COPY_FREE_VARS
     RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND END_SEND END_FOR CLEANUP_THROW PRECALL KW_NAMES
-    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT IS_OP POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
     BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_STRING BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
     SET_ADD MAP_ADD SET_FUNCTION_ATTRIBUTE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE WITH_EXCEPT_START
-    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE IMPORT_NAME LOAD_BUILD_CLASS STORE_NAME SETUP_ANNOTATIONS
+    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE LOAD_BUILD_CLASS STORE_NAME SETUP_ANNOTATIONS
     LOAD_LOCALS""".split()
 )
 
@@ -38,8 +38,12 @@ _GROUPS = {
     "contains": "CONTAINS_OP",
     "truth": "TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE"
     " POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
-    "iterate": "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE",
-    "use": "FOR_ITER GET_LEN UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT CALL_INTRINSIC_1",
+    "get_iterator": "GET_ITER",
+    "identical": "IS_OP",
+    "import_module": "IMPORT_NAME",
+    "advance": "FOR_ITER",
+    "iterate": "GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE",
+    "use": "GET_LEN UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT CALL_INTRINSIC_1",
     "format": "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE",
     "enter": "BEFORE_WITH",
     "match_class": "MATCH_CLASS",
@@ -53,9 +57,8 @@ _HANDLER_OF = {opname: handler for handler, opnames in _GROUPS.items() for opnam
 _TAKE_A_NAME = frozenset(dis.opname[op] for op in dis.hasname)
 _OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
 _STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
-_OPERANDS = frozenset(
-    {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "BINARY_OP", "BINARY_SUBSCR"}
-)
+_PUSHES = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"})
+_OPERANDS = _PUSHES | {"LOAD_ATTR", "LOAD_METHOD", "BINARY_OP", "BINARY_SUBSCR", "UNARY_NEGATIVE", "PRECALL", "CALL"}
 
 Table = dict[int, tuple[str, int, Any]]
 """By ``f_lasti``: the handler's name, the index of the top of the stack, and the instruction's argument."""
@@ -87,6 +90,8 @@ def _build(code: CodeType) -> Table:
             argument, keywords = (arg, keywords), ()
         elif handler in ("load_attribute", "load_global", "load_cell"):
             argument = (argument, argument in stored and opname in _STORE_OF and _is_tally(code, listed, index))
+        elif opname == "BINARY_SUBSCR":
+            argument = listed[index - 1][:2] == listed[index - 2][:2] == ("COPY", 2) and _is_tally(code, listed, index)
         elif opname == "BINARY_OP":
             argument = _OPERATORS[arg]
         elif handler == "unknown":
@@ -110,7 +115,7 @@ def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:
     slot = listed[index + 1].top
     at = index + 1
     while listed[at].name in _OPERANDS and listed[at + 1].top > slot:
-        if listed[at].top == slot and listed[at].name in ("LOAD_ATTR", "BINARY_OP", "BINARY_SUBSCR"):
+        if listed[at].top == slot and listed[at].name not in _PUSHES:
             return False
         at += 1
     operation = listed[at]
@@ -120,6 +125,8 @@ def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:
         or _OPERATORS[operation.arg].rstrip("=") not in ("+", "-")
     ):
         return False
+    if load.name == "BINARY_SUBSCR":
+        return [after[:2] for after in listed[at + 1 : at + 3]] == [("SWAP", 3), ("SWAP", 2)]
     if load.name == "LOAD_ATTR":
         owner, again = listed[index - 1], listed[at + 1]
         augmented = (owner[:2], again[:2]) == (("COPY", 1), ("SWAP", 2))

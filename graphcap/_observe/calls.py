@@ -5,6 +5,8 @@ import functools
 import inspect
 import itertools
 import operator
+import re
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from graphcap._backend import torch_state, warp_api
+from graphcap._backend.listener import is_noting, slot
 from graphcap._observe import places
 from graphcap._observe.access import Access
 from graphcap._observe.hazards import Severity
@@ -36,7 +39,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_LOOKS_AT_TYPES = _names("isinstance issubclass callable _abc_instancecheck _abc_subclasscheck exc_info get_ident")
+_LOOKS_AT_TYPES = _names("isinstance issubclass callable _abc_instancecheck _abc_subclasscheck exc_info")
 _LOOKS_AT_TYPES |= _names("__build_class__")
 _COMPUTES = {
     "builtins": _names("abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"),
@@ -66,6 +69,8 @@ class Calls:
         self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
         """Known Warp structs that Warp has read or changed, with their fields at the start."""
         self.on_result: Callable[[Any], None] | None = None
+        self.asked_torch = False
+        access.judge = self.judge
         self._exposed: list[Any] = []
         self._special: dict[Any, Callable[..., Any]] = {
             getattr: lambda owner, name, *_: access.attribute(owner, name),
@@ -75,6 +80,7 @@ class Calls:
             vars: lambda owner: access.attribute(owner, "__dict__"),
             len: access.size,
             id: self._pin,
+            threading.get_ident: self._thread,
             iter: lambda iterable: self.move([iterable]),
             next: lambda iterator, *_: self.iterate(iterator),
         }
@@ -122,7 +128,7 @@ class Calls:
         elif kind is Kind.VALUE or kind in CONTAINERS or cls in _COMPUTING_TYPES or cls.__module__ == "itertools":
             if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
                 self.read(args)
-            self._note_iterator()
+            self.note_iterator()
         elif package_of(cls) == "torch" and torch_state.support("calls").is_safe(cls):
             self.read(args)
         elif kind is Kind.OPAQUE or cls is type or (kind is Kind.CONSTANT and is_native(cls)):
@@ -140,11 +146,15 @@ class Calls:
                 self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
         elif cls is np.ufunc or (cls is type(np.prod) and not function.__name__.startswith("save")):
             self.read(args or ())
+            if cls is not np.ufunc or "out" in names or len(args or ()) - len(names) > function.nin:
+                for array in (arg for arg in args or () if isinstance(arg, np.ndarray)):
+                    self.access.mutate(array)
         elif cls in (operator.attrgetter, operator.itemgetter) and args:
             self._get(function, args[0])
         elif package_of(function) == "torch":
             if not torch_state.support("calls").is_safe(function, args):
                 return False
+            self.asked_torch = True
             self.read(args or ())
         elif cls not in C_FUNCTIONS:
             return False
@@ -183,7 +193,7 @@ class Calls:
                 self._construct(receiver, args or ())
             elif name in ("__new__", "fromkeys", "from_bytes", "from_iterable"):
                 self.read(args or ())
-                self._note_iterator()
+                self.note_iterator()
             else:
                 return name in (
                     "__instancecheck__",
@@ -194,6 +204,8 @@ class Calls:
                 )
         elif kind in CONTAINERS:
             self._container_method(receiver, name, args)
+        elif type(receiver) is str and name.startswith("format") and re.search(r"{\w*\.", receiver):
+            return False  # it reads attributes
         elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
             self.read(args or ())
         elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
@@ -234,7 +246,9 @@ class Calls:
     def subscript(self, container: Any, key: Any) -> None:
         kind = kind_of(container)
         self.access.item(container, key)
-        if kind is Kind.TENSOR or kind is Kind.OPAQUE:
+        if kind is Kind.OBJECT and (hook := places.borrowed(type(container), "__getitem__")) is not None:
+            self.judge(hook, [container, key])
+        elif kind is Kind.TENSOR or kind is Kind.OPAQUE:
             self.read([key])
         elif kind is not Kind.MAPPING:
             self.access.use(key)
@@ -252,6 +266,11 @@ class Calls:
             else:
                 self.access.attribute(owner, key)
 
+    def _thread(self) -> None:
+        self.inputs.learn(
+            threading.get_ident(), f"{self.inputs.scope.constant(threading.get_ident)}()", (), "the thread"
+        )
+
     def _pin(self, value: Any) -> None:
         """The step uses an object's address."""
         ref = self.known.get(id(value))
@@ -260,34 +279,43 @@ class Calls:
         elif type(value) is tuple:
             for item in value:
                 self._pin(item)
+        else:
+            self.access.addressed.add(id(value))
 
     def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
         """A hit in an ``lru_cache`` is guarded by asking the cache again."""
-        needs = [self.inputs.root(function, function.__name__)]
+        cache = self.inputs.root(function, function.__name__)
+        needs = [cache]
         sources = [self.inputs.key_source(arg, needs) for arg in args]
         split = len(sources) - len(names)
         keywords = ", ".join(
             f"{self.inputs.scope.constant(n)}: {s}" for n, s in zip(names, sources[split:], strict=True)
         )
-        source = f"{self.inputs.scope.constant(function)}({''.join(s + ', ' for s in sources[:split])}**{{{keywords}}})"
+        source = f"{cache.name}({''.join(s + ', ' for s in sources[:split])}**{{{keywords}}})"
         misses = function.cache_info().misses
+        mark = len(slot.listener.ops) if is_noting() else 0
 
         def on_result(result: Any) -> None:
             if function.cache_info().misses == misses:
                 self.inputs.learn(result, source, needs, f"{function.__name__}(...)")
             else:
+                if (
+                    is_noting() and slot.listener.is_rehearsing
+                ):  # the cache keeps the result, whatever the device decides
+                    slot.listener.make_unconditional(mark)
                 self.access.report(f"fills the cache of {function.__name__}()", Severity.PASSING)
 
         self.on_result = on_result
 
-    def _note_iterator(self) -> None:
-        if self.access.journals:
-            self.access.journals[-1].iterators.add(None)
+    def note_iterator(self) -> None:
+        """The result of the current instruction may be an iterator, which a body may then advance."""
+        for journal in self.access.journals[-1:]:
+            self.on_result = lambda result, made=journal.iterators: made.add(id(result))  # type: ignore[misc]
 
     def iterate(self, iterable: Any) -> None:
         self.access.use(iterable)
         if self.access.journals and hasattr(type(iterable), "__next__") and is_native(type(iterable)):
-            if getattr(iterable, "gi_code", None) not in self.access.journals[-1].iterators:
+            if getattr(iterable, "gi_code", id(iterable)) not in self.access.journals[-1].iterators:
                 self.access.report("advances an iterator", Severity.HOST)
 
     def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
@@ -307,7 +335,7 @@ class Calls:
         """C code passes the items of these on, perhaps through an iterator that other C code will compute with."""
         for value in values:
             self.iterate(value)
-        self._note_iterator()
+        self.note_iterator()
         for value, kind in self._walk(values, set()):
             if (kind is Kind.OPAQUE and id(value) in self.known) or type(value) in C_FUNCTIONS:
                 self._exposed.append(value)

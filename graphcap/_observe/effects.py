@@ -103,4 +103,4 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
 
 def _stores_directly(cls: type, name: str) -> bool:
     plain = not hasattr(type(places.lookup(cls, name)), "__set__") or cls is types.CellType
-    return plain and not places.is_overridden(cls, "__setattr__")
+    return plain and not places.is_overridden(cls, "__setattr__") and not places.borrowed(cls, "__setattr__")

@@ -3,6 +3,7 @@
 An object that is not listed here was made during the call, so nothing about it needs a guard.
 """
 
+import collections
 import functools
 import types
 import weakref
@@ -117,6 +118,8 @@ class Inputs:
             if self._has_receiver(value):
                 return f"{other_type} or {name}.__name__ != {constant(value.__name__)}"
             return f"{name} is not {constant(value)} and {name} != {constant(value)}"
+        if issubclass(type(value), collections.deque):
+            return f"{other_type} or {name}.maxlen != {value.maxlen}"
         return "" if type(value) is types.CellType else other_type
 
     @staticmethod
@@ -176,6 +179,9 @@ class Inputs:
             return ref.name
         if type(key) is tuple and kind_of(key) is not Kind.VALUE:
             return "(" + "".join(f"{self.key_source(item, needs)}, " for item in key) + ")"
+        if type(key) is types.MethodType:
+            parts = (self.key_source(part, needs) for part in (key.__func__, key.__self__))
+            return f"{self.scope.constant(types.MethodType)}({', '.join(parts)})"
         if type(key) is weakref.ref and id(key()) in self.known:
             return f"{self.scope.constant(weakref.ref)}({self.key_source(key(), needs)})"
         return self.scope.constant(key)

@@ -1,12 +1,13 @@
 """What each kind of instruction reads, writes or calls. ``top`` is the index of the top of the stack in ``OBJECTS``."""
 
+import sys
 import types
 from types import CodeType, FrameType
 from typing import Any
 
 from graphcap._backend.cpython import OBJECTS, VERSION, locals_of, present
 from graphcap._observe import places
-from graphcap._observe.access import Access, Tally
+from graphcap._observe.access import NUMBERS, Access, Tally
 from graphcap._observe.calls import Calls
 from graphcap._observe.hazards import Severity
 from graphcap._observe.kinds import CONTAINERS, Kind, contents, kind_of
@@ -27,6 +28,11 @@ class Instructions:
         if tally is not None:
             tally.in_progress = True
             self._tallies[slot] = tally
+
+    def drop_tallies(self) -> None:
+        """An exception has come between the load of a number and its store."""
+        while self._tallies:
+            self.access.end_tally(self._tallies.popitem()[1])
 
     def load_attribute(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
         self._start(self.access.attribute(OBJECTS[top], *argument), top)
@@ -54,8 +60,12 @@ class Instructions:
     def store_cell(self, frame: FrameType, top: int, index: int) -> None:
         self.access.store_cell(OBJECTS[locals_of(frame) + index])
 
-    def load_item(self, frame: FrameType, top: int, _: int) -> None:
-        self.calls.subscript(OBJECTS[top - 1], OBJECTS[top])
+    def load_item(self, frame: FrameType, top: int, tally: bool) -> None:
+        container, key = OBJECTS[top - 1], OBJECTS[top]
+        if tally and type(container) is dict:
+            self._start(self.access.item(container, key, tally), top - 1)
+        else:
+            self.calls.subscript(container, key)
 
     def load_slice(self, frame: FrameType, top: int, _: int) -> None:
         self.calls.subscript(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]))
@@ -80,8 +90,9 @@ class Instructions:
         left, right = OBJECTS[top - 1], OBJECTS[top]
         tally = self._tallies.pop(top - 1, None)
         if tally is not None:
-            if type(right) in (int, float):
+            if type(right) in NUMBERS:
                 tally.steps.append((operator[0], right))
+                tally.awaits_store = True
             else:
                 self.access.end_tally(tally)
         if type(left) in _SIMPLE and type(right) in _SIMPLE:
@@ -91,14 +102,16 @@ class Instructions:
         if kind_of(left) in CONTAINERS and kind_of(right) in (*CONTAINERS, Kind.VALUE):
             self.calls.move([left, right])
         else:
-            self._compute([left, right])
+            self._compute(frame, [left, right])
 
     def compare(self, frame: FrameType, top: int, _: int) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]
         if type(left) not in _SIMPLE or type(right) not in _SIMPLE:
-            self._compute([left, right])
+            self._compute(frame, [left, right])
 
-    def _compute(self, values: list[Any]) -> None:
+    def _compute(self, frame: FrameType, values: list[Any]) -> None:
+        if any(kind_of(value) is Kind.OPAQUE for value in values):
+            self.last_c_call[id(frame)] = frame.f_lasti
         self.calls.read([value for value in values if not callable(value)])
 
     def contains(self, frame: FrameType, top: int, _: int) -> None:
@@ -106,7 +119,7 @@ class Instructions:
         if kind_of(container) is Kind.MAPPING:
             self.access.item(container, key)
         else:
-            self._compute([key, container])
+            self._compute(frame, [key, container])
 
     def truth(self, frame: FrameType, top: int, _: int) -> None:
         if id(OBJECTS[top]) in self.known:
@@ -114,12 +127,40 @@ class Instructions:
 
     def iterate(self, frame: FrameType, top: int, _: int) -> None:
         self.calls.iterate(OBJECTS[top])
+        self.advance(frame, top, 0)
+
+    def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
+        self.calls.iterate(OBJECTS[top])
+        self.calls.note_iterator()
+
+    def advance(self, frame: FrameType, top: int, _: int) -> None:
+        iterator = OBJECTS[top]
+        self.access.use(iterator)
+        if (
+            type(iterator) in (filter, map) or type(iterator).__module__ == "itertools"
+        ):  # they look at what they are given
+            self.last_c_call[id(frame)] = frame.f_lasti
+
+    def identical(self, frame: FrameType, top: int, _: int) -> None:
+        left, right = self.known.get(id(OBJECTS[top - 1])), self.known.get(id(OBJECTS[top]))
+        if (
+            left is not None
+            and right is not None
+            and left is not right
+            and left.kind is right.kind is not Kind.CONSTANT
+        ):
+            self.access.inputs.require(left, f"{left.name} is {right.name}", [right])
+
+    def import_module(self, frame: FrameType, top: int, name: str) -> None:
+        if not OBJECTS[top - 1]:  # not a relative import
+            self.access.inputs.root(sys.modules, "sys.modules")
+            self.access.item(sys.modules, name)
 
     def use(self, frame: FrameType, top: int, _: int) -> None:
         self.access.use(OBJECTS[top])
 
     def format(self, frame: FrameType, top: int, flags: int) -> None:
-        self._compute([OBJECTS[top - 1 if VERSION < (3, 13) and flags & 4 else top]])
+        self._compute(frame, [OBJECTS[top - 1 if VERSION < (3, 13) and flags & 4 else top]])
 
     def enter(self, frame: FrameType, top: int, _: int) -> None:
         manager = OBJECTS[top]

@@ -37,7 +37,7 @@ class Journal:
     def __init__(self) -> None:
         self._entries: dict[tuple[int, Any], _Entry] = {}
         self.iterators: set[Any] = set()
-        """The code of generators made in the body, and None if it made any other iterator."""
+        """The code of generators made in the body, and the ids of its other iterators."""
 
     def note_place(self, owner: Any, holder: Any, key: Any, label: str | None) -> None:
         if (id(holder), key) not in self._entries:

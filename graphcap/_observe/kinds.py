@@ -50,7 +50,7 @@ C_FUNCTIONS = (
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _CONSTANTS = (
-    *(type, enum.Enum, types.ModuleType, types.CodeType, property, staticmethod, classmethod, LRU_CACHE, re.Pattern),
+    *(type, enum.Enum, types.ModuleType, types.CodeType, property, staticmethod, classmethod, re.Pattern),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType, type(np.prod)),
     *(operator.attrgetter, operator.itemgetter, *warp_api.HANDLES),
@@ -111,7 +111,9 @@ def _classify(cls: type) -> Kind:
         return Kind.SEQUENCE
     if issubclass(cls, (set, frozenset)):
         return Kind.SET
-    if issubclass(cls, (*WRAPPERS, BaseException)) or all(b in _PLAIN_BASES or not is_native(b) for b in cls.__mro__):
+    if issubclass(cls, (*WRAPPERS, BaseException, LRU_CACHE)) or all(
+        b in _PLAIN_BASES or not is_native(b) for b in cls.__mro__
+    ):
         return Kind.OBJECT
     return Kind.OPAQUE
 

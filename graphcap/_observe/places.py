@@ -4,7 +4,7 @@ import threading
 import types
 from typing import Any
 
-from graphcap._observe.kinds import base_of, contents, values_of
+from graphcap._observe.kinds import base_of, contents, is_native, values_of
 
 
 class _Missing:
@@ -32,6 +32,13 @@ def instance_dict(owner: Any) -> dict[str, Any] | None:
 def is_overridden(cls: type, name: str) -> bool:
     """Whether a special method is written in Python, so that the watcher will see it run."""
     return type(lookup(cls, name)) is types.FunctionType
+
+
+def borrowed(cls: type, name: str) -> Any:
+    """A special method that a Python class has taken from C, as in ``__getattr__ = dict.get``; else None."""
+    owner = next((base for base in cls.__mro__ if name in base.__dict__), object)
+    hook = None if is_native(owner) else owner.__dict__[name]
+    return None if type(hook) is types.FunctionType else hook
 
 
 def get(holder: Any, key: Any) -> Any:

@@ -136,6 +136,10 @@ class Recorder:
         """Whether work on this device and stream can be noted."""
         if self.device is None:
             self._adopt(device)
+            if self.hazard is not None and not self._bodies:  # it was judged before the device was known
+                self._report(self.hazard, splits=False)
+        if self._stopped:
+            return False
         if device is not self.device:
             self.interrupt(f"runs {what} on {device} beside its work on {self.device}")
             return False
@@ -195,6 +199,11 @@ class Recorder:
         self._bodies.pop()
         self.ops = self._bodies[-1].ops if self._bodies else self.record
         return True
+
+    def make_unconditional(self, start: int) -> None:
+        """Move the open body's ops from ``start`` on ahead of the conditional."""
+        self.record += self.ops[start:]
+        del self.ops[start:]
 
     def _unwrap(self) -> None:
         if self._bodies and self.may_leave_bodies():
@@ -274,7 +283,7 @@ class Recorder:
 
     def give_up(self, hazard: Hazard) -> None:
         """A body cannot be conditional on the device, so the host will read its flag."""
-        self._report(hazard, splits=True)
+        self._report(hazard._replace(error=None), splits=True)  # a traceback would keep the instance alive
 
     def _report(self, hazard: Hazard, splits: bool) -> None:
         lasting = hazard.severity > Severity.PASSING

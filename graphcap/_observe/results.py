@@ -1,5 +1,6 @@
 """Source that builds again what a call made and left behind: its return value, and what it stored."""
 
+import collections
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from graphcap._backend.footprint import Span
 from graphcap._backend.runtime import Array, Device
 from graphcap._memory.spans import Spans
 from graphcap._observe import places
-from graphcap._observe.inputs import Inputs
+from graphcap._observe.access import Access
 from graphcap._observe.kinds import CONTAINERS, Kind, base_of, contents, is_native, kind_of
 from graphcap._observe.paths import Ref
 from graphcap._observe.stand_ins import StandIn
@@ -26,12 +27,13 @@ class Results:
 
     def __init__(
         self,
-        inputs: Inputs,
+        access: Access,
         device: Device,
         memory: tuple[Spans, Spans, Sequence[Span]],
         stand_ins: Sequence[StandIn],
         reuse: bool,
     ) -> None:
+        inputs, self._addressed = access.inputs, access.addressed
         self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
         self._known_memory, self._warp_blocks, self._torch_blocks = memory
         self._stand_ins, self._reuse = stand_ins, reuse
@@ -54,6 +56,11 @@ class Results:
 
     def source(self, value: Any) -> str:
         kind = kind_of(value)
+        if type(value) is object and id(value) not in self._inputs.known:
+            return self._built.get(id(value)) or self._define(id(value), "object()")
+        if id(value) in self._addressed and id(value) not in self._inputs.known and not self._reuse:
+            if kind is not Kind.VALUE and kind is not Kind.CONSTANT:
+                raise Unrepeatable(f"keeps a new {type(value).__name__} whose address it has taken")
         if kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING:
             return self._constant(value)
         if id(value) in self._inputs.known:
@@ -87,8 +94,10 @@ class Results:
                 f"{constant(cls if is_native(cls) else base_of(value).__new__)}({'' if is_native(cls) else constant(cls) + ', '}{items})",
             )
         elif kind in CONTAINERS and cls is not types.MappingProxyType:
-            settings = [getattr(value, name) for name in ("default_factory",) if hasattr(value, name)]
-            bounded = f"(), {value.maxlen}" if hasattr(value, "maxlen") else ", ".join(map(self.source, settings))
+            settings = [value.default_factory] if isinstance(value, collections.defaultdict) else []
+            bounded = (
+                f"(), {value.maxlen}" if isinstance(value, collections.deque) else ", ".join(map(self.source, settings))
+            )
             name = self._define(
                 id(value),
                 f"{constant(cls)}({bounded})"
@@ -122,7 +131,10 @@ class Results:
             raise Unrepeatable(f"returns or keeps a new {cls.__name__}")
 
     def _attributes(self, name: str, value: Any) -> None:
-        if state := places.instance_dict(value):
+        state = places.instance_dict(value)
+        if state is value:
+            self.lines.append(f"object.__setattr__({name}, '__dict__', {name})")
+        elif state:
             self.lines.append(
                 f"{self._constant(places.restore)}({self._constant(places.instance_dict)}({name}), {self.listing(places.snapshot(state))})"
             )

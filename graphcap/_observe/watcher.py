@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from graphcap._backend import cpython, warp_api
 from graphcap._backend.listener import is_noting, slot
+from graphcap._backend.runtime import runtime
 from graphcap._backend.warp_api import Trust
 from graphcap._observe.access import Access
 from graphcap._observe.bytecode import table_of
@@ -108,7 +109,7 @@ class Watcher:
         gc.disable()  # finalizers of unrelated garbage would look like the step's own work
         _thread.watcher = self
         try:
-            self._install()
+            self.install()
             result = work()
             if sys.gettrace() != self._on_call and not self.stopped:
                 needs_python("replaces or interrupts Python's trace function", Severity.EAGER)
@@ -121,7 +122,7 @@ class Watcher:
             if collecting:
                 gc.enable()
 
-    def _install(self) -> None:
+    def install(self) -> None:
         frame = sys._getframe()
         frame.f_trace_opcodes = True  # Python 3.12 reports instructions only if some frame asked before settrace
         sys.settrace(self._on_call)
@@ -173,8 +174,6 @@ class Watcher:
         if not hazard:
             return None
         journal.undo()
-        if sys.gettrace() is None:  # Python removes a trace function that raises
-            self._install()
         return hazard._replace(severity=Severity.EAGER)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -188,8 +187,12 @@ class Watcher:
             if parent is None or not parent.f_trace_opcodes or self.stopped:
                 return outer
             trust = _trust_in(frame)
-            if trust is not Trust.TRACED and self._trusted_call(frame, trust):
-                return outer
+            try:
+                if trust is not Trust.TRACED and self._trusted_call(frame, trust):
+                    return outer
+            except Abandon:
+                frame.f_trace = _Rearm(self, frame, None)
+                raise
         elif self.stopped:
             return outer
         base = cpython.locals_of(frame)
@@ -217,6 +220,10 @@ class Watcher:
             if code.co_name == "__call__" and warp_api.runs_user_code(arguments):
                 return False
             self.calls.give_to_warp(arguments)
+            self.calls.on_result = None
+            tape = runtime().tape
+            if tape is not None and (id(tape) in self.inputs.known or self.access.journals):
+                needs_python("records on a wp.Tape")
             if trust is Trust.EDITS_SELF:
                 self.access.edit(arguments[0])
         return True
@@ -230,12 +237,14 @@ class Watcher:
                     outer(frame, event, arg)
                 if event == "exception":
                     awaited.pop(base, None)
+                    if not self.stopped and arg[0] is not StopIteration:
+                        self.instructions.drop_tallies()
                 elif event == "return" and not self.stopped:
                     self._on_return(frame, arg)
                 return
             if awaited and base in awaited:
                 bottom, on_result = awaited.pop(base)
-                on_result(cpython.OBJECTS[bottom])
+                on_result(cpython.OBJECTS[bottom if cpython.WORDS[bottom] else bottom + 1])
             entry = table.get(frame.f_lasti)
             if entry is None:
                 return
@@ -246,9 +255,15 @@ class Watcher:
             name, top, argument = entry
             inputs.frame = frame
             handler = handlers.get(name) or handlers.setdefault(name, getattr(Instructions, name))
-            handler(self.instructions, frame, base + top, argument)
+            try:
+                handler(self.instructions, frame, base + top, argument)
+            except Abandon:
+                frame.f_trace = _Rearm(self, frame, frame.f_trace)
+                raise
             if calls.on_result is not None:
-                awaited[base], calls.on_result = (base + top - _operand_count(name, argument), calls.on_result), None
+                if (below := _result_depth(name, argument)) is not None:
+                    awaited[base] = (base + top - below, calls.on_result)
+                calls.on_result = None
 
         return trace
 
@@ -277,8 +292,27 @@ class Watcher:
             vars(part).clear()
 
 
-def _operand_count(handler: str, argument: Any) -> int:
-    """How far below the top of the stack a call leaves its result."""
+class _Rearm:
+    """Python removes a trace function that raises, and then drops ``frame.f_trace``: this object, which puts it back.
+
+    So the ``finally`` blocks of an abandoned body are watched too, and what they do is undone with the rest.
+    """
+
+    def __init__(self, watcher: Watcher, frame: FrameType, local: Any) -> None:
+        self._watcher, self._frame, self._local = watcher, frame, local
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        """It is dropped before any event could reach it."""
+
+    def __del__(self) -> None:
+        self._frame.f_trace = self._local
+        self._watcher.install()
+
+
+def _result_depth(handler: str, argument: Any) -> int | None:
+    """How far below the top of the stack an instruction leaves its result."""
+    if not handler.startswith("call"):
+        return {"load_attribute": 0, "get_iterator": 0, "load_item": 1}.get(handler)
     if handler == "call":
         return int(argument[0]) + 1
     return int(argument) + 2 if handler == "call_keywords" else 2 + (argument & 1)

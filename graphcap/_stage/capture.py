@@ -11,6 +11,7 @@ from graphcap._graphs import follow
 from graphcap._graphs.drafts import Drafts
 from graphcap._launch.scopes import CaptureClass
 from graphcap._memory.arena import Arena
+from graphcap._observe.effects import changed_places
 from graphcap._observe.hazards import Hazard, Severity
 from graphcap._observe.recorder import Call, Recorder
 from graphcap._observe.results import Unrepeatable
@@ -88,7 +89,9 @@ def _plan_and_launch(watcher: Watcher, recorder: Recorder, result: Any, cache: C
     try:
         made = make_plan(watcher, recorder, ops, result, cache.options, state)
     except Unrepeatable as reason:
-        recorder.hazard = Hazard(str(reason), "")
+        # A call that has changed what it read may only have been setting something up.
+        sets_up = not changed_places(watcher).isdisjoint(watcher.access.first_read)
+        recorder.hazard = Hazard(str(reason), "", Severity.PASSING if sets_up else Severity.HOST)
     except RecursionError:
         recorder.hazard = Hazard("returns or keeps objects that are nested too deeply", "")
     except CaptureError as error:

@@ -92,7 +92,7 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
 
     changed = changed_places(watcher)
     memory = (known, Spans(recorder.escaped), made)
-    results = Results(inputs, device, memory, stand_ins, options.outputs == "reuse")
+    results = Results(watcher.access, device, memory, stand_ins, options.outputs == "reuse")
     effects = build_effects(watcher, results, result, changed)
     if not results.kept >= set(recorder.escaped):
         raise Unrepeatable("keeps a new array where graphcap cannot see it")
@@ -107,7 +107,13 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
     checks = [check for check in inputs.checks if not options.frozen or check.ref.leads_through(changed)]
     wanted: list[Ref] = [*effects.wanted, *refs]
-    guard = build_guard(inputs.scope, checks, wanted, changed, watcher.access.touched() | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()})
+    guard = build_guard(
+        inputs.scope,
+        checks,
+        wanted,
+        changed,
+        watcher.access.touched() | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()},
+    )
 
     program = Program(device, ops, recorder.streams, options.schedule == "auto")
     plan = Plan(program, effects, recorder, arrays, results.model(result))
@@ -130,7 +136,7 @@ def _guard_surroundings(watcher: Watcher, recorder: Recorder, ops: Sequence[Op],
         seen, unchanged = kernels.module_watch(module, block_dim)
         ref = inputs.given(module, constant(module), f"the kernel module {module.name}")
         inputs.require(ref, f"{ref.name}.hashers is not {constant(seen)}[0] and not {constant(unchanged)}()")
-    if recorder.torch and recorder.torch.count:
+    if watcher.calls.asked_torch or (recorder.torch and recorder.torch.count):
         settings: Callable[[], Any] = torch_state.support("tensors").state
         ref = inputs.path(settings(), f"{constant(settings)}()", (), "torch's grad mode, autocast or precision")
         inputs.require(ref, f"{ref.name} != {constant(ref.value)}")
