@@ -8,7 +8,7 @@ import ctypes
 import dis
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -113,6 +113,24 @@ def _effect(name: str, op: int, arg: int, jump: bool) -> int:
 def _handlers(code: CodeType) -> Iterator[tuple[int, int]]:
     for entry in dis.Bytecode(code).exception_entries if code.co_exceptiontable else ():  # type: ignore[attr-defined]
         yield entry.target, entry.depth + 1 + entry.lasti
+
+
+# Between these two, this thread reports nothing to a trace function.
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend, _resume = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{name}Tracing", ctypes.pythonapi))
+    for name in ("Enter", "Leave")
+)
+
+
+def untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function at full speed although a trace function is set."""
+    state = _thread_state()
+    _suspend(state)
+    try:
+        return function(*args)
+    finally:
+        _resume(state)
 
 
 def _check_layout(witness: object) -> None:

@@ -19,7 +19,8 @@ AVAILABLE = VERSION <= (3, 12)
 _TYPE, _SIZE, _ITEMS, _DICT_VERSION = 1, 2, 3, 3
 _MEMORY = np.frombuffer((ctypes.c_uint64 * 2**54).from_address(8), np.uint64)  # NumPy takes address 0 for "none"
 _dict_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
-_FUNCTION_FIELDS = range(1, 14)  # from its type to its __module__, without what the interpreter itself changes
+_FUNCTION_DICT = 11
+_FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
 
 Words = tuple[list[int], list[int]]
 """Indices in ``WORDS``: those that can be read while the object lives, and those that the first vouch for."""
@@ -38,8 +39,8 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
     if cls is types.CellType or cls is types.MethodType:
         return list(range(base + 1, base + (3 if cls is types.CellType else 4))), []
     if cls is types.FunctionType:
-        fields = [base + field for field in _FUNCTION_FIELDS if field != 12]
-        has_dict = WORDS[base + 11]
+        fields = [base + field for field in _FUNCTION_FIELDS]
+        has_dict = WORDS[base + _FUNCTION_DICT]
         return fields, [(has_dict >> 3) + _DICT_VERSION] if has_dict else []
     if isinstance(value, type):
         return class_words(value), []

@@ -38,13 +38,14 @@ Patch = Callable[[Any, Op], None]
 class _KernelNode:
     """A kernel node, with the buffer that its parameters point into."""
 
-    __slots__ = ("_bounds", "_buffer", "_params", "_pointers", "_set", "_site", "node")
+    __slots__ = ("_bounds", "_buffer", "_params", "_pointers", "_set", "_site", "_view", "node")
 
     def __init__(self, graph: Any, after: list[Any], op: Op) -> None:
         site = op.site
         assert isinstance(site, Kernel)
         self._site = site
         self._buffer = ctypes.create_string_buffer(op.data, len(op.data))
+        self._view = memoryview(self._buffer).cast("B")
         self._pointers = site.pointers(self._buffer)
         self._set = cuda().cuGraphExecKernelNodeSetParams
         self._params = params = cuda().CUDA_KERNEL_NODE_PARAMS()
@@ -60,8 +61,7 @@ class _KernelNode:
         self._params.gridDimX, self._params.gridDimY, self._params.gridDimZ = self._site.grid(data)
 
     def patch(self, executable: Any, op: Op) -> None:
-        data = op.data
-        self._buffer.raw = data
+        self._view[:] = data = op[1]
         if not data.startswith(self._bounds):
             self._resize(data)
         (status,) = self._set(executable, self.node, self._params)

@@ -9,7 +9,7 @@ from typing import Any
 import warp as wp
 import warp._src.context as context
 
-from graphcap._backend import kernels
+from graphcap._backend import cpython, kernels
 from graphcap._backend.gate import gate, site_of
 from graphcap._backend.listener import run_in_order, slot
 from graphcap._backend.ops import UserGraph
@@ -34,37 +34,40 @@ def _launch(
     max_blocks: Any,
     block_dim: Any,
 ) -> Any:
-    noting = slot.thread == get_ident() and not record_cmd
-    if noting:
-        listener, state = slot.listener, context.runtime
-        site = None
+    if slot.thread == get_ident() and not record_cmd:
+        listener = slot.listener
         try:
-            pack = listener.packers.get((kernel, block_dim, max_blocks, adjoint))
+            pack = listener.packers[kernel, block_dim, max_blocks, adjoint]
+            state = context.runtime
             where = stream or (state.default_device if device is None else state.get_device(device))._stream
-            if pack is not None and where is listener.stream:
-                op = pack(dim, *inputs, *outputs, *adj_inputs, *adj_outputs)
+            if where is listener.stream:
+                op = pack(dim, inputs, outputs, adj_inputs, adj_outputs)
                 listener.ops.append(op)
                 if state.tape is None:
                     return None
-                site = op.site
+            else:
+                op = None
         except kernels.PACKING_ERRORS:
-            pass
+            op = None
+        head = (kernel, dim, inputs, outputs, adj_inputs, adj_outputs, device, stream, adjoint, record_tape)
+        site = op.site if op is not None else cpython.untraced(_note_launch, listener, head, max_blocks, block_dim)
+        if site is not None and record_tape and context.runtime.tape:
+            _record_on_tape(context.runtime.tape, site, dim, inputs, outputs)
+        return None
     head = (kernel, dim, inputs, outputs, adj_inputs, adj_outputs, device, stream, adjoint, record_tape)
-    if not noting:
-        return run_in_order(_LAUNCH.original, *head, record_cmd, max_blocks, block_dim)
-    if site is None:
-        command = _LAUNCH.original(*head, True, max_blocks, block_dim)
-        if command is None:  # nothing to launch
-            return None
-        site = _note_command(listener, command, stream)
-        if site is None:
-            return listener.unnoted(_LAUNCH.original, *head, False, max_blocks, block_dim)
-        if listener.wants_packers:
-            arguments = (*inputs, *outputs, *adj_inputs, *adj_outputs)
-            listener.packers[kernel, block_dim, max_blocks, adjoint] = kernels.make_packer(site, arguments)
-    if state.tape and record_tape:
-        _record_on_tape(state.tape, site, dim, inputs, outputs)
-    return None
+    return run_in_order(_LAUNCH.original, *head, record_cmd, max_blocks, block_dim)
+
+
+def _note_launch(listener: Any, head: tuple[Any, ...], max_blocks: Any, block_dim: Any) -> kernels.Kernel | None:
+    """Through Warp's own checks. None if Warp has dealt with the launch, tape and all."""
+    kernel, _, *arguments, _, stream, adjoint, _ = head
+    command = _LAUNCH.original(*head, True, max_blocks, block_dim)
+    site = None if command is None else _note_command(listener, command, stream)
+    if site is None and command is not None:
+        listener.unnoted(_LAUNCH.original, *head, False, max_blocks, block_dim)
+    elif site is not None and listener.wants_packers and (packer := kernels.make_packer(site, arguments)) is not None:
+        listener.packers[kernel, block_dim, max_blocks, adjoint] = packer
+    return site
 
 
 def _note_command(listener: Any, command: Any, stream: Stream | None) -> kernels.Kernel | None:
@@ -211,8 +214,7 @@ SWAPS = [
 
 
 def install(listener: Any, swaps: list[Swap]) -> None:
-    library, state = core(), runtime()
-    assert state.core is library
+    state, _ = runtime(), core()  # core() must first see the library itself
     slot.listener, slot.thread = listener, get_ident()
     state.core = gate
     state.cpu_device.memset, state.cpu_device.memtile = gate.wp_memset_host, gate.wp_memtile_host

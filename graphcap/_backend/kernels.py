@@ -52,6 +52,7 @@ class Kernel(Site):
         self.bounds_size = sizes[0]
         self._size_at = self.types[0].size.offset
         self._sizes = sizes
+        self.packers: dict[Any, Callable[..., Op]] = {}
 
     @functools.cached_property
     def operands(self) -> KernelOperands:
@@ -146,14 +147,19 @@ def module_watch(module: Any, block_dim: int) -> tuple[list[Any], Callable[[], b
     return seen, unchanged
 
 
-def make_packer(site: Kernel, sample: Sequence[Any]) -> Callable[..., Op] | None:
-    """A function of ``(dim, *arguments)`` that checks and packs them as ``wp.launch`` would, many times faster."""
+def make_packer(site: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., Op] | None:
+    """A function of ``dim`` and the four lists of arguments that checks and packs them as ``wp.launch`` would, many times faster."""
     if site.cluster_dim > 1 or wp.config.launch_array_access_mode != wp.config.LaunchArrayAccessMode.RELAXED:
         return None
     kernel, bounds = site.kernel, {}
     parameters = list(kernel.adj.args) * (2 if site.adjoint else 1)
+    sample = [value for values in lists for value in values]
     if len(sample) != len(parameters):
         return None
+    lengths = tuple(map(len, lists))
+    variant = (lengths, kernel.generic_parent and tuple(map(type, sample)))
+    if variant in site.packers:
+        return site.packers[variant]
 
     def new_bounds(dim: Any) -> bytes:
         made = _launch_bounds(dim, kernel, site.block_dim)
@@ -180,15 +186,21 @@ def make_packer(site: Kernel, sample: Sequence[Any]) -> Callable[..., Op] | None
         if kernel.generic_parent is not None:  # another type would select another overload
             scope[f"sample{index}"] = type(value)
             refusals.append(f"type(a{index}) is not sample{index}")
+    names = iter(f"a{index}" for index in range(len(parts)))
+    unpacking = [
+        f"[{', '.join(itertools.islice(names, length))}] = list{i}" for i, length in enumerate(lengths) if length
+    ]
+    refusals += [f"list{i}" for i, length in enumerate(lengths) if not length]
     exec(
-        f"def pack(dim, {''.join(f'a{index}, ' for index in range(len(parts)))}):\n"
+        f"def pack(dim, list0, list1, list2, list3):\n"
+        f"    {'; '.join(unpacking) or 'pass'}\n"
         f"    if {' or '.join(refusals)}: raise Unusual\n"
         f"    if type(dim) is list: dim = tuple(dim)\n"
         f"    return new(Op, (site, join((bounds.get(dim) or new_bounds(dim), {', '.join(parts)})), (), ''))",
         scope,
     )
-    packer: Callable[..., Op] = scope.pop("pack")
-    return packer
+    site.packers[variant] = scope.pop("pack")
+    return site.packers[variant]
 
 
 def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
@@ -202,12 +214,12 @@ def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
         return f"({value}.ctype or {value}.__ctype__()) if {usual} else null{index} if {value} is None else {otherwise}"
     if kind in _SCALAR_CODES:
         scope[f"pack{index}"] = struct.Struct("<" + _SCALAR_CODES[kind]).pack
-        return f"pack{index}({value}) if type({value}) in (float, int) else {otherwise}"
+        return f"pack{index}({value}) if type({value}) is float or type({value}) is int else {otherwise}"
     if isinstance(kind, type) and issubclass(kind, ctypes.Array):
         scope[f"type{index}"] = kind
         return f"{value} if type({value}) is type{index} else {otherwise}"
     return otherwise
 
 
-PACKING_ERRORS = (Unusual, TypeError, ValueError, RuntimeError, OverflowError, struct.error)
+PACKING_ERRORS = (KeyError, Unusual, TypeError, ValueError, RuntimeError, OverflowError, struct.error)
 """After one of these the launch goes through Warp, which either takes it or raises its own error."""

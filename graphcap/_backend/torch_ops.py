@@ -1,6 +1,7 @@
 """Hears every torch op of the noting thread, and records it, or has the pending work run before it."""
 
 import functools
+import weakref
 from threading import get_ident
 from typing import Any
 
@@ -55,7 +56,7 @@ class TorchOps(TorchDispatchMode):
     swaps = _SWAPS
 
     def __init__(self, listener: Any, records: bool) -> None:
-        self.listener, self.records = listener, records
+        self.listener, self.records = weakref.proxy(listener), records
         self.count = 0
         self.pool: torch_sites.Pool | None = None
         self.made: list[Span] = []
@@ -81,7 +82,7 @@ class TorchOps(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         run = functools.partial(func, *args, **kwargs)
-        if slot.thread != get_ident() or slot.listener is not self.listener:
+        if slot.thread != get_ident() or slot.listener.torch is not self:
             return run_in_order(run)
         listener = self.listener
         recording = self.records and listener.hazard is None

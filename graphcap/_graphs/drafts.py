@@ -27,7 +27,7 @@ class Drafts:
     __slots__ = ("_ended", "_open", "_real", "_recorder", "any")
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder: Recorder = weakref.proxy(recorder)
         self._open: _Open | None = None
         self._ended: list[tuple[weakref.ref[Any], list[Op]]] = []
         self._real: list[Any] = []
@@ -84,5 +84,6 @@ class Drafts:
 
     def take_memory(self, arena: Arena) -> None:
         memory = arena.hand_over() if self._real else None
+        self.any = False
         while self._real:
             keep_with(self._real.pop(), memory)

@@ -1,5 +1,6 @@
 """Follow mode's graphs: each run of noted ops is matched to a graph of the same shape, patched and launched."""
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ def shape_of(ops: Sequence[Op]) -> tuple[Hashable, ...]:
 
 def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
     """The positions at which two flattened runs of one shape have other operands."""
-    return [index for index, op in enumerate(new) if op[1] != old[index][1]]
+    return list(itertools.compress(itertools.count(), map(operator.ne, old, new)))
 
 
 def same_memory(old: Op, new: Op) -> bool:
@@ -55,8 +56,9 @@ class _Variant:
     def launch(self, ops: Sequence[Op], stream: int | None) -> None:
         graph, old = self.graph, self.ops
         if ops != old:
+            patches, executable = graph.patches, graph.executable
             for index in differences(old, ops):
-                graph.patches[index](graph.executable, ops[index])
+                patches[index](executable, ops[index])
                 old[index] = ops[index]
         graph.launch(stream)
 
@@ -123,7 +125,8 @@ class Follower:
         self.sites: dict[Any, Site] = {}
         self.packers: dict[Any, Any] = {}
         self.pieces: dict[tuple[Hashable, ...], Piece] = {}
-        self.stream: Any = None
+        self.recorder: Any = None
+        self.is_crowded = False
         self.calls = self.last_hit = 0
         self._sighted: set[int] = set()
 
@@ -154,6 +157,7 @@ class Follower:
         if len(self.pieces) >= self.most_graphs:
             oldest = min(self.pieces, key=lambda key: self.pieces[key].last_used)
             if self.calls - self.pieces[oldest].last_used < _IDLE_CALLS:
+                self.is_crowded = True
                 return None
             del self.pieces[oldest]
         try:

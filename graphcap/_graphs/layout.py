@@ -11,7 +11,7 @@ from graphcap._graphs.edges import critical_path, dependencies, limit_width
 WIDTHS = (4, 16)
 MOST_SCHEDULED_OPS = 30_000
 """The edge analysis needs memory quadratic in this."""
-_WORTH_TRYING = 0.85
+_WORTH_TRYING = 0.95
 _MOVES_LOOKBACK = 64
 
 
@@ -84,8 +84,10 @@ def longest_path(steps: Sequence[Step]) -> list[int]:
 
 def length(steps: Sequence[Step]) -> int:
     """Nodes on the longest path, counting each conditional's bodies once."""
-    each = costs(steps)
-    return sum(each[index] for index in longest_path(steps))
+    finish: list[int] = []
+    for step, cost in zip(steps, costs(steps), strict=True):
+        finish.append(cost + max((finish[index] for index in step.after), default=0))
+    return max(finish, default=0)
 
 
 def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Step, ...]]:
@@ -96,6 +98,7 @@ def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Step, ...]]:
     layouts = [scheduled(analysis, 1, merge)]
     for width in WIDTHS:
         layout = scheduled(analysis, width, merge)
-        if length(layout) <= _WORTH_TRYING * length(layouts[-1]):
-            layouts.append(layout)
+        if length(layout) > _WORTH_TRYING * length(layouts[0]) or layout == layouts[-1]:
+            break
+        layouts.append(layout)
     return layouts

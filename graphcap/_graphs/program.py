@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from graphcap._backend.cpu_graph import CpuGraph
 from graphcap._backend.cuda_graph import CudaGraph, Step
 from graphcap._backend.ops import Op, issue_all
-from graphcap._backend.runtime import Device, current_stream, handle_of, release_after, run_joined
+from graphcap._backend.runtime import Device, current_stream, handle_of, release_after, run_joined, stream_of
 from graphcap._graphs import layout
 from graphcap._graphs.race import Race
 
@@ -61,10 +61,9 @@ class Program:
         self._parts = [Graph(device, run, schedules) if in_graph else _Between(run) for in_graph, run in stretches(ops)]
         self.graphs = [part for part in self._parts if isinstance(part, Graph)]
         self._one_stream = set(streams) <= {self._handle}
-        self._is_cpu = device.is_cpu
 
     def launch(self) -> None:
-        if self._is_cpu or (self._one_stream and self.device.stream is self._stream):
+        if self._one_stream and stream_of(self.device) is self._stream:
             for part in self._parts:
                 part.launch(self._handle)
         else:

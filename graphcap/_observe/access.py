@@ -285,9 +285,10 @@ class Access:
 
     # Writing
 
-    def touched(self) -> set[int]:
-        """The ids of the known objects and ``__dict__``s that the step has written to, even if in vain."""
-        return {*self.inputs.before, *(holder for holder, _ in (*self.written, *self.tallies))}
+    def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
+        """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
+        read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
+        return {*read, *self.mutated, *(holder for holder, _ in self.tallies)}
 
     def store_attribute(self, owner: Any, name: str, hook: str | None = "__setattr__") -> None:
         """``hook`` is the special method that Python tries first; None when the step has called past it."""

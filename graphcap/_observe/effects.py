@@ -54,6 +54,8 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
             return f"{owner}[{key}] = {value}"
         target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
         if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
+            if value in inputs.scope.names and place.holder is not place.owner:  # an idle store would cost the shortcut
+                return f"if {owner}.__dict__.get({key}, {constant(places.MISSING)}) is not {value}: {target} = {value}"
             return f"{target} = {value}"
         holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
         return f"{constant(places.put)}({holder}, {key}, {value})"

@@ -11,7 +11,7 @@ from graphcap._backend.footprint import Span
 from graphcap._backend.gate import site_of
 from graphcap._backend.listener import slot
 from graphcap._backend.ops import If, Op, Site, While, issue_all
-from graphcap._backend.runtime import Array, Device, Stream, current_stream, handle_of, run_joined
+from graphcap._backend.runtime import Array, Device, Stream, current_stream, handle_of, run_joined, stream_of
 from graphcap._memory.arena import Arena
 from graphcap._observe.hazards import Abandon, Hazard, Severity, here
 from graphcap._observe.watcher import Watcher, active_watcher, visibly
@@ -76,31 +76,42 @@ class Recorder:
         self.device, self.stream = device, current_stream(device)
         self.streams.add(handle_of(self.stream))
 
+    def restart(self) -> None:
+        """Forget a finished call, to note the next."""
+        self.ops = self.record = []
+        self.done, self.hazard, self.splits, self.escaped = 0, None, [], []
+        self.streams = {handle_of(self.stream)}
+
     def open(self, records_torch: bool) -> None:
         """Start noting. The caller has acquired ``claim``."""
         self.is_open, self._stopped = True, False
         if torch_state.uses_cuda() or (records_torch and torch_state.loaded()):
-            self.torch = torch_state.support("ops").TorchOps(self, records_torch)
-            self._swaps = intercept.SWAPS + self.torch.swaps
+            if self.torch is None:
+                self.torch = torch_state.support("ops").TorchOps(self, records_torch)
+                self._swaps = intercept.SWAPS + self.torch.swaps
             self.torch.enter()
         intercept.install(self, self._swaps)
 
     def close(self) -> None:
         """Run what is pending, and stop noting."""
         if self.is_open:
+            drafted = self.drafts is not None and self.drafts.any
             try:
-                self._unwrap()
-                self.flush()
-                if self.drafts is not None:
-                    self.unnoted(self.drafts.realize)
-            finally:
-                self.is_open, self._stopped = False, True
                 with self.lock:
-                    intercept.uninstall(self._swaps)
+                    self._stopped, slot.thread = True, 0
+                    if self._bodies or self.stand_ins is not None:
+                        self._unwrap()
+                        self.flush()
+                    self._run(self.runner)
+                    if drafted:
+                        self.drafts.realize()
+            finally:
+                self.is_open = False
+                intercept.uninstall(self._swaps)
                 claim.release()
                 self.end_allocations()
                 self._release()
-                if self.drafts is not None:
+                if drafted:
                     self.drafts.take_memory(self.arena)
         if self.torch is not None:
             self.torch.leave()
@@ -338,7 +349,10 @@ class Recorder:
     def _run(self, runner: Runner) -> None:
         if self.done < len(self.record):
             pending = self.take_pending()
-            run_joined(self.device, tuple(self.streams), lambda stream: runner(pending, stream))
+            if len(self.streams) == 1 and stream_of(self.device) is self.stream:
+                runner(pending, handle_of(self.stream))
+            else:
+                run_joined(self.device, tuple(self.streams), lambda stream: runner(pending, stream))
 
     def _release(self) -> None:
         while self._releases:

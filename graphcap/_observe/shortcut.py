@@ -25,7 +25,9 @@ class _State:
 
     def __init__(self, ref: Ref, words: cpython_state.Words, class_words: list[int]) -> None:
         self.address = id(ref.value)
-        self.is_held = ref.kind is Kind.ARRAY
+        self.is_held = ref.kind is Kind.ARRAY or (
+            ref.kind is Kind.FUNCTION and not ref.value.__closure__ and "<" not in ref.value.__code__.co_qualname
+        )
         self.near, self.far, self.lasting = ({word: WORDS[word] for word in part} for part in (*words, class_words))
 
 
@@ -66,7 +68,11 @@ class Shortcut:
         words = cpython_state.words_of(value, is_plain)
         if words is None or (is_plain and id(object.__getattribute__(value, "__dict__")) in written):
             return None
-        return _State(ref, words, class_words)
+        if ref.kind is Kind.ARRAY:  # nobody replaces an array's class or __dict__
+            words = (words[1], [])
+        state = _State(ref, words, class_words)
+        self._held += [value, vars(value) if ref.kind is Kind.ARRAY else None] if state.is_held else []
+        return state
 
     def _revise(self) -> None:
         """Split the checks into those that the words vouch for and the rest."""

@@ -25,6 +25,7 @@ from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._observe.paths import Ref
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_CHECKS = 50_000
@@ -45,12 +46,6 @@ def traced(function: F) -> F:
     return function
 
 
-def defines(function: F) -> F:
-    """Mark a function of graphcap's own that creates a kernel, function or struct."""
-    _trust[function.__code__] = Trust.DEFINES
-    return function
-
-
 @traced
 def visibly(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call the user's code from graphcap's, where a watcher sees it."""
@@ -65,7 +60,7 @@ def _trust_in(frame: FrameType) -> Trust:
         package, _, rest = module.partition(".")
         if module in ("enum", "graphcap.torch._array"):
             trust = Trust.FORWARDS_ARGUMENTS
-        elif module == "torch._ops":  # the dispatcher hears these calls
+        elif module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
             trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
         elif package == "graphcap":
             trust = _OWN_TRUST.get(rest.partition(".")[0], Trust.TRACED)
@@ -73,6 +68,10 @@ def _trust_in(frame: FrameType) -> Trust:
             trust = warp_api.trust_in(module, code.co_qualname)
         _trust[code] = trust
     return trust
+
+
+def _table_in(frame: FrameType) -> Any:
+    return table_of(frame.f_code)
 
 
 def active_watcher() -> "Watcher | None":
@@ -97,6 +96,8 @@ class Watcher:
         self._outer: Any = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
         self._count = 0
+        self._trusts: dict[int, Any] = {}
+        self._tables: dict[int, Any] = {}
         self._handlers: dict[str, Any] = {}
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -186,7 +187,7 @@ class Watcher:
         if id(frame.f_code) not in _entrances:
             if parent is None or not parent.f_trace_opcodes or self.stopped:
                 return outer
-            trust = _trust_in(frame)
+            trust = self._remembered(self._trusts, frame, _trust_in)
             try:
                 if trust is not Trust.TRACED and self._trusted_call(frame, trust):
                     return outer
@@ -200,9 +201,18 @@ class Watcher:
         if id(frame.f_code) not in _entrances:
             first = cpython.present(base, base) if frame.f_code.co_argcount else []
             self.instructions.begin(cpython.function_of(base), first[0] if first else None)
-        frame.f_trace = local = self._local_trace(base, table_of(frame.f_code), outer)
+        frame.f_trace = local = self._local_trace(base, self._remembered(self._tables, frame, _table_in), outer)
         frame.f_trace_lines, frame.f_trace_opcodes = outer is not None, True
         return local
+
+    @staticmethod
+    def _remembered(memo: dict[int, Any], frame: FrameType, find: Callable[[FrameType], T]) -> T:
+        """By the code's id, as hashing a large code object on every call is slow."""
+        entry = memo.get(id(frame.f_code))
+        if entry is None:
+            entry = memo[id(frame.f_code)] = (find(frame), frame.f_code)
+        found: T = entry[0]
+        return found
 
     def _trusted_call(self, frame: FrameType, trust: Trust) -> bool:
         if trust is Trust.FORWARDS_ARGUMENTS:

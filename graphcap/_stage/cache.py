@@ -84,7 +84,8 @@ class Cache(Counters):
         self.last: Entry | None = None
         self.expected: Entry | None = None
         """The entry with a plan that followed the last one before, which the next call tries first."""
-        self.clock = self.resting = 0
+        self.clock = self.python_calls = self.resting = 0
+        self.rests_following = False
         self.device: Device | None = None
         self.follower: Follower | None = None
         self.follows_misses = False
@@ -152,7 +153,7 @@ class Cache(Counters):
         """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""
         unused = [key for key, entry in self.entries.items() if not entry.hits]
         for key in unused[: max(len(unused) - keep, 0)]:
-            del self.entries[key]
+            self.history = phases.after_eviction(self.history, self.entries.pop(key).hits)
 
 
 class _Same:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from graphcap._backend import torch_state
 from graphcap._backend.kernels import Kernel
 from graphcap._backend.ops import Op, flatten, issue_all
-from graphcap._backend.runtime import Device, process_state, run_joined, runtime, wait
+from graphcap._backend.runtime import Device, handle_of, process_state, run_joined, runtime, stream_of, wait
 from graphcap._graphs import follow
 from graphcap._graphs.drafts import Drafts
 from graphcap._launch.scopes import CaptureClass
@@ -125,21 +125,23 @@ def _class_of(recorder: Recorder) -> CaptureClass:
 
 def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any) -> Any:
     """Run the step with its work gathered into graphs. The caller holds ``claim``."""
-    recorder = Recorder(follower.arena, follower.sites, follower.device)
-    recorder.packers, recorder.runner = follower.packers, runner
-    recorder.wants_packers = recorder.splits_on_cpu = True
-    recorder.drafts = Drafts(recorder)
+    recorder: Recorder | None = follower.recorder
+    if recorder is not None and recorder.stream is stream_of(follower.device):
+        recorder.restart()
+    else:
+        earlier, recorder = recorder, Recorder(follower.arena, follower.sites, follower.device)
+        recorder.packers, recorder.drafts, follower.recorder = follower.packers, Drafts(recorder), recorder
+        recorder.wants_packers = recorder.splits_on_cpu = True
+        if earlier is not None:  # the last call's temporaries may still be in use on its stream
+            wait(earlier.stream, handle_of(recorder.stream), handle_of(earlier.stream))
+    recorder.runner = runner
     follower.calls += 1
-    if recorder.stream is not follower.stream:
-        if follower.stream is not None:  # the last call's temporaries may still be in use there
-            wait(follower.stream, recorder.stream.cuda_stream, follower.stream.cuda_stream)  # type: ignore[union-attr]
-        follower.stream = recorder.stream
     try:
         recorder.open(records_torch=False)
         return call[0](*call[1], **call[2])
     finally:
         recorder.close()
-        recorder.drafts = recorder.torch = None
+        recorder.runner = issue_all  # it leads back to the follower, and a cycle would delay the release of its graphs
         if follower.last_hit == follower.calls:
             cache.follows += 1
         else:

@@ -3,9 +3,7 @@
 import enum
 from typing import NamedTuple
 
-REST_AFTER = 32
-"""After this many misses in a row, guards are tried on only one call in ``REST``."""
-REST = 7
+REST_AFTER = 24
 PATIENCE = 3
 
 
@@ -49,6 +47,14 @@ def decide(history: History, recurrence: Recurrence, patience: int, max_graphs: 
     ):
         return Action.CAPTURE
     return Action.RUN_PYTHON
+
+
+def rest(python_calls: int) -> int:
+    """How many calls may skip the guards, after so many tries in a row have ended with Python running.
+
+    The periods are prime, so that the tries do not keep meeting the same phase of a cycle.
+    """
+    return 0 if python_calls < REST_AFTER else 6 if python_calls < 2 * REST_AFTER else 30
 
 
 def after_miss(history: History, action: Action) -> History:

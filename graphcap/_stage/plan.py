@@ -112,7 +112,7 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
         checks,
         wanted,
         changed,
-        watcher.access.touched() | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()},
+        watcher.access.touched(changed) | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()},
     )
 
     program = Program(device, ops, recorder.streams, options.schedule == "auto")

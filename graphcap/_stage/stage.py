@@ -64,7 +64,7 @@ class Stage:
         return cache
 
     def serve(self, function: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Every call starts here. This is the replay; all else is in ``_serve_slowly``."""
+        """Every call starts here. This serves it as the last were served; all else is in ``_serve_slowly``."""
         cache = self.caches.get(id(instance)) or self.cache_of(instance)
         entry = cache.expected
         if (
@@ -86,6 +86,13 @@ class Stage:
                     if entry is not cache.last:
                         cache.note_use(entry)
                     return None if plan.apply is None else plan.apply(found, False)
+            finally:
+                cache.lock.release()
+        elif (
+            cache.resting and settings() is self._direct and is_undisturbed(cache.device) and cache.lock.acquire(False)
+        ):
+            try:
+                return self._rest(cache, (function, args, kwargs))
             finally:
                 cache.lock.release()
         return self._serve_slowly(cache, (as_method(function, instance), args, kwargs))
@@ -147,10 +154,18 @@ class Stage:
         finally:
             cache.lock.release()
 
+    def _rest(self, cache: Cache, call: Call) -> Any:
+        """Python has had to run for a long time, and running it is always right, so no guard is asked."""
+        cache.resting -= 1
+        if cache.follower is not None and cache.rests_following and cache.stuck is None and claim.acquire(False):
+            return follow_call(cache, cache.follower, call, cache.follower.run)
+        cache.eager += 1
+        return visibly(*call)
+
     def _serve_locked(self, cache: Cache, call: Call, scope: Settings) -> Any:
-        if cache.resting:
-            cache.resting -= 1
-            return self._run_python(cache, call, cache.follows_misses, cache.reason)
+        options = self.options
+        plain = options.stream == "auto" and not ranges.enabled() and not scopes.is_set("GRAPHCAP_VERIFY")
+        self._direct = DEFAULT if plain else None
         entry, found = cache.find(scope.variant, *call)
         if entry is not None and entry.plan is not None:
             return self._replay(cache, entry, found, call)
@@ -168,8 +183,7 @@ class Stage:
             tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
             cache.last_tensors = {id(tensor): weakref.ref(tensor) for tensor in tensors}
             return self._eager(cache, call, cache.reason)
-        if cache.history.misses >= phases.REST_AFTER:
-            cache.resting = phases.REST - 1
+        if cache.history.misses == phases.REST_AFTER:
             cache.drop_unused(keep=1)
         if miss is None:
             return self._run_python(cache, call, cache.follows_misses, cache.reason)
@@ -191,8 +205,7 @@ class Stage:
         cache.note_hit(entry)
         cache.replays += 1
         cache.reason = self.last_reason = None
-        unusual = scopes.is_set("GRAPHCAP_VERIFY") or ranges.enabled() or self.options.stream != "auto"
-        self._direct = None if unusual else DEFAULT
+        cache.python_calls = cache.resting = 0
         if scopes.is_verifying():
             return verify.replay(self.name, plan, found, call)
         plan.launch(found)
@@ -206,6 +219,7 @@ class Stage:
         if miss is not None and miss.about.kind is Kind.TENSOR:
             cache.floating.add(miss.about.label)
         was_settled, cache.history = cache.history.unpaid == 0, phases.after_miss(cache.history, Action.CAPTURE)
+        cache.resting = 0
         cache.eager += 1  # until it is known that a graph did the work
         device = None if self.options.device is None else wp.get_device(self.options.device)
         entry, result, capture_class, on_graph = capture_call(cache, scope.variant, call, device)
@@ -235,20 +249,29 @@ class Stage:
         cache.reason = self.last_reason = cache.stuck or reason
         if not follows or cache.stuck is not None:
             self._fall_back(cache, cache.reason or "it keeps changing")
+            self._count_python_call(cache, follows=False)
             return self._eager(cache, call, cache.reason)
+        self._count_python_call(cache, follows=True)
         follower = cache.follower
         if follower is None or follower.device is not cache.device:
             build = follow.builder_for(cache.device)
             assert build is not None
             follower = cache.follower = follow.Follower(cache.device, build, self.options.schedule == "auto")
             log.debug("stage %r follows: %s", self.name, reason)
-        if len(follower.pieces) >= follower.most_graphs:
+        if follower.is_crowded:
+            follower.is_crowded = False
             cache.drop_unused(keep=self.options.max_graphs // 4 or 1)
         follower.most_graphs = max(self.options.max_graphs - (cache.graphs - len(follower.pieces)), 1)
         if not claim.acquire(False):
             return self._eager(cache, call, cache.reason)
         runner = verify.checking(self.name, follower.run) if scopes.is_verifying() else follower.run
         return follow_call(cache, follower, call, runner)
+
+    def _count_python_call(self, cache: Cache, follows: bool) -> None:
+        cache.python_calls += 1
+        cache.expected, cache.rests_following = None, follows
+        if self.options.capture_class is None:
+            cache.resting = phases.rest(cache.python_calls)
 
     def _eager(self, cache: Cache, call: Call, reason: str | None) -> Any:
         cache.eager += 1

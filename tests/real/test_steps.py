@@ -86,7 +86,8 @@ def test_warp_examples(device, monkeypatch, name, own_graph):
     arguments = {} if name == "fluid" else {"stage_path": None}
     steps = 40 if device.is_cuda else 3 if name == "dem" else 8
     step = assert_like_eager(device, lambda: Example(name, own_graph, **arguments), steps=steps)
-    assert device.is_cpu or on_graphs(step) >= 0.7
+    # With its own graph, DEM launches nothing else that a graph could hold.
+    assert device.is_cpu or (name, own_graph) == ("dem", True) or on_graphs(step) >= 0.7
 
 
 class Fit:
