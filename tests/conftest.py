@@ -59,7 +59,7 @@ class InterpretedGraph:
 
 @pytest.fixture
 def following(device, monkeypatch):
-    """Each device with follow mode. On the CPU an interpreter stands in for CUDA's patching, so that CI tests the rest."""
+    """Each device with follow mode. On the CPU an interpreter stands in for CUDA's patching."""
     if device.is_cpu:
         monkeypatch.setattr(follow, "builder_for", lambda device: InterpretedGraph)
         monkeypatch.setattr(follow, "_STEADY_LAUNCHES", 10**9)  # timing layouts needs CUDA events

@@ -15,14 +15,14 @@ from graphcap._backend.warp_api import Trust
 @contextmanager
 def noticing(found: dict[int, Any]) -> Iterator[None]:
     """Fill ``found`` with what this thread passes to Warp in the block."""
-    outer = sys.gettrace()
+    outer: Any = sys.gettrace()
 
     def on_call(frame: FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
         module = frame.f_globals.get("__name__") or ""
-        if module.startswith("warp.") and warp_api.trust_in(module, code.co_qualname) is not Trust.TRACED:
-            if code.co_name not in ("__del__", "__init__"):
-                _collect(cpython.arguments_of(code, cpython.locals_of(frame)), found)
+        trusted = module.startswith("warp.") and warp_api.trust_in(module, code.co_qualname) is not Trust.TRACED
+        if trusted and code.co_name not in ("__del__", "__init__"):
+            _collect(cpython.arguments_of(code, cpython.locals_of(frame)), found)
         local = None if outer is None else outer(frame, event, arg)
         if sys.gettrace() is not on_call and sys.gettrace() is outer:  # some tools install themselves again
             sys.settrace(on_call)

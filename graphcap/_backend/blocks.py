@@ -1,7 +1,7 @@
 """Raw blocks of memory from Warp's own allocators, and arrays over them."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import warp as wp
@@ -19,8 +19,7 @@ _CURRENT_STREAM = ctypes.c_void_p(-1)
 def allocate(space: Space, size: int, beside_capture: bool = False) -> int | None:
     """A block that ``free``, or the array that comes to own it, gives back. None if memory is short."""
     symbol, context = space
-    function = getattr(core(), symbol)
-    address: int | None
+    function: Callable[..., int | None] = getattr(core(), symbol)
     if context is None:
         address = function(size, None)
     elif not beside_capture:

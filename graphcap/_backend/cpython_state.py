@@ -17,7 +17,8 @@ from graphcap._backend.cpython import VERSION, WORDS
 AVAILABLE = VERSION <= (3, 12)
 
 _TYPE, _SIZE, _ITEMS, _DICT_VERSION = 1, 2, 3, 3
-_MEMORY = np.frombuffer((ctypes.c_uint64 * 2**54).from_address(8), np.uint64)  # NumPy takes address 0 for "none"
+_FROM_SECOND_WORD: Any = (ctypes.c_uint64 * 2**54).from_address(8)  # NumPy takes address 0 for "none"
+_MEMORY = np.frombuffer(_FROM_SECOND_WORD, np.uint64)
 _dict_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
 _FUNCTION_DICT = 11
 _FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
@@ -47,7 +48,7 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
     if not is_plain_object:
         return None
     slots = sum(type(entry) is types.MemberDescriptorType for base in cls.__mro__[:-1] for entry in vars(base).values())
-    if slots and cls is not types.ModuleType and cls is not types.SimpleNamespace or not cls.__dictoffset__:
+    if (slots and cls is not types.ModuleType and cls is not types.SimpleNamespace) or not cls.__dictoffset__:
         return None
     state = object.__getattribute__(value, "__dict__")
     slot = _dict_slot(value) >> 3

@@ -142,10 +142,15 @@ _BY_ROLE: dict[Role, Callable[..., Any]] = {
     Role.UNKNOWN: _unknown,
 }
 _HANDLERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_FREES, _allocate),
-    **dict.fromkeys(("wp_memset_host", "wp_memset_device"), _memset),
-    **dict.fromkeys(("wp_memtile_host", "wp_memtile_device"), _memtile),
-    **dict.fromkeys(("wp_memcpy_h2h", "wp_memcpy_d2d"), _memcpy),
+    "wp_alloc_host": _allocate,
+    "wp_alloc_device_async": _allocate,
+    "wp_alloc_device_default": _allocate,
+    "wp_memset_host": _memset,
+    "wp_memset_device": _memset,
+    "wp_memtile_host": _memtile,
+    "wp_memtile_device": _memtile,
+    "wp_memcpy_h2h": _memcpy,
+    "wp_memcpy_d2d": _memcpy,
     "wp_cuda_stream_wait_stream": _wait_stream,
     "wp_cuda_stream_is_capturing": _is_capturing,
 }

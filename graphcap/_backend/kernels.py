@@ -133,7 +133,7 @@ def has_foreign_array(command: Any) -> bool:
 def module_watch(module: Any, block_dim: int) -> tuple[list[Any], Callable[[], bool]]:
     """Tell cheaply whether a module's kernels still are what they are now.
 
-    Warp replaces ``module.hashers`` on any edit. While it is the list's item nothing changed; otherwise ask the function.
+    Warp replaces ``module.hashers`` on any edit. While it is the list's item nothing changed; else ask the function.
     """
     digest = module.get_module_hash(block_dim)
     seen = [module.hashers]
@@ -148,10 +148,11 @@ def module_watch(module: Any, block_dim: int) -> tuple[list[Any], Callable[[], b
 
 
 def make_packer(site: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., Op] | None:
-    """A function of ``dim`` and the four lists of arguments that checks and packs them as ``wp.launch`` would, many times faster."""
+    """A function of ``dim`` and the four argument lists, which checks and packs them as ``wp.launch`` would."""
     if site.cluster_dim > 1 or wp.config.launch_array_access_mode != wp.config.LaunchArrayAccessMode.RELAXED:
         return None
-    kernel, bounds = site.kernel, {}
+    kernel = site.kernel
+    bounds: dict[Any, bytes] = {}
     parameters = list(kernel.adj.args) * (2 if site.adjoint else 1)
     sample = [value for values in lists for value in values]
     if len(sample) != len(parameters):

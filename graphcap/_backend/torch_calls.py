@@ -16,7 +16,7 @@ _QUERIES_OR_SCOPES = re.compile(
     r"|_are_functorch_transforms_active|_nn_module_to|_parse_to|_infer_size|_autocast_supported_devices"
 )
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-_SCOPES = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
+_SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
 
 

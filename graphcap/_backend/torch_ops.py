@@ -52,7 +52,7 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return _tensors_in([given.get(name) for name in writes])
 
 
-class TorchOps(TorchDispatchMode):
+class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     swaps = _SWAPS
 
     def __init__(self, listener: Any, records: bool) -> None:

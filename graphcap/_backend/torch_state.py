@@ -23,7 +23,7 @@ def _no_stream_yet(ordinal: int) -> int:
     if not uses_cuda():
         return 0
     _raw_stream = _modules["torch"]._C._cuda_getCurrentRawStream
-    return _raw_stream(ordinal)
+    return side_stream(ordinal)
 
 
 _raw_stream: Callable[[int], int] = _no_stream_yet

@@ -111,6 +111,10 @@ def set_raw_value(value: Any, raw: Any) -> None:
         value.value = raw[0]
 
 
+def is_vector_or_matrix(cls: type) -> bool:
+    return hasattr(cls, "_wp_scalar_type_")
+
+
 def is_core_type(cls: type) -> bool:
     """Whether a class is one of Warp's arrays, values or handles, as opposed to a user's or a solver's."""
     return cls.__module__ in (warp_types.__name__, context.__name__, codegen.__name__) and not issubclass(

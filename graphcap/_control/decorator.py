@@ -118,7 +118,8 @@ def bounded_loop(
     everything = {**options, "active": active, "index": index, "absorbing": bool(absorbing)}
 
     def decorate(function: Callable[P, Any]) -> Callable[..., None]:
-        return _wrap(function, everything)
+        loop: Callable[..., None] = _wrap(function, everything)
+        return loop
 
     return decorate
 

@@ -27,7 +27,7 @@ class Loop(NamedTuple):
     body: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: str | int | None
+    index_at: str | int | None
     """The keyword or the position at which the body receives the iteration number."""
     shape: Shape
     flag: Array | None
@@ -40,7 +40,7 @@ class Loop(NamedTuple):
         return self.body, self.args, self.kwargs
 
     def call(self, numbers: range) -> Call:
-        return _iterations, (self.body, self.args, self.kwargs, self.index, numbers), {}
+        return _iterations, (self.body, self.args, self.kwargs, self.index_at, numbers), {}
 
     def run(self, numbers: range) -> None:
         visibly(*self.call(numbers))

@@ -72,7 +72,7 @@ def run_loop(loop: Loop) -> None:
     if loop.flag is not None:
         _check_declared("a loop that the device may end early")
     situation = situation_of(loop.device, loop.stream)
-    facts = (loop.flag is not None, loop.index is not None, loop.absorbing)
+    facts = (loop.flag is not None, loop.index_at is not None, loop.absorbing)
     choice = choose(situation, settings().lowering, *facts)
     if loop.absorbing and loop.flag is not None and situation.where is Where.EAGER and is_verifying():
         choice = Choice("poll", "graphcap.verify() checks that it is absorbing")

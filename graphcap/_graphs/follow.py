@@ -21,7 +21,7 @@ MOST_CALLS_WITHOUT_A_GRAPH = 24
 _MOST_SIGHTINGS = 256
 _STEADY_LAUNCHES = 8
 _IDLE_CALLS = 16
-"""A graph gives way to another only after this many calls without it, so that too many shapes do not churn the cache."""
+"""A graph gives way to another only after this many calls without it, so that many shapes do not churn the cache."""
 
 
 def builder_for(device: Device | None) -> Builder | None:

@@ -305,7 +305,7 @@ class Access:
         descriptor = places.lookup(cls, name)
         if kind is Kind.BYTES:
             self.edit(owner)
-        elif hasattr(type(descriptor), "__set__") and not is_native(type(descriptor)) or type(descriptor) is property:
+        elif (hasattr(type(descriptor), "__set__") and not is_native(type(descriptor))) or type(descriptor) is property:
             self.class_attribute(cls, name)
         elif isinstance(owner, type | types.ModuleType):
             self.inputs.root(owner, owner.__name__)
@@ -365,7 +365,7 @@ class Access:
                 self.use(container)
                 return
             for journal in self.journals[-1:]:
-                journal.note_container(container, ref and ref.label)
+                journal.note_container(container, ref.label if ref else None)
             if ref is not None:
                 self.use(container)
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
@@ -379,7 +379,7 @@ class Access:
         """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
         ref = self.known.get(id(value))
         for journal in self.journals[-1:]:
-            journal.note_raw(value, ref and ref.label)
+            journal.note_raw(value, ref.label if ref else None)
 
 
 def _is_fixed(cls: type) -> bool:

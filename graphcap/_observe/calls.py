@@ -60,7 +60,7 @@ _READS_ALL = _names("items keys values copy index count __iter__ __reversed__ __
 _READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__ __getnewargs__")
 _STORES_ARGUMENTS = _names("append appendleft insert add")
 _OWN_STATE = _names("graphcap builtins typing warp torch")
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Calls:
@@ -310,12 +310,13 @@ class Calls:
     def note_iterator(self) -> None:
         """The result of the current instruction may be an iterator, which a body may then advance."""
         for journal in self.access.journals[-1:]:
-            self.on_result = lambda result, made=journal.iterators: made.add(id(result))  # type: ignore[misc]
+            self.on_result = lambda result, made=journal.iterators: made.add(id(result))
 
     def iterate(self, iterable: Any) -> None:
         self.access.use(iterable)
-        if self.access.journals and hasattr(type(iterable), "__next__") and is_native(type(iterable)):
-            if getattr(iterable, "gi_code", id(iterable)) not in self.access.journals[-1].iterators:
+        for journal in self.access.journals[-1:]:
+            has_state = hasattr(type(iterable), "__next__") and is_native(type(iterable))
+            if has_state and getattr(iterable, "gi_code", id(iterable)) not in journal.iterators:
                 self.access.report("advances an iterator", Severity.HOST)
 
     def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:

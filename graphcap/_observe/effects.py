@@ -22,19 +22,18 @@ class Effects(NamedTuple):
 
 def changed_places(watcher: Watcher) -> set[tuple[int, Any]]:
     """The places that do not hold now what the step first read there. A whole container has the key None."""
-    access, changed = watcher.access, set()
-    for identity, place in access.written.items():
-        if identity not in access.first_read or not unchanged(
-            access.first_read[identity], places.get(place.holder, place.key)
-        ):
-            changed.add(identity)
-    for identity, old in watcher.inputs.before.items():
-        container = access.mutated[identity].value if identity in access.mutated else None
-        if container is None and any(holder == identity for holder, _ in changed):
-            changed.add((identity, None))
-        elif container is not None and not _same_items(old, places.snapshot(container)):
-            changed.add((identity, None))
-    return changed
+    access = watcher.access
+    changed = {
+        identity
+        for identity, place in access.written.items()
+        if identity not in access.first_read
+        or not unchanged(access.first_read[identity], places.get(place.holder, place.key))
+    }
+    containers = {holder for holder, _ in changed} & watcher.inputs.before.keys()
+    for holder, ref in access.mutated.items():
+        if not _same_items(watcher.inputs.before[holder], places.snapshot(ref.value)):
+            containers.add(holder)
+    return changed | {(holder, None) for holder in containers}
 
 
 def _same_items(old: list[Any], new: list[Any]) -> bool:
@@ -60,8 +59,8 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
         holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
         return f"{constant(places.put)}({holder}, {key}, {value})"
 
-    for identity, ref in access.mutated.items():
-        if (identity, None) in changed:
+    for container, ref in access.mutated.items():
+        if (container, None) in changed:
             items = results.listing(places.snapshot(ref.value))
             stores.append(f"{constant(places.restore)}({results.name_of(ref)}, {items})")
             writes.append(ref.label)
@@ -76,6 +75,7 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
                 f"{constant(warp_api.set_raw_value)}({results.name_of(ref)}, {constant(warp_api.raw_value(ref.value))})"
             )
             writes.append(ref.label)
+            ref.place = ref.place or (id(ref.value), None)
             changed.add(ref.place)
     for ref, fields in watcher.calls.structs.values():
         for name, value in warp_api.struct_fields(ref.value).items():

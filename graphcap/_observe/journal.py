@@ -1,6 +1,6 @@
 """What a conditional body did to Python state while it was rehearsed, so that it can be judged and undone."""
 
-import functools
+import collections
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -71,7 +71,7 @@ class Journal:
         self._entries.clear()
         while True:
             # An object that only its entries refer to was made in the body. Dropping it may release others.
-            count = functools.reduce(_count_owner, entries, {})
+            count = collections.Counter(id(entry.owner) for entry in entries)
             alive = [entry for entry in entries if sys.getrefcount(entry.owner) > count[id(entry.owner)] + 1]
             if len(alive) == len(entries):
                 break
@@ -82,11 +82,6 @@ class Journal:
     def undo(self) -> None:
         for entry in reversed(self._entries.values()):
             entry.undo(entry.owner, entry.old)
-
-
-def _count_owner(count: dict[int, int], entry: _Entry) -> dict[int, int]:
-    count[id(entry.owner)] = count.get(id(entry.owner), 0) + 1
-    return count
 
 
 def _itself(owner: Any) -> Any:

@@ -17,13 +17,15 @@ from graphcap._observe.kinds import CONTAINERS, Kind, base_of, contents, is_nati
 from graphcap._observe.paths import Ref
 from graphcap._observe.stand_ins import StandIn
 
+_NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
+
 
 class Unrepeatable(Exception):
     """The argument finishes the sentence 'the step ...'."""
 
 
 class Results:
-    """The arrays that the recorded call made stay with the graph. Each call hands out copies, unless they are reused."""
+    """The arrays that the recorded call made stay with the graph. Each call gets copies, unless they are reused."""
 
     def __init__(
         self,
@@ -55,20 +57,21 @@ class Results:
         return name
 
     def source(self, value: Any) -> str:
-        kind = kind_of(value)
-        if type(value) is object and id(value) not in self._inputs.known:
-            return self._built.get(id(value)) or self._define(id(value), "object()")
-        if id(value) in self._addressed and id(value) not in self._inputs.known and not self._reuse:
-            if kind is not Kind.VALUE and kind is not Kind.CONSTANT:
-                raise Unrepeatable(f"keeps a new {type(value).__name__} whose address it has taken")
-        if kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING:
+        kind, known = kind_of(value), self._inputs.known.get(id(value))
+        is_new_token = type(value) is object and known is None
+        if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
             return self._constant(value)
-        if id(value) in self._inputs.known:
-            return self.name_of(self._inputs.known[id(value)])
+        if known is not None:
+            return self.name_of(known)
+        if id(value) in self._addressed and not self._reuse:
+            raise Unrepeatable(f"keeps a new {type(value).__name__} whose address it has taken")
         if id(value) not in self._built:
             self._alive.append(value)
             self._build(value, kind)
         return self._built[id(value)]
+
+    def _call(self, function: Any, *arguments: object) -> str:
+        return f"{self._constant(function)}({', '.join(map(str, arguments))})"
 
     def model(self, value: Any) -> Any:
         """What a replay would return, for ``verify()``: the graph's own arrays, and nothing that existed before."""
@@ -82,67 +85,56 @@ class Results:
         return f"[{', '.join([self.source(value) for value in values])}]"
 
     def _build(self, value: Any, kind: Kind) -> None:
+        """What may hold itself is made first and filled afterwards."""
+        name = self._define(id(value), self._maker(value, kind))
+        if isinstance(value, warp_api.STRUCT_VALUE):
+            for field, item in warp_api.struct_fields(value).items():
+                self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
+        elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
+            if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
+                self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
+            self._attributes(name, value)
+
+    def _maker(self, value: Any, kind: Kind) -> str:
         cls, constant = type(value), self._constant
         if kind is Kind.ARRAY:
-            self._define(id(value), self._array(value))
-        elif kind is Kind.TENSOR:
-            self._define(id(value), self._tensor(value))
-        elif isinstance(value, tuple | frozenset):
-            items = self.listing(contents(value))
-            self._define(
-                id(value),
-                f"{constant(cls if is_native(cls) else base_of(value).__new__)}({'' if is_native(cls) else constant(cls) + ', '}{items})",
-            )
-        elif kind in CONTAINERS and cls is not types.MappingProxyType:
-            settings = [value.default_factory] if isinstance(value, collections.defaultdict) else []
-            bounded = (
-                f"(), {value.maxlen}" if isinstance(value, collections.deque) else ", ".join(map(self.source, settings))
-            )
-            name = self._define(
-                id(value),
-                f"{constant(cls)}({bounded})"
-                if is_native(cls)
-                else f"{constant(base_of(value).__new__)}({constant(cls)})",
-            )
-            if bounded and not is_native(cls):
-                raise Unrepeatable(f"keeps a new {cls.__name__}")
-            self.lines.append(f"{constant(places.restore)}({name}, {self.listing(places.snapshot(value))})")
-            self._attributes(name, value)
-        elif isinstance(value, warp_api.SCALAR):
-            self._define(id(value), f"{constant(cls)}({constant(value.value)})")
-        elif kind is Kind.BYTES and hasattr(cls, "_wp_scalar_type_"):
-            self._define(id(value), f"{constant(cls)}.from_buffer_copy({constant(bytes(value))})")
-        elif isinstance(value, warp_api.STRUCT_VALUE):
-            name = self._define(id(value), f"{constant(warp_api.struct_type(value))}()")
-            for field, item in warp_api.struct_fields(value).items():
-                self.lines.append(f"setattr({name}, {constant(field)}, {self.source(item)})")
-        elif cls is np.ndarray and value.base is None and not value.dtype.hasobject:
-            self._define(id(value), f"{constant(value.copy(order='K'))}.copy(order='K')")
-        elif cls is types.MethodType:
-            self._define(id(value), f"{constant(cls)}({self.source(value.__func__)}, {self.source(value.__self__)})")
-        elif kind is Kind.OBJECT and _is_only_attributes(cls):
-            self._attributes(
-                self._define(
-                    id(value), f"{constant(cls.__new__ if is_native(cls) else object.__new__)}({constant(cls)})"
-                ),
-                value,
-            )
-        else:
-            raise Unrepeatable(f"returns or keeps a new {cls.__name__}")
+            return self._array(value)
+        if kind is Kind.TENSOR:
+            return self._tensor(value)
+        if isinstance(value, tuple | frozenset):
+            return self._call(base_of(value).__new__, constant(cls), self.listing(contents(value)))
+        if cls is collections.defaultdict:
+            return self._call(cls, self.source(value.default_factory))
+        if cls is collections.deque:
+            return self._call(cls, (), value.maxlen)
+        if kind in CONTAINERS and not issubclass(cls, _NEED_ARGUMENTS):
+            return self._call(base_of(value).__new__, constant(cls))
+        if isinstance(value, warp_api.SCALAR):
+            return self._call(cls, constant(value.value))
+        if kind is Kind.BYTES and warp_api.is_vector_or_matrix(cls):
+            return self._call(cls.from_buffer_copy, constant(bytes(value)))
+        if isinstance(value, warp_api.STRUCT_VALUE):
+            return self._call(warp_api.struct_type(value))
+        if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+            return self._call(np.copy, constant(np.copy(value)))
+        if cls is types.MethodType:
+            return self._call(cls, self.source(value.__func__), self.source(value.__self__))
+        if cls is object or (kind is Kind.OBJECT and _is_only_attributes(cls)):
+            return self._call(cls.__new__ if is_native(cls) else object.__new__, constant(cls))
+        raise Unrepeatable(f"returns or keeps a new {cls.__name__}")
 
     def _attributes(self, name: str, value: Any) -> None:
         state = places.instance_dict(value)
         if state is value:
-            self.lines.append(f"object.__setattr__({name}, '__dict__', {name})")
+            self.lines.append(self._call(object.__setattr__, name, "'__dict__'", name))
         elif state:
-            self.lines.append(
-                f"{self._constant(places.restore)}({self._constant(places.instance_dict)}({name}), {self.listing(places.snapshot(state))})"
-            )
+            items = self.listing(places.snapshot(state))
+            self.lines.append(self._call(places.restore, self._call(places.instance_dict, name), items))
         for cls in type(value).__mro__:
             for slot, descriptor in () if is_native(cls) else vars(cls).items():
                 if type(descriptor) is types.MemberDescriptorType:
                     item = self.source(places.get(value, slot))
-                    self.lines.append(f"{self._constant(places.put)}({name}, {self._constant(slot)}, {item})")
+                    self.lines.append(self._call(places.put, name, self._constant(slot), item))
 
     def _block_of(self, span: Span, what: str) -> Span | None:
         """The new block that a result lies in, or None if it is a view of memory that was there before."""
@@ -172,15 +164,15 @@ class Results:
         grad = self.source(array.grad)
         if (item := self._stand_in_for(span)) is not None:
             owner = self.name_of(item.ref)
-            return f"{self._constant(blocks.view_like)}({model}, {owner}.data_ptr() + {array.ptr - item.span[0]}, {owner}, {grad})"
+            return self._call(blocks.view_like, model, f"{owner}.data_ptr() + {array.ptr - item.span[0]}", owner, grad)
         block = self._block_of(span, "an array")
         if self._reuse:
             return model
         if block is None:
-            return f"{self._constant(blocks.view_like)}({model}, {array.ptr}, {model}, {grad})"
+            return self._call(blocks.view_like, model, array.ptr, model, grad)
         owner = self._copy_of(block, array.device, blocks.tensor_under(array))
         address = f"{owner}.ptr" if self._warp_blocks.around(block) else f"{owner}.data_ptr()"
-        return f"{self._constant(blocks.view_like)}({model}, {address} + {array.ptr - block[0]}, {owner}, {grad})"
+        return self._call(blocks.view_like, model, f"{address} + {array.ptr - block[0]}", owner, grad)
 
     def _tensor(self, tensor: Any) -> str:
         tensors, model = torch_state.support("tensors"), self._constant(tensor)

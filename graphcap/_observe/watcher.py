@@ -290,7 +290,7 @@ class Watcher:
         self.inputs.frame = parent
         if parent is not None and kind_of(value) in (*CONTAINERS, Kind.OPAQUE):
             into_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
-            if not parent.f_trace_opcodes and id(frame.f_code) not in _entrances or into_c:
+            if (not parent.f_trace_opcodes and id(frame.f_code) not in _entrances) or into_c:
                 self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)
 

@@ -142,10 +142,11 @@ class Cache(Counters):
         self.misses.append(Miss(about, describe(value)))
         return self.misses[-1], recurrence
 
-    def add(self, entry: Entry) -> None:
+    def keep(self, entry: Entry) -> None:
         while self.entries and (len(self.entries) >= self.options.max_graphs or self.graphs >= self.options.max_graphs):
             oldest = min(self.entries.values(), key=lambda other: other.used)
-            self.history = phases.after_eviction(self.history, self.entries.pop(id(oldest)).hits)
+            in_rotation = self.clock - oldest.used <= 2 * self.options.max_graphs
+            self.history = phases.after_eviction(self.history, self.entries.pop(id(oldest)).hits, in_rotation)
         self.entries[id(entry)] = entry
         self.note_use(entry)
 

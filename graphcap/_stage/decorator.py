@@ -33,7 +33,7 @@ class _Settings(TypedDict, total=False):
 def captured(fn: F, /, *, stage: str | None = None, **settings: Unpack[_Settings]) -> F: ...
 @overload
 def captured(fn: None = None, /, *, stage: str | None = None, **settings: Unpack[_Settings]) -> Callable[[F], F]: ...
-def captured(  # type: ignore[misc]
+def captured(
     fn: Any = None,
     /,
     *,

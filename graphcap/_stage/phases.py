@@ -69,5 +69,7 @@ def after_first_hit(history: History) -> History:
     return history._replace(unpaid=0, misses=0)
 
 
-def after_eviction(history: History, hits: int) -> History:
-    return history._replace(wasted=history.wasted + 1 if hits < 2 else max(history.wasted - 1, 0))
+def after_eviction(history: History, hits: int, in_rotation: bool = False) -> History:
+    """``in_rotation``: the graph was used only just now, so its state is likely to come back."""
+    paid = hits >= (8 if in_rotation else 1)
+    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + 1)

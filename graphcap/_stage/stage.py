@@ -192,7 +192,7 @@ class Stage:
         return self._run_python(cache, call, cache.follows_misses, f"on call after call, {miss}")
 
     def _patience(self, cache: Cache, miss: Miss | None) -> int:
-        """How many captures in vain to allow. More where the only other choice is eager, unless it looks like a clock."""
+        """How many captures in vain to allow: more where the other choice is eager, unless a clock is the cause."""
         most = self.options.max_graphs
         if cache.follows_misses or miss is None:
             return phases.PATIENCE
@@ -230,7 +230,7 @@ class Stage:
         self._check_declaration(cache, capture_class)
         if hazard is not None and hazard.severity is Severity.PASSING and cache.history.unpaid < phases.PATIENCE:
             return result
-        cache.add(entry)
+        cache.keep(entry)
         if hazard is not None and not entry.follows:
             self._fall_back(cache, str(hazard))
         elif hazard is None and miss is not None and was_settled and not miss.about.written and cache.graphs > 2:

@@ -23,7 +23,7 @@ def graph(g: torch.cuda.CUDAGraph, conditional: bool = True, **options: Any) -> 
     """
     if not isinstance(g, torch.cuda.CUDAGraph):
         raise TypeError(f"graphcap.torch.graph needs a torch.cuda.CUDAGraph, not {type(g).__name__}")
-    side = options.pop("stream", None) or torch.cuda.Stream()
+    side = options.pop("stream", None) or torch.cuda.Stream()  # type: ignore[no-untyped-call]
     device = wp.device_from_torch(side.device)
     stream = streams.wrapper_of(device, side.cuda_stream)
     used: dict[int, Any] = {}

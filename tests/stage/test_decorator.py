@@ -156,7 +156,7 @@ def test_disabled_and_invalidate(device):
 
 
 def test_disabled_by_the_environment():
-    code = "import graphcap; s = graphcap.captured(lambda: 1); [s() for _ in range(4)]; print('eager', graphcap.stats(s).eager)"
+    code = "import graphcap as g; s = g.captured(lambda: 1); [s() for _ in range(4)]; print('eager', g.stats(s).eager)"
     output = subprocess.run(
         [sys.executable, "-c", code],
         env={**os.environ, "GRAPHCAP_DISABLE": "1"},
@@ -179,7 +179,10 @@ def test_least_recently_used_graph_goes_first(device):
 
 @pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
 @pytest.mark.parametrize(("ring", "most_captures", "least_replays"), [(6, 6, 270), (12, 24, 0)])
-def test_ring_of_inputs_does_not_churn(device, ring, most_captures, least_replays):
+@pytest.mark.parametrize("follows", [False, True])
+def test_ring_of_inputs_does_not_churn(request, device, follows, ring, most_captures, least_replays):
+    if follows:
+        request.getfixturevalue("following")
     arrays = [zeros() for _ in range(ring)]
     step = captured(lambda x: bump(x))
     for number in range(300):
@@ -338,7 +341,7 @@ def test_under_cprofile(device):
         zeros()
     assert (value(x), stats(step).replays) == (4, 2)
     calls = {getattr(entry.code, "co_name", ""): entry.callcount for entry in profile.getstats()}
-    assert (calls["bump"], calls["value"] if "value" in calls else 0) == (2, 0)
+    assert (calls["bump"], calls["repeat"], calls["zeros"]) == (2, 1, 1)
 
 
 def test_under_coverage(device):
