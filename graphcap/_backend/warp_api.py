@@ -94,6 +94,10 @@ def array_identity(array: Array) -> tuple[Any, ...]:
     return (type(array), *layout, grad, array.requires_grad, array.retain_grad, array.pinned)
 
 
+def array_layout(array: Array) -> tuple[Any, ...]:
+    return type(array), array.shape, array.strides, array.dtype, id(array.device), array.requires_grad
+
+
 def descriptor_of(array: Array) -> Any:
     """The object that Warp caches in ``array.ctype``, and drops when the array's gradient changes."""
     return None if array.device is None else array.__ctype__()

@@ -7,8 +7,7 @@ import warp as wp
 
 from graphcap._backend.runtime import Array, Device, Stream
 from graphcap._control.plan import Shape
-from graphcap._observe.recorder import Call
-from graphcap._observe.watcher import traced, visibly
+from graphcap._observe.watcher import Call, traced, visibly
 
 
 @traced

@@ -285,6 +285,9 @@ class Access:
 
     # Writing
 
+    def written_owners(self) -> set[int]:
+        return {id(place.owner) for place in self.written.values()} | self.mutated.keys()
+
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)

@@ -39,6 +39,8 @@ class Inputs:
         self.before: dict[int, list[Any]] = {}
         """The contents of containers before the step first changed them."""
         self.frame: FrameType | None = None
+        self.holds_arrays = True
+        """False: an array's layout is guarded, but not its address."""
         self._floats = floats
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
@@ -96,6 +98,8 @@ class Inputs:
             if is_redirected(value):
                 return f"{name} is not {constant(value)}"
             return f"{name}.__code__ is not {constant(value.__code__)}"
+        if ref.kind is Kind.ARRAY and not self.holds_arrays:
+            return f"{constant(warp_api.array_layout)}({name}) != {constant(warp_api.array_layout(value))}"
         if ref.kind is Kind.ARRAY:
             moved = f"{name} is not {constant(value)} or {name}.ctype is not {constant(warp_api.descriptor_of(value))}"
             identity = f"{constant(warp_api.array_identity)}({name}) != {constant(warp_api.array_identity(value))}"
@@ -103,7 +107,7 @@ class Inputs:
         if ref.kind is Kind.TENSOR:
             tensors = torch_state.support("tensors")
             if tensors.is_ordinary(value):
-                floats = self._floats is not None and self._floats(ref)
+                floats = not self.holds_arrays or (self._floats is not None and self._floats(ref))
                 identity = tensors.layout if floats else tensors.identity
                 if not floats:
                     constant(value)  # the graph keeps the memory

@@ -14,10 +14,10 @@ from graphcap._backend.ops import If, Op, Site, While, issue_all
 from graphcap._backend.runtime import Array, Device, Stream, current_stream, handle_of, run_joined, stream_of
 from graphcap._memory.arena import Arena
 from graphcap._observe.hazards import Abandon, Hazard, Severity, here
-from graphcap._observe.watcher import Watcher, active_watcher, visibly
+from graphcap._observe.rehearsals import Rehearsals
+from graphcap._observe.watcher import Call, active_watcher, visibly
 from graphcap.errors import NotCapturableError
 
-Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 Runner = Callable[[Sequence[Op], int | None], object]
 
 claim = threading.Lock()
@@ -48,6 +48,7 @@ class Recorder:
         self.wants_packers = False
         self.runner: Runner = issue_all
         self.splits_on_cpu = False
+        self.rehearsals = Rehearsals()
         self.stand_ins: Any = None
         self.torch: Any = None
         self.drafts: Any = None
@@ -232,9 +233,7 @@ class Recorder:
             if watcher is not None:
                 hazard = watcher.rehearse(*call)
             else:
-                own = Watcher()
-                hazard = own.watch(roots or call, lambda: own.rehearse(*call))
-                own.release()
+                hazard = self.rehearsals.rehearse(call, roots or call)
         hazard, self._abandoned = hazard or self._abandoned, None  # the body may have swallowed the Abandon
         return hazard or tuple(ops)
 

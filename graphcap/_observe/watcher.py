@@ -25,6 +25,7 @@ from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._observe.paths import Ref
 
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,6 +82,8 @@ def active_watcher() -> "Watcher | None":
 
 def needs_python(what: str, severity: Severity = Severity.HOST) -> None:
     """Say that the running step does something which a replay would not."""
+    if (watcher := active_watcher()) is not None:
+        watcher.is_complete = False
     if is_noting():
         slot.listener.refuse(what, severity)
 
@@ -92,6 +95,8 @@ class Watcher:
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
         self.stopped = False
+        self.is_complete = True
+        """False once the call has done something that the guards do not account for."""
         self.checks_before_hazard: int | None = None
         self._outer: Any = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
@@ -104,7 +109,7 @@ class Watcher:
         """Call ``function`` and watch it. Its callable and arguments are the roots of every path."""
         return self.watch((function, args, kwargs), lambda: visibly(function, args, kwargs))
 
-    def watch(self, roots: tuple[Any, tuple[Any, ...], dict[str, Any]], work: Callable[[], Any]) -> Any:
+    def watch(self, roots: Call, work: Callable[[], Any]) -> Any:
         self._learn_arguments(*roots)
         self._outer, collecting, enclosing = sys.gettrace(), gc.isenabled(), getattr(_thread, "watcher", None)
         gc.disable()  # finalizers of unrelated garbage would look like the step's own work

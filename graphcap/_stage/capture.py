@@ -13,10 +13,10 @@ from graphcap._launch.scopes import CaptureClass
 from graphcap._memory.arena import Arena
 from graphcap._observe.effects import changed_places
 from graphcap._observe.hazards import Hazard, Severity
-from graphcap._observe.recorder import Call, Recorder
+from graphcap._observe.recorder import Recorder
 from graphcap._observe.results import Unrepeatable
 from graphcap._observe.stand_ins import StandIns
-from graphcap._observe.watcher import Watcher
+from graphcap._observe.watcher import Call, Watcher
 from graphcap._stage.cache import Cache, Entry
 from graphcap._stage.plan import Made, guard_for_hazard, make_plan
 from graphcap.errors import CaptureError
@@ -131,7 +131,7 @@ def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any
     else:
         earlier, recorder = recorder, Recorder(follower.arena, follower.sites, follower.device)
         recorder.packers, recorder.drafts, follower.recorder = follower.packers, Drafts(recorder), recorder
-        recorder.wants_packers = recorder.splits_on_cpu = True
+        recorder.wants_packers = recorder.splits_on_cpu = recorder.rehearsals.remembers = True
         if earlier is not None:  # the last call's temporaries may still be in use on its stream
             wait(earlier.stream, handle_of(recorder.stream), handle_of(earlier.stream))
     recorder.runner = runner

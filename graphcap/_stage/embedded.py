@@ -9,8 +9,7 @@ from graphcap._launch.scopes import CaptureClass
 from graphcap._observe.guards import Guard, build_guard
 from graphcap._observe.hazards import user_stack_level
 from graphcap._observe.kinds import Kind, kind_of
-from graphcap._observe.recorder import Call
-from graphcap._observe.watcher import Watcher, active_watcher, visibly
+from graphcap._observe.watcher import Call, Watcher, active_watcher, visibly
 from graphcap._stage.cache import Cache
 from graphcap.errors import NotCapturableError, RebindAfterCaptureWarning
 

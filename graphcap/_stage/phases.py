@@ -54,7 +54,7 @@ def rest(python_calls: int) -> int:
 
     The periods are prime, so that the tries do not keep meeting the same phase of a cycle.
     """
-    return 0 if python_calls < REST_AFTER else 6 if python_calls < 2 * REST_AFTER else 30
+    return 0 if python_calls < REST_AFTER else (6, 30, 126)[min((python_calls - REST_AFTER) // 8, 2)]
 
 
 def after_miss(history: History, action: Action) -> History:

@@ -98,9 +98,7 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
         raise Unrepeatable("keeps a new array where graphcap cannot see it")
 
     _guard_surroundings(watcher, recorder, ops, state)
-    inputs.require_distinct(
-        {id(place.owner) for place in watcher.access.written.values()} | set(watcher.access.mutated)
-    )
+    inputs.require_distinct(watcher.access.written_owners())
     refs = [item.ref for item in stand_ins]
     if refs:
         test = inputs.scope.constant(apart_from(known, [item.buffer.size for item in stand_ins]))

@@ -19,8 +19,8 @@ from graphcap._launch import scopes, streams
 from graphcap._launch.scopes import DEFAULT, CaptureClass, Settings, settings
 from graphcap._observe.hazards import Severity, user_stack_level
 from graphcap._observe.kinds import Kind, kind_of
-from graphcap._observe.recorder import Call, claim
-from graphcap._observe.watcher import visibly
+from graphcap._observe.recorder import claim
+from graphcap._observe.watcher import Call, visibly
 from graphcap._stage import phases, ranges, verify
 from graphcap._stage.cache import Cache, Counters, Entry, Miss
 from graphcap._stage.capture import capture_call, follow_call

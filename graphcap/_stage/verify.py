@@ -15,8 +15,9 @@ from graphcap._observe import places
 from graphcap._observe.guards import describe
 from graphcap._observe.hazards import Hazard
 from graphcap._observe.kinds import CONTAINERS, Kind, kind_of, same_value
-from graphcap._observe.recorder import Call, Recorder, Runner, claim
+from graphcap._observe.recorder import Recorder, Runner, claim
 from graphcap._observe.snapshots import Difference, Named, Snapshot, named, writer_of, writes
+from graphcap._observe.watcher import Call
 from graphcap._stage.plan import Plan
 from graphcap.errors import VerificationError
 

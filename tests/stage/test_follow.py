@@ -1,5 +1,6 @@
 import random
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from warp import launch as early_alias
 import graphcap
 from graphcap import captured, stats
 from graphcap._backend.intercept import SWAPS
+from graphcap._observe.watcher import Watcher
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
 
@@ -93,6 +95,27 @@ def test_patches_inside_conditional_bodies(following):
         return step, [x]
 
     twins(make)
+
+
+def test_body_is_watched_again_only_when_what_it_reads_changes(following, monkeypatch):
+    x, on, model, watched = zeros(), flag(), SimpleNamespace(counts=False, passes=0), []
+    watch = Watcher.watch
+    monkeypatch.setattr(Watcher, "watch", lambda *args: watched.append(1) or watch(*args))
+
+    def body(gain):
+        wp.launch(add_array, 1, [x, gain])
+        if model.counts:
+            model.passes += 1
+
+    step = captured(lambda n: wp.capture_if(on, body, gain=full(n)))
+    for number in range(20):
+        step(number)
+    assert (value(x), len(watched), stats(step).follows) == (190, 4, 15)
+    model.counts = True
+    on.zero_()
+    with pytest.warns(graphcap.FallbackWarning, match=r"model\.passes"):
+        step(1.5), step(2.5)
+    assert (value(x), model.passes) == (190, 0)
 
 
 def test_branches_are_other_graphs(following):

@@ -277,3 +277,18 @@ def test_joined_graph_keeps_its_arrays(cuda):
     del g
     gc.collect()
     assert ref() is None
+
+
+def test_nccl_collective_is_never_dropped(cuda, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    distributed = torch.distributed
+    distributed.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    x, gathered = zeros(), torch.zeros(1, device="cuda")
+    tensor = wp.to_torch(x)
+    step = captured(lambda: (bump(x), distributed.all_gather_into_tensor(gathered, tensor), bump(x)) and None)
+    try:
+        with pytest.warns(graphcap.FallbackWarning):
+            repeat(step, 6)
+        assert (gathered.item(), value(x)) == (11, 12)
+    finally:
+        distributed.destroy_process_group()

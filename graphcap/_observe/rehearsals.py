@@ -1,0 +1,47 @@
+"""Conditional bodies in a call that is not watched as a whole.
+
+Only a watcher can tell that a body leaves Python state alone, and watching is slow. So a body that has passed keeps a
+guard, and runs unwatched while that holds. The guard leaves out arrays' addresses, which decide nothing in Python.
+"""
+
+from typing import Any
+
+from graphcap._observe.guards import Guard, build_guard
+from graphcap._observe.hazards import Hazard
+from graphcap._observe.watcher import Call, Watcher, visibly
+
+_MOST_MISSES = 3
+_MOST_BODIES = 4096
+
+
+class Rehearsals:
+    def __init__(self) -> None:
+        self.remembers = False
+        self._guards: dict[Any, list[Guard]] = {}
+        self._misses: dict[Any, int] = {}
+
+    def rehearse(self, call: Call, roots: Call) -> Hazard | None:
+        """``roots`` is the user's own call within ``call``; a loop's ``call`` adds the iteration numbers."""
+        key = (getattr(roots[0], "__code__", type(roots[0])), None if call is roots else call[1][3:])
+        if any(type(guard.check(*roots)) is list for guard in self._guards.get(key, ())):
+            self._misses[key] = 0
+            visibly(*call)
+            return None
+        watcher = Watcher()
+        watcher.inputs.holds_arrays = False
+        try:
+            hazard: Hazard | None = watcher.watch(roots, lambda: watcher.rehearse(*call))
+            misses = self._misses.get(key, 0)
+            if self.remembers and hazard is None and watcher.is_complete and misses < _MOST_MISSES:
+                self._remember(key, watcher)
+                self._misses[key] = misses + 1
+            return hazard
+        finally:
+            watcher.release()
+
+    def _remember(self, key: Any, watcher: Watcher) -> None:
+        if len(self._guards) >= _MOST_BODIES:
+            self._guards, self._misses = {}, {}
+        watcher.inputs.require_distinct(watcher.access.written_owners())
+        guard = build_guard(watcher.inputs.scope, watcher.inputs.checks, (), set())
+        self._guards[key] = [guard, *self._guards.get(key, ())][:_MOST_MISSES]
