@@ -230,10 +230,7 @@ class Recorder:
         """
         watcher = active_watcher()
         with self.body(Body.REHEARSED) as ops:
-            if watcher is not None:
-                hazard = watcher.rehearse(*call)
-            else:
-                hazard = self.rehearsals.rehearse(call, roots or call)
+            hazard = watcher.rehearse(*call) if watcher else self.rehearsals.rehearse(call, roots or call)
         hazard, self._abandoned = hazard or self._abandoned, None  # the body may have swallowed the Abandon
         return hazard or tuple(ops)
 

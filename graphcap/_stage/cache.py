@@ -21,12 +21,14 @@ from graphcap._stage.plan import Plan
 class Entry:
     """One state of the step. It has a plan, or the hazard that rules one out."""
 
-    __slots__ = ("check", "follows", "guard", "hazard", "hits", "loops", "next", "plan", "used", "variant")
+    __slots__ = ("breach", "check", "follows", "guard", "hazard", "hits", "loops", "next", "plan", "used", "variant")
 
     def __init__(self, guard: Guard, variant: Any, plan: Plan | None, hazard: Hazard | None) -> None:
         self.guard, self.check, self.variant, self.plan, self.hazard = guard, guard.check, variant, plan, hazard
         self.loops: Sequence[Any] = ()
         self.follows = False
+        self.breach: str | None = None
+        """How this state does more than the stage's declared class allows."""
         self.hits = self.used = self.next = 0
 
 

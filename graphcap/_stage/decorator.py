@@ -87,6 +87,8 @@ class GraphCache:
     """Stages by name, for code that cannot use a decorator. The keywords are those of ``captured``."""
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
+        if "stage" in settings:
+            raise TypeError("GraphCache takes no stage: each call of capture_or_replay names its own")
         self._settings = settings
         self._options = checked_options(**settings)
         self._stages: dict[str, Stage] = {}

@@ -172,6 +172,8 @@ class Stage:
         if cache.embedded is not None:
             warn_if_rebound(self.name, cache, call, None)
         if entry is not None:
+            if entry.breach is not None:
+                raise NotCapturableError(entry.breach)
             cache.note_hit(entry)
             return self._run_python(cache, call, entry.follows, str(entry.hazard))
         miss, recurrence = cache.note_miss(found)
@@ -227,7 +229,11 @@ class Stage:
         cache.capture_class, cache.follows_misses, hazard = capture_class, entry.follows, entry.hazard
         cache.reason = self.last_reason = None if hazard is None else str(hazard)
         log.debug("stage %r: %s%s", self.name, cache.reason or "captured", f", as {miss}" if miss else "")
-        self._check_declaration(cache, capture_class)
+        entry.breach = self._breach_of_declaration(cache, capture_class)
+        if entry.breach is not None:
+            entry.plan = None
+            cache.keep(entry)
+            raise NotCapturableError(entry.breach)
         if hazard is not None and hazard.severity is Severity.PASSING and cache.history.unpaid < phases.PATIENCE:
             return result
         cache.keep(entry)
@@ -238,12 +244,12 @@ class Stage:
             self._say("recapture", RecaptureWarning, f"was captured again ({count}): {miss}. {miss.advice}")
         return result
 
-    def _check_declaration(self, cache: Cache, found: CaptureClass) -> None:
+    def _breach_of_declaration(self, cache: Cache, found: CaptureClass) -> str | None:
         declared, order = self.options.capture_class, list(CaptureClass)
         if declared is not None and order.index(found) > order.index(declared):
             cause = cache.splits[0] if found is CaptureClass.HOST else "it has a conditional"
-            cache.history = phases.History(0)
-            raise NotCapturableError(f"stage {self.name!r} is declared {declared.name} but is {found.name}: {cause}.")
+            return f"stage {self.name!r} is declared {declared.name} but is {found.name}: {cause}."
+        return None
 
     def _run_python(self, cache: Cache, call: Call, follows: bool, reason: str | None) -> Any:
         cache.reason = self.last_reason = cache.stuck or reason

@@ -316,7 +316,10 @@ def test_capture_classes(device):
     ]
     for step, name in too_much:
         with pytest.raises(graphcap.NotCapturableError, match=f"declared {name}"):
-            repeat(captured(step, capture_class=CaptureClass[name]), 2)
+            repeat(stage := captured(step, capture_class=CaptureClass[name]), 2)
+        with pytest.raises(graphcap.NotCapturableError, match=f"declared {name}"):
+            stage()
+        assert stats(stage).captures <= 1
 
 
 def test_rebind_after_the_users_capture_warns_once(device):
