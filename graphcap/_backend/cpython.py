@@ -41,6 +41,8 @@ class Instruction(NamedTuple):
     """Index of the top of the stack before it runs, counted from the first local variable."""
     event: int
     """The value of ``frame.f_lasti`` when the trace hook announces it."""
+    offsets: range
+    """Its own offset, after those of its prefixes."""
 
 
 def locals_of(frame: FrameType) -> int:
@@ -73,29 +75,43 @@ def slot_names(code: CodeType) -> tuple[str, ...]:
     return (*names, *(name for name in code.co_cellvars if name not in names), *code.co_freevars)
 
 
-def instructions(code: CodeType) -> list[Instruction]:
-    """Every reachable instruction, in the order of the bytecode."""
-    raw = code.co_code
-    found: dict[int, Instruction] = {}
-    floor = len(slot_names(code)) - 1
-    todo = [(0, floor), *((target, floor + depth) for target, depth in _handlers(code))]
-    while todo:
-        at, top = todo.pop()
-        while at < len(raw) and at not in found:
+class Decoder:
+    """Decodes a function one straight run of instructions at a time, as a call executes only a small part of it."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._raw = code.co_code
+        floor = len(slot_names(code)) - 1
+        self._starts = {0: floor, **{target: floor + depth for target, depth in _handlers(code)}}
+        """The runs that are known of but not decoded, each with the top of the stack at its start."""
+        self._started: set[int] = set()
+
+    def run_near(self, offset: int) -> list[Instruction]:
+        """The undecoded run that is likeliest to hold or lead to ``offset``. Empty once all are decoded."""
+        if not self._starts:
+            return []
+        at = max((start for start in self._starts if start <= offset), default=next(iter(self._starts)))
+        raw, top, run = self._raw, self._starts.pop(at), []
+        self._started.add(at)
+        while True:
             start, arg = at, 0
             while raw[at] == dis.EXTENDED_ARG:
                 arg = (arg | raw[at + 1]) << 8
                 at += 2
             op, arg = raw[at], arg | raw[at + 1]
             name = dis.opname[op]
-            found[start] = tuple.__new__(Instruction, (name, arg, top, start if _ANNOUNCES_PREFIX else at))
+            run.append(Instruction(name, arg, top, start if _ANNOUNCES_PREFIX else at, range(start, at + 1, 2)))
             at += _WIDTHS[op]
             if op in _JUMPS:
-                todo.append((at + (-2 if "BACKWARD" in name else 2) * arg, top + _effect(name, op, arg, True)))
-            if name in _LEAVES or name in _ALWAYS_JUMPS:
-                break
+                self._reach(at + (-2 if "BACKWARD" in name else 2) * arg, top + _effect(name, op, arg, True))
+                if name not in _ALWAYS_JUMPS:
+                    self._reach(at, top + _effect(name, op, arg, False))
+            if op in _JUMPS or name in _LEAVES:
+                return run
             top += _effect(name, op, arg, False)
-    return [found[at] for at in sorted(found)]
+
+    def _reach(self, at: int, top: int) -> None:
+        if at not in self._started:
+            self._starts[at] = top
 
 
 @functools.cache

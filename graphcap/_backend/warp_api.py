@@ -98,6 +98,11 @@ def array_layout(array: Array) -> tuple[Any, ...]:
     return type(array), array.shape, array.strides, array.dtype, id(array.device), array.requires_grad
 
 
+DESCRIPTOR = "ctype"
+MODULE_REVISION = "hashers"
+"""Attributes that generated guards read: of an array (see ``descriptor_of``) and of a module (see ``module_watch``)."""
+
+
 def descriptor_of(array: Array) -> Any:
     """The object that Warp caches in ``array.ctype``, and drops when the array's gradient changes."""
     return None if array.device is None else array.__ctype__()

@@ -5,7 +5,7 @@ import weakref
 from types import CodeType
 from typing import Any
 
-from graphcap._backend.cpython import VERSION, Instruction, instructions
+from graphcap._backend.cpython import VERSION, Decoder, Instruction
 
 _INERT = frozenset(
     """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
@@ -60,8 +60,47 @@ _STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DER
 _PUSHES = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"})
 _OPERANDS = _PUSHES | {"LOAD_ATTR", "LOAD_METHOD", "BINARY_OP", "BINARY_SUBSCR", "UNARY_NEGATIVE", "PRECALL", "CALL"}
 
-Table = dict[int, tuple[str, int, Any]]
-"""By ``f_lasti``: the handler's name, the index of the top of the stack, and the instruction's argument."""
+Entry = tuple[str, int, Any]
+"""The handler's name, the index of the top of the stack, and the instruction's argument."""
+
+
+class Table(dict[int, Entry | None]):
+    """By ``f_lasti``: what to do before the instruction there, or None. It fills itself as it is asked."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._decoder, self._names = Decoder(code), code.co_names
+        self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
+
+    def __missing__(self, offset: int) -> Entry | None:
+        while offset not in self and (run := self._decoder.run_near(offset)):
+            self._add(run)
+        return self.setdefault(offset, ("unknown", 0, "at an unexpected place"))
+
+    def _add(self, run: list[Instruction]) -> None:
+        keywords: tuple[str, ...] = ()
+        for index, instruction in enumerate(run):
+            opname, arg, top, event, offsets = instruction
+            for offset in offsets:
+                self[offset] = None
+            if opname == "KW_NAMES":
+                keywords = self._keywords[arg]
+            if opname in _INERT:
+                continue
+            handler = _HANDLER_OF.get(opname, "unknown")
+            argument = _operand(self._names, instruction)
+            if opname == "CALL":
+                argument, keywords = (arg, keywords), ()
+            elif handler in ("load_attribute", "load_global", "load_cell"):
+                argument = (argument, opname in _STORE_OF and _is_tally(self._names, run, index))
+            elif opname == "BINARY_SUBSCR":
+                copies = [earlier[:2] for earlier in run[max(index - 2, 0) : index]] == [("COPY", 2)] * 2
+                argument = copies and _is_tally(self._names, run, index)
+            elif opname == "BINARY_OP":
+                argument = _OPERATORS[arg]
+            elif handler == "unknown":
+                argument = opname
+            self[event] = (handler, top, argument)
+
 
 _tables: "weakref.WeakKeyDictionary[CodeType, Table]" = weakref.WeakKeyDictionary()
 
@@ -69,47 +108,20 @@ _tables: "weakref.WeakKeyDictionary[CodeType, Table]" = weakref.WeakKeyDictionar
 def table_of(code: CodeType) -> Table:
     table = _tables.get(code)
     if table is None:
-        table = _tables[code] = _build(code)
+        table = _tables[code] = Table(code)
     return table
 
 
-def _build(code: CodeType) -> Table:
-    listed = instructions(code)
-    table: Table = {}
-    keywords: tuple[str, ...] = ()
-    stored = {_operand(code, instruction) for instruction in listed if instruction.name in _STORE_OF.values()}
-    for index, instruction in enumerate(listed):
-        opname, arg, top, event = instruction
-        if opname == "KW_NAMES":
-            keywords = code.co_consts[arg]
-        if opname in _INERT:
-            continue
-        handler = _HANDLER_OF.get(opname, "unknown")
-        argument: Any = _operand(code, instruction)
-        if opname == "CALL":
-            argument, keywords = (arg, keywords), ()
-        elif handler in ("load_attribute", "load_global", "load_cell"):
-            argument = (argument, argument in stored and opname in _STORE_OF and _is_tally(code, listed, index))
-        elif opname == "BINARY_SUBSCR":
-            argument = listed[index - 1][:2] == listed[index - 2][:2] == ("COPY", 2) and _is_tally(code, listed, index)
-        elif opname == "BINARY_OP":
-            argument = _OPERATORS[arg]
-        elif handler == "unknown":
-            argument = opname
-        table[event] = (handler, top, argument)
-    return table
-
-
-def _operand(code: CodeType, instruction: Instruction) -> Any:
+def _operand(names: tuple[str, ...], instruction: Instruction) -> Any:
     opname, arg = instruction[:2]
     if opname == "LOAD_GLOBAL" or (opname == "LOAD_ATTR" and VERSION >= (3, 12)):
-        return code.co_names[arg >> 1]
+        return names[arg >> 1]
     if opname == "LOAD_SUPER_ATTR":
-        return code.co_names[arg >> 2]
-    return code.co_names[arg] if opname in _TAKE_A_NAME else arg
+        return names[arg >> 2]
+    return names[arg] if opname in _TAKE_A_NAME else arg
 
 
-def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:
+def _is_tally(names: tuple[str, ...], listed: list[Instruction], index: int) -> bool:
     """Whether this load begins ``x += y`` or ``x = x + y``, whose old value goes nowhere but back into ``x``."""
     load = listed[index]
     slot = listed[index + 1].top
@@ -134,4 +146,4 @@ def _is_tally(code: CodeType, listed: list[Instruction], index: int) -> bool:
             return False
         at += 1
     store = listed[at + 1]
-    return store.name == _STORE_OF[load.name] and _operand(code, store) == _operand(code, load)
+    return store.name == _STORE_OF[load.name] and _operand(names, store) == _operand(names, load)

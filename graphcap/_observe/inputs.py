@@ -101,7 +101,8 @@ class Inputs:
         if ref.kind is Kind.ARRAY and not self.holds_arrays:
             return f"{constant(warp_api.array_layout)}({name}) != {constant(warp_api.array_layout(value))}"
         if ref.kind is Kind.ARRAY:
-            moved = f"{name} is not {constant(value)} or {name}.ctype is not {constant(warp_api.descriptor_of(value))}"
+            descriptor = constant(warp_api.descriptor_of(value))
+            moved = f"{name} is not {constant(value)} or {name}.{warp_api.DESCRIPTOR} is not {descriptor}"
             identity = f"{constant(warp_api.array_identity)}({name}) != {constant(warp_api.array_identity(value))}"
             return f"({moved}) and {identity}"
         if ref.kind is Kind.TENSOR:

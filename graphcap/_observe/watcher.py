@@ -260,7 +260,7 @@ class Watcher:
             if awaited and base in awaited:
                 bottom, on_result = awaited.pop(base)
                 on_result(cpython.OBJECTS[bottom if cpython.WORDS[bottom] else bottom + 1])
-            entry = table.get(frame.f_lasti)
+            entry = table[frame.f_lasti]
             if entry is None:
                 return
             self._count += 1

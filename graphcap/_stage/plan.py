@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphcap._backend import kernels, torch_state
+from graphcap._backend import kernels, torch_state, warp_api
 from graphcap._backend.footprint import Span
 from graphcap._backend.gate import site_of
 from graphcap._backend.operands import CONSOLE
@@ -133,7 +133,8 @@ def _guard_surroundings(watcher: Watcher, recorder: Recorder, ops: Sequence[Op],
     for module, block_dim in {site.kernel.module: site.block_dim for site in sites}.items():
         seen, unchanged = kernels.module_watch(module, block_dim)
         ref = inputs.given(module, constant(module), f"the kernel module {module.name}")
-        inputs.require(ref, f"{ref.name}.hashers is not {constant(seen)}[0] and not {constant(unchanged)}()")
+        revised = f"{ref.name}.{warp_api.MODULE_REVISION} is not {constant(seen)}[0]"
+        inputs.require(ref, f"{revised} and not {constant(unchanged)}()")
     if watcher.calls.asked_torch or (recorder.torch and recorder.torch.count):
         settings: Callable[[], Any] = torch_state.support("tensors").state
         ref = inputs.path(settings(), f"{constant(settings)}()", (), "torch's grad mode, autocast or precision")
