@@ -1,7 +1,7 @@
 """Raw blocks of memory from Warp's own allocators, and arrays over them."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import warp as wp
@@ -45,12 +45,6 @@ def span_of(array: Array) -> Span:
     reach = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
     low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
     return array.ptr + low, array.ptr + high + wp.types.type_size_in_bytes(array.dtype)
-
-
-def spans_of(array: Array) -> Iterator[Span]:
-    yield span_of(array)
-    if array.grad is not None:
-        yield span_of(array.grad)
 
 
 def bytes_over(device: Device, span: Span) -> Array:

@@ -17,6 +17,7 @@ import warp._src.types as warp_types
 
 from graphcap._backend.runtime import Array, internal
 
+WARP_INTERNALS = "warp._src"
 SCALAR = (internal(warp_types, "scalar_base"), wp.bool)
 STRUCT_VALUE = internal(codegen, "StructInstance")
 HANDLES = (

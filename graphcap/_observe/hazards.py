@@ -6,6 +6,8 @@ import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from graphcap._backend.warp_api import WARP_INTERNALS
+
 _LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_module_names})
 
 
@@ -44,7 +46,7 @@ Position = tuple[CodeType, int]
 
 def is_library(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or ""
-    return module.startswith("warp._src") or module.partition(".")[0] in _LIBRARIES
+    return module.startswith(WARP_INTERNALS) or module.partition(".")[0] in _LIBRARIES
 
 
 def user_position(frame: FrameType | None) -> Position | None:

@@ -65,8 +65,9 @@ class Made(NamedTuple):
 
 
 def guard_for_hazard(watcher: Watcher, options: Options) -> Guard:
-    """While this holds, the step will meet the same hazard."""
+    """While this holds, the step will meet the same hazard, whichever arrays it is given."""
     checks = [] if options.frozen else watcher.inputs.checks[: watcher.checks_before_hazard]
+    checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR)]
     return build_guard(watcher.inputs.scope, checks, (), changed_places(watcher))
 
 

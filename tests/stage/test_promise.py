@@ -14,6 +14,7 @@ from support import add_array, bump, full, on_graphs, plus_one, repeat, square, 
 
 import graphcap
 from graphcap import captured, stats
+from graphcap._stage import stage
 
 may_fall_back = pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
 
@@ -332,6 +333,15 @@ def test_fresh_input_on_every_call(device):
     assert sum(ref() is not None for ref in refs) <= 8
     assert len(said) == 1
     assert "action is a new array" in str(said[0].message)
+
+
+@may_fall_back
+def test_hazard_is_not_tried_again_for_other_arrays(device, monkeypatch):
+    attempts, capture_call = [], stage.capture_call
+    monkeypatch.setattr(stage, "capture_call", lambda *args: attempts.append(1) or capture_call(*args))
+    step = captured(lambda action: (bump(action), value(action))[1])
+    assert [step(full(number)) for number in range(12)] == list(range(1, 13))
+    assert (len(attempts), ".numpy()" in stats(step).reason) == (1, True)
 
 
 def test_graph_keeps_a_dropped_array(device):
