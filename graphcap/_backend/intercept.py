@@ -9,7 +9,7 @@ from typing import Any
 import warp as wp
 import warp._src.context as context
 
-from graphcap._backend import cpython, kernels
+from graphcap._backend import cpython, kernels, warp_api
 from graphcap._backend.gate import gate, site_of
 from graphcap._backend.listener import run_in_order, slot
 from graphcap._backend.ops import UserGraph
@@ -77,6 +77,7 @@ def _note_command(listener: Any, command: Any, stream: Stream | None) -> kernels
     if kernels.has_foreign_array(command):
         listener.interrupt(f"gives {command.kernel.key} an array that is neither Warp's nor torch's")
         return None
+    listener.hold([value for value in command.fwd_args or () if not isinstance(value, (wp.array, *warp_api.BUNDLES))])
     key = kernels.site_key(command)
     site: kernels.Kernel = listener.sites.get(key) or listener.sites.setdefault(key, kernels.Kernel(command))
     if not command.bounds.size:

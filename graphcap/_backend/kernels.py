@@ -12,6 +12,7 @@ import warp._src.context as context
 import warp._src.types as warp_types
 
 from graphcap._backend.footprint import Footprint, Span
+from graphcap._backend.listener import slot
 from graphcap._backend.operands import KernelOperands
 from graphcap._backend.ops import Op, Site
 from graphcap._backend.runtime import check, core, internal
@@ -175,6 +176,8 @@ def make_packer(site: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., O
         parameter = parameters[index]
         if is_foreign_array(parameter.type, value):
             raise Unusual
+        if warp_types.is_array(parameter.type) and not isinstance(value, wp.array):
+            slot.listener.hold(value)
         return _pack_arg(kernel, parameter.type, parameter.label, value, site.device, index >= len(kernel.adj.args))
 
     seen, unchanged = module_watch(kernel.module, site.block_dim)

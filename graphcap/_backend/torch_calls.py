@@ -20,6 +20,12 @@ _SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
 
 
+def has_listed_tensor(args: Sequence[Any]) -> bool:
+    """Torch reads a tensor inside a list of numbers on the host, with the dispatcher switched off."""
+    nested = (leaf for arg in args if isinstance(arg, list | tuple) for leaf in tree_leaves(arg))
+    return any(isinstance(leaf, torch.Tensor) for leaf in nested)
+
+
 def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
     name = getattr(function, "__name__", "")
     if isinstance(function, type):
@@ -28,9 +34,8 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return False  # its compiled graph may fuse ops into kernels that bypass the dispatcher
     if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name):
         return False
-    if name in _FROM_DATA:  # a tensor inside a list is read with the dispatcher switched off
-        nested = [leaf for arg in args or () if isinstance(arg, list | tuple) for leaf in tree_leaves(arg)]
-        return not any(isinstance(leaf, torch.Tensor) for leaf in nested)
+    if name in _FROM_DATA:
+        return not has_listed_tensor(args or ())
     receiver = getattr(function, "__self__", None)
     if isinstance(receiver, (torch.Tensor, *_SCOPES)) or getattr(function, "__objclass__", None) is torch._C.TensorBase:
         return True

@@ -154,7 +154,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _is_capturable(self, device: Device, func: Any, args: Any, kwargs: Any) -> bool:
         """Some ops, such as attention, draw numbers only for some arguments."""
-        if "attention" not in func.__name__ and "dropout" not in func.__name__:
+        if not any(word in func.__name__ for word in ("attention", "dropout", "rnn", "lstm", "gru")):
             return False
         return not isinstance(self._try(device, func, args, kwargs), _Problem)
 
@@ -178,6 +178,10 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         originals: dict[int, torch.Tensor] = {}
         moved = self._redirect((args, kwargs), originals)
         outcome = _Problem("shares memory with a changing input") if moved is None else self._try(device, func, *moved)
+        if isinstance(outcome, _Problem) and moved is not None and not all(t.is_cuda for t in _tensors_in(moved)):
+            # In x[i] = 0.0 torch uploads the number and waits, unless the number is on the device already.
+            moved = self.listener.unnoted(tree_map_only, torch.Tensor, lambda t: self._upload(t, device), moved)
+            outcome = self._try(device, func, *moved) if not func.is_view else outcome
         if isinstance(outcome, _Problem):
             return outcome
         result, site = outcome
@@ -188,6 +192,11 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if not site.nodes and func.overloadpacket is aten._unsafe_view:
             return func(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+    def _upload(self, tensor: torch.Tensor, device: Device) -> torch.Tensor:
+        if not tensor.is_cuda:
+            self.constants.append(tensor := tensor.to(device.alias))
+        return tensor
 
     def _redirect(self, tree: Any, originals: dict[int, torch.Tensor]) -> Any:
         """The arguments with each changing input replaced by its stand-in; None if that has just become impossible."""
@@ -219,7 +228,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if moved is None:
             return _Problem("shares memory with a changing input")
         if overwrites:
-            buffers = torch.empty_like(written[0])
+            buffers = _buffer_like(written[0], device)
             args, kwargs = tree_map_only(torch.Tensor, lambda _: buffers, (args, kwargs))
             draw = functools.partial(func, *args, **kwargs)
         else:
@@ -248,12 +257,17 @@ class _Problem:
         self.what = what
 
 
+def _buffer_like(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    with torch.inference_mode(False):  # it is written after the step's own inference mode has ended
+        return torch.empty_like(tensor, device=device.alias)
+
+
 def _empty_results(device: Device, func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), (args, kwargs))
     kwargs = {
         name: None if name == "generator" else "meta" if name == "device" else value for name, value in kwargs.items()
     }
-    return tree_map_only(torch.Tensor, lambda meta: torch.empty_like(meta, device=device.alias), func(*args, **kwargs))
+    return tree_map_only(torch.Tensor, lambda meta: _buffer_like(meta, device), func(*args, **kwargs))
 
 
 def _draw_into(buffers: list[torch.Tensor], func: Any, args: Any, kwargs: Any) -> None:

@@ -64,7 +64,15 @@ def storage_span(tensor: torch.Tensor) -> Span:
 @_plainly
 def can_float(tensor: torch.Tensor) -> bool:
     """Whether a copy can stand in for this tensor."""
-    return tensor.is_cuda and tensor.is_contiguous() and tensor.numel() > 0 and not tensor.requires_grad
+    start, end = span_of(tensor)
+    is_compact = 0 < end - start <= 16 * tensor.numel() * tensor.element_size()
+    return tensor.is_cuda and is_compact and not tensor.requires_grad
+
+
+@_plainly
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether others may know the tensor's memory under another name."""
+    return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
 
 
 def state() -> tuple[Any, ...]:

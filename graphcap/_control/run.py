@@ -155,11 +155,15 @@ def run_skip(device: Device, stream: Stream | None, flag: Array, body: Callable[
             if not recorder.takes(device, handle_of(stream), "a skip"):
                 visibly(body, (context,), {})
                 return False
-            ops = recorder.begin_body(Body.CAPTURED if situation.where is Where.CAPTURE else Body.OPTIONAL)
+            kind = Body.CAPTURED if situation.where is Where.CAPTURE else Body.OPTIONAL
+            ops, skippable = recorder.begin_body(kind), False
             try:
-                visibly(body, (context,), {})
+                # What a body has rebound must be filled in, so such a body runs whatever the flag says.
+                skippable = not recorder.changes_state((body, (context,), {}))
             finally:  # after an exception too: the work before it is done, as it is eagerly
                 recorded = recorder.end_body(ops)
-                if recorded and ops:
+                if recorded and not skippable:
+                    recorder.ops += ops
+                elif recorded and ops:
                     recorder.note(site_of(If, device), (flag.ptr,), handle_of(stream), (tuple(ops), ()))
-            return recorded
+            return recorded and skippable

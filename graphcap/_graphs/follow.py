@@ -13,6 +13,7 @@ from graphcap._graphs import layout
 from graphcap._graphs.program import stretches
 from graphcap._graphs.race import Race
 from graphcap._memory.arena import Arena
+from graphcap.errors import CaptureError
 
 Builder = Callable[[Device, Sequence[Step], int | None], Any]
 
@@ -127,22 +128,33 @@ class Follower:
         self.pieces: dict[tuple[Hashable, ...], Piece] = {}
         self.recorder: Any = None
         self.is_crowded = False
+        self.failure: str | None = None
         self.calls = self.last_hit = 0
         self._sighted: set[int] = set()
 
     def run(self, ops: Sequence[Op], stream: int | None) -> None:
         piece = self.pieces.get(tuple(map(_site_of, ops)))  # the shape of the usual run: plain ops only
-        if piece is not None:
-            piece.last_used = self.last_hit = self.calls
-            piece.launch(ops, stream)
-            return
-        for in_graph, stretch in stretches(ops):
-            piece = self._piece_for(stretch, stream) if in_graph else None
-            if piece is None:
-                issue_all(stretch, stream)
-            else:
-                piece.last_used = self.last_hit = self.calls
-                piece.launch(stretch, stream)
+        todo: list[tuple[bool, Sequence[Op]]] = (
+            [(True, ops)] if piece is not None else list(reversed([*stretches(ops)]))
+        )
+        try:
+            while todo:
+                in_graph, stretch = todo[-1]
+                piece = piece or (self._piece_for(stretch, stream) if in_graph else None)
+                if piece is None:
+                    issue_all(todo.pop()[1], stream)
+                else:
+                    piece.launch(stretch, stream)
+                    todo.pop()
+                    piece.last_used = self.last_hit = self.calls
+                    piece = None
+        except CaptureError as error:
+            if not todo or todo[-1][1] is not stretch:  # the op itself has failed, as it would eagerly
+                raise
+            self.failure = str(error)
+        finally:
+            while todo:
+                issue_all(todo.pop()[1], stream)
 
     def _piece_for(self, ops: Sequence[Op], stream: int | None) -> Piece | None:
         """A graph is built when a shape comes a second time: for one use it would cost more than it saves."""
@@ -160,9 +172,5 @@ class Follower:
                 self.is_crowded = True
                 return None
             del self.pieces[oldest]
-        try:
-            piece = self.pieces[shape] = Piece(self.device, self._build, ops, stream, self._schedules)
-        except BaseException:
-            issue_all(ops, stream)
-            raise
+        piece = self.pieces[shape] = Piece(self.device, self._build, ops, stream, self._schedules)
         return piece

@@ -64,7 +64,8 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 
 
 class Calls:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, needs_host: Callable[[str], None]) -> None:
+        self._needs_host = needs_host
         self.access, self.inputs, self.known = access, access.inputs, access.known
         self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
         """Known Warp structs that Warp has read or changed, with their fields at the start."""
@@ -112,8 +113,10 @@ class Calls:
         package = package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
-        host = stays_on_host(function) or (package == "torch" and torch_state.support("calls").is_seen(function))
-        self.access.report(f"calls {name}()", Severity.HOST if host else Severity.EAGER)
+        if package == "torch" and torch_state.support("calls").is_seen(function):
+            self._needs_host(f"calls {name}()")
+        else:
+            self.access.report(f"calls {name}()", Severity.HOST if stays_on_host(function) else Severity.EAGER)
 
     def _construct(self, cls: type, args: Sequence[Any]) -> bool:
         kind = kind_of_type(cls)
@@ -246,6 +249,8 @@ class Calls:
     def subscript(self, container: Any, key: Any) -> None:
         kind = kind_of(container)
         self.access.item(container, key)
+        if kind is Kind.TENSOR:
+            self.index_tensor(key)
         if kind is Kind.OBJECT and (hook := places.borrowed(type(container), "__getitem__")) is not None:
             self.judge(hook, [container, key])
         elif kind is Kind.TENSOR or kind is Kind.OPAQUE:
@@ -256,6 +261,10 @@ class Calls:
             self.access.attribute(container, "default_factory")
             self.judge(container.default_factory, ())
             self.access.store_item(container, key)
+
+    def index_tensor(self, key: Any) -> None:
+        if torch_state.support("calls").has_listed_tensor(key if type(key) is tuple else (key,)):
+            self._needs_host("indexes with a list of tensors")
 
     def _get(self, getter: Any, owner: Any) -> None:
         for key in getter.__reduce__()[1]:

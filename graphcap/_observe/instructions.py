@@ -78,6 +78,8 @@ class Instructions:
 
     def _store(self, container: Any, key: Any, value: Any) -> None:
         self.access.store_item(container, key)
+        if kind_of(container) is Kind.TENSOR:
+            self.calls.index_tensor(key)
         if kind_of(container) in (Kind.TENSOR, Kind.OPAQUE, Kind.BYTES):
             self.calls.read([key, value])
         elif type(key) is slice:

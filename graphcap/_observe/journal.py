@@ -65,19 +65,23 @@ class Journal:
 
     def lasting_change(self) -> str | None:
         """The name of something that the body left changed, and that is still alive."""
-        entries = [
-            entry for entry in self._entries.values() if entry.changed() and not entry.only_remembers_a_definition()
-        ]
-        self._entries.clear()
+        entries = self._entries = {
+            key: entry
+            for key, entry in self._entries.items()
+            if entry.changed() and not entry.only_remembers_a_definition()
+        }
         while True:
             # An object that only its entries refer to was made in the body. Dropping it may release others.
-            count = collections.Counter(id(entry.owner) for entry in entries)
-            alive = [entry for entry in entries if sys.getrefcount(entry.owner) > count[id(entry.owner)] + 1]
-            if len(alive) == len(entries):
-                break
-            entries = alive
-        self._entries = {(index, None): entry for index, entry in enumerate(entries)}
-        return entries[0].label if entries else None
+            count = collections.Counter(id(entry.owner) for entry in entries.values())
+            dead = [key for key, entry in entries.items() if sys.getrefcount(entry.owner) <= count[id(entry.owner)] + 1]
+            if not dead:
+                return next((entry.label for entry in entries.values()), None)
+            for key in dead:
+                del entries[key]
+
+    def adopt(self, inner: "Journal") -> None:
+        """Take over the changes that an inner body has left in place."""
+        self._entries = {**self._entries, **{key: e for key, e in inner._entries.items() if key not in self._entries}}
 
     def undo(self) -> None:
         for entry in reversed(self._entries.values()):

@@ -15,7 +15,7 @@ from graphcap._backend.runtime import Array, Device, Stream, current_stream, han
 from graphcap._memory.arena import Arena
 from graphcap._observe.hazards import Abandon, Hazard, Severity, here
 from graphcap._observe.rehearsals import Rehearsals
-from graphcap._observe.watcher import Call, active_watcher, visibly
+from graphcap._observe.watcher import Call, Watcher, active_watcher, visibly
 from graphcap.errors import NotCapturableError
 
 Runner = Callable[[Sequence[Op], int | None], object]
@@ -166,6 +166,11 @@ class Recorder:
     def after_pending(self, release: Callable[[], object]) -> None:
         self._releases.append(release)
 
+    def hold(self, thing: object) -> None:
+        """Keep the owner of some memory until the pending work has run. A capture knows all owners by itself."""
+        if self.wants_packers or self.hazard is not None:
+            self._releases.append(lambda: thing)
+
     def unnoted(self, function: Callable[..., Any], *args: Any) -> Any:
         thread = slot.thread
         if not self.is_open or slot.listener is not self:
@@ -230,9 +235,14 @@ class Recorder:
         """
         watcher = active_watcher()
         with self.body(Body.REHEARSED) as ops:
-            hazard = watcher.rehearse(*call) if watcher else self.rehearsals.rehearse(call, roots or call)
+            hazard = watcher.rehearse(*call) if watcher else self.rehearsals.watch(Watcher.rehearse, call, roots)
         hazard, self._abandoned = hazard or self._abandoned, None  # the body may have swallowed the Abandon
         return hazard or tuple(ops)
+
+    def changes_state(self, call: Call) -> bool:
+        """Call a body for real, and tell whether it has left Python state changed."""
+        watcher = active_watcher()
+        return bool(watcher.perform(*call) if watcher else self.rehearsals.watch(Watcher.perform, call, None))
 
     def note_conditional(self, flag: Array, stream: Stream | None, calls: Sequence[Call | None]) -> bool:
         """The user's own ``wp.capture_while`` (one body) or ``wp.capture_if`` (two)."""

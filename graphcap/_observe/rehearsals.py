@@ -4,6 +4,7 @@ Only a watcher can tell that a body leaves Python state alone, and watching is s
 guard, and runs unwatched while that holds. The guard leaves out arrays' addresses, which decide nothing in Python.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from graphcap._observe.guards import Guard, build_guard
@@ -20,9 +21,10 @@ class Rehearsals:
         self._guards: dict[Any, list[Guard]] = {}
         self._misses: dict[Any, int] = {}
 
-    def rehearse(self, call: Call, roots: Call) -> Hazard | None:
+    def watch(self, method: Callable[..., Hazard | None], call: Call, roots: Call | None) -> Hazard | None:
         """``roots`` is the user's own call within ``call``; a loop's ``call`` adds the iteration numbers."""
-        key = (getattr(roots[0], "__code__", type(roots[0])), None if call is roots else call[1][3:])
+        numbers, roots = roots and call[1][3:], roots or call
+        key = (getattr(roots[0], "__code__", type(roots[0])), method, numbers)
         if any(type(guard.check(*roots)) is list for guard in self._guards.get(key, ())):
             self._misses[key] = 0
             visibly(*call)
@@ -30,7 +32,7 @@ class Rehearsals:
         watcher = Watcher()
         watcher.inputs.holds_arrays = False
         try:
-            hazard: Hazard | None = watcher.watch(roots, lambda: watcher.rehearse(*call))
+            hazard: Hazard | None = watcher.watch(roots, lambda: method(watcher, *call))
             misses = self._misses.get(key, 0)
             if self.remembers and hazard is None and watcher.is_complete and misses < _MOST_MISSES:
                 self._remember(key, watcher)

@@ -15,7 +15,7 @@ from graphcap._backend.footprint import Span
 from graphcap._backend.gate import site_of
 from graphcap._backend.kernels import Kernel
 from graphcap._backend.natives import Native
-from graphcap._backend.ops import Copy, Fill, If, Op, While, flatten
+from graphcap._backend.ops import Copy, Fill, If, Op, UserGraph, While, flatten
 from graphcap._backend.runtime import Array, handle_of
 from graphcap._memory.spans import Spans
 from graphcap._observe.paths import Ref
@@ -26,6 +26,13 @@ class StandIn(NamedTuple):
     ref: Ref
     span: Span
     buffer: Array
+
+
+def _may_reach(op: Op, tensor: Any) -> bool:
+    """Whether an op may use the real tensor's memory by an address that cannot be redirected."""
+    if isinstance(op.site, Kernel):
+        return torch_state.support("tensors").is_view(tensor) and op.site.footprint(op).writes_all is not None
+    return isinstance(op.site, UserGraph)
 
 
 class StandIns:
@@ -43,6 +50,8 @@ class StandIns:
         ):
             return False
         span, device = tensors.span_of(ref.value), wp.get_cuda_device(ref.value.get_device())
+        if any(_may_reach(op, ref.value) for op in flatten([*recorder.record, *recorder.ops])):
+            return False
         touched = [span for op in flatten([*recorder.record, *recorder.ops]) for span in op.site.spans(op)]
         if Spans([*touched, *(item.span for item in self.items)]).overlaps(span) or span[1] - span[0] >= 2**31:
             return False
@@ -72,7 +81,9 @@ class StandIns:
         site, data = op.site, op.data
         if not self.items:
             return op
-        if isinstance(site, Kernel) and any([self.holding(span) for span in site.spans(op)]):
+        if any(_may_reach(op, item.ref.value) for item in self.items):
+            self._recorder.interrupt(f"runs {site.name}, which may use the memory of a changing tensor")
+        elif isinstance(site, Kernel) and any([self.holding(span) for span in site.spans(op)]):
             data = bytearray(data)
             for at in site.operands.pointers:
                 data[at : at + 8] = self._moved(int.from_bytes(data[at : at + 8], "little")).to_bytes(8, "little")

@@ -80,6 +80,12 @@ def active_watcher() -> "Watcher | None":
     return None if watcher is None or watcher.stopped else watcher
 
 
+def needs_host(what: str) -> None:
+    """Say that the running step is about to use something that its pending work must come before."""
+    if is_noting():
+        slot.listener.interrupt(what)
+
+
 def needs_python(what: str, severity: Severity = Severity.HOST) -> None:
     """Say that the running step does something which a replay would not."""
     if (watcher := active_watcher()) is not None:
@@ -92,7 +98,7 @@ class Watcher:
     def __init__(self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None) -> None:
         self.inputs = Inputs(ignore, floats)
         self.access = Access(self.inputs, needs_python)
-        self.calls = Calls(self.access)
+        self.calls = Calls(self.access, needs_host)
         self.instructions = Instructions(self.access, self.calls)
         self.stopped = False
         self.is_complete = True
@@ -182,6 +188,19 @@ class Watcher:
         journal.undo()
         return hazard._replace(severity=Severity.EAGER)
 
+    def perform(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hazard | None:
+        """Call a body that eager code always runs. If it leaves Python state changed, say which."""
+        journal, journals = Journal(), self.access.journals
+        journals.append(journal)
+        try:
+            visibly(function, args, kwargs)
+            changed = journal.lasting_change()
+        finally:
+            journals.pop()
+            for outer in journals[-1:]:
+                outer.adopt(journal)
+        return None if changed is None else Hazard(f"changes {changed}", here(), changes_state=True)
+
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         outer = None
         if self._outer is not None:  # a debugger or a coverage tool goes on seeing every line
@@ -226,8 +245,7 @@ class Watcher:
         if trust is Trust.READS_ON_HOST:
             name = code.co_name
             what = "waits for the device with wp." if name.startswith("sync") else "reads an array on the host with ."
-            if is_noting():
-                slot.listener.interrupt(f"{what}{name}()")
+            needs_host(f"{what}{name}()")
         elif trust is Trust.DEFINES:
             needs_python("defines a Warp kernel, function or struct", Severity.PASSING)
         elif not code.co_flags & inspect.CO_GENERATOR:

@@ -96,6 +96,7 @@ class Cache(Counters):
         self.splits: Sequence[Hazard] = ()
         self.floating: set[str] = set()
         self.fixed: set[str] = set()
+        self.addresses: dict[str, int] = {}
         self.last_tensors: dict[int, weakref.ref[Any]] = {}
         self._recent: deque[Any] = deque(maxlen=max(self.options.max_graphs, 2))
         self._in_a_row = 0

@@ -58,7 +58,7 @@ def capture_call(cache: Cache, variant: Any, call: Call, device: Device | None) 
         recorder.drafts = recorder.stand_ins = None
     if made is not None and made.copies_results and made.plan.apply is not None:
         result = made.plan.apply(made.found, True)
-    if made is None and stand_ins.items and "memory" in str(recorder.hazard):
+    if made is None and stand_ins.items and "memory" in str(recorder.hazard):  # try again with the tensors in place
         cache.fixed.update(item.ref.label for item in stand_ins.items)
         recorder.hazard = recorder.hazard and recorder.hazard._replace(severity=Severity.PASSING)
     entry = Entry(guard, variant, made and made.plan, recorder.hazard)
@@ -73,10 +73,18 @@ def _surroundings() -> tuple[Any, ...]:
 
 
 def _changes(cache: Cache, call: Call, label: str, tensor: Any) -> bool:
-    """Whether a tensor is expected at a new address next time: it was before, or it is an argument that is new now."""
-    if label not in cache.floating and any(tensor is value for value in (*call[1], *call[2].values())):
-        earlier = cache.last_tensors.get(id(tensor))
-        if earlier is None or earlier() is not tensor:
+    """Whether a tensor is expected at a new address next time.
+
+    It is if it has moved since a capture that never hit, or if it is an argument that the warm-up call did not get.
+    """
+    address, before = tensor.data_ptr(), cache.addresses.get(label)
+    cache.addresses[label] = address
+    if before not in (None, address) and cache.history.unpaid > 1:
+        cache.floating.add(label)
+    elif before is None and any(tensor is value for value in (*call[1], *call[2].values())):
+        earlier = cache.last_tensors.get(address)
+        # At the same address there is either the same memory, or a new tensor in a block that torch has reused.
+        if earlier is None or (earlier() is not tensor and not torch_state.support("tensors").is_view(tensor)):
             cache.floating.add(label)
     return label in cache.floating and label not in cache.fixed
 
@@ -148,5 +156,7 @@ def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any
             cache.eager += 1
         if recorder.hazard is not None and recorder.hazard.severity is Severity.EAGER:
             cache.stuck = str(recorder.hazard)
+        elif follower.failure is not None:
+            cache.stuck = f"CUDA refuses its graph: {follower.failure}"
         elif follower.calls - follower.last_hit > follow.MOST_CALLS_WITHOUT_A_GRAPH:
             cache.stuck = "it never launches the same sequence of ops twice"

@@ -183,7 +183,8 @@ class Stage:
         cache.history = phases.after_miss(cache.history, action)
         if action is Action.WARM_UP:
             tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
-            cache.last_tensors = {id(tensor): weakref.ref(tensor) for tensor in tensors}
+            ordinary = filter(torch_state.support("tensors").is_ordinary, tensors) if tensors else ()
+            cache.last_tensors = {tensor.data_ptr(): weakref.ref(tensor) for tensor in ordinary}
             return self._eager(cache, call, cache.reason)
         if cache.history.misses == phases.REST_AFTER:
             cache.drop_unused(keep=1)
@@ -218,8 +219,6 @@ class Stage:
             return self._eager(cache, call, "a debugger is stepping through it")
         if not claim.acquire(False):
             return self._eager(cache, call, "another thread is recording")
-        if miss is not None and miss.about.kind is Kind.TENSOR:
-            cache.floating.add(miss.about.label)
         was_settled, cache.history = cache.history.unpaid == 0, phases.after_miss(cache.history, Action.CAPTURE)
         cache.resting = 0
         cache.eager += 1  # until it is known that a graph did the work

@@ -269,6 +269,23 @@ def test_skip_really_skips_in_a_graph(device):
     assert value(x) == 2
 
 
+@pytest.mark.parametrize("follows", [False, True])
+def test_skipped_body_that_rebinds_still_runs(request, device, follows):
+    if follows:
+        request.getfixturevalue("following")
+    sim, down = Swapper(), flag(0)
+
+    def keep(ctx):
+        ctx.copy(sim.nxt, sim.cur)
+        sim.cur, sim.nxt = sim.nxt, sim.cur
+
+    step = captured(lambda n: (bump(sim.cur, n), LaunchContext.for_call(device).skip_unless(down, keep))[1])
+    amounts = [float(n) if follows else 1.0 for n in range(13)]
+    assert not any([step(amount) for amount in amounts])
+    assert value(sim.cur) == sum(amounts)
+    assert stats(step).eager <= 2
+
+
 def test_impossible_lowerings(device):
     indexed = bounded_loop(3, active=flag(), index="it")(lambda it: None)
     with graphcap.lowering("while"), pytest.raises(graphcap.LoweringError, match="iteration number"):

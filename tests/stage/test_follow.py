@@ -25,6 +25,7 @@ from warp import launch as early_alias
 import graphcap
 from graphcap import captured, stats
 from graphcap._backend.intercept import SWAPS
+from graphcap._graphs import follow
 from graphcap._observe.watcher import Watcher
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
@@ -256,6 +257,18 @@ def test_exception_runs_the_pending_work_and_restores_everything(following):
     assert value(x) == 210 + 20_000
     assert stats(step).follows >= 14
     assert all(swap.function.__code__ is swap.code for swap in SWAPS)
+
+
+def test_graph_that_cannot_be_built_loses_no_work(following, monkeypatch):
+    def refuse(*_):
+        raise graphcap.CaptureError("out of memory")
+
+    monkeypatch.setattr(follow, "Piece", refuse)
+    x = zeros()
+    step = captured(lambda n: (bump(x, n), value(x), bump(x))[1])
+    with pytest.warns(graphcap.FallbackWarning, match="out of memory"):
+        repeat(step, 8, 1.0)
+    assert value(x) == 16
 
 
 def test_bad_argument_gives_warps_own_error(following):

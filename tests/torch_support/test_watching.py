@@ -12,6 +12,7 @@ nn, F = torch.nn, torch.nn.functional
 def watch(monkeypatch, step, *args):
     hazards = []
     monkeypatch.setattr(watching, "needs_python", lambda what, severity=None: hazards.append(what))
+    monkeypatch.setattr(watching, "needs_host", hazards.append)
     step(*args)
     watcher = watching.Watcher()
     watcher.run(step, args, {})
