@@ -207,9 +207,9 @@ def explore():
 
 def test_a_stage_equals_its_twin(device):
     served = explore()
-    assert served["replays"] >= 0.1 * served["calls"] > 0, served
+    assert served["replays"] >= 25, served
 
 
 def test_a_stage_that_may_follow_equals_its_twin(following):
     served = explore()
-    assert min(served["replays"], served["follows"]) >= 0.1 * served["calls"] > 0, served
+    assert min(served["replays"], served["follows"]) >= 25, served

@@ -309,10 +309,10 @@ def test_an_assertion_does_not_use_up_a_loops_one_warning(device):
 
 def test_a_stage_and_a_loop_that_are_called_through_their_class(device):
     class Derived(CapturedSolver):
-        def overshooting(self):
-            Solver.overshooting(self)
+        def absorbing(self):
+            Solver.absorbing(self)
 
         def step(self):
             CapturedSolver.step(self)
 
-    assert_matches_eager(lambda: Derived("overshooting"), on_graphs=0.9)
+    assert_matches_eager(lambda: Derived("absorbing"), on_graphs=0.9)

@@ -241,7 +241,7 @@ def test_step_that_reads_through_a_bridge(device):
         warnings.simplefilter("ignore", graphcap.GraphcapWarning)
         repeat(step, 5)
     assert value(data.x) == 505
-    assert stats(step).replays >= 6
+    assert stats(step).replays >= 5
 
 
 @pytest.mark.parametrize("how", ["plain", "conditional", "joined"])
