@@ -458,3 +458,18 @@ def test_events_wait_and_are_reused_once(cuda):
     synchronize_event(event)
     assert capture_event(cuda) is event
     assert capture_event(cuda) is not event
+
+
+def test_a_second_loan_inherits_nothing_from_the_first(device):
+    store = TemporaryStore()
+    first = store.borrow((2, 3), wp.vec3, device=device)
+    fresh = {name: value for name, value in vars(first).items() if name != "_loan"}
+    first.label, first.requires_grad = "mine", True
+    first.zero_()
+    first.release()
+    second = store.borrow((2, 3), wp.vec3, device=device)
+    assert second is not first
+    assert {name: value for name, value in vars(second).items() if name != "_loan"} == fresh
+    second.release()
+    other = store.borrow((3, 2), float, device=device)
+    assert (other.ptr, other.shape, other.strides, other.dtype) == (first.ptr, (3, 2), (8, 4), wp.float32)

@@ -22,7 +22,7 @@ _size = attrgetter("nbytes")
 class Block:
     """One allocation. It is freed when its pool, its borrower and every graph that recorded it have let go."""
 
-    __slots__ = ("events", "graphs", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
+    __slots__ = ("events", "graphs", "layout", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
 
     def __init__(self, memory: wp.array, pool: "Pool") -> None:
         self.memory = memory
@@ -36,6 +36,8 @@ class Block:
         self.events: dict[wp.Stream, wp.Event] = {}
         # The work may be on any stream, as it is when a graph was launched.
         self.unsettled = False
+        # The shape, dtype and attributes of the last array made on this block.
+        self.layout: tuple[tuple[int, ...], object, dict[str, object]] = ((), None, {})
 
 
 class Loan:

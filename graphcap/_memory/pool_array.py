@@ -92,16 +92,24 @@ def borrow_from(
 ) -> Temporary:
     loan = pool.lend(nbytes)
     block = loan.block
-    memory = block.memory
-    array = Temporary(
-        ptr=block.ptr,
-        capacity=block.nbytes,
-        shape=shape,
-        dtype=dtype,
-        device=memory.device,
-        pinned=memory.pinned,
-        grad=grad,
-    )
+    last_shape, last_dtype, attributes = block.layout
+    if grad is None and dtype is last_dtype and shape == last_shape:
+        # Warp's constructor would cost as much as all the rest of a loan.
+        array: Temporary = object.__new__(Temporary)
+        array.__dict__ = attributes.copy()
+    else:
+        memory = block.memory
+        array = Temporary(
+            ptr=block.ptr,
+            capacity=block.nbytes,
+            shape=shape,
+            dtype=dtype,
+            device=memory.device,
+            pinned=memory.pinned,
+            grad=grad,
+        )
+        if grad is None:
+            block.layout = (shape, dtype, vars(array).copy())
     array._loan = loan
     array._lent_grad = grad
     return array

@@ -35,18 +35,26 @@ def assert_like_eager(device, make, decorate=lambda sim: graphcap.captured(sim.s
     return step
 
 
-def humanoid(solver):
+def humanoid(solver, is_ordered=False):
     sim = real_steps.Humanoid(solver=solver)
     sim.m.opt.warn_overflow = 0
+    if is_ordered:
+        sim.m.opt.deterministic = mujoco_warp.DeterminismType.CONTACTS | mujoco_warp.DeterminismType.CONSTRAINT
     return sim
 
 
 @pytest.mark.parametrize("solver", ["newton", "cg"])
 def test_mujoco_warp(device, solver):
     step = graphcap.captured(stage="physics")(mujoco_warp.step)
-    steps = 1000 if device.is_cuda and solver == "newton" else 40
-    assert_like_eager(device, lambda: humanoid(solver), lambda sim: lambda: step(sim.m, sim.d), steps)
-    assert graphcap.stats(step).replays >= steps - 3
+    assert_like_eager(device, lambda: humanoid(solver), lambda sim: lambda: step(sim.m, sim.d))
+    assert graphcap.stats(step).replays >= 37
+
+
+def test_mujoco_warp_stays_equal(device):
+    """With its contacts sorted: their order otherwise comes from atomics, and varies between two plain runs too."""
+    step, steps = graphcap.captured(mujoco_warp.step), 1000 if device.is_cuda else 40
+    assert_like_eager(device, lambda: humanoid("newton", True), lambda sim: lambda: step(sim.m, sim.d), steps)
+    assert on_graphs(step) >= 0.9
 
 
 @pytest.mark.parametrize("substeps", [1, 3, 4])
