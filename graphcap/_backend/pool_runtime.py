@@ -29,11 +29,6 @@ def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
     return ()
 
 
-def keep_alive(graph: object, value: object) -> None:
-    """Make ``value`` live at least as long as ``graph``."""
-    vars(graph).setdefault("_graphcap_kept", set()).add(value)
-
-
 def is_taping() -> bool:
     return context.runtime.tape is not None
 

@@ -95,7 +95,7 @@ def dependencies(footprints: Iterable[Footprint]) -> list[tuple[int, ...]]:
 
 def critical_path(deps: Dependencies, costs: Sequence[float] | None = None) -> list[int]:
     """The ops of the costliest chain, in order. Without costs, every op counts as one."""
-    finish = _finish_times(deps, _checked(deps, costs))
+    finish = finish_times(deps, _checked(deps, costs))
     path = []
     before: Sequence[int] = range(len(deps))
     while before:
@@ -173,7 +173,7 @@ def _checked(deps: Dependencies, costs: Sequence[float] | None) -> Sequence[floa
     return costs
 
 
-def _finish_times(deps: Dependencies, costs: Sequence[float]) -> list[float]:
+def finish_times(deps: Dependencies, costs: Sequence[float]) -> list[float]:
     finish: list[float] = []
     for before, cost in zip(deps, costs, strict=True):
         finish.append(max((finish[earlier] for earlier in before), default=0.0) + cost)

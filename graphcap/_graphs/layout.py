@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphcap._backend.cuda_graph import Step
 from graphcap._backend.device_kernels import MOST_MOVES, is_move
 from graphcap._backend.ops import Copy, Fill, Op, flatten, whole_footprint
-from graphcap._graphs.edges import critical_path, dependencies, limit_width
+from graphcap._graphs.edges import critical_path, dependencies, finish_times, limit_width
 
 WIDTHS = (4, 16)
 MOST_SCHEDULED_OPS = 30_000
@@ -84,10 +84,7 @@ def longest_path(steps: Sequence[Step]) -> list[int]:
 
 def length(steps: Sequence[Step]) -> int:
     """Nodes on the longest path, counting each conditional's bodies once."""
-    finish: list[int] = []
-    for step, cost in zip(steps, costs(steps), strict=True):
-        finish.append(cost + max((finish[index] for index in step.after), default=0))
-    return max(finish, default=0)
+    return int(max(finish_times([step.after for step in steps], costs(steps)), default=0))
 
 
 def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Step, ...]]:

@@ -12,6 +12,7 @@ import warp as wp
 
 from graphcap._backend import pool_runtime
 from graphcap._backend.listener import is_noting
+from graphcap._backend.runtime import keep_with
 
 Streams = tuple[wp.Stream, ...]
 Graphs = tuple[object, ...]
@@ -217,7 +218,7 @@ def _hand_over(block: Block, graphs: Graphs) -> None:
 
     for graph in graphs:
         if not any(known() is graph for known in block.graphs):
-            pool_runtime.keep_alive(graph, block)
+            keep_with(graph, block)
             block.graphs += (weakref.ref(graph, notify_pool),)
 
 

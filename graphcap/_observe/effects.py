@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from graphcap._backend import warp_api
 from graphcap._observe import places
 from graphcap._observe.access import Place
-from graphcap._observe.journal import unchanged
+from graphcap._observe.journal import same_items, unchanged
 from graphcap._observe.paths import Ref
 from graphcap._observe.results import Results
 from graphcap._observe.watcher import Watcher
@@ -31,13 +31,9 @@ def changed_places(watcher: Watcher) -> set[tuple[int, Any]]:
     }
     containers = {holder for holder, _ in changed} & watcher.inputs.before.keys()
     for holder, ref in access.mutated.items():
-        if not _same_items(watcher.inputs.before[holder], places.snapshot(ref.value)):
+        if not same_items(watcher.inputs.before[holder], places.snapshot(ref.value)):
             containers.add(holder)
     return changed | {(holder, None) for holder in containers}
-
-
-def _same_items(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(map(unchanged, old, new))
 
 
 def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[tuple[int, Any]]) -> Effects:

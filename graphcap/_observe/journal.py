@@ -18,8 +18,7 @@ class _Entry:
         self.old = now(owner)
 
     def changed(self) -> bool:
-        new = self.now(self.owner)
-        return len(new) != len(self.old) or not all(map(unchanged, self.old, new))
+        return not same_items(self.old, self.now(self.owner))
 
     def only_remembers_a_definition(self) -> bool:
         """A kernel cache may be filled by a body that would not have run: no result depends on that."""
@@ -31,6 +30,10 @@ class _Entry:
 
 def unchanged(old: Any, new: Any) -> bool:
     return old is new or (kind_of(old) is Kind.VALUE and same_value(old, new))
+
+
+def same_items(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(unchanged, old, new))
 
 
 class Journal:

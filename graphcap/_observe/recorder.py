@@ -130,7 +130,7 @@ class Recorder:
         if self.stand_ins is not None:
             op = self.stand_ins.redirect(op)
         if not site.in_body and self._bodies:
-            if site.hoisted and all(body.kind is Body.OPTIONAL for body in self._bodies):
+            if site.hoisted and self.may_leave_bodies():
                 self.record.append(op)
                 return True
             if not self.may_leave_bodies():
