@@ -1,6 +1,7 @@
 """Kernels and helpers that many tests share. One module, so that Warp compiles once."""
 
 import numpy as np
+import pytest
 import warp as wp
 
 import graphcap
@@ -100,3 +101,19 @@ def on_graphs(step):
 def assert_same_arrays(ours, theirs):
     for name, array in theirs.items():
         np.testing.assert_array_equal(ours[name].numpy(), array.numpy(), err_msg=name)
+
+
+def torch_twins(make, calls, replays):
+    """``make()`` gives a step, and its arguments for a call's number. Results are compared last, so must be fresh."""
+    torch = pytest.importorskip("torch")
+    outcomes = []
+    for decorate in (lambda step: step, graphcap.captured):
+        torch.manual_seed(3)
+        step, arguments = make()
+        step = decorate(step)
+        results = [step(*arguments(number)) for number in range(calls)]
+        torch.cuda.synchronize()
+        outcomes.append([torch.tensor(r.numpy()) if isinstance(r, wp.array) else r for r in results])
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
+    assert graphcap.stats(step).replays >= replays, graphcap.stats(step)
+    return graphcap.stats(step)

@@ -167,10 +167,7 @@ class CudaGraph:
             check(False, "launching a graph")
 
     def node_types(self) -> list[str]:
-        """The driver's name for the type of each top-level node."""
-        _, count = call("cuGraphGetNodes", self._graph, 0)
-        nodes, _ = call("cuGraphGetNodes", self._graph, count)
-        return [call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_") for node in nodes]
+        return [kind for _, kind in driver.nodes_of(self._graph)]
 
     def __del__(self) -> None:
         if self._handle is not None:

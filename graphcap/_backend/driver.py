@@ -9,7 +9,7 @@ from typing import Any
 
 import warp as wp
 
-from graphcap._backend.runtime import Device, Stream, core
+from graphcap._backend.runtime import Device, Stream, check, core
 from graphcap.errors import CaptureError
 
 
@@ -45,12 +45,21 @@ def relaxed_mode() -> Any:
 
 @contextmanager
 def relaxed() -> Iterator[None]:
-    """Allow this thread calls that a capture open on another stream would forbid."""
-    before = call("cuThreadExchangeStreamCaptureMode", relaxed_mode())
+    """Allow this thread calls, such as ``cudaMalloc``, that an open capture would forbid."""
+    exchange = core().wp_cuda_thread_exchange_capture_mode
+    before = exchange(int(wp.CaptureMode.RELAXED))
+    check(before >= 0, "relaxing the capture mode")
     try:
         yield
     finally:
-        call("cuThreadExchangeStreamCaptureMode", before)
+        exchange(before)
+
+
+def nodes_of(graph: Any) -> list[tuple[Any, str]]:
+    """Each top-level node of a graph, with the driver's name for its type."""
+    _, count = call("cuGraphGetNodes", graph, 0)
+    nodes = call("cuGraphGetNodes", graph, count)[0] if count else ()
+    return [(node, call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_")) for node in nodes]
 
 
 def capture_frontier(stream: int) -> tuple[Any, list[Any]]:

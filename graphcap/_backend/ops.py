@@ -46,6 +46,11 @@ class Site:
         footprint = self.footprint(op)
         return (*footprint.reads, *footprint.writes)
 
+    def may_write(self, op: Op) -> Sequence[Span]:
+        """The part of ``spans`` that the op may change."""
+        footprint = self.footprint(op)
+        return self.spans(op) if footprint.writes_all else footprint.writes
+
 
 class Fill(Site):
     """``data``: address, bytes, and the pattern that repeats over them."""

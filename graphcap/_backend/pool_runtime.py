@@ -1,12 +1,11 @@
 """What the pool of temporaries needs from Warp's runtime: open captures, the tape and raw memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import warp as wp
 from warp._src import context
 
-from graphcap.errors import CaptureError
+from graphcap._backend import driver
 
 
 class _ForeignGraph:
@@ -46,22 +45,9 @@ def allocate(nbytes: int, device: wp.Device, *, pinned: bool, capturing: bool) -
     """
     allocator = device.default_allocator if capturing and device.is_cuda else device.get_allocator(pinned)
     calls_cuda = pinned or device.is_cuda
-    with device.context_guard, _relaxed_capture_mode() if capturing and calls_cuda else nullcontext():
+    with device.context_guard, driver.relaxed() if capturing and calls_cuda else nullcontext():
         ptr = allocator.allocate(nbytes)
     # The shape is empty because a dimension cannot count 2 GiB of bytes.
     return wp.array(
         ptr=ptr, dtype=wp.uint8, shape=0, capacity=nbytes, device=device, pinned=pinned, deleter=allocator.deallocate
     )
-
-
-@contextmanager
-def _relaxed_capture_mode() -> Iterator[None]:
-    """Let this thread call ``cudaMalloc``, which would otherwise invalidate an open capture."""
-    exchange = context.runtime.core.wp_cuda_thread_exchange_capture_mode
-    previous = exchange(int(wp.CaptureMode.RELAXED))
-    if previous < 0:
-        raise CaptureError(f"cannot allocate a temporary during this capture: {context.runtime.get_error_string()}")
-    try:
-        yield
-    finally:
-        exchange(previous)

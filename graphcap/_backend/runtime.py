@@ -104,7 +104,7 @@ _kept_for_good: list[object] = []
 
 
 def keep_with(graph: Any, things: object) -> None:
-    """Keep ``things`` alive as long as a ``wp.Graph``, or for good when the graph's owner is unknown."""
+    """Keep ``things`` alive as long as a graph of Warp's or torch's, or for good when the graph's owner is unknown."""
     (_kept_for_good if graph is None else vars(graph).setdefault("_graphcap_owned", [])).append(things)
 
 

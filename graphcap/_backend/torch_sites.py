@@ -15,14 +15,10 @@ from graphcap._backend.footprint import Footprint, Span
 from graphcap._backend.ops import Op, Site
 from graphcap._backend.runtime import Device, any_warp_capture, check, core
 from graphcap._backend.torch_state import side_stream
+from graphcap._backend.torch_views import torch_stream
 
 _ALLOWED_NODES = ("KERNEL", "MEMSET", "MEMCPY", "EMPTY")
 _retired: list[Any] = []
-
-
-@functools.cache
-def _torch_stream(ordinal: int, handle: int | None) -> Any:
-    return torch.cuda.ExternalStream(handle, device=ordinal) if handle else torch.cuda.default_stream(ordinal)  # type: ignore[no-untyped-call]
 
 
 class Pool:
@@ -47,29 +43,26 @@ def release_retired_pools() -> None:
 class TorchOp(Recorded):
     def __init__(self, name: str, pool: Pool, graph: Any, touched: Sequence[Span], written: Sequence[Span]) -> None:
         super().__init__(pool.device)
-        self.name, self.pool, self.written, self._touched = name, pool, written, touched
+        self.name, self.pool, self._written, self._touched = name, pool, written, touched
         self._graph = graph
         self._destroy = functools.partial(core().wp_cuda_graph_destroy, pool.device.context, int(graph))
-        _, count = call("cuGraphGetNodes", graph, 0)
-        self.nodes = list(call("cuGraphGetNodes", graph, count)[0]) if count else []
-        self.types = [call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_") for node in self.nodes]
+        self.nodes = driver.nodes_of(graph)
 
     def is_self_contained(self) -> bool:
         """False if a node allocates, calls the host or copies from host memory that may be gone at the launch."""
         host = cuda().CUmemorytype.CU_MEMORYTYPE_HOST
-        copies = [
-            call("cuGraphMemcpyNodeGetParams", n) for n, t in zip(self.nodes, self.types, strict=True) if t == "MEMCPY"
-        ]
+        copies = [call("cuGraphMemcpyNodeGetParams", node) for node, kind in self.nodes if kind == "MEMCPY"]
         on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)
-        return on_device and all(kind in _ALLOWED_NODES for kind in self.types)
+        return on_device and all(kind in _ALLOWED_NODES for _, kind in self.nodes)
 
     def add_nodes(self, graph: Any, after: list[Any]) -> list[Any]:
-        if self.types != ["KERNEL"]:
+        if [kind for _, kind in self.nodes] != ["KERNEL"]:
             return [call("cuGraphAddChildGraphNode", graph, after or None, len(after), self._graph)]
         # A child graph would end the straight run of kernels that CUDA launches fastest.
-        params = call("cuGraphKernelNodeGetParams", self.nodes[0])
+        ((original, _),) = self.nodes
+        params = call("cuGraphKernelNodeGetParams", original)
         node = call("cuGraphAddKernelNode", graph, after or None, len(after), params)
-        call("cuGraphKernelNodeCopyAttributes", node, self.nodes[0])
+        call("cuGraphKernelNodeCopyAttributes", node, original)
         return [node]
 
     def issue(self, op: Op, stream: int | None) -> None:
@@ -86,6 +79,9 @@ class TorchOp(Recorded):
     def spans(self, op: Op) -> Sequence[Span]:
         return self._touched
 
+    def may_write(self, op: Op) -> Sequence[Span]:
+        return self._written
+
     def __del__(self) -> None:
         self._destroy()
 
@@ -96,7 +92,7 @@ def capture(pool: Pool, work: Callable[[], Any]) -> tuple[Any, Any]:
     stream = driver.private_stream(device).cuda_stream
     with (
         device.context_guard,
-        torch.cuda.stream(_torch_stream(device.ordinal, stream)),
+        torch.cuda.stream(torch_stream(device.ordinal, stream)),
         torch.cuda.use_mem_pool(pool.pool, device.ordinal),
     ):
         call("cuStreamBeginCapture", stream, driver.relaxed_mode())
@@ -120,13 +116,16 @@ class Draw(Site):
 
     def __init__(self, device: Device, name: str, hoisted: bool, written: Sequence[Span]) -> None:
         super().__init__(device)
-        self.name, self.hoisted, self.written = name, hoisted, written
+        self.name, self.hoisted, self._written = name, hoisted, written
 
     def issue(self, op: Op, stream: int | None) -> None:
         current = side_stream(self.device.ordinal)
         ordered = current == (stream or 0) or (not current and self.device.stream.is_blocking)
-        with contextlib.nullcontext() if ordered else torch.cuda.stream(_torch_stream(self.device.ordinal, stream)):
+        with contextlib.nullcontext() if ordered else torch.cuda.stream(torch_stream(self.device.ordinal, stream)):
             op.data[0]()
 
     def spans(self, op: Op) -> Sequence[Span]:
         return ()
+
+    def may_write(self, op: Op) -> Sequence[Span]:
+        return self._written

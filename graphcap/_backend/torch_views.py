@@ -91,11 +91,11 @@ def warp_is_capturing(device: wp.Device) -> bool:
 
 def warp_stream_in_torch(device: wp.Device) -> torch.cuda.Stream:
     """Warp's current stream on ``device``, for use within one operation: the result does not keep it alive."""
-    return _torch_stream(device.ordinal, warp_stream_handle(device))
+    return torch_stream(device.ordinal, warp_stream_handle(device))
 
 
 @lru_cache(maxsize=64)
-def _torch_stream(ordinal: int, handle: int) -> torch.cuda.Stream:
-    if handle == 0:
+def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
+    if not handle:
         return torch.cuda.default_stream(ordinal)
     return torch.cuda.ExternalStream(handle, device=ordinal)  # type: ignore[no-untyped-call]

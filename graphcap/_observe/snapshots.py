@@ -81,8 +81,7 @@ class Snapshot:
 
 
 def writes(op: Op, span: Span) -> bool:
-    footprint = op.site.footprint(op)
-    return Spans(op.site.spans(op) if footprint.writes_all else footprint.writes).overlaps(span)
+    return Spans(op.site.may_write(op)).overlaps(span)
 
 
 def writer_of(ops: Sequence[Op], span: Span) -> str:

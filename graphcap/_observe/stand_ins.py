@@ -102,14 +102,7 @@ class StandIns:
 
     def written(self, ops: Sequence[Op]) -> list[bool]:
         """For each stand-in, whether some op may write it."""
-        spans: list[Span] = []
-        for op in flatten(ops):
-            if hasattr(op.site, "written"):
-                spans += op.site.written
-            else:
-                footprint = op.site.footprint(op)
-                spans += op.site.spans(op) if footprint.writes_all else footprint.writes
-        writes = Spans(spans)
+        writes = Spans(span for op in flatten(ops) for span in op.site.may_write(op))
         return [writes.overlaps((item.buffer.ptr, item.buffer.ptr + item.buffer.size)) for item in self.items]
 
     def copies_back(self) -> list[Op]:

@@ -39,4 +39,4 @@ def graph(g: torch.cuda.CUDAGraph, conditional: bool = True, **options: Any) -> 
     ):
         yield
     keep_with(capture.graph, used)
-    vars(g).setdefault("_graphcap_owned", []).append(capture.graph)
+    keep_with(g, capture.graph)

@@ -3,31 +3,19 @@
 Values are compared first, so a failure on ``replays`` means a needless fallback and not a wrong result.
 """
 
+import functools
 from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, bump, flag, flag_below, full, zeros
+from support import add, add_array, bump, flag, flag_below, full, torch_twins, zeros
 
 import graphcap
-from graphcap import LaunchContext, captured, stats
+from graphcap import LaunchContext, captured
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.errors.GraphcapWarning")
-
-
-def twins(make, calls=10, replays=0):
-    outcomes = []
-    for decorate in (lambda step: step, captured):
-        torch.manual_seed(3)
-        step, arguments = make()
-        step = decorate(step)
-        results = [step(*arguments(number)) for number in range(calls)]
-        torch.cuda.synchronize()
-        outcomes.append([torch.tensor(r.numpy()) if isinstance(r, wp.array) else r for r in results])
-    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
-    assert stats(step).replays >= replays, stats(step)
-    return stats(step)
+twins = functools.partial(torch_twins, calls=10, replays=0)
 
 
 def nothing(number):

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import warnings
 import weakref
@@ -6,27 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, add_while_below, bump, flag, flag_below, full, repeat, value, zeros
+from support import add, add_array, add_while_below, bump, flag, flag_below, full, repeat, torch_twins, value, zeros
 
 import graphcap
 from graphcap import LaunchContext, captured, stats
 
 torch = pytest.importorskip("torch")
 bridge = pytest.importorskip("graphcap.torch")
-
-
-def twins(make, calls=12, replays=10):
-    """``make()`` gives a step of the call's number. All that it returns is compared at the end, so it must be fresh."""
-    outcomes = []
-    for decorate in (lambda step: step, captured):
-        torch.manual_seed(3)
-        step, arguments = make()
-        step = decorate(step)
-        outcomes.append([step(*arguments(number)) for number in range(calls)])
-        torch.cuda.synchronize()
-    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
-    assert stats(step).replays >= replays, stats(step)
-    return stats(step)
+twins = functools.partial(torch_twins, calls=12, replays=10)
 
 
 def nothing(number):
