@@ -2,6 +2,7 @@ import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
 
+from graphcap._backend.holes import Holes
 from graphcap._backend.listener import slot
 from graphcap._backend.ops import issue_all
 from graphcap._backend.runtime import any_warp_capture, core, runtime
@@ -39,16 +40,24 @@ class InterpretedGraph:
 
     def __init__(self, device, steps, stream):
         self.patches = []
+        self.open = []
         self.nodes = self._nodes(steps)
+        self.fill = Holes(self.open).fill
 
     def _nodes(self, steps):
         nodes = []
         for step in steps:
             node = {"op": step.ops[0]}
             self.patches.append(lambda _, op, node=node: node.update(op=op))
+            if node["op"].holes:
+                self._open(node)
             node["bodies"] = [self._nodes(body) for body in step.bodies]
             nodes.append(node)
         return nodes
+
+    def _open(self, node):
+        op, data = node["op"], bytearray(node["op"].data)
+        self.open.append((op, memoryview(data), lambda: [node.update(op=op._replace(data=bytes(data)))]))
 
     def _ops(self, nodes):
         return tuple(node["op"]._replace(bodies=tuple(map(self._ops, node["bodies"]))) for node in nodes)

@@ -1,12 +1,14 @@
 """CUDA graphs, built node by node from ops, so that no capture is open while the user's Python runs."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._backend import driver
 from graphcap._backend.device_kernels import decide_op, moves_op
 from graphcap._backend.driver import call, cuda
+from graphcap._backend.holes import Holes, OpenNode
 from graphcap._backend.kernels import Kernel
 from graphcap._backend.ops import Copy, Fill, If, Op, Site, While
 from graphcap._backend.runtime import Device, check, core, native_stream
@@ -60,6 +62,9 @@ class _KernelNode:
         self._bounds = data[: self._site.bounds_size]
         self._params.gridDimX, self._params.gridDimY, self._params.gridDimZ = self._site.grid(data)
 
+    def opened(self, executable: Any, op: Op) -> OpenNode:
+        return op, self._view, functools.partial(self._set, executable, self.node, self._params)
+
     def patch(self, executable: Any, op: Op) -> None:
         self._view[:] = data = op[1]
         if not data.startswith(self._bounds):
@@ -74,6 +79,7 @@ class _Builder:
         self.device = device
         self.patches: list[Patch | None] = []
         """For each step, each conditional followed by its bodies: how to give it another op's operands."""
+        self.with_holes: list[tuple[_KernelNode, Op]] = []
 
     def add(self, graph: Any, steps: Sequence[Step], start: list[Any]) -> list[Any]:
         """Add steps after the nodes ``start``, and return the nodes that nothing waits for yet."""
@@ -90,6 +96,8 @@ class _Builder:
         if isinstance(site, Kernel):
             node = _KernelNode(graph, after, op)
             self.patches.append(node.patch)
+            if op.holes:
+                self.with_holes.append((node, op))
             return [node.node]
         if isinstance(site, Fill | Copy):
             node = _KernelNode(graph, after, moves_op(step.ops))
@@ -161,6 +169,7 @@ class CudaGraph:
         self._handle = handle
         self.executable = cuda().CUgraphExec(handle.value)
         self.patches = builder.patches
+        self.fill = Holes([node.opened(self.executable, op) for node, op in builder.with_holes]).fill
 
     def launch(self, stream: int | None) -> None:
         if not self._launch(self._handle, stream):

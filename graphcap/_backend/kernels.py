@@ -148,6 +148,18 @@ def module_watch(module: Any, block_dim: int) -> tuple[list[Any], Callable[[], b
     return seen, unchanged
 
 
+def value_parameter(site: Kernel, index: int, given: type) -> tuple[slice, Any, Callable[[Any], bytes]] | None:
+    """For a scalar, vector or matrix parameter: its place in the op's data, its type, and how to pack a ``given``."""
+    parameter = site.kernel.adj.args[index]
+    kind, start = parameter.type, site.offsets[index + 1]
+    where = slice(start, start + ctypes.sizeof(site.types[index + 1]))
+    if site.adjoint or not (kind is wp.bool or warp_types.type_is_value(kind)):
+        return None
+    if kind in _SCALAR_CODES and given in (int, float):
+        return where, kind, struct.Struct("<" + _SCALAR_CODES[kind]).pack
+    return where, kind, lambda value: bytes(_pack_arg(site.kernel, kind, parameter.label, value, site.device, False))
+
+
 def make_packer(site: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., Op] | None:
     """A function of ``dim`` and the four argument lists, which checks and packs them as ``wp.launch`` would."""
     if site.cluster_dim > 1 or wp.config.launch_array_access_mode != wp.config.LaunchArrayAccessMode.RELAXED:
@@ -200,7 +212,7 @@ def make_packer(site: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., O
         f"    {'; '.join(unpacking) or 'pass'}\n"
         f"    if {' or '.join(refusals)}: raise Unusual\n"
         f"    if type(dim) is list: dim = tuple(dim)\n"
-        f"    return new(Op, (site, join((bounds.get(dim) or new_bounds(dim), {', '.join(parts)})), (), ''))",
+        f"    return new(Op, (site, join((bounds.get(dim) or new_bounds(dim), {', '.join(parts)})), (), '', ()))",
         scope,
     )
     site.packers[variant] = scope.pop("pack")

@@ -10,6 +10,15 @@ from graphcap._backend.footprint import Footprint, Span
 from graphcap._backend.runtime import Device, check, core, read_int32
 
 
+class Hole(NamedTuple):
+    """A kernel argument that the step computes anew on every call."""
+
+    start: int
+    end: int
+    slot: int
+    """Which of the call's values goes into these bytes of the op's data."""
+
+
 class Op(NamedTuple):
     site: "Site"
     data: Any
@@ -17,6 +26,7 @@ class Op(NamedTuple):
     bodies: tuple[tuple["Op", ...], ...] = ()
     where: str = ""
     """The user's source line. Only a watched call fills it in."""
+    holes: tuple[Hole, ...] = ()
 
 
 class Site:

@@ -125,6 +125,14 @@ def is_vector_or_matrix(cls: type) -> bool:
     return hasattr(cls, "_wp_scalar_type_")
 
 
+def computes_a_value(function: Any) -> bool:
+    """Whether a callable is one of Warp's built-in functions, or one of its scalar, vector or matrix types."""
+    if isinstance(function, type):
+        is_value = issubclass(function, SCALAR) or is_vector_or_matrix(function)
+        return is_value and getattr(function.__init__, "__module__", None) == warp_types.__name__  # type: ignore[misc]
+    return type(function) is wp.Function and bool(function.is_builtin())
+
+
 def is_core_type(cls: type) -> bool:
     """Whether a class is one of Warp's arrays, values or handles, as opposed to a user's or a solver's."""
     return cls.__module__ in (warp_types.__name__, context.__name__, codegen.__name__) and not issubclass(

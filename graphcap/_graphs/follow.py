@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from graphcap._backend.cuda_graph import CudaGraph, Step
@@ -10,12 +10,10 @@ from graphcap._backend.kernels import Kernel
 from graphcap._backend.ops import Fill, Op, Site, flatten, issue_all
 from graphcap._backend.runtime import Device
 from graphcap._graphs import layout
-from graphcap._graphs.program import stretches
+from graphcap._graphs.program import Builder, stretches
 from graphcap._graphs.race import Race
 from graphcap._memory.arena import Arena
 from graphcap.errors import CaptureError
-
-Builder = Callable[[Device, Sequence[Step], int | None], Any]
 
 _site_of = operator.itemgetter(0)
 MOST_CALLS_WITHOUT_A_GRAPH = 24

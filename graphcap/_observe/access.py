@@ -5,7 +5,7 @@ import enum
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,27 +15,24 @@ from graphcap._observe import places
 from graphcap._observe.hazards import Severity
 from graphcap._observe.inputs import Inputs, item_label
 from graphcap._observe.journal import Journal
-from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, base_of, is_immutable, is_native, kind_of, stays_on_host
+from graphcap._observe.kinds import (
+    CONTAINERS,
+    NUMBERS,
+    WRAPPERS,
+    Kind,
+    base_of,
+    is_immutable,
+    is_native,
+    kind_of,
+    stays_on_host,
+)
 from graphcap._observe.paths import Ref
-from graphcap._observe.places import MISSING
+from graphcap._observe.places import MISSING, Place
+from graphcap._observe.variable_places import VariablePlaces
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
-NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
 _NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
-
-
-class Place(NamedTuple):
-    """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
-
-    owner: Any
-    holder: Any
-    key: Any
-    is_attribute: bool
-
-    @property
-    def identity(self) -> tuple[int, Any]:
-        return id(self.holder), self.key
 
 
 class Tally:
@@ -59,6 +56,7 @@ class Access:
         self.first_read: dict[tuple[int, Any], Any] = {}
         self.mutated: dict[int, Ref] = {}
         self.tallies: dict[tuple[int, Any], Tally] = {}
+        self.variable_places: VariablePlaces | None = None
         self._resolved: set[tuple[int, str]] = set()
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
@@ -216,6 +214,8 @@ class Access:
         if ref.kind in CONTAINERS:
             for tally in [tally for tally in self.tallies.values() if tally.place.holder is value]:
                 self.end_tally(tally)
+            if self.variable_places is not None:
+                self.variable_places.expose(value)
             self.inputs.learn_contents(value)
         elif ref.kind is Kind.OPAQUE:
             what = "reads the NumPy array" if isinstance(value, np.ndarray) else f"uses the {type(value).__name__}"
@@ -224,11 +224,18 @@ class Access:
     def _read(self, place: Place, tally: bool = False) -> Tally | None:
         identity = place.identity
         running = self.tallies.get(identity)
+        is_first = (
+            identity not in self.first_read and identity not in self.written and identity[0] not in self.inputs.whole
+        )
+        if running is None and self.variable_places is not None and self.variable_places.read(place, is_first, tally):
+            if is_first:
+                self.first_read[identity] = places.get(place.holder, place.key)
+            return None
         if running is not None:
             if tally and not self.journals and not running.in_progress:
                 return running
             self.end_tally(running)
-        elif identity not in self.first_read and identity not in self.written and identity[0] not in self.inputs.whole:
+        elif is_first:
             value = places.get(place.holder, place.key)
             if value is gate:
                 self.report("calls Warp's native library", Severity.HOST)
@@ -350,6 +357,9 @@ class Access:
         if isinstance(place.holder, dict) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         tally = self.tallies.get(identity)
+        may_hold = not self.journals and tally is None and identity[0] not in self.inputs.whole
+        if self.variable_places is not None and self.variable_places.write(place, may_hold):
+            self._resolved = {entry for entry in self._resolved if entry[1] != place.key}  # it has other owners too
         self._resolved.discard((id(place.owner), place.key))  # a deletion may uncover a class attribute
         if tally is not None and tally.awaits_store:
             tally.in_progress = tally.awaits_store = False

@@ -5,7 +5,7 @@ import weakref
 from types import CodeType
 from typing import Any
 
-from graphcap._backend.cpython import VERSION, Decoder, Instruction
+from graphcap._backend.cpython import VERSION, Decoder, Instruction, slot_names
 
 _INERT = frozenset(
     """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
@@ -69,6 +69,9 @@ class Table(dict[int, Entry | None]):
 
     def __init__(self, code: CodeType) -> None:
         self._decoder, self._names = Decoder(code), code.co_names
+        self.first_stack_slot = len(slot_names(code))
+        self.instructions: dict[int, Instruction] = {}
+        """By ``f_lasti`` too, for those that have been asked for."""
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
 
     def __missing__(self, offset: int) -> Entry | None:
@@ -82,6 +85,7 @@ class Table(dict[int, Entry | None]):
             opname, arg, top, event, offsets = instruction
             for offset in offsets:
                 self[offset] = None
+            self.instructions[event] = instruction
             if opname == "KW_NAMES":
                 keywords = self._keywords[arg]
             if opname in _INERT:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from graphcap._backend import warp_api
 from graphcap._observe import places
-from graphcap._observe.access import Place
 from graphcap._observe.journal import same_items, unchanged
 from graphcap._observe.paths import Ref
+from graphcap._observe.places import Place
 from graphcap._observe.results import Results
+from graphcap._observe.variables import Variable
 from graphcap._observe.watcher import Watcher
 
 
@@ -29,6 +30,7 @@ def changed_places(watcher: Watcher) -> set[tuple[int, Any]]:
         if identity not in access.first_read
         or not unchanged(access.first_read[identity], places.get(place.holder, place.key))
     }
+    changed |= watcher.variables.rewritten
     containers = {holder for holder, _ in changed} & watcher.inputs.before.keys()
     for holder, ref in access.mutated.items():
         if not same_items(watcher.inputs.before[holder], places.snapshot(ref.value)):
@@ -41,6 +43,9 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
     constant = inputs.scope.constant
     stores: list[str] = []
     writes: list[str] = []
+
+    def source(value: Any, variable: Variable | None) -> str:
+        return results.source(value) if variable is None else results.name_of(variable.ref)
 
     def store(place: Place, value: str, deletes: bool = False) -> str:
         owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
@@ -63,7 +68,7 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
     for identity, place in access.written.items():
         if identity in changed:
             value = places.get(place.holder, place.key)
-            stores.append(store(place, results.source(value), value is places.MISSING))
+            stores.append(store(place, source(value, watcher.variables.held.get(identity)), value is places.MISSING))
             writes.append(access.source_of(place)[2])
     for ref, old in inputs.raw:
         if warp_api.raw_value(ref.value) != old:
@@ -80,17 +85,17 @@ def build_effects(watcher: Watcher, results: Results, result: Any, changed: set[
                 writes.append(f"{ref.label}.{name}")
                 changed.add((id(vars(ref.value)), None))
     for tally in access.tallies.values():
-        source, needs, label = access.source_of(tally.place)
+        total, needs, label = access.source_of(tally.place)
         for need in needs:
             results.name_of(need)
         stores += [
             "if not ran:",
-            f" total = {source}",
+            f" total = {total}",
             *(f" total {op}= {constant(value)}" for op, value in tally.steps),
         ]
         stores.append(" " + store(tally.place, "total"))
         writes.append(label)
-    returned = results.source(result)
+    returned = source(result, watcher.variables.result)
     wanted = list(results.wanted.values())
     if not stores and result is None:
         return Effects(None, wanted, writes)

@@ -22,6 +22,8 @@ class Guarded(NamedTuple):
     written: bool
     """The step itself changes this."""
     cls: type = object
+    is_traced: bool = False
+    """It is a variable, or the pinned value of one."""
 
     @property
     def where(self) -> str:
@@ -39,12 +41,16 @@ def build_guard(
 ) -> Guard:
     """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
     about = [
-        Guarded(ref.label, describe(ref.value), position, ref.kind, ref.leads_through(written), type(ref.value))
+        Guarded(ref.label, _was(ref), position, ref.kind, ref.leads_through(written), type(ref.value), ref.is_traced)
         for ref, _, _, position in checks
     ]
     if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not cpython_state.AVAILABLE:
         return Guard(compile_checks(scope, checks, wanted), about)
     return Guard(shortcut.Shortcut(scope, checks, wanted, touched).check, about)
+
+
+def _was(ref: Ref) -> str:
+    return "any value" if ref.varies else describe(ref.value)
 
 
 def describe(value: Any) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 from graphcap._backend.cpython import OBJECTS, VERSION, locals_of, present
 from graphcap._observe import places
-from graphcap._observe.access import NUMBERS, Access, Tally
+from graphcap._observe.access import Access, Tally
 from graphcap._observe.calls import Calls
 from graphcap._observe.hazards import Severity
-from graphcap._observe.kinds import CONTAINERS, Kind, contents, kind_of
+from graphcap._observe.kinds import CONTAINERS, NUMBERS, Kind, contents, kind_of
 
 _SIMPLE = frozenset({int, float, bool, str, type(None)})
 
@@ -28,6 +28,9 @@ class Instructions:
         if tally is not None:
             tally.in_progress = True
             self._tallies[slot] = tally
+
+    def is_tally(self, slot: int) -> bool:
+        return slot in self._tallies
 
     def drop_tallies(self) -> None:
         """An exception has come between the load of a number and its store."""

@@ -41,6 +41,7 @@ class Kind(enum.Enum):
 
 
 CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING, Kind.SET)
+NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
 WRAPPERS = (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)
 LRU_CACHE = type(functools.cache(len))
 C_FUNCTIONS = (

@@ -12,7 +12,7 @@ from graphcap._observe.places import MISSING
 class Ref:
     """A way to reach an object from the call's arguments or from a constant."""
 
-    __slots__ = ("is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value")
+    __slots__ = ("is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value", "varies")
 
     def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
         self.name, self.source, self.needs = name, source, needs
@@ -22,6 +22,13 @@ class Ref:
         self.place: Any = None
         self.is_copy = False
         """The value is a listing of another object, made for the guard."""
+        self.varies = False
+        """The value is a variable: only its type is guarded."""
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it is a variable, or the pinned value of one."""
+        return self.varies or any(need.varies for need in self.needs)
 
     def leads_through(self, places: set[Any]) -> bool:
         return self.place in places or any(need.leads_through(places) for need in self.needs)

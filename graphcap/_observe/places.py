@@ -2,7 +2,7 @@
 
 import threading
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphcap._observe.kinds import base_of, contents, is_native, values_of
 
@@ -13,6 +13,19 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+
+
+class Place(NamedTuple):
+    """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
+
+    owner: Any
+    holder: Any
+    key: Any
+    is_attribute: bool
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
 
 
 def lookup(cls: type, name: str) -> Any:

@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -18,14 +18,18 @@ from graphcap._backend.warp_api import Trust
 from graphcap._observe.access import Access
 from graphcap._observe.bytecode import table_of
 from graphcap._observe.calls import Calls
+from graphcap._observe.flow import Flow, FrameFlow
 from graphcap._observe.hazards import Abandon, Hazard, Severity, here
 from graphcap._observe.inputs import Inputs
 from graphcap._observe.instructions import Instructions
 from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._observe.paths import Ref
+from graphcap._observe.variable_places import VariablePlaces
+from graphcap._observe.variables import Variable, Variables
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+Trace = Callable[[FrameType, str, Any], None]
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -95,11 +99,19 @@ def needs_python(what: str, severity: Severity = Severity.HOST) -> None:
 
 
 class Watcher:
-    def __init__(self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None) -> None:
+    def __init__(
+        self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None, varying: Collection[str] = ()
+    ) -> None:
+        """``varying``: the paths of numbers to follow as variables."""
         self.inputs = Inputs(ignore, floats)
         self.access = Access(self.inputs, needs_python)
         self.calls = Calls(self.access, needs_host)
         self.instructions = Instructions(self.access, self.calls)
+        self.variables = Variables(self.inputs, varying)
+        self._flow: Flow | None = None
+        if varying:
+            self.access.variable_places = VariablePlaces(self.variables, self.access.source_of)
+            self._flow = Flow(self.variables, self.access.variable_places, self.instructions.is_tally)
         self.stopped = False
         self.is_complete = True
         """False once the call has done something that the guards do not account for."""
@@ -123,6 +135,8 @@ class Watcher:
         try:
             self.install()
             result = work()
+            if self._flow is not None:
+                self._flow.settle()
             if sys.gettrace() != self._on_call and not self.stopped:
                 needs_python("replaces or interrupts Python's trace function", Severity.EAGER)
             return result
@@ -155,10 +169,20 @@ class Watcher:
         inputs.require(inputs.given(args, "args", "the number of arguments"), f"len(args) != {len(args)}")
         same_keywords = f"list(kwargs) != {inputs.scope.constant(list(kwargs))}" if kwargs else "kwargs"
         inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
-        for index, value in enumerate(args):
-            inputs.learn(value, f"args[{index}]", (), names[index] if index < len(names) else f"args[{index}]")
+        given = [
+            self._learn_argument(value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]")
+            for index, value in enumerate(args)
+        ]
         for name, value in kwargs.items():
-            inputs.learn(value, f"kwargs[{inputs.scope.constant(name)}]", (), name)
+            given.append(self._learn_argument(value, f"kwargs[{inputs.scope.constant(name)}]", name))
+        if self._flow is not None:
+            self._flow.root = (function, [*given], tuple(kwargs))
+
+    def _learn_argument(self, value: Any, source: str, label: str) -> Variable | None:
+        variable = self.variables.root(value, source, (), label)
+        if variable is None:
+            self.inputs.learn(value, source, (), label)
+        return variable
 
     def note_hazard(self, stop: bool) -> None:
         if self.checks_before_hazard is None:
@@ -225,7 +249,11 @@ class Watcher:
         if id(frame.f_code) not in _entrances:
             first = cpython.present(base, base) if frame.f_code.co_argcount else []
             self.instructions.begin(cpython.function_of(base), first[0] if first else None)
-        frame.f_trace = local = self._local_trace(base, self._remembered(self._tables, frame, _table_in), outer)
+        table = self._remembered(self._tables, frame, _table_in)
+        local = self._local_trace(base, table, outer)
+        frame.f_trace = local = (
+            local if self._flow is None else self._with_flow(self._flow.enter(frame, base, table), local)
+        )
         frame.f_trace_lines, frame.f_trace_opcodes = outer is not None, True
         return local
 
@@ -261,7 +289,7 @@ class Watcher:
                 self.access.edit(arguments[0])
         return True
 
-    def _local_trace(self, base: int, table: Any, outer: Any) -> Callable[[FrameType, str, Any], None]:
+    def _local_trace(self, base: int, table: Any, outer: Any) -> Trace:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
 
         def trace(frame: FrameType, event: str, arg: Any) -> None:
@@ -300,6 +328,22 @@ class Watcher:
 
         return trace
 
+    def _with_flow(self, flow: FrameFlow, trace: Trace) -> Trace:
+        def both(frame: FrameType, event: str, arg: Any) -> None:
+            if event != "opcode" or self.stopped:
+                if event == "exception" and not self.stopped:
+                    flow.on_exception()
+                trace(frame, event, arg)
+                return
+            self.inputs.frame = frame
+            flow.before(frame)
+            try:
+                trace(frame, event, arg)
+            finally:
+                flow.after_watcher()
+
+        return both
+
     def _too_long(self) -> bool:
         if self._count > MOST_INSTRUCTIONS:
             needs_python(f"runs over {MOST_INSTRUCTIONS:,} Python operations", Severity.EAGER)
@@ -321,8 +365,9 @@ class Watcher:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
         for ref in self.inputs.paths:  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
-        for part in (self.inputs, self.access, self.calls, self.instructions):
+        for part in (self.inputs, self.access, self.calls, self.instructions, self.variables):
             vars(part).clear()
+        self._flow = None
 
 
 class _Rearm:

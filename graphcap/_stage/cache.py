@@ -11,7 +11,7 @@ from graphcap._graphs.follow import Follower
 from graphcap._launch.scopes import CaptureClass
 from graphcap._observe.guards import Guard, Guarded, describe
 from graphcap._observe.hazards import Hazard
-from graphcap._observe.kinds import Kind, kind_of
+from graphcap._observe.kinds import NUMBERS, Kind, kind_of
 from graphcap._stage import phases
 from graphcap._stage.options import Options
 from graphcap._stage.phases import History, Recurrence
@@ -45,6 +45,16 @@ class Miss(NamedTuple):
         else:
             change = "has changed" if about.was == self.now else f"was {about.was} and is {self.now}"
         return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+
+    @property
+    def is_of_number(self) -> bool:
+        """Whether a number has changed that the nearest state took to be fixed."""
+        return self.about.cls in NUMBERS and not self.about.is_traced
+
+    @property
+    def is_avoidable(self) -> bool:
+        """False for the states that the step moves through by itself, and for the branches that a variable takes."""
+        return not self.about.written and not self.about.is_traced
 
     @property
     def advice(self) -> str:
@@ -94,6 +104,8 @@ class Cache(Counters):
         self.stuck: str | None = None
         """Why follow mode has been given up."""
         self.splits: Sequence[Hazard] = ()
+        self.varying: set[str] = set()
+        """The paths of the numbers that captures follow as variables."""
         self.floating: set[str] = set()
         self.fixed: set[str] = set()
         self.addresses: dict[str, int] = {}
@@ -121,6 +133,8 @@ class Cache(Counters):
     def note_hit(self, entry: Entry) -> None:
         if not entry.hits or self.history.misses:
             self.history = phases.after_first_hit(self.history) if not entry.hits else self.history._replace(misses=0)
+        if not entry.hits and entry.plan is not None and entry.plan.numbers is not None and self.follower is not None:
+            self.follower.pieces.clear()  # the entry does their work now
         self._in_a_row = 0
         entry.hits += 1
         self.note_use(entry)
@@ -149,9 +163,23 @@ class Cache(Counters):
         while self.entries and (len(self.entries) >= self.options.max_graphs or self.graphs >= self.options.max_graphs):
             oldest = min(self.entries.values(), key=lambda other: other.used)
             in_rotation = self.clock - oldest.used <= 2 * self.options.max_graphs
-            self.history = phases.after_eviction(self.history, self.entries.pop(id(oldest)).hits, in_rotation)
+            hits = self.entries.pop(id(oldest)).hits
+            self.history = phases.after_eviction(self.history, hits, in_rotation, bool(self.varying))
         self.entries[id(entry)] = entry
         self.note_use(entry)
+
+    def find_varying(self) -> None:
+        """Take every number that two states disagree on, or that has caused a miss, to change again."""
+        seen: dict[str, str] = {}
+        for entry in self.entries.values():
+            for about in entry.guard.about:
+                if (
+                    about.cls in NUMBERS
+                    and not about.is_traced
+                    and seen.setdefault(about.label, about.was) != about.was
+                ):
+                    self.varying.add(about.label)
+        self.varying.update(miss.about.label for miss in self.misses if miss.is_of_number)
 
     def drop_unused(self, keep: int) -> None:
         """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""

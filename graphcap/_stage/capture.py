@@ -39,7 +39,7 @@ def capture_call(cache: Cache, variant: Any, call: Call, device: Device | None) 
     recorder.drafts = Drafts(recorder)
     recorder.stand_ins = stand_ins = StandIns(recorder, lambda label, tensor: _changes(cache, call, label, tensor))
     recorder.splits_on_cpu = follow.builder_for(runtime().cpu_device) is not None
-    watcher = Watcher(options.ignore, stand_ins.offer)
+    watcher = Watcher(options.ignore, stand_ins.offer, cache.varying)
     made = None
     try:
         recorder.open(records_torch=True)

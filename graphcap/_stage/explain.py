@@ -139,7 +139,11 @@ def _without_instances(total: Stats) -> Iterator[str]:
 
 
 def _mode(cache: Cache) -> Iterator[str]:
-    if cache.last is not None and cache.last.plan is not None:
+    plan = None if cache.last is None else cache.last.plan
+    if plan is not None and plan.numbers is not None and cache.reason == plan.numbers.reason:
+        yield "Mode: follow (of the Python, only the arithmetic on the changing numbers runs)"
+        yield f"Reason: {cache.reason}"
+    elif plan is not None:
         yield "Mode: replay (Python is skipped)"
         if cache.reason is not None:
             yield f"The last call that was not replayed: {cache.reason}"
@@ -164,7 +168,9 @@ def _of_instance(cache: Cache, recordings: list[Recording]) -> Iterator[str]:
         else:
             outlines = outlines_of_plan(entry.plan)
             recordings.append(Recording(f"graph {len(recordings)}", outlines))
-            yield f"Graph {len(recordings) - 1}, replayed {count(entry.hits, 'time')}"
+            numbers = entry.plan.numbers
+            use = "replayed" if numbers is None else f"for any {', '.join(numbers.labels)}, used"
+            yield f"Graph {len(recordings) - 1}, {use} {count(entry.hits, 'time')}"
         yield from _indented(_guards(entry, entries[0], cache.options.frozen))
         if entry.plan is not None:
             yield from _indented(_section("A replay writes", entry.plan.writes) or ["A replay writes no Python state."])
@@ -182,6 +188,8 @@ def _miss(miss: Miss) -> str:
         f"{about.label} has changed" if about.was == miss.now else f"{about.label} was {about.was} and is {miss.now}"
     )
     fix = "The step changes this itself, so each state has its own graph." if about.written else miss.advice
+    if about.is_traced:
+        fix = "Python depends on it, so each value has its own graph."
     return change + (f" ({about.where} reads it)" if about.where else "") + f". {fix}"
 
 

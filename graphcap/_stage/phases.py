@@ -5,6 +5,11 @@ from typing import NamedTuple
 
 REST_AFTER = 24
 PATIENCE = 3
+FOLLOWS_BEFORE_TRACING = 16
+"""A stage that is called only a few times should not pay for one more capture."""
+MISSES_BEFORE_TRACING = 4
+"""A number that only takes a few values is served best by a graph for each."""
+_HITS_TO_BEAT_FOLLOWING = 64
 
 
 class Action(enum.Enum):
@@ -49,6 +54,21 @@ def decide(history: History, recurrence: Recurrence, patience: int, max_graphs: 
     return Action.RUN_PYTHON
 
 
+def traces(action: Action, python_calls: int, follows: bool, misses: int) -> bool:
+    """Whether to make a variable of a number that has caused so many recent misses.
+
+    That costs a capture, unless one is due anyway. Where the other choice is eager, it is spent at once.
+    """
+    if action is Action.CAPTURE:
+        return misses >= MISSES_BEFORE_TRACING
+    return action is Action.RUN_PYTHON and (python_calls >= FOLLOWS_BEFORE_TRACING or not follows)
+
+
+def before_tracing(history: History) -> History:
+    """The captures that took the number to be fixed say nothing about those that will not."""
+    return history._replace(unpaid=PATIENCE - 1, wasted=0)
+
+
 def rest(python_calls: int) -> int:
     """How many calls may skip the guards, after so many tries in a row have ended with Python running.
 
@@ -69,7 +89,10 @@ def after_first_hit(history: History) -> History:
     return history._replace(unpaid=0, misses=0)
 
 
-def after_eviction(history: History, hits: int, in_rotation: bool = False) -> History:
-    """``in_rotation``: the graph was used only just now, so its state is likely to come back."""
-    paid = hits >= (8 if in_rotation else 1)
+def after_eviction(history: History, hits: int, in_rotation: bool = False, is_traced: bool = False) -> History:
+    """``in_rotation``: the graph was used only just now, so its state is likely to come back.
+
+    ``is_traced``: it was captured to save calls that would have been followed, and so were cheap already.
+    """
+    paid = hits >= (_HITS_TO_BEAT_FOLLOWING if is_traced else 8 if in_rotation else 1)
     return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + 1)

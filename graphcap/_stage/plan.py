@@ -9,18 +9,44 @@ from graphcap._backend.gate import site_of
 from graphcap._backend.operands import CONSOLE
 from graphcap._backend.ops import Copy, Op, flatten
 from graphcap._backend.runtime import Device, handle_of, runtime
+from graphcap._graphs import follow
 from graphcap._graphs.program import Program
 from graphcap._memory.spans import Spans
 from graphcap._observe.effects import Effects, build_effects, changed_places
 from graphcap._observe.guards import Guard, build_guard
+from graphcap._observe.hazards import line_of
 from graphcap._observe.kinds import Kind
-from graphcap._observe.paths import Ref
+from graphcap._observe.paths import Check, Ref
+from graphcap._observe.places import MISSING
 from graphcap._observe.recorder import Recorder
 from graphcap._observe.results import Results, Unrepeatable
 from graphcap._observe.snapshots import Named, arrays_of
 from graphcap._observe.stand_ins import StandIn, apart_from
+from graphcap._observe.variables import Variables
 from graphcap._observe.watcher import Watcher
 from graphcap._stage.options import Options
+
+
+class Numbers:
+    """What a plan does about the numbers that change between its calls."""
+
+    def __init__(self, program: Program, start: int, variables: Variables, checks: Sequence[Check]) -> None:
+        """From ``start`` on, the guard finds the changing numbers and then the bytes for the holes."""
+        changing, middle = variables.changing, start + len(variables.changing)
+        self._read, self.packed = slice(start, middle), slice(middle, middle + len(variables.packed))
+        self._fill = program.fill if variables.packed else None
+        self._last = [ref.value for ref in changing]
+        self.labels = [ref.label for ref in changing]
+        where = next((line_of(check.position) for check in checks if check.ref in changing and check.position), "")
+        self.reason = f"on call after call, {', '.join(self.labels)} change{'s' * (len(changing) == 1)}"
+        self.reason += f" ({where} reads {'it' if len(changing) == 1 else self.labels[0]})" if where else ""
+
+    def update(self, found: list[Any]) -> bool:
+        """Patch the graphs for this call. True if its numbers are not the last call's."""
+        if self._fill is not None:
+            self._fill(found[self.packed])
+        before, self._last = self._last, found[self._read]
+        return before != self._last
 
 
 class Plan:
@@ -36,6 +62,7 @@ class Plan:
         self.owned: list[Any] = []
         self.stand_ins: list[tuple[Any, bool]] = []
         """For each changing tensor: its buffer, and whether the step writes it."""
+        self.numbers: Numbers | None = None
 
     @property
     def bytes_held(self) -> int:
@@ -73,7 +100,7 @@ def guard_for_hazard(watcher: Watcher, options: Options) -> Guard:
 
 def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, options: Options, state: Any) -> Made:
     """Raises ``Unrepeatable`` if what the call left behind cannot be made again."""
-    inputs, torch_ops = watcher.inputs, recorder.torch
+    inputs, variables, torch_ops = watcher.inputs, watcher.variables, recorder.torch
     device: Device = recorder.device or runtime().default_device
     stand_ins: list[StandIn] = recorder.stand_ins.items if recorder.stand_ins is not None else []
     floating = {item.ref.label for item in stand_ins}
@@ -104,8 +131,12 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
     if refs:
         test = inputs.scope.constant(apart_from(known, [item.buffer.size for item in stand_ins]))
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
-    checks = [check for check in inputs.checks if not options.frozen or check.ref.leads_through(changed)]
-    wanted: list[Ref] = [*effects.wanted, *refs]
+    checks = [
+        check
+        for check in inputs.checks
+        if not options.frozen or check.ref.is_traced or check.ref.leads_through(changed)
+    ]
+    wanted: list[Ref] = [*effects.wanted, *variables.changing, *variables.packed, *refs]
     guard = build_guard(
         inputs.scope,
         checks,
@@ -114,8 +145,11 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
         watcher.access.touched(changed) | {id(vars(ref.value)) for ref, _ in watcher.calls.structs.values()},
     )
 
-    program = Program(device, ops, recorder.streams, options.schedule == "auto")
-    plan = Plan(program, effects, recorder, arrays, results.model(result))
+    build = follow.builder_for(device) if variables.packed else None
+    program = Program(device, ops, recorder.streams, options.schedule == "auto", build)
+    plan = Plan(program, effects, recorder, arrays, results.model(result) if variables.result is None else MISSING)
+    if variables.changing or variables.packed:
+        plan.numbers = Numbers(program, len(effects.wanted), variables, checks)
     if stand_ins:
         plan.stand_ins = list(zip((item.buffer for item in stand_ins), recorder.stand_ins.written(ops), strict=True))
     tensors = [ref.value for ref in inputs.known.values() if ref.kind is Kind.TENSOR and ref.label not in floating]

@@ -27,6 +27,7 @@ from graphcap._stage.capture import capture_call, follow_call
 from graphcap._stage.embedded import record_inline, warn_if_rebound
 from graphcap._stage.options import Options
 from graphcap._stage.phases import Action
+from graphcap._stage.plan import Numbers
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")
@@ -80,8 +81,11 @@ class Stage:
                     and entry.variant == _USUAL
                     and type(found := entry.check(function, args, kwargs)) is list
                 ):
+                    if plan.numbers is None:
+                        cache.replays += 1
+                    else:
+                        self._update_numbers(cache, plan.numbers, found)
                     plan.launch(found)
-                    cache.replays += 1
                     entry.hits += 1
                     if entry is not cache.last:
                         cache.note_use(entry)
@@ -178,6 +182,11 @@ class Stage:
             return self._run_python(cache, call, entry.follows, str(entry.hazard))
         miss, recurrence = cache.note_miss(found)
         action = phases.decide(cache.history, recurrence, self._patience(cache, miss), self.options.max_graphs)
+        if miss is not None and self._is_worth_tracing(cache, miss, action):
+            cache.find_varying()
+            if action is Action.RUN_PYTHON:
+                cache.drop_unused(keep=0)
+                cache.history, action = phases.before_tracing(cache.history), Action.CAPTURE
         if action is Action.CAPTURE:
             return self._capture(cache, call, scope, miss)
         cache.history = phases.after_miss(cache.history, action)
@@ -194,10 +203,25 @@ class Stage:
             self._say("recapture", RecaptureWarning, f"now runs its Python on every call: {miss}. {miss.advice}")
         return self._run_python(cache, call, cache.follows_misses, f"on call after call, {miss}")
 
+    @staticmethod
+    def _is_worth_tracing(cache: Cache, miss: Miss, action: Action) -> bool:
+        if not miss.is_of_number or miss.about.label in cache.varying or follow.builder_for(cache.device) is None:
+            return False
+        misses = sum(other.about.label == miss.about.label for other in cache.misses)
+        return phases.traces(action, cache.python_calls, cache.follows_misses, misses)
+
+    def _update_numbers(self, cache: Cache, numbers: Numbers, found: list[Any]) -> None:
+        if numbers.update(found):
+            cache.follows += 1
+            cache.reason = self.last_reason = numbers.reason
+        else:
+            cache.replays += 1
+            cache.reason = self.last_reason = None
+
     def _patience(self, cache: Cache, miss: Miss | None) -> int:
         """How many captures in vain to allow: more where the other choice is eager, unless a clock is the cause."""
         most = self.options.max_graphs
-        if cache.follows_misses or miss is None:
+        if cache.follows_misses or miss is None or (miss.about.is_traced and miss.about.cls is not bool):
             return phases.PATIENCE
         is_clock = miss.about.kind is Kind.VALUE and "." in miss.now and not self.options.strict
         return phases.PATIENCE if is_clock else max(most, phases.PATIENCE)
@@ -206,8 +230,11 @@ class Stage:
         plan = entry.plan
         assert plan is not None
         cache.note_hit(entry)
-        cache.replays += 1
-        cache.reason = self.last_reason = None
+        if plan.numbers is None:
+            cache.replays += 1
+            cache.reason = self.last_reason = None
+        else:
+            self._update_numbers(cache, plan.numbers, found)
         cache.python_calls = cache.resting = 0
         if scopes.is_verifying():
             return verify.replay(self.name, plan, found, call)
@@ -238,7 +265,7 @@ class Stage:
         cache.keep(entry)
         if hazard is not None and not entry.follows:
             self._fall_back(cache, str(hazard))
-        elif hazard is None and miss is not None and was_settled and not miss.about.written and cache.graphs > 2:
+        elif hazard is None and miss is not None and was_settled and miss.is_avoidable and cache.graphs > 2:
             count = f"{cache.graphs} of {self.options.max_graphs} graphs"
             self._say("recapture", RecaptureWarning, f"was captured again ({count}): {miss}. {miss.advice}")
         return result

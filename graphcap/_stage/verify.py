@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphcap._backend import torch_state
+from graphcap._backend.holes import filled
 from graphcap._backend.kernels import Kernel
 from graphcap._backend.ops import Op, Site, flatten, issue_all
 from graphcap._memory.arena import Arena
@@ -64,7 +65,8 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
         logbook.close()
 
     lasting = Spans(array.span for array in plan.arrays)
-    graph_ops = {_fingerprint(op, lasting) for op in flatten(plan.program.ops)}
+    values = [] if plan.numbers is None else found[plan.numbers.packed]
+    graph_ops = {_fingerprint(filled(op, values), lasting) for op in flatten(plan.program.ops)}
     unlike = [op for op in logbook.record if _fingerprint(op, lasting) not in graph_ops]
     # Atomics make the very same ops round differently from run to run.
     differences = [d for d in on_graph.differences(Snapshot(arrays)) if unlike or not d.is_rounding]

@@ -27,8 +27,15 @@ from graphcap import captured, stats
 from graphcap._backend.intercept import SWAPS
 from graphcap._graphs import follow
 from graphcap._observe.watcher import Watcher
+from graphcap._stage import phases
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
+
+
+@pytest.fixture(autouse=True)
+def python_always_runs(monkeypatch):
+    """The steps that could skip it are in test_variables.py."""
+    monkeypatch.setattr(phases, "traces", lambda *_: False)
 
 
 def twins(make, calls=30, least=0.7):
