@@ -1,4 +1,6 @@
-"""Steps whose Python must run on every call. A hand-written graph of these would be wrong, so eager is the baseline."""
+"""Steps that do something new on every call. A hand-written graph of these would be wrong, so eager is the baseline."""
+
+import random
 
 import numpy as np
 import warp as wp
@@ -70,10 +72,20 @@ class Solving:
         linear.cg(self.matrix, self.b, self.x, tol=1.0e-4, maxiter=200, **self.options)
 
 
+def with_python(step):
+    """The step beside a random draw, so that its Python cannot be reduced to arithmetic and must really run."""
+
+    def drawing():
+        random.random()
+        step()
+
+    return graphcap.captured(drawing)
+
+
 def against_eager(bench, label, make, result, calls, target, share=None, plot=False):
-    eager, ours = make(), make()
+    eager, ours, drawing = make(), make(), make()
     stage = graphcap.captured(ours.step)
-    times = bench.compare({"eager": eager.step, "graphcap": stage}, calls)
+    times = bench.compare({"eager": eager.step, "graphcap": stage, "Python runs": with_python(drawing.step)}, calls)
     note = joined(agreement([getattr(ours, result).numpy()], [getattr(eager, result).numpy()]), reason_of(stage))
     name, ratio = f"{label}: faster than eager", times["eager"] / times["graphcap"]
     yield Row(name, ratio, "x", target, mode_of(stage), times, note, label if plot else "")
@@ -119,7 +131,7 @@ def cg_with_host_checks(bench):
 
 def unchanged_launch(bench):
     """The slope between two lengths of chain, which leaves out the fixed cost of a call."""
-    stages = {f"{count} launches": graphcap.captured(Clocked(1, count).step) for count in (10, 110)}
+    stages = {f"{count} launches": with_python(Clocked(1, count).step) for count in (10, 110)}
     times = bench.host_times(stages, 2, rounds=100)
     short, long = times.values()
     mode = mode_of(stages["110 launches"])
@@ -136,7 +148,7 @@ def new_float(bench):
         "frozen graph": hand_capture(frozen.step),
         "recapture": lambda: hand_capture(recaptured.step)(),
         "graphcap": stage,
-        "graphcap, one kernel takes it": graphcap.captured(Clocked(1, 9).step),
+        "Python runs": with_python(Clocked(10).step),
     }
     times = bench.compare(steps, 200)
     note, mode = joined(agreement([ours.x.numpy()], [eager.x.numpy()]), reason_of(stage)), mode_of(stage)
