@@ -6,6 +6,7 @@ load      keeps the GPU busy, to be run beside one of the others
 """
 
 import argparse
+import gc
 import time
 
 import warp as wp
@@ -73,3 +74,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     wp.config.log_level = wp.LOG_WARNING
     {"loop": loop, "branches": branches, "load": load}[options.role](options.seconds)
+    gc.collect()
+    wp.synchronize()

@@ -82,10 +82,11 @@ def with_python(step):
     return graphcap.captured(drawing)
 
 
-def against_eager(bench, label, make, result, calls, target, share=None, plot=False):
+def against_eager(bench, label, make, result, calls, target, share=None, plot=False, rounds=7):
     eager, ours, drawing = make(), make(), make()
     stage = graphcap.captured(ours.step)
-    times = bench.compare({"eager": eager.step, "graphcap": stage, "Python runs": with_python(drawing.step)}, calls)
+    steps = {"eager": eager.step, "graphcap": stage, "Python runs": with_python(drawing.step)}
+    times = bench.compare(steps, calls, rounds=rounds)
     note = joined(agreement([getattr(ours, result).numpy()], [getattr(eager, result).numpy()]), reason_of(stage))
     name, ratio = f"{label}: faster than eager", times["eager"] / times["graphcap"]
     yield Row(name, ratio, "x", target, mode_of(stage), times, note, label if plot else "")
@@ -126,7 +127,8 @@ def cg_on_the_device(bench):
 
 def cg_with_host_checks(bench):
     size = bench.size(4096, 64)
-    yield from against_eager(bench, "cg, host checks", lambda: Solving(size), "x", 10, bench.on_gpu(">", 1))
+    target = bench.on_gpu(">", 1)  # the gain is smaller than the host's drift, so the batches are short and many
+    yield from against_eager(bench, "cg, host checks", lambda: Solving(size), "x", 2, target, rounds=101)
 
 
 def unchanged_launch(bench):

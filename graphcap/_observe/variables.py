@@ -6,7 +6,7 @@ guard then requires its value, as it does of any other number.
 
 import ctypes
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def _is_warp_value(value: Any) -> bool:
 
 
 class Variables:
-    def __init__(self, inputs: Inputs, labels: Collection[str]) -> None:
+    def __init__(self, inputs: Inputs, labels: Container[str]) -> None:
         """``labels``: the paths that are known to change."""
         self._inputs, self.labels = inputs, labels
         self.roots: list[Variable] = []

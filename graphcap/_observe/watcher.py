@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -100,7 +100,7 @@ def needs_python(what: str, severity: Severity = Severity.HOST) -> None:
 
 class Watcher:
     def __init__(
-        self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None, varying: Collection[str] = ()
+        self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None, varying: Container[str] = ()
     ) -> None:
         """``varying``: the paths of numbers to follow as variables."""
         self.inputs = Inputs(ignore, floats)

@@ -160,3 +160,5 @@ def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any
             cache.stuck = f"CUDA refuses its graph: {follower.failure}"
         elif follower.calls - follower.last_hit > follow.MOST_CALLS_WITHOUT_A_GRAPH:
             cache.stuck = "it never launches the same sequence of ops twice"
+        if cache.stuck is not None:
+            cache.resting = 0  # so that the next call says so

@@ -25,9 +25,9 @@ from graphcap._stage import phases, ranges, verify
 from graphcap._stage.cache import Cache, Counters, Entry, Miss
 from graphcap._stage.capture import capture_call, follow_call
 from graphcap._stage.embedded import record_inline, warn_if_rebound
+from graphcap._stage.numbers import Numbers
 from graphcap._stage.options import Options
 from graphcap._stage.phases import Action
-from graphcap._stage.plan import Numbers
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")

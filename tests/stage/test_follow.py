@@ -126,6 +126,29 @@ def test_body_is_watched_again_only_when_what_it_reads_changes(following, monkey
     assert (value(x), model.passes) == (190, 0)
 
 
+def test_body_that_takes_a_new_number_is_not_watched_on_every_call(following, monkeypatch):
+    x, on, model, watched = zeros(), flag(), SimpleNamespace(time=0.0, passes=0), []
+    watch = Watcher.watch
+    monkeypatch.setattr(Watcher, "watch", lambda *args: watched.append(1) or watch(*args))
+
+    def body(gain):
+        bump(x, gain * model.time)
+        if model.time > 30:
+            model.passes += 1
+
+    @captured
+    def step():
+        model.time += 1.0
+        wp.capture_if(on, body, gain=2.0 * model.time)
+
+    repeat(step, 30)
+    assert (value(x), len(watched), stats(step).follows) == (2 * 9455, 5, 25)
+    on.zero_()
+    with pytest.warns(graphcap.FallbackWarning, match=r"model\.passes"):
+        repeat(step, 2)
+    assert (value(x), model.passes) == (2 * 9455, 0)
+
+
 def test_branches_are_other_graphs(following):
     def make():
         x = zeros()
