@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphcap._backend import cpython_state
 from graphcap._observe import shortcut
 from graphcap._observe.hazards import Position, line_of
@@ -45,8 +47,13 @@ def build_guard(
         for ref, _, _, position in checks
     ]
     if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not cpython_state.AVAILABLE:
-        return Guard(compile_checks(scope, checks, wanted), about)
-    return Guard(shortcut.Shortcut(scope, checks, wanted, touched).check, about)
+        check = compile_checks(scope, checks, wanted)
+    else:
+        check = shortcut.Shortcut(scope, checks, wanted, touched).check
+    if any(ref.varies and isinstance(ref.value, np.generic) for ref, *_ in checks):
+        # A miss in place of a warning, which the step then gives itself, and only once.
+        check = np.errstate(divide="raise", over="raise", invalid="raise")(check)
+    return Guard(check, about)
 
 
 def _was(ref: Ref) -> str:
@@ -57,7 +64,10 @@ def describe(value: Any) -> str:
     """A short description that runs none of the user's code."""
     kind = kind_of(value)
     if value is MISSING or kind is Kind.VALUE:
-        return reprlib.repr(value)
+        try:
+            return reprlib.repr(value)
+        except ValueError:  # Python refuses to print it
+            return "a very large number"
     if kind is Kind.ARRAY:
         return f"an array of shape {value.shape} at {value.ptr or 0:#x}"
     if kind is Kind.TENSOR:

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphcap._backend import kernels, warp_api
 from graphcap._backend.ops import Hole
+from graphcap._observe.guards import describe
 from graphcap._observe.inputs import Inputs
 from graphcap._observe.kinds import NUMBERS
 from graphcap._observe.paths import Ref
@@ -95,12 +96,12 @@ class Variables:
         """An operand that is no variable, if the guard can compute with it."""
         constant = self._inputs.scope.constant
         if type(value) in _PLAIN:
-            return constant(value), str(value)
+            return constant(value), describe(value)
         if not _is_warp_value(value):
             return None
         if isinstance(value, warp_api.SCALAR):  # a copy each time, as both the step and a built-in may edit it
-            return f"{constant(type(value))}({constant(value.value)})", str(value)
-        return f"{constant(type(value).from_buffer_copy)}({constant(bytes(value))})", str(value)
+            return f"{constant(type(value))}({constant(value.value)})", describe(value)
+        return f"{constant(type(value).from_buffer_copy)}({constant(bytes(value))})", describe(value)
 
     def derive(self, value: Any, form: str, operands: Sequence[Operand], function: Any = None) -> Variable | None:
         """``value`` came from filling ``form`` with the operands, and from calling ``function`` on that if given."""

@@ -106,6 +106,8 @@ class Cache(Counters):
         self.splits: Sequence[Hazard] = ()
         self.varying: set[str] = set()
         """The paths of the numbers that captures follow as variables."""
+        self.is_frozen = self.options.frozen
+        self._frozen_writes: set[str] | None = None
         self.floating: set[str] = set()
         self.fixed: set[str] = set()
         self.addresses: dict[str, int] = {}
@@ -133,8 +135,8 @@ class Cache(Counters):
     def note_hit(self, entry: Entry) -> None:
         if not entry.hits or self.history.misses:
             self.history = phases.after_first_hit(self.history) if not entry.hits else self.history._replace(misses=0)
-        if not entry.hits and entry.plan is not None and entry.plan.numbers is not None and self.follower is not None:
-            self.follower.pieces.clear()  # the entry does their work now
+        if self.varying and self.follower is not None and not any(other.hits for other in self.entries.values()):
+            self.follower.pieces.clear()  # the entries do their work from now on
         self._in_a_row = 0
         entry.hits += 1
         self.note_use(entry)
@@ -167,6 +169,26 @@ class Cache(Counters):
             self.history = phases.after_eviction(self.history, hits, in_rotation, bool(self.varying))
         self.entries[id(entry)] = entry
         self.note_use(entry)
+
+    def stays_frozen(self, writes: Sequence[str] | None) -> bool:
+        """Of a call that has run Python, with the paths that it wrote, or None if they are not known.
+
+        A frozen guard holds only what its own call wrote, which is enough while every call writes the same paths.
+        """
+        if self.is_frozen and self.entries and (writes is None or set(writes) != self._frozen_writes):
+            self.is_frozen, self.entries, self.last, self.expected = False, {}, None, None
+            self.history = History(0)
+        self._frozen_writes = None if writes is None else set(writes)
+        return self.is_frozen
+
+    def make_room(self) -> None:
+        """Follow mode has more sequences of ops than it has graphs."""
+        most = self.options.max_graphs
+        self.drop_unused(keep=most // 4 or 1)
+        if self.varying and len(self.entries) > (most // 2 or 1):  # it takes more branches than there are graphs
+            del self.entries[id(min(self.entries.values(), key=lambda entry: entry.hits))]
+            self.last = self.expected = None
+            self.history = phases.after_eviction(self.history, 0, is_traced=True)
 
     def find_varying(self) -> None:
         """Take every number that two states disagree on, or that has caused a miss, to change again."""

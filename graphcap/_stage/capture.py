@@ -51,7 +51,7 @@ def capture_call(cache: Cache, variant: Any, call: Call, device: Device | None) 
             gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
             with recorder.lock:
                 made = recorder.unnoted(_plan_and_launch, watcher, recorder, result, cache, before)
-        guard = guard_for_hazard(watcher, options) if made is None else made.guard
+        guard = guard_for_hazard(watcher, cache.stays_frozen(None)) if made is None else made.guard
     finally:
         recorder.close()
         watcher.release()
@@ -62,8 +62,8 @@ def capture_call(cache: Cache, variant: Any, call: Call, device: Device | None) 
         cache.fixed.update(item.ref.label for item in stand_ins.items)
         recorder.hazard = recorder.hazard and recorder.hazard._replace(severity=Severity.PASSING)
     entry = Entry(guard, variant, made and made.plan, recorder.hazard)
-    entry.loops, entry.follows = recorder.loops, _gains_by_following(recorder)
-    cache.device, cache.splits = recorder.device, recorder.splits
+    entry.loops, entry.follows = recorder.loops, _gains_by_following(recorder, cache.follows_misses)
+    cache.device, cache.splits = recorder.device or cache.device, recorder.splits
     recorder.torch = None
     return Captured(entry, result, _class_of(recorder), made is not None)
 
@@ -95,7 +95,7 @@ def _plan_and_launch(watcher: Watcher, recorder: Recorder, result: Any, cache: C
     recorder.end_allocations()
     made = None
     try:
-        made = make_plan(watcher, recorder, ops, result, cache.options, state)
+        made = make_plan(watcher, recorder, ops, result, cache.options, state, cache.stays_frozen)
     except Unrepeatable as reason:
         # A call that has changed what it read may only have been setting something up.
         sets_up = not changed_places(watcher).isdisjoint(watcher.access.first_read)
@@ -115,13 +115,20 @@ def _plan_and_launch(watcher: Watcher, recorder: Recorder, result: Any, cache: C
     return made
 
 
-def _gains_by_following(recorder: Recorder) -> bool:
-    if follow.builder_for(recorder.device) is None or (recorder.hazard and recorder.hazard.severity is Severity.EAGER):
+def _gains_by_following(recorder: Recorder, before: bool) -> bool:
+    """A call without any device work leaves the verdict as it was ``before``."""
+    if recorder.hazard and recorder.hazard.severity is Severity.EAGER:
         return False
     ops: list[Op] = list(flatten(recorder.record))
     launches = sum(op.site.patchable or isinstance(op.site, Kernel) for op in ops)
     torch_ops = recorder.torch.count if recorder.torch else 0
-    return launches > 0 and torch_ops <= _TORCH_OPS_PER_LAUNCH * launches
+    if not ops and not torch_ops:
+        return before
+    return (
+        follow.builder_for(recorder.device) is not None
+        and launches > 0
+        and torch_ops <= _TORCH_OPS_PER_LAUNCH * launches
+    )
 
 
 def _class_of(recorder: Recorder) -> CaptureClass:
@@ -158,7 +165,7 @@ def follow_call(cache: Cache, follower: follow.Follower, call: Call, runner: Any
             cache.stuck = str(recorder.hazard)
         elif follower.failure is not None:
             cache.stuck = f"CUDA refuses its graph: {follower.failure}"
-        elif follower.calls - follower.last_hit > follow.MOST_CALLS_WITHOUT_A_GRAPH:
+        elif min(follower.calls - follower.last_hit - 1, cache.python_calls) >= follow.MOST_CALLS_WITHOUT_A_GRAPH:
             cache.stuck = "it never launches the same sequence of ops twice"
         if cache.stuck is not None:
             cache.resting = 0  # so that the next call says so

@@ -171,7 +171,7 @@ def _of_instance(cache: Cache, recordings: list[Recording]) -> Iterator[str]:
             numbers = entry.plan.numbers
             use = "replayed" if numbers is None else f"for any {', '.join(numbers.labels)}, used"
             yield f"Graph {len(recordings) - 1}, {use} {count(entry.hits, 'time')}"
-        yield from _indented(_guards(entry, entries[0], cache.options.frozen))
+        yield from _indented(_guards(entry, entries[0], cache.is_frozen))
         if entry.plan is not None:
             yield from _indented(_section("A replay writes", entry.plan.writes) or ["A replay writes no Python state."])
         yield from _indented(_section("Loops", map(_loop, entry.loops)))

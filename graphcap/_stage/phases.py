@@ -95,4 +95,4 @@ def after_eviction(history: History, hits: int, in_rotation: bool = False, is_tr
     ``is_traced``: it was captured to save calls that would have been followed, and so were cheap already.
     """
     paid = hits >= (_HITS_TO_BEAT_FOLLOWING if is_traced else 8 if in_rotation else 1)
-    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + 1)
+    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + (4 if is_traced else 1))

@@ -68,14 +68,22 @@ class Made(NamedTuple):
     copies_results: bool
 
 
-def guard_for_hazard(watcher: Watcher, options: Options) -> Guard:
+def guard_for_hazard(watcher: Watcher, frozen: bool) -> Guard:
     """While this holds, the step will meet the same hazard, whichever arrays it is given."""
-    checks = [] if options.frozen else watcher.inputs.checks[: watcher.checks_before_hazard]
+    checks = [] if frozen else watcher.inputs.checks[: watcher.checks_before_hazard]
     checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR)]
     return build_guard(watcher.inputs.scope, checks, (), changed_places(watcher))
 
 
-def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, options: Options, state: Any) -> Made:
+def make_plan(
+    watcher: Watcher,
+    recorder: Recorder,
+    ops: list[Op],
+    result: Any,
+    options: Options,
+    state: Any,
+    stays_frozen: Callable[[Sequence[str]], bool],
+) -> Made:
     """Raises ``Unrepeatable`` if what the call left behind cannot be made again."""
     inputs, variables, torch_ops = watcher.inputs, watcher.variables, recorder.torch
     device: Device = recorder.device or runtime().default_device
@@ -108,11 +116,8 @@ def make_plan(watcher: Watcher, recorder: Recorder, ops: list[Op], result: Any, 
     if refs:
         test = inputs.scope.constant(apart_from(known, [item.buffer.size for item in stand_ins]))
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
-    checks = [
-        check
-        for check in inputs.checks
-        if not options.frozen or check.ref.is_traced or check.ref.leads_through(changed)
-    ]
+    frozen = stays_frozen(effects.writes) and not variables.roots
+    checks = [check for check in inputs.checks if not frozen or check.ref.leads_through(changed)]
     wanted: list[Ref] = [*effects.wanted, *variables.changing, *variables.packed, *refs]
     guard = build_guard(
         inputs.scope,

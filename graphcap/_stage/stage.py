@@ -182,6 +182,8 @@ class Stage:
             return self._run_python(cache, call, entry.follows, str(entry.hazard))
         miss, recurrence = cache.note_miss(found)
         action = phases.decide(cache.history, recurrence, self._patience(cache, miss), self.options.max_graphs)
+        if action is Action.RUN_PYTHON and cache.is_frozen and not cache.stays_frozen(None):
+            action, miss = Action.CAPTURE, None
         if miss is not None and self._is_worth_tracing(cache, miss, action):
             cache.find_varying()
             if action is Action.RUN_PYTHON:
@@ -252,7 +254,9 @@ class Stage:
         device = None if self.options.device is None else wp.get_device(self.options.device)
         entry, result, capture_class, on_graph = capture_call(cache, scope.variant, call, device)
         cache.eager, cache.captures = cache.eager - on_graph, cache.captures + on_graph
-        cache.capture_class, cache.follows_misses, hazard = capture_class, entry.follows, entry.hazard
+        cache.capture_class, hazard = capture_class, entry.hazard
+        # With variables, this may have been a rare branch, which says nothing about the other calls.
+        cache.follows_misses = entry.follows or (cache.follows_misses and bool(cache.varying))
         cache.reason = self.last_reason = None if hazard is None else str(hazard)
         log.debug("stage %r: %s%s", self.name, cache.reason or "captured", f", as {miss}" if miss else "")
         entry.breach = self._breach_of_declaration(cache, capture_class)
@@ -292,7 +296,7 @@ class Stage:
             log.debug("stage %r follows: %s", self.name, reason)
         if follower.is_crowded:
             follower.is_crowded = False
-            cache.drop_unused(keep=self.options.max_graphs // 4 or 1)
+            cache.make_room()
         follower.most_graphs = max(self.options.max_graphs - (cache.graphs - len(follower.pieces)), 1)
         if not claim.acquire(False):
             return self._eager(cache, call, cache.reason)

@@ -365,6 +365,70 @@ def test_frozen(python_calls):
     assert run_twins(clock, python_calls, frozen=True)[1] == 0
 
 
+def decay(s, n):
+    s.frame += 1
+    bump(s.x, s.t + 1.0)
+    if s.frame % 10 == 0:
+        s.t -= 0.125
+
+
+def swap_now_and_then(s, n):
+    bump(s.x, s.tick())
+    if s.frame % 10 == 0:
+        s.x, s.y = s.y, s.x
+
+
+@pytest.mark.parametrize("body", [decay, swap_now_and_then])
+def test_frozen_guards_what_another_branch_writes(body, python_calls):
+    run_twins(body, python_calls, range(120), frozen=True)
+
+
+def read_back_and_leave(s, n):
+    if n % 20 == 19:
+        s.last = value(s.x)
+    else:
+        bump(s.x, n)
+
+
+def idle_in_the_call_that_is_traced(s, n):
+    s.last = f"frame {n}"
+    if n % 10:
+        bump(s.x, n)
+
+
+def rare_calls_of_new_shapes(s, n):
+    for _ in range(1 if n % 10 else 1 + n // 10):
+        bump(s.x, n)
+
+
+@pytest.mark.parametrize("body", [read_back_and_leave, idle_in_the_call_that_is_traced, rare_calls_of_new_shapes])
+def test_a_rare_branch_does_not_end_following(body, python_calls):
+    run_twins(body, python_calls, range(320), strict=True)
+
+
+def test_more_branches_than_graphs(python_calls):
+    def body(s, n):
+        for period in (1, 2, 3, 5, 7):
+            if n % period == 0:
+                bump(s.x, n)
+
+    counts = stats(run_twins(body, python_calls, range(1000))[0])
+    assert (counts.eager < 20, counts.captures < 20, counts.graphs <= 8) == (True, True, True), counts
+
+
+def test_a_numpy_warning_is_given_once(python_calls):
+    x = zeros()
+    step = captured(lambda n: bump(x, min(np.exp(20.0 * n), 1.0) + (n % 2 == 0)))
+    with pytest.warns(RuntimeWarning, match="overflow") as said:
+        for number in range(50):
+            step(number)
+    assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
+
+
+def test_a_number_too_long_to_print(python_calls):
+    assert run_twins(lambda s, n: bump(s.x, n * 10**5000 % 7), python_calls, range(CALLS))[1] == 0
+
+
 def test_an_ignored_counter_adds_the_changing_number(python_calls):
     run_twins(argument, python_calls, ignore=["s.t"])
 

@@ -404,3 +404,17 @@ def test_reloaded_kernel_module_is_noticed(device):
     repeat(step, 3)
     assert value(x) == 303
     assert stats(step).replays == 3
+
+
+def test_frozen_guards_in_one_state_what_another_writes(device):
+    sim = SimpleNamespace(x=zeros(), y=zeros(), is_odd=False)
+
+    @captured(frozen=True, warmup=0)
+    def step():
+        sim.is_odd = not sim.is_odd
+        bump(sim.x)
+        if not sim.is_odd:
+            sim.x, sim.y = sim.y, sim.x
+
+    repeat(step, 16)
+    assert (value(sim.x), value(sim.y), stats(step).replays >= 10) == (8, 8, True)
