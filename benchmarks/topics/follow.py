@@ -152,7 +152,7 @@ def new_float(bench):
         "graphcap": stage,
         "Python runs": with_python(Clocked(10).step),
     }
-    times = bench.compare(steps, 200)
+    times = bench.compare(steps, 200, rounds=21)
     note, mode = joined(agreement([ours.x.numpy()], [eager.x.numpy()]), reason_of(stage)), mode_of(stage)
     ratio = times["graphcap"] / times["frozen graph"]
     yield Row("New float to 10 kernels / frozen graph", ratio, "x", bench.on_gpu("<=", 2.5), mode, times, note)

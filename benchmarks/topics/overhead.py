@@ -97,7 +97,7 @@ def unread_state(bench):
 
 def ends_up_eager(bench):
     stage = graphcap.captured(NeverTheSame().step)
-    times = bench.compare({"plain": NeverTheSame().step, "graphcap": stage}, 70, rounds=21)
+    times = bench.compare({"plain": NeverTheSame().step, "graphcap": stage}, 32, rounds=101)
     ratio = times["graphcap"] / times["plain"]
     yield Row("A stage that ends up eager / plain", ratio, "x", ("<=", 1.05), mode_of(stage), times, reason_of(stage))
 

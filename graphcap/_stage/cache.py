@@ -156,7 +156,8 @@ class Cache(Counters):
         about = entry.guard.about[number]
         token = (about.label, _token(value))
         self._in_a_row = self._in_a_row + 1 if self._recent and self._recent[-1] == token else 0
-        recurrence = Recurrence(token in self._recent, self._in_a_row)
+        # A decision has only two outcomes, so that one of them comes back says little about the whole state.
+        recurrence = Recurrence(self._in_a_row >= 4 if about.is_traced else token in self._recent, self._in_a_row)
         self._recent.append(token)
         self.misses.append(Miss(about, describe(value)))
         return self.misses[-1], recurrence

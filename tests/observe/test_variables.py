@@ -416,6 +416,14 @@ def test_more_branches_than_graphs(python_calls):
     assert (counts.eager < 20, counts.captures < 20, counts.graphs <= 8) == (True, True, True), counts
 
 
+def test_decisions_that_never_repeat_are_not_captured_again_and_again(python_calls):
+    def body(s, n):
+        for bit in range(10):
+            bump(s.x if n >> bit & 1 else s.y)
+
+    assert stats(run_twins(body, python_calls, range(500))[0]).captures <= 5
+
+
 def test_a_numpy_warning_is_given_once(python_calls):
     x = zeros()
     step = captured(lambda n: bump(x, min(np.exp(20.0 * n), 1.0) + (n % 2 == 0)))

@@ -17,8 +17,8 @@ mujoco_warp = pytest.importorskip("mujoco_warp")
 real_steps = pytest.importorskip("real_steps")
 
 
-def assert_like_eager(device, make, decorate=lambda sim: graphcap.captured(sim.step), steps=40):
-    """Bitwise, or on CUDA within what two eager runs differ by."""
+def assert_like_eager(device, make, decorate=lambda sim: graphcap.captured(sim.step), steps=40, noise=None):
+    """Bitwise, or on CUDA within what two eager runs differ by. ``noise``: by array, what they can differ by."""
     plain, again, sim = make(), make() if device.is_cuda else None, make()
     step = decorate(sim)
     with warnings.catch_warnings():
@@ -31,6 +31,8 @@ def assert_like_eager(device, make, decorate=lambda sim: graphcap.captured(sim.s
         expected = array.numpy()
         assert np.isfinite(expected).all()
         spread = 0.0 if again is None else np.abs(again.arrays()[name].numpy() - expected).max()
+        if noise is not None and device.is_cuda:
+            spread = max(spread, noise[name])
         np.testing.assert_allclose(sim.arrays()[name].numpy(), expected, rtol=0, atol=10 * spread, err_msg=name)
     return step
 
@@ -66,7 +68,9 @@ def test_newton(device, solver, substeps):
 
 
 def test_newton_cloth(device):
-    assert on_graphs(assert_like_eager(device, real_steps.cloth)) >= 0.7
+    """Its springs add by atomics. Eager runs end up to 3e-6 apart, but any two of them often agree by chance."""
+    noise = {"particle_q": 1e-6, "particle_qd": 1e-3}
+    assert on_graphs(assert_like_eager(device, real_steps.cloth, noise=noise)) >= 0.7
 
 
 def test_featherstone(device):
