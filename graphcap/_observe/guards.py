@@ -24,7 +24,7 @@ class Guarded(NamedTuple):
     written: bool
     """The step itself changes this."""
     cls: type = object
-    is_traced: bool = False
+    of_variable: bool = False
     """It is a variable, or the pinned value of one."""
 
     @property
@@ -43,7 +43,7 @@ def build_guard(
 ) -> Guard:
     """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
     about = [
-        Guarded(ref.label, _was(ref), position, ref.kind, ref.leads_through(written), type(ref.value), ref.is_traced)
+        Guarded(ref.label, _was(ref), position, ref.kind, ref.leads_through(written), type(ref.value), ref.of_variable)
         for ref, _, _, position in checks
     ]
     if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not cpython_state.AVAILABLE:

@@ -26,7 +26,7 @@ class Ref:
         """The value is a variable: only its type is guarded."""
 
     @property
-    def is_traced(self) -> bool:
+    def of_variable(self) -> bool:
         """Whether it is a variable, or the pinned value of one."""
         return self.varies or any(need.varies for need in self.needs)
 

@@ -54,7 +54,7 @@ class Shortcut:
 
     def _state_of(self, ref: Ref, written: set[int]) -> _State | None:
         value, cls = ref.value, type(ref.value)
-        if ref.is_traced:
+        if ref.of_variable:
             return None
         by_identity = ref.kind is Kind.CONSTANT and ref.name != ref.source
         stateless = ref.kind is Kind.VALUE or (cls is types.BuiltinFunctionType and receiver_of(value) is None)

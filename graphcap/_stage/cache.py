@@ -49,12 +49,12 @@ class Miss(NamedTuple):
     @property
     def is_of_number(self) -> bool:
         """Whether a number has changed that the nearest state took to be fixed."""
-        return self.about.cls in NUMBERS and not self.about.is_traced
+        return self.about.cls in NUMBERS and not self.about.of_variable
 
     @property
     def is_avoidable(self) -> bool:
         """False for the states that the step moves through by itself, and for the branches that a variable takes."""
-        return not self.about.written and not self.about.is_traced
+        return not self.about.written and not self.about.of_variable
 
     @property
     def advice(self) -> str:
@@ -157,7 +157,7 @@ class Cache(Counters):
         token = (about.label, _token(value))
         self._in_a_row = self._in_a_row + 1 if self._recent and self._recent[-1] == token else 0
         # A decision has only two outcomes, so that one of them comes back says little about the whole state.
-        recurrence = Recurrence(self._in_a_row >= 4 if about.is_traced else token in self._recent, self._in_a_row)
+        recurrence = Recurrence(self._in_a_row >= 4 if about.of_variable else token in self._recent, self._in_a_row)
         self._recent.append(token)
         self.misses.append(Miss(about, describe(value)))
         return self.misses[-1], recurrence
@@ -189,7 +189,7 @@ class Cache(Counters):
         if self.varying and len(self.entries) > (most // 2 or 1):  # it takes more branches than there are graphs
             del self.entries[id(min(self.entries.values(), key=lambda entry: entry.hits))]
             self.last = self.expected = None
-            self.history = phases.after_eviction(self.history, 0, is_traced=True)
+            self.history = phases.after_eviction(self.history, 0, has_variables=True)
 
     def find_varying(self) -> None:
         """Take every number that two states disagree on, or that has caused a miss, to change again."""
@@ -198,7 +198,7 @@ class Cache(Counters):
             for about in entry.guard.about:
                 if (
                     about.cls in NUMBERS
-                    and not about.is_traced
+                    and not about.of_variable
                     and seen.setdefault(about.label, about.was) != about.was
                 ):
                     self.varying.add(about.label)

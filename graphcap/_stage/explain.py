@@ -188,7 +188,7 @@ def _miss(miss: Miss) -> str:
         f"{about.label} has changed" if about.was == miss.now else f"{about.label} was {about.was} and is {miss.now}"
     )
     fix = "The step changes this itself, so each state has its own graph." if about.written else miss.advice
-    if about.is_traced:
+    if about.of_variable:
         fix = "Python depends on it, so each value has its own graph."
     return change + (f" ({about.where} reads it)" if about.where else "") + f". {fix}"
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 REST_AFTER = 24
 PATIENCE = 3
-FOLLOWS_BEFORE_TRACING = 16
+FOLLOWS_BEFORE_VARIABLES = 16
 """A stage that is called only a few times should not pay for one more capture."""
-MISSES_BEFORE_TRACING = 4
+MISSES_BEFORE_VARIABLES = 4
 """A number that only takes a few values is served best by a graph for each."""
 _HITS_TO_BEAT_FOLLOWING = 64
 
@@ -54,17 +54,17 @@ def decide(history: History, recurrence: Recurrence, patience: int, max_graphs: 
     return Action.RUN_PYTHON
 
 
-def traces(action: Action, python_calls: int, follows: bool, misses: int) -> bool:
+def makes_variable(action: Action, python_calls: int, follows: bool, misses: int) -> bool:
     """Whether to make a variable of a number that has caused so many recent misses.
 
     That costs a capture, unless one is due anyway. Where the other choice is eager, it is spent at once.
     """
     if action is Action.CAPTURE:
-        return misses >= MISSES_BEFORE_TRACING
-    return action is Action.RUN_PYTHON and (python_calls >= FOLLOWS_BEFORE_TRACING or not follows)
+        return misses >= MISSES_BEFORE_VARIABLES
+    return action is Action.RUN_PYTHON and (python_calls >= FOLLOWS_BEFORE_VARIABLES or not follows)
 
 
-def before_tracing(history: History) -> History:
+def before_variables(history: History) -> History:
     """The captures that took the number to be fixed say nothing about those that will not."""
     return history._replace(unpaid=PATIENCE - 1, wasted=0)
 
@@ -89,10 +89,10 @@ def after_first_hit(history: History) -> History:
     return history._replace(unpaid=0, misses=0)
 
 
-def after_eviction(history: History, hits: int, in_rotation: bool = False, is_traced: bool = False) -> History:
+def after_eviction(history: History, hits: int, in_rotation: bool = False, has_variables: bool = False) -> History:
     """``in_rotation``: the graph was used only just now, so its state is likely to come back.
 
-    ``is_traced``: it was captured to save calls that would have been followed, and so were cheap already.
+    ``has_variables``: it was captured to save calls that would have been followed, and so were cheap already.
     """
-    paid = hits >= (_HITS_TO_BEAT_FOLLOWING if is_traced else 8 if in_rotation else 1)
-    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + (4 if is_traced else 1))
+    paid = hits >= (_HITS_TO_BEAT_FOLLOWING if has_variables else 8 if in_rotation else 1)
+    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + (4 if has_variables else 1))

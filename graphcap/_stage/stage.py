@@ -184,11 +184,11 @@ class Stage:
         action = phases.decide(cache.history, recurrence, self._patience(cache, miss), self.options.max_graphs)
         if action is Action.RUN_PYTHON and cache.is_frozen and not cache.stays_frozen(None):
             action, miss = Action.CAPTURE, None
-        if miss is not None and self._is_worth_tracing(cache, miss, action):
+        if miss is not None and self._makes_variable(cache, miss, action):
             cache.find_varying()
             if action is Action.RUN_PYTHON:
                 cache.drop_unused(keep=0)
-                cache.history, action = phases.before_tracing(cache.history), Action.CAPTURE
+                cache.history, action = phases.before_variables(cache.history), Action.CAPTURE
         if action is Action.CAPTURE:
             return self._capture(cache, call, scope, miss)
         cache.history = phases.after_miss(cache.history, action)
@@ -206,11 +206,11 @@ class Stage:
         return self._run_python(cache, call, cache.follows_misses, f"on call after call, {miss}")
 
     @staticmethod
-    def _is_worth_tracing(cache: Cache, miss: Miss, action: Action) -> bool:
+    def _makes_variable(cache: Cache, miss: Miss, action: Action) -> bool:
         if not miss.is_of_number or miss.about.label in cache.varying or follow.builder_for(cache.device) is None:
             return False
         misses = sum(other.about.label == miss.about.label for other in cache.misses)
-        return phases.traces(action, cache.python_calls, cache.follows_misses, misses)
+        return phases.makes_variable(action, cache.python_calls, cache.follows_misses, misses)
 
     def _update_numbers(self, cache: Cache, numbers: Numbers, found: list[Any]) -> None:
         if numbers.update(found):
@@ -223,7 +223,7 @@ class Stage:
     def _patience(self, cache: Cache, miss: Miss | None) -> int:
         """How many captures in vain to allow: more where the other choice is eager, unless a clock is the cause."""
         most = self.options.max_graphs
-        if cache.follows_misses or miss is None or (miss.about.is_traced and miss.about.cls is not bool):
+        if cache.follows_misses or miss is None or (miss.about.of_variable and miss.about.cls is not bool):
             return phases.PATIENCE
         is_clock = miss.about.kind is Kind.VALUE and "." in miss.now and not self.options.strict
         return phases.PATIENCE if is_clock else max(most, phases.PATIENCE)

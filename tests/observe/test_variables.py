@@ -390,7 +390,7 @@ def read_back_and_leave(s, n):
         bump(s.x, n)
 
 
-def idle_in_the_call_that_is_traced(s, n):
+def idle_in_the_call_that_of_variable(s, n):
     s.last = f"frame {n}"
     if n % 10:
         bump(s.x, n)
@@ -401,7 +401,7 @@ def rare_calls_of_new_shapes(s, n):
         bump(s.x, n)
 
 
-@pytest.mark.parametrize("body", [read_back_and_leave, idle_in_the_call_that_is_traced, rare_calls_of_new_shapes])
+@pytest.mark.parametrize("body", [read_back_and_leave, idle_in_the_call_that_of_variable, rare_calls_of_new_shapes])
 def test_a_rare_branch_does_not_end_following(body, python_calls):
     run_twins(body, python_calls, range(320), strict=True)
 

@@ -64,7 +64,7 @@ def observed(step, sim, number):
 
 
 def test_a_stage_with_variables_equals_its_twin(following, monkeypatch):
-    monkeypatch.setattr(phases, "FOLLOWS_BEFORE_TRACING", 0)
+    monkeypatch.setattr(phases, "FOLLOWS_BEFORE_VARIABLES", 0)
     served = collections.Counter()
 
     @settings(max_examples=120)

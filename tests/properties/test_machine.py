@@ -211,8 +211,8 @@ def test_a_stage_equals_its_twin(device):
     assert served["replays"] >= 25, served
 
 
-@pytest.mark.parametrize("patience", [0, phases.FOLLOWS_BEFORE_TRACING])
+@pytest.mark.parametrize("patience", [0, phases.FOLLOWS_BEFORE_VARIABLES])
 def test_a_stage_that_may_follow_equals_its_twin(following, monkeypatch, patience):
-    monkeypatch.setattr(phases, "FOLLOWS_BEFORE_TRACING", patience)
+    monkeypatch.setattr(phases, "FOLLOWS_BEFORE_VARIABLES", patience)
     served = explore()
     assert min(served["replays"], served["follows"]) >= 25, served

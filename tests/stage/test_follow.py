@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
 @pytest.fixture(autouse=True)
 def python_always_runs(monkeypatch):
     """The steps that could skip it are in test_variables.py."""
-    monkeypatch.setattr(phases, "traces", lambda *_: False)
+    monkeypatch.setattr(phases, "makes_variable", lambda *_: False)
 
 
 def twins(make, calls=30, least=0.7):

@@ -1,5 +1,6 @@
 import pytest
 
+from graphcap._stage import phases
 from graphcap._stage.phases import Action, History, Recurrence, after_eviction, after_first_hit, after_miss, decide
 
 
@@ -25,3 +26,14 @@ def test_transitions():
     assert history == History(0, unpaid=1)
     assert after_first_hit(after_miss(history, Action.RUN_PYTHON)) == History(0)
     assert after_eviction(after_eviction(history, hits=0), hits=9) == history
+
+
+def test_a_number_becomes_a_variable_once_that_is_cheap_or_needed():
+    def decisions(action, follows):
+        cases = ((0, 1), (0, phases.MISSES_BEFORE_VARIABLES), (phases.FOLLOWS_BEFORE_VARIABLES, 1))
+        return [phases.makes_variable(action, calls, follows, misses) for calls, misses in cases]
+
+    assert decisions(Action.CAPTURE, True) == [False, True, False]
+    assert decisions(Action.RUN_PYTHON, True) == [False, False, True]
+    assert decisions(Action.RUN_PYTHON, False) == [True, True, True]
+    assert decisions(Action.WARM_UP, False) == [False, False, False]
