@@ -21,6 +21,7 @@ _pack_arg = internal(context, "pack_arg")
 _launch_bounds = internal(context, "_build_kernel_launch_bounds")
 _MOST_BOUNDS = 64
 _SCALAR_CODES = {wp.float32: "f", wp.float64: "d", wp.int32: "i", wp.uint32: "I", wp.int64: "q", wp.uint64: "Q"}
+_SCALAR_PACKERS = {kind: struct.Struct("<" + code).pack for kind, code in _SCALAR_CODES.items()}
 
 
 class Unusual(Exception):
@@ -155,8 +156,8 @@ def value_parameter(site: Kernel, index: int, given: type) -> tuple[slice, Any, 
     where = slice(start, start + ctypes.sizeof(site.types[index + 1]))
     if site.adjoint or not (kind is wp.bool or warp_types.type_is_value(kind)):
         return None
-    if kind in _SCALAR_CODES and given in (int, float):
-        return where, kind, struct.Struct("<" + _SCALAR_CODES[kind]).pack
+    if kind in _SCALAR_PACKERS and given in (int, float):
+        return where, kind, _SCALAR_PACKERS[kind]
     return where, kind, lambda value: bytes(_pack_arg(site.kernel, kind, parameter.label, value, site.device, False))
 
 
@@ -228,8 +229,8 @@ def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
         scope[f"dtype{index}"], scope[f"null{index}"] = kind.dtype, bytes(kind.__ctype__())
         usual = f"type({value}) is array and {value}.dtype is dtype{index} and {value}.ndim == {kind.ndim}"
         return f"({value}.ctype or {value}.__ctype__()) if {usual} else null{index} if {value} is None else {otherwise}"
-    if kind in _SCALAR_CODES:
-        scope[f"pack{index}"] = struct.Struct("<" + _SCALAR_CODES[kind]).pack
+    if kind in _SCALAR_PACKERS:
+        scope[f"pack{index}"] = _SCALAR_PACKERS[kind]
         return f"pack{index}({value}) if type({value}) is float or type({value}) is int else {otherwise}"
     if isinstance(kind, type) and issubclass(kind, ctypes.Array):
         scope[f"type{index}"] = kind

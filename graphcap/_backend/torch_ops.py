@@ -240,7 +240,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             if name in _DRAWS_IN_PLACE:
                 draw = functools.partial(getattr(buffers, _DRAWS_IN_PLACE[name]), generator=kwargs.get("generator"))
         self.made += [tensors.storage_span(buffer) for buffer in _tensors_in(buffers)]
-        site = torch_sites.Draw(device, name, not self._draws_in_order, ())
+        site = torch_sites.Draw(device, name, not self._draws_in_order)
         if not self.listener.note(site, (draw,), handle_of(device.stream)):
             return _Problem("draws random numbers")
         if overwrites:

@@ -114,9 +114,9 @@ class Draw(Site):
 
     in_graph = in_body = patchable = False
 
-    def __init__(self, device: Device, name: str, hoisted: bool, written: Sequence[Span]) -> None:
+    def __init__(self, device: Device, name: str, hoisted: bool) -> None:
         super().__init__(device)
-        self.name, self.hoisted, self._written = name, hoisted, written
+        self.name, self.hoisted = name, hoisted
 
     def issue(self, op: Op, stream: int | None) -> None:
         current = side_stream(self.device.ordinal)
@@ -126,6 +126,3 @@ class Draw(Site):
 
     def spans(self, op: Op) -> Sequence[Span]:
         return ()
-
-    def may_write(self, op: Op) -> Sequence[Span]:
-        return self._written

@@ -40,8 +40,7 @@ class _BoundedLoop:
         self._name = getattr(inner, "__qualname__", type(inner).__name__)
         self._parameters = inspect.signature(inner).parameters
         self._names = [name for name, p in self._parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        named = {**options, "absorbing": None}
-        for option, value in named.items():
+        for option, value in options.items():
             if isinstance(value, str) and value.partition(".")[0] not in self._parameters:
                 listed = ", ".join(self._parameters) or "none"
                 error = TypeError if option in Shape._fields else ValueError

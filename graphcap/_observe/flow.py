@@ -78,7 +78,7 @@ class Flow:
         return entered
 
     def _returned(self, shadow: Shadow) -> None:
-        if isinstance(shadow, Variable) and flow_calls.is_number(shadow):
+        if flow_calls.is_number(shadow):
             self.variables.result = shadow
         else:
             self.pin([shadow])
@@ -226,7 +226,7 @@ class FrameFlow:
 
     def _store(self, slot: int, owner: Any, key: Any) -> None:
         (shadow,) = self._take(slot, slot)
-        if isinstance(shadow, Variable) and flow_calls.is_number(shadow):
+        if flow_calls.is_number(shadow):
             self._places.expect(owner, key, shadow)
         else:
             self._flow.pin([shadow])
@@ -259,8 +259,6 @@ class FrameFlow:
 
     def STORE_ATTR(self, frame: FrameType, top: int, name: str, _: Any) -> None:
         self._pin_from(top)
-        if places.is_overridden(type(OBJECTS[top]), "__setattr__"):
-            self._pin_from(top - 1)
         self._store(top - 1, OBJECTS[top], name)
 
     def STORE_GLOBAL(self, frame: FrameType, top: int, name: str, _: Any) -> None:
@@ -311,7 +309,7 @@ class FrameFlow:
 
     def TO_BOOL(self, frame: FrameType, top: int, _: Any, instruction: Instruction) -> None:
         (shadow,) = self._take(top, top)
-        if isinstance(shadow, Variable) and flow_calls.is_number(shadow):
+        if flow_calls.is_number(shadow):
             self._variables.derive(truth := bool(OBJECTS[top]), "{}", [shadow], bool)
             if instruction.name == f"JUMP_IF_{truth}_OR_POP".upper():  # it stays, as the value of "a or b"
                 self._put(top, shadow)

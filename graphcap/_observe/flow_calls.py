@@ -3,7 +3,7 @@
 import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import warp as wp
@@ -31,8 +31,8 @@ class Bundle(NamedTuple):
 Shadow = Variable | Bundle
 
 
-def is_number(variable: Variable) -> bool:
-    return type(variable.ref.value) in NUMBERS
+def is_number(shadow: Shadow | None) -> TypeGuard[Variable]:
+    return isinstance(shadow, Variable) and type(shadow.ref.value) in NUMBERS
 
 
 def is_immutable_number(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from graphcap._backend import cpython_state
 from graphcap._observe import shortcut
 from graphcap._observe.hazards import Position, line_of
-from graphcap._observe.kinds import Kind, kind_of
+from graphcap._observe.kinds import NUMBERS, Kind, kind_of
 from graphcap._observe.paths import Check, Ref, Scope, compile_checks
 from graphcap._observe.places import MISSING
 
@@ -30,6 +30,11 @@ class Guarded(NamedTuple):
     @property
     def where(self) -> str:
         return line_of(self.position)
+
+    @property
+    def is_fixed_number(self) -> bool:
+        """Whether it is a number that is not followed as a variable."""
+        return self.cls in NUMBERS and not self.of_variable
 
 
 class Guard(NamedTuple):

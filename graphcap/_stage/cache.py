@@ -11,7 +11,7 @@ from graphcap._graphs.follow import Follower
 from graphcap._launch.scopes import CaptureClass
 from graphcap._observe.guards import Guard, Guarded, describe
 from graphcap._observe.hazards import Hazard
-from graphcap._observe.kinds import NUMBERS, Kind, kind_of
+from graphcap._observe.kinds import Kind, kind_of
 from graphcap._stage import phases
 from graphcap._stage.options import Options
 from graphcap._stage.phases import History, Recurrence
@@ -45,11 +45,6 @@ class Miss(NamedTuple):
         else:
             change = "has changed" if about.was == self.now else f"was {about.was} and is {self.now}"
         return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
-
-    @property
-    def is_of_number(self) -> bool:
-        """Whether a number has changed that the nearest state took to be fixed."""
-        return self.about.cls in NUMBERS and not self.about.of_variable
 
     @property
     def is_avoidable(self) -> bool:
@@ -196,13 +191,9 @@ class Cache(Counters):
         seen: dict[str, str] = {}
         for entry in self.entries.values():
             for about in entry.guard.about:
-                if (
-                    about.cls in NUMBERS
-                    and not about.of_variable
-                    and seen.setdefault(about.label, about.was) != about.was
-                ):
+                if about.is_fixed_number and seen.setdefault(about.label, about.was) != about.was:
                     self.varying.add(about.label)
-        self.varying.update(miss.about.label for miss in self.misses if miss.is_of_number)
+        self.varying.update(miss.about.label for miss in self.misses if miss.about.is_fixed_number)
 
     def drop_unused(self, keep: int) -> None:
         """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""

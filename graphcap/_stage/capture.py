@@ -4,7 +4,6 @@ import gc
 from typing import Any, NamedTuple
 
 from graphcap._backend import torch_state
-from graphcap._backend.kernels import Kernel
 from graphcap._backend.ops import Op, flatten, issue_all
 from graphcap._backend.runtime import Device, handle_of, process_state, run_joined, runtime, stream_of, wait
 from graphcap._graphs import follow
@@ -120,7 +119,7 @@ def _gains_by_following(recorder: Recorder, before: bool) -> bool:
     if recorder.hazard and recorder.hazard.severity is Severity.EAGER:
         return False
     ops: list[Op] = list(flatten(recorder.record))
-    launches = sum(op.site.patchable or isinstance(op.site, Kernel) for op in ops)
+    launches = sum(op.site.patchable for op in ops)
     torch_ops = recorder.torch.count if recorder.torch else 0
     if not ops and not torch_ops:
         return before

@@ -62,7 +62,8 @@ def captured(
         max_graphs: The most graphs for each instance. The least recently used goes first.
         strict: Raise ``NotCapturableError`` instead of falling back to eager.
         ignore: Paths that are left unguarded, such as "self.viewer".
-        frozen: The caller vouches that it changes nothing that the step reads, so nothing is guarded.
+        frozen: The caller vouches that it changes nothing that the step reads, so only what the step changes is
+            guarded.
         outputs: With "reuse", the arrays that the step makes are overwritten by the next call.
         capture_class: Makes it an error for the step to do more than this class allows.
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.

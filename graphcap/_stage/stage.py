@@ -207,7 +207,11 @@ class Stage:
 
     @staticmethod
     def _makes_variable(cache: Cache, miss: Miss, action: Action) -> bool:
-        if not miss.is_of_number or miss.about.label in cache.varying or follow.builder_for(cache.device) is None:
+        if (
+            not miss.about.is_fixed_number
+            or miss.about.label in cache.varying
+            or follow.builder_for(cache.device) is None
+        ):
             return False
         misses = sum(other.about.label == miss.about.label for other in cache.misses)
         return phases.makes_variable(action, cache.python_calls, cache.follows_misses, misses)

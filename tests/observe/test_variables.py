@@ -222,6 +222,19 @@ def _list_that_grows(t):
     return items[1]
 
 
+class Hooked:
+    def __setattr__(self, name, number):
+        object.__setattr__(self, name, number)
+
+
+HOOKED = Hooked()
+
+
+def _through_a_hook(t):
+    HOOKED.t = t
+    return HOOKED.t
+
+
 def _matched(t):
     match t:
         case float(number):
@@ -252,6 +265,7 @@ LEAKS = {
     "generator": lambda s, t: sum(_yields(t)),
     "generator of attributes": lambda s, t: sum(s.t for _ in range(2)),
     "callback": lambda s, t: sum(map(lambda sim: sim.t, [s])),
+    "attribute with a hook": lambda s, t: _through_a_hook(t),
     "new object": lambda s, t: SimpleNamespace(t=t).t,
     "new dataclass": lambda s, t: Slotted(t).t,
     "named tuple": lambda s, t: POINT(t).t,
