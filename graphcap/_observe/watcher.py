@@ -6,7 +6,6 @@ import inspect
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Callable, Container, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -25,6 +24,7 @@ from graphcap._observe.instructions import Instructions
 from graphcap._observe.journal import Journal
 from graphcap._observe.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._observe.paths import Ref
+from graphcap._observe.trust import trust_in
 from graphcap._observe.variable_places import VariablePlaces
 from graphcap._observe.variables import Variable, Variables
 
@@ -36,11 +36,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 MOST_CHECKS = 50_000
 MOST_INSTRUCTIONS = 5_000_000
 
-_OWN_TRUST = {
-    **dict.fromkeys(("_backend", "_control", "_launch", "_observe", "_stage"), Trust.FORWARDS_ARGUMENTS),
-    **dict.fromkeys(("_memory", "scratch"), Trust.READS_ARGUMENTS),
-}
-_trust: "weakref.WeakKeyDictionary[CodeType, Trust]" = weakref.WeakKeyDictionary()
 _entrances: set[int] = set()
 _thread = threading.local()
 
@@ -55,24 +50,6 @@ def traced(function: F) -> F:
 def visibly(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call the user's code from graphcap's, where a watcher sees it."""
     return function(*args, **kwargs)
-
-
-def _trust_in(frame: FrameType) -> Trust:
-    code = frame.f_code
-    trust = _trust.get(code)
-    if trust is None:
-        module = frame.f_globals.get("__name__") or ""
-        package, _, rest = module.partition(".")
-        if module in ("enum", "graphcap.torch._array"):
-            trust = Trust.FORWARDS_ARGUMENTS
-        elif module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
-            trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
-        elif package == "graphcap":
-            trust = _OWN_TRUST.get(rest.partition(".")[0], Trust.TRACED)
-        else:
-            trust = warp_api.trust_in(module, code.co_qualname)
-        _trust[code] = trust
-    return trust
 
 
 def _table_in(frame: FrameType) -> Any:
@@ -235,7 +212,7 @@ class Watcher:
         if id(frame.f_code) not in _entrances:
             if parent is None or not parent.f_trace_opcodes or self.stopped:
                 return outer
-            trust = self._remembered(self._trusts, frame, _trust_in)
+            trust = self._remembered(self._trusts, frame, trust_in)
             try:
                 if trust is not Trust.TRACED and self._trusted_call(frame, trust):
                     return outer
