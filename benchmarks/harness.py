@@ -13,7 +13,7 @@ import numpy as np
 import warp as wp
 
 import graphcap
-from graphcap._stage.stats import select
+from graphcap._report.stats import select
 
 MIB = 2**20
 FLAT_MIB = 4
@@ -165,7 +165,7 @@ def share_on_graphs(stage):
 
 def entries_of(stage):
     """The recorded states of a stage that can be replayed."""
-    return [entry for cache in select(stage)[0].caches for entry in cache.entries.values() if entry.plan is not None]
+    return [entry for cache in select(stage)[0].caches for entry in cache.states.all() if entry.plan is not None]
 
 
 def joined(*notes):

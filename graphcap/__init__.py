@@ -1,13 +1,13 @@
 """CUDA graphs for unchanged Warp and PyTorch steps, with the results of eager execution."""
 
-from graphcap._control.context import LaunchContext
-from graphcap._control.decorator import bounded_loop
-from graphcap._launch.scopes import CaptureClass, conditional, disabled, lowering, unconditional, verify
-from graphcap._launch.streams import StreamPolicy, register_stream_policy
+from graphcap._context.scopes import CaptureClass, conditional, disabled, lowering, unconditional, verify
+from graphcap._context.streams import StreamPolicy, register_stream_policy
+from graphcap._loops.context import LaunchContext
+from graphcap._loops.decorator import bounded_loop
+from graphcap._report.explain import explain
+from graphcap._report.report import report
+from graphcap._report.stats import invalidate, stats
 from graphcap._stage.decorator import GraphCache, captured
-from graphcap._stage.explain import explain
-from graphcap._stage.report import report
-from graphcap._stage.stats import invalidate, stats
 from graphcap.errors import (
     CaptureError,
     FallbackWarning,

@@ -14,8 +14,8 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 import warp as wp
 
-from graphcap._backend import codegen_cache
-from graphcap._backend.codegen_keys import warp_key
+from graphcap._warp import codegen_cache
+from graphcap._warp.codegen_keys import type_key, warp_key
 from graphcap.errors import GraphcapWarning
 
 __all__ = [
@@ -49,7 +49,7 @@ def dynamic_kernel(
     options = {} if kernel_options is None else kernel_options
     if not isinstance(options, dict) and not isinstance(options, Mapping):
         raise TypeError(f"kernel_options must be a dict or None, not {type(options).__name__}")
-    variant = ("kernel", _suffix_key(suffix), _key(dict(options), "kernel_options"))
+    variant = ("kernel", _key(suffix, "suffix"), _key(dict(options), "kernel_options"))
 
     def decorate(func: Any) -> wp.Kernel:
         return codegen_cache.kernel_for((variant, _definition_key(func, allow_overloads)), func, options)
@@ -59,7 +59,7 @@ def dynamic_kernel(
 
 def dynamic_func(suffix: Any, allow_overloads: bool = False) -> Callable[[Callable[..., Any]], wp.Function]:
     """Like ``@wp.func``, and cached as ``dynamic_kernel`` is."""
-    variant = ("func", _suffix_key(suffix))
+    variant = ("func", _key(suffix, "suffix"))
 
     def decorate(func: Any) -> wp.Function:
         return codegen_cache.function_for((variant, _definition_key(func, allow_overloads)), func)
@@ -69,7 +69,7 @@ def dynamic_func(suffix: Any, allow_overloads: bool = False) -> Callable[[Callab
 
 def dynamic_struct(suffix: Any) -> Callable[[type], Any]:
     """Like ``@wp.struct``, but gives the same struct whenever the class's name, its fields and the suffix are."""
-    variant = ("struct", _suffix_key(suffix))
+    variant = ("struct", _key(suffix, "suffix"))
 
     def decorate(cls: type) -> Any:
         if not isinstance(cls, type):
@@ -181,10 +181,6 @@ def setup_dynamic_attributes(obj: Any, constructors: Mapping[str, Callable[[Any]
             setattr(obj, name, value)
 
 
-def _suffix_key(suffix: Any) -> Any:
-    return _key(suffix, "suffix")
-
-
 def _definition_key(func: Any, with_signature: bool) -> Any:
     if not isinstance(func, FunctionType):
         raise TypeError(
@@ -195,12 +191,7 @@ def _definition_key(func: Any, with_signature: bool) -> Any:
 
 
 def _annotations_key(annotations: Mapping[str, Any]) -> Any:
-    return tuple([(name, _annotation_key(annotation)) for name, annotation in annotations.items()])
-
-
-def _annotation_key(annotation: Any) -> Any:
-    # What remains, such as Any or a tile, prints as it is written.
-    return warp_key(annotation) or (annotation if isinstance(annotation, type) else repr(annotation))
+    return tuple([(name, type_key(annotation)) for name, annotation in annotations.items()])
 
 
 def _function_key(func: FunctionType, depth: int) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 
 import warp as wp
 
-from graphcap._backend.listener import is_noting, slot
-from graphcap._memory.pool import Pool
-from graphcap._memory.pool_array import Temporary, borrow_from
+from graphcap._context.pool import Pool
+from graphcap._context.temporary import Temporary, borrow_from
+from graphcap._ir.causes import Code
+from graphcap._ir.listener import is_recording, needs_host
 
 __all__ = [
     "Temporary",
@@ -49,7 +50,7 @@ class TemporaryStore:
         shape = _as_shape(shape)
         nbytes = prod(shape) * _item_size(dtype)
         # A stage that is recording gives its allocations memory that its graph owns.
-        if nbytes == 0 or is_noting():
+        if nbytes == 0 or is_recording():
             return Temporary(shape=shape, dtype=dtype, device=device, pinned=pinned, requires_grad=requires_grad)
         device = wp.get_device(device)
         key = (device.alias, bool(pinned) and device.is_cpu)
@@ -129,8 +130,7 @@ def capture_event(device: wp.DeviceLike = None) -> wp.Event | None:
     device = wp.get_device(device)
     if not device.is_cuda:
         return None
-    if is_noting():
-        slot.listener.interrupt("records an event for the host to wait on")
+    needs_host(Code.RECORDS_EVENT)
     idle = _idle_events.setdefault(device.alias, deque())
     try:
         event = idle.pop()
@@ -146,8 +146,7 @@ def synchronize_event(event: wp.Event | None) -> None:
         return
     if not isinstance(event, wp.Event):
         raise TypeError(f"expected the wp.Event or None that capture_event returned, not {type(event).__name__}")
-    if is_noting():
-        slot.listener.interrupt("waits for an event")
+    needs_host(Code.WAITS)
     wp.synchronize_event(event)
     # Only once per loan, or two callers would later share the event.
     idle = _lent_events.pop(event, None)

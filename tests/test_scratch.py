@@ -12,7 +12,7 @@ import warp as wp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphcap._backend.listener import slot
+from graphcap._ir.listener import active
 from graphcap.scratch import (
     TemporaryStore,
     borrow_temporary,
@@ -355,8 +355,10 @@ def test_memory_is_flat_over_many_captures(device, store):
 def test_a_recording_stage_bypasses_the_store_and_hears_of_older_buffers(device, store, monkeypatch):
     earlier, lent_at_interrupt = store.borrow(8, float), []
     with monkeypatch.context() as patch:
-        patch.setattr(slot, "listener", SimpleNamespace(interrupt=lambda _: lent_at_interrupt.append(store.bytes_lent)))
-        patch.setattr(slot, "thread", threading.get_ident())
+        patch.setattr(
+            active, "listener", SimpleNamespace(interrupt=lambda *_, **__: lent_at_interrupt.append(store.bytes_lent))
+        )
+        patch.setattr(active, "thread", threading.get_ident())
         with store.borrow(100, float) as inner:
             assert inner.detach() is inner
         earlier.release()

@@ -80,7 +80,9 @@ def arena_of(bench, label, sim):
         graphs = [graph for entry in entries_of(stage) for graph in entry.plan.program.graphs]
         if not graphs:
             raise RuntimeError(f"{label} has no graph to inspect: {stats.reason}")
-        nodes = collections.Counter(kind for graph in graphs for kind in graph.built[0].node_types())
+        nodes = collections.Counter(
+            kind for graph in graphs for _, kind in graph.driver.nodes_of(graph.built[0].handle)
+        )
         note = ", ".join(f"{count} {kind}" for kind, count in nodes.items())
         yield Row(f"{label}: allocation nodes", nodes["MEM_ALLOC"] + nodes["MEM_FREE"], "", ("<=", 0), mode, note=note)
 

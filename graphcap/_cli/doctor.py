@@ -9,9 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphcap._backend import driver
-from graphcap._backend.runtime import Device
-from graphcap._graphs.follow import builder_for
+from graphcap._cuda import driver
 from graphcap.errors import CaptureError
 
 _PACKAGES = ("graphcap", "warp-lang", "cuda-bindings", "numpy", "torch", "nvtx")
@@ -35,7 +33,7 @@ def doctor() -> int:
     if fault is not None:
         print(f"\ngraphcap cannot reach the CUDA driver through cuda-bindings: {fault}")
     elif not wp.is_cuda_available():
-        print("\nWarp finds no GPU. Steps replay on CPU graphs; those that need follow mode run eagerly.")
+        print("\nWarp finds no GPU. Steps replay and follow on the CPU.")
     return int(fault is not None)
 
 
@@ -54,9 +52,9 @@ def _versions() -> dict[str, str]:
     return found | {"Graphviz dot": shutil.which("dot") or "not found; explain(...).svg() needs it"}
 
 
-def _abilities(device: Device) -> tuple[bool, ...]:
+def _abilities(device: wp.Device) -> tuple[bool, ...]:
     conditionals = device.is_cpu or wp.is_conditional_graph_supported()
-    return True, conditionals, builder_for(device) is not None, device.is_cuda
+    return True, conditionals, True, device.is_cuda
 
 
 def _driver_fault() -> str | None:

@@ -7,8 +7,8 @@ import sys
 import types
 from collections.abc import Sequence
 
+from graphcap._report.report import report
 from graphcap._stage import stage
-from graphcap._stage.report import report
 
 
 def run_script(script: str, source: bytes, arguments: Sequence[str]) -> int:

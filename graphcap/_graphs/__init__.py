@@ -1,1 +1,1 @@
-"""From ops to graphs: build, schedule and patch."""
+"""From ops to graphs: edges, layout, building and patching."""

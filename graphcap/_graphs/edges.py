@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from graphcap._backend.footprint import Footprint, Span
+from graphcap._ir.footprints import Footprint, Span
 
 Dependencies = Sequence[Sequence[int]]
 

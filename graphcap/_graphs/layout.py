@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphcap._backend.cuda_graph import Step
-from graphcap._backend.device_kernels import MOST_MOVES, is_move
-from graphcap._backend.ops import Copy, Fill, Op, flatten, whole_footprint
 from graphcap._graphs.edges import critical_path, dependencies, finish_times, limit_width
+from graphcap._ir.ops import Node, Op, flatten, whole_footprint
+from graphcap._ops.device_kernels import MOST_MOVES, is_move
 
 WIDTHS = (4, 16)
 MOST_SCHEDULED_OPS = 30_000
@@ -21,16 +20,16 @@ class Analysis(NamedTuple):
     bodies: list[tuple["Analysis", ...]]
 
 
-def serial(ops: Sequence[Op]) -> tuple[Step, ...]:
+def serial(ops: Sequence[Op]) -> tuple[Node, ...]:
     """The recorded order, one node for each op."""
-    return tuple(Step((op,), (i - 1,) if i else (), tuple(map(serial, op.bodies))) for i, op in enumerate(ops))
+    return tuple(Node((op,), (i - 1,) if i else (), tuple(map(serial, op.bodies))) for i, op in enumerate(ops))
 
 
 def analyse(ops: Sequence[Op]) -> Analysis:
     return Analysis(ops, dependencies(map(whole_footprint, ops)), [tuple(map(analyse, op.bodies)) for op in ops])
 
 
-def scheduled(analysis: Analysis, width: int, merge: bool = True) -> tuple[Step, ...]:
+def scheduled(analysis: Analysis, width: int, merge: bool = True) -> tuple[Node, ...]:
     """At most ``width`` branches, with only the edges that the ops' memory demands."""
     groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis.ops))]
     group_of = {index: number for number, group in enumerate(groups) for index in group}
@@ -41,7 +40,7 @@ def scheduled(analysis: Analysis, width: int, merge: bool = True) -> tuple[Step,
     else:
         needs = limit_width(needs, width, [1 + sum(map(length, inner)) for inner in bodies])
     return tuple(
-        Step(tuple(analysis.ops[index] for index in group), after, inner)
+        Node(tuple(analysis.ops[index] for index in group), after, inner)
         for group, after, inner in zip(groups, needs, bodies, strict=True)
     )
 
@@ -58,7 +57,7 @@ def _merge_moves(analysis: Analysis, keep_depth: bool) -> list[list[int]]:
     for index, (op, needs) in enumerate(zip(analysis.ops, analysis.needs, strict=True)):
         depth.append(1 + max((depth[need] for need in needs), default=0))
         joined = None
-        moves = isinstance(op.site, Fill | Copy) and is_move(op)
+        moves = is_move(op)
         if moves:
             earliest = max((group_of[need] for need in needs), default=-1)
             fitting = (g for g in with_room if g > earliest and (not keep_depth or depth[groups[g][0]] == depth[index]))
@@ -74,20 +73,20 @@ def _merge_moves(analysis: Analysis, keep_depth: bool) -> list[list[int]]:
     return groups
 
 
-def costs(steps: Sequence[Step]) -> list[int]:
-    return [1 + sum(map(length, step.bodies)) for step in steps]
+def costs(nodes: Sequence[Node]) -> list[int]:
+    return [1 + sum(map(length, node.bodies)) for node in nodes]
 
 
-def longest_path(steps: Sequence[Step]) -> list[int]:
-    return critical_path([step.after for step in steps], costs(steps))
+def longest_path(nodes: Sequence[Node]) -> list[int]:
+    return critical_path([node.after for node in nodes], costs(nodes))
 
 
-def length(steps: Sequence[Step]) -> int:
+def length(nodes: Sequence[Node]) -> int:
     """Nodes on the longest path, counting each conditional's bodies once."""
-    return int(max(finish_times([step.after for step in steps], costs(steps)), default=0))
+    return int(max(finish_times([node.after for node in nodes], costs(nodes)), default=0))
 
 
-def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Step, ...]]:
+def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
     """The layouts worth timing against each other. The first is a single chain."""
     if not 1 < sum(1 for _ in flatten(ops)) <= MOST_SCHEDULED_OPS:
         return [serial(ops)]

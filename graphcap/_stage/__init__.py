@@ -1,1 +1,1 @@
-"""Stages: the phase machine, the per-instance cache, the decorator and its reports."""
+"""``captured``: each instance's cache, and the choice of how a call is served."""

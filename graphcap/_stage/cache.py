@@ -1,223 +1,167 @@
-"""One instance's graphs and counters."""
+"""All that a stage knows of one instance, and the bookkeeping that keeps it within ``max_graphs``."""
 
 import threading
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphcap._backend.runtime import Device
-from graphcap._graphs.follow import Follower
-from graphcap._launch.scopes import CaptureClass
-from graphcap._observe.guards import Guard, Guarded, describe
-from graphcap._observe.hazards import Hazard
-from graphcap._observe.kinds import Kind, kind_of
-from graphcap._stage import phases
-from graphcap._stage.options import Options
-from graphcap._stage.phases import History, Recurrence
-from graphcap._stage.plan import Plan
+import warp as wp
+
+from graphcap._context.options import Options
+from graphcap._context.scopes import CaptureClass, settings
+from graphcap._ir.causes import Cause
+from graphcap._ir.listener import Call
+from graphcap._plans.capture import Trace
+from graphcap._plans.changes import Changes
+from graphcap._plans.follow import Follower
+from graphcap._stage import modes
+from graphcap._stage.embedded import Embedding
+from graphcap._stage.modes import Decision, Facts, History
+from graphcap._stage.states import Misses, State, States
 
 
-class Entry:
-    """One state of the step. It has a plan, or the hazard that rules one out."""
-
-    __slots__ = ("breach", "check", "follows", "guard", "hazard", "hits", "loops", "next", "plan", "used", "variant")
-
-    def __init__(self, guard: Guard, variant: Any, plan: Plan | None, hazard: Hazard | None) -> None:
-        self.guard, self.check, self.variant, self.plan, self.hazard = guard, guard.check, variant, plan, hazard
-        self.loops: Sequence[Any] = ()
-        self.follows = False
-        self.breach: str | None = None
-        """How this state does more than the stage's declared class allows."""
-        self.hits = self.used = self.next = 0
-
-
-class Miss(NamedTuple):
-    """The first thing that differs from the nearest old state."""
-
-    about: Guarded
-    now: str
-
-    def __str__(self) -> str:
-        about = self.about
-        if about.kind in (Kind.ARRAY, Kind.TENSOR):
-            change = f"is a new {'array' if about.kind is Kind.ARRAY else 'tensor'}"
-        else:
-            change = "has changed" if about.was == self.now else f"was {about.was} and is {self.now}"
-        return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
-
-    @property
-    def is_avoidable(self) -> bool:
-        """False for the states that the step moves through by itself, and for the branches that a variable takes."""
-        return not self.about.written and not self.about.of_variable
-
-    @property
-    def advice(self) -> str:
-        if self.about.kind is Kind.ARRAY:
-            return "Write into the old one with .assign(...) to keep the graph."
-        if self.about.kind is Kind.TENSOR:
-            return "Write into the old one with .copy_(...) to keep the graph."
-        if self.about.kind in (Kind.VALUE, Kind.BYTES):
-            return "Keep a value that changes in a device array, to keep the graph."
-        return "Set it before the first call, or name it in ignore= if the device work does not depend on it."
-
-
-class Counters:
+class Counts:
     __slots__ = ("captures", "eager", "follows", "replays")
 
     def __init__(self) -> None:
         self.eager = self.captures = self.replays = self.follows = 0
 
-    def add(self, other: "Counters") -> None:
-        for name in Counters.__slots__:
+    @property
+    def calls(self) -> int:
+        return self.eager + self.captures + self.replays + self.follows
+
+    def add(self, other: "Counts") -> None:
+        for name in Counts.__slots__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-class Cache(Counters):
+class Findings(NamedTuple):
+    """What the latest calls have shown of the step as a whole."""
+
+    device: wp.Device | None = None
+    capture_class: CaptureClass | None = None
+    splits: Sequence[Cause] = ()
+    follows: bool = False
+    """Following gains something."""
+    stuck: Cause | None = None
+    """Why following has been given up."""
+
+
+class Cache:
     def __init__(self, options: Options) -> None:
-        super().__init__()
         self.options = options
         self.lock = threading.Lock()
-        self.reason: str | None = None
-        self.capture_class: CaptureClass | None = None
-        self.misses: deque[Miss] = deque(maxlen=16)
-        self.embedded: Any = None
-        """What the step read when it was recorded into the user's own capture."""
+        self.counts = Counts()
+        self.cause: Cause | None = None
+        """Why the last call was not replayed."""
+        self.embedding = Embedding()
+        self.findings = Findings()
         self.reset()
 
     def reset(self) -> None:
         self.history = History(self.options.warmup)
-        self.entries: dict[int, Entry] = {}
-        self.last: Entry | None = None
-        self.expected: Entry | None = None
-        """The entry with a plan that followed the last one before, which the next call tries first."""
-        self.clock = self.python_calls = self.resting = 0
-        self.rests_following = False
-        self.device: Device | None = None
+        self.states, self.misses, self.changes = States(), Misses(max(self.options.max_graphs, 2)), Changes()
+        self.findings = Findings(capture_class=self.findings.capture_class)
         self.follower: Follower | None = None
-        self.follows_misses = False
-        self.stuck: str | None = None
-        """Why follow mode has been given up."""
-        self.splits: Sequence[Hazard] = ()
-        self.varying: set[str] = set()
-        """The paths of the numbers that captures follow as variables."""
-        self.is_frozen = self.options.frozen
-        self._frozen_writes: set[str] | None = None
-        self.floating: set[str] = set()
-        self.fixed: set[str] = set()
-        self.addresses: dict[str, int] = {}
-        self.last_tensors: dict[int, weakref.ref[Any]] = {}
-        self._recent: deque[Any] = deque(maxlen=max(self.options.max_graphs, 2))
-        self._in_a_row = 0
+        self.resting = 0
+        """How many more calls are served as the last was, without asking a guard."""
+        self.rests_following = False
+        self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
+        """The paths that every call has written, or None if the guards are not frozen."""
 
     @property
     def graphs(self) -> int:
-        pieces = len(self.follower.pieces) if self.follower is not None else 0
-        return pieces + sum(entry.plan is not None for entry in list(self.entries.values()))
+        followed = len(self.follower.matcher.graphs) if self.follower is not None else 0
+        return followed + sum(state.plan is not None for state in self.states.all())
 
-    def find(self, variant: Any, function: Any, args: Any, kwargs: Any) -> tuple[Entry | None, Any]:
-        """An entry and what its guard found; or None, and how the guard that got furthest failed, if any."""
-        nearest = None
-        for entry in reversed(self.entries.values()):
-            if entry.variant == variant:
-                found = entry.check(function, args, kwargs)
-                if type(found) is list:
-                    return entry, found
-                if nearest is None or found[0] > nearest[0]:
-                    nearest = (*found, entry)
-        return None, nearest
+    def look_up(self, call: Call) -> tuple[Facts, State | None, Any]:
+        """The facts for ``pick``, with a state and what its guard found, or with None and the miss, if any."""
+        state, found = self.states.find(settings().variant, call)
+        findings, missed = self.findings, None
+        if state is not None:
+            self._note_hit(state)
+            return Facts(known=state.mode, is_stuck=findings.stuck is not None), state, found
+        self.states.lose_track()
+        if found is not None:
+            about, value = found
+            may_vary = about.number is not None and about.label not in self.changes.numbers and bool(findings.device)
+            missed, found = self.misses.note(about, value, may_vary, self.options.strict), self.misses.latest[-1]
+        is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
+        facts = Facts(None, None, self.history, missed, findings.follows, findings.stuck is not None, is_frozen)
+        return facts, None, found
 
-    def note_hit(self, entry: Entry) -> None:
-        if not entry.hits or self.history.misses:
-            self.history = phases.after_first_hit(self.history) if not entry.hits else self.history._replace(misses=0)
-        if self.varying and self.follower is not None and not any(other.hits for other in self.entries.values()):
-            self.follower.pieces.clear()  # the entries do their work from now on
-        self._in_a_row = 0
-        entry.hits += 1
-        self.note_use(entry)
+    def _note_hit(self, state: State) -> None:
+        self.history = modes.after_hit(self.history, not state.hits, state.plan is not None)
+        if self.changes.numbers and self.follower is not None and not any(other.hits for other in self.states.all()):
+            self.follower.matcher.graphs.clear()  # the plans do their work from now on
+        self.misses.in_a_row = self.resting = 0
+        state.hits += 1
+        self.states.note_use(state)
 
-    def note_use(self, entry: Entry) -> None:
-        self.clock = entry.used = self.clock + 1
-        if self.last is not None:
-            self.last.next = id(entry)  # not a reference: a cycle would keep evicted graphs until a collection
-        following = self.entries.get(entry.next)
-        self.last, self.expected = entry, following if following is not None and following.hits else None
+    def prepare(self, decision: Decision) -> None:
+        """Get ready for a capture."""
+        if decision.thaws:
+            self.stays_frozen(None)
+        if decision.makes_variables:
+            missed = {miss.about.label for miss in self.misses.latest if miss.about.number is not None}
+            self.changes.numbers |= self.states.disputed_numbers() | missed
+        if decision.starts_afresh:
+            self.drop_unused(keep=0)
+            self.history = modes.before_variables(self.history)
+        self.history, self.resting = self.history._replace(unpaid=self.history.unpaid + 1, misses=0), 0
 
-    def note_miss(self, nearest: Any) -> tuple[Miss | None, Recurrence]:
-        self.expected = self.last = None
-        if nearest is None:
-            return None, Recurrence()
-        number, value, entry = nearest
-        about = entry.guard.about[number]
-        token = (about.label, _token(value))
-        self._in_a_row = self._in_a_row + 1 if self._recent and self._recent[-1] == token else 0
-        # A decision has only two outcomes, so that one of them comes back says little about the whole state.
-        recurrence = Recurrence(self._in_a_row >= 4 if about.of_variable else token in self._recent, self._in_a_row)
-        self._recent.append(token)
-        self.misses.append(Miss(about, describe(value)))
-        return self.misses[-1], recurrence
+    def learn(self, trace: Trace) -> None:
+        before = self.findings
+        # With variables, this may have been a rare branch, which says nothing about the other calls.
+        follows = trace.follows or (before.follows and (trace.follows is None or bool(self.changes.numbers)))
+        self.findings = Findings(
+            trace.device or before.device, trace.capture_class, trace.splits, follows, before.stuck
+        )
+        self.cause = trace.cause
 
-    def keep(self, entry: Entry) -> None:
-        while self.entries and (len(self.entries) >= self.options.max_graphs or self.graphs >= self.options.max_graphs):
-            oldest = min(self.entries.values(), key=lambda other: other.used)
-            in_rotation = self.clock - oldest.used <= 2 * self.options.max_graphs
-            hits = self.entries.pop(id(oldest)).hits
-            self.history = phases.after_eviction(self.history, hits, in_rotation, bool(self.varying))
-        self.entries[id(entry)] = entry
-        self.note_use(entry)
+    def keep(self, state: State) -> None:
+        states, most = self.states, self.options.max_graphs
+        while states.by_id and (len(states.by_id) >= most or self.graphs >= most):
+            oldest = min(states.all(), key=lambda other: other.used)
+            self._evict(oldest, oldest.hits, states.clock - oldest.used <= 2 * most, bool(self.changes.numbers))
+        states.by_id[id(state)] = state
+        states.note_use(state)
+
+    def _evict(self, state: State, hits: int, in_rotation: bool = False, has_variables: bool = False) -> None:
+        del self.states.by_id[id(state)]
+        self.history = modes.after_eviction(self.history, hits, in_rotation, has_variables)
+
+    def drop_unused(self, keep: int) -> None:
+        """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""
+        unused = [state for state in self.states.all() if not state.hits]
+        for state in unused[: max(len(unused) - keep, 0)]:
+            self._evict(state, 0)
 
     def stays_frozen(self, writes: Sequence[str] | None) -> bool:
         """Of a call that has run Python, with the paths that it wrote, or None if they are not known.
 
         A frozen guard holds only what its own call wrote, which is enough while every call writes the same paths.
         """
-        if self.is_frozen and self.entries and (writes is None or set(writes) != self._frozen_writes):
-            self.is_frozen, self.entries, self.last, self.expected = False, {}, None, None
-            self.history = History(0)
-        self._frozen_writes = None if writes is None else set(writes)
-        return self.is_frozen
+        if self.frozen_writes is None:
+            return False
+        now = frozenset({""} if writes is None else writes)
+        if self.states.by_id and (writes is None or now != self.frozen_writes):
+            self.frozen_writes, self.states = None, States()
+            self.history = History(0, python_calls=self.history.python_calls)
+            return False
+        self.frozen_writes = now
+        return True
 
-    def make_room(self) -> None:
-        """Follow mode has more sequences of ops than it has graphs."""
-        most = self.options.max_graphs
-        self.drop_unused(keep=most // 4 or 1)
-        if self.varying and len(self.entries) > (most // 2 or 1):  # it takes more branches than there are graphs
-            del self.entries[id(min(self.entries.values(), key=lambda entry: entry.hits))]
-            self.last = self.expected = None
-            self.history = phases.after_eviction(self.history, 0, has_variables=True)
-
-    def find_varying(self) -> None:
-        """Take every number that two states disagree on, or that has caused a miss, to change again."""
-        seen: dict[str, str] = {}
-        for entry in self.entries.values():
-            for about in entry.guard.about:
-                if about.is_fixed_number and seen.setdefault(about.label, about.was) != about.was:
-                    self.varying.add(about.label)
-        self.varying.update(miss.about.label for miss in self.misses if miss.about.is_fixed_number)
-
-    def drop_unused(self, keep: int) -> None:
-        """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""
-        unused = [key for key, entry in self.entries.items() if not entry.hits]
-        for key in unused[: max(len(unused) - keep, 0)]:
-            self.history = phases.after_eviction(self.history, self.entries.pop(key).hits)
-
-
-class _Same:
-    """Equal only for the very same live object: an address alone may have been reused."""
-
-    def __init__(self, value: Any) -> None:
-        self.ref = weakref.ref(value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.ref() is other.ref() is not None
-
-
-def _token(value: Any) -> Any:
-    kind = kind_of(value)
-    if kind is Kind.VALUE:
-        return value
-    if kind is Kind.BYTES:
-        return describe(value)
-    if type(value) in (list, tuple, dict):
-        return tuple(map(_token, value)) if len(value) <= 16 else object()
-    return _Same(value) if type(value).__weakrefoffset__ else type(value)
+    def ready_follower(self) -> Follower:
+        """The follower, with as many graphs to its name as the plans leave."""
+        follower, most = self.follower, self.options.max_graphs
+        if follower is None or follower.device is not self.findings.device:
+            follower = self.follower = Follower(self.findings.device, self.options.schedule == "auto")
+        matcher = follower.matcher
+        if matcher.is_crowded:
+            matcher.is_crowded = False
+            self.drop_unused(keep=most // 4 or 1)
+            if self.changes.numbers and len(self.states.by_id) > (most // 2 or 1):  # more branches than graphs
+                self._evict(min(self.states.all(), key=lambda state: state.hits), 0, has_variables=True)
+                self.states.lose_track()
+        matcher.most_graphs = max(most - (self.graphs - len(matcher.graphs)), 1)
+        return follower

@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-from graphcap._backend.runtime import Stream
-from graphcap._backend.wrappers import Wrapper
-from graphcap._launch.scopes import CaptureClass
-from graphcap._stage.options import Options, checked_options
+import warp as wp
+
+from graphcap._context.options import Options, checked_options
+from graphcap._context.scopes import CaptureClass
+from graphcap._context.wrappers import Wrapper
 from graphcap._stage.stage import Stage
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,7 +20,7 @@ class _Settings(TypedDict, total=False):
     warmup: int
     enabled: bool
     device: Any
-    stream: Stream | str | None
+    stream: wp.Stream | str | None
     max_graphs: int
     strict: bool
     ignore: Iterable[str]
@@ -40,8 +41,8 @@ def captured(
     stage: str | None = None,
     warmup: int = 1,
     enabled: bool = True,
-    device: Any = None,
-    stream: Stream | str | None = "auto",
+    device: wp.DeviceLike = None,
+    stream: wp.Stream | str | None = "auto",
     max_graphs: int = 8,
     strict: bool = False,
     ignore: Iterable[str] = (),

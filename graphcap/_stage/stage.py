@@ -1,33 +1,33 @@
-"""A stage: the per-instance caches of one decorated callable, and the way that each call is served."""
+"""A stage: one decorated callable, with a cache for each instance. Every call of it starts in ``Stage.serve``."""
 
 import bdb
-import contextlib
+import functools
 import logging
 import sys
 import warnings
 import weakref
 from typing import Any
 
-import warp as wp
-
-from graphcap._backend import torch_state
-from graphcap._backend.listener import is_noting, slot
-from graphcap._backend.runtime import Device, any_warp_capture, is_capturing, is_undisturbed, runtime, wait
-from graphcap._backend.wrappers import as_method
-from graphcap._graphs import follow
-from graphcap._launch import scopes, streams
-from graphcap._launch.scopes import DEFAULT, CaptureClass, Settings, settings
-from graphcap._observe.hazards import Severity, user_stack_level
-from graphcap._observe.kinds import Kind, kind_of
-from graphcap._observe.recorder import claim
-from graphcap._observe.watcher import Call, visibly
-from graphcap._stage import phases, ranges, verify
-from graphcap._stage.cache import Cache, Counters, Entry, Miss
-from graphcap._stage.capture import capture_call, follow_call
-from graphcap._stage.embedded import record_inline, warn_if_rebound
-from graphcap._stage.numbers import Numbers
-from graphcap._stage.options import Options
-from graphcap._stage.phases import Action
+from graphcap._context.caller import user_stack_level
+from graphcap._context.options import Options
+from graphcap._context.scopes import CaptureClass, Settings, is_verifying, settings
+from graphcap._context.wrappers import as_method
+from graphcap._guards.guards import Miss
+from graphcap._guards.kinds import Kind
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.listener import Call, needs_host
+from graphcap._ir.ops import Runner
+from graphcap._messages.causes import words_for
+from graphcap._messages.misses import advice_for, words_for_miss
+from graphcap._plans import verify
+from graphcap._plans.capture import Trace, capture_call
+from graphcap._record.recorder import claim
+from graphcap._stage import modes
+from graphcap._stage.cache import Cache, Counts
+from graphcap._stage.modes import Decision, Facts, Mode, pick
+from graphcap._stage.states import State
+from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
+from graphcap._trace.observer import visibly
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")
@@ -35,304 +35,209 @@ stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
 retained: list[list["Stage"]] = []
 """While it holds a list, new stages are added to that list, so that a report can outlive them."""
 
-_USUAL = DEFAULT.variant
-_NO_SCOPE = contextlib.nullcontext()
-
 
 class Stage:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.caches: dict[int, Cache] = {}
-        self.retired = Counters()
+        self.retired = Counts()
         """The calls of instances that have died."""
-        self.last_reason: str | None = None
+        self.last_cause: Cause | None = None
+        """That of the instance that died last."""
         self._instances: dict[int, weakref.ref[Any]] = {}
-        self._said: set[str] = set()
-        self._direct: Settings | None = None
-        """The settings under which a call may go straight to its expected graph, if there are any."""
+        self._said: set[type[Warning]] = set()
+        self._usual: Settings | None = None
         stages.add(self)
         for listing in retained:
             listing.append(self)
 
-    def cache_of(self, instance: Any) -> Cache:
+    def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """While nothing is unusual, a call is served as the last ones were. Anything else is for ``_decide``."""
+        cache = self.caches.get(id(instance)) or self.cache_of(instance)
+        states = cache.states
+        state = states.expected
+        is_usual = (state is not None or cache.resting) and settings() is self._usual
+        if is_usual and is_undisturbed(cache.findings.device) and cache.lock.acquire(False):
+            try:
+                if state is None:  # Python has had to run for a long time, and running it is always right
+                    cache.resting -= 1
+                    return (self._follow if cache.rests_following else self._eager)(cache, (function, args, kwargs))
+                if type(found := state.check(function, args, kwargs)) is list:
+                    state.hits += 1
+                    if state is not states.last:
+                        states.note_use(state)
+                    return self._replay(cache, state, found)
+            finally:
+                cache.lock.release()
+        return self._decide(cache, (as_method(function, instance), args, kwargs))
+
+    def _decide(self, cache: Cache, call: Call) -> object:
+        with entering(self.name, cache) as around:
+            found: Any  # what the state's guard found, or without a state the miss
+            facts, state, found = (Facts(around.forced), None, None) if around.forced else cache.look_up(call)
+            decision = pick(facts, self.options.max_graphs)
+            if not around.forced:
+                self._usual = usual_settings(self.options)
+                if decision.mode is not Mode.REPLAY:
+                    cache.embedding.warn_if_rebound(self.name, call)
+            match decision.mode, state:
+                case Mode.REPLAY, State():
+                    return self._replay(cache, state, found, call if is_verifying() else None)
+                case Mode.CAPTURE, _:
+                    return self._capture(cache, call, decision, None if decision.thaws else found)
+                case Mode.FOLLOW | Mode.FALL_BACK, _:
+                    self._note_python_call(cache, decision.mode is Mode.FOLLOW, state, found)
+                    return (self._follow if decision.mode is Mode.FOLLOW else self._eager)(cache, call)
+                case Mode.WARM_UP, _:
+                    cache.history = cache.history._replace(warmups=cache.history.warmups - 1)
+                    cache.changes.note_warm_up(call)
+                    return self._eager(cache, call)
+                case Mode.EAGER, _:
+                    return self._eager(cache, call, around.obstacle)
+                case Mode.EMBED, _:
+                    return self._embed(cache, call, around)
+                case Mode.REFUSE, State():
+                    raise self._breach(state.trace)
+                case _:
+                    if self.options.capture_class is CaptureClass.HOST:
+                        needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
+                    return visibly(*call)
+
+    def _replay(self, cache: Cache, state: State, found: list[Any], checked: Call | None = None) -> object:
+        plan = state.plan
+        assert plan is not None
+        if plan.numbers is not None and plan.numbers.update(found):
+            cache.counts.follows += 1
+            cache.cause = plan.numbers.cause
+        else:
+            cache.counts.replays += 1
+            cache.cause = None
+        if checked is not None:
+            return verify.replay(self.name, plan, found, checked)
+        plan.launch(found)
+        return None if plan.apply is None else plan.apply(found, False)
+
+    def _capture(self, cache: Cache, call: Call, decision: Decision, miss: Miss | None) -> object:
+        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+            return self._eager(cache, call, Code.DEBUGGER)
+        if not claim.acquire(False):
+            return self._eager(cache, call, Code.OTHER_THREAD)
+        cache.prepare(decision)
+        was_settled, counts = cache.history.unpaid == 1, cache.counts
+        counts.eager += 1  # until it is known that a graph did the work
+        trace, result = capture_call(call, self.options, cache.changes, not was_settled, cache.stays_frozen)
+        if trace.plan is not None:
+            counts.eager, counts.captures = counts.eager - 1, counts.captures + 1
+        follows = cache.findings.follows if trace.follows is None else trace.follows
+        cache.learn(trace)
+        why = f", as {words_for_miss(miss)}" if miss else ""
+        log.debug("stage %r: %s%s", self.name, words_for(trace.cause) if trace.cause else "captured", why)
+        declared, order = self.options.capture_class, list(CaptureClass)
+        if declared is not None and order.index(trace.capture_class) > order.index(declared):
+            cache.keep(State(trace, settings().variant, Mode.REFUSE))
+            raise self._breach(trace)
+        if trace.cause and trace.cause.severity is Severity.PASSING and cache.history.unpaid < modes.PATIENCE:
+            return result
+        mode = Mode.REPLAY if trace.cause is None else Mode.FOLLOW if follows else Mode.FALL_BACK
+        cache.keep(State(trace, settings().variant, mode))
+        if mode is Mode.FALL_BACK:
+            self._warn_of_fallback(cache)
+        elif mode is Mode.REPLAY and miss is not None and was_settled and cache.graphs > 2:
+            self._warn_of_miss(f"was captured again ({cache.graphs} of {self.options.max_graphs} graphs)", miss)
+        return result
+
+    def _follow(self, cache: Cache, call: Call) -> object:
+        follower = cache.follower
+        if follower is None or not claim.acquire(False):
+            return self._eager(cache, call)
+        run: Runner = follower.matcher.run
+        if not cache.resting and is_verifying():
+            run = functools.partial(verify.run_checked, self.name, run)
+        try:
+            return follower.follow(call, run)
+        finally:
+            if follower.used_a_graph:
+                cache.counts.follows += 1
+            else:
+                cache.counts.eager += 1
+            if (stuck := follower.obstacle(cache.history.python_calls)) is not None:
+                cache.findings, cache.resting = cache.findings._replace(stuck=stuck), 0  # so the next call says so
+
+    def _eager(self, cache: Cache, call: Call, obstacle: Code | None = None) -> object:
+        cache.counts.eager += 1
+        if obstacle is not None:
+            cache.cause, cache.states.expected = Cause(obstacle), None
+        return visibly(*call)
+
+    def _embed(self, cache: Cache, call: Call, around: Surroundings) -> object:
+        if CaptureClass.HOST in (self.options.capture_class, cache.findings.capture_class):
+            cause = Cause(Code.DECLARED_HOST) if self.options.capture_class else cache.findings.splits[0]
+            raise NotCapturableError(
+                f"stage {self.name!r} cannot be recorded into the open capture: {words_for(cause)}."
+            )
+        cache.states.expected = None
+        return cache.embedding.record(self.name, call, self.options.ignore, around.device, around.stream)
+
+    def _note_python_call(self, cache: Cache, follows: bool, state: State | None, miss: Miss | None) -> None:
+        """The body is about to run, and not for a capture."""
+        if state is not None:
+            cache.cause = state.trace.cause
+        else:
+            cache.history = cache.history._replace(misses=cache.history.misses + 1)
+            if cache.history.misses == modes.REST_AFTER:
+                cache.drop_unused(keep=1)
+            if miss is not None:
+                cache.cause = Cause(Code.KEEPS_MISSING, (miss,))
+                if cache.findings.follows and miss.about.kind is Kind.ARRAY:
+                    self._warn_of_miss("now runs its Python on every call", miss)
+        cache.cause = cache.findings.stuck or cache.cause
+        if follows:
+            cache.ready_follower()
+        else:
+            self._warn_of_fallback(cache)
+        cache.history = cache.history._replace(python_calls=cache.history.python_calls + 1)
+        cache.states.expected, cache.rests_following = None, follows
+        if self.options.capture_class is None:
+            cache.resting = modes.rest(cache.history.python_calls)
+
+    # What the user is told
+
+    def _breach(self, trace: Trace) -> NotCapturableError:
+        declared, found = self.options.capture_class, trace.capture_class
+        why = words_for(trace.splits[0]) if found is CaptureClass.HOST else "it has a conditional"
+        return NotCapturableError(
+            f"stage {self.name!r} is declared {declared and declared.name} but is {found.name}: {why}."
+        )
+
+    def _warn_of_fallback(self, cache: Cache) -> None:
+        why = words_for(cache.cause or Cause(Code.KEEPS_CHANGING))
+        if self.options.strict:
+            raise NotCapturableError(f"stage {self.name!r} cannot run on a graph, and is strict: {why}.")
+        if FallbackWarning not in self._said:
+            cache.follower = None
+            self._warn(FallbackWarning, f"runs eagerly: {why}. graphcap.explain({self.name!r}) says more.")
+
+    def _warn_of_miss(self, outcome: str, miss: Miss) -> None:
+        # The states that the step moves through by itself, and the branches that a variable takes, cannot be avoided.
+        if RecaptureWarning not in self._said and not miss.about.written and not miss.about.of_variable:
+            self._warn(RecaptureWarning, f"{outcome}: {words_for_miss(miss)}. {advice_for(miss)}")
+
+    def _warn(self, category: type[Warning], message: str) -> None:
+        self._said.add(category)
+        log.info("stage %r %s", self.name, message)
+        warnings.warn(f"stage {self.name!r} {message}", category, stacklevel=user_stack_level())
+
+    # Instances
+
+    def cache_of(self, instance: object) -> Cache:
         # Guards compare what is read and not who holds it, so instances that cannot be tracked may share a cache.
         key = id(instance if type(instance).__weakrefoffset__ else None)
         cache = self.caches.get(key)
         if cache is None:
             cache = self.caches.setdefault(key, Cache(self.options))
             if key != id(None):
-                self._instances[key] = weakref.ref(instance, _Farewell(weakref.ref(self), key))
+                self._instances[key] = weakref.ref(instance, functools.partial(_forget, weakref.ref(self), key))
         return cache
-
-    def serve(self, function: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Every call starts here. This serves it as the last were served; all else is in ``_serve_slowly``."""
-        cache = self.caches.get(id(instance)) or self.cache_of(instance)
-        entry = cache.expected
-        if (
-            entry is not None
-            and settings() is self._direct
-            and is_undisturbed(cache.device)
-            and cache.lock.acquire(False)
-        ):
-            try:
-                plan = entry.plan
-                if (
-                    plan is not None
-                    and entry.variant == _USUAL
-                    and type(found := entry.check(function, args, kwargs)) is list
-                ):
-                    if plan.numbers is None:
-                        cache.replays += 1
-                    else:
-                        self._update_numbers(cache, plan.numbers, found)
-                    plan.launch(found)
-                    entry.hits += 1
-                    if entry is not cache.last:
-                        cache.note_use(entry)
-                    return None if plan.apply is None else plan.apply(found, False)
-            finally:
-                cache.lock.release()
-        elif (
-            cache.resting and settings() is self._direct and is_undisturbed(cache.device) and cache.lock.acquire(False)
-        ):
-            try:
-                return self._rest(cache, (function, args, kwargs))
-            finally:
-                cache.lock.release()
-        return self._serve_slowly(cache, (as_method(function, instance), args, kwargs))
-
-    def _serve_slowly(self, cache: Cache, call: Call) -> Any:
-        options, scope = self.options, settings()
-        declared = options.capture_class
-        if declared is not None and scope.declared != (self.name, declared):
-            with scopes.changed(declared=(self.name, declared)):
-                return self._serve_slowly(cache, call)
-        if is_noting():
-            if declared is CaptureClass.HOST:
-                slot.listener.interrupt(f"calls the HOST stage {self.name!r}", eager=True)
-            return visibly(*call)
-        device = cache.device or wp.get_device(options.device)
-        if options.stream == "auto" and is_undisturbed(device) and not scope.streams:
-            return self._serve_in_place(cache, call, scope)
-        stream, side = self._streams_for(device)
-        with _NO_SCOPE if stream is None or stream is device.stream else streams.using(device, stream):
-            if is_capturing(device, stream) or is_capturing(runtime().cpu_device, None):
-                return record_inline(self.name, cache, call, device, stream)
-            if side:
-                wait(stream, stream.cuda_stream, side)
-            try:
-                if runtime().tape is not None:
-                    return self._eager(cache, call, "a wp.Tape is open")
-                if any_warp_capture():
-                    return self._eager(cache, call, "a capture is open on another stream or thread")
-                if (other := slot.listener) is not None:
-                    with other.lock:
-                        other.make_way()
-                return self._serve_in_place(cache, call, scope)
-            finally:
-                if side:
-                    wait(stream, side, stream.cuda_stream)
-
-    def _streams_for(self, device: Device) -> tuple[Any, int]:
-        """The stream to work on, and the handle of torch's current stream if that must be kept in step with it."""
-        stream = streams.choose(device, self.options.stream)
-        side = torch_state.side_stream(device.ordinal) if device.is_cuda else 0
-        if not side or stream is None or side == stream.cuda_stream or is_capturing(device, stream):
-            return stream, 0
-        if self.options.stream in ("auto", None) and streams.ambient_stream(device) is None:
-            return streams.wrapper_of(device, side), 0
-        capturing = streams.capturing_torch_stream(device)
-        return (stream, side) if capturing is None else (capturing, 0)
-
-    def _serve_in_place(self, cache: Cache, call: Call, scope: Settings) -> Any:
-        options = self.options
-        if not options.enabled or scope.disabled or scopes.is_set("GRAPHCAP_DISABLE"):
-            return self._eager(cache, call, "it is disabled")
-        if options.capture_class is CaptureClass.HOST:
-            return self._eager(cache, call, "it is declared HOST")
-        if not cache.lock.acquire(False):
-            return self._eager(cache, call, "it is already running")
-        try:
-            with ranges.range_for(self.name):
-                return self._serve_locked(cache, call, scope)
-        finally:
-            cache.lock.release()
-
-    def _rest(self, cache: Cache, call: Call) -> Any:
-        """Python has had to run for a long time, and running it is always right, so no guard is asked."""
-        cache.resting -= 1
-        if cache.follower is not None and cache.rests_following and cache.stuck is None and claim.acquire(False):
-            return follow_call(cache, cache.follower, call, cache.follower.run)
-        cache.eager += 1
-        return visibly(*call)
-
-    def _serve_locked(self, cache: Cache, call: Call, scope: Settings) -> Any:
-        options = self.options
-        plain = options.stream == "auto" and not ranges.enabled() and not scopes.is_set("GRAPHCAP_VERIFY")
-        self._direct = DEFAULT if plain else None
-        entry, found = cache.find(scope.variant, *call)
-        if entry is not None and entry.plan is not None:
-            return self._replay(cache, entry, found, call)
-        if cache.embedded is not None:
-            warn_if_rebound(self.name, cache, call, None)
-        if entry is not None:
-            if entry.breach is not None:
-                raise NotCapturableError(entry.breach)
-            cache.note_hit(entry)
-            return self._run_python(cache, call, entry.follows, str(entry.hazard))
-        miss, recurrence = cache.note_miss(found)
-        action = phases.decide(cache.history, recurrence, self._patience(cache, miss), self.options.max_graphs)
-        if action is Action.RUN_PYTHON and cache.is_frozen and not cache.stays_frozen(None):
-            action, miss = Action.CAPTURE, None
-        if miss is not None and self._makes_variable(cache, miss, action):
-            cache.find_varying()
-            if action is Action.RUN_PYTHON:
-                cache.drop_unused(keep=0)
-                cache.history, action = phases.before_variables(cache.history), Action.CAPTURE
-        if action is Action.CAPTURE:
-            return self._capture(cache, call, scope, miss)
-        cache.history = phases.after_miss(cache.history, action)
-        if action is Action.WARM_UP:
-            tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
-            ordinary = filter(torch_state.support("tensors").is_ordinary, tensors) if tensors else ()
-            cache.last_tensors = {tensor.data_ptr(): weakref.ref(tensor) for tensor in ordinary}
-            return self._eager(cache, call, cache.reason)
-        if cache.history.misses == phases.REST_AFTER:
-            cache.drop_unused(keep=1)
-        if miss is None:
-            return self._run_python(cache, call, cache.follows_misses, cache.reason)
-        if cache.follows_misses and miss.about.kind is Kind.ARRAY and not miss.about.written:
-            self._say("recapture", RecaptureWarning, f"now runs its Python on every call: {miss}. {miss.advice}")
-        return self._run_python(cache, call, cache.follows_misses, f"on call after call, {miss}")
-
-    @staticmethod
-    def _makes_variable(cache: Cache, miss: Miss, action: Action) -> bool:
-        if (
-            not miss.about.is_fixed_number
-            or miss.about.label in cache.varying
-            or follow.builder_for(cache.device) is None
-        ):
-            return False
-        misses = sum(other.about.label == miss.about.label for other in cache.misses)
-        return phases.makes_variable(action, cache.python_calls, cache.follows_misses, misses)
-
-    def _update_numbers(self, cache: Cache, numbers: Numbers, found: list[Any]) -> None:
-        if numbers.update(found):
-            cache.follows += 1
-            cache.reason = self.last_reason = numbers.reason
-        else:
-            cache.replays += 1
-            cache.reason = self.last_reason = None
-
-    def _patience(self, cache: Cache, miss: Miss | None) -> int:
-        """How many captures in vain to allow: more where the other choice is eager, unless a clock is the cause."""
-        most = self.options.max_graphs
-        if cache.follows_misses or miss is None or (miss.about.of_variable and miss.about.cls is not bool):
-            return phases.PATIENCE
-        is_clock = miss.about.kind is Kind.VALUE and "." in miss.now and not self.options.strict
-        return phases.PATIENCE if is_clock else max(most, phases.PATIENCE)
-
-    def _replay(self, cache: Cache, entry: Entry, found: list[Any], call: Call) -> Any:
-        plan = entry.plan
-        assert plan is not None
-        cache.note_hit(entry)
-        if plan.numbers is None:
-            cache.replays += 1
-            cache.reason = self.last_reason = None
-        else:
-            self._update_numbers(cache, plan.numbers, found)
-        cache.python_calls = cache.resting = 0
-        if scopes.is_verifying():
-            return verify.replay(self.name, plan, found, call)
-        plan.launch(found)
-        return None if plan.apply is None else plan.apply(found, False)
-
-    def _capture(self, cache: Cache, call: Call, scope: Settings, miss: Miss | None) -> Any:
-        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
-            return self._eager(cache, call, "a debugger is stepping through it")
-        if not claim.acquire(False):
-            return self._eager(cache, call, "another thread is recording")
-        was_settled, cache.history = cache.history.unpaid == 0, phases.after_miss(cache.history, Action.CAPTURE)
-        cache.resting = 0
-        cache.eager += 1  # until it is known that a graph did the work
-        device = None if self.options.device is None else wp.get_device(self.options.device)
-        entry, result, capture_class, on_graph = capture_call(cache, scope.variant, call, device)
-        cache.eager, cache.captures = cache.eager - on_graph, cache.captures + on_graph
-        cache.capture_class, hazard = capture_class, entry.hazard
-        # With variables, this may have been a rare branch, which says nothing about the other calls.
-        cache.follows_misses = entry.follows or (cache.follows_misses and bool(cache.varying))
-        cache.reason = self.last_reason = None if hazard is None else str(hazard)
-        log.debug("stage %r: %s%s", self.name, cache.reason or "captured", f", as {miss}" if miss else "")
-        entry.breach = self._breach_of_declaration(cache, capture_class)
-        if entry.breach is not None:
-            entry.plan = None
-            cache.keep(entry)
-            raise NotCapturableError(entry.breach)
-        if hazard is not None and hazard.severity is Severity.PASSING and cache.history.unpaid < phases.PATIENCE:
-            return result
-        cache.keep(entry)
-        if hazard is not None and not entry.follows:
-            self._fall_back(cache, str(hazard))
-        elif hazard is None and miss is not None and was_settled and miss.is_avoidable and cache.graphs > 2:
-            count = f"{cache.graphs} of {self.options.max_graphs} graphs"
-            self._say("recapture", RecaptureWarning, f"was captured again ({count}): {miss}. {miss.advice}")
-        return result
-
-    def _breach_of_declaration(self, cache: Cache, found: CaptureClass) -> str | None:
-        declared, order = self.options.capture_class, list(CaptureClass)
-        if declared is not None and order.index(found) > order.index(declared):
-            cause = cache.splits[0] if found is CaptureClass.HOST else "it has a conditional"
-            return f"stage {self.name!r} is declared {declared.name} but is {found.name}: {cause}."
-        return None
-
-    def _run_python(self, cache: Cache, call: Call, follows: bool, reason: str | None) -> Any:
-        cache.reason = self.last_reason = cache.stuck or reason
-        if not follows or cache.stuck is not None:
-            self._fall_back(cache, cache.reason or "it keeps changing")
-            self._count_python_call(cache, follows=False)
-            return self._eager(cache, call, cache.reason)
-        self._count_python_call(cache, follows=True)
-        follower = cache.follower
-        if follower is None or follower.device is not cache.device:
-            build = follow.builder_for(cache.device)
-            assert build is not None
-            follower = cache.follower = follow.Follower(cache.device, build, self.options.schedule == "auto")
-            log.debug("stage %r follows: %s", self.name, reason)
-        if follower.is_crowded:
-            follower.is_crowded = False
-            cache.make_room()
-        follower.most_graphs = max(self.options.max_graphs - (cache.graphs - len(follower.pieces)), 1)
-        if not claim.acquire(False):
-            return self._eager(cache, call, cache.reason)
-        runner = verify.checking(self.name, follower.run) if scopes.is_verifying() else follower.run
-        return follow_call(cache, follower, call, runner)
-
-    def _count_python_call(self, cache: Cache, follows: bool) -> None:
-        cache.python_calls += 1
-        cache.expected, cache.rests_following = None, follows
-        if self.options.capture_class is None:
-            cache.resting = phases.rest(cache.python_calls)
-
-    def _eager(self, cache: Cache, call: Call, reason: str | None) -> Any:
-        cache.eager += 1
-        cache.reason = self.last_reason = reason
-        cache.expected = None  # so that the next replay takes the reason back
-        return visibly(*call)
-
-    def _fall_back(self, cache: Cache, reason: str) -> None:
-        if self.options.strict:
-            raise NotCapturableError(f"stage {self.name!r} cannot run on a graph, and is strict: {reason}.")
-        if "fallback" not in self._said:
-            cache.follower = None
-            self._say(
-                "fallback", FallbackWarning, f"runs eagerly: {reason}. graphcap.explain({self.name!r}) says more."
-            )
-
-    def _say(self, topic: str, category: type[Warning], message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            log.info("stage %r %s", self.name, message)
-            warnings.warn(f"stage {self.name!r} {message}", category, stacklevel=user_stack_level())
 
     def invalidate(self, only: Cache | None = None) -> None:
         for cache in list(self.caches.values()) if only is None else [only]:
@@ -343,20 +248,12 @@ class Stage:
         self._instances.clear()
         self.caches.clear()
         self._said.clear()
-        self.retired, self.last_reason = Counters(), None
-
-    def forget(self, key: int) -> None:
-        self._instances.pop(key, None)
-        if (cache := self.caches.pop(key, None)) is not None:
-            self.retired.add(cache)
+        self.retired, self.last_cause = Counts(), None
 
 
-class _Farewell:
-    """Drops an instance's cache when it dies, without keeping the stage alive."""
-
-    def __init__(self, stage: "weakref.ref[Stage]", key: int) -> None:
-        self._stage, self._key = stage, key
-
-    def __call__(self, _: object) -> None:
-        if (stage := self._stage()) is not None:
-            stage.forget(self._key)
+def _forget(owner: "weakref.ref[Stage]", key: int, _: object) -> None:
+    """Drop an instance's cache when it dies. The instance must not keep the stage alive."""
+    if (stage := owner()) is not None and (cache := stage.caches.pop(key, None)) is not None:
+        del stage._instances[key]
+        stage.retired.add(cache.counts)
+        stage.last_cause = cache.cause

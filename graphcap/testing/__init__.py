@@ -1,6 +1,6 @@
 """Assertions, a probe and Hypothesis strategies for testing your own steps and loops."""
 
-from graphcap._control.loop import LoopRecord
+from graphcap._loops.loop import LoopRecord
 from graphcap.testing._assertions import assert_absorbing, assert_lowerings_agree, assert_matches_eager
 from graphcap.testing._probe import probe_loops
 from graphcap.testing._reset import reset

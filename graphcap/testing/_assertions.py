@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from graphcap._control.run import _warned
-from graphcap._launch.scopes import changed, disabled, lowering
+from graphcap._context.scopes import changed, disabled, lowering
+from graphcap._loops.run import warned
 from graphcap.errors import FallbackWarning, LoweringError
 from graphcap.testing._compare import Comparison
 from graphcap.testing._probe import probe_loops
@@ -178,11 +178,11 @@ def assert_absorbing(
 def _hold_quietly(trial: _Trial, reference: _Reference, name: str, claim: str) -> None:
     """Polling and unrolling warn, but here they were asked for. A loop still owes its warning to the real run."""
     __tracebackhide__ = True
-    said = set(_warned)
+    said = set(warned)
     try:
         with warnings.catch_warnings():
             if name in ("poll", "unroll"):
                 warnings.simplefilter("ignore", FallbackWarning)
             trial.hold_against(reference, f"with {name!r}", claim)
     finally:
-        _warned.intersection_update(said)
+        warned.intersection_update(said)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphcap._observe.kinds import same_value
+from graphcap._guards.kinds import same_value
 from graphcap.testing._state import State
 
 _Numbers = np.ndarray[Any, Any]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from graphcap._control.loop import LoopRecord
-from graphcap._launch.scopes import changed, settings
+from graphcap._context.scopes import changed, settings
+from graphcap._loops.loop import LoopRecord
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """``reset``."""
 
-from graphcap._control.run import _warned
+from graphcap._loops.run import warned
 from graphcap._stage.stage import stages
 
 
@@ -8,4 +8,4 @@ def reset() -> None:
     """Make every stage and loop as new: no graphs, no counts, and warnings that come once may come again."""
     for stage in list(stages):
         stage.reset()
-    _warned.clear()
+    warned.clear()

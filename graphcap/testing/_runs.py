@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from graphcap._report.stats import Selection, Stats, summarise
 from graphcap._stage.stage import Stage, stages
-from graphcap._stage.stats import Selection, Stats, summarise
 from graphcap.errors import GraphcapError, GraphcapWarning
 from graphcap.testing._state import State, state_of
 

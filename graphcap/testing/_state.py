@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-from graphcap._observe.kinds import WRAPPERS, Kind, contents, kind_of, values_of
+from graphcap._guards.kinds import WRAPPERS, Kind, contents, kind_of, values_of
 
 State = dict[str, Any]
 """Each value is a NumPy array or an immutable Python value."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from graphcap._control.plan import checked_count
+from graphcap._loops.choice import checked_count
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

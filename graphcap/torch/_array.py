@@ -9,7 +9,8 @@ from typing import Any, NoReturn, Self, SupportsIndex
 import torch
 import warp as wp
 
-from graphcap._backend import listener, torch_views
+from graphcap._ir.listener import active, is_recording
+from graphcap._torch import side_stream, views
 from graphcap.errors import CaptureError
 
 _FIELDS = "shape dtype device ndim layout requires_grad is_cuda is_cpu is_leaf is_sparse grad grad_fn _base _version"
@@ -34,19 +35,19 @@ class Ordering(Enum):
 
 def choose_ordering(device: wp.Device) -> Ordering:
     """Decide for the current streams of a CUDA device, asking the cheap questions first."""
-    if listener.is_noting():
+    if is_recording():
         return Ordering.NOTHING
-    handle = torch_views.torch_stream_handle(device)
-    if handle == torch_views.warp_stream_handle(device):
+    handle = side_stream(device.ordinal)
+    if handle == views.warp_stream_handle(device):
         return Ordering.NOTHING
-    if torch_views.warp_is_capturing(device):
+    if views.warp_is_capturing(device):
         # A stage that another thread is recording must not receive this thread's work.
-        if listener.slot.thread or torch_views.torch_is_capturing(device):
+        if active.thread or views.torch_is_capturing(device):
             return Ordering.NOTHING
         return Ordering.WARP_STREAM
     if handle == 0 and device.stream.is_blocking:
         return Ordering.NOTHING
-    return Ordering.NOTHING if torch_views.torch_is_capturing(device) else Ordering.EVENTS
+    return Ordering.NOTHING if views.torch_is_capturing(device) else Ordering.EVENTS
 
 
 class SharedTensor(torch.Tensor):
@@ -91,7 +92,7 @@ class SharedTensor(torch.Tensor):
         return result
 
     def __copy__(self) -> Self:
-        alias = torch_views.alias_as(type(self), self)
+        alias = views.alias_as(type(self), self)
         vars(alias).update(vars(self))
         return alias
 
@@ -122,14 +123,14 @@ class TorchArray(SharedTensor):
     def __new__(cls, array: wp.array, nworld: int | None = None) -> Self:
         _check_array(array)
         check_nworld(nworld)
-        with torch_views.outside_modes():
-            tensor = torch_views.tensor_over(array)
+        with views.outside_modes():
+            tensor = views.tensor_over(array)
             grad = None
             if array.requires_grad and array.grad is not None and tensor.is_floating_point():
                 grad = tensor.requires_grad_().grad = TorchArray(array.grad)
-            if nworld is not None and nworld > 1 and torch_views.is_shared_by_worlds(array):
+            if nworld is not None and nworld > 1 and views.is_shared_by_worlds(array):
                 tensor = tensor.expand(nworld, *tensor.shape[1:])
-            self = torch_views.alias_as(cls, tensor)
+            self = views.alias_as(cls, tensor)
             if grad is not None and self.is_leaf:
                 self.grad = grad
         self._array = array
@@ -147,7 +148,7 @@ class TorchArray(SharedTensor):
     @property
     def _tensor(self) -> torch.Tensor:
         """The plain tensor that code written for mjlab takes from this attribute."""
-        return torch_views.alias_as(torch.Tensor, self)
+        return views.alias_as(torch.Tensor, self)
 
     def detach(self) -> Self:
         # nn.Parameter accepts a subclass only if detach() keeps the type.
@@ -194,7 +195,7 @@ def _check_array(array: wp.array) -> None:
         raise TypeError(f"TorchArray needs a wp.array, not {type(array).__name__}")
     if array.device is None:
         raise ValueError("TorchArray needs an allocated array, but this one has no device: it is a type annotation")
-    if torch_views.scalar_dtype(array) is None:
+    if views.scalar_dtype(array) is None:
         raise TypeError(f"torch has no dtype for an array of {wp.types.type_repr(array.dtype)}")
     if array.size and min(array.strides) < 0:
         raise ValueError(f"torch cannot view an array with negative strides {array.strides}; use array.contiguous()")
@@ -222,7 +223,7 @@ def _needed_orderings(tensors: list[torch.Tensor]) -> list[tuple[wp.Device, Orde
 
 
 def _order(stack: ExitStack, device: wp.Device, ordering: Ordering) -> None:
-    warp_stream = torch_views.warp_stream_in_torch(device)
+    warp_stream = views.warp_stream_in_torch(device)
     if ordering is Ordering.WARP_STREAM:
         stack.enter_context(torch.cuda.stream(warp_stream))
         return
@@ -233,7 +234,7 @@ def _order(stack: ExitStack, device: wp.Device, ordering: Ordering) -> None:
 
 
 def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with torch_views.subclasses_disabled():
+    with views.subclasses_disabled():
         return func(*args, **kwargs)
 
 
@@ -244,7 +245,7 @@ def _call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict
 
 def _plain(value: Any) -> Any:
     if isinstance(value, SharedTensor):
-        with torch_views.subclasses_disabled():
+        with views.subclasses_disabled():
             return value.as_subclass(torch.Tensor)
     if isinstance(value, list):
         return [_plain(item) for item in value]
@@ -275,7 +276,7 @@ def _adopt_views(result: Any, arguments: list[torch.Tensor]) -> bool:
     for argument in arguments:
         if argument is result:
             return False
-        if not isinstance(source, SharedTensor) and torch_views.shares_storage(result, argument):
+        if not isinstance(source, SharedTensor) and views.shares_storage(result, argument):
             source = argument
     if isinstance(source, SharedTensor):
         # Unlike as_subclass, this adds no operation for autograd or a dispatch mode to see.

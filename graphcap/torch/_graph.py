@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import warp as wp
 
-from graphcap._backend.arrays_in_use import noticing
-from graphcap._backend.runtime import keep_with
-from graphcap._launch import scopes, streams
+from graphcap._context import scopes, streams
+from graphcap._trace.arrays_in_use import noticing
+from graphcap._warp.runtime import keep_with
 
 
 @contextmanager

@@ -119,8 +119,8 @@ class Fit:
         return {"x": self.x, "loss": self.loss}
 
 
-def test_tape_with_adam(following):
-    assert on_graphs(assert_like_eager(following, Fit)) >= 0.7
+def test_tape_with_adam(device):
+    assert on_graphs(assert_like_eager(device, Fit)) >= 0.7
 
 
 class Solve:

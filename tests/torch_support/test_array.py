@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import warp as wp
 
-from graphcap._backend import listener
+from graphcap._ir.listener import active
+from graphcap._torch import views
 from graphcap.errors import CaptureError
 
 torch = pytest.importorskip("torch")
 
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from graphcap._backend import torch_views  # noqa: E402
 from graphcap.torch import TorchArray  # noqa: E402
 from graphcap.torch._array import Ordering, SharedTensor, choose_ordering  # noqa: E402
 
@@ -364,7 +364,7 @@ def test_bad_input(device, make, error, message):
         (0, 7, "", Ordering.EVENTS),
         (8, 7, "blocking", Ordering.EVENTS),
         (8, None, "blocking", Ordering.EVENTS),
-        (8, 7, "noting", Ordering.NOTHING),
+        (8, 7, "recording", Ordering.NOTHING),
         (8, 7, "torch-captures", Ordering.NOTHING),
         (8, 7, "torch-captures warp-captures", Ordering.NOTHING),
         (7, 7, "warp-captures", Ordering.NOTHING),
@@ -377,11 +377,11 @@ def test_choice_of_ordering(monkeypatch, torch_stream, warp_stream, state, expec
     state = state.split()
     capturing = "warp-captures" in state
     stream = SimpleNamespace(cuda_stream=warp_stream, is_blocking="blocking" in state, is_capturing=capturing)
-    thread = threading.get_ident() if "noting" in state else -1 if "other-thread" in state else 0
-    monkeypatch.setattr(listener.slot, "thread", thread)
-    monkeypatch.setattr(torch_views, "torch_stream_handle", lambda device: torch_stream)
-    monkeypatch.setattr(torch_views, "torch_is_capturing", lambda device: "torch-captures" in state)
-    assert choose_ordering(SimpleNamespace(stream=stream, captures=capturing)) is expected
+    thread = threading.get_ident() if "recording" in state else -1 if "other-thread" in state else 0
+    monkeypatch.setattr(active, "thread", thread)
+    monkeypatch.setattr("graphcap.torch._array.side_stream", lambda ordinal: torch_stream)
+    monkeypatch.setattr(views, "torch_is_capturing", lambda device: "torch-captures" in state)
+    assert choose_ordering(SimpleNamespace(ordinal=0, stream=stream, captures=capturing)) is expected
 
 
 @wp.kernel

@@ -1,0 +1,107 @@
+"""The memory of a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
+
+from collections import deque
+
+from graphcap._cuda.driver import driver_of
+from graphcap._ir.footprints import Span
+from graphcap._ir.listener import Space
+from graphcap._warp import blocks
+from graphcap._warp.runtime import device_of
+
+_GRAIN = 512
+_SLACK = 1 << 20
+
+
+def should_reuse(held: int, peak: int, size: int) -> bool:
+    """Whether to take a dead block rather than a new one.
+
+    Reuse makes ops wait for each other that need not, so it starts only as the arena nears its bound of twice the
+    eager peak plus 2 MiB. The rest of the bound is left for requests that no dead block fits.
+    """
+    return held + size > 1.5 * peak + _SLACK
+
+
+class Arena:
+    """Each block is an ordinary allocation, so one whose array outlives the call can simply leave with it."""
+
+    def __init__(self, beside_capture: bool = False) -> None:
+        self.held = self.peak = 0
+        self.reuses = True
+        self._beside_capture = beside_capture
+        self._blocks: dict[int, tuple[Space, int]] = {}
+        self._live: set[int] = set()
+        self._in_use = 0
+        # By space and size: blocks that this call has not touched, and those whose arrays died in it, oldest first.
+        self._untouched: dict[tuple[Space, int], deque[int]] = {}
+        self._dead: dict[tuple[Space, int], deque[int]] = {}
+        self._free = blocks.free
+
+    def take(self, space: Space, size: int) -> int | None:
+        size += -size % _GRAIN
+        self.peak = max(self.peak, self._in_use + size)
+        untouched = self._untouched.get((space, size))
+        address = untouched.popleft() if untouched else self._reused(space, size) or self._new(space, size)
+        if address:
+            self._live.add(address)
+            self._in_use += self._blocks[address][1]
+        return address
+
+    def _reused(self, space: Space, size: int) -> int | None:
+        if not self.reuses or not should_reuse(self.held, self.peak, size):
+            return None
+        fitting = [key[1] for key, dead in self._dead.items() if dead and key[0] == space and key[1] >= size]
+        return self._dead[space, min(fitting)].popleft() if fitting else None
+
+    def _new(self, space: Space, size: int) -> int | None:
+        stream = driver_of(device_of(space[1])).stream if self._beside_capture and space[1] else None
+        address = blocks.allocate(space, size, stream)
+        if address:
+            self._blocks[address] = (space, size)
+            self.held += size
+        return address
+
+    def give_back(self, address: int) -> bool:
+        """False if the block is not the arena's."""
+        if address not in self._live:
+            return False
+        self._live.remove(address)
+        self._in_use -= self._blocks[address][1]
+        self._dead.setdefault(self._blocks[address], deque()).append(address)
+        return True
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._live)
+
+    def end_call(self) -> list[Span]:
+        """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""
+        if not self._blocks:
+            return []
+        for unused in self._untouched.values():
+            while unused and self.held > 2 * (self.peak + _SLACK):
+                self._free(self._forget(unused[-1])[0], unused.pop())
+        escaped = [(address, address + self._forget(address)[1]) for address in self._live]
+        self._live, self._in_use, self._dead, self._untouched, self.reuses = set(), 0, {}, {}, True
+        for address, key in self._blocks.items():
+            self._untouched.setdefault(key, deque()).append(address)
+        return escaped
+
+    def _forget(self, address: int) -> tuple[Space, int]:
+        key = self._blocks.pop(address)
+        self.held -= key[1]
+        return key
+
+    def hand_over(self) -> "Arena":
+        """Between calls: move every block to a new arena."""
+        other = Arena()
+        other._blocks, other.held = self._blocks, self.held
+        self._blocks, self.held, self._untouched = {}, 0, {}
+        return other
+
+    def spans(self) -> list[Span]:
+        return [(address, address + size) for address, (_, size) in self._blocks.items()]
+
+    def __del__(self) -> None:
+        # Warp's frees wait for its blocking streams, and for the end of any capture.
+        for address, (space, _) in self._blocks.items():
+            self._free(space, address)

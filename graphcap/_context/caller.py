@@ -1,0 +1,47 @@
+"""Where in the user's own code a call is."""
+
+import sys
+from types import CodeType, FrameType
+
+from graphcap._ir.causes import Line
+from graphcap._warp import internals
+
+_LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_module_names})
+
+Position = tuple[CodeType, int]
+"""A code object and an offset in it: cheaper to take than a line number."""
+
+
+def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
+    """The innermost frame of the user's from this one outwards, and how many frames lie before it."""
+    depth = 0
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if not module.startswith(internals.PACKAGE) and module.partition(".")[0] not in _LIBRARIES:
+            break
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_position(frame: FrameType | None) -> Position | None:
+    frame, _ = _user_frame(frame)
+    return None if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def line_of(position: Position | None) -> Line | None:
+    if position is None:
+        return None
+    code, offset = position
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return Line(code.co_filename, line or code.co_firstlineno)
+
+
+def here() -> Line | None:
+    """The innermost line of the user's code that is running."""
+    frame, _ = _user_frame(sys._getframe(1))
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_stack_level() -> int:
+    """The ``stacklevel`` at which the caller's warning points at the user's code."""
+    return _user_frame(sys._getframe(1))[1] + 1

@@ -1,0 +1,65 @@
+"""Reading back, uploading and waiting, for stages that need the host."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap._context.scopes import CaptureClass, settings
+from graphcap._ir.causes import Code, Severity
+from graphcap._ir.listener import needs_host
+from graphcap._warp.runtime import is_capturing
+from graphcap.errors import NotCapturableError
+
+_staging = threading.local()
+
+
+class HostOps:
+    """What ``ctx.host()`` returns. Each operation is ordered on the context's stream, and done when it returns."""
+
+    def __init__(self, device: wp.Device, stream: wp.Stream | None) -> None:
+        self._device, self._stream = device, stream
+        self._enter()
+
+    def _enter(self) -> None:
+        declared = settings().declared
+        if declared is not None and declared[1] is not CaptureClass.HOST:
+            raise NotCapturableError(
+                f"stage {declared[0]!r} is declared {declared[1].name} but uses ctx.host(). "
+                "Declare it capture_class=CaptureClass.HOST, or move the host work out of it."
+            )
+        needs_host(Code.USES_HOST, severity=Severity.EAGER)
+        if is_capturing(self._device, self._stream):
+            raise NotCapturableError("ctx.host() cannot be used inside an open capture: a graph cannot ask the host.")
+
+    def _buffer(self, array: wp.array) -> wp.array:
+        """A pinned array like this one, over a buffer that the thread reuses."""
+        if not isinstance(array, wp.array) or array.device != self._device:
+            raise ValueError(f"expected a wp.array on {self._device}, not {array!r}")
+        size = array.size * wp.types.type_size_in_bytes(array.dtype)
+        if not hasattr(_staging, "bytes") or _staging.bytes.size < size:
+            _staging.bytes = wp.empty(max(size, 4096), dtype=wp.uint8, device="cpu", pinned=wp.is_cuda_available())
+        return wp.array(ptr=_staging.bytes.ptr, dtype=array.dtype, shape=array.shape, device="cpu")
+
+    def read(self, array: wp.array) -> np.ndarray[Any, Any]:
+        """The array's contents, as a NumPy array of the caller's own."""
+        self._enter()
+        buffer = self._buffer(array)
+        wp.copy(buffer, array, stream=self._stream)
+        self.wait()
+        return np.array(buffer.numpy())
+
+    def upload(self, array: wp.array, values: Any) -> None:
+        """Write host values into the array. They are broadcast to its shape."""
+        self._enter()
+        buffer = self._buffer(array)
+        buffer.numpy()[...] = values
+        wp.copy(array, buffer, stream=self._stream)
+        self.wait()
+
+    def wait(self) -> None:
+        """Wait until the stream's work is done."""
+        self._enter()
+        if self._stream is not None:
+            wp.synchronize_stream(self._stream)

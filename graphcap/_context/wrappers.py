@@ -1,0 +1,83 @@
+"""wrapt's function wrappers, made safe to pickle and copy."""
+
+import copy
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+
+class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._self_instance is None:
+            return self._self_parent.__reduce_ex__(protocol)
+        return getattr, (self._self_instance, self.__name__)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        instance = self._self_instance
+        if instance is None or isinstance(instance, type):
+            return self
+        return self._self_parent.__get__(copy.deepcopy(instance, memo), type(instance))
+
+
+class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
+    """A copy is decorated anew, so it shares no graph with the original."""
+
+    __bound_function_wrapper__ = _Bound
+
+    @classmethod
+    def make(
+        cls, function: Any, call: Callable[..., Any], again: Callable[[Any, Any], Any], options: object
+    ) -> "Wrapper":
+        """``again(function, options)`` must decorate a function in the same way."""
+        if not callable(function) and not isinstance(function, classmethod):
+            raise TypeError(f"expected a function or another callable, not {type(function).__name__}")
+        wrapper = cls(function, call)
+        wrapper._self_again = (again, options)
+        return wrapper
+
+    def _is_global(self) -> bool:
+        path = getattr(self.__wrapped__, "__qualname__", "").split(".")
+        module = sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
+        return functools.reduce(lambda owner, name: inspect.getattr_static(owner, name, None), path, module) is self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        again, options = self._self_again
+        return (
+            self.__wrapped__.__qualname__
+            if self._is_global() and "." not in self.__qualname__
+            else (again, (self.__wrapped__, options))
+        )
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        again, options = self._self_again
+        return self if self._is_global() else again(copy.deepcopy(self.__wrapped__, memo), options)
+
+
+def as_method(function: Any, instance: object) -> Any:
+    """For ``Class.method(instance)`` wrapt hands over an opaque proxy, where ``instance.method()`` gives a method."""
+    if type(function) is wrapt.PartialCallableObjectProxy and instance is not None:
+        return types.MethodType(function.__wrapped__, instance)
+    return function
+
+
+def handler_of(function: Any) -> tuple[Any, Any]:
+    """What a decorated callable calls, and the instance that it is bound to; (None, None) for any other."""
+    function = function.__func__ if type(function) is types.MethodType else function
+    while issubclass(type(function), (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)):
+        handler = getattr(function._self_wrapper, "__self__", None)
+        if handler is not None:
+            inner = function.__wrapped__
+            return handler, inner.__self__ if type(inner) is types.MethodType else None
+        function = function.__wrapped__
+    return None, None

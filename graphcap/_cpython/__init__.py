@@ -1,0 +1,1 @@
+"""CPython's frames, bytecode and object layout: all that differs between Python versions."""

@@ -1,0 +1,176 @@
+"""What each instruction means to the tracer. One that is neither handled nor known to be inert rules out a replay."""
+
+import dis
+import weakref
+from types import CodeType
+from typing import Any
+
+from graphcap._cpython.decoder import Decoder, Instruction, slot_names
+from graphcap._cpython.frames import VERSION
+
+_INERT = frozenset(
+    """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
+    DELETE_FAST LOAD_FAST_LOAD_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST LOAD_CLOSURE MAKE_CELL COPY_FREE_VARS
+    RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND END_SEND END_FOR CLEANUP_THROW PRECALL KW_NAMES
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
+    BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_STRING BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
+    SET_ADD MAP_ADD SET_FUNCTION_ATTRIBUTE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE WITH_EXCEPT_START
+    LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE LOAD_BUILD_CLASS STORE_NAME SETUP_ANNOTATIONS
+    LOAD_LOCALS""".split()
+)
+
+_GROUPS = {
+    "load_attribute": "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
+    "load_super": "LOAD_SUPER_ATTR",
+    "load_global": "LOAD_GLOBAL LOAD_NAME",
+    "load_cell": "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
+    "store_attribute": "STORE_ATTR",
+    "delete_attribute": "DELETE_ATTR",
+    "store_global": "STORE_GLOBAL DELETE_GLOBAL",
+    "store_cell": "STORE_DEREF DELETE_DEREF",
+    "load_item": "BINARY_SUBSCR",
+    "load_slice": "BINARY_SLICE",
+    "store_item": "STORE_SUBSCR",
+    "store_slice": "STORE_SLICE",
+    "delete_item": "DELETE_SUBSCR",
+    "binary": "BINARY_OP",
+    "compare": "COMPARE_OP MATCH_KEYS FORMAT_WITH_SPEC",
+    "contains": "CONTAINS_OP",
+    "truth": "TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE"
+    " POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
+    "get_iterator": "GET_ITER",
+    "identical": "IS_OP",
+    "import_module": "IMPORT_NAME",
+    "advance": "FOR_ITER",
+    "iterate": "GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE",
+    "use": "GET_LEN UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT CALL_INTRINSIC_1",
+    "format": "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE",
+    "enter": "BEFORE_WITH",
+    "match_class": "MATCH_CLASS",
+    "make_function": "MAKE_FUNCTION",
+    "raise_error": "RAISE_VARARGS",
+    "call": "CALL",
+    "call_keywords": "CALL_KW",
+    "call_unpacked": "CALL_FUNCTION_EX",
+}
+_HANDLER_OF = {opname: handler for handler, opnames in _GROUPS.items() for opname in opnames.split()}
+_TAKE_A_NAME = frozenset(dis.opname[op] for op in dis.hasname)
+_OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
+_STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
+_PUSHES = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"})
+_OPERANDS = _PUSHES | {"LOAD_ATTR", "LOAD_METHOD", "BINARY_OP", "BINARY_SUBSCR", "UNARY_NEGATIVE", "PRECALL", "CALL"}
+
+Entry = tuple[str, int, Any]
+"""The handler's name, the index of the top of the stack, and the instruction's argument."""
+
+
+class Table(dict[int, Entry | None]):
+    """By ``f_lasti``: what to do before the instruction there, or None. It fills itself as it is asked."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._decoder, self._names = Decoder(code), code.co_names
+        self.first_stack_slot = len(slot_names(code))
+        self.instructions: dict[int, Instruction] = {}
+        """By ``f_lasti`` too, for those that have been asked for."""
+        self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
+
+    def __missing__(self, offset: int) -> Entry | None:
+        while offset not in self and (run := self._decoder.run_near(offset)):
+            self._add(run)
+        return self.setdefault(offset, ("unknown", 0, "at an unexpected place"))
+
+    def _add(self, run: list[Instruction]) -> None:
+        keywords: tuple[str, ...] = ()
+        for index, instruction in enumerate(run):
+            opname, arg, top, event, offsets = instruction
+            for offset in offsets:
+                self[offset] = None
+            self.instructions[event] = instruction
+            if opname == "KW_NAMES":
+                keywords = self._keywords[arg]
+            if opname in _INERT:
+                continue
+            handler = _HANDLER_OF.get(opname, "unknown")
+            argument = _operand(self._names, instruction)
+            if opname == "CALL":
+                argument, keywords = (arg, keywords), ()
+            elif handler in ("load_attribute", "load_global", "load_cell"):
+                argument = (argument, opname in _STORE_OF and _is_counter(self._names, run, index))
+            elif opname == "BINARY_SUBSCR":
+                copies = [earlier[:2] for earlier in run[max(index - 2, 0) : index]] == [("COPY", 2)] * 2
+                argument = copies and _is_counter(self._names, run, index)
+            elif opname == "BINARY_OP":
+                argument = _OPERATORS[arg]
+            elif opname == "FORMAT_VALUE" and arg & 4:  # a format specification lies on top of the value
+                top -= 1
+            elif handler == "unknown":
+                argument = opname
+            self[event] = (handler, top, argument)
+
+
+_tables: "weakref.WeakKeyDictionary[CodeType, Table]" = weakref.WeakKeyDictionary()
+
+
+def table_of(code: CodeType) -> Table:
+    table = _tables.get(code)
+    if table is None:
+        table = _tables[code] = Table(code)
+    return table
+
+
+def loads_method(instruction: Instruction) -> bool:
+    """Whether a LOAD_ATTR fetches something that is about to be called."""
+    return VERSION >= (3, 12) and bool(instruction.arg & 1)
+
+
+def comparison_of(instruction: Instruction) -> tuple[str, bool]:
+    """The operator of a COMPARE_OP, and whether its result is made a bool."""
+    shift = {(3, 11): 0, (3, 12): 4}.get(VERSION, 5)
+    return dis.cmp_op[instruction.arg >> shift], VERSION >= (3, 13) and bool(instruction.arg & 16)
+
+
+def _operand(names: tuple[str, ...], instruction: Instruction) -> Any:
+    opname, arg = instruction[:2]
+    if opname == "LOAD_GLOBAL" or (opname == "LOAD_ATTR" and VERSION >= (3, 12)):
+        return names[arg >> 1]
+    if opname == "LOAD_SUPER_ATTR":
+        return names[arg >> 2]
+    return names[arg] if opname in _TAKE_A_NAME else arg
+
+
+def _is_counter(names: tuple[str, ...], listed: list[Instruction], index: int) -> bool:
+    """Whether this load begins ``x += y`` or ``x = x + y``, whose old value goes nowhere but back into ``x``."""
+    load = listed[index]
+    slot = listed[index + 1].top
+    at = index + 1
+    while listed[at].name in _OPERANDS and listed[at + 1].top > slot:
+        if listed[at].top == slot and listed[at].name not in _PUSHES:
+            return False
+        at += 1
+    operation = listed[at]
+    if (
+        operation.name != "BINARY_OP"
+        or operation.top != slot + 1
+        or _OPERATORS[operation.arg].rstrip("=") not in ("+", "-")
+    ):
+        return False
+    if load.name == "BINARY_SUBSCR":
+        return [after[:2] for after in listed[at + 1 : at + 3]] == [("SWAP", 3), ("SWAP", 2)]
+    if load.name == "LOAD_ATTR":
+        owner, again = listed[index - 1], listed[at + 1]
+        augmented = (owner[:2], again[:2]) == (("COPY", 1), ("SWAP", 2))
+        if not augmented and not (owner.name in ("LOAD_FAST", "LOAD_DEREF") and owner[:2] == again[:2]):
+            return False
+        at += 1
+    store = listed[at + 1]
+    return store.name == _STORE_OF[load.name] and _operand(names, store) == _operand(names, load)
+
+
+def result_depth(handler: str, argument: Any) -> int | None:
+    """How far below the top of the stack an instruction leaves its result."""
+    if not handler.startswith("call"):
+        return {"load_attribute": 0, "get_iterator": 0, "load_item": 1}.get(handler)
+    if handler == "call":
+        return int(argument[0]) + 1
+    return int(argument) + 2 if handler == "call_keywords" else 2 + (argument & 1)

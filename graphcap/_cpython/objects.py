@@ -1,0 +1,82 @@
+"""The few words of memory that change whenever an object's own state does.
+
+Python 3.11 and 3.12 give a dict a new version number, unique in the process, on every change. One word therefore
+vouches for all of an object's attributes.
+"""
+
+import ctypes
+import gc
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphcap._cpython.frames import VERSION, WORDS
+
+AVAILABLE = VERSION <= (3, 12)
+
+_TYPE, _SIZE, _ITEMS, _DICT_VERSION = 1, 2, 3, 3
+_FROM_SECOND_WORD: Any = (ctypes.c_uint64 * 2**54).from_address(8)  # NumPy takes address 0 for "none"
+_MEMORY = np.frombuffer(_FROM_SECOND_WORD, np.uint64)
+_dict_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
+_FUNCTION_DICT = 11
+_FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
+
+Words = tuple[list[int], list[int]]
+"""Indices in ``WORDS``: those that can be read while the object lives, and those that the first vouch for."""
+
+
+def words_of(value: Any, is_plain_object: bool) -> Words | None:
+    """None if the object may have other state. ``is_plain_object``: it has only a ``__dict__`` and slots."""
+    cls, base = type(value), id(value) >> 3
+    if cls is dict:
+        return [base + _TYPE, base + _DICT_VERSION], []
+    if cls is list:
+        first = WORDS[base + _ITEMS] >> 3
+        return [base + _TYPE, base + _SIZE, base + _ITEMS], list(range(first, first + len(value)))
+    if cls is tuple:
+        return [base + _TYPE, base + _SIZE], list(range(base + _ITEMS, base + _ITEMS + len(value)))
+    if cls is types.CellType or cls is types.MethodType:
+        return list(range(base + 1, base + (3 if cls is types.CellType else 4))), []
+    if cls is types.FunctionType:
+        fields = [base + field for field in _FUNCTION_FIELDS]
+        has_dict = WORDS[base + _FUNCTION_DICT]
+        return fields, [(has_dict >> 3) + _DICT_VERSION] if has_dict else []
+    if isinstance(value, type):
+        return class_words(value), []
+    if not is_plain_object:
+        return None
+    slots = sum(type(entry) is types.MemberDescriptorType for base in cls.__mro__[:-1] for entry in vars(base).values())
+    if (slots and cls is not types.ModuleType and cls is not types.SimpleNamespace) or not cls.__dictoffset__:
+        return None
+    state = object.__getattribute__(value, "__dict__")
+    slot = _dict_slot(value) >> 3
+    return ([base + _TYPE, slot], [(id(state) >> 3) + _DICT_VERSION]) if WORDS[slot] == id(state) else None
+
+
+def class_words(cls: type) -> list[int]:
+    """They can be read while the class lives. Classes written in C cannot change."""
+    mutable = (base for base in cls.__mro__ if not base.__flags__ & 256)
+    return [(id(gc.get_referents(vars(base))[0]) >> 3) + _DICT_VERSION for base in mutable]
+
+
+def comparison(levels: Sequence[dict[int, int]]) -> Callable[[], Sequence[int]]:
+    """A function that returns the words that differ from these values, from the first level in which any does.
+
+    Later levels are then not read, as their objects may have been freed.
+    """
+    arrays = [
+        (np.array(list(level), np.intp) - 1, np.array(list(level.values()), np.uint64)) for level in levels if level
+    ]
+    prepared = [(indices, values.tobytes()) for indices, values in arrays]
+    take = _MEMORY.take
+
+    def changed() -> Sequence[int]:
+        for indices, expected in prepared:
+            if take(indices).tobytes() != expected:
+                found: list[int] = (indices + 1)[take(indices) != np.frombuffer(expected, np.uint64)].tolist()
+                return found
+        return ()
+
+    return changed

@@ -1,0 +1,156 @@
+"""The real driver, through cuda-bindings. That is imported on first use, so CPU-only programs never load it."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import warp as wp
+
+from graphcap._cuda.interface import Handle, KernelParams, KernelShape
+from graphcap._warp.runtime import check, core, native_stream
+from graphcap.errors import CaptureError
+
+_SELF_CONTAINED = ("KERNEL", "MEMSET", "MEMCPY", "EMPTY")
+T = TypeVar("T")
+
+
+@functools.cache
+def cuda() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def call(name: str, *args: object) -> Any:
+    """Call a driver function and return its outputs: None, the one, or a list."""
+    status, *outputs = getattr(cuda(), name)(*args)
+    if status:
+        raise CaptureError(f"{name} failed: {status.name}")
+    return outputs if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+@functools.cache
+def _driver(alias: str) -> "CudaDriver":
+    return CudaDriver(wp.get_device(alias))
+
+
+def driver_of(device: wp.Device) -> "CudaDriver":
+    return _driver(device.alias)
+
+
+class CudaDriver:
+    """Implements ``Driver``, and what only real streams can do: capturing."""
+
+    def __init__(self, device: wp.Device) -> None:
+        self._device, self._context, self._core = device, device.context, core()
+        self._relaxed = cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with device.context_guard:
+            self.stream = int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            """For short captures. It does not block, so a capture on it forbids nothing on other streams."""
+        self._registered = wp.Stream(device, cuda_stream=self.stream)
+
+    def current(self) -> AbstractContextManager[object]:
+        return cast("AbstractContextManager[object]", self._device.context_guard)
+
+    def new_graph(self) -> Handle:
+        return cast(Handle, call("cuGraphCreate", 0))
+
+    def kernel_params(self, kernel: KernelShape, arguments: int) -> Any:
+        params = cuda().CUDA_KERNEL_NODE_PARAMS()
+        params.func, params.sharedMemBytes, params.kernelParams = kernel.function, kernel.shared_bytes, arguments
+        params.blockDimX, params.blockDimY, params.blockDimZ = kernel.block_dim, 1, 1
+        return params
+
+    def add_kernel(self, graph: Handle, after: list[Handle], params: KernelParams) -> Handle:
+        return cast(Handle, call("cuGraphAddKernelNode", graph, after or None, len(after), params))
+
+    def new_condition(self, graph: Handle) -> int:
+        return int(call("cuGraphConditionalHandleCreate", graph, cuda().CUcontext(self._context), 0, 0))
+
+    def add_conditional(self, graph: Handle, after: Handle, condition: int, repeats: bool) -> tuple[Handle, Handle]:
+        kinds, params = cuda().CUgraphConditionalNodeType, cuda().CUgraphNodeParams()
+        params.type = cuda().CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        params.conditional.handle, params.conditional.ctx, params.conditional.size = condition, self._context, 1
+        params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
+        return call("cuGraphAddNode", graph, [after], None, 1, params), params.conditional.phGraph_out[0]
+
+    def add_work(self, graph: Handle, after: list[Handle], work: Callable[[int | None], object]) -> list[Handle]:
+        call("cuStreamBeginCaptureToGraph", self.stream, graph, after or None, None, len(after), self._relaxed)
+        # Warp's natives free their scratch properly only in a capture that it has been told of.
+        self._core.wp_cuda_graph_begin_capture(self._context, self.stream, 1, int(wp.CaptureMode.RELAXED))
+        try:
+            with native_stream(self._device, self.stream):
+                work(self.stream)
+            return self.frontier(self.stream)[1]
+        finally:
+            self._core.wp_cuda_graph_end_capture(self._context, self.stream, ctypes.byref(ctypes.c_void_p()))
+            call("cuStreamEndCapture", self.stream)
+
+    def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle:
+        nodes = self.nodes_of(child)
+        if [kind for _, kind in nodes] != ["KERNEL"]:
+            return cast(Handle, call("cuGraphAddChildGraphNode", graph, after or None, len(after), child))
+        # A child graph would end the straight run of kernels that CUDA launches fastest.
+        node = self.add_kernel(graph, after, call("cuGraphKernelNodeGetParams", nodes[0][0]))
+        call("cuGraphKernelNodeCopyAttributes", node, nodes[0][0])
+        return node
+
+    def nodes_of(self, graph: Handle) -> list[tuple[Handle, str]]:
+        _, count = call("cuGraphGetNodes", graph, 0)
+        nodes = call("cuGraphGetNodes", graph, count)[0] if count else ()
+        return [(node, call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_")) for node in nodes]
+
+    def instantiate(self, graph: Handle, stream: int | None) -> Handle:
+        made = ctypes.c_void_p()
+        created = self._core.wp_cuda_graph_create_exec(self._context, stream, int(graph), ctypes.byref(made))
+        check(created, "instantiating a graph")
+        return cast(Handle, cuda().CUgraphExec(made.value))
+
+    def launcher(self, executable: Handle) -> Callable[[int | None], bool]:
+        return functools.partial(self._core.wp_cuda_graph_launch, ctypes.c_void_p(int(executable)))
+
+    def updater(self, executable: Handle, node: Handle, params: KernelParams) -> Callable[[], Sequence[object]]:
+        return functools.partial(cuda().cuGraphExecKernelNodeSetParams, executable, node, params)
+
+    def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
+        start, end = (wp.Event(self._device, enable_timing=True) for _ in range(2))
+        self._device.stream.record_event(start)
+        work()
+        self._device.stream.record_event(end)
+        return lambda: wp.get_event_elapsed_time(start, end, False) / 1e3 if end.is_complete else None
+
+    def destroy(self, graph: Handle | None, executable: Handle | None = None) -> None:
+        # Warp does it, because Warp knows to wait while a capture is open.
+        if executable is not None:
+            self._core.wp_cuda_graph_exec_destroy(self._context, int(executable))
+        if graph is not None:
+            self._core.wp_cuda_graph_destroy(self._context, int(graph))
+
+    def capture(self, work: Callable[[], T]) -> tuple[T, Handle]:
+        """The result of ``work``, and the graph of what it puts on ``stream``."""
+        call("cuStreamBeginCapture", self.stream, self._relaxed)
+        try:
+            result = work()
+        except BaseException:
+            status, graph = cuda().cuStreamEndCapture(self.stream)
+            if not status:
+                call("cuGraphDestroy", graph)
+            raise
+        return result, call("cuStreamEndCapture", self.stream)
+
+    def is_self_contained(self, graph: Handle) -> bool:
+        """False if a node allocates, calls the host or copies from host memory that may be gone at the launch."""
+        nodes, host = self.nodes_of(graph), cuda().CUmemorytype.CU_MEMORYTYPE_HOST
+        copies = [call("cuGraphMemcpyNodeGetParams", node) for node, kind in nodes if kind == "MEMCPY"]
+        on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)
+        return on_device and all(kind in _SELF_CONTAINED for _, kind in nodes)
+
+    def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
+        """The graph that a stream is capturing into, and the nodes that its next node would wait for."""
+        _, _, graph, nodes, *_ = call("cuStreamGetCaptureInfo", stream)
+        return graph, list(nodes)
+
+    def set_frontier(self, stream: int, nodes: list[Handle]) -> None:
+        flag = int(cuda().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
+        call("cuStreamUpdateCaptureDependencies", stream, nodes, None, len(nodes), flag)

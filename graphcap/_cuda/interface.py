@@ -1,0 +1,65 @@
+"""All that graphcap asks of the CUDA driver in order to build, patch, time and launch a graph."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, SupportsInt
+
+Handle = SupportsInt
+"""A graph, a node or an executable graph. Only the driver knows what is inside."""
+
+
+class KernelShape(Protocol):
+    function: Any
+    block_dim: int
+    shared_bytes: int
+
+
+class KernelParams(Protocol):
+    """The driver copies these, and the arguments that they point at, when a node is added or updated."""
+
+    gridDimX: int
+    gridDimY: int
+    gridDimZ: int
+
+
+class Driver(Protocol):
+    """One device's driver. ``after`` lists the nodes that a new one waits for. A failure raises ``CaptureError``."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """The scope in which graphs are built."""
+
+    def new_graph(self) -> Handle: ...
+
+    def kernel_params(self, kernel: KernelShape, arguments: int) -> KernelParams:
+        """``arguments``: the address of one pointer for each parameter."""
+
+    def add_kernel(self, graph: Handle, after: list[Handle], params: KernelParams) -> Handle: ...
+
+    def new_condition(self, graph: Handle) -> int:
+        """A value for a kernel to set and a conditional node to read. It is 0 at the start of each launch."""
+
+    def add_conditional(self, graph: Handle, after: Handle, condition: int, repeats: bool) -> tuple[Handle, Handle]:
+        """The node, and the empty graph that is its body."""
+
+    def add_work(self, graph: Handle, after: list[Handle], work: Callable[[int | None], object]) -> list[Handle]:
+        """Add whatever ``work`` puts on the stream that it is given, and return the last nodes."""
+
+    def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle: ...
+
+    def nodes_of(self, graph: Handle) -> list[tuple[Handle, str]]:
+        """Each top-level node, with the driver's name for its type."""
+
+    def instantiate(self, graph: Handle, stream: int | None) -> Handle: ...
+
+    # The next two are on the path of every call, so they hand out the driver's own functions, with nothing around them.
+
+    def launcher(self, executable: Handle) -> Callable[[int | None], bool]:
+        """A function that launches on a stream, and tells whether that worked."""
+
+    def updater(self, executable: Handle, node: Handle, params: KernelParams) -> Callable[[], Sequence[object]]:
+        """A function that gives a kernel node the current ``params``. Its result begins with the error, if any."""
+
+    def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
+        """Call ``work``. The result gives the seconds that it kept the current stream busy, or None until then."""
+
+    def destroy(self, graph: Handle | None, executable: Handle | None = None) -> None: ...

@@ -1,0 +1,150 @@
+"""CUDA graphs, built node by node from ops, so that no capture is open while the user's Python runs."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap._cuda.driver import driver_of
+from graphcap._cuda.interface import Driver, Handle
+from graphcap._ir.ops import Node, Op
+from graphcap._ops.basic import Captured, Conditional, Copy, Fill, While
+from graphcap._ops.device_kernels import decide_op, moves_op
+from graphcap._ops.kernels import Kernel
+from graphcap._warp.runtime import check, relaxed
+from graphcap.errors import CaptureError
+
+Patch = Callable[[Any], None]
+"""Gives a node the ``data`` of another op of its primitive."""
+
+
+class _KernelNode:
+    """A kernel node, with the buffer that its parameters point into."""
+
+    __slots__ = ("_bounds", "_buffer", "_kernel", "_pointers", "_view", "handle", "params", "update")
+    update: Callable[[], Sequence[object]]
+
+    def __init__(self, driver: Driver, graph: Handle, after: list[Handle], op: Op) -> None:
+        assert isinstance(op.primitive, Kernel)
+        self._kernel = op.primitive
+        self._buffer = ctypes.create_string_buffer(op.data, len(op.data))
+        self._view = memoryview(self._buffer).cast("B")
+        self._pointers = self._kernel.pointers(self._buffer)
+        self.params = driver.kernel_params(self._kernel, ctypes.addressof(self._pointers))
+        self._resize(op.data)
+        self.handle = driver.add_kernel(graph, after, self.params)
+
+    def _resize(self, data: bytes) -> None:
+        self._bounds = data[: self._kernel.bounds_size]
+        self.params.gridDimX, self.params.gridDimY, self.params.gridDimZ = self._kernel.grid(data)
+
+    def patch(self, data: bytes) -> None:
+        self._view[:] = data
+        if not data.startswith(self._bounds):
+            self._resize(data)
+        if error := self.update()[0]:
+            raise CaptureError(f"patching {self._kernel.name} failed: {error!r}")
+
+
+class _Builder:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.kernels: list[_KernelNode] = []
+        self.patches: list[Patch] = []
+        """For each node, in the order of ``all_nodes``."""
+
+    def add(self, graph: Handle, nodes: Sequence[Node], start: list[Handle]) -> list[Handle]:
+        """Add nodes after those in ``start``, and return the ones that nothing waits for yet."""
+        ends: list[list[Handle]] = []
+        for node in nodes:
+            after = [end for index in node.after for end in ends[index]] if node.after else start
+            ends.append(self._add_node(graph, node, _distinct(after)))
+        awaited = {index for node in nodes for index in node.after}
+        return _distinct([end for i, last in enumerate(ends) if i not in awaited for end in last]) or start
+
+    def _add_kernel(self, graph: Handle, after: list[Handle], op: Op) -> _KernelNode:
+        self.kernels.append(_KernelNode(self._driver, graph, after, op))
+        return self.kernels[-1]
+
+    def _add_node(self, graph: Handle, node: Node, after: list[Handle]) -> list[Handle]:
+        op = node.ops[0]
+        primitive = op.primitive
+        if isinstance(primitive, Kernel):
+            kernel = self._add_kernel(graph, after, op)
+            self.patches.append(kernel.patch)
+            return [kernel.handle]
+        if isinstance(primitive, Fill | Copy):
+            kernel = self._add_kernel(graph, after, moves_op(node.ops))
+            self.patches.append(lambda data: kernel.patch(moves_op([Op(primitive, data)]).data))
+            return [kernel.handle]
+        if isinstance(primitive, Conditional):
+            return [self._add_conditional(graph, node, after)]
+        self.patches.append(lambda data: None)  # its operands are part of the graph's shape, so they are the same
+        if isinstance(primitive, Captured):
+            return [self._driver.add_graph(graph, after, primitive.graph)]
+        return self._driver.add_work(graph, after, functools.partial(primitive.issue, op))
+
+    def _add_conditional(self, graph: Handle, node: Node, after: list[Handle]) -> Handle:
+        """A kernel sets the conditions, and a node for each body tests one. A loop's body ends by setting it again."""
+        op = node.ops[0]
+        repeats = isinstance(op.primitive, While)
+        conditions = [self._driver.new_condition(graph) if body or repeats else None for body in node.bodies]
+        deciders = [self._add_kernel(graph, after, decide_op(op, False, *conditions))]
+
+        def patch(data: object) -> None:
+            for again, decider in enumerate(deciders):
+                decider.patch(decide_op(Op(op.primitive, data), bool(again), *conditions).data)
+
+        self.patches.append(patch)
+        last = deciders[0].handle
+        for condition, body in zip(conditions, node.bodies, strict=True):
+            if condition is not None:
+                last, inner = self._driver.add_conditional(graph, last, condition, repeats)
+                ends = self.add(inner, body, [])
+                if repeats:
+                    deciders.append(self._add_kernel(inner, ends, decide_op(op, True, *conditions)))
+        return last
+
+
+def _distinct(handles: list[Handle]) -> list[Handle]:
+    return list({int(handle): handle for handle in handles}.values()) if len(handles) > 1 else handles
+
+
+class CudaGraph:
+    def __init__(self, driver: Driver, nodes: Sequence[Node], stream: int | None) -> None:
+        self._driver = driver
+        self.handle: Handle | None = None
+        self._executable: Handle | None = None
+        self._nodes = nodes  # their primitives keep the compiled kernels loaded
+        builder = _Builder(driver)
+        with driver.current():
+            self.handle = driver.new_graph()
+            builder.add(self.handle, nodes, [])
+            self._executable = driver.instantiate(self.handle, stream)
+        for kernel in builder.kernels:
+            kernel.update = driver.updater(self._executable, kernel.handle, kernel.params)
+        self.patches, self._launch = builder.patches, driver.launcher(self._executable)
+
+    def launch(self, stream: int | None) -> None:
+        if not self._launch(stream):
+            check(False, "launching a graph")
+
+    def __del__(self) -> None:
+        self._driver.destroy(self.handle, self._executable)
+
+
+def append_to_capture(device: wp.Device, stream: int, nodes: Sequence[Node]) -> None:
+    """Add nodes to whatever graph a stream is capturing into."""
+    with relaxed(), (driver := driver_of(device)).current():
+        graph, frontier = driver.frontier(stream)
+        driver.set_frontier(stream, _Builder(driver).add(graph, nodes, frontier))
+
+
+def fill_user_graph(user_graph: wp.Graph, nodes: Sequence[Node]) -> None:
+    """Give an empty ``wp.Graph`` these nodes."""
+    with (driver := driver_of(user_graph.device)).current():
+        graph = driver.new_graph()
+        user_graph.graph = ctypes.c_void_p(int(graph))
+        _Builder(driver).add(graph, nodes, [])

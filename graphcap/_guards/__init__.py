@@ -1,0 +1,1 @@
+"""Paths to what a step reads, and the guards that check them."""

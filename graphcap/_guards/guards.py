@@ -1,0 +1,93 @@
+"""Guards: whether a call would do just what a recorded one did, and what each check is about."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphcap._context.caller import Position, line_of
+from graphcap._cpython import objects
+from graphcap._guards import shortcut
+from graphcap._guards.kinds import NUMBERS, Kind, kind_of
+from graphcap._guards.paths import Check, Ref, Scope, compile_checks
+from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Line
+
+
+class Guarded(NamedTuple):
+    """What one check is about."""
+
+    label: str
+    was: str
+    """For the reader. Decisions use the other fields."""
+    position: Position | None
+    kind: Kind
+    written: bool
+    """The step itself changes this."""
+    cls: type
+    of_variable: bool
+    """It is a variable, or the pinned value of one."""
+    number: object
+    """The value, if it is a number that is no variable."""
+    of_call: bool
+    """It is about how many arguments there are, and their names."""
+
+    @property
+    def where(self) -> Line | None:
+        return line_of(self.position)
+
+
+class Miss(NamedTuple):
+    """The first thing that differs from the nearest old state."""
+
+    about: Guarded
+    now: str
+
+
+class Guard(NamedTuple):
+    check: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+    """Of the callable and its arguments: a list of the wanted values on a hit, else (check number, value found)."""
+    about: Sequence[Guarded]
+
+
+def build_guard(
+    scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[Any], touched: set[int] | None = None
+) -> Guard:
+    """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
+    about = [_about(ref, position, ref.leads_through(written)) for ref, _, _, position in checks]
+    if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not objects.AVAILABLE:
+        check = compile_checks(scope, checks, wanted)
+    else:
+        check = shortcut.Shortcut(scope, checks, wanted, touched).check
+    if any(ref.varies and isinstance(ref.value, np.generic) for ref, *_ in checks):
+        # A miss in place of a warning, which the step then gives itself, and only once.
+        check = np.errstate(divide="raise", over="raise", invalid="raise")(check)
+    return Guard(check, about)
+
+
+def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
+    value, of_variable = ref.value, ref.of_variable
+    was = "any value" if ref.varies else describe(value)
+    number = value if type(value) in NUMBERS and not of_variable else None
+    of_call = ref.name in ("args", "kwargs")
+    return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call)
+
+
+def describe(value: Any) -> str:
+    """A short description that runs none of the user's code."""
+    kind = kind_of(value)
+    if value is MISSING or kind is Kind.VALUE:
+        try:
+            return reprlib.repr(value)
+        except ValueError:  # Python refuses to print it
+            return "a very large number"
+    if kind is Kind.ARRAY:
+        return f"an array of shape {value.shape} at {value.ptr or 0:#x}"
+    if kind is Kind.TENSOR:
+        return "a tensor" if value.is_sparse else f"a tensor of shape {tuple(value.shape)} at {value.data_ptr():#x}"
+    if kind is Kind.BYTES and type(value).__module__.startswith("warp"):
+        return str(value)
+    if type(value) in (list, tuple, dict, set):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"function {value.__qualname__}" if kind is Kind.FUNCTION else f"a {type(value).__name__}"

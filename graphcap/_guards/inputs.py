@@ -1,0 +1,212 @@
+"""The objects that existed before the call and that the step has reached, each with its path and its check.
+
+An object that is not listed here was made during the call, so nothing about it needs a guard.
+"""
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+from graphcap import _torch
+from graphcap._context.caller import user_position
+from graphcap._cpython.redirect import is_redirected
+from graphcap._guards import places
+from graphcap._guards.kinds import WRAPPERS, Kind, contents, kind_of, receiver_of, same_value, values_of
+from graphcap._guards.paths import Check, Ref, Scope
+from graphcap._warp import warp_types
+
+_PARTS = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+}
+"""What C code reads of these when they are called or used."""
+
+
+class Inputs:
+    def __init__(self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None) -> None:
+        self.scope = Scope()
+        self.known: dict[int, Ref] = {}
+        self.checks: list[Check] = []
+        self.paths: list[Ref] = []
+        self.raw: list[tuple[Ref, Any]] = []
+        """Known values of kind BYTES, with their contents at the start."""
+        self.whole: set[int] = set()
+        """Containers whose every item is guarded."""
+        self.before: dict[int, list[Any]] = {}
+        """The contents of containers before the step first changed them."""
+        self.frame: FrameType | None = None
+        self.holds_arrays = True
+        """False: an array's layout is guarded, but not its address."""
+        self._floats = floats
+        self._ignore = tuple(ignore)
+        self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
+        self._count = 0
+
+    def path(self, value: Any, source: str, needs: Sequence[Ref], label: str) -> Ref:
+        self._count += 1
+        ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
+        self.paths.append(ref)
+        if self._ignore:
+            ignored = label in self._ignore or label.startswith(self._ignore_below)
+            ref.loose = ignored or any(need.loose for need in needs)
+        return ref
+
+    def given(self, value: Any, name: str, label: str) -> Ref:
+        """A parameter or a constant of the guard, which needs no loading."""
+        self.paths.append(Ref(name, name, (), label, value, kind_of(value)))
+        return self.paths[-1]
+
+    def root(self, value: Any, label: str) -> Ref:
+        """An object that is simply there, such as a module."""
+        ref = self.known.get(id(value))
+        if ref is None:
+            ref = self.known[id(value)] = self.given(value, self.scope.constant(value), label)
+        return ref
+
+    def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
+        if not ref.loose:
+            self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
+
+    def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> None:
+        """The step has read ``value`` from ``source``."""
+        ref = self.path(value, source, needs, label)
+        name, constant, ref.place = ref.name, self.scope.constant, place
+        if ref.kind is Kind.VALUE or value is places.MISSING:
+            unique = value is None or type(value) is bool or value is places.MISSING
+            equal = "" if unique else f" and not {constant(same_value)}({name}, {constant(value)})"
+            self.require(ref, f"{name} is not {constant(value)}{equal}")
+        elif ref.kind is Kind.CONSTANT:
+            self.require(ref, f"{name} is not {constant(value)}")
+            self.root(value, label).loose |= ref.loose
+        elif (earlier := self.known.get(id(value))) is not None and (ref.loose or not earlier.loose):
+            self.require(ref, f"{name} is not {earlier.name}", [earlier])
+        else:
+            self.known[id(value)] = ref
+            fails = self._mismatch(ref)
+            if fails:
+                self.require(ref, fails)
+            self._learn_parts(ref)
+
+    def _mismatch(self, ref: Ref) -> str:
+        value, name, constant = ref.value, ref.name, self.scope.constant
+        other_type = f"type({name}) is not {constant(type(value))}"
+        if ref.kind is Kind.FUNCTION:
+            if is_redirected(value):
+                return f"{name} is not {constant(value)}"
+            return f"{name}.__code__ is not {constant(value.__code__)}"
+        if ref.kind is Kind.ARRAY and not self.holds_arrays:
+            return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
+        if ref.kind is Kind.ARRAY:
+            descriptor = constant(warp_types.descriptor_of(value))
+            moved = f"{name} is not {constant(value)} or {name}.{warp_types.DESCRIPTOR} is not {descriptor}"
+            identity = f"{constant(warp_types.array_identity)}({name}) != {constant(warp_types.array_identity(value))}"
+            return f"({moved}) and {identity}"
+        if ref.kind is Kind.TENSOR:
+            tensors = _torch.tensors
+            if tensors.is_ordinary(value):
+                floats = not self.holds_arrays or (self._floats is not None and self._floats(ref))
+                facts = tensors.layout if floats else tensors.identity
+                if not floats:
+                    constant(value)  # the graph keeps the memory
+                return f"{constant(facts)}({name}) != {constant(facts(value))}"
+            ref.kind = Kind.OPAQUE
+        if ref.kind is Kind.BYTES:
+            if warp_types.owns_its_bytes(value):
+                self.raw.append((ref, warp_types.raw_value(value)))
+                return f"{other_type} or {constant(warp_types.raw_value)}({name}) != {constant(self.raw[-1][1])}"
+            ref.kind = Kind.OPAQUE
+        if type(value) in (types.BuiltinFunctionType, types.MethodWrapperType):
+            if self._has_receiver(value):
+                return f"{other_type} or {name}.__name__ != {constant(value.__name__)}"
+            return f"{name} is not {constant(value)} and {name} != {constant(value)}"
+        if issubclass(type(value), collections.deque):
+            return f"{other_type} or {name}.maxlen != {value.maxlen}"
+        return "" if type(value) is types.CellType else other_type
+
+    @staticmethod
+    def _has_receiver(function: Any) -> bool:
+        return not isinstance(receiver_of(function), type | None)
+
+    def _learn_parts(self, ref: Ref) -> None:
+        value, cls = ref.value, type(ref.value)
+        if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+            parts: tuple[str, ...] = ("__self__",) if self._has_receiver(value) else ()
+        elif issubclass(cls, WRAPPERS):
+            parts = ("__wrapped__", "_self_instance", "_self_wrapper")
+        else:
+            parts = _PARTS.get(functools.partial if issubclass(cls, functools.partial) else cls, ())
+        for part in parts:
+            inner = getattr(value, part)
+            self.learn(inner, f"{ref.name}.{part}", [ref], f"{ref.label}.{part}")
+            if part in ("args", "keywords"):
+                self.learn_contents(inner)
+        if ref.kind is Kind.ARRAY and value.grad is not None and id(value.grad) not in self.known:
+            self.known[id(value.grad)] = self.path(value.grad, f"{ref.name}.grad", [ref], f"{ref.label}.grad")
+
+    def learn_contents(self, container: Any) -> None:
+        """The step may have read every item of this container."""
+        ref = self.known.get(id(container))
+        if ref is None or id(container) in self.whole:
+            return
+        self.whole.add(id(container))
+        items = self.before.get(id(container))
+        items = places.snapshot(container) if items is None else items
+        if ref.kind is Kind.MAPPING:
+            keys, values = items[: len(items) // 2], items[len(items) // 2 :]
+            self._learn_items(ref, contents, keys, lambda i: f"the keys of {ref.label}")
+            self._learn_items(ref, values_of, values, lambda i: item_label(ref.label, keys[i]))
+        else:
+            direct = type(container) in (list, tuple)
+            self._learn_items(ref, None if direct else contents, items, lambda i: f"{ref.label}[{i}]")
+
+    def _learn_items(self, ref: Ref, listing: Any, items: list[Any], label: Callable[[int], str]) -> None:
+        constant, place = self.scope.constant, (id(ref.value), None)
+        source, like = (ref.name, type(ref.value)) if listing is None else (f"{constant(listing)}({ref.name})", list)
+        ref = self.path(like(items), source, [ref], ref.label)
+        ref.place, ref.is_copy = place, True
+        if len(items) > 4 and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
+            expected = constant(ref.value)
+            self.require(ref, f"not {constant(same_value)}({ref.name}, {expected})")
+            return
+        self.require(ref, f"len({ref.name}) != {len(items)}")
+        for index, item in enumerate(items):
+            self.learn(item, f"{ref.name}[{index}]", [ref], label(index))
+
+    def key_source(self, key: Any, needs: list[Ref]) -> str:
+        """Source for a key that the step computed from what it had read."""
+        ref = self.known.get(id(key))
+        if ref is not None:
+            needs.append(ref)
+            return ref.name
+        if type(key) is tuple and kind_of(key) is not Kind.VALUE:
+            return "(" + "".join(f"{self.key_source(item, needs)}, " for item in key) + ")"
+        if type(key) is types.MethodType:
+            parts = (self.key_source(part, needs) for part in (key.__func__, key.__self__))
+            return f"{self.scope.constant(types.MethodType)}({', '.join(parts)})"
+        if type(key) is weakref.ref and id(key()) in self.known:
+            return f"{self.scope.constant(weakref.ref)}({self.key_source(key(), needs)})"
+        return self.scope.constant(key)
+
+    def require_distinct(self, changed: set[int]) -> None:
+        """Objects that were two must stay two, where a write or a comparison could tell."""
+        groups: dict[type, list[Ref]] = {}
+        for ref in self.known.values():
+            if ref.kind not in (Kind.CONSTANT, Kind.FUNCTION, Kind.ARRAY, Kind.TENSOR) and not ref.loose:
+                groups.setdefault(type(ref.value), []).append(ref)
+        for cls, refs in groups.items():
+            compared = refs[0].kind is Kind.OBJECT and cls.__module__ != "builtins" and not issubclass(cls, WRAPPERS)
+            if len(refs) > 1 and (compared or any(id(ref.value) in changed for ref in refs)):
+                ids = ", ".join(f"id({ref.name})" for ref in refs)
+                self.require(refs[-1], f"len({{{ids}}}) != {len(refs)}", refs)
+
+
+def item_label(owner: str, key: Any) -> str:
+    text = repr(key) if kind_of(key) is Kind.VALUE else "..."
+    if owner.endswith(".__dict__") and isinstance(key, str):
+        return f"{owner.removesuffix('.__dict__')}.{key}"
+    return f"{owner}[{text if len(text) < 60 else '...'}]"

@@ -1,0 +1,195 @@
+"""What can be known about an object from its type. A type that is not known to be simple is opaque."""
+
+import collections
+import ctypes
+import enum
+import functools
+import operator
+import pathlib
+import re
+import sys
+import threading
+import types
+import typing
+import weakref
+from typing import Any
+
+import numpy as np
+import warp as wp
+import wrapt
+
+from graphcap import _torch
+from graphcap._ir.causes import Severity
+from graphcap._warp import warp_types
+
+
+class Kind(enum.Enum):
+    VALUE = enum.auto()
+    """Immutable all the way down, and compared by value."""
+    CONSTANT = enum.auto()
+    """Compared by identity: modules, classes, Warp's handles."""
+    FUNCTION = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    BYTES = enum.auto()
+    """Small and mutable, and compared by contents: Warp's scalars, vectors and matrices."""
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    SET = enum.auto()
+    OBJECT = enum.auto()
+    """All its state is in attributes."""
+    OPAQUE = enum.auto()
+    """Has state that Python cannot see. It may be passed around, but not used."""
+
+
+CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING, Kind.SET)
+NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
+WRAPPERS = (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)
+LRU_CACHE = type(functools.cache(len))
+C_FUNCTIONS = (
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodWrapperType, types.ClassMethodDescriptorType),
+)
+
+_VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
+_CONSTANTS = (
+    *(type, enum.Enum, types.ModuleType, types.CodeType, property, staticmethod, classmethod, re.Pattern),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType, type(np.prod)),
+    *(operator.attrgetter, operator.itemgetter, *warp_types.HANDLES),
+)
+_PLAIN_BASES = (
+    *(object, types.SimpleNamespace, threading.local, typing.Generic, functools.partial, weakref.ref, slice),
+    *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.CellType),
+)
+_BASES = (collections.OrderedDict, dict, types.MappingProxyType, list, tuple, collections.deque, set, frozenset)
+_OWN_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_kinds: "weakref.WeakKeyDictionary[type, Kind]" = weakref.WeakKeyDictionary()
+_builtin_kinds: dict[type, Kind] = {**dict.fromkeys(_VALUES, Kind.VALUE), types.FunctionType: Kind.FUNCTION}
+_builtin_kinds |= {list: Kind.SEQUENCE, dict: Kind.MAPPING, wp.array: Kind.ARRAY, type: Kind.CONSTANT}
+
+
+def kind_of(value: Any) -> Kind:
+    cls = type(value)
+    kind = _builtin_kinds.get(cls)
+    if kind is not None:
+        return kind
+    if (cls is tuple or cls is frozenset) and all(kind_of(item) is Kind.VALUE for item in value):
+        return Kind.VALUE
+    if cls is slice and kind_of((value.start, value.stop, value.step)) is Kind.VALUE:
+        return Kind.VALUE
+    return kind_of_type(cls)
+
+
+def kind_of_type(cls: type) -> Kind:
+    kind = _kinds.get(cls)
+    if kind is None:
+        kind = _kinds[cls] = _classify(cls)
+    return kind
+
+
+def _classify(cls: type) -> Kind:
+    torch = _torch.loaded()
+    if cls in _builtin_kinds:
+        return _builtin_kinds[cls]
+    if issubclass(cls, _CONSTANTS) or cls is object:
+        return Kind.CONSTANT
+    if issubclass(cls, (np.number, np.bool_, np.str_, np.dtype, pathlib.PurePath)):
+        return Kind.VALUE
+    if torch is not None and issubclass(
+        cls, (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    ):
+        return Kind.VALUE
+    if torch is not None and issubclass(cls, torch.Tensor):
+        return Kind.TENSOR
+    if issubclass(cls, _VALUES) or (torch is not None and issubclass(cls, (torch.Generator, type(torch._VF.vf)))):
+        return Kind.CONSTANT
+    if issubclass(cls, wp.array):
+        return Kind.ARRAY
+    if issubclass(cls, (*warp_types.SCALAR, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)):
+        return Kind.BYTES
+    if issubclass(cls, (dict, types.MappingProxyType)):
+        return Kind.MAPPING
+    if issubclass(cls, (list, tuple, collections.deque)):
+        return Kind.SEQUENCE
+    if issubclass(cls, (set, frozenset)):
+        return Kind.SET
+    if issubclass(cls, (*WRAPPERS, BaseException, LRU_CACHE)) or all(
+        b in _PLAIN_BASES or not is_native(b) for b in cls.__mro__
+    ):
+        return Kind.OBJECT
+    return Kind.OPAQUE
+
+
+def is_native(cls: type) -> bool:
+    """Whether a class is written in C. No class statement gives a class methods of these types as its own."""
+    own = vars(cls).values()
+    return is_immutable(cls) or any(type(entry) in _OWN_NATIVE_METHODS and entry.__objclass__ is cls for entry in own)
+
+
+def is_immutable(cls: type) -> bool:
+    return bool(cls.__flags__ & 256)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def base_of(container: Any) -> Any:
+    """The builtin class of a container, whose methods run none of a subclass's code."""
+    return next(base for base in _BASES if issubclass(type(container), base))
+
+
+def contents(container: Any) -> list[Any]:
+    """The items of a sequence or set, or the keys of a mapping."""
+    return list(base_of(container).__iter__(container))
+
+
+def values_of(mapping: Any) -> list[Any]:
+    return list(base_of(mapping).values(mapping))
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Equality that a kernel could not see through: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
+    if type(a) is not type(b):
+        return False
+    if type(a) is tuple or type(a) is list:
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same_value, a, b)))
+    if isinstance(a, float | complex | np.inexact):
+        return bool(a == b and a) or repr(a) == repr(b)
+    return bool(a == b)
+
+
+def _names_its_module(value: Any) -> bool:
+    return isinstance(value, type) or type(value) in C_FUNCTIONS or "cython_function" in type(value).__name__
+
+
+def receiver_of(function: Any) -> Any:
+    """The object that a C function is bound to as a method, or None. pybind11 keeps its own data in ``__self__``."""
+    if type(function) is types.BuiltinFunctionType and function.__module__ is not None:
+        return None
+    receiver = getattr(function, "__self__", None)
+    return None if isinstance(receiver, types.ModuleType) else receiver
+
+
+def package_of(value: Any) -> str:
+    """The top-level package that defines a callable, or an object's class."""
+    if type(value) in C_FUNCTIONS and hasattr(value, "__objclass__"):
+        value = value.__objclass__
+    elif type(value) in C_FUNCTIONS and (receiver := receiver_of(value)) is not None:
+        bases = (*(receiver.__mro__ if isinstance(receiver, type) else ()), *type(receiver).__mro__)
+        value = next((base for base in bases if is_native(base) and value.__name__ in vars(base)), bases[0])
+    named = value if _names_its_module(value) else type(value)
+    return (getattr(named, "__module__", None) or "").partition(".")[0]
+
+
+def severity_of(value: object) -> Severity:
+    """What using an object that the tracer cannot see into rules out."""
+    return Severity.HOST if stays_on_host(value) else Severity.EAGER
+
+
+def stays_on_host(value: Any) -> bool:
+    """Whether using this object is known not to give a GPU work that graphcap cannot see."""
+    package = package_of(value)
+    if issubclass(type(value), ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        return any(value is entry for entry in vars(ctypes).values()) or warp_types.is_warp_function(value)
+    if package not in sys.stdlib_module_names and not _names_its_module(value):
+        natives = [base.__module__.partition(".")[0] for base in type(value).__mro__ if is_native(base)]
+        return all(name in sys.stdlib_module_names or name == "numpy" for name in natives)
+    return package in sys.stdlib_module_names or package == "numpy"

@@ -1,0 +1,96 @@
+"""The paths by which a step reached its inputs, and flat generated code that follows and checks them again."""
+
+import keyword
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._context.caller import Position
+from graphcap._guards.kinds import Kind
+from graphcap._guards.places import MISSING
+
+
+class Ref:
+    """A way to reach an object from the call's arguments or from a constant."""
+
+    __slots__ = ("is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value", "varies")
+
+    def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
+        self.name, self.source, self.needs = name, source, needs
+        self.label, self.value, self.kind = label, value, kind
+        self.loose = False
+        """The user asked for this path to be left unguarded."""
+        self.place: Any = None
+        self.is_copy = False
+        """The value is a listing of another object, made for the guard."""
+        self.varies = False
+        """The value is a variable: only its type is guarded."""
+
+    @property
+    def of_variable(self) -> bool:
+        """Whether it is a variable, or the pinned value of one."""
+        return self.varies or any(need.varies for need in self.needs)
+
+    def leads_through(self, places: set[Any]) -> bool:
+        return self.place in places or any(need.leads_through(places) for need in self.needs)
+
+
+class Check(NamedTuple):
+    ref: Ref
+    fails: str
+    """An expression that is true when the graph no longer fits."""
+    needs: Sequence[Ref]
+    position: Position | None
+
+
+class Scope:
+    """The globals of generated code. The user's keys and values enter it as constants, never as text."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {}
+        self._by_id: dict[int, str] = {}
+
+    def constant(self, value: Any) -> str:
+        name = self._by_id.get(id(value))
+        if name is None:
+            name = self._by_id[id(value)] = f"c{len(self.names)}"
+            self.names[name] = value
+        return name
+
+    def attribute(self, owner: str, name: str) -> str:
+        if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
+            return f"{owner}.{name}"
+        return f"getattr({owner}, {self.constant(name)})"
+
+    def function(self, name: str, lines: Iterable[str]) -> Callable[..., Any]:
+        exec(compile("\n".join(lines), f"<graphcap {name}>", "exec"), self.names)
+        made: Callable[..., Any] = self.names.pop(name)  # left in, it would make a cycle that delays frees
+        return made
+
+
+def compile_checks(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
+    lines = ["def guard(fn, args, kwargs):", " try:"]
+    check_at_line: dict[int, int] = {}
+    loaded: set[str] = set()
+
+    def load(ref: Ref) -> None:
+        if ref.name not in loaded and ref.source != ref.name:
+            loaded.add(ref.name)
+            for need in ref.needs:
+                load(need)
+            lines.append(f"  {ref.name} = {ref.source}")
+
+    for number, check in enumerate(checks):
+        first = len(lines)
+        for ref in (*check.needs, check.ref):
+            load(ref)
+        lines.append(f"  if {check.fails}: return {number}, {check.ref.name}")
+        check_at_line.update(dict.fromkeys(range(first + 1, len(lines) + 1), number))
+    for ref in wanted:
+        load(ref)
+    lines.append(f"  return [{', '.join(ref.name for ref in wanted)}]")
+    # Whatever goes wrong in following a path, the step would have found something else there.
+    lines.append(" except Exception as error:")
+    lines.append(
+        f"  return {scope.constant(check_at_line)}.get(error.__traceback__.tb_lineno, 0), {scope.constant(MISSING)}"
+    )
+    return scope.function("guard", lines)

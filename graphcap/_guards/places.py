@@ -1,0 +1,106 @@
+"""Places that hold one value (an item, an attribute, a cell), read and written without running the user's code."""
+
+import threading
+import types
+from typing import Any, NamedTuple
+
+from graphcap._guards.kinds import base_of, contents, is_native, values_of
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING: Any = _Missing()
+
+
+class Place(NamedTuple):
+    """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
+
+    owner: Any
+    holder: Any
+    key: Any
+    is_attribute: bool
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+
+def lookup(cls: type, name: str) -> Any:
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def instance_dict(owner: Any) -> dict[str, Any] | None:
+    cls = type(owner)
+    if issubclass(cls, threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    return object.__getattribute__(owner, "__dict__") if cls.__dictoffset__ else None
+
+
+def is_overridden(cls: type, name: str) -> bool:
+    """Whether a special method is written in Python, so that the tracer will see it run."""
+    return type(lookup(cls, name)) is types.FunctionType
+
+
+def borrowed(cls: type, name: str) -> Any:
+    """A special method that a Python class has taken from C, as in ``__getattr__ = dict.get``; else None."""
+    owner = next((base for base in cls.__mro__ if name in base.__dict__), object)
+    hook = None if is_native(owner) else owner.__dict__[name]
+    return None if type(hook) is types.FunctionType else hook
+
+
+def get(holder: Any, key: Any) -> Any:
+    cls = type(holder)
+    if issubclass(cls, (dict, types.MappingProxyType)):
+        return base_of(holder).get(holder, key, MISSING)
+    if issubclass(cls, type) and not isinstance(
+        lookup(cls, key), types.GetSetDescriptorType | types.MemberDescriptorType
+    ):
+        return holder.__dict__.get(key, MISSING)
+    try:
+        return lookup(cls, key).__get__(holder, cls)
+    except (AttributeError, ValueError):  # an empty slot, or an empty cell
+        return MISSING
+
+
+def put(holder: Any, key: Any, value: object) -> None:
+    """Store a value, or with ``MISSING`` make sure that there is none."""
+    if value is MISSING and get(holder, key) is MISSING:
+        return
+    if isinstance(holder, dict):
+        base = base_of(holder)
+        base.__delitem__(holder, key) if value is MISSING else base.__setitem__(holder, key, value)
+    else:
+        base = type if isinstance(holder, type) else object
+        base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
+
+
+def snapshot(container: Any) -> list[Any]:
+    """A container's contents in order; for a mapping, its keys and then its values."""
+    mapping = isinstance(container, dict | types.MappingProxyType)
+    return contents(container) + (values_of(container) if mapping else [])
+
+
+def restore(container: Any, saved: list[Any]) -> None:
+    base = base_of(container)
+    base.clear(container)
+    if isinstance(container, dict):
+        half = len(saved) // 2
+        for key, value in zip(saved[:half], saved[half:], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, saved)
+
+
+class Counter:
+    """A number that the step only ever adds to, so that a replay can add too instead of guarding it."""
+
+    def __init__(self, place: Place, start: Any) -> None:
+        self.place, self.start = place, start
+        self.steps: list[tuple[str, Any]] = []
+        self.in_progress = self.awaits_store = False

@@ -1,1 +1,0 @@
-"""Scopes, stream policies and host operations."""

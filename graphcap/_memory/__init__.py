@@ -1,1 +1,0 @@
-"""The pool of temporaries and the per-graph arena."""

@@ -1,0 +1,96 @@
+"""The sentence for each cause. It is only ever shown: no decision reads it."""
+
+from collections.abc import Sequence
+
+from graphcap._guards.guards import Miss
+from graphcap._ir.causes import Cause, Code, Line
+from graphcap._messages.misses import words_for_miss
+
+_SENTENCES = {
+    Code.CALLS: "it calls {}()",
+    Code.USES_OBJECT: "it uses the {} {}",
+    Code.READS_NUMPY: "it reads the NumPy array {}",
+    Code.READS_STATE: "it reads {}.{}",
+    Code.SETS_STATE: "it sets {}.{}",
+    Code.CHANGES: "it changes {}",
+    Code.CHANGES_OBJECT: "it changes a {}",
+    Code.RAISES: "it raises {}",
+    Code.ADVANCES_ITERATOR: "it advances an iterator",
+    Code.FILLS_CACHE: "it fills the cache of {}()",
+    Code.UNKNOWN_INSTRUCTION: "it runs the instruction {}",
+    Code.REPLACES_TRACER: "it replaces or interrupts Python's trace function",
+    Code.TOO_MANY_INSTRUCTIONS: "it runs over {:,} Python operations",
+    Code.TOO_MANY_READS: "it reads over {:,} values",
+    Code.ASKS_GRAPHCAP: "it asks graphcap about its stages",
+    Code.LEAVES_SETTINGS: "it leaves the current device, stream, tape or a torch mode changed",
+    Code.READS_ARRAY: "it reads an array on the host with .{}()",
+    Code.READS_BACK: "it reads device data on the host",
+    Code.UPLOADS: "it uploads host data",
+    Code.WAITS: "it waits for the device",
+    Code.WAITS_IN_WARP: "it waits for the device with wp.{}()",
+    Code.RECORDS_EVENT: "it records an event",
+    Code.USES_HOST: "it uses ctx.host()",
+    Code.CALLS_HOST_STAGE: "it calls the HOST stage {!r}",
+    Code.POLLS: "it polls the flag of loop {!r} on the host",
+    Code.RELEASES_BUFFER: "it releases a buffer borrowed outside the step",
+    Code.DEFINES: "it defines a Warp kernel, function or struct",
+    Code.TAPES: "it records on a wp.Tape",
+    Code.GIVES_OBJECT: "it gives Warp a {} to read",
+    Code.GIVES_FOREIGN_ARRAY: "it gives {} an array that is neither Warp's nor torch's",
+    Code.USES_LIBRARY: "it calls Warp's native library",
+    Code.CALLS_NATIVE: "it calls Warp's {}",
+    Code.EXPANDED_LAUNCH: "it launches {}, which Warp expands into several steps",
+    Code.OPENS_CAPTURE: "it opens a capture of its own",
+    Code.SECOND_DEVICE: "it runs {} on {} beside its work on {}",
+    Code.ALLOCATES: "it calls {}, which allocates scratch memory,",
+    Code.OUTSIDE_GRAPHS: "it calls {}, which cannot be part of a graph,",
+    Code.GRAPH_REFUSED: "it does work that CUDA refuses in a graph: {}",
+    Code.TORCH_OP: "it runs a torch op ({})",
+    Code.TORCH_ON_CPU: "it runs a torch op on the CPU, which no graph records ({})",
+    Code.TORCH_UNCAPTURABLE: "it runs a torch op that a graph cannot hold ({})",
+    Code.TORCH_AUTOGRAD: "it takes part in torch's autograd ({})",
+    Code.TORCH_READS_BACK: "it needs a tensor's values on the host ({})",
+    Code.TORCH_RESHAPES: "it changes the shape of a tensor in place ({})",
+    Code.TORCH_DRAWS: "it draws random numbers ({})",
+    Code.TORCH_PRINTS: "it prints a tensor",
+    Code.TORCH_STREAM: "it changes torch's stream",
+    Code.TORCH_GRAPH: "it replays a torch graph",
+    Code.TORCH_LISTED: "it indexes with a list of tensors",
+    Code.SHARES_INPUT: "it uses the memory of a changing tensor where no copy can stand in ({})",
+    Code.KEEPS_OBJECT: "it returns or keeps a new {}",
+    Code.KEEPS_ADDRESS: "it keeps a new {} whose address it has taken",
+    Code.KEEPS_ODD_TENSOR: "it returns or keeps a new tensor that is not plain data on the GPU",
+    Code.KEEPS_FOREIGN_MEMORY: "it returns or keeps memory that it did not get from Warp's or torch's allocator",
+    Code.KEEPS_UNSEEN: "it keeps a new array where graphcap cannot see it",
+    Code.KEEPS_TOO_DEEP: "it returns or keeps objects that are nested too deeply",
+    Code.UNOWNED_MEMORY: "it gives {} memory that it neither reached nor allocated",
+    Code.KEEPS_MISSING: "on call after call, {}",
+    Code.KEEPS_CHANGING: "it keeps changing",
+    Code.NEVER_REPEATS: "it never launches the same sequence of ops twice",
+    Code.MOSTLY_PYTHON: "it runs too much Python for each op to be followed on the CPU",
+    Code.DISABLED: "it is disabled",
+    Code.DECLARED_HOST: "it is declared HOST",
+    Code.RUNNING: "it is already running",
+    Code.TAPE_OPEN: "a wp.Tape is open",
+    Code.OTHER_CAPTURE: "a capture is open on another stream or thread",
+    Code.OTHER_THREAD: "another thread is recording",
+    Code.DEBUGGER: "a debugger is stepping through it",
+}
+
+
+def words_for(cause: Cause) -> str:
+    if cause.code is Code.NUMBERS_CHANGE:
+        return _changing(cause.data, cause.where)
+    data = (words_for_miss(item) if isinstance(item, Miss) else item for item in cause.data)
+    text = _SENTENCES[cause.code].format(*data) + " in a conditional body" * cause.in_body
+    text = placed(text, cause.where)
+    return text if cause.earlier is None else f"{words_for(cause.earlier)}, and {text}"
+
+
+def placed(text: str, where: Line | str | None) -> str:
+    return f"{text} ({where})" if where else text
+
+
+def _changing(labels: Sequence[str], where: Line | None) -> str:
+    verb, first = ("changes", "it") if len(labels) == 1 else ("change", labels[0])
+    return f"on call after call, {', '.join(labels)} {verb}" + (f" ({where} reads {first})" if where else "")

@@ -1,1 +1,0 @@
-"""What a call does: its ops, its reads (guards) and its writes (effects)."""

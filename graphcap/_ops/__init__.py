@@ -1,0 +1,1 @@
+"""The primitives: how each kind of op is issued, and which memory it touches."""

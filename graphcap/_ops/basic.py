@@ -1,0 +1,128 @@
+"""Fills, copies, conditionals and the user's own graphs."""
+
+from collections.abc import Callable
+
+import warp as wp
+
+from graphcap._cuda.interface import Handle
+from graphcap._ir.footprints import Footprint
+from graphcap._ir.ops import Op, Primitive, issue_all
+from graphcap._warp.runtime import check, core, read_int32
+
+_primitives: dict[tuple[object, ...], Primitive] = {}
+
+
+def primitive_of(kind: Callable[..., Primitive], device: wp.Device, *details: object) -> Primitive:
+    """The one primitive of this kind on this device. Ops match only if their primitives are the same object."""
+    key = (kind, device.alias, details)
+    return _primitives.get(key) or _primitives.setdefault(key, kind(device, *details))
+
+
+class Fill(Primitive):
+    """``data``: address, bytes, and the pattern that repeats over them."""
+
+    name = "fill"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        address, size, pattern = op.data
+        if self.device.is_cpu:
+            core().wp_memtile_host(address, pattern, len(pattern), size // len(pattern))
+        elif len(pattern) == 1:
+            check(core().wp_memset_device(self.device.context, address, pattern[0], size, stream), "fill")
+        else:
+            core().wp_memtile_device(self.device.context, address, pattern, len(pattern), size // len(pattern))
+
+    def footprint(self, op: Op) -> Footprint:
+        address, size, _ = op.data
+        return Footprint(writes=((address, address + size),))
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        address, size, pattern = op.data
+        return op._replace(data=(move(address, size), size, pattern))
+
+
+class WideFill(Fill):
+    """A fill whose pattern does not divide eight bytes. It needs another kernel, so no fill's node can serve it."""
+
+
+class Copy(Primitive):
+    """``data``: destination, bytes, source."""
+
+    name = "copy"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        address, size, source = op.data
+        if self.device.is_cpu:
+            check(core().wp_memcpy_h2h(address, source, size), "copy")
+        else:
+            check(core().wp_memcpy_d2d(self.device.context, address, source, size, stream), "copy")
+
+    def footprint(self, op: Op) -> Footprint:
+        address, size, source = op.data
+        return Footprint(reads=((source, source + size),), writes=((address, address + size),))
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        address, size, source = op.data
+        return op._replace(data=(move(address, size), size, move(source, size)))
+
+
+class Conditional(Primitive):
+    """An op whose ``data`` begins with the address of a flag."""
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        return op._replace(data=(move(op.data[0], 4), *op.data[1:]))
+
+
+class If(Conditional):
+    """``data``: the flag's address (0: none). ``bodies``: for a nonzero flag, and for zero."""
+
+    name = "if"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        flag = op.data[0]
+        issue_all(op.bodies[0 if not flag or read_int32(self.device, flag, stream) else 1], stream)
+
+    def footprint(self, op: Op) -> Footprint:
+        return Footprint(reads=((op.data[0], op.data[0] + 4),))
+
+
+class While(Conditional):
+    """``data``: the flag's address (0: none), that of two spare int32, and the most passes (0: no cap)."""
+
+    name = "while"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        flag, _, cap = op.data
+        passes = 0
+        while (not cap or passes < cap) and (not flag or read_int32(self.device, flag, stream)):
+            issue_all(op.bodies[0], stream)
+            passes += 1
+
+    def footprint(self, op: Op) -> Footprint:
+        flag, counter, _ = op.data
+        return Footprint(((flag, flag + 4),) if flag else (), ((counter, counter + 8),) if counter else ())
+
+
+class UserGraph(Primitive):
+    """``data``: a ``wp.Graph`` of the user's, which stays a launch of its own because they may update it."""
+
+    name = "wp.capture_launch"
+    in_graph = in_body = patchable = False
+
+    def __init__(self, device: wp.Device, launch: Callable[[wp.Graph], object]) -> None:
+        super().__init__(device)
+        self._launch = launch
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        graph = op.data[0]
+        if self.device.is_cuda and graph.graph_exec is not None:
+            check(core().wp_cuda_graph_launch(graph.graph_exec, stream), "launching a graph")
+        else:
+            self._launch(graph)
+
+
+class Captured(Primitive):
+    """A primitive that brings its nodes with it, in a small graph of their own."""
+
+    patchable = False
+    graph: Handle

@@ -1,0 +1,1 @@
+"""Serving a call on graphs: capturing a plan, replaying it, following, and verifying."""

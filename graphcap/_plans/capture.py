@@ -1,0 +1,127 @@
+"""A capture: the body runs once, traced and recorded, and leaves a guard with a plan or with the cause against one."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._context.options import Options
+from graphcap._context.scopes import CaptureClass
+from graphcap._guards.guards import Guard
+from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
+from graphcap._ir.listener import Call
+from graphcap._ir.ops import flatten
+from graphcap._plans.changes import Changes
+from graphcap._plans.effects import changed_places
+from graphcap._plans.plan import Made, Plan, guard_for_cause, make_plan
+from graphcap._record.recorder import Recorder
+from graphcap._trace.tracer import Tracer
+from graphcap._warp.runtime import process_state
+from graphcap.errors import CaptureError
+
+StaysFrozen = Callable[[Sequence[str] | None], bool]
+
+_TORCH_OPS_PER_LAUNCH = 1
+"""Hearing a torch op costs about what recording a launch saves, so a step with more gains nothing by following."""
+_ABOUT_STAND_INS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
+_NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
+
+
+class Trace(NamedTuple):
+    """What a capture has found out about one state of the step."""
+
+    guard: Guard
+    plan: Plan | None
+    cause: Cause | None
+    """Why there is no plan."""
+    splits: Sequence[Cause]
+    loops: Sequence[Any]
+    device: wp.Device | None
+    capture_class: CaptureClass
+    follows: bool | None
+    """Whether following would gain anything. None if the call had no device work to tell by."""
+
+
+def capture_call(
+    call: Call, options: Options, changes: Changes, last_was_in_vain: bool, stays_frozen: StaysFrozen
+) -> tuple[Trace, object]:
+    """The trace and the call's result. Its work is done exactly once, whatever happens. The caller holds ``claim``."""
+    recorder = Recorder(None if options.device is None else wp.get_device(options.device))
+    stand_ins, made = recorder.stand_ins, None
+    stand_ins.is_on = True
+    tracer = Tracer(
+        options.ignore, lambda ref: changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref), changes.numbers
+    )
+    try:
+        recorder.open(records_torch=True)
+        before = _surroundings()
+        result = tracer.trace(call)
+        if _surroundings() != before:
+            recorder.refuse(Code.LEAVES_SETTINGS)
+        if recorder.cause is None:
+            gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
+            with recorder.pending.lock:
+                made = recorder.unrecorded(_plan_and_launch, tracer, recorder, result, options, before, stays_frozen)
+        guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
+    finally:
+        recorder.close()
+        tracer.release()
+    if made is not None and made.copies_results and made.plan.apply is not None:
+        result = made.plan.apply(made.found, True)
+    cause = recorder.cause
+    if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
+        changes.fixed.update(item.ref.label for item in stand_ins.items)
+        cause = cause._replace(severity=Severity.PASSING)  # so try again, with the tensors in place
+    findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
+    return Trace(guard, made.plan if made else None, cause, *findings), result
+
+
+def _surroundings() -> tuple[object, ...]:
+    return process_state(), _torch.loaded() and _torch.tensors.state()
+
+
+def _plan_and_launch(
+    tracer: Tracer, recorder: Recorder, result: object, options: Options, state: object, stays_frozen: StaysFrozen
+) -> Made | None:
+    pending, made = recorder.pending, None
+    disturbed = pending.done > 0  # another thread's work has made some of ours run already
+    try:
+        made = make_plan(tracer, recorder, list(recorder.recording.top), result, options, state, stays_frozen)
+    except Unrepeatable as refusal:
+        # A call that has changed what it read may only have been setting something up.
+        sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
+        recorder.cause = refusal.cause._replace(severity=Severity.PASSING if sets_up else Severity.HOST)
+    except RecursionError:
+        recorder.cause = Cause(Code.KEEPS_TOO_DEEP)
+    except CaptureError as error:
+        recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
+    finally:
+        if made is None or disturbed:
+            recorder.recording.top += recorder.stand_ins.give_up()
+            pending.run()  # while the frames still hold the call's results
+        else:
+            pending.take()
+            recorder.stand_ins.is_on = False
+            made.plan.launch(made.found)
+    return made
+
+
+def _follows(recorder: Recorder) -> bool | None:
+    if recorder.cause and recorder.cause.severity is Severity.EAGER:
+        return False
+    ops = list(flatten(recorder.recording.top))
+    launches = sum(op.primitive.patchable for op in ops)
+    torch_ops = recorder.torch.count if recorder.torch else 0
+    if not ops and not torch_ops:
+        return None
+    on_cuda = launches > 0 and ops[0].primitive.device.is_cuda  # on the CPU no graph holds a torch op
+    return launches > 0 and torch_ops <= (_TORCH_OPS_PER_LAUNCH * launches if on_cuda else 0)
+
+
+def _class_of(recorder: Recorder) -> CaptureClass:
+    if any(not split.in_body and split.code not in _NOT_HOST_WORK for split in recorder.splits):
+        return CaptureClass.HOST
+    decides = any(op.bodies for op in recorder.recording.top) or any(loop.has_flag for loop in recorder.loops)
+    return CaptureClass.BOUNDED if decides else CaptureClass.STATIC

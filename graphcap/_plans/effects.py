@@ -1,0 +1,107 @@
+"""Effects: the call's writes to Python state, as generated code that a replay applies in its place."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._guards import places
+from graphcap._guards.paths import Ref
+from graphcap._guards.places import Place
+from graphcap._plans.results import Results
+from graphcap._trace.journal import same_items, unchanged
+from graphcap._trace.tracer import Tracer
+from graphcap._variables.variables import Variable
+from graphcap._warp import warp_types
+
+
+class Effects(NamedTuple):
+    apply: Callable[[list[Any], bool], Any] | None
+    """Of the wanted values, and whether the body has just run: returns the call's result. None: nothing to do."""
+    wanted: Sequence[Ref]
+    writes: Sequence[str]
+
+
+def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
+    """The places that do not hold now what the step first read there. A whole container has the key None."""
+    access = tracer.access
+    changed = {
+        identity
+        for identity, place in access.written.items()
+        if identity not in access.first_read
+        or not unchanged(access.first_read[identity], places.get(place.holder, place.key))
+    }
+    changed |= tracer.variables.rewritten
+    containers = {holder for holder, _ in changed} & tracer.inputs.before.keys()
+    for holder, ref in access.mutated.items():
+        if not same_items(tracer.inputs.before[holder], places.snapshot(ref.value)):
+            containers.add(holder)
+    return changed | {(holder, None) for holder in containers}
+
+
+def build_effects(tracer: Tracer, results: Results, result: Any, changed: set[tuple[int, Any]]) -> Effects:
+    access, inputs = tracer.access, tracer.inputs
+    constant = inputs.scope.constant
+    stores: list[str] = []
+    writes: list[str] = []
+
+    def source(value: Any, variable: Variable | None) -> str:
+        return results.source(value) if variable is None else results.name_of(variable.ref)
+
+    def store(place: Place, value: str, deletes: bool = False) -> str:
+        owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
+        key = results.source(place.key)
+        if not deletes and not place.is_attribute and cls is dict:
+            return f"{owner}[{key}] = {value}"
+        target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
+        if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
+            if value in inputs.scope.names and place.holder is not place.owner:  # an idle store would cost the shortcut
+                return f"if {owner}.__dict__.get({key}, {constant(places.MISSING)}) is not {value}: {target} = {value}"
+            return f"{target} = {value}"
+        holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
+        return f"{constant(places.put)}({holder}, {key}, {value})"
+
+    for container, ref in access.mutated.items():
+        if (container, None) in changed:
+            items = results.listing(places.snapshot(ref.value))
+            stores.append(f"{constant(places.restore)}({results.name_of(ref)}, {items})")
+            writes.append(ref.label)
+    for identity, place in access.written.items():
+        if identity in changed:
+            value = places.get(place.holder, place.key)
+            stores.append(store(place, source(value, tracer.variables.held.get(identity)), value is places.MISSING))
+            writes.append(access.source_of(place)[2])
+    for ref, old in inputs.raw:
+        if (now := warp_types.raw_value(ref.value)) != old:
+            stores.append(f"{constant(warp_types.set_raw_value)}({results.name_of(ref)}, {constant(now)})")
+            writes.append(ref.label)
+            ref.place = ref.place or (id(ref.value), None)
+            changed.add(ref.place)
+    for ref, fields in tracer.calls.structs.values():
+        for name, value in warp_types.struct_fields(ref.value).items():
+            if not unchanged(fields[name], value):
+                stores.append(f"setattr({results.name_of(ref)}, {constant(name)}, {results.source(value)})")
+                writes.append(f"{ref.label}.{name}")
+                changed.add((id(vars(ref.value)), None))
+    for counter in access.counters.values():
+        total, needs, label = access.source_of(counter.place)
+        for need in needs:
+            results.name_of(need)
+        stores += [
+            "if not ran:",
+            f" total = {total}",
+            *(f" total {op}= {constant(value)}" for op, value in counter.steps),
+        ]
+        stores.append(" " + store(counter.place, "total"))
+        writes.append(label)
+    returned = source(result, tracer.variables.result)
+    wanted = list(results.wanted.values())
+    if not stores and result is None:
+        return Effects(None, wanted, writes)
+    body = [f"[{', '.join(ref.name for ref in wanted)}, *_] = found" if wanted else "pass", *results.lines, *stores]
+    lines = ["def apply(found, ran):", *(f" {line}" for line in body), f" return {returned}"]
+    return Effects(inputs.scope.function("apply", lines), wanted, writes)
+
+
+def _stores_directly(cls: type, name: str) -> bool:
+    plain = not hasattr(type(places.lookup(cls, name)), "__set__") or cls is types.CellType
+    return plain and not places.is_overridden(cls, "__setattr__") and not places.borrowed(cls, "__setattr__")

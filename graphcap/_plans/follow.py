@@ -1,0 +1,57 @@
+"""A followed call: the body runs, and its device work goes into graphs that are patched to fit."""
+
+import warp as wp
+
+from graphcap._graphs.matching import Matcher
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.listener import Call
+from graphcap._ir.ops import Runner, flatten
+from graphcap._record.recorder import Recorder
+from graphcap._trace.lookout import Lookout
+from graphcap._trace.observer import visibly
+
+MOST_CALLS_WITHOUT_A_GRAPH = 24
+_MOST_INSTRUCTIONS_PER_OP = 250
+"""On the CPU a lookout checks each instruction, which would cost a step of mostly Python many times its own time."""
+
+
+class Follower:
+    """What one instance keeps between followed calls."""
+
+    def __init__(self, device: wp.Device, schedules: bool) -> None:
+        self.device = device
+        self.matcher = Matcher(device, schedules)
+        self.recorder = Recorder(device, is_following=True)
+        self._is_mostly_python = False
+
+    @property
+    def used_a_graph(self) -> bool:
+        return self.matcher.last_hit == self.matcher.calls
+
+    def follow(self, call: Call, runner: Runner) -> object:
+        """``runner`` is the matcher's ``run``, or something around it. The caller holds ``claim``."""
+        recorder = self.recorder
+        recorder.restart(runner)
+        self.matcher.calls += 1
+        try:
+            recorder.open(records_torch=False)
+            if self.device.is_cuda:
+                return call[0](*call[1], **call[2])
+            lookout = Lookout(recorder.expose)
+            result = lookout.observe(lambda: visibly(*call))
+            ops = sum(1 for _ in flatten(recorder.recording.top))
+            self._is_mostly_python = lookout.instructions > _MOST_INSTRUCTIONS_PER_OP * (ops + 10)
+            return result
+        finally:
+            recorder.close()
+
+    def obstacle(self, python_calls: int) -> Cause | None:
+        """After a call: why following should be given up, if it should."""
+        cause, matcher = self.recorder.cause, self.matcher
+        if cause is not None and cause.severity is Severity.EAGER:
+            return cause
+        if matcher.failure is not None:
+            return Cause(Code.GRAPH_REFUSED, (matcher.failure,))
+        if min(matcher.calls - matcher.last_hit - 1, python_calls) >= MOST_CALLS_WITHOUT_A_GRAPH:
+            return Cause(Code.NEVER_REPEATS)
+        return Cause(Code.MOSTLY_PYTHON) if self._is_mostly_python else None

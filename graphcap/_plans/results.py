@@ -1,0 +1,200 @@
+"""Source that builds again what a call made and left behind: its return value, and what it stored."""
+
+import collections
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, Kind, base_of, contents, is_native, kind_of
+from graphcap._guards.paths import Ref
+from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.footprints import Span, Spans
+from graphcap._record.stand_ins import StandIn
+from graphcap._trace.access import Access
+from graphcap._warp import blocks, warp_types
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
+
+
+class Results:
+    """The arrays that the recorded call made stay with the graph. Each call gets copies, unless they are reused."""
+
+    def __init__(
+        self,
+        access: Access,
+        device: wp.Device,
+        memory: tuple[Spans, Spans, Sequence[Span]],
+        stand_ins: Sequence[StandIn],
+        reuse: bool,
+    ) -> None:
+        inputs, self._addressed = access.inputs, access.addressed
+        self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
+        self._known_memory, self._warp_blocks, self._torch_blocks = memory
+        self._stand_ins, self._reuse = stand_ins, reuse
+        self.lines: list[str] = []
+        self.wanted: dict[str, Ref] = {}
+        self.kept: set[Span] = set()
+        """The blocks that some result lies in."""
+        self._built: dict[Any, str] = {}
+        self._alive: list[Any] = []  # keeps the ids in _built valid
+
+    def name_of(self, ref: Ref) -> str:
+        if ref.name != ref.source or ref.name not in self._inputs.scope.names:
+            self.wanted[ref.name] = ref
+        return ref.name
+
+    def _define(self, key: Any, source: str) -> str:
+        name = self._built[key] = f"r{len(self.lines)}"
+        self.lines.append(f"{name} = {source}")
+        return name
+
+    def source(self, value: Any) -> str:
+        kind, known = kind_of(value), self._inputs.known.get(id(value))
+        is_new_token = type(value) is object and known is None
+        if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
+            return self._constant(value)
+        if known is not None:
+            return self.name_of(known)
+        if id(value) in self._addressed and not self._reuse:
+            raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
+        if id(value) not in self._built:
+            self._alive.append(value)
+            self._build(value, kind)
+        return self._built[id(value)]
+
+    def _call(self, function: Any, *arguments: object) -> str:
+        return f"{self._constant(function)}({', '.join(map(str, arguments))})"
+
+    def model(self, value: Any) -> Any:
+        """What a replay would return, for ``verify()``: the graph's own arrays, and nothing that existed before."""
+        if id(value) in self._inputs.known:
+            return places.MISSING
+        if kind_of(value) in CONTAINERS:
+            return [self.model(item) for item in places.snapshot(value)]
+        return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY, Kind.TENSOR) else places.MISSING
+
+    def listing(self, values: Sequence[Any]) -> str:
+        return f"[{', '.join([self.source(value) for value in values])}]"
+
+    def _build(self, value: Any, kind: Kind) -> None:
+        """What may hold itself is made first and filled afterwards."""
+        name = self._define(id(value), self._maker(value, kind))
+        if isinstance(value, warp_types.STRUCT_VALUE):
+            for field, item in warp_types.struct_fields(value).items():
+                self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
+        elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
+            if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
+                self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
+            self._attributes(name, value)
+
+    def _maker(self, value: Any, kind: Kind) -> str:
+        cls, constant = type(value), self._constant
+        if kind is Kind.ARRAY:
+            return self._array(value)
+        if kind is Kind.TENSOR:
+            return self._tensor(value)
+        if isinstance(value, tuple | frozenset):
+            return self._call(base_of(value).__new__, constant(cls), self.listing(contents(value)))
+        if cls is collections.defaultdict:
+            return self._call(cls, self.source(value.default_factory))
+        if cls is collections.deque:
+            return self._call(cls, (), value.maxlen)
+        if kind in CONTAINERS and not issubclass(cls, _NEED_ARGUMENTS):
+            return self._call(base_of(value).__new__, constant(cls))
+        if isinstance(value, warp_types.SCALAR):
+            return self._call(cls, constant(value.value))
+        if kind is Kind.BYTES and warp_types.is_vector_or_matrix(cls):
+            return self._call(cls.from_buffer_copy, constant(bytes(value)))
+        if isinstance(value, warp_types.STRUCT_VALUE):
+            return self._call(warp_types.struct_type(value))
+        if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+            return self._call(np.copy, constant(np.copy(value)))
+        if cls is types.MethodType:
+            return self._call(cls, self.source(value.__func__), self.source(value.__self__))
+        if cls is object or (kind is Kind.OBJECT and _is_only_attributes(cls)):
+            return self._call(cls.__new__ if is_native(cls) else object.__new__, constant(cls))
+        raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
+
+    def _attributes(self, name: str, value: Any) -> None:
+        state = places.instance_dict(value)
+        if state is value:
+            self.lines.append(self._call(object.__setattr__, name, "'__dict__'", name))
+        elif state:
+            items = self.listing(places.snapshot(state))
+            self.lines.append(self._call(places.restore, self._call(places.instance_dict, name), items))
+        for cls in type(value).__mro__:
+            for slot, descriptor in () if is_native(cls) else vars(cls).items():
+                if type(descriptor) is types.MemberDescriptorType:
+                    item = self.source(places.get(value, slot))
+                    self.lines.append(self._call(places.put, name, self._constant(slot), item))
+
+    def _block_of(self, span: Span) -> Span | None:
+        """The new block that a result lies in, or None if it is a view of memory that was there before."""
+        # Torch's pool reuses memory, so the latest storage at this address is the one that is alive.
+        in_torch = (block for block in reversed(self._torch_blocks) if block[0] <= span[0] < span[1] <= block[1])
+        block = self._warp_blocks.around(span) or next(in_torch, None)
+        if block is not None:
+            self.kept.add(block)
+        elif span != (0, 0) and not self._known_memory.around(span):
+            raise Unrepeatable(Code.KEEPS_FOREIGN_MEMORY)
+        return block
+
+    def _copy_of(self, block: Span, device: wp.Device, tensor: "Tensor | None") -> str:
+        """A fresh copy of a block: a Warp array that owns it, or a tensor of bytes."""
+        if block not in self._built:
+            if self._warp_blocks.around(block):
+                self._define(block, f"{self._constant(blocks.BlockCopier(device, block))}()")
+            else:
+                self._define(block, f"{self._constant(_torch.tensors.bytes_of(tensor))}.clone()")
+        return self._built[block]
+
+    def _stand_in_for(self, span: Span) -> StandIn | None:
+        return next((item for item in self._stand_ins if item.span[0] <= span[0] < span[1] <= item.span[1]), None)
+
+    def _array(self, array: wp.array) -> str:
+        span, model = blocks.span_of(array), self._constant(array)
+        grad = self.source(array.grad)
+        if (item := self._stand_in_for(span)) is not None:
+            owner = self.name_of(item.ref)
+            return self._call(blocks.view_like, model, f"{owner}.data_ptr() + {array.ptr - item.span[0]}", owner, grad)
+        block = self._block_of(span)
+        if self._reuse:
+            return model
+        if block is None:
+            return self._call(blocks.view_like, model, array.ptr, model, grad)
+        owner = self._copy_of(block, array.device, blocks.tensor_under(array))
+        address = f"{owner}.ptr" if self._warp_blocks.around(block) else f"{owner}.data_ptr()"
+        return self._call(blocks.view_like, model, f"{address} + {array.ptr - block[0]}", owner, grad)
+
+    def _tensor(self, tensor: "Tensor") -> str:
+        tensors, model = _torch.tensors, self._constant(tensor)
+        if not tensors.is_ordinary(tensor) or tensor.requires_grad or not tensor.is_cuda:
+            raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
+        span = tensors.span_of(tensor)
+        if (item := self._stand_in_for(span)) is not None:
+            return f"{self._constant(tensors.view_maker(tensor, span[0] - item.span[0]))}({self.name_of(item.ref)})"
+        block = self._block_of(span)
+        if self._reuse:
+            return model
+        if block is None:
+            return f"{model}.detach()"
+        if self._warp_blocks.around(block):
+            owner = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
+        elif block not in self._built and tensors.fills_its_storage(tensor):
+            return self._define(block, f"{model}.clone()")
+        else:
+            owner = self._copy_of(block, self._device, tensor)
+        return f"{self._constant(tensors.view_maker(tensor, span[0] - block[0]))}({owner})"
+
+
+def _is_only_attributes(cls: type) -> bool:
+    natives = [base for base in cls.__mro__ if is_native(base) and base is not object]
+    return (not natives or cls is types.SimpleNamespace) and not hasattr(cls, "__del__")

@@ -1,0 +1,140 @@
+"""``verify()``: each launch of a graph is tried first and undone, and then eager execution does the call for real."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.guards import describe
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, same_value
+from graphcap._ir.causes import Cause
+from graphcap._ir.footprints import Spans
+from graphcap._ir.listener import Call
+from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten, issue_all
+from graphcap._plans.plan import Plan
+from graphcap._plans.snapshots import Difference, Named, Snapshot, named, writer_of, writes
+from graphcap._record.recorder import Recorder, claim
+from graphcap.errors import VerificationError
+
+
+class _Logbook(Recorder):
+    """Lists the ops of an eager call, each of which runs at once."""
+
+    defers = False
+
+    def record(self, primitive: Primitive, data: object, stream: int | None, bodies: object = ()) -> bool:
+        recorded = super().record(primitive, data, stream)
+        self.flush()
+        return recorded
+
+    def record_conditional(self, *_: object, **__: object) -> bool:
+        return False
+
+    def begin_capture(self, *_: object, **__: object) -> bool:
+        self.close()
+        return False
+
+    def _meet(self, cause: Cause, splits: bool) -> None:
+        """Nothing is pending, so nothing is at risk."""
+
+
+def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
+    device = plan.program.device
+    changing = found[len(found) - len(plan.stand_ins) :]
+    arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
+    before = Snapshot(arrays)
+    draws = device.is_cuda and _torch.uses_cuda()
+    rewind = _torch.tensors.random_state(device.alias) if draws else lambda: None
+    plan.launch(found)
+    on_graph, returned = Snapshot(arrays), _returned(plan.result)
+    before.restore()
+    rewind()
+
+    logbook = _Logbook(device)
+    claim.acquire()
+    try:
+        logbook.open(records_torch=False)
+        result = call[0](*call[1], **call[2])
+    finally:
+        logbook.close()
+
+    lasting = Spans(array.span for array in plan.arrays)
+    values = [] if plan.numbers is None else found[plan.numbers.packed]
+    graph_ops = {_fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
+    unlike = [op for op in logbook.recording.top if _fingerprint(op, lasting) not in graph_ops]
+    # Atomics make the very same ops round differently from run to run.
+    differences = [d for d in on_graph.differences(Snapshot(arrays)) if unlike or not d.is_rounding]
+    if differences:
+        ops = [*unlike, *logbook.recording.top, *flatten(plan.program.ops)]
+        first = next((d for op in ops for d in differences if writes(op, d.span)), differences[0])
+        culprit = (
+            f"; kernel {unlike[0].primitive.name} is the first to get other arguments ({unlike[0].where})"
+            if unlike
+            else ""
+        )
+        raise VerificationError(_message(name, first, culprit or writer_of(ops, first.span)))
+    for (label, ours), (_, theirs) in zip(returned, _returned(result), strict=False):
+        if not _agree(ours, theirs):
+            raise VerificationError(f"stage {name!r} differs from eager execution: {label} would have been stale.")
+    return result
+
+
+def _message(name: str, difference: Difference, kernel: str) -> str:
+    return (
+        f"stage {name!r} differs from eager execution: number {difference.position} of {difference.label} is "
+        f"{difference.ours} on the graph and {difference.theirs} eagerly{kernel}. "
+        "Check its frozen= and ignore= settings. The arrays now hold the eager result."
+    )
+
+
+def _fingerprint(op: Op, lasting: Spans) -> tuple[str, str]:
+    """The op without the addresses of temporaries, which differ between any two runs."""
+    data = op.primitive.relocated(op, lambda address, _: address if lasting.around((address, address + 1)) else 0).data
+    if isinstance(data, tuple):  # of some of these, only size tells an address from a number
+        data = [word for word in data if not isinstance(word, int) or word < 2**32 or lasting.around((word, word + 1))]
+    return op.primitive.name, repr(data)
+
+
+def _returned(value: Any, label: str = "the result") -> list[tuple[str, Any]]:
+    kind = kind_of(value)
+    if value is places.MISSING:
+        return [(label, value)]
+    if kind in CONTAINERS:
+        return [
+            leaf for i, item in enumerate(places.snapshot(value)) for leaf in _returned(item, f"item {i} of {label}")
+        ]
+    if kind in (Kind.ARRAY, Kind.TENSOR):
+        array = named(label, value)
+        return [(label, Snapshot([array]).contents[0].view(array.scalar) if array.span != (0, 0) else None)]
+    return [(label, value if kind is Kind.VALUE else describe(value))]
+
+
+def _agree(ours: Any, theirs: object) -> bool:
+    if ours is places.MISSING:
+        return True
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6, equal_nan=True)
+    return same_value(ours, theirs)
+
+
+def run_checked(name: str, run: Runner, ops: Sequence[Op], stream: int | None) -> None:
+    """Hold a followed call's patched graph against its ops launched one by one."""
+    flat = list(flatten(ops))
+    if any(not op.primitive.patchable or op.primitive.footprint(op).writes_all for op in flat):
+        run(ops, stream)  # what they write cannot be known, so it could not be undone
+        return
+    spans = Spans(span for op in flat for span in op.primitive.footprint(op).writes if span[0] > 4)
+    arrays = [
+        Named("an array", ops[0].primitive.device, span, np.uint8 if (span[1] - span[0]) % 4 else np.float32)
+        for span in spans.all()
+    ]
+    before = Snapshot(arrays)
+    run(ops, stream)
+    on_graph = Snapshot(arrays)
+    before.restore()
+    issue_all(ops, stream)
+    for difference in on_graph.differences(Snapshot(arrays)):
+        if not difference.is_rounding:
+            raise VerificationError(_message(name, difference, writer_of(flat, difference.span)))

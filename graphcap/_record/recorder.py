@@ -1,0 +1,255 @@
+"""The recorder: takes a call's device work as ops instead of running it, and runs them the moment that it has to."""
+
+import enum
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, cast
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._context.arena import Arena
+from graphcap._context.caller import here
+from graphcap._hooks import patcher
+from graphcap._ir.causes import Cause, Code, Severity, worst
+from graphcap._ir.listener import Call, T, active, own_listener
+from graphcap._ir.ops import Device, Op, Primitive, Runner
+from graphcap._ir.recording import Body, Recording
+from graphcap._messages.causes import words_for
+from graphcap._ops.basic import If, While, primitive_of
+from graphcap._record.inner_captures import InnerCaptures
+from graphcap._record.pending import Pending
+from graphcap._record.rehearsals import Rehearsals
+from graphcap._record.stand_ins import StandIns
+from graphcap._trace.tracer import current_tracer
+from graphcap.errors import NotCapturableError
+
+if TYPE_CHECKING:
+    from graphcap._torch.dispatch import TorchOps
+
+claim = threading.Lock()
+"""Held by whoever is about to record. The recorder releases it."""
+
+
+class _State(enum.Enum):
+    CLOSED = enum.auto()
+    RECORDING = enum.auto()
+    STOPPED = enum.auto()
+    """Work runs as it comes. The hooks stay only so that the arena hears of arrays that the step's own graph needs."""
+
+
+class Recorder:
+    """Implements ``Listener``."""
+
+    defers = True
+    """False for a recorder that runs each op at once."""
+
+    def __init__(self, device: wp.Device | None, is_following: bool = False, beside_capture: bool = False) -> None:
+        self.is_following = is_following
+        self.primitives: dict[Hashable, Any] = {}
+        self.packers: dict[Hashable, Callable[..., Op]] = {}
+        self.arena = Arena(beside_capture)
+        self.recording = Recording()
+        self.pending = Pending(self.recording, device)
+        self.captures = InnerCaptures(self.recording, self.pending, self.arena)
+        self.rehearsals = Rehearsals(self.recording, remembers=is_following)
+        self.stand_ins = StandIns(weakref.proxy(self))
+        self.torch: TorchOps | None = None
+        self.cause: Cause | None = None
+        """What rules out a replay of this call, if anything does."""
+        self.splits: list[Cause] = []
+        """Each point at which the host needed the pending work."""
+        self.loops: list[Any] = []
+        self._state = _State.CLOSED
+
+    def restart(self, runner: Runner) -> None:
+        """Forget a finished call, to record the next."""
+        self.pending.restart(runner)
+        self.cause, self.splits = None, []
+
+    def open(self, records_torch: bool) -> None:
+        """Start recording. The caller has acquired ``claim``."""
+        self._state = _State.RECORDING
+        if _torch.uses_cuda() or (records_torch and _torch.loaded()):
+            self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
+            self.torch.enter()
+        patcher.install(self)
+
+    def close(self) -> None:
+        """Run what is pending, and stop recording."""
+        if self._state is not _State.CLOSED:
+            try:
+                with self.pending.lock:
+                    self._stop()
+            finally:
+                self._state = _State.CLOSED
+                patcher.uninstall()
+                claim.release()
+                self.arena.end_call()
+                self.pending.release(self._is_unplanned)
+                self.captures.take_memory()
+        if self.torch is not None:
+            self.torch.leave()
+
+    def _stop(self) -> None:
+        self._state, active.thread = _State.STOPPED, 0
+        if self.recording.bodies or self.stand_ins.is_on:
+            self.flush()
+        self.pending.run()
+        self.captures.realize()
+
+    @property
+    def _is_unplanned(self) -> bool:
+        """Whether no plan will come of this call, and take over its memory and streams."""
+        return self.is_following or self.cause is not None
+
+    # Recording
+
+    def takes(self, device: Device, stream: int | None, name: str) -> bool:
+        """Whether work on this device and stream can be recorded."""
+        pending = self.pending
+        if pending.device is None:
+            pending.adopt(device)
+        if self._state is not _State.RECORDING:
+            return False
+        if device is not pending.device:
+            self.interrupt(Code.SECOND_DEVICE, name, str(device), str(pending.device))
+            return False
+        pending.streams.add(stream)
+        return True
+
+    def record(
+        self, primitive: Primitive, data: object, stream: int | None, bodies: tuple[tuple[Op, ...], ...] = ()
+    ) -> bool:
+        """False if the op was not recorded, and must be run by the caller now."""
+        if not self.takes(primitive.device, stream, primitive.name):
+            return False
+        op = self.stand_ins.redirect(Op(primitive, data, bodies, None if self.is_following else here()))
+        recording = self.recording
+        if not primitive.in_body and recording.bodies:
+            if recording.may_leave_bodies and primitive.hoisted:
+                recording.top.append(op)
+                return True
+            recording.leave_bodies()
+            if recording.bodies and not (primitive.in_graph and self.captures.is_innermost):
+                self.interrupt(Code.ALLOCATES if primitive.in_graph else Code.OUTSIDE_GRAPHS, primitive.name)
+                return False
+        if self._state is _State.RECORDING:
+            recording.ops.append(op)
+        return self._state is _State.RECORDING
+
+    def record_conditional(self, device: Device, flag: int, stream: int | None, calls: list[Call | None]) -> bool:
+        """The user's own ``wp.capture_while`` (one call) or ``wp.capture_if`` (two)."""
+        if not self.takes(device, stream, "a conditional"):
+            self.refuse(
+                Code.SECOND_DEVICE, "a conditional", str(device), str(self.pending.device), severity=Severity.EAGER
+            )
+            return False
+        bodies = []
+        for call in calls:
+            body = () if call is None else self.rehearsals.ops_of(call)
+            if isinstance(body, Cause):
+                self.give_up(body)
+                return False
+            bodies.append(body)
+        kind, data = (While, (flag, 0, 0)) if len(bodies) == 1 else (If, (flag,))
+        return self.record(primitive_of(kind, device), data, stream, tuple(bodies))
+
+    def begin_capture(self, device: Device, stream: wp.Stream, begin: Callable[[], None]) -> bool:
+        """False if the step's own capture has to be a real one."""
+        if self.recording.bodies or not self.takes(device, stream.cuda_stream, "a capture"):
+            return False
+        self.captures.begin(stream, begin)
+        return True
+
+    def record_graph(self, graph: object, primitive: Primitive, stream: int | None) -> bool:
+        ops = self.captures.ops_of(graph)
+        if ops is None:
+            return self.record(primitive, (graph,), stream)
+        if not self.takes(primitive.device, stream, primitive.name):
+            return False
+        if self.recording.bodies and not all(op.primitive.in_body for op in ops):
+            self.interrupt(Code.ALLOCATES, primitive.name, severity=Severity.EAGER)
+            return False
+        self.recording.ops += ops
+        return True
+
+    def hold(self, thing: object) -> None:
+        """Keep the owner of some memory until the pending work has run. A plan knows all owners by itself."""
+        if self._is_unplanned:
+            self.pending.after(lambda: thing)
+
+    def unrecorded(self, function: Callable[..., T], *args: object) -> T:
+        if active.listener is not self:
+            return function(*args)
+        thread, active.thread = active.thread, 0
+        try:
+            return function(*args)
+        finally:
+            if active.listener is self and self._state is _State.RECORDING:
+                active.thread = thread
+
+    # Causes
+
+    def refuse(self, code: Code, *data: object, severity: Severity = Severity.HOST) -> None:
+        """The call cannot be replayed, but its work may stay pending."""
+        self._meet(Cause(code, data, here(), severity), splits=False)
+
+    def interrupt(self, code: Code, *data: object, severity: Severity = Severity.HOST) -> None:
+        """The call cannot be replayed, and the pending work must run now."""
+        self._meet(Cause(code, data, here(), severity), splits=True)
+
+    def give_up(self, cause: Cause) -> None:
+        """A body cannot be conditional on the device, so the host will read its flag."""
+        self._meet(cause._replace(error=None), splits=True)  # a traceback would keep the instance alive
+
+    def _meet(self, cause: Cause, splits: bool) -> None:
+        lasting, device = cause.severity > Severity.PASSING, self.pending.device
+        if lasting and self.recording.is_in(Body.REHEARSED):
+            self.rehearsals.abandon(cause)
+        stops = cause.severity is Severity.EAGER
+        if self.recording.is_in(Body.CAPTURED) and (splits or stops):
+            if not self.captures.is_innermost:
+                if splits:
+                    raise NotCapturableError(f"A conditional body cannot be recorded: {words_for(cause)}.")
+                return
+            cause, stops = cause._replace(severity=Severity.EAGER), True
+        self.cause = worst(self.cause, cause)
+        on_host = device is None or device.is_cpu
+        if lasting and (tracer := current_tracer()) is not None:
+            tracer.note_cause(stops, self.expose if on_host else None)
+        if splits:
+            self.splits.append(cause)
+        if stops and not self.captures.any:
+            self.close()
+        elif stops:
+            with self.pending.lock:
+                self._stop()
+        elif splits:
+            self.flush()
+        elif lasting:
+            self.expose()
+
+    def expose(self) -> None:
+        """The host may be about to look at an array. On the CPU it needs no hook for that."""
+        if self._state is not _State.RECORDING or self.pending.device is None or self.pending.device.is_cuda:
+            return
+        if self.recording.may_leave_bodies:
+            self.flush()
+        elif self.recording.is_in(Body.REHEARSED) and current_tracer() is not None:
+            self.interrupt(Code.READS_BACK)
+
+    def flush(self) -> None:
+        """Run the pending work now."""
+        with self.pending.lock:
+            self.recording.leave_bodies()
+            self.recording.top += self.stand_ins.give_up()
+            self.unrecorded(self.pending.run)
+            if not self.recording.bodies and not self.captures.any:
+                self.unrecorded(self.pending.release, self._is_unplanned)
+
+
+def own_recorder() -> Recorder | None:
+    """The recorder of this thread's work."""
+    return cast("Recorder | None", own_listener())

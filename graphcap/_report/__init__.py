@@ -1,0 +1,1 @@
+"""What users read about their stages: ``stats``, ``report``, ``explain`` and pictures."""

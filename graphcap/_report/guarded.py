@@ -1,0 +1,69 @@
+"""Sums up a guard, which may have thousands of checks, for a reader."""
+
+import re
+import types
+from collections import Counter
+from collections.abc import Sequence
+
+import warp as wp
+
+from graphcap._guards.guards import Guarded
+from graphcap._guards.kinds import C_FUNCTIONS, LRU_CACHE, WRAPPERS, Kind
+from graphcap._guards.places import MISSING
+from graphcap._messages.causes import placed
+from graphcap._warp import warp_types
+
+_MOST_IN_FULL = 30
+_MOST_OWNERS = 12
+_EXAMPLES = 3
+_CODE = (
+    *(types.ModuleType, types.FunctionType, types.MethodType, types.CellType, property, staticmethod, classmethod),
+    *(*C_FUNCTIONS, *WRAPPERS, LRU_CACHE, *warp_types.DEFINITIONS, wp.Module),
+)
+_NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor", Kind.VALUE: "value", Kind.BYTES: "value"}
+_ABOUT_CODE = re.compile(r"^hasattr\(\w+, |\.__\w+__\b|\._self_")
+_OWNER = re.compile(r"(?:the keys of |len\()?((?:self\.)?[^.\[)]*)")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def state_of(checks: Sequence[Guarded]) -> list[Guarded]:
+    """The checks of the user's data, one for each path."""
+    return list({about.label: about for about in checks if not _is_code(about)}.values())
+
+
+def _is_code(about: Guarded) -> bool:
+    if about.cls is type(MISSING):  # a builtin that no global hides, unless it is an attribute or item that is absent
+        return about.label.isidentifier()
+    return about.of_call or issubclass(about.cls, _CODE) or _ABOUT_CODE.search(about.label) is not None
+
+
+def line_for(about: Guarded) -> str:
+    return placed(f"{about.label}: {about.was}", about.where)
+
+
+def summary_of(state: Sequence[Guarded]) -> list[str]:
+    """Every path if there are few, or else a line for each object that holds them."""
+    if len(state) <= _MOST_IN_FULL:
+        return [line_for(about) for about in state]
+    by_owner: dict[str, list[Guarded]] = {}
+    for about in state:
+        owner = _OWNER.match(about.label)
+        by_owner.setdefault(owner[1] if owner else "", []).append(about)
+    # Arrays are what a user rebinds, so their owners come before tables of constants.
+    ranked = sorted(by_owner.items(), key=lambda item: (-sum(a.kind is Kind.ARRAY for a in item[1]), -len(item[1])))
+    lines = [_line_for_owner(*item) for item in ranked[:_MOST_OWNERS]]
+    if rest := sum(len(held) for _, held in ranked[_MOST_OWNERS:]):
+        lines.append(f"and {count(rest, 'more path')}")
+    return [*lines, "(the explanation's .guarded lists them all)"]
+
+
+def _line_for_owner(owner: str, held: Sequence[Guarded]) -> str:
+    if len(held) == 1:
+        return line_for(held[0])
+    kinds = Counter(_NOUNS.get(about.kind, "object") for about in held)
+    examples = [about.label for about in held if about.kind in _NOUNS and about.label.startswith(f"{owner}.")]
+    such_as = f", such as {', '.join(examples[:_EXAMPLES])}" if examples else ""
+    return f"{owner}: {', '.join(count(number, noun) for noun, number in kinds.most_common())}{such_as}"

@@ -1,0 +1,110 @@
+"""Graphs as plain names and edges, to describe and draw. An outline keeps no graph or array alive."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from graphcap._graphs import layout
+from graphcap._graphs.graph import Graph
+from graphcap._ir.ops import Node, Op, all_nodes
+from graphcap._ops.basic import Copy, Fill, While
+from graphcap._plans.plan import Plan
+from graphcap._plans.snapshots import Named
+
+_ON_CPU = "the CPU runs the ops in order; the edges show which depend on which"
+
+
+class Box(NamedTuple):
+    name: str
+    where: str
+    ops: int
+    after: tuple[int, ...]
+    critical: bool
+    """It lies on the longest path of the whole graph."""
+    is_move: bool
+    barrier: str | None
+    bodies: tuple[tuple["Box", ...], ...]
+
+
+class Outline(NamedTuple):
+    """One graph, or one run of ops between graphs."""
+
+    nodes: tuple[Box, ...]
+    in_graph: bool
+    layout: str
+    race: tuple[str, ...] = ()
+
+
+def walk(nodes: Sequence[Box]) -> Iterator[Box]:
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from walk(body)
+
+
+def outlines_of_plan(plan: Plan) -> list[Outline]:
+    return [
+        outline_of(part, plan.arrays)
+        if isinstance(part, Graph)
+        else Outline(_boxes(layout.serial(part.ops), plan.arrays), False, "launched one by one")
+        for part in plan.program.parts
+    ]
+
+
+def outline_of(graph: Graph, arrays: Sequence[Named] = ()) -> Outline:
+    if graph.driver is None:
+        return Outline(_boxes(_dependencies(graph.ops), arrays), True, _ON_CPU)
+    nodes = graph.layouts[graph.chosen]
+    racing = f"; {len(graph.built)} layouts are being timed" if len(graph.built) > 1 else ""
+    race = tuple(
+        f"{_shape(other)}: {seconds * 1e6:,.1f} us{' (chosen)' if other is nodes else ''}"
+        for other, seconds in zip(graph.layouts, graph.times, strict=False)
+    )
+    return Outline(_boxes(nodes, arrays), True, _shape(nodes) + racing, race)
+
+
+def _shape(nodes: Sequence[Node]) -> str:
+    count, longest = sum(1 for _ in all_nodes(nodes)), layout.length(nodes)
+    return "one chain" if longest == count else f"branches, {longest} of {count} nodes deep"
+
+
+def _dependencies(ops: Sequence[Op]) -> tuple[Node, ...]:
+    return layout.serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else _nodes_of(layout.analyse(ops))
+
+
+def _nodes_of(analysis: layout.Analysis) -> tuple[Node, ...]:
+    return tuple(Node((op,), needs, tuple(map(_nodes_of, bodies))) for op, needs, bodies in zip(*analysis, strict=True))
+
+
+def _boxes(nodes: Sequence[Node], arrays: Sequence[Named], critical: bool = True) -> tuple[Box, ...]:
+    longest = set(layout.longest_path(nodes)) if critical else set()
+    return tuple(
+        Box(
+            _name(node.ops, arrays),
+            str(node.ops[0].where or ""),
+            len(node.ops),
+            node.after,
+            index in longest,
+            isinstance(node.ops[0].primitive, Fill | Copy),
+            _barrier(node.ops[0]),
+            tuple(_boxes(body, arrays, index in longest) for body in node.bodies),
+        )
+        for index, node in enumerate(nodes)
+    )
+
+
+def _name(ops: Sequence[Op], arrays: Sequence[Named]) -> str:
+    if len(ops) > 1:
+        return ", ".join(f"{name} x{count}" for name, count in Counter(op.primitive.name for op in ops).items())
+    primitive, data = ops[0].primitive, ops[0].data
+    if isinstance(primitive, Fill | Copy):
+        target = next((array.label for array in arrays if array.span[0] <= data[0] < array.span[1]), None)
+        return primitive.name if target is None else f"{'fill' if isinstance(primitive, Fill) else 'copy to'} {target}"
+    return f"while, at most {data[2]} passes" if isinstance(primitive, While) and data[2] else primitive.name
+
+
+def _barrier(op: Op) -> str | None:
+    footprint = op.primitive.footprint(op)
+    if footprint.writes_all is not None:
+        return f"may write any memory: {footprint.writes_all}"
+    return None if footprint.reads_all is None else f"may read any memory: {footprint.reads_all}"

@@ -1,0 +1,115 @@
+"""The states of one instance that have been captured, and the calls that fitted none of them."""
+
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from graphcap._context.scopes import DEFAULT
+from graphcap._guards.guards import Guarded, Miss, describe
+from graphcap._guards.kinds import Kind, kind_of, same_value
+from graphcap._ir.listener import Call
+from graphcap._plans.capture import Trace
+from graphcap._stage.modes import MissFacts, Mode
+from graphcap._warp import warp_types
+
+_USUAL = DEFAULT.variant
+
+
+class State:
+    __slots__ = ("check", "hits", "mode", "next", "plan", "trace", "used", "variant")
+
+    def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
+        """``variant``: the scopes that it was captured under. ``mode``: how to serve the calls that fit it."""
+        self.trace, self.variant, self.mode = trace, variant, mode
+        self.check, self.plan = trace.guard.check, trace.plan if mode is Mode.REPLAY else None
+        self.hits = self.used = self.next = 0
+
+
+class States:
+    """They remember which came after which, so that a step that alternates tries the right guard first."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, State] = {}
+        self.last: State | None = None
+        self.expected: State | None = None
+        """The state with a plan that the next call tries before anything else."""
+        self.clock = 0
+
+    def all(self) -> list[State]:
+        return list(self.by_id.values())
+
+    def find(self, variant: object, call: Call) -> tuple[State | None, Any]:
+        """A state and what its guard found; or None, with the check that got furthest and the value that failed it."""
+        nearest, furthest = None, -1
+        for state in reversed(self.by_id.values()):
+            if state.variant == variant:
+                found = state.check(*call)
+                if type(found) is list:
+                    return state, found
+                if found[0] > furthest:
+                    nearest, furthest = (state.trace.guard.about[found[0]], found[1]), found[0]
+        return None, nearest
+
+    def note_use(self, state: State) -> None:
+        self.clock = state.used = self.clock + 1
+        if self.last is not None:
+            self.last.next = id(state)  # not a reference: a cycle would keep evicted graphs until a collection
+        after = self.by_id.get(state.next)
+        is_ready = after is not None and after.hits and after.plan is not None and after.variant == _USUAL
+        self.last, self.expected = state, after if is_ready else None
+
+    def lose_track(self) -> None:
+        self.last = self.expected = None
+
+    def disputed_numbers(self) -> set[str]:
+        """The paths of the numbers on which two states disagree."""
+        seen: dict[str, object] = {}
+        numbers = (about for state in self.all() for about in state.trace.guard.about if about.number is not None)
+        return {a.label for a in numbers if not same_value(seen.setdefault(a.label, a.number), a.number)}
+
+
+class Misses:
+    def __init__(self, memory: int) -> None:
+        self.latest: deque[Miss] = deque(maxlen=16)
+        self.in_a_row = 0
+        self._tokens: deque[object] = deque(maxlen=memory)
+
+    def note(self, about: Guarded, value: object, may_vary: bool, is_strict: bool) -> MissFacts:
+        token = (about.label, _token(value))
+        self.in_a_row = self.in_a_row + 1 if self._tokens and self._tokens[-1] == token else 0
+        # A decision has only two outcomes, so that one of them comes back says little about the whole state.
+        lately = self.in_a_row >= 4 if about.of_variable else token in self._tokens
+        self._tokens.append(token)
+        self.latest.append(Miss(about, describe(value)))
+        number_misses = sum(miss.about.label == about.label for miss in self.latest) if may_vary else 0
+        is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
+        return MissFacts(
+            lately, self.in_a_row, number_misses, is_clock or (about.of_variable and about.cls is not bool)
+        )
+
+
+def _holds_a_float(value: object) -> bool:
+    return any(map(_holds_a_float, value)) if type(value) is tuple else isinstance(value, float | np.floating)
+
+
+class _Same:
+    """Equal only for the very same live object: an address alone may have been reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.ref = weakref.ref(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.ref() is other.ref() is not None
+
+
+def _token(value: Any) -> Any:
+    kind = kind_of(value)
+    if kind is Kind.VALUE:
+        return value
+    if kind is Kind.BYTES:
+        return warp_types.raw_value(value)
+    if type(value) in (list, tuple, dict):
+        return tuple(map(_token, value)) if len(value) <= 16 else object()
+    return _Same(value) if type(value).__weakrefoffset__ else type(value)

@@ -1,0 +1,93 @@
+"""What is around a call: the stream that it works on, and anything that leaves no choice of how it is served."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import warp as wp
+
+from graphcap._context import scopes, streams
+from graphcap._context.options import Options
+from graphcap._context.scopes import DEFAULT, CaptureClass, Settings, is_set, settings
+from graphcap._ir.causes import Code
+from graphcap._ir.listener import is_recording, run_in_order
+from graphcap._stage.cache import Cache
+from graphcap._stage.modes import Mode
+from graphcap._torch import side_stream
+from graphcap._warp.runtime import any_warp_capture, handle_of, is_capturing, is_quiet, runtime, wait
+
+_NVTX = is_set("GRAPHCAP_NVTX")
+_NOTHING = nullcontext()
+
+
+class Surroundings(NamedTuple):
+    forced: Mode | None = None
+    obstacle: Code | None = None
+    device: wp.Device | None = None
+    stream: wp.Stream | None = None
+
+
+def is_undisturbed(device: wp.Device | None) -> bool:
+    """Whether nothing is open that a graph launch would have to respect: a tape, a capture, a torch side stream."""
+    return is_quiet() and (device is None or device.ordinal < 0 or not side_stream(device.ordinal))
+
+
+def usual_settings(options: Options) -> Settings | None:
+    """The settings under which a call may go straight to its expected graph, if there are any."""
+    return DEFAULT if options.stream == "auto" and not _NVTX and not is_set("GRAPHCAP_VERIFY") else None
+
+
+@contextmanager
+def entering(name: str, cache: Cache) -> Iterator[Surroundings]:
+    """Unless a mode is forced, the block holds the cache's lock."""
+    options = cache.options
+    with _NOTHING if options.capture_class is None else scopes.changed(declared=(name, options.capture_class)):
+        if is_recording():
+            yield Surroundings(Mode.INLINE)
+            return
+        device = cache.findings.device or wp.get_device(options.device)
+        is_usual = options.stream == "auto" and is_undisturbed(device) and not settings().streams
+        with _NOTHING if is_usual else _on_its_stream(device, options.stream) as stream:
+            if not is_usual and (is_capturing(device, stream) or is_capturing(runtime().cpu_device, None)):
+                yield Surroundings(Mode.EMBED, None, device, stream)
+            elif (obstacle := _obstacle(options)) is not None or not cache.lock.acquire(False):
+                yield Surroundings(Mode.EAGER, obstacle or Code.RUNNING)
+            else:
+                try:
+                    with importlib.import_module("nvtx").annotate(name, domain="graphcap") if _NVTX else _NOTHING:
+                        run_in_order(bool)  # another thread's pending work comes first
+                        yield Surroundings()
+                finally:
+                    cache.lock.release()
+
+
+def _obstacle(options: Options) -> Code | None:
+    if runtime().tape is not None:
+        return Code.TAPE_OPEN
+    if any_warp_capture():
+        return Code.OTHER_CAPTURE
+    if not options.enabled or settings().disabled or is_set("GRAPHCAP_DISABLE"):
+        return Code.DISABLED
+    return Code.DECLARED_HOST if options.capture_class is CaptureClass.HOST else None
+
+
+@contextmanager
+def _on_its_stream(device: wp.Device, choice: wp.Stream | str | None) -> Iterator[wp.Stream | None]:
+    """Work on the chosen stream, in step with torch's current one."""
+    stream = streams.choose(device, choice)
+    side = side_stream(device.ordinal) if device.is_cuda else 0
+    if stream is None or side == stream.cuda_stream or is_capturing(device, stream):
+        side = 0
+    elif side and choice in ("auto", None) and streams.ambient_stream(device) is None:
+        stream, side = streams.wrapper_of(device, side), 0
+    elif side and (capturing := streams.capturing_torch_stream(device)) is not None:
+        stream, side = capturing, 0
+    with _NOTHING if stream is None or stream is device.stream else streams.using(device, stream):
+        if side:
+            wait(stream, handle_of(stream), side)
+        try:
+            yield stream
+        finally:
+            if side:
+                wait(stream, side, handle_of(stream))

@@ -1,0 +1,1 @@
+"""The tracer: what a call's Python reads, writes and calls."""

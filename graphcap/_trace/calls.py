@@ -1,0 +1,358 @@
+"""Calls of code that the tracer cannot see into. Each is known to be safe, or it rules out a replay."""
+
+import collections
+import functools
+import inspect
+import operator
+import re
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import (
+    C_FUNCTIONS,
+    CONTAINERS,
+    LRU_CACHE,
+    WRAPPERS,
+    Kind,
+    is_native,
+    kind_of,
+    kind_of_type,
+    package_of,
+    receiver_of,
+    severity_of,
+    stays_on_host,
+)
+from graphcap._guards.paths import Ref
+from graphcap._ir.causes import Code, Severity
+from graphcap._ir.listener import needs_host, own_listener
+from graphcap._ir.recording import Body
+from graphcap._trace import safe
+from graphcap._trace.access import Access
+from graphcap._trace.observer import needs_python
+from graphcap._warp import warp_types
+
+
+class Calls:
+    def __init__(self, access: Access) -> None:
+        self.access, self.inputs, self.known = access, access.inputs, access.known
+        self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
+        """Known Warp structs that Warp has read or changed, with their fields at the start."""
+        self.on_result: Callable[[Any], None] | None = None
+        self.asked_torch = False
+        access.judge = self.judge
+        self._exposed: list[Any] = []
+        self._special: dict[Any, Callable[..., Any]] = {
+            getattr: lambda owner, name, *_: access.attribute(owner, name),
+            hasattr: access.attribute,
+            setattr: lambda owner, name, _: access.store_attribute(owner, name),
+            delattr: lambda owner, name: access.store_attribute(owner, name, "__delattr__"),
+            vars: lambda owner: access.attribute(owner, "__dict__"),
+            len: access.size,
+            id: self._pin,
+            threading.get_ident: self._thread,
+            iter: lambda iterable: self.move([iterable]),
+            next: lambda iterator, *_: self.iterate(iterator),
+        }
+
+    def judge(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...] = ()) -> bool:
+        """Account for a call. ``args`` is None if they are not known. True if C code will run the call."""
+        cls = type(function)
+        if cls is types.FunctionType:
+            if function.__code__.co_flags & inspect.CO_GENERATOR and self.access.journals:
+                self.access.journals[-1].iterators.add(function.__code__)
+            return False
+        if cls is types.MethodType:
+            return self.judge(function.__func__, None if args is None else [function.__self__, *args], names)
+        if cls.__name__ == "instancemethod":  # how pybind11 keeps a method in its class
+            return self.judge(function.__func__, args, names)
+        if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
+            return False
+        if issubclass(cls, functools.partial):
+            given = None if args is None else [*function.args, *args, *function.keywords.values()]
+            return self.judge(function.func, given, (*names, *function.keywords))
+        if issubclass(cls, type):
+            return self._construct(function, args or ())
+        if not self._is_safe(function, args, names):
+            self._refuse(function)
+        return True
+
+    def _refuse(self, function: Any) -> None:
+        name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+        package = package_of(function)
+        name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
+        name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
+        if package == "torch" and _torch.calls.is_seen(function):
+            needs_host(Code.CALLS, name)
+        else:
+            needs_python(Code.CALLS, name, severity=severity_of(function))
+
+    def _construct(self, cls: type, args: Sequence[Any]) -> bool:
+        kind = kind_of_type(cls)
+        if cls is type and len(args) == 1:
+            return False
+        if cls is bool and args:
+            self.access.size(args[0], truth=True)
+        elif cls in safe.MOVING_TYPES:
+            self.move(args)
+        elif cls in safe.KEEPS_ARGUMENTS or issubclass(cls, BaseException):
+            pass
+        elif kind is Kind.VALUE or kind in CONTAINERS or cls in safe.COMPUTING_TYPES or cls.__module__ == "itertools":
+            if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
+                self.read(args)
+            self.note_iterator()
+        elif package_of(cls) == "torch" and _torch.calls.is_safe(cls):
+            self.read(args)
+        elif kind is Kind.OPAQUE or cls is type or (kind is Kind.CONSTANT and is_native(cls)):
+            self._refuse(cls)
+        else:
+            return False
+        return True
+
+    def _is_safe(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...]) -> bool:
+        cls = type(function)
+        if cls is LRU_CACHE and args is not None:
+            self._await_cached(function, args, names)
+        elif issubclass(cls, weakref.ref):
+            if (ref := self.known.get(id(function))) is not None:
+                self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
+        elif cls is np.ufunc or (cls is type(np.prod) and not function.__name__.startswith("save")):
+            self.read(args or ())
+            if cls is not np.ufunc or "out" in names or len(args or ()) - len(names) > function.nin:
+                for array in (arg for arg in args or () if isinstance(arg, np.ndarray)):
+                    self.access.mutate(array)
+        elif cls in (operator.attrgetter, operator.itemgetter) and args:
+            self._get(function, args[0])
+        elif package_of(function) == "torch":
+            if not _torch.calls.is_safe(function, args):
+                return False
+            self.asked_torch = True
+            self.read(args or ())
+        elif cls not in C_FUNCTIONS:
+            return False
+        elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+            return bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
+        elif receiver_of(function) is None:
+            return self._function(function, args)
+        else:
+            return self._method(function.__self__, function.__name__, args)
+        return True
+
+    def _function(self, function: Any, args: Sequence[Any] | None) -> bool:
+        package, name = package_of(function), function.__name__
+        special = self._special.get(function)
+        if special is not None:
+            if args is None:
+                return function is len
+            try:
+                special(*args)
+            except TypeError:  # a form of the call that is not covered, such as iter(callable, sentinel)
+                return False
+        elif package in ("math", "cmath") or name in safe.COMPUTES.get(package, ()):
+            self.read(args or ())
+            if function is hash and args:
+                self._pin(args[0])
+        else:
+            return name in safe.LOOKS_AT_TYPES and stays_on_host(function)
+        return True
+
+    def _method(self, receiver: Any, name: str, args: Sequence[Any] | None) -> bool:
+        access, kind = self.access, kind_of(receiver)
+        if args and type(args[0]) is str and name in ("__getattribute__", "__setattr__", "__delattr__"):
+            access.attribute(receiver, args[0]) if name[2] == "g" else access.store_attribute(receiver, args[0], None)
+        elif isinstance(receiver, type):
+            if name == "__call__":
+                self._construct(receiver, args or ())
+            elif name in ("__new__", "fromkeys", "from_bytes", "from_iterable"):
+                self.read(args or ())
+                self.note_iterator()
+            else:
+                return name in (
+                    "__instancecheck__",
+                    "__subclasscheck__",
+                    "__subclasshook__",
+                    "__class_getitem__",
+                    "mro",
+                )
+        elif kind in CONTAINERS:
+            self._container_method(receiver, name, args)
+        elif type(receiver) is str and name.startswith("format") and re.search(r"{\w*\.", receiver):
+            return False  # it reads attributes
+        elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
+            self.read(args or ())
+        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
+            pass
+        elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
+            access.attribute(receiver, "__dict__")
+            access.use(places.instance_dict(receiver))
+        elif type(receiver) is np.ndarray and name not in ("tofile", "dump"):
+            access.mutate(receiver) if access.journals and name in ("fill", "sort", "put") else access.use(receiver)
+            self.read(args or ())
+        elif type(receiver) is types.GeneratorType or type(receiver) in safe.VIEWS:
+            self.iterate(receiver)
+        else:
+            return False
+        return True
+
+    def _container_method(self, container: Any, name: str, args: Sequence[Any] | None) -> None:
+        access = self.access
+        if name == "__len__":
+            access.size(container)
+        elif args and isinstance(container, dict | types.MappingProxyType) and name in safe.READS_ITEM:
+            self.subscript(container, args[0]) if name == "__getitem__" else access.item(container, args[0])
+        elif args and isinstance(container, dict) and name in ("__setitem__", "setdefault"):
+            if name == "setdefault":
+                access.item(container, args[0])
+            access.store_item(container, args[0])
+        elif name in safe.READS_ALL or name in safe.READS_ITEM:
+            self.move([container, *(args or ())])
+        else:
+            access.mutate(container)
+            if name in ("extend", "update", "__init__"):
+                self.move(args or ())
+            elif name not in safe.STORES_ARGUMENTS and args:
+                self.read([container, *args])
+            elif name == "sort":
+                self.read([container])
+
+    def subscript(self, container: Any, key: object) -> None:
+        kind = kind_of(container)
+        self.access.item(container, key)
+        if kind is Kind.TENSOR:
+            self.index_tensor(key)
+        if kind is Kind.OBJECT and (hook := places.borrowed(type(container), "__getitem__")) is not None:
+            self.judge(hook, [container, key])
+        elif kind is Kind.TENSOR or kind is Kind.OPAQUE:
+            self.read([key])
+        elif kind is not Kind.MAPPING:
+            self.access.use(key)
+        elif isinstance(container, collections.defaultdict) and key not in container:
+            self.access.attribute(container, "default_factory")
+            self.judge(container.default_factory, ())
+            self.access.store_item(container, key)
+
+    def index_tensor(self, key: Any) -> None:
+        if _torch.calls.has_listed_tensor(key if type(key) is tuple else (key,)):
+            needs_host(Code.TORCH_LISTED)
+
+    def _get(self, getter: Any, owner: object) -> None:
+        for key in getter.__reduce__()[1]:
+            if type(getter) is operator.itemgetter:
+                self.subscript(owner, key)
+            elif "." in key:
+                self._refuse(getter)
+            else:
+                self.access.attribute(owner, key)
+
+    def _thread(self) -> None:
+        self.inputs.learn(
+            threading.get_ident(), f"{self.inputs.scope.constant(threading.get_ident)}()", (), "the thread"
+        )
+
+    def _pin(self, value: Any) -> None:
+        """The step uses an object's address."""
+        ref = self.known.get(id(value))
+        if ref is not None and ref.kind is not Kind.CONSTANT:
+            self.inputs.require(ref, f"id({ref.name}) != {id(value)}")
+        elif type(value) is tuple:
+            for item in value:
+                self._pin(item)
+        else:
+            self.access.addressed.add(id(value))
+
+    def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
+        """A hit in an ``lru_cache`` is guarded by asking the cache again."""
+        cache = self.inputs.root(function, function.__name__)
+        needs = [cache]
+        sources = [self.inputs.key_source(arg, needs) for arg in args]
+        split = len(sources) - len(names)
+        keywords = ", ".join(
+            f"{self.inputs.scope.constant(n)}: {s}" for n, s in zip(names, sources[split:], strict=True)
+        )
+        source = f"{cache.name}({''.join(s + ', ' for s in sources[:split])}**{{{keywords}}})"
+        misses = function.cache_info().misses
+        listener = own_listener()
+        mark = 0 if listener is None else len(listener.recording.ops)
+
+        def on_result(result: Any) -> None:
+            if function.cache_info().misses == misses:
+                self.inputs.learn(result, source, needs, f"{function.__name__}(...)")
+            else:
+                # The cache keeps the result, whatever the device decides.
+                if listener is not None and listener.recording.is_in(Body.REHEARSED):
+                    listener.recording.make_unconditional(mark)
+                needs_python(Code.FILLS_CACHE, function.__name__, severity=Severity.PASSING)
+
+        self.on_result = on_result
+
+    def note_iterator(self) -> None:
+        """The result of the current instruction may be an iterator, which a body may then advance."""
+        for journal in self.access.journals[-1:]:
+            self.on_result = lambda result, made=journal.iterators: made.add(id(result))
+
+    def iterate(self, iterable: Any) -> None:
+        self.access.use(iterable)
+        for journal in self.access.journals[-1:]:
+            has_state = hasattr(type(iterable), "__next__") and is_native(type(iterable))
+            if has_state and getattr(iterable, "gi_code", id(iterable)) not in journal.iterators:
+                needs_python(Code.ADVANCES_ITERATOR)
+
+    def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
+        """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
+        for value in values:
+            kind = kind_of(value)
+            if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if kind in CONTAINERS:
+                self.access.use(value)
+                yield from self._walk(places.snapshot(value), seen)
+            else:
+                yield value, kind
+
+    def move(self, values: Sequence[Any]) -> None:
+        """C code passes the items of these on, perhaps through an iterator that other C code will compute with."""
+        for value in values:
+            self.iterate(value)
+        self.note_iterator()
+        for value, kind in self._walk(values, set()):
+            if (kind is Kind.OPAQUE and id(value) in self.known) or type(value) in C_FUNCTIONS:
+                self._exposed.append(value)
+
+    def read(self, values: Sequence[Any]) -> None:
+        """C code computes with these values, to any depth, and may call those that are callable."""
+        for value, kind in self._walk(values, set()):
+            if kind is Kind.OPAQUE:
+                self.iterate(value)
+                if not isinstance(value, np.ndarray | types.GeneratorType):
+                    exposed, self._exposed = self._exposed, []
+                    self.read(exposed)
+            elif type(value) is types.SimpleNamespace:
+                self.access.attribute(value, "__dict__")
+                self.read([vars(value)])
+            elif callable(value) and not isinstance(value, type):
+                self.judge(value, None)
+
+    def give_to_warp(self, values: Sequence[Any]) -> None:
+        """A trusted function reads these. Unlike under C code, Python that it calls is not traced."""
+        seen: set[int] = set()
+        todo = list(values)
+        while todo:
+            batch, todo = todo, []
+            for value, kind in self._walk(batch, seen):
+                ref = self.known.get(id(value))
+                if isinstance(value, warp_types.BUNDLES):
+                    if ref is not None and isinstance(value, warp_types.STRUCT_VALUE):
+                        self.structs.setdefault(id(value), (ref, warp_types.struct_fields(value)))
+                    self.access.attribute(value, "__dict__")
+                    todo.append(vars(value))
+                elif kind is Kind.OPAQUE:
+                    self.read([value])
+                elif kind is Kind.OBJECT and package_of(value) not in safe.OWN_STATE:
+                    needs_python(Code.GIVES_OBJECT, type(value).__name__)

@@ -1,0 +1,234 @@
+"""What each kind of instruction reads, writes or calls. ``top`` is the index of the top of the stack in ``OBJECTS``."""
+
+import sys
+import types
+from types import CodeType, FrameType
+from typing import Any
+
+from graphcap._cpython.frames import OBJECTS, locals_of, present
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, NUMBERS, Kind, contents, kind_of
+from graphcap._guards.places import Counter
+from graphcap._ir.causes import Code
+from graphcap._trace.access import Access
+from graphcap._trace.calls import Calls
+from graphcap._trace.observer import needs_python
+
+_SIMPLE = frozenset({int, float, bool, str, type(None)})
+
+
+class Instructions:
+    def __init__(self, access: Access, calls: Calls) -> None:
+        self.access, self.calls, self.known = access, calls, access.known
+        self.made_functions: set[CodeType] = set()
+        self.raised = False
+        self.last_c_call: dict[int, int] = {}
+        """By frame: the offset of the last call that it made into C code."""
+        self._counters: dict[int, Counter] = {}
+
+    def _start(self, counter: Counter | None, slot: int) -> None:
+        if counter is not None:
+            counter.in_progress = True
+            self._counters[slot] = counter
+
+    def is_counter(self, slot: int) -> bool:
+        return slot in self._counters
+
+    def drop_counters(self) -> None:
+        """An exception has come between the load of a number and its store."""
+        while self._counters:
+            self.access.end_counter(self._counters.popitem()[1])
+
+    def load_attribute(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
+        self._start(self.access.attribute(OBJECTS[top], *argument), top)
+
+    def load_super(self, frame: FrameType, top: int, name: str) -> None:
+        child, receiver = OBJECTS[top - 1], OBJECTS[top]
+        self.access.inherited(child, type(receiver) if isinstance(receiver, child) else receiver, name)
+
+    def load_global(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
+        self._start(self.access.global_name(frame.f_globals, frame.f_builtins, *argument), top + 1)
+
+    def load_cell(self, frame: FrameType, top: int, argument: tuple[int, bool]) -> None:
+        self._start(self.access.cell(OBJECTS[locals_of(frame) + argument[0]], argument[1]), top + 1)
+
+    def store_attribute(self, frame: FrameType, top: int, name: str) -> None:
+        self.access.store_attribute(OBJECTS[top], name)
+
+    def delete_attribute(self, frame: FrameType, top: int, name: str) -> None:
+        self.access.attribute(OBJECTS[top], name)
+        self.access.store_attribute(OBJECTS[top], name, "__delattr__")
+
+    def store_global(self, frame: FrameType, top: int, name: str) -> None:
+        self.access.store_global(frame.f_globals, name)
+
+    def store_cell(self, frame: FrameType, top: int, index: int) -> None:
+        self.access.store_cell(OBJECTS[locals_of(frame) + index])
+
+    def load_item(self, frame: FrameType, top: int, counts: bool) -> None:
+        container, key = OBJECTS[top - 1], OBJECTS[top]
+        if counts and type(container) is dict:
+            self._start(self.access.item(container, key, counts), top - 1)
+        else:
+            self.calls.subscript(container, key)
+
+    def load_slice(self, frame: FrameType, top: int, _: int) -> None:
+        self.calls.subscript(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]))
+
+    def store_item(self, frame: FrameType, top: int, _: int) -> None:
+        self._store(OBJECTS[top - 1], OBJECTS[top], OBJECTS[top - 2])
+
+    def store_slice(self, frame: FrameType, top: int, _: int) -> None:
+        self._store(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]), OBJECTS[top - 3])
+
+    def _store(self, container: Any, key: object, value: object) -> None:
+        self.access.store_item(container, key)
+        if kind_of(container) is Kind.TENSOR:
+            self.calls.index_tensor(key)
+        if kind_of(container) in (Kind.TENSOR, Kind.OPAQUE, Kind.BYTES):
+            self.calls.read([key, value])
+        elif type(key) is slice:
+            self.calls.iterate(value)
+
+    def delete_item(self, frame: FrameType, top: int, _: int) -> None:
+        self.access.mutate(OBJECTS[top - 1])
+
+    def binary(self, frame: FrameType, top: int, operator: str) -> None:
+        left, right = OBJECTS[top - 1], OBJECTS[top]
+        counter = self._counters.pop(top - 1, None)
+        if counter is not None:
+            if type(right) in NUMBERS:
+                counter.steps.append((operator[0], right))
+                counter.awaits_store = True
+            else:
+                self.access.end_counter(counter)
+        if type(left) in _SIMPLE and type(right) in _SIMPLE:
+            return
+        if operator.endswith("="):
+            self.access.mutate(left)
+        if kind_of(left) in CONTAINERS and kind_of(right) in (*CONTAINERS, Kind.VALUE):
+            self.calls.move([left, right])
+        else:
+            self._compute(frame, [left, right])
+
+    def compare(self, frame: FrameType, top: int, _: int) -> None:
+        left, right = OBJECTS[top - 1], OBJECTS[top]
+        if type(left) not in _SIMPLE or type(right) not in _SIMPLE:
+            self._compute(frame, [left, right])
+
+    def _compute(self, frame: FrameType, values: list[Any]) -> None:
+        if any(kind_of(value) is Kind.OPAQUE for value in values):
+            self.last_c_call[id(frame)] = frame.f_lasti
+        self.calls.read([value for value in values if not callable(value)])
+
+    def contains(self, frame: FrameType, top: int, _: int) -> None:
+        key, container = OBJECTS[top - 1], OBJECTS[top]
+        if kind_of(container) is Kind.MAPPING:
+            self.access.item(container, key)
+        else:
+            self._compute(frame, [key, container])
+
+    def truth(self, frame: FrameType, top: int, _: int) -> None:
+        if id(OBJECTS[top]) in self.known:
+            self.access.size(OBJECTS[top], truth=True)
+
+    def iterate(self, frame: FrameType, top: int, _: int) -> None:
+        self.calls.iterate(OBJECTS[top])
+        self.advance(frame, top, 0)
+
+    def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
+        self.calls.iterate(OBJECTS[top])
+        self.calls.note_iterator()
+
+    def advance(self, frame: FrameType, top: int, _: int) -> None:
+        iterator = OBJECTS[top]
+        self.access.use(iterator)
+        if (
+            type(iterator) in (filter, map) or type(iterator).__module__ == "itertools"
+        ):  # they look at what they are given
+            self.last_c_call[id(frame)] = frame.f_lasti
+
+    def identical(self, frame: FrameType, top: int, _: int) -> None:
+        left, right = self.known.get(id(OBJECTS[top - 1])), self.known.get(id(OBJECTS[top]))
+        if (
+            left is not None
+            and right is not None
+            and left is not right
+            and left.kind is right.kind is not Kind.CONSTANT
+        ):
+            self.access.inputs.require(left, f"{left.name} is {right.name}", [right])
+
+    def import_module(self, frame: FrameType, top: int, name: str) -> None:
+        if not OBJECTS[top - 1]:  # not a relative import
+            self.access.inputs.root(sys.modules, "sys.modules")
+            self.access.item(sys.modules, name)
+
+    def use(self, frame: FrameType, top: int, _: int) -> None:
+        self.access.use(OBJECTS[top])
+
+    def format(self, frame: FrameType, top: int, _: int) -> None:
+        self._compute(frame, [OBJECTS[top]])
+
+    def enter(self, frame: FrameType, top: int, _: int) -> None:
+        manager = OBJECTS[top]
+        self.access.use(manager)
+        self.calls.judge(places.lookup(type(manager), "__enter__"), [manager])
+
+    def match_class(self, frame: FrameType, top: int, positional: int) -> None:
+        subject, cls, names = OBJECTS[top - 2], OBJECTS[top - 1], OBJECTS[top]
+        for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
+            self.access.attribute(subject, name)
+
+    def make_function(self, frame: FrameType, top: int, _: int) -> None:
+        self.made_functions.add(OBJECTS[top])
+
+    def raise_error(self, frame: FrameType, top: int, _: int) -> None:
+        self.raised = True
+
+    def call(self, frame: FrameType, top: int, argument: tuple[int, tuple[str, ...]]) -> None:
+        function, *args = present(top - argument[0] - 1, top)
+        if self.calls.judge(function, args, argument[1]):
+            self.last_c_call[id(frame)] = frame.f_lasti
+
+    def call_keywords(self, frame: FrameType, top: int, count: int) -> None:
+        self.call(frame, top - 1, (count, OBJECTS[top]))
+
+    def call_unpacked(self, frame: FrameType, top: int, flags: int) -> None:
+        function, positional, *rest = present(top - 2 - (flags & 1), top)
+        keywords = rest[0] if rest else {}
+        self.calls.iterate(positional)
+        self.access.use(keywords)
+        if isinstance(positional, list | tuple) and isinstance(keywords, dict):
+            into_c = self.calls.judge(function, [*contents(positional), *keywords.values()], tuple(keywords))
+        elif into_c := self.calls.judge(function, None):
+            self.calls.read([positional, keywords])
+        if into_c:
+            self.last_c_call[id(frame)] = frame.f_lasti
+
+    def unknown(self, frame: FrameType, top: int, opname: str) -> None:
+        needs_python(Code.UNKNOWN_INSTRUCTION, opname)
+
+    def begin(self, function: types.FunctionType, first: Any) -> None:
+        """A Python function starts. Its closure and its defaults are inputs, unless the step has just made it."""
+        inputs, code = self.access.inputs, function.__code__
+        if id(function) not in self.known:
+            if code in self.made_functions:
+                return
+            for base in type(first).__mro__:  # Python finds a special method without an instruction of its own
+                for name in [name for name, entry in vars(base).items() if entry is function]:
+                    self.access.class_attribute(type(first), name)
+            if id(function) not in self.known:
+                inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
+        ref = self.known[id(function)]
+        if id(function) in inputs.whole:
+            return
+        inputs.whole.add(id(function))
+        for index, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
+            inputs.learn(cell, f"{ref.name}.__closure__[{index}]", [ref], name)
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name)
+            values = tuple(defaults.values()) if isinstance(defaults, dict) else defaults
+            # One code object has one set of defaults, unless a function or a loop makes it again and again.
+            if values and ("<" in code.co_qualname or kind_of(values) is not Kind.VALUE):
+                inputs.learn(defaults, f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
+                inputs.learn_contents(defaults)

@@ -1,0 +1,109 @@
+"""Raw blocks of memory from Warp's own allocators, and arrays over them."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import warp as wp
+
+from graphcap._ir.footprints import Span
+from graphcap._ir.listener import Space
+from graphcap._warp.runtime import check, core, relaxed
+
+CURRENT_STREAM = ctypes.c_void_p(-1)
+
+
+def allocate(space: Space, size: int, stream: int | None = None) -> int | None:
+    """A block that ``free``, or the array that comes to own it, gives back. None if memory is short.
+
+    With a ``stream``, the block is made there and exists at once. On a captured stream it would become a node.
+    """
+    symbol, context = space
+    function: Callable[..., int | None] = getattr(core(), symbol)
+    if context is None:
+        return function(size, None)
+    arguments = (context, size, *([stream or CURRENT_STREAM] if symbol.endswith("async") else []), None)
+    if stream is None:
+        return function(*arguments)
+    with relaxed():
+        address = function(*arguments)
+        core().wp_cuda_stream_synchronize(stream)
+    return address
+
+
+def owned_block(size: int, device: wp.Device, pinned: bool, capturing: bool) -> wp.array:
+    """An array that owns ``size`` bytes, which exist at once even if a capture is open.
+
+    A stream-ordered allocation would become a node of the graph: illegal in a conditional body, and
+    unusable once the graph is gone.
+    """
+    allocator = device.default_allocator if capturing and device.is_cuda else device.get_allocator(pinned)
+    with device.context_guard, relaxed() if capturing and (pinned or device.is_cuda) else nullcontext():
+        ptr = allocator.allocate(size)
+    # The shape is empty because a dimension cannot count 2 GiB of bytes.
+    return wp.array(
+        ptr=ptr, dtype=wp.uint8, shape=0, capacity=size, device=device, pinned=pinned, deleter=allocator.deallocate
+    )
+
+
+def free(space: Space, address: int) -> None:
+    symbol, context = space
+    function = getattr(core(), symbol.replace("alloc", "free"))
+    function(*([] if context is None else [context]), address, *([None] if symbol.endswith("async") else []))
+
+
+def span_of(array: wp.array) -> Span:
+    """The bytes that an array's elements lie in."""
+    if not array.ptr or not array.size:
+        return 0, 0
+    reach = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+    return array.ptr + low, array.ptr + high + wp.types.type_size_in_bytes(array.dtype)
+
+
+def bytes_over(device: wp.Device, span: Span) -> wp.array:
+    """A borrowed view of raw memory."""
+    return wp.array(ptr=span[0], dtype=wp.uint8, shape=(span[1] - span[0],), device=device)
+
+
+def view_like(array: wp.array, address: int | None, owner: object, grad: wp.array | None) -> wp.array:
+    """An array like this one at another address, which keeps ``owner`` alive."""
+    view = object.__new__(type(array))
+    state = view.__dict__
+    state.update(array.__dict__)
+    state.update(ptr=address, ctype=None, deleter=None, _ref=owner, _grad=grad, _array_interface=None)
+    state.update(_storage_base_ptr=None, _storage_nbytes=None)
+    state.pop("_tensor", None)
+    return view
+
+
+class BlockCopier:
+    """Makes fresh copies of one block, on Warp's current stream."""
+
+    def __init__(self, device: wp.Device, span: Span) -> None:
+        self._device, self._address, self._size = device, span[0], span[1] - span[0]
+        # Warp limits a dimension to 2**31, and nothing but the size of this array is ever used.
+        self._model = vars(wp.empty(0, dtype=wp.uint8, device=device)) | {"capacity": self._size}
+
+    def __call__(self) -> Any:
+        device = self._device
+        allocator = device.get_allocator()
+        if device.is_cuda:
+            with device.context_guard:
+                address = allocator.allocate(self._size)
+            copied = core().wp_memcpy_d2d(device.context, address, self._address, self._size, CURRENT_STREAM)
+        else:
+            address = allocator.allocate(self._size)
+            copied = core().wp_memcpy_h2h(address, self._address, self._size)
+        owner = object.__new__(wp.array)
+        owner.__dict__.update(self._model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
+        check(copied, "copying a result")
+        return owner
+
+
+def tensor_under(array: wp.array) -> Any:
+    """The tensor that an array, or the array that it is a view of, was made from."""
+    while isinstance(array, wp.array):
+        array = getattr(array, "_tensor", array._ref)
+    return array

@@ -1,0 +1,202 @@
+"""Kernels, functions and structs, each made once per key.
+
+An entry never changes, so a stage needs no guard on this cache.
+"""
+
+import ast
+import inspect
+import keyword
+import textwrap
+import threading
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap._warp import internals
+from graphcap._warp.codegen_keys import stable_name
+from graphcap._warp.internals import Struct, StructInstance
+
+_KERNEL_ONLY_OPTIONS = frozenset(
+    {"cluster_dim", "cuda_max_registers", "enable_cuda_smem_spilling", "grid_stride", "launch_bounds"}
+)
+
+_definitions: dict[Any, Any] = {}
+_names: set[str] = set()
+_lock = threading.RLock()
+
+
+def kernel_for(key: Any, func: FunctionType, options: Mapping[str, Any]) -> wp.Kernel:
+    def make(name: str) -> wp.Kernel:
+        inherited = wp.get_module(func.__module__).options
+        known = inherited.keys() | _KERNEL_ONLY_OPTIONS
+        if unknown := options.keys() - known:
+            raise ValueError(
+                f"kernel '{func.__name__}' has unknown kernel_options {sorted(unknown)}; Warp knows {sorted(known)}"
+            )
+        module = _own_module(func, name)
+        module.options.update(inherited | {option: options[option] for option in options.keys() & inherited.keys()})
+        return _define(wp.Kernel, func, key=name, module=module, options=dict(options))
+
+    return _once(key, func.__name__, make)
+
+
+def function_for(key: Any, func: FunctionType) -> wp.Function:
+    def make(name: str) -> wp.Function:
+        return _define(wp.Function, func, key=name, module=_own_module(func, name), namespace="", scope_locals={})
+
+    return _once(key, func.__name__, make)
+
+
+def struct_for(key: Any, cls: type) -> Any:
+    def make(name: str) -> Any:
+        # Warp names a struct after its class, and the class that was passed may serve other keys too.
+        namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+        fields = inspect.get_annotations(cls, eval_str=True)
+        _check_fields(fields)
+        return wp.struct(type(name, (cls,), namespace | {"__annotations__": fields}), module=_own_module(cls, name))
+
+    return _once(key, cls.__name__, make)
+
+
+def argument_struct_for(key: Any, fields: Mapping[str, Any]) -> Any:
+    def make(name: str) -> Any:
+        _check_fields(fields)
+        cls = type(name, (), {"__module__": "graphcap", "__annotations__": dict(fields)})
+        return wp.struct(cls, module=_own_module(cls, name))
+
+    return _once(key, "Arguments", make)
+
+
+def function_parts(function: wp.Function) -> tuple[str, Any]:
+    """The name of a Warp function and, unless that name says everything, the Python function behind it."""
+    return function.key, None if function.key in _names else function.func
+
+
+def as_struct_instance(struct: Any) -> Any:
+    """``struct`` itself, or a new instance if it is a struct type."""
+    if isinstance(struct, Struct):
+        return struct()
+    if isinstance(struct, StructInstance):
+        return struct
+    raise TypeError(f"expected a Warp struct or an instance of one, not {type(struct).__name__}")
+
+
+def field_names(instance: internals.StructInstance) -> tuple[str, ...]:
+    return tuple(instance._cls.vars)
+
+
+def check_field_value(instance: internals.StructInstance, name: str, value: Any) -> None:
+    """Refuse what Warp would take without complaint: ctypes turns any object into a bool."""
+    is_truth_value = value is None or isinstance(value, (int, np.bool_, np.integer, wp.bool))
+    if not is_truth_value and instance._cls.vars[name].type is wp.bool:
+        raise TypeError("that is not a truth value")
+
+
+def field_type_name(instance: internals.StructInstance, name: str) -> str:
+    return str(wp.types.type_repr(instance._cls.vars[name].type))
+
+
+def _once(key: Any, prefix: str, make: Callable[[str], Any]) -> Any:
+    definition = _definitions.get(key)
+    if definition is not None:
+        return definition
+    with _lock:
+        if key not in _definitions:
+            name = stable_name(prefix, key)
+            # Distinct keys are spelled alike when they hold two classes of one qualified name.
+            while name in _names:
+                name = stable_name(prefix, name)
+            _definitions[key] = make(name)
+            _names.add(name)
+        return _definitions[key]
+
+
+def _own_module(definition: Any, name: str) -> wp.Module:
+    """Adding to a shared module would unload it, and recompile the kernels in it."""
+    return wp.get_module(f"{definition.__module__}.dynamic.{name}")
+
+
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    for name, field_type in fields.items():
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+            raise ValueError(f"struct field {name!r} needs a name that is a Python identifier")
+        problem = f"struct field '{name}' needs a concrete Warp type, not {field_type!r}"
+        try:
+            code = internals.get_type_code(field_type)
+        except TypeError:
+            raise TypeError(problem) from None
+        if "?" in code or field_type is str:
+            raise TypeError(problem)
+
+
+def _define(constructor: Any, func: FunctionType, **arguments: object) -> Any:
+    func = _with_private_closure(func)
+    source = _source_with_structs_spread(func)
+    definition = constructor(func=func, source=source, **arguments)
+    if source is not None:
+        definition.adj.fun_lineno = func.__code__.co_firstlineno
+    definition.__doc__ = func.__doc__
+    return definition
+
+
+def _with_private_closure(func: FunctionType) -> FunctionType:
+    """Warp reads a closure only when it compiles, by which time a loop may have rebound the variables."""
+    cells = tuple(map(_copy_cell, func.__closure__ or ()))
+    copy = FunctionType(func.__code__, func.__globals__, func.__name__, func.__defaults__, cells)
+    copy.__annotations__ = func.__annotations__
+    copy.__kwdefaults__ = func.__kwdefaults__
+    copy.__qualname__ = func.__qualname__
+    copy.__module__ = func.__module__
+    copy.__doc__ = func.__doc__
+    return copy
+
+
+def _copy_cell(cell: CellType) -> CellType:
+    try:
+        return CellType(cell.cell_contents)
+    except ValueError:
+        # Not assigned yet, so it must stay shared.
+        return cell
+
+
+def _source_with_structs_spread(func: FunctionType) -> str | None:
+    """The source with each ``*args`` written out as ``args.a, args.b``; None if no struct is starred.
+
+    The text is edited because Warp rebuilds the overloads of generic code from it, without any tree transformers.
+    """
+    parameters = internals.get_full_arg_spec(func).annotations
+    if not any(isinstance(annotation, Struct) for annotation in parameters.values()):
+        return None
+    source, _, tree = internals.Adjoint.extract_function_source(func)
+    starred = [node for node in ast.walk(tree) if isinstance(node, ast.Starred)]
+    # Columns count bytes, and editing from the end keeps the earlier ones valid.
+    text = original = textwrap.dedent(source).encode()
+    lines = text.splitlines(keepends=True)
+    for node in sorted(starred, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        struct = _type_of(node.value, parameters)
+        if isinstance(struct, Struct):
+            start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
+            end = sum(map(len, lines[: (node.end_lineno or node.lineno) - 1])) + (node.end_col_offset or 0)
+            fields = ", ".join(f"{ast.unparse(node.value)}.{field}" for field in struct.vars)
+            if not fields:
+                end = _past_comma(text, end)
+            text = text[:start] + fields.encode() + text[end:]
+    return None if text == original else text.decode()
+
+
+def _past_comma(text: bytes, position: int) -> int:
+    rest = text[position:].lstrip()
+    return len(text) - len(rest) + 1 if rest.startswith(b",") else position
+
+
+def _type_of(node: ast.expr, parameters: Mapping[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return parameters.get(node.id)
+    if isinstance(node, ast.Attribute):
+        parent = _type_of(node.value, parameters)
+        if isinstance(parent, Struct) and node.attr in parent.vars:
+            return parent.vars[node.attr].type
+    return None

@@ -1,0 +1,48 @@
+"""What each function of Warp's native library means for recorded work. Any that is not listed splits the step."""
+
+import enum
+import functools
+import re
+
+from graphcap._ir.causes import Code
+
+
+class Role(enum.Enum):
+    HARMLESS = enum.auto()
+    """Neither reads nor writes array memory."""
+    RELEASE = enum.auto()
+    """Destroys something that recorded work may still need, so it waits for that work."""
+    NODE = enum.auto()
+    """Only enqueues work, which a graph can hold anywhere."""
+    SCRATCH = enum.auto()
+    """The same, but it allocates scratch memory, which a conditional body may not."""
+    BETWEEN = enum.auto()
+    """Can wait its turn but not be frozen into a graph, as it reads or keeps state on the host."""
+    UNKNOWN = enum.auto()
+
+
+_ROLES = {
+    Role.HARMLESS: r"builtin_.*|\w+_bits_to_float|float_to_\w+_bits|get_error_string|is_\w+|alloc_tracker_.*"
+    r"|cuda_context_(get_\w+|is_primary|push_current|pop_current|set_current|set_stream)|cuda_get_.*"
+    r"|cuda_device_(get|is)_.*|cuda_driver_.*|cuda_stream_(is_\w+|get_\w+|create|register)|cuda_event_create"
+    r"|cuda_(load_module|compile_\w+|configure_\w+|set_kernel_\w+|is_\w+|pointer_get_memory_kind)|cuda_toolkit_version"
+    r"|\w+_temp_storage_size|nvrtc_.*|take_cpu_block_error|apic_(get|register)_.*|alloc_pinned|alloc_device_managed",
+    Role.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
+    Role.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
+    Role.SCRATCH: r"(array_(scan|sum|inner)|(radix|segmented)_sort_pairs|runlength_encode)_[a-z0-9]+_(device|host)",
+    # A hash grid uploads its descriptor from one static variable, so two grids in graphs would get the same one.
+    Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_refit)_(device|host)|array_copy_host",
+}
+
+
+@functools.cache
+def role_of(symbol: str) -> Role:
+    name = symbol.removeprefix("wp_")
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), Role.UNKNOWN)
+
+
+def code_for(symbol: str) -> Code:
+    """Why a function without a role needs the host."""
+    if "synchronize" in symbol or "query" in symbol:
+        return Code.WAITS
+    return {"wp_memcpy_d2h": Code.READS_BACK, "wp_memcpy_h2d": Code.UPLOADS}.get(symbol, Code.CALLS_NATIVE)

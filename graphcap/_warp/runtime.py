@@ -1,0 +1,213 @@
+"""Warp's process-wide state, and the native library beneath it."""
+
+import ctypes
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import warp as wp
+
+from graphcap._ir.listener import active
+from graphcap._warp.internals import internal
+from graphcap.errors import CaptureError
+
+
+@functools.cache
+def runtime() -> Any:
+    wp.init()
+    return internal("context.runtime")
+
+
+@functools.cache
+def core() -> Any:
+    """The native library itself, also while ``runtime().core`` is intercepted."""
+    return runtime().core
+
+
+def check(succeeded: object, what: str) -> None:
+    if not succeeded:
+        raise CaptureError(f"{what} failed: {runtime().get_error_string()}")
+
+
+def process_state() -> tuple[Any, ...]:
+    """What a step must leave as it found it, because a replay cannot change it."""
+    state = runtime()
+    return (id(state.default_device), state.tape, *(device._stream for device in state.cuda_devices))
+
+
+def device_of(cuda_context: int | None) -> wp.Device:
+    state = runtime()
+    return state.context_map[cuda_context] if cuda_context else state.get_current_cuda_device()
+
+
+def handle_of(stream: wp.Stream | None) -> int | None:
+    return None if stream is None else stream.cuda_stream
+
+
+def current_stream(device: wp.Device) -> wp.Stream | None:
+    return device.stream if device.is_cuda else None
+
+
+stream_of = operator.attrgetter("_stream")
+"""``current_stream`` for a device that has been used, at a tenth of the cost."""
+
+
+def open_capture(device: wp.Device, stream: wp.Stream | None) -> Any:
+    """The ``wp.Graph`` that Warp is capturing this stream into, if Warp knows of one."""
+    state = runtime()
+    if device.is_cpu:
+        graph = state._apic_graph
+        mine = graph is not None and graph.device.is_cpu and core().wp_apic_get_recording_state()
+        return graph if mine else None
+    if stream is None or not state.captures or not core().wp_cuda_stream_is_capturing(stream.cuda_stream):
+        return None
+    return state.captures.get(core().wp_cuda_stream_get_capture_id(stream.cuda_stream))
+
+
+def is_capturing(device: wp.Device, stream: wp.Stream | None) -> bool:
+    """Whether work on this stream goes into a real capture, whoever began it."""
+    if stream is None:
+        return open_capture(device, None) is not None
+    return bool(core().wp_cuda_stream_is_capturing(stream.cuda_stream))
+
+
+def any_warp_capture() -> bool:
+    state = runtime()
+    return bool(state.captures) or state._apic_capture is not None
+
+
+FOREIGN_GRAPH = type("ForeignGraph", (), {})()
+"""Stands for every capture that Warp was not told about. Its end cannot be seen, so it never ends."""
+
+
+def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
+    """The graphs being captured now, on any device: a copy can bring any device's memory into any graph."""
+    state = runtime()
+    if state._apic_graph is not None:
+        return (state._apic_graph, *state.captures.values())
+    if state.captures:
+        return tuple(state.captures.values())
+    for stream in streams:
+        if stream.is_capturing:
+            return (FOREIGN_GRAPH,)
+    return ()
+
+
+def is_savable(graph: Any) -> bool:
+    """Whether the capture is meant for ``wp.capture_save``, which must see every launch as Warp makes it."""
+    return bool(graph.apic)
+
+
+_kept_for_good: list[object] = []
+
+
+def keep_with(graph: Any, things: object) -> None:
+    """Keep ``things`` alive as long as a graph of Warp's or torch's, or for good when the graph's owner is unknown."""
+    (_kept_for_good if graph is None else vars(graph).setdefault("_graphcap_owned", [])).append(things)
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Allow this thread calls, such as ``cudaMalloc``, that an open capture would forbid."""
+    exchange = core().wp_cuda_thread_exchange_capture_mode
+    before = exchange(int(wp.CaptureMode.RELAXED))
+    check(before >= 0, "relaxing the capture mode")
+    try:
+        yield
+    finally:
+        exchange(before)
+
+
+@contextmanager
+def native_stream(device: wp.Device, handle: int | None) -> Iterator[None]:
+    """Point Warp's native calls, which take no stream, at ``handle``."""
+    if device.is_cpu:
+        yield
+        return
+    with device.context_guard:
+        before = core().wp_cuda_context_get_stream(device.context)
+        core().wp_cuda_context_set_stream(device.context, handle, 0)
+        try:
+            yield
+        finally:
+            core().wp_cuda_context_set_stream(device.context, before, 0)
+
+
+def wait(stream: wp.Stream, handle: int | None, other: int | None) -> None:
+    """Make ``handle`` wait for ``other``, through an event that ``stream`` lends."""
+    core().wp_cuda_stream_wait_stream(handle, other, stream.cached_event.cuda_event, False)
+
+
+def run_joined(device: wp.Device, handles: Collection[int | None], work: Callable[[int | None], object]) -> None:
+    """Call ``work`` with the current stream, as if its work had been spread over that one and ``handles``."""
+    stream = device._stream
+    if stream is None:
+        work(None)
+        return
+    handle = stream.cuda_stream
+    others = [other for other in handles if other != handle]
+    for other in others:
+        wait(stream, handle, other)
+    try:
+        work(handle)
+    finally:
+        for other in others:
+            wait(stream, other, handle)
+
+
+_pinned = threading.local()
+
+
+def read_int32(device: wp.Device, address: int, handle: int | None) -> int:
+    """Read four bytes on the host, after all that the stream holds."""
+    if device.is_cuda:
+        if not hasattr(_pinned, "cell"):
+            _pinned.cell = wp.empty(1, dtype=wp.int32, device="cpu", pinned=True)
+        check(core().wp_memcpy_d2h(device.context, _pinned.cell.ptr, address, 4, handle), "reading a flag")
+        check(core().wp_cuda_stream_synchronize(handle), "reading a flag")
+        address = _pinned.cell.ptr
+    return ctypes.c_int32.from_address(address).value
+
+
+def release_after(stream: wp.Stream | None) -> None:
+    """Make the frees that follow wait for this stream. Warp's frees wait only for blocking streams by themselves."""
+    if stream is not None and not stream.is_blocking and not stream.is_capturing and not any_warp_capture():
+        wait(stream, None, stream.cuda_stream)
+
+
+def begin_pretence(stream: wp.Stream) -> None:
+    """Make ``device.is_capturing`` true, with an empty graph and no real capture."""
+    stream.device.captures[stream] = wp.Graph(stream.device)
+
+
+def end_pretence(stream: wp.Stream) -> Any:
+    return stream.device.captures.pop(stream)
+
+
+@contextmanager
+def joined(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
+    """Tell Warp of a capture that it does not know, so that it holds back its frees and may add conditionals."""
+    if stream is None or open_capture(device, stream) is not None or not is_capturing(device, stream):
+        yield
+        return
+    with wp.ScopedCapture(stream=stream, external=True) as capture:
+        yield
+    keep_with(None, capture.graph)
+
+
+def capture_identity(device: wp.Device, stream: wp.Stream | None) -> object:
+    """Equal for two moments of the same open capture."""
+    graph = open_capture(device, stream)
+    if graph is not None or stream is None:
+        return weakref.ref(graph or runtime()._apic_graph)
+    return core().wp_cuda_stream_get_capture_id(stream.cuda_stream)
+
+
+def is_quiet() -> bool:
+    """Whether Warp has no tape and no capture open, and nobody is recording. Every replay asks this."""
+    state = runtime()
+    return active.listener is None and state.tape is None and not state.captures and state._apic_capture is None

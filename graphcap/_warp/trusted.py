@@ -1,0 +1,70 @@
+"""Which of Warp's functions the tracer takes on trust.
+
+A trusted function's result and work follow from its arguments alone, so the tracer guards those and does not look
+inside. Any other function of Warp's is traced like the user's own.
+"""
+
+import enum
+import functools
+import re
+from typing import Any
+
+import warp as wp
+
+
+class Trust(enum.Enum):
+    TRACED = enum.auto()
+    READS_ARGUMENTS = enum.auto()
+    FORWARDS_ARGUMENTS = enum.auto()
+    """Hands its arguments on to code that is traced."""
+    EDITS_SELF = enum.auto()
+    """Reads its arguments, and changes the first in place."""
+    DEFINES = enum.auto()
+    """Creates a kernel, function or struct."""
+    READS_ON_HOST = enum.auto()
+
+
+_VALUE_TYPES = r"(vector|matrix|quaternion|transformation)\.<locals>\.\w+|(scalar|float|int)_base|bool|b?float\d+"
+
+_RULES = {
+    "warp._src.context": {
+        Trust.FORWARDS_ARGUMENTS: r"capture_(if|while)|\w+\.__del__|Runtime\.get_device",
+        Trust.READS_ARGUMENTS: r"launch(_tiled)?|copy|clone|(zeros|ones|full|empty)(_like)?|capture_(launch|begin|end)"
+        r"|get_(device|stream|cuda_device|cuda_device_count|preferred_device|suggested_block_size|cuda_\w+)"
+        r"|is_(cpu|cuda|device)_available|is_conditional_graph_supported|is_mempool_supported|init|wait_stream"
+        r"|Device\.(is_\w+|stream|context|has_\w+|__eq__|__str__|__repr__)"
+        r"|Stream\.(wait_stream|is_capturing)|Launch\.launch|Function\.__call__",
+        Trust.DEFINES: r"(kernel|func|func_native|func_grad|func_replay|struct|overload)(\.<locals>\.\w+)?"
+        r"|(Kernel|Function)\.__init__",
+        Trust.READS_ON_HOST: r"synchronize(_\w+)?",
+    },
+    "warp._src.types": {
+        Trust.FORWARDS_ARGUMENTS: r"\w+\.__del__|is_\w+",
+        Trust.EDITS_SELF: rf"({_VALUE_TYPES})\.(__setitem__|__setattr__|set_\w+|__i(add|sub|mul|truediv|matmul)__)",
+        Trust.READS_ON_HOST: r"\w*array\w*\.(numpy|list|cptr|__array__|__array_interface__|__str__)",
+        Trust.READS_ARGUMENTS: rf"({_VALUE_TYPES})\.\w+|types?_\w+|vector|matrix|quaternion|transformation|constant"
+        r"|(array|indexedarray|noncontiguous_array_base)\.(__(new|init|len|getitem|ctype|repr|class_getitem)__|zero_"
+        r"|fill_|assign|to|flatten|reshape|view|contiguous|transpose|__cuda_array_interface__|mark_\w+)"
+        r"|array\dd(\.\w+)?|_\w+Annotation\w*\.\w+|HashGrid\.build|(Mesh|Bvh)\.refit",
+    },
+    "warp._src.codegen": {
+        Trust.EDITS_SELF: r"StructInstance\.(__setattr__|assign)",
+        Trust.READS_ARGUMENTS: r"Struct\.__call__",
+    },
+    "warp._src.utils": {
+        Trust.FORWARDS_ARGUMENTS: r"Scoped(Device|Stream|Capture)\.__(enter|exit)__",
+        Trust.READS_ARGUMENTS: r"array_(scan|sum|inner|cast)|(radix|segmented)_sort_pairs|runlength_encode",
+    },
+    "warp._src.torch": {Trust.READS_ARGUMENTS: r"(from|to)_torch|(dtype|device)_(from|to)_torch"},
+}
+
+
+@functools.cache
+def trust_in_warp(module: str, qualname: str) -> Trust:
+    rules = _RULES.get(module, {})
+    return next((trust for trust, pattern in rules.items() if re.fullmatch(pattern, qualname)), Trust.TRACED)
+
+
+def runs_user_code(arguments: list[Any]) -> bool:
+    """Whether a trusted call is that of a user's ``@wp.func``, whose Python body Warp runs."""
+    return bool(arguments) and isinstance(arguments[0], wp.Function) and not arguments[0].is_builtin()

@@ -1,0 +1,85 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import warp as wp
+from support import add_array, add_while_below, bump, flag, flag_below, full, repeat, value, zeros
+
+import graphcap
+from graphcap import VerificationError, captured, stats
+
+
+def test_right_step_passes_and_has_its_effects_once(device):
+    sim = SimpleNamespace(x=zeros(), n=0, on=flag())
+
+    @captured
+    def step():
+        wp.launch(add_array, 1, [sim.x, full(1)])
+        wp.capture_if(sim.on, lambda: bump(sim.x))
+        sim.n += 1
+        return {"obs": wp.clone(sim.x), "x": sim.x, "done": False}
+
+    with graphcap.verify():
+        results = repeat(step, 5)
+    assert ([value(result["obs"]) for result in results], sim.n, stats(step).replays) == ([2, 4, 6, 8, 10], 5, 3)
+
+
+@pytest.mark.parametrize("options", [{"frozen": True}, {"ignore": ["sim.gain"]}])
+@pytest.mark.parametrize("by_environment", [False, True])
+def test_wrong_promise_names_the_array_and_the_kernel(device, monkeypatch, options, by_environment):
+    sim = SimpleNamespace(x=zeros(), gain=1.0)
+    step = captured(lambda: bump(sim.x, sim.gain), **options)
+    if by_environment:
+        monkeypatch.setenv("GRAPHCAP_VERIFY", "1")
+    repeat(step, 4)
+    sim.gain = 10.0
+    expected = r"sim\.x is 5\.0 on the graph and 14\.0 eagerly; kernel add .*support\.py"
+    with (
+        contextlib.nullcontext() if by_environment else graphcap.verify(),
+        pytest.raises(VerificationError, match=expected),
+    ):
+        step()
+    assert value(sim.x) == 14
+
+
+def test_stale_return_value(device):
+    sim = SimpleNamespace(label=1)
+    step = captured(lambda: sim.label, frozen=True)
+    repeat(step, 3)
+    sim.label = 2
+    with graphcap.verify(), pytest.raises(VerificationError, match="the result"):
+        step()
+
+
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("absorbs", [False, True])
+def test_absorbing_is_checked(device, in_stage, absorbs):
+    x, active = zeros(), flag()
+
+    @graphcap.bounded_loop(9, active=active, absorbing=True)
+    def iterate():
+        if absorbs:
+            wp.launch(add_while_below, 1, [x, 3.0, active])
+        else:
+            bump(x)
+            wp.launch(flag_below, 1, [x, 3.0, active])
+
+    step = captured(lambda: (x.zero_(), active.fill_(1), iterate()) and None, enabled=in_stage)
+    repeat(step, 3)
+    with graphcap.verify():
+        if absorbs:
+            step()
+        else:
+            with pytest.raises(VerificationError, match=r"declared absorbing.* x changes.*kernel add "):
+                step()
+    assert value(x) == 3
+
+
+def test_followed_calls_are_checked(device):
+    x = zeros()
+    step = captured(lambda gain: bump(x, gain))
+    with graphcap.verify():
+        for number in range(12):
+            step(float(number))
+    assert value(x) == 66
+    assert stats(step).follows >= 6

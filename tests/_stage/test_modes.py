@@ -1,0 +1,65 @@
+"""The table of how a call is served."""
+
+import pytest
+
+from graphcap._stage.modes import Decision, Facts, History, MissFacts, Mode, after_eviction, after_hit, pick, rest
+
+IN_VAIN = History(0, unpaid=3)
+CROWDED = History(0, wasted=11)
+MISS, CLOCK = MissFacts(), MissFacts(number_misses=1, is_endless=True)
+VARIABLES_NOW = Decision(Mode.CAPTURE, makes_variables=True, starts_afresh=True)
+
+TABLE = {
+    "the surroundings come first": (Facts(Mode.EAGER, Mode.REPLAY), Mode.EAGER),
+    "a plan fits": (Facts(known=Mode.REPLAY, is_stuck=True), Mode.REPLAY),
+    "a breach is not captured again": (Facts(known=Mode.REFUSE), Mode.REFUSE),
+    "a state that needs Python": (Facts(known=Mode.FOLLOW), Mode.FOLLOW),
+    "the same, once following is given up": (Facts(known=Mode.FOLLOW, is_stuck=True), Mode.FALL_BACK),
+    "the first call": (Facts(history=History(warmups=1)), Mode.WARM_UP),
+    "the second call": (Facts(), Mode.CAPTURE),
+    "two captures in vain": (Facts(history=History(0, unpaid=2), miss=MISS, follows=True), Mode.CAPTURE),
+    "three captures in vain": (Facts(history=IN_VAIN, miss=MISS, follows=True), Mode.FOLLOW),
+    "the same, but stuck": (Facts(history=IN_VAIN, miss=MISS, follows=True, is_stuck=True), Mode.FALL_BACK),
+    "more patience where the other choice is eager": (Facts(history=IN_VAIN, miss=MISS), Mode.CAPTURE),
+    "but not without end": (Facts(history=History(0, unpaid=8), miss=MISS), Mode.FALL_BACK),
+    "and not for a value that never repeats": (Facts(history=IN_VAIN, miss=MissFacts(is_endless=True)), Mode.FALL_BACK),
+    "a value comes back": (Facts(history=IN_VAIN, miss=MissFacts(lately=True), follows=True), Mode.CAPTURE),
+    "too many have come back": (Facts(history=History(0, 11), miss=MissFacts(True), follows=True), Mode.FOLLOW),
+    "more states than graphs": (Facts(history=CROWDED, miss=MissFacts(True, 1), follows=True), Mode.FOLLOW),
+    "one of them stays": (Facts(history=CROWDED, miss=MissFacts(True, 8), follows=True), Mode.CAPTURE),
+    "frozen guards keep missing": (
+        Facts(history=IN_VAIN, miss=MISS, follows=True, is_frozen=True),
+        Decision(Mode.CAPTURE, thaws=True),
+    ),
+    "a number has missed once": (Facts(miss=CLOCK), Mode.CAPTURE),
+    "four times, and a capture is due": (
+        Facts(miss=MissFacts(number_misses=4)),
+        Decision(Mode.CAPTURE, makes_variables=True),
+    ),
+    "a clock is followed at first": (Facts(history=IN_VAIN, miss=CLOCK, follows=True), Mode.FOLLOW),
+    "and then made a variable": (
+        Facts(history=History(0, 3, python_calls=16), miss=CLOCK, follows=True),
+        VARIABLES_NOW,
+    ),
+    "at once if following gains nothing": (Facts(history=IN_VAIN, miss=CLOCK), VARIABLES_NOW),
+}
+
+
+@pytest.mark.parametrize(("facts", "expected"), TABLE.values(), ids=TABLE)
+def test_pick(facts, expected):
+    assert pick(facts, max_graphs=8) == (Decision(expected) if isinstance(expected, Mode) else expected)
+
+
+def test_a_first_hit_pays_for_the_captures_before_it():
+    history = History(0, unpaid=2, wasted=1, misses=5, python_calls=7)
+    assert after_hit(history, is_first=True, is_replay=True) == History(0, wasted=1)
+    assert after_hit(history, is_first=False, is_replay=False) == history._replace(misses=0)
+
+
+def test_a_graph_that_paid_makes_up_for_one_that_did_not():
+    wasted = after_eviction(History(0), hits=0)
+    assert (wasted, after_eviction(wasted, hits=9)) == (History(0, wasted=1), History(0))
+
+
+def test_rests_grow():
+    assert [rest(calls) for calls in (23, 24, 32, 40, 10_000)] == [0, 6, 30, 126, 126]

@@ -1,0 +1,90 @@
+"""On the CPU a followed call holds work back, though any view may look at an array without passing a hook."""
+
+import ctypes
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import warp as wp
+from support import bump, repeat, zeros
+
+import graphcap
+from graphcap import captured, stats
+
+
+def in_a_worker(view):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: float(view[0])).result()
+
+
+READS = {
+    "item": lambda view: lambda: float(view[0]),
+    "method": lambda view: view.sum,
+    "function": lambda view: lambda: np.sum(view),
+    "operator": lambda view: lambda: (view + 0.0)[0],
+    "inside a list": lambda view: lambda views=[view]: np.concatenate(views)[0],
+    "sum of a list": lambda view: lambda views=[view]: sum(views)[0],
+    "unpacking": lambda view: lambda: [*view][-1],
+    "formatting": lambda view: lambda views=[view]: float(f"{views}".split("[")[2].split("]")[0]),
+    "an older iterator": lambda view: lambda items=itertools.chain.from_iterable(itertools.repeat(view)): next(items),
+    "memoryview": lambda view: lambda buffer=memoryview(view): buffer[0],
+    "ctypes": lambda view: lambda cell=ctypes.c_float.from_buffer(view): cell.value,
+    "a Warp vector": lambda view: lambda: wp.types.vector(1, float)(view)[0],
+    "a worker": lambda view: lambda: in_a_worker(view),
+}
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("make", READS.values(), ids=READS)
+def test_a_view_shows_the_work_before_it(make, every):
+    x, calls = wp.zeros(1, device="cpu"), itertools.count(1)
+    read = make(x.numpy())
+
+    @captured
+    def step():
+        number = next(calls)
+        bump(x)
+        return read() if number % every == 0 else None
+
+    with wp.ScopedDevice("cpu"):
+        assert repeat(step, 30)[every - 1 :: every] == list(range(every, 31, every))
+    assert stats(step).follows >= 25
+
+
+def test_a_write_through_a_view_comes_after_the_work_before_it():
+    @captured
+    def step():
+        view = x.numpy()
+        bump(x)
+        view[0] *= 2.0
+        bump(x)
+
+    with wp.ScopedDevice("cpu"):
+        x = zeros()
+        repeat(step, 8)
+    assert (x.numpy()[0], stats(step).follows) == (3 * 255, 6)
+
+
+def test_plain_python_leaves_one_graph():
+    draws = itertools.count()
+
+    @captured
+    def step():
+        number = next(draws)
+        for index, x in enumerate(arrays):
+            bump(x, max(number, index) * 2.0)
+
+    with wp.ScopedDevice("cpu"):
+        arrays = [zeros() for _ in range(5)]
+        repeat(step, 8)
+    assert (arrays[0].numpy()[0], stats(step).graphs, stats(step).follows) == (56, 1, 5)
+
+
+def test_a_step_of_mostly_python_is_not_followed():
+    draws = itertools.count()
+    step = captured(lambda: bump(x, float(sum([number % 2 for number in range(4000 + next(draws) * 0)]))))
+    with wp.ScopedDevice("cpu"), pytest.warns(graphcap.FallbackWarning, match="too much Python"):
+        x = zeros()
+        repeat(step, 6)
+    assert x.numpy()[0] == 12_000

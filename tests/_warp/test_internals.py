@@ -1,0 +1,142 @@
+"""Everything undocumented that graphcap takes from Warp, found in its source, so that a new Warp fails here."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import re
+import types
+from pathlib import Path
+
+import pytest
+import warp as wp
+
+import graphcap
+from graphcap._warp import natives, trusted
+from graphcap._warp.internals import internal
+from graphcap._warp.runtime import core, runtime
+
+PACKAGE = Path(graphcap.__file__).parent
+FOLDERS = ("_warp", "_analysis", "_cuda", "_ops", "_hooks", "_graphs")
+SOURCES = {
+    path: ast.parse(path.read_text(encoding="utf-8")) for folder in FOLDERS for path in PACKAGE.glob(f"{folder}/*.py")
+}
+
+
+def warp_paths(tree):
+    """The dotted path of each thing that a module imports from Warp, or takes from one of Warp's modules."""
+    imported = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    imported = {name: path for name, path in imported.items() if path.partition(".")[0] == "warp"}
+    yield from imported.values()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in imported:
+            yield f"{imported[node.value.id]}.{node.attr}"
+
+
+def nodes(kind):
+    return [node for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def missing(names, exists):
+    assert names
+    return sorted(name for name in names if not exists(name))
+
+
+def resolves(path):
+    try:
+        pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def alternatives(pattern):
+    """The branches of a regular expression's top level."""
+    depth, branches = 0, [""]
+    for token in re.findall(r"\\.|.", pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append("")
+        else:
+            branches[-1] += token
+    return branches
+
+
+def qualified_names(module):
+    """Those of all functions in a module's source, nested ones included, and of its classes."""
+    pending = [compile(inspect.getsource(importlib.import_module(module)), module, "exec")]
+    while pending:
+        code = pending.pop()
+        yield code.co_qualname
+        pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+
+
+@pytest.fixture(scope="module")
+def warp_source():
+    paths = Path(wp.__file__).parent.glob("_src/**/*.py")
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
+
+
+def test_every_name_taken_from_a_warp_module_exists():
+    paths = {path for tree in SOURCES.values() for path in warp_paths(tree)}
+    assert {"warp.Launch", "warp.capture_while"} <= paths
+    assert missing(paths - {"warp.tid"}, resolves) == []
+
+
+def test_every_native_symbol_exists():
+    names = {node.attr for node in nodes(ast.Attribute)} | {str(node.value) for node in nodes(ast.Constant)}
+    symbols = {name for name in names if re.fullmatch(r"wp_\w+", name)}
+    assert {"wp_cuda_launch_kernel", "wp_alloc_host"} <= symbols
+    assert missing(symbols, lambda symbol: hasattr(core(), symbol)) == []
+
+
+def test_every_attribute_of_the_runtime_exists():
+    owners = ("runtime()",)
+    names = {node.attr for node in nodes(ast.Attribute) if ast.unparse(node.value) in owners}
+    for node in ast.walk(SOURCES[PACKAGE / "_warp/runtime.py"]):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "state":
+            names.add(node.attr)
+    assert missing(names, lambda name: hasattr(runtime(), name)) == []
+
+
+def test_every_private_attribute_of_a_warp_object_is_still_in_warp(warp_source):
+    """The owner's type is not known from the source, so a name must be graphcap's own, or occur in Warp."""
+    ours = "\n".join(map(ast.unparse, SOURCES.values()))
+    own = set(re.findall(r"(?:self\.|def )(\w+)", ours))
+    used = {node.attr for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    private = (
+        {name for name in used if re.fullmatch(r"_[a-z]\w*", name)}
+        - own
+        - {"_getframe", "_obj", "_replace", "_b_base_"}
+    )
+    assert missing(private, lambda name: re.search(rf"\b{name}\b", warp_source)) == []
+
+
+@pytest.mark.parametrize("module", trusted._RULES)
+def test_every_trusted_pattern_matches_a_function(module):
+    names = set(qualified_names(module))
+    patterns = [branch for pattern in trusted._RULES[module].values() for branch in alternatives(pattern)]
+    assert missing(patterns, lambda pattern: any(re.fullmatch(pattern, name) for name in names)) == []
+
+
+def test_every_pattern_of_native_roles_matches_a_symbol(warp_source):
+    symbols = set(re.findall(r"\bwp_(\w+)", warp_source))
+    patterns = [branch for pattern in natives._ROLES.values() for branch in alternatives(pattern)]
+    assert missing(patterns, lambda pattern: any(re.fullmatch(pattern, symbol) for symbol in symbols)) == []
+
+
+def test_only_one_module_imports_warp_internals():
+    others = [path for path in PACKAGE.rglob("*.py") if path.name != "internals.py"]
+    paths = {found for path in others for found in warp_paths(ast.parse(path.read_text(encoding="utf-8")))}
+    assert missing(paths, lambda path: not re.search(r"\._[a-z]", path)) == []
+
+
+def test_a_missing_internal_names_the_warp_version():
+    with pytest.raises(
+        graphcap.GraphcapError, match=rf"Warp {re.escape(wp.__version__)}: it has no warp\._src\.types\.gone"
+    ):
+        internal("types.gone")
