@@ -64,11 +64,11 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=find_python("3.12") or "3.11")
 def minimal(session: nox.Session) -> None:
-    """Run the tests without torch or the solvers, on Python 3.12 where there is one."""
+    """Run the tests without torch or the solvers, on Python 3.12 where there is one, and on the stand-in driver."""
     forget_old_builds()
     session.install(*TEST_TOOLS)
     session.run("python", "--version")
-    run_pytest(session, "--ignore", "tests/real")
+    run_pytest(session, "--ignore", "tests/real", "--stand-in")
 
 
 @nox.session

@@ -15,7 +15,7 @@ import numpy as np
 import warp as wp
 
 from graphcap._warp import codegen_cache
-from graphcap._warp.codegen_keys import type_key, warp_key
+from graphcap._warp.codegen_cache import type_key, warp_key
 from graphcap.errors import GraphcapWarning
 
 __all__ = [

@@ -1,5 +1,7 @@
 """Kernels and helpers that many tests share. One module, so that Warp compiles once."""
 
+import re
+
 import numpy as np
 import pytest
 import warp as wp
@@ -98,13 +100,24 @@ def on_graphs(step):
     return (counts.calls - counts.eager) / counts.calls
 
 
+def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None):
+    """Exactly these calls in each mode. ``reason`` is a pattern; without it, the stage must give no reason."""
+    found = graphcap.stats(step)
+    assert (found.eager, found.captures, found.replays, found.follows) == (eager, captures, replays, follows), found
+    assert found.reason is None if reason is None else re.search(reason, found.reason or ""), found
+
+
 def assert_same_arrays(ours, theirs):
     for name, array in theirs.items():
         np.testing.assert_array_equal(ours[name].numpy(), array.numpy(), err_msg=name)
 
 
-def torch_twins(make, calls, replays):
-    """``make()`` gives a step, and its arguments for a call's number. Results are compared last, so must be fresh."""
+def torch_twins(make, calls, *, replays=None, reason=None):
+    """``make()`` gives a step, and its arguments for a call's number. Results are compared last, so must be fresh.
+
+    Either at least ``replays`` calls are replayed, or none is, for a reason that matches the pattern ``reason``.
+    """
+    assert bool(replays) != bool(reason), "state the expected mode: either replays or reason"
     torch = pytest.importorskip("torch")
     outcomes = []
     for decorate in (lambda step: step, graphcap.captured):
@@ -115,5 +128,9 @@ def torch_twins(make, calls, replays):
         torch.cuda.synchronize()
         outcomes.append([torch.tensor(r.numpy()) if isinstance(r, wp.array) else r for r in results])
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
-    assert graphcap.stats(step).replays >= replays, graphcap.stats(step)
-    return graphcap.stats(step)
+    found = graphcap.stats(step)
+    if reason:
+        assert found.replays == 0 and re.search(reason, found.reason or ""), found
+    else:
+        assert found.replays >= replays, found
+    return found

@@ -147,7 +147,7 @@ class Calls:
                 members = {**dict(zip(callee.vars, positional, strict=False)), **named}
                 result = result.union(*(nested(loaded(value), name) for name, value in members.items()))
             elif not isinstance(callee, wp.Function):
-                self.effects.unseen(f"calls {UNKNOWN_FUNCTION}", Level.WRITE)
+                self.effects.mark(f"calls {UNKNOWN_FUNCTION}", Level.WRITE)
             else:
                 if callee.is_builtin():
                     first = named.get("op", positional[0] if positional else NOTHING)
@@ -173,7 +173,7 @@ class Calls:
             return frozenset({Alias((), STACK, 1)})
         if use is Use.OPENS_MESH:
             reason = "uses the arrays of a mesh through mesh_get"
-            self.effects.unseen(reason, Level.READ)
+            self.effects.mark(reason, Level.READ)
             return frozenset(Alias(fields, reason, ndim) for fields, ndim in arrays_in(wp.Mesh))
         if use is Use.WRITES:
             self._write(builtin, given)
@@ -185,11 +185,11 @@ class Calls:
         if use is Use.PRINTS:
             self.effects.prints = True
         elif use is Use.QUERIES:
-            self.effects.unseen(why_unseen(builtin), Level.READ)
+            self.effects.mark(why_unseen(builtin), Level.READ)
         elif use is Use.MAPS:
             self._map(builtin, functions(first))
         elif use is Use.UNKNOWN or (use is Use.CASTS and not any(is_plain(self.lookup(name)) for name in names)):
-            self.effects.unseen(why_unseen(builtin), Level.WRITE)
+            self.effects.mark(why_unseen(builtin), Level.WRITE)
         return NOTHING
 
     def _write(self, builtin: wp.Function, given: Value) -> None:
@@ -202,7 +202,7 @@ class Calls:
     def _map(self, builtin: wp.Function, operators: Value) -> None:
         for operator in operators or {UNKNOWN_FUNCTION}:
             if not isinstance(operator, wp.Function):
-                self.effects.unseen(f"gives {builtin.key} a function that cannot be resolved", Level.WRITE)
+                self.effects.mark(f"gives {builtin.key} a function that cannot be resolved", Level.WRITE)
                 continue
             if operator.is_builtin():
                 self.effects.escape(self._builtin(operator, NOTHING, NOTHING, ()))
@@ -253,7 +253,7 @@ class Calls:
             # Warp has no recursion, so this call means another overload, or another instance of a generic one.
             self.reusable = False
             if any(map(internals.type_is_generic, overload.input_types.values())):
-                self.effects.unseen(f"the generic function {overload.adj.fun_name} may call itself", Level.WRITE)
+                self.effects.mark(f"the generic function {overload.adj.fun_name} may call itself", Level.WRITE)
             return NOTHING
         self.callees.add(callee)
         self.reusable &= callee.reusable
@@ -280,5 +280,5 @@ class Calls:
             and all(map(_is_transparent, overload.input_types.values()))
             and is_confined(overload.native_snippet, overload.input_types, members)
         ):
-            self.effects.unseen(f"native snippet {overload.adj.fun_name}", Level.WRITE)
+            self.effects.mark(f"native snippet {overload.adj.fun_name}", Level.WRITE)
         return NOTHING

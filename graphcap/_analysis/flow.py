@@ -172,7 +172,7 @@ class Flow:
         return self._EXPRESSIONS.get(type(node), Flow._unknown)(self, node)
 
     def _unknown(self, node: ast.AST) -> Value:
-        self._effects.unseen(f"uses {type(node).__name__} syntax in {self._adj.fun_name}", Level.WRITE)
+        self._effects.mark(f"uses {type(node).__name__} syntax in {self._adj.fun_name}", Level.WRITE)
         return NOTHING
 
     def _constant(self, node: ast.Constant) -> Value:
@@ -190,7 +190,7 @@ class Flow:
     def _attribute(self, node: ast.Attribute) -> Value:
         whole = self._value(node.value)
         if node.attr == "adjoint":
-            self._effects.unseen(f"uses wp.adjoint in {self._adj.fun_name}", Level.WRITE)
+            self._effects.mark(f"uses wp.adjoint in {self._adj.fun_name}", Level.WRITE)
         if not whole:
             path = _dotted(node)
             found = self._calls.function(path) if path and path[0] not in self._variables else NOTHING
@@ -283,7 +283,7 @@ class Flow:
             self._effects.escape(loaded(NOTHING.union(*positional, *named.values())))
             return NOTHING
         if not callees:
-            self._effects.unseen(f"calls {ast.unparse(node.func)}, which cannot be resolved", Level.WRITE)
+            self._effects.mark(f"calls {ast.unparse(node.func)}, which cannot be resolved", Level.WRITE)
         plain = (
             found for part in (*node.args, *(keyword.value for keyword in node.keywords)) if (found := _dotted(part))
         )

@@ -84,9 +84,6 @@ class Effects:
         if self.levels.get(root, 0) < level and root is not STACK:
             self.levels[root] = level
 
-    def unseen(self, reason: str, level: Level) -> None:
-        self.mark(reason, level)
-
     def touch(self, arrays: Iterable[Alias], level: Level) -> None:
         for alias in arrays:
             self.mark(alias.root, level)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import warp as wp
+from numpy.typing import ArrayLike
 
 from graphcap._context.scopes import CaptureClass, settings
 from graphcap._ir.causes import Code, Severity
@@ -50,7 +51,7 @@ class HostOps:
         self.wait()
         return np.array(buffer.numpy())
 
-    def upload(self, array: wp.array, values: Any) -> None:
+    def upload(self, array: wp.array, values: ArrayLike) -> None:
         """Write host values into the array. They are broadcast to its shape."""
         self._enter()
         buffer = self._buffer(array)

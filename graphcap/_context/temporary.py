@@ -1,6 +1,7 @@
 """The array that a borrower gets."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 import warp as wp
@@ -51,7 +52,7 @@ class Temporary(wp.array):  # type: ignore[misc]
             raise RuntimeError("cannot detach a temporary that was released; call detach() before release()")
         return self
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         view = super().__getitem__(key)
         self._share_loan(view.data if isinstance(view, wp.indexedarray) else view)
         return view
@@ -59,16 +60,16 @@ class Temporary(wp.array):  # type: ignore[misc]
     def flatten(self) -> wp.array:
         return self._share_loan(super().flatten())
 
-    def reshape(self, shape: Any) -> wp.array:
+    def reshape(self, shape: int | Sequence[int]) -> wp.array:
         return self._share_loan(super().reshape(shape))
 
-    def view(self, dtype: Any) -> wp.array:
+    def view(self, dtype: type) -> wp.array:
         return self._share_loan(super().view(dtype))
 
-    def transpose(self, axes: Any = None) -> wp.array:
+    def transpose(self, axes: Sequence[int] | None = None) -> wp.array:
         return self._share_loan(super().transpose(axes))
 
-    def numpy(self, **options: Any) -> Any:
+    def numpy(self, **options: object) -> Any:
         values = super().numpy(**options)
         if self._loan is not None and self.device.is_cpu:
             # On the CPU this is a view, and an ndarray takes no attributes.

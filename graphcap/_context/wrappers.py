@@ -6,13 +6,13 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import wrapt
 
 
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._self_instance is None:
             return self._self_parent.__reduce_ex__(protocol)
         return getattr, (self._self_instance, self.__name__)
@@ -48,7 +48,7 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
         module = sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
         return functools.reduce(lambda owner, name: inspect.getattr_static(owner, name, None), path, module) is self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         again, options = self._self_again
         return (
             self.__wrapped__.__qualname__

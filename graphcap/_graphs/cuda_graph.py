@@ -53,7 +53,7 @@ class _Builder:
         self._driver = driver
         self.kernels: list[_KernelNode] = []
         self.patches: list[Patch] = []
-        """For each node, in the order of ``all_nodes``."""
+        """For each node, in the order of ``flatten``."""
 
     def add(self, graph: Handle, nodes: Sequence[Node], start: list[Handle]) -> list[Handle]:
         """Add nodes after those in ``start``, and return the ones that nothing waits for yet."""

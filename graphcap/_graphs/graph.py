@@ -1,10 +1,11 @@
-"""One run of ops as a graph. It starts as several layouts, times them on the calls that come anyway, and keeps one."""
+"""Ops ready to launch: a run of them as a graph, and a whole call as a program of graphs and the ops between them."""
 
+import functools
 import itertools
 import operator
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import warp as wp
 
@@ -13,7 +14,8 @@ from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
 from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph
 from graphcap._graphs.cuda_graph import CudaGraph
-from graphcap._ir.ops import Op, all_nodes, flatten
+from graphcap._ir.ops import Op, flatten, issue_all
+from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
 
 _ROUNDS = 6
 _MARGIN = 0.96
@@ -35,6 +37,8 @@ def driver_for(device: wp.Device) -> Driver | None:
 
 
 class Graph:
+    """It starts as several layouts, times them on the calls that come anyway, and keeps the fastest."""
+
     def __init__(
         self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
     ) -> None:
@@ -63,7 +67,7 @@ class Graph:
                 [(slice(*binding[:2]), binding.variable) for binding in op.bindings],
             )
             for index, built in zip(indices, self.built, strict=True)
-            for at, node in enumerate(all_nodes(self.layouts[index]))
+            for at, node in enumerate(flatten(self.layouts[index]))
             if (op := node.ops[0]).bindings
         ]
         self._values = None
@@ -118,3 +122,44 @@ class Graph:
 def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
     """The positions at which two flattened runs of one shape have other operands."""
     return list(itertools.compress(itertools.count(), map(operator.ne, old, new)))
+
+
+def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
+    """Runs of ops that a graph can hold (True), and the runs between them."""
+    ordered = sorted(ops, key=lambda op: not op.primitive.hoisted)
+    for in_graph, stretch in itertools.groupby(ordered, lambda op: op.primitive.in_graph):
+        yield in_graph, list(stretch)
+
+
+class Between:
+    """Ops that no graph can hold."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops, self.launch = ops, functools.partial(issue_all, ops)
+
+
+class Program:
+    def __init__(self, device: wp.Device, ops: Sequence[Op], streams: Collection[int | None], schedules: bool) -> None:
+        self.device, self.ops = device, ops
+        self._stream, self._streams = current_stream(device), tuple(streams)
+        self._handle = handle_of(self._stream)
+        self.parts = [
+            Graph(device, run, self._handle, schedules) if in_graph else Between(run)
+            for in_graph, run in stretches(ops)
+        ]
+        self.graphs = [part for part in self.parts if isinstance(part, Graph)]
+        self._one_stream = set(streams) <= {self._handle}
+
+    def launch(self) -> None:
+        if self._one_stream and stream_of(self.device) is self._stream:
+            for part in self.parts:
+                part.launch(self._handle)
+        else:
+            run_joined(self.device, self._streams, self._launch_on)
+
+    def _launch_on(self, stream: int | None) -> None:
+        for part in self.parts:
+            part.launch(stream)
+
+    def __del__(self, release: Callable[[wp.Stream | None], None] = release_after) -> None:
+        release(self._stream)  # the module's globals may be gone

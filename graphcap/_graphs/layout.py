@@ -1,7 +1,6 @@
 """From a sequence of ops to the nodes and edges of a graph. Pure, so that every decision can be tested anywhere."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from graphcap._graphs.edges import critical_path, dependencies, finish_times, limit_width
 from graphcap._ir.ops import Node, Op, flatten, whole_footprint
@@ -14,38 +13,34 @@ _WORTH_TRYING = 0.95
 _MOVES_LOOKBACK = 64
 
 
-class Analysis(NamedTuple):
-    ops: Sequence[Op]
-    needs: list[tuple[int, ...]]
-    bodies: list[tuple["Analysis", ...]]
-
-
 def serial(ops: Sequence[Op]) -> tuple[Node, ...]:
     """The recorded order, one node for each op."""
     return tuple(Node((op,), (i - 1,) if i else (), tuple(map(serial, op.bodies))) for i, op in enumerate(ops))
 
 
-def analyse(ops: Sequence[Op]) -> Analysis:
-    return Analysis(ops, dependencies(map(whole_footprint, ops)), [tuple(map(analyse, op.bodies)) for op in ops])
+def analyse(ops: Sequence[Op]) -> tuple[Node, ...]:
+    """One node for each op, with only the edges that the ops' memory demands."""
+    needs = dependencies(map(whole_footprint, ops))
+    return tuple(Node((op,), after, tuple(map(analyse, op.bodies))) for op, after in zip(ops, needs, strict=True))
 
 
-def scheduled(analysis: Analysis, width: int, merge: bool = True) -> tuple[Node, ...]:
-    """At most ``width`` branches, with only the edges that the ops' memory demands."""
-    groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis.ops))]
+def scheduled(analysis: Sequence[Node], width: int, merge: bool = True) -> tuple[Node, ...]:
+    """At most ``width`` branches."""
+    groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis))]
     group_of = {index: number for number, group in enumerate(groups) for index in group}
-    needs = [tuple(sorted({group_of[need] for index in group for need in analysis.needs[index]})) for group in groups]
-    bodies = [tuple(scheduled(body, width, merge) for body in analysis.bodies[group[0]]) for group in groups]
+    needs = [tuple(sorted({group_of[need] for index in group for need in analysis[index].after})) for group in groups]
+    bodies = [tuple(scheduled(body, width, merge) for body in analysis[group[0]].bodies) for group in groups]
     if width == 1:
         needs = [(number - 1,) if number else () for number in range(len(groups))]
     else:
         needs = limit_width(needs, width, [1 + sum(map(length, inner)) for inner in bodies])
     return tuple(
-        Node(tuple(analysis.ops[index] for index in group), after, inner)
+        Node(tuple(analysis[index].ops[0] for index in group), after, inner)
         for group, after, inner in zip(groups, needs, bodies, strict=True)
     )
 
 
-def _merge_moves(analysis: Analysis, keep_depth: bool) -> list[list[int]]:
+def _merge_moves(analysis: Sequence[Node], keep_depth: bool) -> list[list[int]]:
     """Let a fill or copy join an earlier one's node if all that it waits for comes before that node.
 
     With branches, only moves at the same depth join, so that no path grows longer.
@@ -54,7 +49,7 @@ def _merge_moves(analysis: Analysis, keep_depth: bool) -> list[list[int]]:
     group_of: list[int] = []
     depth: list[int] = []
     with_room: list[int] = []
-    for index, (op, needs) in enumerate(zip(analysis.ops, analysis.needs, strict=True)):
+    for index, ((op,), needs, _) in enumerate(analysis):
         depth.append(1 + max((depth[need] for need in needs), default=0))
         joined = None
         moves = is_move(op)

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import warp as wp
 
-from graphcap._graphs.graph import Graph, differences
-from graphcap._graphs.program import stretches
+from graphcap._graphs.graph import Graph, differences, stretches
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._ops.basic import Fill
 from graphcap._ops.kernels import Kernel

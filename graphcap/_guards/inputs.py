@@ -13,10 +13,10 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._context.caller import user_position
-from graphcap._cpython.redirect import is_redirected
 from graphcap._guards import places
 from graphcap._guards.kinds import WRAPPERS, Kind, contents, kind_of, receiver_of, same_value, values_of
 from graphcap._guards.paths import Check, Ref, Scope
+from graphcap._hooks.patcher import is_redirected
 from graphcap._warp import warp_types
 
 _PARTS = {

@@ -12,6 +12,7 @@ from graphcap._cpython import objects
 from graphcap._cpython.frames import WORDS
 from graphcap._guards.kinds import Kind, is_native, receiver_of
 from graphcap._guards.paths import Check, Ref, Scope, compile_checks
+from graphcap._hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120
 _MOST_REVISIONS = 12
@@ -43,6 +44,8 @@ class Shortcut:
                 self._survey(ref, written)
         self._revisions = 0
         self._full: Callable[..., Any] | None = None
+        self._is_proven = False
+        """The full guard has hit on these very words. Another thread may have written between a read and the survey."""
         self._revise()
 
     def _survey(self, ref: Ref, written: set[int]) -> None:
@@ -56,7 +59,8 @@ class Shortcut:
         value, cls = ref.value, type(ref.value)
         if ref.of_variable:
             return None
-        by_identity = ref.kind is Kind.CONSTANT and ref.name != ref.source
+        is_hooked = cls is types.FunctionType and is_redirected(value)
+        by_identity = is_hooked or (ref.kind is Kind.CONSTANT and ref.name != ref.source)
         stateless = ref.kind is Kind.VALUE or (cls is types.BuiltinFunctionType and receiver_of(value) is None)
         if stateless or by_identity or ref.is_copy:
             self._held.append(None if ref.is_copy else value)  # so that no other object can take its address
@@ -132,12 +136,14 @@ class Shortcut:
     def check(self, function: Any, args: object, kwargs: object) -> Any:
         found = self._rest(function, args, kwargs)
         changed = self._changed() if type(found) is list else ()
-        if type(found) is list and not changed:
+        if type(found) is list and not changed and self._is_proven:
             return found
         if self._full is None:
             self._full = compile_checks(self._scope, self._checks, self._wanted)
         verdict = self._full(function, args, kwargs)
-        if type(verdict) is list and self._revisions < _MOST_REVISIONS:  # a change that does not matter to the step
+        if type(verdict) is list and type(found) is list and not changed:
+            self._is_proven = not self._changed()
+        elif type(verdict) is list and self._revisions < _MOST_REVISIONS:  # a change that does not matter to the step
             self._revisions += 1
             culprits = [ref for word in changed for ref in self._owners[word]] or self._pins[found[0] : found[0] + 1]
             self._states.update(dict.fromkeys(self._states if self._revisions == _MOST_REVISIONS else culprits))

@@ -1,6 +1,7 @@
 """Hooks for Warp's conditionals and captures, and for the making, reading and freeing of arrays."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import warp as wp
@@ -14,7 +15,7 @@ from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 
 @hook(internals.init_from_data)
-def _from_data(listener: Listener, original: Handler, array: wp.array, data: Any, *rest: object) -> None:
+def _from_data(listener: Listener, original: Handler, array: wp.array, data: object, *rest: object) -> None:
     device = runtime().get_device(rest[2])
     if device.is_cuda and hasattr(data, "__cuda_array_interface__"):  # a view, not a copy
         original(array, data, *rest)
@@ -39,7 +40,9 @@ def _record_conditional(listener: Listener, flag: wp.array, stream: wp.Stream | 
     return listener.record_conditional(flag.device, flag.ptr, handle_of(stream or current_stream(flag.device)), calls)
 
 
-def _branch(body: Any, stream: wp.Stream | None, kwargs: dict[str, Any]) -> Call | None:
+def _branch(
+    body: Callable[..., object] | wp.Graph | None, stream: wp.Stream | None, kwargs: dict[str, Any]
+) -> Call | None:
     if isinstance(body, wp.Graph):
         return wp.capture_launch, (body, stream), {}
     return None if body is None else (body, (), kwargs)
@@ -67,7 +70,7 @@ def _capture_while(
     original: Handler,
     /,
     condition: wp.array,
-    while_body: Any,
+    while_body: Callable[..., object] | wp.Graph | None,
     stream: wp.Stream | None = None,
     **kw: object,
 ) -> None:

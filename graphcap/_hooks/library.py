@@ -7,9 +7,8 @@ from typing import Any
 
 from graphcap._ir.listener import Listener, active, own_listener, run_in_order
 from graphcap._ir.ops import Primitive
-from graphcap._ops.basic import Copy, Fill, WideFill, primitive_of
+from graphcap._ops.basic import Copy, Fill, Native, WideFill, frozen, primitive_of
 from graphcap._ops.device_kernels import LONGEST_PATTERN
-from graphcap._ops.native import Native, frozen
 from graphcap._warp import natives
 from graphcap._warp.blocks import CURRENT_STREAM
 from graphcap._warp.natives import Role
@@ -23,6 +22,7 @@ _FREES = {
 
 
 _Function = Callable[..., Any]
+_Arguments = tuple[Any, ...]
 
 
 class _Library:
@@ -41,7 +41,7 @@ class _Library:
 
 def _route(handler: _Function, symbol: str, real: _Function, *args: Any) -> Any:
     if (listener := own_listener()) is not None:
-        return handler(listener, symbol, real, *args)
+        return handler(listener, symbol, real, args)
     return run_in_order(real, *args)
 
 
@@ -51,17 +51,17 @@ def _free(symbol: str, real: _Function, *args: Any) -> None:
         _route(_release, symbol, real, *args)
 
 
-def _release(listener: Listener, symbol: str, real: _Function, *args: Any) -> bool:
+def _release(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> bool:
     listener.pending.after(functools.partial(real, *args))
     return True
 
 
-def _unknown(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _unknown(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     listener.interrupt(natives.code_for(symbol), symbol.removeprefix("wp_"))
     return real(*args)
 
 
-def _allocate(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _allocate(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     context, size = (None, args[0]) if symbol == "wp_alloc_host" else args[:2]
     return listener.arena.take((symbol, context), size)
 
@@ -69,9 +69,9 @@ def _allocate(listener: Listener, symbol: str, real: _Function, *args: Any) -> A
 def _record(
     listener: Listener,
     real: _Function,
-    args: tuple[Any, ...],
+    args: _Arguments,
     primitive: Primitive,
-    data: Any,
+    data: object,
     stream: Any = CURRENT_STREAM,
 ) -> Any:
     stream = getattr(stream, "value", stream)
@@ -82,7 +82,7 @@ def _record(
     return listener.record(primitive, data, stream) or real(*args)
 
 
-def _native(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _native(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     if symbol.endswith("_host"):
         device = runtime().cpu_device
     elif natives.role_of(symbol) is Role.NODE:
@@ -90,11 +90,11 @@ def _native(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any
     elif natives.role_of(symbol) is Role.SCRATCH or len(runtime().cuda_devices) == 1:
         device = device_of(None)
     else:  # only the handle knows which of several devices it is on
-        return _unknown(listener, symbol, real, *args)
+        return _unknown(listener, symbol, real, args)
     return _record(listener, real, args, primitive_of(Native, device, symbol), tuple(map(frozen, args)))
 
 
-def _memset(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _memset(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     if symbol.endswith("_host"):
         device, (address, value, size), stream = runtime().cpu_device, args, None
     else:
@@ -104,20 +104,20 @@ def _memset(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any
     )
 
 
-def _memtile(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _memtile(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     on_host = symbol.endswith("_host")
     address, source, length, count = args[-4:]
     pattern = ctypes.string_at(source, length)
     if pattern == pattern[:4] * (length // 4):
         pattern = pattern[:4]
-    if len(pattern) > LONGEST_PATTERN and not on_host:
-        return _native(listener, symbol, real, *args)
+    if len(pattern) > LONGEST_PATTERN:
+        return _native(listener, symbol, real, (*args[:-3], pattern, length, count))
     device = runtime().cpu_device if on_host else device_of(args[0])
     primitive = primitive_of(WideFill if 8 % len(pattern) else Fill, device)
     return not count or _record(listener, real, args, primitive, (address, length * count, pattern))
 
 
-def _memcpy(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any:
+def _memcpy(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     if symbol == "wp_memcpy_h2h":
         device, (address, source, size), stream = runtime().cpu_device, args, None
     else:
@@ -125,15 +125,15 @@ def _memcpy(listener: Listener, symbol: str, real: _Function, *args: Any) -> Any
     return not size or _record(listener, real, args, primitive_of(Copy, device), (address, size, source), stream)
 
 
-def _wait_stream(listener: Listener, symbol: str, real: _Function, *args: Any) -> None:
+def _wait_stream(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> None:
     # Recorded work keeps the order of the program, so a fork or join only says which streams must be kept in step.
     listener.pending.streams.update(args[:2])
     if not listener.captures.is_open:
         real(*args)
 
 
-def _is_capturing(listener: Listener, symbol: str, real: _Function, stream: Any) -> Any:
-    return listener.captures.is_open or real(stream)
+def _is_capturing(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
+    return listener.captures.is_open or real(*args)
 
 
 _BY_ROLE: dict[Role, _Function] = {

@@ -1,15 +1,49 @@
 """Installs and removes every hook. While no call is being recorded, Warp and torch are as their makers left them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
-from graphcap._cpython.redirect import Redirect
 from graphcap._hooks.library import library
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import Listener, active, own_listener, run_in_order
 from graphcap._warp.runtime import core, runtime
+
+_PLACEHOLDER = 0x5EED
+_FILENAME = "<graphcap>"
+
+
+def is_redirected(function: FunctionType) -> bool:
+    return function.__code__.co_filename == _FILENAME
+
+
+class Redirect:
+    """Redirects a function, however it was imported, by exchanging its code object.
+
+    While ``function.__code__`` is ``detour``, calls go to the handler with every parameter filled in.
+    """
+
+    def __init__(self, function: Callable[..., object], handler: Callable[..., Any]) -> None:
+        self.function = function = cast(FunctionType, inspect.unwrap(function))
+        self.code = code = function.__code__
+        self.original = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+        self.original.__kwdefaults__ = function.__kwdefaults__
+        simple = not code.co_kwonlyargcount and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        parameters = ", ".join(code.co_varnames[: code.co_argcount]) if simple else "*args, **kwargs"
+        source = f"def redirect({parameters}):\n    handler_ = {_PLACEHOLDER}\n    return handler_({parameters})"
+        scope: dict[str, Any] = {}
+        exec(compile(source, _FILENAME, "exec"), scope)
+        made = scope["redirect"].__code__
+        self.detour = made.replace(
+            co_consts=tuple(handler if constant == _PLACEHOLDER else constant for constant in made.co_consts),
+            co_name=code.co_name,
+            co_qualname=code.co_qualname,
+            co_freevars=code.co_freevars,
+        )
+
 
 Handler = Callable[..., Any]
 

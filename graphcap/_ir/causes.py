@@ -4,84 +4,29 @@ import enum
 import os
 from typing import Any, NamedTuple
 
+# In paragraphs: what the step's Python does, what it needs the host for, what it asks of Warp and of torch, what it
+# leaves behind, how its calls differ from each other, and what surrounds the call.
+Code = enum.Enum(
+    "Code",
+    """
+    CALLS USES_OBJECT READS_NUMPY READS_STATE SETS_STATE CHANGES CHANGES_OBJECT RAISES ADVANCES_ITERATOR FILLS_CACHE
+    UNKNOWN_INSTRUCTION REPLACES_TRACER TOO_MANY_INSTRUCTIONS TOO_MANY_READS ASKS_GRAPHCAP LEAVES_SETTINGS
 
-class Code(enum.Enum):
-    # What the step's Python does.
-    CALLS = enum.auto()
-    USES_OBJECT = enum.auto()
-    READS_NUMPY = enum.auto()
-    READS_STATE = enum.auto()
-    SETS_STATE = enum.auto()
-    CHANGES = enum.auto()
-    CHANGES_OBJECT = enum.auto()
-    RAISES = enum.auto()
-    ADVANCES_ITERATOR = enum.auto()
-    FILLS_CACHE = enum.auto()
-    UNKNOWN_INSTRUCTION = enum.auto()
-    REPLACES_TRACER = enum.auto()
-    TOO_MANY_INSTRUCTIONS = enum.auto()
-    TOO_MANY_READS = enum.auto()
-    ASKS_GRAPHCAP = enum.auto()
-    LEAVES_SETTINGS = enum.auto()
-    # What it needs the host for.
-    READS_ARRAY = enum.auto()
-    READS_BACK = enum.auto()
-    UPLOADS = enum.auto()
-    WAITS = enum.auto()
-    WAITS_IN_WARP = enum.auto()
-    RECORDS_EVENT = enum.auto()
-    USES_HOST = enum.auto()
-    CALLS_HOST_STAGE = enum.auto()
-    POLLS = enum.auto()
-    RELEASES_BUFFER = enum.auto()
-    # What it asks of Warp.
-    DEFINES = enum.auto()
-    TAPES = enum.auto()
-    GIVES_OBJECT = enum.auto()
-    GIVES_FOREIGN_ARRAY = enum.auto()
-    USES_LIBRARY = enum.auto()
-    CALLS_NATIVE = enum.auto()
-    EXPANDED_LAUNCH = enum.auto()
-    OPENS_CAPTURE = enum.auto()
-    SECOND_DEVICE = enum.auto()
-    ALLOCATES = enum.auto()
-    OUTSIDE_GRAPHS = enum.auto()
-    GRAPH_REFUSED = enum.auto()
-    # What it asks of torch.
-    TORCH_OP = enum.auto()
-    TORCH_ON_CPU = enum.auto()
-    TORCH_UNCAPTURABLE = enum.auto()
-    TORCH_AUTOGRAD = enum.auto()
-    TORCH_READS_BACK = enum.auto()
-    TORCH_RESHAPES = enum.auto()
-    TORCH_DRAWS = enum.auto()
-    TORCH_PRINTS = enum.auto()
-    TORCH_STREAM = enum.auto()
-    TORCH_GRAPH = enum.auto()
-    TORCH_LISTED = enum.auto()
-    SHARES_INPUT = enum.auto()
-    # What it leaves behind.
-    KEEPS_OBJECT = enum.auto()
-    KEEPS_ADDRESS = enum.auto()
-    KEEPS_ODD_TENSOR = enum.auto()
-    KEEPS_FOREIGN_MEMORY = enum.auto()
-    KEEPS_UNSEEN = enum.auto()
-    KEEPS_TOO_DEEP = enum.auto()
-    UNOWNED_MEMORY = enum.auto()
-    # How its calls differ from each other.
-    KEEPS_MISSING = enum.auto()
-    NUMBERS_CHANGE = enum.auto()
-    KEEPS_CHANGING = enum.auto()
-    NEVER_REPEATS = enum.auto()
-    MOSTLY_PYTHON = enum.auto()
-    # What surrounds the call.
-    DISABLED = enum.auto()
-    DECLARED_HOST = enum.auto()
-    RUNNING = enum.auto()
-    TAPE_OPEN = enum.auto()
-    OTHER_CAPTURE = enum.auto()
-    OTHER_THREAD = enum.auto()
-    DEBUGGER = enum.auto()
+    READS_ARRAY READS_BACK UPLOADS WAITS WAITS_IN_WARP RECORDS_EVENT USES_HOST CALLS_HOST_STAGE POLLS RELEASES_BUFFER
+
+    DEFINES TAPES GIVES_OBJECT GIVES_FOREIGN_ARRAY USES_LIBRARY CALLS_NATIVE EXPANDED_LAUNCH OPENS_CAPTURE SECOND_DEVICE
+    ALLOCATES OUTSIDE_GRAPHS GRAPH_REFUSED
+
+    TORCH_OP TORCH_ON_CPU TORCH_UNCAPTURABLE TORCH_AUTOGRAD TORCH_READS_BACK TORCH_RESHAPES TORCH_DRAWS TORCH_PRINTS
+    TORCH_STREAM TORCH_GRAPH TORCH_LISTED SHARES_INPUT
+
+    KEEPS_OBJECT KEEPS_ADDRESS KEEPS_ODD_TENSOR KEEPS_FOREIGN_MEMORY KEEPS_UNSEEN KEEPS_TOO_DEEP UNOWNED_MEMORY
+
+    KEEPS_MISSING NUMBERS_CHANGE KEEPS_CHANGING NEVER_REPEATS MOSTLY_PYTHON
+
+    DISABLED DECLARED_HOST RUNNING TAPE_OPEN OTHER_CAPTURE OTHER_THREAD DEBUGGER
+    """,
+)
 
 
 class Severity(enum.IntEnum):

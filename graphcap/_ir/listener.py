@@ -6,8 +6,7 @@ from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
 from graphcap._ir.causes import Cause, Code, Severity
-from graphcap._ir.ops import Device, Op, Primitive
-from graphcap._ir.recording import Recording
+from graphcap._ir.ops import Device, Op, Primitive, Recording
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A callable of the user's, with its arguments."""

@@ -3,8 +3,10 @@
 An op holds addresses, never arrays, so that temporaries die when they would have died eagerly.
 """
 
+import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphcap._ir.causes import Line
 from graphcap._ir.footprints import Footprint, Span
@@ -96,20 +98,20 @@ def issue_all(ops: Sequence[Op], stream: int | None) -> None:
         op.primitive.issue(op, stream)
 
 
-def flatten(ops: Sequence[Op]) -> Iterator[Op]:
-    """Every op, each conditional followed by its bodies."""
-    for op in ops:
-        yield op
-        for body in op.bodies:
+class _Nested(Protocol):
+    @property
+    def bodies(self) -> Sequence[Sequence[Any]]: ...
+
+
+N = TypeVar("N", bound=_Nested)
+
+
+def flatten(items: Sequence[N]) -> Iterator[N]:
+    """Every op or node, each conditional followed by its bodies."""
+    for item in items:
+        yield item
+        for body in item.bodies:
             yield from flatten(body)
-
-
-def all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Every node, each conditional followed by its bodies."""
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from all_nodes(body)
 
 
 def bound(op: Op, values: Sequence[bytes]) -> Op:
@@ -133,3 +135,63 @@ def whole_footprint(op: Op) -> Footprint:
         next((part.reads_all for part in parts if part.reads_all), None),
         next((part.writes_all for part in parts if part.writes_all), None),
     )
+
+
+class Body(enum.Enum):
+    REHEARSED = enum.auto()
+    """Eager code might run it any number of times, so it is given up if it needs the host."""
+    OPTIONAL = enum.auto()
+    """Eager code runs it once, so if it needs the host it becomes ordinary work."""
+    CAPTURED = enum.auto()
+    """Eager code would record it too, so it may not need the host."""
+
+
+class Recording:
+    """The ops of one call while they are being recorded, with the conditional bodies that are open."""
+
+    def __init__(self) -> None:
+        self.top: list[Op] = []
+        """The ops outside any open body."""
+        self.ops = self.top
+        """Where the next op goes: the top, or the innermost open body."""
+        self.bodies: list[tuple[Body, list[Op]]] = []
+
+    def is_in(self, kind: Body) -> bool:
+        return any(other is kind for other, _ in self.bodies)
+
+    @property
+    def may_leave_bodies(self) -> bool:
+        return all(kind is Body.OPTIONAL for kind, _ in self.bodies)
+
+    @contextmanager
+    def body(self, kind: Body) -> Iterator[list[Op]]:
+        ops = self.begin_body(kind)
+        try:
+            yield ops
+        finally:
+            self.end_body(ops)
+
+    def begin_body(self, kind: Body) -> list[Op]:
+        self.ops = []
+        self.bodies.append((kind, self.ops))
+        return self.ops
+
+    def end_body(self, ops: list[Op]) -> bool:
+        """False if the body has become ordinary work."""
+        if not self.bodies or self.ops is not ops:
+            return False
+        self.bodies.pop()
+        self.ops = self.bodies[-1][1] if self.bodies else self.top
+        return True
+
+    def make_unconditional(self, start: int) -> None:
+        """Move the open body's ops from ``start`` on ahead of the conditional."""
+        self.top += self.ops[start:]
+        del self.ops[start:]
+
+    def leave_bodies(self) -> None:
+        """Turn the open bodies into ordinary work, if all of them allow it."""
+        if self.bodies and self.may_leave_bodies:
+            for _, ops in self.bodies:
+                self.top += ops
+            self.bodies, self.ops = [], self.top

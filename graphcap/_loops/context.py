@@ -84,7 +84,7 @@ class LaunchContext:
         wp.copy(dest, src, dest_offset, src_offset, count, stream=self.stream)
 
     @traced
-    def fill(self, array: wp.array, value: Any = 0) -> None:
+    def fill(self, array: wp.array, value: object = 0) -> None:
         """Fill an array on this stream. ``fill_`` and ``zero_`` would use Warp's current one."""
         if array.device != self.device:
             raise ValueError(f"the array is on {array.device}, but the context is on {self.device}")
@@ -131,7 +131,7 @@ class LaunchContext:
         run_loop(Loop(name, _checked_body(body), (self,), {}, 1, shape, active, True, self.device, self.stream))
 
 
-def _checked_body(body: Any) -> Any:
+def _checked_body(body: Callable[..., object]) -> Callable[..., object]:
     if not callable(body):
         raise TypeError(f"body must be callable, not {type(body).__name__}")
     return body

@@ -11,7 +11,9 @@ from graphcap._trace.observer import traced, visibly
 
 
 @traced
-def _iterations(body: Callable[..., Any], args: Any, kwargs: Any, index: str | int | None, numbers: range) -> None:
+def _iterations(
+    body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], index: str | int | None, numbers: range
+) -> None:
     for number in numbers:
         if index is None:
             body(*args, **kwargs)
@@ -61,7 +63,7 @@ class LoopRecord(NamedTuple):
         return [self.shape.window(start) for start in self.shape.starts]
 
 
-def check_flag(flag: Any, name: str, device: wp.Device | None = None) -> None:
+def check_flag(flag: wp.array, name: str, device: wp.Device | None = None) -> None:
     if not isinstance(flag, wp.array) or flag.dtype is not wp.int32 or flag.size != 1:
         found = type(flag).__name__
         if isinstance(flag, wp.array):

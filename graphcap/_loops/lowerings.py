@@ -9,7 +9,7 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._loops.choice import MOST_LAUNCHES, groups
 from graphcap._loops.loop import Loop
-from graphcap._messages.causes import words_for
+from graphcap._messages import words_for
 from graphcap._ops.basic import If, While, primitive_of
 from graphcap._plans.snapshots import Snapshot, arrays_of, writer_of
 from graphcap._record.recorder import Recorder

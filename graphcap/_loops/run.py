@@ -11,12 +11,12 @@ from graphcap._context import streams
 from graphcap._context.caller import here
 from graphcap._context.scopes import CaptureClass, is_verifying, settings
 from graphcap._ir.causes import Cause, Code, Severity
-from graphcap._ir.recording import Body
+from graphcap._ir.ops import Body
 from graphcap._loops import lowerings
 from graphcap._loops.choice import Choice, Situation, Where, choose
 from graphcap._loops.loop import Loop, LoopRecord
 from graphcap._loops.lowerings import check_absorbing
-from graphcap._messages.causes import words_for
+from graphcap._messages import words_for
 from graphcap._ops.basic import If, primitive_of
 from graphcap._record.recorder import Recorder, own_recorder
 from graphcap._record.splice import once, splicing

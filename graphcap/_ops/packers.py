@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import warp as wp
@@ -68,7 +68,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
     if variant in primitive.packers:
         return primitive.packers[variant]
 
-    def new_bounds(dim: Any) -> bytes:
+    def new_bounds(dim: Hashable) -> bytes:
         made = internals.build_kernel_launch_bounds(dim, kernel, primitive.block_dim)
         if not 0 < made.size < 2**31:
             raise Unusual
@@ -77,7 +77,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
         bounds[dim] = bytes(made)
         return bytes(made)
 
-    def general(index: int, value: Any) -> Any:
+    def general(index: int, value: object) -> Any:
         parameter = parameters[index]
         if is_foreign_array(parameter.type, value):
             raise Unusual

@@ -1,6 +1,7 @@
 """A capture: the body runs once, traced and recorded, and leaves a guard with a plan or with the cause against one."""
 
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from graphcap import _torch
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
 from graphcap._guards.guards import Guard
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
-from graphcap._plans.changes import Changes
 from graphcap._plans.effects import changed_places
 from graphcap._plans.plan import Made, Plan, guard_for_cause, make_plan
 from graphcap._record.recorder import Recorder
@@ -27,6 +29,40 @@ _TORCH_OPS_PER_LAUNCH = 1
 """Hearing a torch op costs about what recording a launch saves, so a step with more gains nothing by following."""
 _ABOUT_STAND_INS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
+
+
+class Changes:
+    """What an instance's earlier calls have shown to change, which its next capture allows for."""
+
+    def __init__(self) -> None:
+        self.numbers: set[str] = set()
+        """The paths of the numbers that captures treat as variables."""
+        self._floating: set[str] = set()
+        self.fixed: set[str] = set()
+        """The paths of tensors for which a stand-in has not worked."""
+        self._addresses: dict[str, int] = {}
+        self._warm_up: dict[int, weakref.ref[Any]] = {}
+
+    def note_warm_up(self, call: Call) -> None:
+        tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
+        self._warm_up = {t.data_ptr(): weakref.ref(t) for t in tensors if _torch.tensors.is_ordinary(t)}
+
+    def moves(self, ref: Ref, call: Call, last_was_in_vain: bool) -> bool:
+        """Whether a tensor is expected at a new address next time.
+
+        It is if it has moved since a capture that never hit, or if it is an argument that the warm-up call did not get.
+        """
+        tensor, label = ref.value, ref.label
+        address, before = tensor.data_ptr(), self._addresses.get(label)
+        self._addresses[label] = address
+        if before not in (None, address) and last_was_in_vain:
+            self._floating.add(label)
+        elif before is None and any(tensor is value for value in (*call[1], *call[2].values())):
+            earlier = self._warm_up.get(address)
+            # At the same address there is either the same memory, or a new tensor in a block that torch has reused.
+            if earlier is None or (earlier() is not tensor and not _torch.tensors.is_view(tensor)):
+                self._floating.add(label)
+        return label in self._floating and label not in self.fixed
 
 
 class Trace(NamedTuple):
@@ -86,7 +122,6 @@ def _plan_and_launch(
     tracer: Tracer, recorder: Recorder, result: object, options: Options, state: object, stays_frozen: StaysFrozen
 ) -> Made | None:
     pending, made = recorder.pending, None
-    disturbed = pending.done > 0  # another thread's work has made some of ours run already
     try:
         made = make_plan(tracer, recorder, list(recorder.recording.top), result, options, state, stays_frozen)
     except Unrepeatable as refusal:
@@ -98,7 +133,7 @@ def _plan_and_launch(
     except CaptureError as error:
         recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
     finally:
-        if made is None or disturbed:
+        if made is None or pending.done:  # another thread's work, or a free by the collector, has made some ops run
             recorder.recording.top += recorder.stand_ins.give_up()
             pending.run()  # while the frames still hold the call's results
         else:

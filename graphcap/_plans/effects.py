@@ -38,13 +38,13 @@ def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
     return changed | {(holder, None) for holder in containers}
 
 
-def build_effects(tracer: Tracer, results: Results, result: Any, changed: set[tuple[int, Any]]) -> Effects:
+def build_effects(tracer: Tracer, results: Results, result: object, changed: set[tuple[int, Any]]) -> Effects:
     access, inputs = tracer.access, tracer.inputs
     constant = inputs.scope.constant
     stores: list[str] = []
     writes: list[str] = []
 
-    def source(value: Any, variable: Variable | None) -> str:
+    def source(value: object, variable: Variable | None) -> str:
         return results.source(value) if variable is None else results.name_of(variable.ref)
 
     def store(place: Place, value: str, deletes: bool = False) -> str:

@@ -9,7 +9,7 @@ from graphcap import _torch
 from graphcap._context.arena import Arena
 from graphcap._context.caller import line_of
 from graphcap._context.options import Options
-from graphcap._graphs.program import Program
+from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Check, Ref

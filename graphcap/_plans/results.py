@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Results:
             self.wanted[ref.name] = ref
         return ref.name
 
-    def _define(self, key: Any, source: str) -> str:
+    def _define(self, key: Hashable, source: str) -> str:
         name = self._built[key] = f"r{len(self.lines)}"
         self.lines.append(f"{name} = {source}")
         return name
@@ -70,7 +70,7 @@ class Results:
             self._build(value, kind)
         return self._built[id(value)]
 
-    def _call(self, function: Any, *arguments: object) -> str:
+    def _call(self, function: object, *arguments: object) -> str:
         return f"{self._constant(function)}({', '.join(map(str, arguments))})"
 
     def model(self, value: Any) -> Any:

@@ -15,7 +15,7 @@ from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten, issue_all
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Difference, Named, Snapshot, named, writer_of, writes
-from graphcap._record.recorder import Recorder, claim
+from graphcap._record.recorder import Recorder
 from graphcap.errors import VerificationError
 
 
@@ -53,12 +53,8 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
     rewind()
 
     logbook = _Logbook(device)
-    claim.acquire()
-    try:
-        logbook.open(records_torch=False)
+    with logbook.opened(records_torch=False):
         result = call[0](*call[1], **call[2])
-    finally:
-        logbook.close()
 
     lasting = Spans(array.span for array in plan.arrays)
     values = [] if plan.numbers is None else found[plan.numbers.packed]

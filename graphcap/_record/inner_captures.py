@@ -12,8 +12,7 @@ import warp as wp
 
 from graphcap._context.arena import Arena
 from graphcap._graphs import cuda_graph, layout
-from graphcap._ir.ops import Op
-from graphcap._ir.recording import Body, Recording
+from graphcap._ir.ops import Body, Op, Recording
 from graphcap._record.pending import Pending
 from graphcap._warp.runtime import begin_pretence, end_pretence, keep_with, open_capture, wait
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import warp as wp
 
-from graphcap._ir.ops import Op, Runner, issue_all
-from graphcap._ir.recording import Recording
+from graphcap._ir.ops import Op, Recording, Runner, issue_all
 from graphcap._warp.runtime import current_stream, handle_of, run_joined, stream_of, wait
 
 

@@ -3,7 +3,8 @@
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import warp as wp
@@ -14,9 +15,8 @@ from graphcap._context.caller import here
 from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause, Code, Severity, worst
 from graphcap._ir.listener import Call, T, active, own_listener
-from graphcap._ir.ops import Device, Op, Primitive, Runner
-from graphcap._ir.recording import Body, Recording
-from graphcap._messages.causes import words_for
+from graphcap._ir.ops import Body, Device, Op, Primitive, Recording, Runner
+from graphcap._messages import words_for
 from graphcap._ops.basic import If, While, primitive_of
 from graphcap._record.inner_captures import InnerCaptures
 from graphcap._record.pending import Pending
@@ -75,6 +75,15 @@ class Recorder:
             self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
             self.torch.enter()
         patcher.install(self)
+
+    @contextmanager
+    def opened(self, records_torch: bool) -> Iterator[None]:
+        claim.acquire()
+        try:
+            self.open(records_torch)
+            yield
+        finally:
+            self.close()
 
     def close(self) -> None:
         """Run what is pending, and stop recording."""

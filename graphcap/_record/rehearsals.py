@@ -12,8 +12,7 @@ from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.causes import Abandon, Cause
 from graphcap._ir.listener import Call
-from graphcap._ir.ops import Op
-from graphcap._ir.recording import Body, Recording
+from graphcap._ir.ops import Body, Op, Recording
 from graphcap._trace.observer import visibly
 from graphcap._trace.tracer import Tracer, current_tracer
 

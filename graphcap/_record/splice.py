@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import warp as wp
 
 from graphcap._graphs import cpu_graph, cuda_graph, layout
-from graphcap._graphs.program import Program
-from graphcap._ir.recording import Body
+from graphcap._graphs.graph import Program
+from graphcap._ir.ops import Body
 from graphcap._record.recorder import Recorder, claim, own_recorder
 from graphcap._warp.runtime import joined, keep_with, open_capture
 
@@ -24,15 +24,10 @@ def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
     """On an exception nothing is added, and the capture stays open and valid."""
     graph = open_capture(device, stream)
     recorder = Recorder(device, beside_capture=True)
-    with joined(device, stream):
-        claim.acquire()
-        try:
-            recorder.open(records_torch=True)
-            with recorder.recording.body(Body.CAPTURED) as ops:
-                yield recorder
-            _collect_temporaries(recorder)
-        finally:
-            recorder.close()
+    with joined(device, stream), recorder.opened(records_torch=True):
+        with recorder.recording.body(Body.CAPTURED) as ops:
+            yield recorder
+        _collect_temporaries(recorder)
     if stream is None:
         cpu_graph.record(graph.apic_state, ops)
     else:
@@ -55,13 +50,11 @@ def aside(device: wp.Device) -> Iterator[Recorder]:
     outer = own_recorder()
     if outer is not None:
         outer.close()
-    claim.acquire()
     try:
-        recorder.open(records_torch=True)
-        yield recorder
-        _collect_temporaries(recorder)
+        with recorder.opened(records_torch=True):
+            yield recorder
+            _collect_temporaries(recorder)
     finally:
-        recorder.close()
         if outer is not None:
             claim.acquire()
             outer.open(records_torch=False)

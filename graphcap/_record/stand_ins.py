@@ -6,7 +6,7 @@ the step writes it. Torch's kernels cannot be patched, so this is what lets such
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import warp as wp
 
@@ -16,9 +16,8 @@ from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.listener import Listener
 from graphcap._ir.ops import Op, flatten, issue_all
-from graphcap._ops.basic import Copy, UserGraph, primitive_of
+from graphcap._ops.basic import Copy, Native, UserGraph, primitive_of
 from graphcap._ops.kernels import Kernel
-from graphcap._ops.native import Native
 from graphcap._warp.runtime import handle_of
 
 if TYPE_CHECKING:
@@ -118,7 +117,7 @@ def copy_op(buffer: wp.array, to: int, source: int) -> Op:
 def apart_from(fixed: Spans, sizes: Sequence[int]) -> Callable[..., bool]:
     """A test that this call's tensors share no memory with the graph's other arrays, nor with each other."""
 
-    def are_apart(*tensors: Any) -> bool:
+    def are_apart(*tensors: "Tensor") -> bool:
         spans = sorted((start := tensor.data_ptr(), start + size) for tensor, size in zip(tensors, sizes, strict=True))
         return not any(map(fixed.overlaps, spans)) and all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
 

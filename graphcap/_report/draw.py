@@ -3,9 +3,12 @@
 import importlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphcap._report.outline import Box, Outline
+
+if TYPE_CHECKING:
+    from graphviz import Digraph
 
 _FONT = {"fontname": "Helvetica", "fontsize": "11"}
 _CRITICAL = {"color": "#c2410c", "penwidth": "2"}
@@ -56,7 +59,7 @@ def _text(*lines: str) -> Any:
     return _graphviz().nohtml(r"\n".join(_graphviz().escape(line.replace("&", "&amp;")) for line in shown))
 
 
-def _add_nodes(picture: Any, nodes: Sequence[Box], prefix: str) -> list[_Ends]:
+def _add_nodes(picture: "Digraph", nodes: Sequence[Box], prefix: str) -> list[_Ends]:
     ends: list[_Ends] = []
     last_critical = None
     for index, node in enumerate(nodes):
@@ -69,7 +72,7 @@ def _add_nodes(picture: Any, nodes: Sequence[Box], prefix: str) -> list[_Ends]:
     return ends
 
 
-def _add_node(picture: Any, node: Box, name: str) -> _Ends:
+def _add_node(picture: "Digraph", node: Box, name: str) -> _Ends:
     style = {"style": "rounded,filled", "fillcolor": "white"}
     if node.is_move:
         style |= {"fillcolor": "#f1f5f9", "color": "#cbd5e1", "fontsize": "9"}
@@ -81,7 +84,7 @@ def _add_node(picture: Any, node: Box, name: str) -> _Ends:
     return _Ends(name, name)
 
 
-def _add_conditional(picture: Any, node: Box, name: str) -> _Ends:
+def _add_conditional(picture: "Digraph", node: Box, name: str) -> _Ends:
     last = name
     with picture.subgraph(name=f"cluster_{name}") as box:
         box.attr(label="", style="filled", color="#2563eb", fillcolor="#eff6ff")

@@ -6,7 +6,7 @@ import itertools
 import shutil
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rich.filesize import decimal
@@ -14,13 +14,13 @@ from rich.text import Text
 
 from graphcap._guards.guards import Guard
 from graphcap._ir.causes import Code
+from graphcap._ir.ops import flatten
 from graphcap._loops.loop import LoopRecord
-from graphcap._messages.causes import placed, words_for
-from graphcap._messages.misses import advice_for, words_for_miss
+from graphcap._messages import advice_for, placed, words_for, words_for_miss
 from graphcap._report import guarded
 from graphcap._report.draw import draw
 from graphcap._report.guarded import count
-from graphcap._report.outline import Outline, outline_of, outlines_of_plan, walk
+from graphcap._report.outline import Outline, outline_of, outlines_of_plan
 from graphcap._report.stats import Stats, select, summarise
 from graphcap._stage.cache import Cache
 from graphcap._stage.states import State
@@ -73,14 +73,14 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         text = f"<pre>{html.escape(self._text)}</pre>"
-        nodes = sum(1 for first in self._drawings[:1] for outline in first.outlines for _ in walk(outline.nodes))
+        nodes = sum(1 for first in self._drawings[:1] for outline in first.outlines for _ in flatten(outline.nodes))
         if not 0 < nodes <= _MOST_NODES_IN_A_NOTEBOOK or shutil.which("dot") is None:
             return text
         picture = self.svg()
         return text + picture[picture.index("<svg") :]
 
 
-def explain(stage: Any) -> Explanation:
+def explain(stage: str | Callable[..., object]) -> Explanation:
     """Explain the stages with this label, a decorated function, or one instance's bound method."""
     if stage is None:
         raise TypeError("explain needs a stage's name or a decorated function; report() covers all stages")
@@ -215,7 +215,7 @@ def _parts(outlines: Sequence[Outline]) -> Iterator[str]:
 
 
 def _structure(outline: Outline) -> Iterator[str]:
-    nodes = list(walk(outline.nodes))
+    nodes = list(flatten(outline.nodes))
     ops = sum(node.ops for node in nodes)
     yield f"Ops: {ops:,}" + (f", in {count(len(nodes), 'node')}" if ops != len(nodes) else "")
     yield f"Layout: {outline.layout}"

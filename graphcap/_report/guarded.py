@@ -10,7 +10,7 @@ import warp as wp
 from graphcap._guards.guards import Guarded
 from graphcap._guards.kinds import C_FUNCTIONS, LRU_CACHE, WRAPPERS, Kind
 from graphcap._guards.places import MISSING
-from graphcap._messages.causes import placed
+from graphcap._messages import placed
 from graphcap._warp import warp_types
 
 _MOST_IN_FULL = 30

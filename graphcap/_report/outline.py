@@ -1,12 +1,12 @@
 """Graphs as plain names and edges, to describe and draw. An outline keeps no graph or array alive."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphcap._graphs import layout
 from graphcap._graphs.graph import Graph
-from graphcap._ir.ops import Node, Op, all_nodes
+from graphcap._ir.ops import Node, Op, flatten
 from graphcap._ops.basic import Copy, Fill, While
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Named
@@ -35,13 +35,6 @@ class Outline(NamedTuple):
     race: tuple[str, ...] = ()
 
 
-def walk(nodes: Sequence[Box]) -> Iterator[Box]:
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from walk(body)
-
-
 def outlines_of_plan(plan: Plan) -> list[Outline]:
     return [
         outline_of(part, plan.arrays)
@@ -64,16 +57,12 @@ def outline_of(graph: Graph, arrays: Sequence[Named] = ()) -> Outline:
 
 
 def _shape(nodes: Sequence[Node]) -> str:
-    count, longest = sum(1 for _ in all_nodes(nodes)), layout.length(nodes)
+    count, longest = sum(1 for _ in flatten(nodes)), layout.length(nodes)
     return "one chain" if longest == count else f"branches, {longest} of {count} nodes deep"
 
 
 def _dependencies(ops: Sequence[Op]) -> tuple[Node, ...]:
-    return layout.serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else _nodes_of(layout.analyse(ops))
-
-
-def _nodes_of(analysis: layout.Analysis) -> tuple[Node, ...]:
-    return tuple(Node((op,), needs, tuple(map(_nodes_of, bodies))) for op, needs, bodies in zip(*analysis, strict=True))
+    return layout.serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else layout.analyse(ops)
 
 
 def _boxes(nodes: Sequence[Node], arrays: Sequence[Named], critical: bool = True) -> tuple[Box, ...]:

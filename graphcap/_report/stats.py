@@ -1,13 +1,13 @@
 """``stats`` and ``invalidate``, and finding the stages that a name or a callable stands for."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import handler_of
 from graphcap._ir.causes import Code
-from graphcap._messages.causes import words_for
+from graphcap._messages import words_for
 from graphcap._stage.cache import Cache, Counts
 from graphcap._stage.stage import Stage, stages
 from graphcap._trace.observer import needs_python
@@ -48,7 +48,7 @@ class Selection(NamedTuple):
         return list(self.stage.caches.values()) if self.only is None else [self.only]
 
 
-def select(target: Any, missing_ok: bool = False) -> list[Selection]:
+def select(target: object, missing_ok: bool = False) -> list[Selection]:
     """The stages with this label, this decorated callable's stage, or with None all of them."""
     needs_python(Code.ASKS_GRAPHCAP)
     if target is None or isinstance(target, str):
@@ -83,14 +83,14 @@ def summarise(selections: Sequence[Selection]) -> Stats:
     )
 
 
-def stats(stage: Any) -> Stats:
+def stats(stage: str | Callable[..., object] | None) -> Stats:
     """The counts of all stages with this label, of a decorated function, or of one instance's bound method."""
     if stage is None:
         raise TypeError("stats needs a stage's name or a decorated function; report() covers all stages")
     return summarise(select(stage))
 
 
-def invalidate(stage: Any = None) -> None:
+def invalidate(stage: str | Callable[..., object] | None = None) -> None:
     """Drop the graphs of a stage, or of all. The next calls warm up and capture again. Counts are kept."""
     for selection in select(stage):
         selection.stage.invalidate(selection.only)

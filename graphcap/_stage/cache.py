@@ -10,8 +10,7 @@ from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass, settings
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
-from graphcap._plans.capture import Trace
-from graphcap._plans.changes import Changes
+from graphcap._plans.capture import Changes, Trace
 from graphcap._plans.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.embedded import Embedding

@@ -17,8 +17,7 @@ from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.ops import Runner
-from graphcap._messages.causes import words_for
-from graphcap._messages.misses import advice_for, words_for_miss
+from graphcap._messages import advice_for, words_for, words_for_miss
 from graphcap._plans import verify
 from graphcap._plans.capture import Trace, capture_call
 from graphcap._record.recorder import claim

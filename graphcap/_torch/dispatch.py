@@ -16,7 +16,7 @@ from graphcap._hooks.patcher import split_at
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Listener, own_listener, run_in_order
-from graphcap._ir.recording import Body
+from graphcap._ir.ops import Body
 from graphcap._torch import primitives, side_stream, tensors
 from graphcap._torch.primitives import TorchOp
 from graphcap._warp.runtime import handle_of
@@ -50,7 +50,7 @@ def _is_pure_view(func: OpOverload) -> bool:
     return bool(func.is_view) and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def _tensors_in(*trees: Any) -> list[torch.Tensor]:
+def _tensors_in(*trees: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, Primitive
 from graphcap._ops.basic import Captured
 from graphcap._torch import side_stream
-from graphcap._torch.views import torch_stream
 from graphcap._warp.runtime import any_warp_capture, check
 
 _retired: list[Any] = []
@@ -92,3 +92,10 @@ class Draw(Primitive):
 
     def spans(self, op: Op) -> Sequence[Span]:
         return ()
+
+
+@lru_cache(maxsize=64)
+def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
+    if not handle:
+        return torch.cuda.default_stream(ordinal)
+    return torch.cuda.ExternalStream(handle, device=ordinal)  # type: ignore[no-untyped-call]

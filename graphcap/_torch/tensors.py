@@ -1,13 +1,70 @@
-"""Tensors as memory: what a guard compares, and how a replay makes fresh ones."""
+"""Tensors as memory: what a guard compares, how a replay makes fresh ones, and views of Warp's arrays."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
+import warp as wp
 
 from graphcap._ir.footprints import Span
-from graphcap._torch.views import outside_modes, subclasses_disabled
+
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
+
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+
+# wp.dtype_to_torch maps these to signed types, but wp.to_torch keeps them unsigned.
+_UNSIGNED = {wp.uint16: torch.uint16, wp.uint32: torch.uint32, wp.uint64: torch.uint64}
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Make tensors that outlive the caller's modes.
+
+    A default device would turn a view into a copy, and a tensor made in inference mode could not be written later.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        yield
+
+
+def scalar_dtype(array: wp.array) -> torch.dtype | None:
+    """The dtype of a tensor over ``array``, or None if torch has none for it."""
+    scalar = getattr(array.dtype, "_wp_scalar_type_", array.dtype)
+    try:
+        dtype: torch.dtype = _UNSIGNED.get(scalar) or wp.dtype_to_torch(scalar)
+    except TypeError:
+        return None
+    return dtype
+
+
+def tensor_over(array: wp.array) -> torch.Tensor:
+    """A plain tensor over the memory of ``array``, which it keeps alive. It has no gradient."""
+    if array.size == 0:
+        # An empty array has no address from which torch could tell its device.
+        shape = (*array.shape, *getattr(array.dtype, "_shape_", ()))
+        return torch.empty(shape, dtype=scalar_dtype(array), device=wp.device_to_torch(array.device))
+    tensor: torch.Tensor = wp.to_torch(array, requires_grad=False)
+    return tensor
+
+
+def is_shared_by_worlds(array: wp.array) -> bool:
+    """Whether the only row of ``array`` stands for every world. MuJoCo Warp marks such arrays in one of two ways."""
+    return bool(array.shape[0] == 1 and (array.strides[0] == 0 or getattr(array, "_is_batched", False)))
+
+
+def alias_as(cls: type[TensorT], tensor: torch.Tensor) -> TensorT:
+    """A ``cls`` over the same memory, which is a leaf if ``tensor`` is one."""
+    with subclasses_disabled():
+        if tensor.is_leaf:
+            return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
+        return tensor.as_subclass(cls)
+
+
+def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors look into one allocation. Sparse tensors and those of ``torch.func`` have none."""
+    has_storage = torch._C._has_storage
+    return has_storage(a) and has_storage(b) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def _plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
@@ -93,7 +150,7 @@ def state() -> tuple[Any, ...]:
     )
 
 
-def bytes_of(owner: Any) -> torch.Tensor:
+def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
     """All the memory of a tensor's storage, or of a Warp array that owns its block, as bytes."""
     with outside_modes():
         if isinstance(owner, torch.Tensor):
@@ -104,7 +161,7 @@ def bytes_of(owner: Any) -> torch.Tensor:
 
 
 class _Bytes:
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: wp.array) -> None:
         self.array = array
         self.__cuda_array_interface__ = {
             "data": (array.ptr, False),

@@ -32,7 +32,7 @@ from graphcap._guards.kinds import (
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import needs_host, own_listener
-from graphcap._ir.recording import Body
+from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python

@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -11,14 +12,35 @@ from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Table, table_of
 from graphcap._ir.causes import Abandon, Code, Severity
 from graphcap._ir.listener import T, own_listener
-from graphcap._trace.trust import trust_in
-from graphcap._warp.trusted import Trust, runs_user_code
+from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
 Events = Callable[[FrameType, str, Any], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _entrances: set[int] = set()
 _thread = threading.local()
+
+
+_READ_THEIR_ARGUMENTS = ("graphcap.scratch", "graphcap._context.temporary", "graphcap._context.pool")
+_trust: "weakref.WeakKeyDictionary[CodeType, Trust]" = weakref.WeakKeyDictionary()
+
+
+def trust_in(frame: FrameType) -> Trust:
+    """Parts of Warp's, torch's and graphcap's own Python are taken on trust."""
+    code = frame.f_code
+    trust = _trust.get(code)
+    if trust is None:
+        module = frame.f_globals.get("__name__") or ""
+        if module in _READ_THEIR_ARGUMENTS:
+            trust = Trust.READS_ARGUMENTS
+        elif module in ("enum", "graphcap.torch._array") or module.startswith("graphcap._"):
+            trust = Trust.FORWARDS_ARGUMENTS
+        elif module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
+            trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
+        else:
+            trust = trust_in_warp(module, code.co_qualname)
+        _trust[code] = trust
+    return trust
 
 
 def traced(function: F) -> F:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from graphcap._cpython.bytecode import Table, comparison_of, loads_method
-from graphcap._cpython.decoder import Instruction
+from graphcap._cpython.bytecode import Instruction, Table, comparison_of, loads_method
 from graphcap._cpython.frames import OBJECTS, WORDS
 from graphcap._guards import places
 from graphcap._variables import flow_calls
@@ -151,42 +150,42 @@ class FrameFlow:
 
     # Moves
 
-    def LOAD_FAST(self, frame: FrameType, top: int, index: int, _: Any = None) -> None:
+    def LOAD_FAST(self, frame: FrameType, top: int, index: int, _: object = None) -> None:
         self._put(top + 1, self.shadows.get(self._base + index))
 
-    def STORE_FAST(self, frame: FrameType, top: int, index: int, _: Any = None) -> None:
+    def STORE_FAST(self, frame: FrameType, top: int, index: int, _: object = None) -> None:
         self._put(self._base + index, self.shadows.pop(top, None))
 
-    def DELETE_FAST(self, frame: FrameType, top: int, index: int, _: Any) -> None:
+    def DELETE_FAST(self, frame: FrameType, top: int, index: int, _: object) -> None:
         self._put(self._base + index, None)
 
-    def LOAD_FAST_AND_CLEAR(self, frame: FrameType, top: int, index: int, _: Any) -> None:
+    def LOAD_FAST_AND_CLEAR(self, frame: FrameType, top: int, index: int, _: object) -> None:
         self._put(top + 1, self.shadows.pop(self._base + index, None))
 
-    def LOAD_FAST_LOAD_FAST(self, frame: FrameType, top: int, pair: int, _: Any) -> None:
+    def LOAD_FAST_LOAD_FAST(self, frame: FrameType, top: int, pair: int, _: object) -> None:
         self.LOAD_FAST(frame, top, pair >> 4)
         self.LOAD_FAST(frame, top + 1, pair & 15)
 
-    def STORE_FAST_LOAD_FAST(self, frame: FrameType, top: int, pair: int, _: Any) -> None:
+    def STORE_FAST_LOAD_FAST(self, frame: FrameType, top: int, pair: int, _: object) -> None:
         self.STORE_FAST(frame, top, pair >> 4)
         self.LOAD_FAST(frame, top - 1, pair & 15)
 
-    def STORE_FAST_STORE_FAST(self, frame: FrameType, top: int, pair: int, _: Any) -> None:
+    def STORE_FAST_STORE_FAST(self, frame: FrameType, top: int, pair: int, _: object) -> None:
         self.STORE_FAST(frame, top, pair >> 4)
         self.STORE_FAST(frame, top - 1, pair & 15)
 
-    def POP_TOP(self, frame: FrameType, top: int, *_: Any) -> None:
+    def POP_TOP(self, frame: FrameType, top: int, *_: object) -> None:
         self._put(top, None)
 
-    def COPY(self, frame: FrameType, top: int, depth: int, _: Any) -> None:
+    def COPY(self, frame: FrameType, top: int, depth: int, _: object) -> None:
         self._put(top + 1, self.shadows.get(top + 1 - depth))
 
-    def SWAP(self, frame: FrameType, top: int, depth: int, _: Any) -> None:
+    def SWAP(self, frame: FrameType, top: int, depth: int, _: object) -> None:
         upper, lower = self.shadows.get(top), self.shadows.get(top + 1 - depth)
         self._put(top, lower)
         self._put(top + 1 - depth, upper)
 
-    def RETURN_VALUE(self, frame: FrameType, top: int, *_: Any) -> None:
+    def RETURN_VALUE(self, frame: FrameType, top: int, *_: object) -> None:
         if top in self.shadows:
             self.on_return(self.shadows.pop(top))
 
@@ -197,20 +196,20 @@ class FrameFlow:
         self._flow.pin(shadow for shadow in taken if isinstance(shadow, Bundle))
         return {index: shadow for index, shadow in enumerate(taken) if isinstance(shadow, Variable)}
 
-    def BUILD_LIST(self, frame: FrameType, top: int, count: int, _: Any) -> None:
+    def BUILD_LIST(self, frame: FrameType, top: int, count: int, _: object) -> None:
         slot = top + 1 - count
         if items := self._as_items(slot, top):
             self._at_stake = [*items.values()]
             self._then = lambda: self._put(slot, Bundle(WORDS[slot], items))
 
-    def LIST_APPEND(self, frame: FrameType, top: int, depth: int, _: Any) -> None:
+    def LIST_APPEND(self, frame: FrameType, top: int, depth: int, _: object) -> None:
         slot = top - depth
         for variable in self._as_items(top, top).values():
             bundle = self.shadows.setdefault(slot, Bundle(WORDS[slot], {}))
             assert isinstance(bundle, Bundle)
             bundle.items[len(OBJECTS[slot])] = variable
 
-    def UNPACK_SEQUENCE(self, frame: FrameType, top: int, count: int, _: Any) -> None:
+    def UNPACK_SEQUENCE(self, frame: FrameType, top: int, count: int, _: object) -> None:
         bundle = self.shadows.pop(top, None)
         if not isinstance(bundle, Bundle) or type(OBJECTS[top]) is not tuple or len(OBJECTS[top]) != count:
             self._flow.pin([bundle])
@@ -249,25 +248,25 @@ class FrameFlow:
         if not instruction.arg & 1:  # else it is about to be called
             self._load(top + 1, frame.f_globals, argument[0])
 
-    def LOAD_DEREF(self, frame: FrameType, top: int, argument: tuple[int, bool], _: Any) -> None:
+    def LOAD_DEREF(self, frame: FrameType, top: int, argument: tuple[int, bool], _: object) -> None:
         self._load(top + 1, OBJECTS[self._base + argument[0]], "cell_contents")
 
-    def BINARY_SUBSCR(self, frame: FrameType, top: int, *_: Any) -> None:
+    def BINARY_SUBSCR(self, frame: FrameType, top: int, *_: object) -> None:
         self._pin_from(top - 1)
         if type(OBJECTS[top - 1]) is dict:
             self._load(top - 1, OBJECTS[top - 1], OBJECTS[top])
 
-    def STORE_ATTR(self, frame: FrameType, top: int, name: str, _: Any) -> None:
+    def STORE_ATTR(self, frame: FrameType, top: int, name: str, _: object) -> None:
         self._pin_from(top)
         self._store(top - 1, OBJECTS[top], name)
 
-    def STORE_GLOBAL(self, frame: FrameType, top: int, name: str, _: Any) -> None:
+    def STORE_GLOBAL(self, frame: FrameType, top: int, name: str, _: object) -> None:
         self._store(top, frame.f_globals, name)
 
-    def STORE_DEREF(self, frame: FrameType, top: int, index: int, _: Any) -> None:
+    def STORE_DEREF(self, frame: FrameType, top: int, index: int, _: object) -> None:
         self._store(top, OBJECTS[self._base + index], "cell_contents")
 
-    def STORE_SUBSCR(self, frame: FrameType, top: int, *_: Any) -> None:
+    def STORE_SUBSCR(self, frame: FrameType, top: int, *_: object) -> None:
         self._pin_from(top - (1 if type(OBJECTS[top - 1]) is dict else 2))
         self._store(top - 2, OBJECTS[top - 1], OBJECTS[top])
 
@@ -292,19 +291,19 @@ class FrameFlow:
         if operands is not None:
             self._then = lambda: self._put(slot, self._variables.derive(OBJECTS[slot], form, operands, function))
 
-    def BINARY_OP(self, frame: FrameType, top: int, operator: str, _: Any) -> None:
+    def BINARY_OP(self, frame: FrameType, top: int, operator: str, _: object) -> None:
         if operator.endswith("=") and not flow_calls.is_immutable_number(OBJECTS[top - 1]):
             self._pin_from(top - 1)
         self._compute(top - 1, f"{{}} {operator.rstrip('=')} {{}}", self._operands(top - 1, top))
 
-    def COMPARE_OP(self, frame: FrameType, top: int, _: Any, instruction: Instruction) -> None:
+    def COMPARE_OP(self, frame: FrameType, top: int, _: object, instruction: Instruction) -> None:
         operator, as_bool = comparison_of(instruction)
         self._compute(top - 1, f"{{}} {operator} {{}}", self._operands(top - 1, top), bool if as_bool else None)
 
-    def UNARY_NEGATIVE(self, frame: FrameType, top: int, *_: Any) -> None:
+    def UNARY_NEGATIVE(self, frame: FrameType, top: int, *_: object) -> None:
         self._compute(top, "-{}", self._operands(top, top))
 
-    def TO_BOOL(self, frame: FrameType, top: int, _: Any, instruction: Instruction) -> None:
+    def TO_BOOL(self, frame: FrameType, top: int, _: object, instruction: Instruction) -> None:
         (shadow,) = self._take(top, top)
         if flow_calls.is_number(shadow):
             self._variables.derive(truth := bool(OBJECTS[top]), "{}", [shadow], bool)

@@ -1,22 +1,24 @@
-"""Kernels, functions and structs, each made once per key.
+"""Kernels, functions and structs, each made once per key, under a name that every process spells alike.
 
 An entry never changes, so a stage needs no guard on this cache.
 """
 
 import ast
+import ctypes
+import hashlib
 import inspect
 import keyword
+import re
 import textwrap
 import threading
-from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
+from collections.abc import Callable, Hashable, Mapping
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import warp as wp
 
 from graphcap._warp import internals
-from graphcap._warp.codegen_keys import stable_name
 from graphcap._warp.internals import Struct, StructInstance
 
 _KERNEL_ONLY_OPTIONS = frozenset(
@@ -28,7 +30,7 @@ _names: set[str] = set()
 _lock = threading.RLock()
 
 
-def kernel_for(key: Any, func: FunctionType, options: Mapping[str, Any]) -> wp.Kernel:
+def kernel_for(key: Hashable, func: FunctionType, options: Mapping[str, Any]) -> wp.Kernel:
     def make(name: str) -> wp.Kernel:
         inherited = wp.get_module(func.__module__).options
         known = inherited.keys() | _KERNEL_ONLY_OPTIONS
@@ -43,14 +45,14 @@ def kernel_for(key: Any, func: FunctionType, options: Mapping[str, Any]) -> wp.K
     return _once(key, func.__name__, make)
 
 
-def function_for(key: Any, func: FunctionType) -> wp.Function:
+def function_for(key: Hashable, func: FunctionType) -> wp.Function:
     def make(name: str) -> wp.Function:
         return _define(wp.Function, func, key=name, module=_own_module(func, name), namespace="", scope_locals={})
 
     return _once(key, func.__name__, make)
 
 
-def struct_for(key: Any, cls: type) -> Any:
+def struct_for(key: Hashable, cls: type) -> Any:
     def make(name: str) -> Any:
         # Warp names a struct after its class, and the class that was passed may serve other keys too.
         namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
@@ -61,7 +63,7 @@ def struct_for(key: Any, cls: type) -> Any:
     return _once(key, cls.__name__, make)
 
 
-def argument_struct_for(key: Any, fields: Mapping[str, Any]) -> Any:
+def argument_struct_for(key: Hashable, fields: Mapping[str, Any]) -> Any:
     def make(name: str) -> Any:
         _check_fields(fields)
         cls = type(name, (), {"__module__": "graphcap", "__annotations__": dict(fields)})
@@ -99,7 +101,7 @@ def field_type_name(instance: internals.StructInstance, name: str) -> str:
     return str(wp.types.type_repr(instance._cls.vars[name].type))
 
 
-def _once(key: Any, prefix: str, make: Callable[[str], Any]) -> Any:
+def _once(key: Hashable, prefix: str, make: Callable[[str], Any]) -> Any:
     definition = _definitions.get(key)
     if definition is not None:
         return definition
@@ -114,7 +116,7 @@ def _once(key: Any, prefix: str, make: Callable[[str], Any]) -> Any:
         return _definitions[key]
 
 
-def _own_module(definition: Any, name: str) -> wp.Module:
+def _own_module(definition: FunctionType | type, name: str) -> wp.Module:
     """Adding to a shared module would unload it, and recompile the kernels in it."""
     return wp.get_module(f"{definition.__module__}.dynamic.{name}")
 
@@ -132,7 +134,7 @@ def _check_fields(fields: Mapping[str, Any]) -> None:
             raise TypeError(problem)
 
 
-def _define(constructor: Any, func: FunctionType, **arguments: object) -> Any:
+def _define(constructor: Callable[..., Any], func: FunctionType, **arguments: object) -> Any:
     func = _with_private_closure(func)
     source = _source_with_structs_spread(func)
     definition = constructor(func=func, source=source, **arguments)
@@ -200,3 +202,54 @@ def _type_of(node: ast.expr, parameters: Mapping[str, Any]) -> Any:
         if isinstance(parent, Struct) and node.attr in parent.vars:
             return parent.vars[node.attr].type
     return None
+
+
+_ALIASES = {float: wp.float32, int: wp.int32, bool: wp.bool}
+
+
+def warp_key(value: Any) -> tuple[Any, ...] | None:
+    """A key for a Warp type, device or small value; None for anything else.
+
+    Warp makes a new object for each ``wp.array(dtype=...)`` and has several classes for one vector type, so
+    identity would tell equal types apart.
+    """
+    if isinstance(value, type):
+        value = _ALIASES.get(value, value)
+        if hasattr(value, "_wp_generic_type_str_"):
+            return (value._wp_generic_type_str_, value._shape_, type_key(value._wp_scalar_type_))
+        return ("scalar", value.__name__) if value in internals.scalar_and_bool_types else None
+    if isinstance(value, Struct):
+        return ("struct", value.native_name)
+    if wp.types.is_array(value) and getattr(value, "device", None) is None:
+        return (internals.concrete_array_type(value).__name__, type_key(value.dtype), type_key(value.ndim))
+    if isinstance(value, ctypes.Array) and hasattr(value, "_wp_generic_type_str_"):
+        return (warp_key(type(value)), bytes(value))
+    if type(value) in internals.scalar_and_bool_types:
+        return (warp_key(type(value)), repr(value.value))
+    if isinstance(value, wp.Device):
+        return ("device", value.alias)
+    return None
+
+
+def type_key(value: Any) -> Any:
+    """The key of an annotation. What is no Warp type or class, such as Any or a tile, prints as it is written."""
+    return warp_key(value) or (value if isinstance(value, type) else repr(value))
+
+
+def stable_name(prefix: str, key: Hashable) -> str:
+    """A C identifier that depends on no address and no salted hash."""
+    digest = hashlib.blake2b(_spell(key).encode(), digest_size=6).hexdigest()
+    return f"{re.sub(r'[^0-9A-Za-z_]', '_', prefix)}_{digest}"
+
+
+def _spell(key: Hashable) -> str:
+    if isinstance(key, tuple):
+        return f"({','.join(map(_spell, key))})"
+    if isinstance(key, frozenset):
+        return f"{{{','.join(sorted(map(_spell, key)))}}}"
+    if isinstance(key, type):
+        return f"{key.__module__}.{key.__qualname__}"
+    if isinstance(key, CodeType):
+        # No file or line, so that moving a definition keeps its compiled code.
+        return _spell((key.co_code, key.co_names, key.co_varnames, key.co_consts))
+    return repr(key)

@@ -97,7 +97,7 @@ def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
     return ()
 
 
-def is_savable(graph: Any) -> bool:
+def is_savable(graph: wp.Graph) -> bool:
     """Whether the capture is meant for ``wp.capture_save``, which must see every launch as Warp makes it."""
     return bool(graph.apic)
 
@@ -105,7 +105,7 @@ def is_savable(graph: Any) -> bool:
 _kept_for_good: list[object] = []
 
 
-def keep_with(graph: Any, things: object) -> None:
+def keep_with(graph: object, things: object) -> None:
     """Keep ``things`` alive as long as a graph of Warp's or torch's, or for good when the graph's owner is unknown."""
     (_kept_for_good if graph is None else vars(graph).setdefault("_graphcap_owned", [])).append(things)
 

@@ -71,20 +71,20 @@ def is_core_type(cls: type) -> bool:
     return cls.__module__ in (TYPES, CONTEXT, CODEGEN) and not issubclass(cls, STRUCT_VALUE)
 
 
-def is_warp_function(function: Any) -> bool:
+def is_warp_function(function: object) -> bool:
     """Whether a ctypes function belongs to Warp's native library."""
     return str(getattr(function, "__name__", "")).startswith("wp_")
 
 
-def struct_fields(value: Any) -> dict[str, Any]:
+def struct_fields(value: internals.StructInstance) -> dict[str, Any]:
     return {name: getattr(value, name) for name in value._cls.vars}
 
 
-def struct_type(value: Any) -> Any:
+def struct_type(value: internals.StructInstance) -> Any:
     return value._cls
 
 
-def struct_memory(value: Any) -> Any:
+def struct_memory(value: internals.StructInstance) -> Any:
     return value._ctype
 
 

@@ -2,8 +2,7 @@
 
 from graphcap._loops.loop import LoopRecord
 from graphcap.testing._assertions import assert_absorbing, assert_lowerings_agree, assert_matches_eager
-from graphcap.testing._probe import probe_loops
-from graphcap.testing._reset import reset
+from graphcap.testing._probe import probe_loops, reset
 from graphcap.testing._strategies import LoopShape, loop_shapes
 
 __all__ = [

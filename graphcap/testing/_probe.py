@@ -1,10 +1,12 @@
-"""``probe_loops``."""
+"""``probe_loops`` and ``reset``: looking into graphcap, and putting it back as it was."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphcap._context.scopes import changed, settings
 from graphcap._loops.loop import LoopRecord
+from graphcap._loops.run import warned
+from graphcap._stage.stage import stages
 
 
 @contextmanager
@@ -13,3 +15,10 @@ def probe_loops() -> Iterator[list[LoopRecord]]:
     records: list[LoopRecord] = []
     with changed(probes=(*settings().probes, records)):
         yield records
+
+
+def reset() -> None:
+    """Make every stage and loop as new: no graphs, no counts, and warnings that come once may come again."""
+    for stage in list(stages):
+        stage.reset()
+    warned.clear()

@@ -10,7 +10,17 @@ import torch
 import warp as wp
 
 from graphcap._ir.listener import active, is_recording
-from graphcap._torch import side_stream, views
+from graphcap._torch import side_stream
+from graphcap._torch.primitives import torch_stream
+from graphcap._torch.tensors import (
+    alias_as,
+    is_shared_by_worlds,
+    outside_modes,
+    scalar_dtype,
+    shares_storage,
+    subclasses_disabled,
+    tensor_over,
+)
 from graphcap.errors import CaptureError
 
 _FIELDS = "shape dtype device ndim layout requires_grad is_cuda is_cpu is_leaf is_sparse grad grad_fn _base _version"
@@ -33,21 +43,30 @@ class Ordering(Enum):
     WARP_STREAM = auto()
 
 
+def torch_is_capturing(device: wp.Device) -> bool:
+    """Whether torch's current stream on ``device`` is capturing."""
+    # The default stream never is, and asking about it is an error while a blocking stream captures.
+    if side_stream(device.ordinal) == 0:
+        return False
+    with torch.cuda.device(device.ordinal):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def choose_ordering(device: wp.Device) -> Ordering:
     """Decide for the current streams of a CUDA device, asking the cheap questions first."""
     if is_recording():
         return Ordering.NOTHING
     handle = side_stream(device.ordinal)
-    if handle == views.warp_stream_handle(device):
+    if handle == (device.stream.cuda_stream or 0):
         return Ordering.NOTHING
-    if views.warp_is_capturing(device):
+    if device.captures and device.stream.is_capturing:  # in that order, the driver is asked only if it must be
         # A stage that another thread is recording must not receive this thread's work.
-        if active.thread or views.torch_is_capturing(device):
+        if active.thread or torch_is_capturing(device):
             return Ordering.NOTHING
         return Ordering.WARP_STREAM
     if handle == 0 and device.stream.is_blocking:
         return Ordering.NOTHING
-    return Ordering.NOTHING if views.torch_is_capturing(device) else Ordering.EVENTS
+    return Ordering.NOTHING if torch_is_capturing(device) else Ordering.EVENTS
 
 
 class SharedTensor(torch.Tensor):
@@ -92,7 +111,7 @@ class SharedTensor(torch.Tensor):
         return result
 
     def __copy__(self) -> Self:
-        alias = views.alias_as(type(self), self)
+        alias = alias_as(type(self), self)
         vars(alias).update(vars(self))
         return alias
 
@@ -123,14 +142,14 @@ class TorchArray(SharedTensor):
     def __new__(cls, array: wp.array, nworld: int | None = None) -> Self:
         _check_array(array)
         check_nworld(nworld)
-        with views.outside_modes():
-            tensor = views.tensor_over(array)
+        with outside_modes():
+            tensor = tensor_over(array)
             grad = None
             if array.requires_grad and array.grad is not None and tensor.is_floating_point():
                 grad = tensor.requires_grad_().grad = TorchArray(array.grad)
-            if nworld is not None and nworld > 1 and views.is_shared_by_worlds(array):
+            if nworld is not None and nworld > 1 and is_shared_by_worlds(array):
                 tensor = tensor.expand(nworld, *tensor.shape[1:])
-            self = views.alias_as(cls, tensor)
+            self = alias_as(cls, tensor)
             if grad is not None and self.is_leaf:
                 self.grad = grad
         self._array = array
@@ -148,7 +167,7 @@ class TorchArray(SharedTensor):
     @property
     def _tensor(self) -> torch.Tensor:
         """The plain tensor that code written for mjlab takes from this attribute."""
-        return views.alias_as(torch.Tensor, self)
+        return alias_as(torch.Tensor, self)
 
     def detach(self) -> Self:
         # nn.Parameter accepts a subclass only if detach() keeps the type.
@@ -195,7 +214,7 @@ def _check_array(array: wp.array) -> None:
         raise TypeError(f"TorchArray needs a wp.array, not {type(array).__name__}")
     if array.device is None:
         raise ValueError("TorchArray needs an allocated array, but this one has no device: it is a type annotation")
-    if views.scalar_dtype(array) is None:
+    if scalar_dtype(array) is None:
         raise TypeError(f"torch has no dtype for an array of {wp.types.type_repr(array.dtype)}")
     if array.size and min(array.strides) < 0:
         raise ValueError(f"torch cannot view an array with negative strides {array.strides}; use array.contiguous()")
@@ -223,18 +242,18 @@ def _needed_orderings(tensors: list[torch.Tensor]) -> list[tuple[wp.Device, Orde
 
 
 def _order(stack: ExitStack, device: wp.Device, ordering: Ordering) -> None:
-    warp_stream = views.warp_stream_in_torch(device)
+    warp_stream = torch_stream(device.ordinal, device.stream.cuda_stream)
     if ordering is Ordering.WARP_STREAM:
         stack.enter_context(torch.cuda.stream(warp_stream))
         return
-    torch_stream = torch.cuda.current_stream(device.ordinal)
-    torch_stream.wait_stream(warp_stream)
+    current = torch.cuda.current_stream(device.ordinal)
+    current.wait_stream(warp_stream)
     # After a read as well: Warp must not overwrite what torch has yet to read.
-    stack.callback(warp_stream.wait_stream, torch_stream)
+    stack.callback(warp_stream.wait_stream, current)
 
 
 def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with views.subclasses_disabled():
+    with subclasses_disabled():
         return func(*args, **kwargs)
 
 
@@ -245,7 +264,7 @@ def _call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict
 
 def _plain(value: Any) -> Any:
     if isinstance(value, SharedTensor):
-        with views.subclasses_disabled():
+        with subclasses_disabled():
             return value.as_subclass(torch.Tensor)
     if isinstance(value, list):
         return [_plain(item) for item in value]
@@ -276,7 +295,7 @@ def _adopt_views(result: Any, arguments: list[torch.Tensor]) -> bool:
     for argument in arguments:
         if argument is result:
             return False
-        if not isinstance(source, SharedTensor) and views.shares_storage(result, argument):
+        if not isinstance(source, SharedTensor) and shares_storage(result, argument):
             source = argument
     if isinstance(source, SharedTensor):
         # Unlike as_subclass, this adds no operation for autograd or a dispatch mode to see.

@@ -4,7 +4,7 @@ Stages trace this module like user code, which is how their guards notice a rebo
 cache, and the write-back of ``+=``, only read attributes, look up keys and compare identities.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any, Generic, NoReturn, TypeVar
@@ -92,13 +92,7 @@ class WarpBridge(Generic[T]):
 
 def _field(name: str) -> property:
     def read(bridge: WarpBridge[Any]) -> Any:
-        value = getattr(bridge._struct, name)
-        for source, shown in bridge._cache.get(name, ()):
-            if source is value:
-                return shown
-        if isinstance(value, _OPAQUE):
-            return value
-        return _remember(bridge, name, value)
+        return _shown(bridge, name, getattr(bridge._struct, name))
 
     return property(read)
 
@@ -114,13 +108,7 @@ class _Items:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             return [self[index] for index in range(len(self))[key]]
-        value = self._struct[key]
-        for source, shown in self._cache.get(key, ()):
-            if source is value:
-                return shown
-        if isinstance(value, _OPAQUE):
-            return value
-        return _remember(self, key, value)
+        return _shown(self, key, self._struct[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not _is_write_back(self[key], value):
@@ -152,9 +140,11 @@ def _is_write_back(current: Any, value: Any) -> bool:
     return isinstance(current, TorchArray) and (current is value or is_same_view(current, value))
 
 
-def _remember(owner: WarpBridge[Any] | _Items, key: Any, value: Any) -> Any:
-    if isinstance(value, (list, dict)) and not value:
-        # It may be given arrays later.
+def _shown(owner: WarpBridge[Any] | _Items, key: Hashable, value: object) -> Any:
+    for source, shown in owner._cache.get(key, ()):
+        if source is value:
+            return shown
+    if isinstance(value, _OPAQUE) or (isinstance(value, (list, dict)) and not value):  # that may be given arrays later
         return value
     try:
         shown = _show(value, owner._nworld)

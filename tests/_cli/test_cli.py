@@ -102,7 +102,7 @@ def test_the_report_waits_for_threads(python):
         threading.Thread(target=lambda: (threading.main_thread().join(), main())).start()
     """)
     done = python("-m", "graphcap", "run", "folder/script.py", script=script)
-    assert re.search(r"^local +5 ", done.stdout, re.MULTILINE), done.stderr
+    assert re.search(r"^local +5 +1 +1 +3 ", done.stdout, re.MULTILINE), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -129,11 +129,13 @@ def test_fem_with_a_store_that_eager_code_shares(device):
             seen.append([value(total), float(points.numpy().sum()), *(value(temporary) for temporary in borrowed)])
             for temporary in borrowed:
                 temporary.release()
-        return seen
+        return seen, step
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", graphcap.GraphcapWarning)
-        np.testing.assert_allclose(run(captured), run(lambda step: step), rtol=1e-6)
+        seen, step = run(captured)
+    np.testing.assert_allclose(seen, run(lambda step: step)[0], rtol=1e-6)
+    assert stats(step).replays + stats(step).follows >= 4, stats(step)
 
 
 def test_step_that_calls_the_factories_replays(device):

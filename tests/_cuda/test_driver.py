@@ -14,8 +14,7 @@ from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
 from graphcap._graphs.cuda_graph import CudaGraph
 from graphcap._graphs.graph import Graph
-from graphcap._ir.ops import Op, flatten
-from graphcap._ir.recording import Body
+from graphcap._ir.ops import Body, Op, flatten
 from graphcap._ops.basic import While, primitive_of
 from graphcap._record.splice import aside
 from graphcap._warp.runtime import current_stream, handle_of

@@ -106,10 +106,10 @@ def test_patches_inside_conditional_bodies(device):
     twins(make)
 
 
-def test_body_is_watched_again_only_when_what_it_reads_changes(device, monkeypatch):
-    x, on, model, watched = zeros(), flag(), SimpleNamespace(counts=False, passes=0), []
-    watch = Tracer.trace
-    monkeypatch.setattr(Tracer, "trace", lambda *args: watched.append(1) or watch(*args))
+def test_body_is_traced_again_only_when_what_it_reads_changes(device, monkeypatch):
+    x, on, model, traced = zeros(), flag(), SimpleNamespace(counts=False, passes=0), []
+    trace = Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *args: traced.append(1) or trace(*args))
 
     def body(gain):
         wp.launch(add_array, 1, [x, gain])
@@ -119,7 +119,7 @@ def test_body_is_watched_again_only_when_what_it_reads_changes(device, monkeypat
     step = captured(lambda n: wp.capture_if(on, body, gain=full(n)))
     for number in range(20):
         step(number)
-    assert (value(x), len(watched), stats(step).follows) == (190, 4, 15)
+    assert (value(x), len(traced), stats(step).follows) == (190, 4, 15)
     model.counts = True
     on.zero_()
     with pytest.warns(graphcap.FallbackWarning, match=r"model\.passes"):
@@ -127,10 +127,10 @@ def test_body_is_watched_again_only_when_what_it_reads_changes(device, monkeypat
     assert (value(x), model.passes) == (190, 0)
 
 
-def test_body_that_takes_a_new_number_is_not_watched_on_every_call(device, monkeypatch):
-    x, on, model, watched = zeros(), flag(), SimpleNamespace(time=0.0, passes=0), []
-    watch = Tracer.trace
-    monkeypatch.setattr(Tracer, "trace", lambda *args: watched.append(1) or watch(*args))
+def test_body_that_takes_a_new_number_is_not_traced_on_every_call(device, monkeypatch):
+    x, on, model, traced = zeros(), flag(), SimpleNamespace(time=0.0, passes=0), []
+    trace = Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *args: traced.append(1) or trace(*args))
 
     def body(gain):
         bump(x, gain * model.time)
@@ -143,7 +143,7 @@ def test_body_that_takes_a_new_number_is_not_watched_on_every_call(device, monke
         wp.capture_if(on, body, gain=2.0 * model.time)
 
     repeat(step, 30)
-    assert (value(x), len(watched), stats(step).follows) == (2 * 9455, 5, 25)
+    assert (value(x), len(traced), stats(step).follows) == (2 * 9455, 5, 25)
     on.zero_()
     with pytest.warns(graphcap.FallbackWarning, match=r"model\.passes"):
         repeat(step, 2)
@@ -254,7 +254,7 @@ def test_capture_that_the_step_opens_itself(cuda):
     twins(make)
 
 
-def test_own_capture_with_an_op_that_cannot_be_noted(cuda):
+def test_own_capture_with_an_op_that_cannot_be_recorded(cuda):
     x = zeros()
 
     @captured

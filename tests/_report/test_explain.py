@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import warp as wp
-from support import add, add_array, add_while_below, bump, flag, full, plus_one, repeat, zeros
+from support import add, add_array, add_while_below, assert_modes, bump, flag, full, plus_one, repeat, zeros
 
 import graphcap
 from graphcap._report import outline
@@ -180,7 +180,7 @@ def test_a_barrier_has_its_cause(device):
     assert re.search(r"Barriers:\s+array_scan\w* \(test_explain\.py:\d+\) may write any memory", text_of(step))
 
 
-def test_a_followed_stage_shows_its_splits_and_pieces(device):
+def test_a_followed_stage_shows_its_splits_and_graphs(device):
     @graphcap.captured
     def step(x):
         bump(x, random.random())
@@ -193,7 +193,7 @@ def test_a_followed_stage_shows_its_splits_and_pieces(device):
     assert "Mode: follow" in text
     assert f"Reason: {graphcap.stats(step).reason}" in text
     assert re.search(r"Splits.*:\s+it .*test_explain\.py:\d+", text)
-    assert text.count("a piece of a followed call") == 2
+    assert text.count(" of a followed call") == 2
     assert "plus_one" in explanation.dot(0) + explanation.dot(1)
 
 
@@ -232,6 +232,7 @@ def test_only_the_busiest_instances_are_shown():
     assert "Instance 1 of 6, 6 calls" in text_of("many")
     assert "And 2 more instances" in text_of("many")
     assert "Calls: 1 " in text_of(instances[0].step)
+    assert_modes("many", eager=6, captures=5, replays=10)
 
 
 def test_an_explanation_keeps_no_array_alive(device):

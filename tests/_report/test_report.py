@@ -5,7 +5,7 @@ import json
 import pytest
 import warp as wp
 from rich.console import Console
-from support import bump, repeat, zeros
+from support import assert_modes, bump, repeat, zeros
 
 import graphcap
 from graphcap._report.report import Report
@@ -39,6 +39,7 @@ def test_the_data_survives_json(device):
     repeat(step, 3, zeros())
     data = graphcap.report().to_data()
     assert data
+    assert_modes(step, eager=1, captures=1, replays=1)
     assert json.loads(json.dumps(data)) == data
 
 
@@ -56,7 +57,8 @@ def test_stages_that_share_a_label_share_a_row(device):
     steps = [graphcap.captured(stage=f"shared-{device}")(bump) for _ in range(2)]
     for step in steps:
         repeat(step, 4, zeros())
-    assert row_of(f"shared-{device}")["calls"] == 8
+    row = row_of(f"shared-{device}")
+    assert (row["calls"], row["captures"], row["replays"]) == (8, 2, 4)
 
 
 @pytest.mark.parametrize(("settings", "reason"), [({"enabled": False}, "it is disabled"), ({}, "it is warming up")])
@@ -71,7 +73,8 @@ def test_a_report_is_a_snapshot():
     step(x)
     report = graphcap.report()
     step(x)
-    assert [row.calls for row in report.stages if row.stage == "snapshot"] == [1]
+    assert [(row.calls, row.captures) for row in report.stages if row.stage == "snapshot"] == [(1, 0)]
+    assert_modes(step, eager=1, captures=1)
 
 
 @pytest.mark.parametrize("name", ["[bold]x[/bold]", "[/oops]", ":smile:", "<script>&amp;", 'a\\"b'])

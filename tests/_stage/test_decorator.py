@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add_array, bump, flag, full, plus_one, repeat, value, zeros
+from support import add_array, assert_modes, bump, flag, full, plus_one, repeat, value, zeros
 
 import graphcap
 from graphcap import CaptureClass, GraphCache, LaunchContext, captured, stats
@@ -113,6 +113,7 @@ def test_a_copy_starts_cold(device, clone):
 def test_cache_dies_with_its_instance(device):
     sim, x = Sim(), zeros()
     repeat(sim.step, 3, x)
+    assert_modes(sim.step, eager=1, captures=1, replays=1)
     calls, refs = stats(Sim.step).calls, [weakref.ref(sim), weakref.ref(x)]
     del sim, x
     gc.collect()
@@ -178,7 +179,7 @@ def test_least_recently_used_graph_goes_first(device):
 
 
 @pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
-@pytest.mark.parametrize(("ring", "most_captures", "least_replays"), [(6, 6, 270), (12, 24, 0)])
+@pytest.mark.parametrize(("ring", "most_captures", "least_replays"), [(6, 6, 290), (12, 18, 156)])
 def test_ring_of_inputs_does_not_churn(device, ring, most_captures, least_replays):
     arrays = [zeros() for _ in range(ring)]
     step = captured(lambda x: bump(x))
@@ -187,6 +188,7 @@ def test_ring_of_inputs_does_not_churn(device, ring, most_captures, least_replay
     assert {value(x) for x in arrays} == {300 / ring}
     assert stats(step).captures <= most_captures
     assert stats(step).replays >= least_replays
+    assert stats(step).eager == 2
 
 
 def test_recapture_warning_names_the_array_and_the_fix(device):

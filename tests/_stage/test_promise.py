@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import warp as wp
 import warp.optim
-from support import add_array, bump, full, on_graphs, plus_one, repeat, square, value, zeros
+from support import add_array, assert_modes, bump, full, on_graphs, plus_one, repeat, square, value, zeros
 
 import graphcap
 from graphcap import captured, stats
+from graphcap._plans import capture
 from graphcap._stage import stage
 
 may_fall_back = pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
@@ -161,6 +162,7 @@ def test_extra_launch_on_every_fifth_call(device):
 
     repeat(step, 40)
     assert (value(sim.x), sim.n) == (840, 40)
+    assert_modes(step, eager=3, captures=5, follows=32, reason="sim.n changes")
 
 
 @may_fall_back
@@ -168,10 +170,13 @@ def test_adam_inside_the_step(device):
     def run(decorate):
         x, gradient = full(1, 4), full(0.5, 4)
         adam = warp.optim.Adam([x], lr=0.1)
-        repeat(decorate(lambda: adam.step([gradient])), 20)
-        return x.numpy().tolist(), adam.t
+        step = decorate(lambda: adam.step([gradient]))
+        repeat(step, 20)
+        return (x.numpy().tolist(), adam.t), step
 
-    assert run(captured) == run(lambda step: step)
+    state, step = run(captured)
+    assert state == run(lambda step: step)[0]
+    assert_modes(step, eager=2, captures=3, follows=15, reason="on call after call, adam.t")
 
 
 def test_host_read_decides_a_launch(device):
@@ -188,7 +193,7 @@ def test_host_read_decides_a_launch(device):
     assert stats(step).follows == 4
 
 
-def test_hazard_in_the_middle_of_a_capture(device):
+def test_cause_in_the_middle_of_a_capture(device):
     x, seen, mode = zeros(), [], SimpleNamespace(peek=False)
 
     @captured
@@ -257,6 +262,7 @@ def test_uploaded_list_that_is_edited_later(device):
     numbers[0] = 100.0
     repeat(step, 5)
     assert value(x) == 505
+    assert_modes(step, eager=4, follows=6, reason="uploads host data")
 
 
 def test_replayed_step_under_a_tape(device):
@@ -291,7 +297,8 @@ def test_stage_inside_the_users_capture_is_inlined(device):
     assert value(x) == 3
     repeat(wp.capture_launch, 4, capture.graph)
     step()
-    assert (value(x), stats(step).calls) == (8, 4)
+    assert value(x) == 8
+    assert_modes(step, eager=1, captures=1, replays=2)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -334,7 +341,7 @@ def test_fresh_input_on_every_call(device):
 
 
 @may_fall_back
-def test_hazard_is_not_tried_again_for_other_arrays(device, monkeypatch):
+def test_cause_is_not_tried_again_for_other_arrays(device, monkeypatch):
     attempts, capture_call = [], stage.capture_call
     monkeypatch.setattr(stage, "capture_call", lambda *args: attempts.append(1) or capture_call(*args))
     step = captured(lambda action: (bump(action), value(action))[1])
@@ -416,3 +423,12 @@ def test_frozen_guards_in_one_state_what_another_writes(device):
 
     repeat(step, 16)
     assert (value(sim.x), value(sim.y), stats(step).replays >= 10) == (8, 8, True)
+
+
+def test_a_free_while_the_plan_is_made_doubles_no_work(device, monkeypatch):
+    x, garbage, make_plan = zeros(), [zeros()], capture.make_plan
+    monkeypatch.setattr(capture, "make_plan", lambda *args: (garbage.clear(), make_plan(*args))[1])
+    step = captured(lambda: bump(x))
+    repeat(step, 4)
+    assert value(x) == 4
+    assert_modes(step, eager=1, captures=1, replays=2)

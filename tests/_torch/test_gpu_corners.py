@@ -1,6 +1,6 @@
 """Corners of the CUDA-only paths. Each test holds a decorated step against its plain twin.
 
-Values are compared first, so a failure on ``replays`` means a needless fallback and not a wrong result.
+Values are compared first, so a failure on ``replays`` or ``reason`` means an unexpected mode and not a wrong result.
 """
 
 import functools
@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, bump, flag, flag_below, full, torch_twins, zeros
+from support import add, add_array, assert_modes, bump, flag, flag_below, full, torch_twins, zeros
 
 import graphcap
 from graphcap import LaunchContext, captured
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.errors.GraphcapWarning")
-twins = functools.partial(torch_twins, calls=10, replays=0)
+twins = functools.partial(torch_twins, calls=10)
 
 
 def nothing(number):
@@ -44,7 +44,7 @@ def test_skip_that_swaps_buffers(cuda):
 
         return step, nothing
 
-    twins(make)
+    twins(make, reason="in a conditional body")
 
 
 def test_masked_reset_that_rebinds_a_tensor(cuda):
@@ -62,7 +62,7 @@ def test_masked_reset_that_rebinds_a_tensor(cuda):
 
         return step, nothing
 
-    twins(make)
+    twins(make, reason="in a conditional body")
 
 
 # Random numbers
@@ -98,7 +98,7 @@ def test_generator_reseeded_after_a_draw(cuda):
 
         return step, nothing
 
-    twins(make)
+    twins(make, reason="it calls .*manual_seed")
 
 
 def test_generator_state_read_after_a_draw(cuda):
@@ -106,7 +106,7 @@ def test_generator_state_read_after_a_draw(cuda):
         own = torch.Generator("cuda").manual_seed(1)
         return lambda: (torch.rand(4, device="cuda", generator=own), own.get_state()), nothing
 
-    twins(make)
+    twins(make, reason="it calls .*get_state")
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -125,7 +125,7 @@ def test_recurrent_policy(cuda, training, mode):
 
         return step, nothing
 
-    twins(make)
+    twins(make, replays=8)
 
 
 def test_recurrent_op_without_the_module(cuda):
@@ -134,7 +134,7 @@ def test_recurrent_op_without_the_module(cuda):
         obs, h, weights = ramp(1, 2, 4) / 8, torch.zeros(1, 2, 8, device="cuda"), list(net.parameters())
         return lambda: torch.gru(obs, h, weights, True, 1, 0.0, True, False, False)[0], nothing
 
-    twins(make)
+    twins(make, replays=8)
 
 
 # Stand-ins
@@ -158,7 +158,7 @@ def test_fresh_view_of_what_the_users_graph_writes(cuda):
 
         return step, lambda number: (wp.to_torch(x),)
 
-    twins(make)
+    twins(make, replays=6)
 
 
 def test_fresh_view_is_written_before_the_users_graph(cuda):
@@ -179,7 +179,7 @@ def test_fresh_view_is_written_before_the_users_graph(cuda):
         return step, arguments
 
     histories = []
-    twins(make)
+    twins(make, replays=6)
     assert histories[1] == histories[0]
 
 
@@ -204,7 +204,8 @@ def test_fresh_action_that_is_a_column_slice(cuda):
         state, outputs = ramp(4, 3), ramp(16, 4, 6)
         return lambda action: state.add_(action).sum(1), lambda number: (outputs[number, :, :3],)
 
-    assert twins(make, calls=16, replays=12).captures <= 2
+    found = twins(make, calls=16, replays=12)
+    assert found.captures <= 2, found
 
 
 def test_fresh_action_given_to_a_warp_reduction(cuda):
@@ -217,7 +218,7 @@ def test_fresh_action_given_to_a_warp_reduction(cuda):
 
         return step, lambda number: (actions[number],)
 
-    twins(make, calls=16)
+    twins(make, calls=16, reason="on call after call, action")
 
 
 def test_observation_is_fed_back_as_the_argument(cuda):
@@ -246,6 +247,7 @@ def test_exception_after_writing_a_fresh_action(cuda):
         with pytest.raises(IndexError):
             step(actions[number])
     assert (x.numpy().tolist(), actions.unique().tolist()) == ([18] * 4, [3])
+    assert_modes(step, eager=6)
 
 
 # Torch past the dispatcher
@@ -266,7 +268,7 @@ def test_followed_launches_of_short_lived_tensors(cuda, how):
 
         return step, lambda number: (float(number),)
 
-    twins(make, calls=20)
+    twins(make, calls=20, reason="on call after call, now")
 
 
 def test_index_list_that_holds_tensors(cuda):
@@ -279,7 +281,7 @@ def test_index_list_that_holds_tensors(cuda):
 
         return step, nothing
 
-    twins(make)
+    twins(make, reason="it indexes with a list of tensors")
 
 
 # Everyday torch that should stay on the graph
@@ -322,7 +324,7 @@ def test_linear_solve_that_checks_on_the_host(cuda):
         matrix, x = torch.eye(3, device="cuda") * 2, full(1, 3)
         return lambda: (bump(x), torch.linalg.solve(matrix, wp.to_torch(x)), bump(x))[1], nothing
 
-    twins(make)
+    twins(make, reason="it runs a torch op that a graph cannot hold")
 
 
 def test_outer_autocast_with_trainable_weights(cuda):
@@ -335,9 +337,11 @@ def test_outer_autocast_with_trainable_weights(cuda):
                 results += [step() for _ in range(3)]
             with torch.no_grad():
                 net.weight.mul_(0.5)
-        return results
+        return results, step
 
-    torch.testing.assert_close(run(captured), run(lambda step: step), rtol=0, atol=0)
+    results, step = run(captured)
+    torch.testing.assert_close(results, run(lambda step: step)[0], rtol=0, atol=0)
+    assert graphcap.stats(step).replays >= 8, graphcap.stats(step)
 
 
 # Warp natives and streams
@@ -366,7 +370,9 @@ def test_native_fill_in_a_loop_body(cuda, what, fresh):
 
         return step, lambda number: (0.01 * number if fresh else 0.0,)
 
-    assert twins(make, calls=16).eager <= 4
+    mode = {"reason": "on call after call, start"} if fresh else {"replays": 12}
+    found = twins(make, calls=16, **mode)
+    assert found.eager <= 4, found
 
 
 def test_callers_stream_changes_between_replays(cuda):
@@ -379,9 +385,11 @@ def test_callers_stream_changes_between_replays(cuda):
             with torch.cuda.stream(sides[number // 2 % 3]):
                 torch.cuda._sleep(2_000_000)
                 results.append(step(torch.full((4,), float(number), device="cuda")).tolist())
-        return results
+        return results, step
 
-    assert run(captured) == run(lambda step: step)
+    results, step = run(captured)
+    assert results == run(lambda step: step)[0]
+    assert graphcap.stats(step).replays >= 6, graphcap.stats(step)
 
 
 def test_stream_made_inside_the_step(cuda):
@@ -398,4 +406,4 @@ def test_stream_made_inside_the_step(cuda):
 
         return step, nothing
 
-    twins(make)
+    twins(make, reason="it calls Warp's")

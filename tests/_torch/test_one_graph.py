@@ -88,7 +88,7 @@ def test_fresh_argument_that_aliases_the_state(cuda):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", graphcap.GraphcapWarning)
-        twins(make, replays=0)
+        twins(make, replays=6)
 
 
 def test_random_ops_draw_eagers_numbers(cuda):

@@ -1,4 +1,4 @@
-"""Python's less usual corners. Each case is run plainly and decorated, and the two histories must agree."""
+"""Python's less usual corners. Each case is run plainly and decorated: the histories agree, in the stated modes."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ import weakref
 import numpy as np
 import pytest
 import warp as wp
-from support import add, add_array, add_while_below, bump, flag, full, repeat, square, value, zeros
+from support import add, add_array, add_while_below, assert_modes, bump, flag, full, repeat, square, value, zeros
 
 import graphcap
 
@@ -47,34 +47,41 @@ def history(case, decorate):
     return seen, step
 
 
-def like_eager(case):
-    def test(device):
-        assert history(case, graphcap.captured)[0] == history(case, lambda step: step)[0]
-
-    return test
-
-
-def like_eager_on_the_cpu(case):
-    def test():
-        with wp.ScopedDevice("cpu"):
-            assert history(case, graphcap.captured)[0] == history(case, lambda step: step)[0]
-
-    return test
+def compare(case, modes):
+    seen, step = history(case, graphcap.captured)
+    assert seen == history(case, lambda step: step)[0]
+    assert_modes(step, **modes)
 
 
-def replays(case):
-    def test(device):
-        seen, step = history(case, graphcap.captured)
-        assert seen == history(case, lambda step: step)[0]
-        assert graphcap.stats(step).replays >= 12, graphcap.stats(step).reason
+def like_eager(**modes):
+    def decorate(case):
+        def test(device):
+            compare(case, modes)
 
-    return test
+        return test
+
+    return decorate
+
+
+def like_eager_on_the_cpu(**modes):
+    def decorate(case):
+        def test():
+            with wp.ScopedDevice("cpu"):
+                compare(case, modes)
+
+        return test
+
+    return decorate
+
+
+replays = like_eager(eager=1, captures=1, replays=14)
+captures_the_change = like_eager(eager=1, captures=2, replays=13)
 
 
 # Tapes
 
 
-@like_eager
+@like_eager(eager=3, follows=13, reason="records on a wp.Tape")
 def test_tape_that_outlives_the_step(x):
     tape = wp.Tape()
     a, loss = (wp.full(1, 3.0, requires_grad=True) for _ in range(2))
@@ -95,13 +102,13 @@ def test_tape_that_outlives_the_step(x):
 # Special methods and getters that are written in C
 
 
-@like_eager
+@captures_the_change
 def test_attrdict_read(x):
     config = AttrDict(gain=1.0)
     return lambda: bump(x, config.gain), setter(config, "gain")
 
 
-@like_eager
+@like_eager(eager=2, captures=3, follows=11, reason=r"on call after call, state\['frame'\]")
 def test_attrdict_write(x):
     state = AttrDict(frame=0)
 
@@ -112,7 +119,7 @@ def test_attrdict_write(x):
     return step, None, lambda: state.frame
 
 
-@like_eager
+@captures_the_change
 def test_property_of_attrgetter(x):
     class Model(Plain):
         gain = property(operator.attrgetter("_gain"))
@@ -121,7 +128,7 @@ def test_property_of_attrgetter(x):
     return lambda: bump(x, model.gain), setter(model, "_gain")
 
 
-@like_eager
+@captures_the_change
 def test_property_of_lru_cache(x):
     class Model(Plain):
         @property
@@ -133,7 +140,7 @@ def test_property_of_lru_cache(x):
     return lambda: bump(x, model.gain), lambda: (setattr(model, "_gain", 5.0), Model.gain.fget.cache_clear())
 
 
-@like_eager
+@replays
 def test_returned_attrdict_raises_nothing(x):
     class Observation(dict):
         def __getattr__(self, name):
@@ -142,7 +149,7 @@ def test_returned_attrdict_raises_nothing(x):
     return lambda: (bump(x), Observation(done=False)), None
 
 
-@like_eager
+@replays
 def test_returned_dict_that_is_its_own_namespace(x):
     class Bunch(dict):
         def __init__(self, **fields):
@@ -165,7 +172,7 @@ def test_returned_dict_that_is_its_own_namespace(x):
 # Values that reach C code unseen
 
 
-@like_eager
+@captures_the_change
 def test_filter_in_a_for_loop(x):
     bodies = [Plain(contacts=[])]
 
@@ -176,7 +183,7 @@ def test_filter_in_a_for_loop(x):
     return step, lambda: bodies[0].contacts.append(1)
 
 
-@like_eager
+@captures_the_change
 def test_chain_over_a_generator_in_a_for_loop(x):
     groups = [Plain(gains=[1.0])]
 
@@ -187,7 +194,7 @@ def test_chain_over_a_generator_in_a_for_loop(x):
     return step, lambda: groups[0].gains.append(5.0)
 
 
-@like_eager
+@like_eager(eager=3, follows=13, reason="reads the NumPy array gain.numbers")
 def test_array_protocol_under_an_operator(x):
     class Quantity(Plain):
         def __array__(self, dtype=None, copy=None):
@@ -197,7 +204,7 @@ def test_array_protocol_under_an_operator(x):
     return lambda: bump(x, float((np.array([1.0]) * gain)[0])), lambda: gain.numbers.fill(5.0)
 
 
-@like_eager
+@like_eager(eager=3, follows=13, reason="calls str.format")
 def test_str_format_reads_attributes(x):
     sim = Plain(frame=0)
 
@@ -209,7 +216,7 @@ def test_str_format_reads_attributes(x):
     return step, None
 
 
-@like_eager
+@captures_the_change
 def test_mutable_value_of_an_enum(x):
     class Material(enum.Enum):
         STEEL = {"density": 1.0}
@@ -225,6 +232,7 @@ def test_buffer_for_each_thread(device):
     thread.start()
     thread.join()
     assert [value(buffer) for buffer in buffers.values()] == [5, 5]
+    assert_modes(step, eager=1, captures=3, replays=6)
 
 
 def test_torch_grad_mode_without_a_torch_op(device):
@@ -235,12 +243,13 @@ def test_torch_grad_mode_without_a_torch_op(device):
     with torch.no_grad():
         repeat(step, 5)
     assert value(x) == 30
+    assert_modes(step, eager=1, captures=2, replays=7)
 
 
 # NumPy memory that is made in the step
 
 
-@like_eager_on_the_cpu
+@like_eager_on_the_cpu(eager=3, follows=13, reason="reads an array on the host")
 def test_numpy_view_taken_before_the_first_launch(x):
     def step():
         view = x.numpy()
@@ -250,7 +259,7 @@ def test_numpy_view_taken_before_the_first_launch(x):
     return step, None
 
 
-@like_eager_on_the_cpu
+@like_eager_on_the_cpu(eager=16, reason="gives add an array that is neither")
 def test_new_numpy_array_as_an_output(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -260,7 +269,7 @@ def test_new_numpy_array_as_an_output(x):
     return step, None
 
 
-@like_eager_on_the_cpu
+@like_eager_on_the_cpu(eager=16, reason="gives add_array an array that is neither")
 def test_new_numpy_array_as_an_input(x):
     def step():
         amount = np.zeros(1, np.float32)
@@ -271,7 +280,7 @@ def test_new_numpy_array_as_an_input(x):
     return step, None
 
 
-@like_eager_on_the_cpu
+@like_eager_on_the_cpu(eager=3, follows=13, reason="uploads host data")
 def test_new_numpy_array_wrapped_without_a_copy(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -284,14 +293,14 @@ def test_new_numpy_array_wrapped_without_a_copy(x):
 # Conditional bodies
 
 
-@like_eager
+@like_eager(eager=2, captures=1, replays=13)
 def test_cached_array_first_made_in_a_branch_that_is_not_taken(x):
     taken = flag(0)
     constant = functools.cache(lambda: full(3))
     return lambda: wp.capture_if(taken, lambda: wp.launch(add_array, 1, [x, constant()])), lambda: taken.fill_(1)
 
 
-@like_eager
+@like_eager(eager=16, reason="profile.calls|in a conditional body")
 def test_cleanup_in_an_abandoned_body(x):
     taken, profile = flag(1), Plain(calls=0)
 
@@ -326,7 +335,7 @@ def in_a_loop(make_body):
     return step, None
 
 
-@like_eager
+@like_eager(eager=16, reason="advances an iterator in a conditional body")
 def test_outer_iterator_in_a_body_that_also_enumerates(x):
     def make_body():
         numbers = itertools.count(1)
@@ -340,7 +349,7 @@ def test_outer_iterator_in_a_body_that_also_enumerates(x):
     return in_a_loop(make_body)
 
 
-@like_eager
+@like_eager(eager=16, reason="changes a ndarray in a conditional body")
 def test_numpy_out_in_a_body(x):
     def make_body():
         t = np.zeros(1)
@@ -352,7 +361,7 @@ def test_numpy_out_in_a_body(x):
 # What the step makes and keeps
 
 
-@like_eager
+@like_eager(eager=2, captures=2, replays=12)
 def test_address_of_a_new_array(x):
     sim = Plain(buffer=None)
 
@@ -365,7 +374,7 @@ def test_address_of_a_new_array(x):
     return step, setter(sim, "buffer", None), lambda: sim.address == sim.buffer.ptr
 
 
-@like_eager
+@like_eager(eager=2, captures=2, replays=12)
 def test_id_of_a_new_array_as_a_key(x):
     sim = Plain(buffer=None)
 
@@ -378,7 +387,7 @@ def test_id_of_a_new_array_as_a_key(x):
     return step, setter(sim, "buffer", None)
 
 
-@like_eager
+@replays
 def test_new_token_on_every_call(x):
     sim, tokens = Plain(), set()
 
@@ -389,30 +398,30 @@ def test_new_token_on_every_call(x):
     return step, None, lambda: tokens.add(sim.version) or len(tokens)
 
 
-# Smaller holes in the guards
+# Smaller gaps in the guards
 
 
-@like_eager
+@captures_the_change
 def test_identity_of_two_lists(x):
     sim = Plain(a=[1], b=[1])
     return lambda: bump(x, 1.0 if sim.a is sim.b else 5.0), lambda: setattr(sim, "b", sim.a)
 
 
-@like_eager
+@captures_the_change
 def test_identity_of_closures_of_one_factory(x):
     first, second = ((lambda k: lambda: k)(k) for k in range(2))
     sim = Plain(law=second)
     return lambda: bump(x, 1.0 if sim.law is first else 5.0), setter(sim, "law", first)
 
 
-@like_eager
+@like_eager(eager=2, captures=6, replays=8)
 def test_deque_of_another_length(x):
     sim = Plain(recent=collections.deque(maxlen=2))
     step = lambda: (bump(x), sim.recent.append(1))  # noqa: E731
     return step, setter(sim, "recent", collections.deque([1, 1], maxlen=5)), lambda: list(sim.recent)
 
 
-@like_eager
+@captures_the_change
 def test_class_attribute_after_a_temporary_override(x):
     class Sim:
         gain = 1.0
@@ -428,7 +437,7 @@ def test_class_attribute_after_a_temporary_override(x):
     return step, setter(Sim, "gain")
 
 
-@like_eager
+@captures_the_change
 def test_method_patched_between_super_and_its_owner(x):
     class Base:
         def gain(self):
@@ -445,8 +454,8 @@ def test_method_patched_between_super_and_its_owner(x):
     return lambda: bump(x, sim.gain()), setter(Middle, "gain", lambda self: 5.0)
 
 
-@like_eager
-def test_tally_that_raises(x):
+@captures_the_change
+def test_counter_that_raises(x):
     sim = Plain(total=0, costs={})
 
     def step():
@@ -459,7 +468,7 @@ def test_tally_that_raises(x):
     return step, setter(sim, "total", 9), lambda: sim.total
 
 
-@like_eager
+@captures_the_change
 def test_module_imported_again(x):
     def load(gain):
         sys.modules["found_settings"] = module = types.ModuleType("found_settings")
@@ -504,6 +513,10 @@ def test_instance_dies(device, name):
     sim.x = zeros()
     prepare(sim)
     repeat(sim.step, 5)
+    if name == "branch_that_would_raise":
+        assert_modes(sim.step, eager=5, reason="raises ValueError in a conditional body")
+    else:
+        assert_modes(sim.step, eager=1, captures=1, replays=3)
     alive = weakref.ref(sim)
     del sim
     gc.collect()

@@ -11,7 +11,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import warp as wp
-from support import Params, add, add_array, add_params, add_vector, bump, flag, flag_below, full, scale, value, zeros
+from support import (
+    Params,
+    add,
+    add_array,
+    add_params,
+    add_vector,
+    assert_modes,
+    bump,
+    flag,
+    flag_below,
+    full,
+    scale,
+    value,
+    zeros,
+)
 
 import graphcap
 from graphcap import captured, stats
@@ -332,6 +346,7 @@ def test_globals_and_cells(python_calls, monkeypatch):
         step()
     assert (value(x), ticks, count) == (3 * 820, 40, 80)
     assert len(python_calls) < 24
+    assert_modes(step, eager=2, captures=4, follows=34, reason="module.ticks, count change")
 
 
 @pytest.mark.parametrize("odd", [0.0, -1.0, 1e300, math.inf, math.nan, 3, True, np.float32(2.5)], ids=repr)
@@ -446,6 +461,7 @@ def test_a_numpy_warning_is_given_once(python_calls):
         for number in range(50):
             step(number)
     assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
+    assert_modes(step, eager=5, captures=5, follows=40, reason="on call after call")
 
 
 def test_a_number_too_long_to_print(python_calls):
@@ -464,6 +480,7 @@ def test_a_large_guard_sees_each_change(python_calls):
         model.gain = float(number)
         step()
     assert (value(x), len(python_calls) < 24) == (100 * sum(range(CALLS)), True)
+    assert_modes(step, eager=2, captures=4, follows=CALLS - 6, reason="model.gain changes")
 
 
 def test_long_arithmetic_is_left_to_python(python_calls, monkeypatch):
@@ -492,7 +509,7 @@ def test_a_pinned_number_that_changes_now_and_then_stops_capturing(python_calls)
     for frame in range(600):
         step(frame)
     assert value(x) == sum(range(600))
-    assert stats(step).captures <= 24
+    assert_modes(step, eager=2, captures=14, follows=584, reason="frame // 10")
 
 
 def test_verify_and_explain(python_calls):

@@ -241,8 +241,10 @@ def test_in_a_stage(device, lowering, data):
     program = data.draw(programs(lowering))
     built = build(program, "@graphcap.captured")
     run_and_check(built, program, lowering, calls=5)
-    if lowering != "poll":
-        counts = graphcap.stats(built.step)
+    counts = graphcap.stats(built.step)
+    if lowering == "poll" and counts.reason is not None:
+        assert "polls the flag" in counts.reason, counts
+    else:
         assert counts.eager == 1 and counts.replays >= 2, counts
 
 
@@ -267,4 +269,7 @@ def test_in_the_users_capture(device, lowering, data, decorator):
 def test_a_swap_that_a_window_does_not_undo_is_never_wrong(device, program):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", graphcap.GraphcapWarning)
-        run_and_check(build(program, "@graphcap.captured"), program, None, calls=5)
+        built = build(program, "@graphcap.captured")
+        run_and_check(built, program, None, calls=5)
+    counts = graphcap.stats(built.step)
+    assert counts.replays >= 1 or "in a conditional body" in (counts.reason or ""), counts

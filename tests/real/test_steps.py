@@ -92,8 +92,6 @@ class Example:
     ("name", "own_graph"), [("fluid", True), ("fluid", False), ("wave", False), ("dem", True), ("dem", False)]
 )
 def test_warp_examples(device, monkeypatch, name, own_graph):
-    if device.is_cpu and not own_graph and name != "wave":
-        pytest.skip("the CPU does not follow, so the example as shipped covers this")
     monkeypatch.setattr(wp.ScopedTimer, "enabled", device.is_cuda)
     arguments = {} if name == "fluid" else {"stage_path": None}
     steps = 40 if device.is_cuda else 3 if name == "dem" else 8

@@ -12,7 +12,6 @@ import pytest
 import warp as wp
 
 from graphcap._ir.listener import active
-from graphcap._torch import views
 from graphcap.errors import CaptureError
 
 torch = pytest.importorskip("torch")
@@ -380,7 +379,7 @@ def test_choice_of_ordering(monkeypatch, torch_stream, warp_stream, state, expec
     thread = threading.get_ident() if "recording" in state else -1 if "other-thread" in state else 0
     monkeypatch.setattr(active, "thread", thread)
     monkeypatch.setattr("graphcap.torch._array.side_stream", lambda ordinal: torch_stream)
-    monkeypatch.setattr(views, "torch_is_capturing", lambda device: "torch-captures" in state)
+    monkeypatch.setattr("graphcap.torch._array.torch_is_capturing", lambda device: "torch-captures" in state)
     assert choose_ordering(SimpleNamespace(ordinal=0, stream=stream, captures=capturing)) is expected
 
 

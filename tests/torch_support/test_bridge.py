@@ -147,7 +147,7 @@ def test_hits_call_nothing_but_lookups_even_across_swaps(sim, bridge):
         step()
     finally:
         sys.setprofile(previous)
-    own = {"read", "__setattr__", "__getitem__", "__setitem__", "_is_write_back"}
+    own = {"read", "_shown", "__setattr__", "__getitem__", "__setitem__", "_is_write_back"}
     assert called - own == {"getattr", "isinstance", "get"}
     assert (sim.state.q.numpy()[0], sim.next_state.q.numpy()[0]) == (2.0, 3.0)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from graphcap._ir.causes import Cause, Code, Line, Severity, worst
-from graphcap._messages.causes import words_for
+from graphcap._messages import words_for
 
 PRINTS = Cause(Code.CALLS, ("print",), Line("/home/sim.py", 4))
 

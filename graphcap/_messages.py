@@ -1,10 +1,13 @@
-"""The sentence for each cause. It is only ever shown: no decision reads it."""
+"""The words for causes and misses. They are only ever shown: no decision reads them.
+
+This is the low end of reporting, as a call may have to warn or raise with them.
+"""
 
 from collections.abc import Sequence
 
 from graphcap._guards.guards import Miss
+from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Line
-from graphcap._messages.misses import words_for_miss
 
 _SENTENCES = {
     Code.CALLS: "it calls {}()",
@@ -94,3 +97,29 @@ def placed(text: str, where: Line | str | None) -> str:
 def _changing(labels: Sequence[str], where: Line | None) -> str:
     verb, first = ("changes", "it") if len(labels) == 1 else ("change", labels[0])
     return f"on call after call, {', '.join(labels)} {verb}" + (f" ({where} reads {first})" if where else "")
+
+
+_NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor"}
+_ADVICE = {
+    Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph.",
+    Kind.TENSOR: "Write into the old one with .copy_(...) to keep the graph.",
+    **dict.fromkeys((Kind.VALUE, Kind.BYTES), "Keep a value that changes in a device array, to keep the graph."),
+}
+
+
+def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
+    about = miss.about
+    if about.kind in _NOUNS and not with_addresses:
+        change = f"is a new {_NOUNS[about.kind]}"
+    else:
+        change = "has changed" if about.was == miss.now else f"was {about.was} and is {miss.now}"
+    return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+
+
+def advice_for(miss: Miss) -> str:
+    if miss.about.of_variable:
+        return "Python depends on it, so each value has its own graph."
+    if miss.about.written:
+        return "The step changes this itself, so each state has its own graph."
+    otherwise = "Set it before the first call, or name it in ignore= if the device work does not depend on it."
+    return _ADVICE.get(miss.about.kind, otherwise)

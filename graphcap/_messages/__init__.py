@@ -1,1 +1,0 @@
-"""The words for causes and misses. They lie below ``_report``, as a call may have to warn or raise with them."""
