@@ -54,6 +54,6 @@ def cuda():
 def nothing_left_open():
     yield
     assert active.listener is None
-    assert not claim.locked()
+    assert not claim
     assert not any_warp_capture()
     assert runtime().core is core()

@@ -79,8 +79,9 @@ class Arena:
             return []
         for unused in self._untouched.values():
             while unused and self.held > 2 * (self.peak + _SLACK):
-                self._free(self._forget(unused[-1])[0], unused.pop())
-        escaped = [(address, address + self._forget(address)[1]) for address in self._live]
+                address = unused.pop()
+                self._free(self._forget(address)[0], address)
+        escaped = [(address, address + self._forget(address)[1]) for address in self._live & self._blocks.keys()]
         self._live, self._in_use, self._dead, self._untouched, self.reuses = set(), 0, {}, {}, True
         for address, key in self._blocks.items():
             self._untouched.setdefault(key, deque()).append(address)
@@ -94,8 +95,9 @@ class Arena:
     def hand_over(self) -> "Arena":
         """Between calls: move every block to a new arena."""
         other = Arena()
-        other._blocks, other.held = self._blocks, self.held
+        blocks, held = self._blocks, self.held
         self._blocks, self.held, self._untouched = {}, 0, {}
+        other._blocks, other.held = blocks, held
         return other
 
     def spans(self) -> list[Span]:
@@ -103,5 +105,6 @@ class Arena:
 
     def __del__(self) -> None:
         # Warp's frees wait for its blocking streams, and for the end of any capture.
-        for address, (space, _) in self._blocks.items():
-            self._free(space, address)
+        for address, (space, _) in vars(self).get("_blocks", {}).items():
+            if address not in self._live:  # else an interrupt has left it with its array
+                self._free(space, address)

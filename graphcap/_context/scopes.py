@@ -1,8 +1,9 @@
 """Every scope in one frozen value, local to the thread and the task."""
 
 import enum
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -52,14 +53,24 @@ def is_verifying() -> bool:
     return settings().verify or is_set("GRAPHCAP_VERIFY")
 
 
+def change(**fields: Any) -> None:
+    new = settings()._replace(**fields)
+    _settings.set(DEFAULT if new == DEFAULT else new)
+
+
+def restorer() -> Callable[[], object]:
+    """A function that brings back the settings of this moment."""
+    return functools.partial(_settings.set, settings())
+
+
 @contextmanager
 def changed(**fields: Any) -> Iterator[None]:
-    new = settings()._replace(**fields)
-    token = _settings.set(DEFAULT if new == DEFAULT else new)
+    restore = restorer()
     try:
+        change(**fields)
         yield
     finally:
-        _settings.reset(token)
+        restore()
 
 
 def disabled() -> AbstractContextManager[None]:

@@ -1,9 +1,10 @@
 """The one place that decides which stream work goes to."""
 
 import dataclasses
+import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -116,35 +117,42 @@ def choose(
     return choice
 
 
-@contextmanager
-def using(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
-    """Make a stream Warp's current one, in step with the one before on entry and on exit."""
-    if stream is None:
-        yield
-        return
+def enter(device: wp.Device, stream: wp.Stream, undos: list[Callable[[], object]]) -> None:
+    """Make a stream Warp's current one, in step with the one before, now and when ``undos`` are called."""
     with _lock:
         scope = _Scope(device, stream, device.stream)
         # A capture cannot wait for work outside it; the other way round the stream becomes a branch of the capture.
         ordered = stream is not scope.before and (
             not is_capturing(device, stream) or is_capturing(device, scope.before)
         )
-        device.set_stream(stream, ordered)
+        undos += [functools.partial(_leave, scope, ordered), scopes.restorer()]
         _open_scopes.append(scope)
+        device.set_stream(stream, ordered)
+    scopes.change(streams=(*scopes.settings().streams, scope))
+
+
+@contextmanager
+def using(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
+    undos: list[Callable[[], object]] = []  # no ``Undoing``, as the scopes of tasks need not nest
     try:
-        with scopes.changed(streams=(*scopes.settings().streams, scope)):
-            yield
+        if stream is not None:
+            enter(device, stream, undos)
+        yield
     finally:
-        with _lock:
-            _leave(scope, ordered)
+        for undo in reversed(undos):
+            undo()
 
 
 def _leave(scope: _Scope, ordered: bool) -> None:
     """Scopes of different threads or tasks may end in any order."""
-    on_device = [other for other in _open_scopes if other.device is scope.device]
-    _open_scopes.remove(scope)
-    if ordered and is_capturing(scope.device, scope.stream) == is_capturing(scope.device, scope.before):
-        scope.before.wait_stream(scope.stream)
-    if on_device[-1] is scope:
-        scope.device.set_stream(scope.before, False)
-    else:
-        on_device[on_device.index(scope) + 1].before = scope.before
+    with _lock:
+        on_device = [other for other in _open_scopes if other.device is scope.device]
+        if scope not in on_device:
+            return
+        if ordered and is_capturing(scope.device, scope.stream) == is_capturing(scope.device, scope.before):
+            scope.before.wait_stream(scope.stream)
+        if on_device[-1] is scope:
+            scope.device.set_stream(scope.before, False)
+        else:
+            on_device[on_device.index(scope) + 1].before = scope.before
+        _open_scopes.remove(scope)

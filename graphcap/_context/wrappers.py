@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import pkgutil
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,10 @@ import wrapt
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._self_instance is None:
-            return self._self_parent.__reduce_ex__(protocol)
+            parent = self._self_parent
+            if parent._is_global():  # pickle's own way wants the same object from each look-up
+                return pkgutil.resolve_name, (f"{parent.__module__}:{parent.__qualname__}",)
+            return parent.__reduce_ex__(protocol)
         return getattr, (self._self_instance, self.__name__)
 
     def __copy__(self) -> Any:

@@ -5,6 +5,7 @@ One that is neither handled nor known to be inert rules out a replay.
 
 import dis
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -15,6 +16,15 @@ from graphcap._cpython.frames import VERSION
 _LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = frozenset(dis.hasjrel)
+_SAME_AS = {
+    "LOAD_FAST_BORROW": "LOAD_FAST",
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": "LOAD_FAST_LOAD_FAST",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_COMMON_CONSTANT": "LOAD_CONST",
+    "NOT_TAKEN": "NOP",
+    "POP_ITER": "POP_TOP",
+}
+"""Python 3.14's instructions that differ from older ones in nothing that matters here."""
 _CACHES: Any = dis._inline_cache_entries  # type: ignore[attr-defined]
 _WIDTHS = [2 + 2 * (_CACHES.get(dis.opname[op], 0) if VERSION >= (3, 13) else _CACHES[op]) for op in range(256)]
 _ANNOUNCES_PREFIX = VERSION == (3, 11)
@@ -60,7 +70,9 @@ class Decoder:
                 arg = (arg | raw[at + 1]) << 8
                 at += 2
             op, arg = raw[at], arg | raw[at + 1]
-            name = dis.opname[op]
+            name = _SAME_AS.get(dis.opname[op], dis.opname[op])
+            if name == "BINARY_OP" and _OPERATORS[arg] == "[]":
+                name = "BINARY_SUBSCR"
             run.append(Instruction(name, arg, top, start if _ANNOUNCES_PREFIX else at, range(start, at + 1, 2)))
             at += _WIDTHS[op]
             if op in _JUMPS:
@@ -112,8 +124,10 @@ _GROUPS = {
     "load_cell": "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
     "store_attribute": "STORE_ATTR",
     "delete_attribute": "DELETE_ATTR",
-    "store_global": "STORE_GLOBAL DELETE_GLOBAL",
-    "store_cell": "STORE_DEREF DELETE_DEREF",
+    "store_global": "STORE_GLOBAL",
+    "delete_global": "DELETE_GLOBAL",
+    "store_cell": "STORE_DEREF",
+    "delete_cell": "DELETE_DEREF",
     "load_item": "BINARY_SUBSCR",
     "load_slice": "BINARY_SLICE",
     "store_item": "STORE_SUBSCR",
@@ -132,6 +146,7 @@ _GROUPS = {
     "use": "GET_LEN UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT CALL_INTRINSIC_1",
     "format": "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE",
     "enter": "BEFORE_WITH",
+    "load_special": "LOAD_SPECIAL",
     "match_class": "MATCH_CLASS",
     "make_function": "MAKE_FUNCTION",
     "raise_error": "RAISE_VARARGS",
@@ -146,6 +161,8 @@ _STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DER
 _PUSHES = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"})
 _OPERANDS = _PUSHES | {"LOAD_ATTR", "LOAD_METHOD", "BINARY_OP", "BINARY_SUBSCR", "UNARY_NEGATIVE", "PRECALL", "CALL"}
 
+_decoding = threading.RLock()
+
 Entry = tuple[str, int, Any]
 """The handler's name, the index of the top of the stack, and the instruction's argument."""
 
@@ -155,22 +172,28 @@ class Table(dict[int, Entry | None]):
 
     def __init__(self, code: CodeType) -> None:
         self._decoder, self._names = Decoder(code), code.co_names
+        self._code: Any = weakref.ref(code)
+        self._is_torn = False
         self.first_stack_slot = len(slot_names(code))
         self.instructions: dict[int, Instruction] = {}
         """By ``f_lasti`` too, for those that have been asked for."""
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
 
     def __missing__(self, offset: int) -> Entry | None:
-        while offset not in self and (run := self._decoder.run_near(offset)):
-            self._add(run)
+        with _decoding:
+            if self._is_torn:  # an interrupt has left it half done
+                self._decoder = Decoder(self._code())
+            self._is_torn = True
+            while offset not in self and (run := self._decoder.run_near(offset)):
+                self._add(run)
+            self._is_torn = False
         return self.setdefault(offset, ("unknown", 0, "at an unexpected place"))
 
     def _add(self, run: list[Instruction]) -> None:
         keywords: tuple[str, ...] = ()
         for index, instruction in enumerate(run):
             opname, arg, top, event, offsets = instruction
-            for offset in offsets:
-                self[offset] = None
+            self.update((offset, None) for offset in offsets if offset != event or opname in _INERT)
             self.instructions[event] = instruction
             if opname == "KW_NAMES":
                 keywords = self._keywords[arg]
@@ -179,7 +202,7 @@ class Table(dict[int, Entry | None]):
             handler = _HANDLER_OF.get(opname, "unknown")
             argument = _operand(self._names, instruction)
             if opname == "CALL":
-                argument, keywords = (arg, keywords), ()
+                argument, keywords = (arg, keywords, run[index + 1].name != "POP_TOP"), ()
             elif handler in ("load_attribute", "load_global", "load_cell"):
                 argument = (argument, opname in _STORE_OF and _is_counter(self._names, run, index))
             elif opname == "BINARY_SUBSCR":
@@ -189,6 +212,10 @@ class Table(dict[int, Entry | None]):
                 argument = _OPERATORS[arg]
             elif opname == "FORMAT_VALUE" and arg & 4:  # a format specification lies on top of the value
                 top -= 1
+            elif opname == "CALL_FUNCTION_EX":  # whether there is a slot for keywords
+                argument = int(VERSION >= (3, 14) or arg & 1)
+            elif opname == "LOAD_SPECIAL":
+                argument = ("__enter__", "__exit__", "__aenter__", "__aexit__")[arg]
             elif handler == "unknown":
                 argument = opname
             self[event] = (handler, top, argument)
@@ -258,4 +285,4 @@ def result_depth(handler: str, argument: Any) -> int | None:
         return {"load_attribute": 0, "get_iterator": 0, "load_item": 1}.get(handler)
     if handler == "call":
         return int(argument[0]) + 1
-    return int(argument) + 2 if handler == "call_keywords" else 2 + (argument & 1)
+    return int(argument) + 2 if handler == "call_keywords" else 2 + int(argument)

@@ -55,6 +55,10 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
     return ([base + _TYPE, slot], [(id(state) >> 3) + _DICT_VERSION]) if WORDS[slot] == id(state) else None
 
 
+def version_word(mapping: dict[str, Any]) -> int | None:
+    return (id(mapping) >> 3) + _DICT_VERSION if AVAILABLE else None
+
+
 def class_words(cls: type) -> list[int]:
     """They can be read while the class lives. Classes written in C cannot change."""
     mutable = (base for base in cls.__mro__ if not base.__flags__ & 256)

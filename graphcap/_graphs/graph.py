@@ -1,5 +1,6 @@
 """Ops ready to launch: a run of them as a graph, and a whole call as a program of graphs and the ops between them."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -46,6 +47,8 @@ class Graph:
         self.ops, self.driver = ops, driver_for(device)
         self.layouts = layout.candidates(ops, not follows) if schedules and self.driver else [layout.serial(ops)]
         self._held = list(flatten(ops))
+        self._current = contextlib.nullcontext if self.driver is None else self.driver.current
+        """Without a current context, which a new thread lacks, a patch crashes the driver."""
         self.built: list[CudaGraph | CpuGraph | PatchableCpuGraph]
         if self.driver is not None:
             self.built = [CudaGraph(self.driver, nodes, stream) for nodes in self.layouts]
@@ -77,23 +80,26 @@ class Graph:
     def bind(self, values: list[bytes]) -> None:
         """Give the variables their values for the next launch."""
         old, self._values = self._values or [b""] * len(values), None  # unknown, should this be interrupted
-        for patch, data, bindings in self._bound:
-            is_stale = False
-            for where, variable in bindings:
-                if values[variable] != old[variable]:
-                    data[where], is_stale = values[variable], True
-            if is_stale:
-                patch(data)
+        if old != values:
+            with self._current():
+                for patch, data, bindings in self._bound:
+                    is_stale = False
+                    for where, variable in bindings:
+                        if values[variable] != old[variable]:
+                            data[where], is_stale = values[variable], True
+                    if is_stale:
+                        patch(data)
         self._values = values
 
     def patch(self, ops: Sequence[Op]) -> None:
         """Take the operands of a flattened run of the same shape."""
         held = self._held
         if ops != held:
-            for index in differences(held, ops):
-                for built in self.built:
-                    built.patches[index](ops[index][1])
-                held[index] = ops[index]
+            with self._current():
+                for index in differences(held, ops):
+                    for built in self.built:
+                        built.patches[index](ops[index][1])
+                    held[index] = ops[index]
 
     def launch(self, stream: int | None) -> None:
         """Launch the layout whose turn it is. Once there is a winner, its own ``launch`` hides this method."""

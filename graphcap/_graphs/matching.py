@@ -7,7 +7,7 @@ import warp as wp
 
 from graphcap._graphs.graph import Graph, differences, stretches
 from graphcap._ir.ops import Op, flatten, issue_all
-from graphcap._ops.basic import Fill
+from graphcap._ops.basic import Fill, While
 from graphcap._ops.kernels import Kernel
 from graphcap.errors import CaptureError
 
@@ -35,6 +35,11 @@ def same_memory(old: Op, new: Op) -> bool:
     if isinstance(old.primitive, Kernel):
         return all(old.data[part] == new.data[part] for part in old.primitive.operands.arrays)
     return bool(old.data[:2] == new.data[:2] if isinstance(old.primitive, Fill) else old.data == new.data)
+
+
+def _has_a_loop(ops: Sequence[Op]) -> bool:
+    """Without a graph, the host would wait for the device in every pass."""
+    return any(isinstance(op.primitive, While) for op in flatten(ops))
 
 
 class ShapeGraph:
@@ -90,6 +95,8 @@ class Matcher:
             while todo:
                 in_graph, stretch = todo[-1]
                 graph = graph or (self._graph_for(stretch, stream) if in_graph else None)
+                if graph is None and in_graph and self._device.is_cuda and _has_a_loop(stretch):
+                    graph = ShapeGraph(self._device, stretch, stream, schedules=False)  # for this one launch
                 if graph is None:
                     issue_all(todo.pop()[1], stream)
                 else:

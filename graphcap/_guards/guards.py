@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphcap import _torch
 from graphcap._context.caller import Position, line_of
-from graphcap._cpython import objects
 from graphcap._guards import shortcut
 from graphcap._guards.kinds import NUMBERS, Kind, kind_of
-from graphcap._guards.paths import Check, Ref, Scope, compile_checks
+from graphcap._guards.paths import Check, Ref, Scope, compile_checks, leading_through
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Line
 
@@ -55,8 +55,9 @@ def build_guard(
     scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[Any], touched: set[int] | None = None
 ) -> Guard:
     """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
-    about = [_about(ref, position, ref.leads_through(written)) for ref, _, _, position in checks]
-    if touched is None or len(checks) < shortcut.FEWEST_CHECKS or not objects.AVAILABLE:
+    changing = leading_through(written, (check.ref for check in checks))
+    about = [_about(ref, position, ref in changing) for ref, _, _, position in checks]
+    if touched is None or not shortcut.pays(checks):
         check = compile_checks(scope, checks, wanted)
     else:
         check = shortcut.Shortcut(scope, checks, wanted, touched).check
@@ -85,7 +86,7 @@ def describe(value: Any) -> str:
     if kind is Kind.ARRAY:
         return f"an array of shape {value.shape} at {value.ptr or 0:#x}"
     if kind is Kind.TENSOR:
-        return "a tensor" if value.is_sparse else f"a tensor of shape {tuple(value.shape)} at {value.data_ptr():#x}"
+        return str(_torch.tensors.describe(value))
     if kind is Kind.BYTES and type(value).__module__.startswith("warp"):
         return str(value)
     if type(value) in (list, tuple, dict, set):

@@ -14,7 +14,17 @@ from typing import Any
 from graphcap import _torch
 from graphcap._context.caller import user_position
 from graphcap._guards import places
-from graphcap._guards.kinds import WRAPPERS, Kind, contents, kind_of, receiver_of, same_value, values_of
+from graphcap._guards.kinds import (
+    CONTAINERS,
+    WRAPPERS,
+    Kind,
+    base_of,
+    contents,
+    kind_of,
+    receiver_of,
+    same_value,
+    values_of,
+)
 from graphcap._guards.paths import Check, Ref, Scope
 from graphcap._hooks.patcher import is_redirected
 from graphcap._warp import warp_types
@@ -27,14 +37,26 @@ _PARTS = {
 """What C code reads of these when they are called or used."""
 
 
+MOST_CHECKS = 50_000
+_NUMBERS_PER_CHECK = 4
+_LONGEST_LABEL = 200
+
+
 class Inputs:
-    def __init__(self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None) -> None:
+    def __init__(
+        self,
+        ignore: Sequence[str] = (),
+        floats: Callable[[Ref], bool] | None = None,
+        on_limit: Callable[[], object] = bool,
+    ) -> None:
         self.scope = Scope()
         self.known: dict[int, Ref] = {}
         self.checks: list[Check] = []
         self.paths: list[Ref] = []
         self.raw: list[tuple[Ref, Any]] = []
         """Known values of kind BYTES, with their contents at the start."""
+        self.versions: list[tuple[Ref, int]] = []
+        """Known tensors, with autograd's count of their writes at the start."""
         self.whole: set[int] = set()
         """Containers whose every item is guarded."""
         self.before: dict[int, list[Any]] = {}
@@ -46,9 +68,24 @@ class Inputs:
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
         self._count = 0
+        self._room, self._on_limit = MOST_CHECKS, on_limit
+        self.listed: dict[int, list[Any]] = {}
+        """The contents of the containers in ``whole``, as they are guarded."""
+
+    @property
+    def is_full(self) -> bool:
+        return self._room < 0
+
+    def _spend(self, checks: int) -> bool:
+        self._room -= checks
+        if self._room < 0:
+            self._on_limit()
+        return self._room >= 0
 
     def path(self, value: Any, source: str, needs: Sequence[Ref], label: str) -> Ref:
         self._count += 1
+        if len(label) > _LONGEST_LABEL:
+            label = f"{label[: _LONGEST_LABEL // 3]}...{label[-_LONGEST_LABEL // 3 :]}"
         ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
         self.paths.append(ref)
         if self._ignore:
@@ -69,7 +106,7 @@ class Inputs:
         return ref
 
     def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
-        if not ref.loose:
+        if not ref.loose and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
 
     def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> None:
@@ -104,12 +141,14 @@ class Inputs:
         if ref.kind is Kind.ARRAY:
             descriptor = constant(warp_types.descriptor_of(value))
             moved = f"{name} is not {constant(value)} or {name}.{warp_types.DESCRIPTOR} is not {descriptor}"
+            moved += f" or {name}.ptr is not {constant(value.ptr)} or {name}.shape is not {constant(value.shape)}"
             identity = f"{constant(warp_types.array_identity)}({name}) != {constant(warp_types.array_identity(value))}"
             return f"({moved}) and {identity}"
         if ref.kind is Kind.TENSOR:
             tensors = _torch.tensors
             if tensors.is_ordinary(value):
                 floats = not self.holds_arrays or (self._floats is not None and self._floats(ref))
+                self.versions.append((ref, tensors.version(value)))
                 facts = tensors.layout if floats else tensors.identity
                 if not floats:
                     constant(value)  # the graph keeps the memory
@@ -145,6 +184,8 @@ class Inputs:
             self.learn(inner, f"{ref.name}.{part}", [ref], f"{ref.label}.{part}")
             if part in ("args", "keywords"):
                 self.learn_contents(inner)
+        if cls is types.MappingProxyType:  # all reads are of the mapping itself, which the step may write too
+            self.learn(places.behind(value), f"{self.scope.constant(places.behind)}({ref.name})", [ref], ref.label)
         if ref.kind is Kind.ARRAY and value.grad is not None and id(value.grad) not in self.known:
             self.known[id(value.grad)] = self.path(value.grad, f"{ref.name}.grad", [ref], f"{ref.label}.grad")
 
@@ -155,7 +196,10 @@ class Inputs:
             return
         self.whole.add(id(container))
         items = self.before.get(id(container))
-        items = places.snapshot(container) if items is None else items
+        if (size := base_of(container).__len__(container)) > _NUMBERS_PER_CHECK * self._room:
+            self._spend(size)
+            return
+        items = self.listed[id(container)] = places.snapshot(container) if items is None else items
         if ref.kind is Kind.MAPPING:
             keys, values = items[: len(items) // 2], items[len(items) // 2 :]
             self._learn_items(ref, contents, keys, lambda i: f"the keys of {ref.label}")
@@ -172,6 +216,10 @@ class Inputs:
         if len(items) > 4 and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
             expected = constant(ref.value)
             self.require(ref, f"not {constant(same_value)}({ref.name}, {expected})")
+            self._spend(len(items) // _NUMBERS_PER_CHECK)
+            return
+        if len(items) > self._room:
+            self._spend(len(items))
             return
         self.require(ref, f"len({ref.name}) != {len(items)}")
         for index, item in enumerate(items):
@@ -194,15 +242,25 @@ class Inputs:
 
     def require_distinct(self, changed: set[int]) -> None:
         """Objects that were two must stay two, where a write or a comparison could tell."""
-        groups: dict[type, list[Ref]] = {}
+        groups: dict[object, list[Ref]] = {}
         for ref in self.known.values():
-            if ref.kind not in (Kind.CONSTANT, Kind.FUNCTION, Kind.ARRAY, Kind.TENSOR) and not ref.loose:
-                groups.setdefault(type(ref.value), []).append(ref)
-        for cls, refs in groups.items():
-            compared = refs[0].kind is Kind.OBJECT and cls.__module__ != "builtins" and not issubclass(cls, WRAPPERS)
-            if len(refs) > 1 and (compared or any(id(ref.value) in changed for ref in refs)):
+            if ref.kind is not Kind.CONSTANT and not ref.loose:
+                groups.setdefault(self._lookalikes(ref), []).append(ref)
+        for refs in groups.values():
+            cls = type(refs[0].value)
+            by_contents = refs[0].kind in (*CONTAINERS, Kind.BYTES) or issubclass(cls, WRAPPERS)
+            by_contents |= refs[0].kind is Kind.OBJECT and cls.__module__ == "builtins"
+            if len(refs) > 1 and (not by_contents or any(id(ref.value) in changed for ref in refs)):
                 ids = ", ".join(f"id({ref.name})" for ref in refs)
                 self.require(refs[-1], f"len({{{ids}}}) != {len(refs)}", refs)
+
+    def _lookalikes(self, ref: Ref) -> object:
+        """Equal for objects that their own checks would let take each other's place."""
+        if ref.kind is Kind.FUNCTION:
+            return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
+        if ref.kind is Kind.ARRAY:
+            return (warp_types.array_identity if self.holds_arrays else warp_types.array_layout)(ref.value)
+        return _torch.tensors.identity(ref.value) if ref.kind is Kind.TENSOR else type(ref.value)
 
 
 def item_label(owner: str, key: Any) -> str:

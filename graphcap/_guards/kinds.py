@@ -62,6 +62,7 @@ _PLAIN_BASES = (
     *(object, types.SimpleNamespace, threading.local, typing.Generic, functools.partial, weakref.ref, slice),
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.CellType),
 )
+_MOST_ITEMS_IN_A_VALUE = 256
 _BASES = (collections.OrderedDict, dict, types.MappingProxyType, list, tuple, collections.deque, set, frozenset)
 _OWN_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _kinds: "weakref.WeakKeyDictionary[type, Kind]" = weakref.WeakKeyDictionary()
@@ -74,11 +75,25 @@ def kind_of(value: Any) -> Kind:
     kind = _builtin_kinds.get(cls)
     if kind is not None:
         return kind
-    if (cls is tuple or cls is frozenset) and all(kind_of(item) is Kind.VALUE for item in value):
-        return Kind.VALUE
-    if cls is slice and kind_of((value.start, value.stop, value.step)) is Kind.VALUE:
+    if (cls is tuple or cls is frozenset or cls is slice) and _is_small_and_plain(value):
         return Kind.VALUE
     return kind_of_type(cls)
+
+
+def _is_small_and_plain(value: Any) -> bool:
+    """A larger tuple counts as a sequence, so that only the items which are read cost anything."""
+    items = [value]
+    for item in items:
+        cls = type(item)
+        if cls is slice:
+            items += (item.start, item.stop, item.step)
+        elif cls is tuple or cls is frozenset:
+            if len(items) + len(item) > _MOST_ITEMS_IN_A_VALUE:
+                return False
+            items += item
+        elif (_builtin_kinds.get(cls) or kind_of_type(cls)) is not Kind.VALUE:
+            return False
+    return True
 
 
 def kind_of_type(cls: type) -> Kind:

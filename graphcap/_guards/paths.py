@@ -1,10 +1,11 @@
 """The paths by which a step reached its inputs, and flat generated code that follows and checks them again."""
 
 import keyword
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._context.caller import Position
+from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.kinds import Kind
 from graphcap._guards.places import MISSING
 
@@ -12,11 +13,12 @@ from graphcap._guards.places import MISSING
 class Ref:
     """A way to reach an object from the call's arguments or from a constant."""
 
-    __slots__ = ("is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value", "varies")
+    __slots__ = ("depth", "is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value", "varies")
 
     def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
         self.name, self.source, self.needs = name, source, needs
         self.label, self.value, self.kind = label, value, kind
+        self.depth: int = 1 + max([need.depth for need in needs], default=0)
         self.loose = False
         """The user asked for this path to be left unguarded."""
         self.place: Any = None
@@ -30,8 +32,25 @@ class Ref:
         """Whether it is a variable, or the pinned value of one."""
         return self.varies or any(need.varies for need in self.needs)
 
-    def leads_through(self, places: set[Any]) -> bool:
-        return self.place in places or any(need.leads_through(places) for need in self.needs)
+
+def in_order(refs: Iterable[Ref], done: set[Ref]) -> Iterator[Ref]:
+    """These and all that they need, each after its needs. It skips those in ``done``, and adds to it."""
+    todo = list(refs)[::-1]
+    while todo:
+        if missing := [need for need in todo[-1].needs if need not in done]:
+            todo += missing[::-1]
+        elif (ref := todo.pop()) not in done:
+            done.add(ref)
+            yield ref
+
+
+def leading_through(places: set[Any], refs: Iterable[Ref]) -> set[Ref]:
+    """Those paths that pass one of these places."""
+    found: set[Ref] = set()
+    for ref in in_order(refs, set()) if places else ():
+        if ref.place in places or not found.isdisjoint(ref.needs):
+            found.add(ref)
+    return found
 
 
 class Check(NamedTuple):
@@ -70,26 +89,21 @@ class Scope:
 def compile_checks(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
     lines = ["def guard(fn, args, kwargs):", " try:"]
     check_at_line: dict[int, int] = {}
-    loaded: set[str] = set()
+    loaded: set[Ref] = set()
 
-    def load(ref: Ref) -> None:
-        if ref.name not in loaded and ref.source != ref.name:
-            loaded.add(ref.name)
-            for need in ref.needs:
-                load(need)
-            lines.append(f"  {ref.name} = {ref.source}")
+    def load(refs: Iterable[Ref]) -> None:
+        lines.extend(f"  {ref.name} = {ref.source}" for ref in in_order(refs, loaded) if ref.source != ref.name)
 
     for number, check in enumerate(checks):
         first = len(lines)
-        for ref in (*check.needs, check.ref):
-            load(ref)
+        load((*check.needs, check.ref))
         lines.append(f"  if {check.fails}: return {number}, {check.ref.name}")
         check_at_line.update(dict.fromkeys(range(first + 1, len(lines) + 1), number))
-    for ref in wanted:
-        load(ref)
+    load(wanted)
     lines.append(f"  return [{', '.join(ref.name for ref in wanted)}]")
     # Whatever goes wrong in following a path, the step would have found something else there.
     lines.append(" except Exception as error:")
+    lines.append(f"  if {scope.constant(is_interrupt)}(error): raise")
     lines.append(
         f"  return {scope.constant(check_at_line)}.get(error.__traceback__.tb_lineno, 0), {scope.constant(MISSING)}"
     )

@@ -1,5 +1,7 @@
 """Places that hold one value (an item, an attribute, a cell), read and written without running the user's code."""
 
+import gc
+import itertools
 import threading
 import types
 from typing import Any, NamedTuple
@@ -58,6 +60,8 @@ def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
     if issubclass(cls, (dict, types.MappingProxyType)):
         return base_of(holder).get(holder, key, MISSING)
+    if issubclass(cls, (set, frozenset)):
+        return base_of(holder).__contains__(holder, key) or MISSING
     if issubclass(cls, type) and not isinstance(
         lookup(cls, key), types.GetSetDescriptorType | types.MemberDescriptorType
     ):
@@ -75,9 +79,27 @@ def put(holder: Any, key: Any, value: object) -> None:
     if isinstance(holder, dict):
         base = base_of(holder)
         base.__delitem__(holder, key) if value is MISSING else base.__setitem__(holder, key, value)
+    elif isinstance(holder, set):
+        (set.remove if value is MISSING else set.add)(holder, key)
     else:
         base = type if isinstance(holder, type) else object
         base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
+
+
+def behind(container: Any) -> Any:
+    """The mapping that a read-only proxy shows, such as a class's ``__dict__``. Anything else is itself."""
+    while type(container) is types.MappingProxyType:
+        (container,) = gc.get_referents(container)
+    return container
+
+
+def nth(container: Any, index: int) -> Any:
+    """What iterating gives at this position, or iterating backwards if it is negative. Else ``MISSING``."""
+    base = base_of(container)
+    if base is tuple:
+        return tuple.__getitem__(container, index) if -len(container) <= index < len(container) else MISSING
+    items = base.__iter__(container) if index >= 0 else base.__reversed__(container)
+    return next(itertools.islice(items, max(index, ~index), None), MISSING)
 
 
 def snapshot(container: Any) -> list[Any]:

@@ -15,8 +15,14 @@ from graphcap._guards.paths import Check, Ref, Scope, compile_checks
 from graphcap._hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120
+_DEEPEST = 100
 _MOST_REVISIONS = 12
 _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
+
+
+def pays(checks: Sequence[Check]) -> bool:
+    """Each step along a path takes a comparison of its own, so a long chain is quicker without."""
+    return objects.AVAILABLE and len(checks) >= FEWEST_CHECKS and all(check.ref.depth <= _DEEPEST for check in checks)
 
 
 class _State:

@@ -10,9 +10,11 @@ import warp as wp
 from graphcap import _torch
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
+from graphcap._cpython.interrupts import Undoing
 from graphcap._guards.guards import Guard
+from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.paths import Check, Ref
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
@@ -20,7 +22,8 @@ from graphcap._plans.effects import changed_places
 from graphcap._plans.plan import Made, Plan, guard_for_cause, make_plan
 from graphcap._record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
-from graphcap._warp.runtime import process_state
+from graphcap._warp.config import config_check
+from graphcap._warp.runtime import process_state, runtime
 from graphcap.errors import CaptureError
 
 StaysFrozen = Callable[[Sequence[str] | None], bool]
@@ -81,29 +84,33 @@ class Trace(NamedTuple):
 
 
 def capture_call(
-    call: Call, options: Options, changes: Changes, last_was_in_vain: bool, stays_frozen: StaysFrozen
+    recorder: Recorder,
+    call: Call,
+    options: Options,
+    changes: Changes,
+    last_was_in_vain: bool,
+    stays_frozen: StaysFrozen,
 ) -> tuple[Trace, object]:
-    """The trace and the call's result. Its work is done exactly once, whatever happens. The caller holds ``claim``."""
-    recorder = Recorder(None if options.device is None else wp.get_device(options.device))
+    """The trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
     stand_ins, made = recorder.stand_ins, None
     stand_ins.is_on = True
     tracer = Tracer(
         options.ignore, lambda ref: changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref), changes.numbers
     )
-    try:
+    with Undoing(tracer.release, recorder.end):
+        torch_state = _torch.loaded() and _torch.modes.state()
+        _guard_warp(tracer.inputs)
         recorder.open(records_torch=True)
         before = _surroundings()
         result = tracer.trace(call)
-        if _surroundings() != before:
+        if not _is_as_before(before, _surroundings()):
             recorder.refuse(Code.LEAVES_SETTINGS)
+        _guard_torch(tracer, recorder, torch_state)
         if recorder.cause is None:
             gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
             with recorder.pending.lock:
                 made = recorder.unrecorded(_plan_and_launch, tracer, recorder, result, options, before, stays_frozen)
         guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
-    finally:
-        recorder.close()
-        tracer.release()
     if made is not None and made.copies_results and made.plan.apply is not None:
         result = made.plan.apply(made.found, True)
     cause = recorder.cause
@@ -115,7 +122,29 @@ def capture_call(
 
 
 def _surroundings() -> tuple[object, ...]:
-    return process_state(), _torch.loaded() and _torch.tensors.state()
+    return *process_state(), _torch.loaded() and _torch.modes.state()
+
+
+def _is_as_before(before: Sequence[object], now: Sequence[object]) -> bool:
+    """Warp makes a device's stream when it is first asked for, which may be during the call."""
+    return all(old == new or (old is None and isinstance(new, wp.Stream)) for old, new in zip(before, now, strict=True))
+
+
+def _guard_warp(inputs: Inputs) -> None:
+    """What Warp reads on the step's behalf."""
+    constant = inputs.scope.constant
+    inputs.learn(runtime().default_device, f"{constant(runtime())}.default_device", (), "Warp's default device")
+    inputs.require(inputs.given(wp.config, constant(wp.config), "wp.config"), config_check(constant))
+
+
+def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> None:
+    """The same for torch, if the step has used it. The check comes first, as a cause may depend on it too."""
+    inputs, constant = tracer.inputs, tracer.inputs.scope.constant
+    if tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used):
+        ref = inputs.path(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")
+        inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
+        if tracer.checks_before_cause is not None:
+            tracer.checks_before_cause += 1
 
 
 def _plan_and_launch(
@@ -127,6 +156,7 @@ def _plan_and_launch(
     except Unrepeatable as refusal:
         # A call that has changed what it read may only have been setting something up.
         sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
+        sets_up |= refusal.cause.code is Code.CHANGED_MEANWHILE
         recorder.cause = refusal.cause._replace(severity=Severity.PASSING if sets_up else Severity.HOST)
     except RecursionError:
         recorder.cause = Cause(Code.KEEPS_TOO_DEEP)

@@ -4,11 +4,13 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import Place
 from graphcap._plans.results import Results
 from graphcap._trace.journal import same_items, unchanged
+from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
 from graphcap._variables.variables import Variable
 from graphcap._warp import warp_types
@@ -35,7 +37,7 @@ def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
     for holder, ref in access.mutated.items():
         if not same_items(tracer.inputs.before[holder], places.snapshot(ref.value)):
             containers.add(holder)
-    return changed | {(holder, None) for holder in containers}
+    return changed | {(holder, None) for holder in (*containers, *access.sequences.edits)}
 
 
 def build_effects(tracer: Tracer, results: Results, result: object, changed: set[tuple[int, Any]]) -> Effects:
@@ -65,6 +67,9 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
             items = results.listing(places.snapshot(ref.value))
             stores.append(f"{constant(places.restore)}({results.name_of(ref)}, {items})")
             writes.append(ref.label)
+    for edits in access.sequences.edits.values():
+        stores += _repeated(edits, results)
+        writes.append(edits.ref.label)
     for identity, place in access.written.items():
         if identity in changed:
             value = places.get(place.holder, place.key)
@@ -93,13 +98,37 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         ]
         stores.append(" " + store(counter.place, "total"))
         writes.append(label)
+    if inputs.versions:
+        counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])
+        written = [
+            f"*[{results.name_of(ref)}] * {n}" for (ref, _), n in zip(inputs.versions, counts, strict=True) if n > 0
+        ]
+        stores += [f"if not ran: {constant(_torch.remaking.count_writes)}([{', '.join(written)}])"] if written else []
     returned = source(result, tracer.variables.result)
     wanted = list(results.wanted.values())
     if not stores and result is None:
         return Effects(None, wanted, writes)
-    body = [f"[{', '.join(ref.name for ref in wanted)}, *_] = found" if wanted else "pass", *results.lines, *stores]
+    body = [
+        f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
+        *results.lines,
+        *stores,
+    ]
     lines = ["def apply(found, ran):", *(f" {line}" for line in body), f" return {returned}"]
     return Effects(inputs.scope.function("apply", lines), wanted, writes)
+
+
+def _repeated(edits: Edits, results: Results) -> list[str]:
+    """Source that edits a sequence again or, if the body has just done that, only puts fresh copies into it."""
+    name, stored = results.name_of(edits.ref), set[int]()
+    edits.with_values(lambda value: stored.add(id(value)))
+    kept = {index: item for index, item in enumerate(edits.ref.value) if id(item) in stored}
+    sources = {id(item): results.source(item) for item in kept.values()}
+    lines = ["if not ran:"]
+    for method, args in edits.with_values(lambda value: sources.get(id(value), "None")):
+        texts = (f"[{', '.join(arg)}]" if type(arg) is list else str(arg) for arg in args)
+        lines.append(f" {name}.{method}({', '.join(texts)})")
+    fresh = [f" {name}[{index}] = {sources[id(item)]}" for index, item in kept.items() if results.has_built(item)]
+    return [*lines, "else:", *fresh] if fresh else lines
 
 
 def _stores_directly(cls: type, name: str) -> bool:

@@ -2,17 +2,18 @@
 
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._graphs.matching import Matcher
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Runner, flatten
-from graphcap._record.recorder import Recorder
+from graphcap._record.recorder import Recorder, claim
 from graphcap._trace.lookout import Lookout
 from graphcap._trace.observer import visibly
 
 MOST_CALLS_WITHOUT_A_GRAPH = 24
 _MOST_INSTRUCTIONS_PER_OP = 250
-"""On the CPU a lookout checks each instruction, which would cost a step of mostly Python many times its own time."""
+"""A lookout checks instructions, which would cost a step of mostly Python many times its own time."""
 
 
 class Follower:
@@ -22,6 +23,7 @@ class Follower:
         self.device = device
         self.matcher = Matcher(device, schedules)
         self.recorder = Recorder(device, is_following=True)
+        self._lookout = Lookout(self.recorder.expose, device.is_cpu)
         self._is_mostly_python = False
 
     @property
@@ -29,21 +31,19 @@ class Follower:
         return self.matcher.last_hit == self.matcher.calls
 
     def follow(self, call: Call, runner: Runner) -> object:
-        """``runner`` is the matcher's ``run``, or something around it. The caller holds ``claim``."""
+        """``runner`` is the matcher's ``run``, or something around it."""
         recorder = self.recorder
-        recorder.restart(runner)
-        self.matcher.calls += 1
-        try:
+        with Undoing(recorder.end):
+            self.matcher.calls += 1
+            if not claim.take(recorder):  # another thread has just begun to record
+                return visibly(*call)
+            recorder.restart(runner)
             recorder.open(records_torch=False)
-            if self.device.is_cuda:
-                return call[0](*call[1], **call[2])
-            lookout = Lookout(recorder.expose)
-            result = lookout.observe(lambda: visibly(*call))
-            ops = sum(1 for _ in flatten(recorder.recording.top))
-            self._is_mostly_python = lookout.instructions > _MOST_INSTRUCTIONS_PER_OP * (ops + 10)
+            result = self._lookout.follow(call)
+            if (seen := self._lookout.instructions) > _MOST_INSTRUCTIONS_PER_OP * 10:
+                ops = sum(1 for _ in flatten(recorder.recording.top))
+                self._is_mostly_python = seen > _MOST_INSTRUCTIONS_PER_OP * (ops + 10)
             return result
-        finally:
-            recorder.close()
 
     def obstacle(self, python_calls: int) -> Cause | None:
         """After a call: why following should be given up, if it should."""

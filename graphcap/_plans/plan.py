@@ -12,7 +12,7 @@ from graphcap._context.options import Options
 from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import Kind
-from graphcap._guards.paths import Check, Ref
+from graphcap._guards.paths import Check, Ref, leading_through
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.footprints import CONSOLE, Span, Spans
@@ -26,7 +26,7 @@ from graphcap._record.stand_ins import apart_from, copy_op
 from graphcap._trace.tracer import Tracer
 from graphcap._variables.variables import Variables
 from graphcap._warp import warp_types
-from graphcap._warp.runtime import handle_of, runtime
+from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 
 class Numbers:
@@ -68,7 +68,7 @@ class Plan:
         if not self.stand_ins:
             self.program.launch()
             return
-        stream = handle_of(self.program.device.stream)
+        stream = handle_of(current_stream(self.program.device))
         pairs = list(zip([tensor.data_ptr() for tensor in found[-len(self.stand_ins) :]], self.stand_ins, strict=True))
         issue_all([copy_op(buffer, buffer.ptr, address) for address, (buffer, _) in pairs], stream)
         self.program.launch()
@@ -85,7 +85,7 @@ class Made(NamedTuple):
 
 def guard_for_cause(tracer: Tracer, frozen: bool) -> Guard:
     """While this holds, the step will meet the same cause, whichever arrays it is given."""
-    checks = [] if frozen else tracer.inputs.checks[: tracer.checks_before_cause]
+    checks = [] if frozen or tracer.inputs.is_full else tracer.inputs.checks[: tracer.checks_before_cause]
     checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR)]
     return build_guard(tracer.inputs.scope, checks, (), changed_places(tracer))
 
@@ -123,14 +123,15 @@ def make_plan(
     if not results.kept >= set(escaped):
         raise Unrepeatable(Code.KEEPS_UNSEEN)
 
-    _guard_surroundings(tracer, recorder, ops)
+    _guard_modules(tracer, ops)
     inputs.require_distinct(tracer.access.written_owners())
     refs = [item.ref for item in stand_ins]
     if refs:
         test = inputs.scope.constant(apart_from(known, [item.buffer.size for item in stand_ins]))
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
     frozen = stays_frozen(effects.writes) and not variables.roots
-    checks = [check for check in inputs.checks if not frozen or check.ref.leads_through(changed)]
+    own = leading_through(changed, inputs.paths) if frozen else None
+    checks = [check for check in inputs.checks if own is None or check.ref in own]
     wanted: list[Ref] = [*effects.wanted, *variables.changing, *variables.packed, *refs]
     guard = build_guard(
         inputs.scope,
@@ -152,21 +153,17 @@ def make_plan(
     plan.owned = [inputs.scope.names, state, [_torch.tensors.storage_of(tensor) for tensor in tensors]]
     if torch_ops:
         plan.owned += [torch_ops.constants, torch_ops.pool]
+    if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
+        raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
     plan.extra_bytes = sum(end - start for start, end in (*escaped, *Spans(made).all()))
     return Made(guard, plan, [ref.value for ref in wanted], bool(results.kept) and options.outputs == "fresh")
 
 
-def _guard_surroundings(tracer: Tracer, recorder: Recorder, ops: Sequence[Op]) -> None:
-    """What Warp and torch read on the step's behalf."""
+def _guard_modules(tracer: Tracer, ops: Sequence[Op]) -> None:
     inputs, constant = tracer.inputs, tracer.inputs.scope.constant
-    inputs.learn(runtime().default_device, f"{constant(runtime())}.default_device", (), "Warp's default device")
     primitives = [op.primitive for op in flatten(ops) if isinstance(op.primitive, Kernel)]
     for module, block_dim in {primitive.kernel.module: primitive.block_dim for primitive in primitives}.items():
         seen, unchanged = warp_types.module_watch(module, block_dim)
         ref = inputs.given(module, constant(module), f"the kernel module {module.name}")
         revised = f"{ref.name}.{warp_types.MODULE_REVISION} is not {constant(seen)}[0]"
         inputs.require(ref, f"{revised} and not {constant(unchanged)}()")
-    if tracer.calls.asked_torch or (recorder.torch and recorder.torch.count):
-        settings: Callable[[], Any] = _torch.tensors.state
-        ref = inputs.path(settings(), f"{constant(settings)}()", (), "torch's grad mode, autocast or precision")
-        inputs.require(ref, f"{ref.name} != {constant(ref.value)}")

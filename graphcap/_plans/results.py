@@ -1,6 +1,7 @@
 """Source that builds again what a call made and left behind: its return value, and what it stored."""
 
 import collections
+import enum
 import types
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ from graphcap._warp import blocks, warp_types
 if TYPE_CHECKING:
     from torch import Tensor
 
+_MOST_LINES = 100_000
+_OF_AN_ARRAY = ("ctype", "deleter", "device", "dtype")
 _NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
 
 
@@ -35,7 +38,7 @@ class Results:
         stand_ins: Sequence[StandIn],
         reuse: bool,
     ) -> None:
-        inputs, self._addressed = access.inputs, access.addressed
+        inputs, self._addressed, self._new_classes = access.inputs, access.addressed, access.new_classes
         self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
         self._known_memory, self._warp_blocks, self._torch_blocks = memory
         self._stand_ins, self._reuse = stand_ins, reuse
@@ -44,6 +47,7 @@ class Results:
         self.kept: set[Span] = set()
         """The blocks that some result lies in."""
         self._built: dict[Any, str] = {}
+        self._tensors_in: dict[Span, Tensor] = {}
         self._alive: list[Any] = []  # keeps the ids in _built valid
 
     def name_of(self, ref: Ref) -> str:
@@ -52,6 +56,8 @@ class Results:
         return ref.name
 
     def _define(self, key: Hashable, source: str) -> str:
+        if len(self.lines) > _MOST_LINES:
+            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
         name = self._built[key] = f"r{len(self.lines)}"
         self.lines.append(f"{name} = {source}")
         return name
@@ -59,6 +65,9 @@ class Results:
     def source(self, value: Any) -> str:
         kind, known = kind_of(value), self._inputs.known.get(id(value))
         is_new_token = type(value) is object and known is None
+        is_new_class = type(value) in self._new_classes or (isinstance(value, type) and value in self._new_classes)
+        if is_new_class or (kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value)):
+            raise Unrepeatable(Code.KEEPS_OBJECT, type(value).__name__)
         if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
             return self._constant(value)
         if known is not None:
@@ -69,6 +78,9 @@ class Results:
             self._alive.append(value)
             self._build(value, kind)
         return self._built[id(value)]
+
+    def has_built(self, value: object) -> bool:
+        return id(value) in self._built
 
     def _call(self, function: object, *arguments: object) -> str:
         return f"{self._constant(function)}({', '.join(map(str, arguments))})"
@@ -82,6 +94,10 @@ class Results:
         return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY, Kind.TENSOR) else places.MISSING
 
     def listing(self, values: Sequence[Any]) -> str:
+        if len(values) > 16 and all(kind_of(value) is Kind.VALUE for value in values):
+            return self._constant(list(values))
+        if len(values) > _MOST_LINES:
+            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
         return f"[{', '.join([self.source(value) for value in values])}]"
 
     def _build(self, value: Any, kind: Kind) -> None:
@@ -94,6 +110,12 @@ class Results:
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
                 self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
             self._attributes(name, value)
+        elif kind is Kind.TENSOR and not self._reuse:
+            self._attributes(name, value)
+        elif kind is Kind.ARRAY and not self._reuse:  # it has a copy of the model's attributes, the user's own included
+            for key, item in vars(value).items():
+                if not key.startswith("_") and key not in _OF_AN_ARRAY and kind_of(item) is not Kind.VALUE:
+                    self.lines.append(f"{name}.__dict__[{self._constant(key)}] = {self.source(item)}")
 
     def _maker(self, value: Any, kind: Kind) -> str:
         cls, constant = type(value), self._constant
@@ -101,6 +123,10 @@ class Results:
             return self._array(value)
         if kind is Kind.TENSOR:
             return self._tensor(value)
+        if isinstance(value, tuple) and cls is not tuple and any(map(is_native, cls.__mro__[:-2])):
+            if getattr(cls, "n_fields", None) != len(value):  # else a named tuple written in C, as torch returns
+                raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
+            return self._call(cls, self.listing(contents(value)))
         if isinstance(value, tuple | frozenset):
             return self._call(base_of(value).__new__, constant(cls), self.listing(contents(value)))
         if cls is collections.defaultdict:
@@ -115,7 +141,7 @@ class Results:
             return self._call(cls.from_buffer_copy, constant(bytes(value)))
         if isinstance(value, warp_types.STRUCT_VALUE):
             return self._call(warp_types.struct_type(value))
-        if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+        if cls is np.ndarray and value.base is None and value.flags.writeable and not value.dtype.hasobject:
             return self._call(np.copy, constant(np.copy(value)))
         if cls is types.MethodType:
             return self._call(cls, self.source(value.__func__), self.source(value.__self__))
@@ -175,24 +201,49 @@ class Results:
         return self._call(blocks.view_like, model, f"{address} + {array.ptr - block[0]}", owner, grad)
 
     def _tensor(self, tensor: "Tensor") -> str:
-        tensors, model = _torch.tensors, self._constant(tensor)
-        if not tensors.is_ordinary(tensor) or tensor.requires_grad or not tensor.is_cuda:
-            raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
-        span = tensors.span_of(tensor)
-        if (item := self._stand_in_for(span)) is not None:
-            return f"{self._constant(tensors.view_maker(tensor, span[0] - item.span[0]))}({self.name_of(item.ref)})"
-        block = self._block_of(span)
-        if self._reuse:
+        tensors, remaking = _torch.tensors, _torch.remaking
+        with tensors.subclasses_disabled():
+            if not tensors.is_ordinary(tensor) or tensor.requires_grad:
+                raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
+            if not tensor.is_cuda and not (tensors.holds_cpu_ops() and self._device.is_cpu):
+                raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
+        span, model, is_plain = tensors.span_of(tensor), self._constant(tensor), False
+        item = self._stand_in_for(span)
+        block = self._block_of(span) if item is None else None
+        if self._reuse and item is None:
             return model
-        if block is None:
-            return f"{model}.detach()"
-        if self._warp_blocks.around(block):
-            owner = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
+        relative = item.ref.value if item else self._relative_of(tensor, block)
+        if relative is not None and (make := remaking.strider(tensor, relative)) is not None:
+            return f"{self._constant(remaking.like(tensor, make, False, False))}({self.source(relative)})"
+        if item is not None:
+            make, source = tensors.view_maker(tensor, span[0] - item.span[0]), self.name_of(item.ref)
+        elif block is None:
+            make, source = remaking.alias, model
+        elif self._warp_blocks.around(block):
+            make = tensors.view_maker(tensor, span[0] - block[0])
+            source = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
         elif block not in self._built and tensors.fills_its_storage(tensor):
-            return self._define(block, f"{model}.clone()")
+            make, source, is_plain = remaking.clone, model, True
         else:
-            owner = self._copy_of(block, self._device, tensor)
-        return f"{self._constant(tensors.view_maker(tensor, span[0] - block[0]))}({owner})"
+            make, source = tensors.view_maker(tensor, span[0] - block[0]), self._copy_of(block, self._device, tensor)
+        made = f"{self._constant(remaking.like(tensor, make, is_plain, block is not None))}({source})"
+        if block is not None:
+            self._tensors_in.setdefault(block, tensor)
+        return self._define(block, made) if is_plain else made
+
+    def _relative_of(self, tensor: "Tensor", block: Span | None) -> "Tensor | None":
+        """A tensor to make this one from, so that they share their base and their count of writes."""
+        tensors, base = _torch.tensors, _torch.remaking.base_of(tensor)
+        if block is not None:
+            return base if base is not None and tensors.is_ordinary(base) else self._tensors_in.get(block)
+        known = [] if base is None else [ref.value for ref, _ in self._inputs.versions]
+        return next((other for other in known if other is base or _torch.remaking.base_of(other) is base), None)
+
+
+def _is_a_number_with_attributes(value: object) -> bool:
+    """Or such a string. Every call would share the one."""
+    has_state = type(value).__dictoffset__ and not isinstance(value, enum.Enum)
+    return bool(has_state) and isinstance(value, int | float | complex | str | bytes)
 
 
 def _is_only_attributes(cls: type) -> bool:

@@ -1,7 +1,6 @@
 """The recorder: takes a call's device work as ops instead of running it, and runs them the moment that it has to."""
 
 import enum
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ import warp as wp
 from graphcap import _torch
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
+from graphcap._cpython.bytecode import Entry
+from graphcap._cpython.interrupts import Claim, Undoing
 from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause, Code, Severity, worst
 from graphcap._ir.listener import Call, T, active, own_listener
@@ -22,14 +23,15 @@ from graphcap._record.inner_captures import InnerCaptures
 from graphcap._record.pending import Pending
 from graphcap._record.rehearsals import Rehearsals
 from graphcap._record.stand_ins import StandIns
+from graphcap._trace.lookout import may_overtake
 from graphcap._trace.tracer import current_tracer
 from graphcap.errors import NotCapturableError
 
 if TYPE_CHECKING:
     from graphcap._torch.dispatch import TorchOps
 
-claim = threading.Lock()
-"""Held by whoever is about to record. The recorder releases it."""
+claim = Claim()
+"""Held by the recorder that is open, or about to be."""
 
 
 class _State(enum.Enum):
@@ -69,7 +71,7 @@ class Recorder:
         self.cause, self.splits = None, []
 
     def open(self, records_torch: bool) -> None:
-        """Start recording. The caller has acquired ``claim``."""
+        """Start recording. The caller has taken ``claim`` for this recorder."""
         self._state = _State.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
             self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
@@ -78,28 +80,33 @@ class Recorder:
 
     @contextmanager
     def opened(self, records_torch: bool) -> Iterator[None]:
-        claim.acquire()
-        try:
+        with Undoing(self.end):
+            claim.wait_for(self)
             self.open(records_torch)
             yield
-        finally:
-            self.close()
 
     def close(self) -> None:
-        """Run what is pending, and stop recording."""
-        if self._state is not _State.CLOSED:
+        """Run what is pending, and stop recording. Called again after an interrupt, it finishes the job."""
+        if claim.is_held_by(self):
             try:
-                with self.pending.lock:
-                    self._stop()
+                if self._state is not _State.CLOSED:
+                    with self.pending.lock:
+                        self._stop()
             finally:
                 self._state = _State.CLOSED
                 patcher.uninstall()
-                claim.release()
                 self.arena.end_call()
                 self.pending.release(self._is_unplanned)
                 self.captures.take_memory()
-        if self.torch is not None:
-            self.torch.leave()
+                claim.release(self)
+
+    def end(self) -> None:
+        """The call is over. Torch's mode has stayed till now, as a scope of the step's would have put it back."""
+        try:
+            self.close()
+        finally:
+            if self.torch is not None:
+                self.torch.leave()
 
     def _stop(self) -> None:
         self._state, active.thread = _State.STOPPED, 0
@@ -134,6 +141,8 @@ class Recorder:
         """False if the op was not recorded, and must be run by the caller now."""
         if not self.takes(primitive.device, stream, primitive.name):
             return False
+        if not self.is_following and (tracer := current_tracer()) is not None and tracer.is_interrupted():
+            self.refuse(Code.INTERRUPTED, severity=Severity.PASSING)
         op = self.stand_ins.redirect(Op(primitive, data, bodies, None if self.is_following else here()))
         recording = self.recording
         if not primitive.in_body and recording.bodies:
@@ -225,9 +234,8 @@ class Recorder:
                 return
             cause, stops = cause._replace(severity=Severity.EAGER), True
         self.cause = worst(self.cause, cause)
-        on_host = device is None or device.is_cpu
         if lasting and (tracer := current_tracer()) is not None:
-            tracer.note_cause(stops, self.expose if on_host else None)
+            tracer.note_cause(stops, self._look_out)
         if splits:
             self.splits.append(cause)
         if stops and not self.captures.any:
@@ -237,17 +245,28 @@ class Recorder:
                 self._stop()
         elif splits:
             self.flush()
-        elif lasting:
+        elif lasting and device is not None and device.is_cpu:
+            self.expose()
+
+    def _look_out(self, entry: Entry, base: int) -> None:
+        device = self.pending.device
+        if device is not None and may_overtake(entry, base, device.is_cpu):
             self.expose()
 
     def expose(self) -> None:
-        """The host may be about to look at an array. On the CPU it needs no hook for that."""
-        if self._state is not _State.RECORDING or self.pending.device is None or self.pending.device.is_cuda:
+        """Something that passes no hook may be about to look at an array."""
+        if self._state is not _State.RECORDING or self.pending.device is None:
             return
         if self.recording.may_leave_bodies:
             self.flush()
         elif self.recording.is_in(Body.REHEARSED) and current_tracer() is not None:
             self.interrupt(Code.READS_BACK)
+
+    def catch_up(self) -> None:
+        """Run the pending work now, but go on recording for a plan."""
+        with self.pending.lock:
+            self.recording.leave_bodies()
+            self.unrecorded(self.pending.run)
 
     def flush(self) -> None:
         """Run the pending work now."""

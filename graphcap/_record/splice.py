@@ -56,5 +56,5 @@ def aside(device: wp.Device) -> Iterator[Recorder]:
             _collect_temporaries(recorder)
     finally:
         if outer is not None:
-            claim.acquire()
+            claim.wait_for(outer)
             outer.open(records_torch=False)

@@ -18,7 +18,7 @@ from graphcap._ir.listener import Listener
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._ops.basic import Copy, Native, UserGraph, primitive_of
 from graphcap._ops.kernels import Kernel
-from graphcap._warp.runtime import handle_of
+from graphcap._warp.runtime import current_stream, handle_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,18 +51,18 @@ class StandIns:
         listener, tensors = self._listener, _torch.tensors
         if not self.is_on or not tensors.can_float(ref.value):
             return False
-        span, device = tensors.span_of(ref.value), wp.get_cuda_device(ref.value.get_device())
+        span, device = tensors.span_of(ref.value), tensors.device_of(ref.value)
         ops = list(flatten([*listener.recording.top, *listener.recording.ops]))
         if any(_may_reach(op, ref.value) for op in ops):
             return False
         touched = [span for op in ops for span in op.primitive.spans(op)]
         if Spans([*touched, *(item.span for item in self.items)]).overlaps(span) or span[1] - span[0] >= 2**31:
             return False
-        if not listener.takes(device, handle_of(device.stream), "a tensor"):
+        if not listener.takes(device, handle_of(current_stream(device)), "a tensor"):
             return False
         buffer = listener.unrecorded(lambda: wp.empty(span[1] - span[0], dtype=wp.uint8, device=device))
         self.items.append(StandIn(ref, span, buffer))
-        issue_all([copy_op(buffer, buffer.ptr, span[0])], handle_of(device.stream))
+        issue_all([copy_op(buffer, buffer.ptr, span[0])], handle_of(current_stream(device)))
         return True
 
     def _conflict(self, name: str) -> None:

@@ -1,6 +1,5 @@
 """All that a stage knows of one instance, and the bookkeeping that keeps it within ``max_graphs``."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import warp as wp
 
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass, settings
+from graphcap._cpython.interrupts import Claim
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._plans.capture import Changes, Trace
@@ -48,7 +48,7 @@ class Findings(NamedTuple):
 class Cache:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.lock = threading.Lock()
+        self.lock = Claim()
         self.counts = Counts()
         self.cause: Cause | None = None
         """Why the last call was not replayed."""
@@ -66,6 +66,12 @@ class Cache:
         self.rests_following = False
         self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
         """The paths that every call has written, or None if the guards are not frozen."""
+
+    def recover(self) -> None:
+        """After an interrupt. Plans are sound, as each is kept only once it is whole, but a follower may be torn."""
+        self.follower, self.resting = None, 0
+        self.history = self.history._replace(unpaid=0)
+        self.states.lose_track()
 
     @property
     def graphs(self) -> int:

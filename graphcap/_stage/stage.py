@@ -1,17 +1,19 @@
 """A stage: one decorated callable, with a cache for each instance. Every call of it starts in ``Stage.serve``."""
 
-import bdb
 import functools
 import logging
-import sys
 import warnings
 import weakref
 from typing import Any
+
+import warp as wp
 
 from graphcap._context.caller import user_stack_level
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass, Settings, is_verifying, settings
 from graphcap._context.wrappers import as_method
+from graphcap._cpython.events import is_debugged
+from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
@@ -20,7 +22,7 @@ from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
 from graphcap._plans import verify
 from graphcap._plans.capture import Trace, capture_call
-from graphcap._record.recorder import claim
+from graphcap._record.recorder import Recorder, claim
 from graphcap._stage import modes
 from graphcap._stage.cache import Cache, Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
@@ -53,22 +55,34 @@ class Stage:
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """While nothing is unusual, a call is served as the last ones were. Anything else is for ``_decide``."""
         cache = self.caches.get(id(instance)) or self.cache_of(instance)
-        states = cache.states
+        states, lock, call = cache.states, cache.lock, (function, args, kwargs)
         state = states.expected
         is_usual = (state is not None or cache.resting) and settings() is self._usual
-        if is_usual and is_undisturbed(cache.findings.device) and cache.lock.acquire(False):
-            try:
+        try:
+            if is_usual and is_undisturbed(cache.findings.device) and lock.setdefault(0, call) is call:
                 if state is None:  # Python has had to run for a long time, and running it is always right
                     cache.resting -= 1
-                    return (self._follow if cache.rests_following else self._eager)(cache, (function, args, kwargs))
+                    result = (self._follow if cache.rests_following else self._eager)(cache, call)
+                    del lock[0]
+                    return result
                 if type(found := state.check(function, args, kwargs)) is list:
                     state.hits += 1
                     if state is not states.last:
                         states.note_use(state)
-                    return self._replay(cache, state, found)
-            finally:
-                cache.lock.release()
-        return self._decide(cache, (as_method(function, instance), args, kwargs))
+                    result = self._replay(cache, state, found)
+                    del lock[0]
+                    return result
+                del lock[0]
+            with Undoing():
+                return self._decide(cache, (as_method(function, instance), args, kwargs))
+        except BaseException as error:
+            try:
+                lock.release(call)
+            finally:  # an interrupt may come now too
+                lock.release(call)
+            if is_interrupt(error):
+                cache.recover()
+            raise
 
     def _decide(self, cache: Cache, call: Call) -> object:
         with entering(self.name, cache) as around:
@@ -117,14 +131,18 @@ class Stage:
         return None if plan.apply is None else plan.apply(found, False)
 
     def _capture(self, cache: Cache, call: Call, decision: Decision, miss: Miss | None) -> object:
-        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+        if is_debugged():
             return self._eager(cache, call, Code.DEBUGGER)
-        if not claim.acquire(False):
-            return self._eager(cache, call, Code.OTHER_THREAD)
-        cache.prepare(decision)
-        was_settled, counts = cache.history.unpaid == 1, cache.counts
-        counts.eager += 1  # until it is known that a graph did the work
-        trace, result = capture_call(call, self.options, cache.changes, not was_settled, cache.stays_frozen)
+        recorder = Recorder(None if self.options.device is None else wp.get_device(self.options.device))
+        with Undoing(recorder.end):
+            if not claim.take(recorder):
+                return self._eager(cache, call, Code.OTHER_THREAD)
+            cache.prepare(decision)
+            was_settled, counts = cache.history.unpaid == 1, cache.counts
+            counts.eager += 1  # until it is known that a graph did the work
+            trace, result = capture_call(
+                recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
+            )
         if trace.plan is not None:
             counts.eager, counts.captures = counts.eager - 1, counts.captures + 1
         follows = cache.findings.follows if trace.follows is None else trace.follows
@@ -147,13 +165,14 @@ class Stage:
 
     def _follow(self, cache: Cache, call: Call) -> object:
         follower = cache.follower
-        if follower is None or not claim.acquire(False):
+        if follower is None or claim:
             return self._eager(cache, call)
         run: Runner = follower.matcher.run
         if not cache.resting and is_verifying():
             run = functools.partial(verify.run_checked, self.name, run)
         try:
-            return follower.follow(call, run)
+            with Undoing():
+                return follower.follow(call, run)
         finally:
             if follower.used_a_graph:
                 cache.counts.follows += 1

@@ -104,12 +104,12 @@ class _Same:
         return isinstance(other, _Same) and self.ref() is other.ref() is not None
 
 
-def _token(value: Any) -> Any:
+def _token(value: Any, depth: int = 0) -> Any:
     kind = kind_of(value)
     if kind is Kind.VALUE:
         return value
     if kind is Kind.BYTES:
         return warp_types.raw_value(value)
     if type(value) in (list, tuple, dict):
-        return tuple(map(_token, value)) if len(value) <= 16 else object()
+        return tuple(_token(item, depth + 1) for item in value) if len(value) <= 16 and depth < 3 else object()
     return _Same(value) if type(value).__weakrefoffset__ else type(value)

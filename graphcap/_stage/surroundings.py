@@ -1,5 +1,6 @@
 """What is around a call: the stream that it works on, and anything that leaves no choice of how it is served."""
 
+import functools
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +11,7 @@ import warp as wp
 from graphcap._context import scopes, streams
 from graphcap._context.options import Options
 from graphcap._context.scopes import DEFAULT, CaptureClass, Settings, is_set, settings
+from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import is_recording, run_in_order
 from graphcap._stage.cache import Cache
@@ -42,24 +44,25 @@ def usual_settings(options: Options) -> Settings | None:
 def entering(name: str, cache: Cache) -> Iterator[Surroundings]:
     """Unless a mode is forced, the block holds the cache's lock."""
     options = cache.options
-    with _NOTHING if options.capture_class is None else scopes.changed(declared=(name, options.capture_class)):
+    with Undoing() as block:
+        if options.capture_class is not None:
+            block.undos.append(scopes.restorer())
+            scopes.change(declared=(name, options.capture_class))
         if is_recording():
             yield Surroundings(Mode.INLINE)
             return
         device = cache.findings.device or wp.get_device(options.device)
         is_usual = options.stream == "auto" and is_undisturbed(device) and not settings().streams
-        with _NOTHING if is_usual else _on_its_stream(device, options.stream) as stream:
-            if not is_usual and (is_capturing(device, stream) or is_capturing(runtime().cpu_device, None)):
-                yield Surroundings(Mode.EMBED, None, device, stream)
-            elif (obstacle := _obstacle(options)) is not None or not cache.lock.acquire(False):
-                yield Surroundings(Mode.EAGER, obstacle or Code.RUNNING)
-            else:
-                try:
-                    with importlib.import_module("nvtx").annotate(name, domain="graphcap") if _NVTX else _NOTHING:
-                        run_in_order(bool)  # another thread's pending work comes first
-                        yield Surroundings()
-                finally:
-                    cache.lock.release()
+        stream = None if is_usual else _go_to_its_stream(device, options.stream, block)
+        block.undos.append(functools.partial(cache.lock.release, holder := object()))
+        if not is_usual and (is_capturing(device, stream) or is_capturing(runtime().cpu_device, None)):
+            yield Surroundings(Mode.EMBED, None, device, stream)
+        elif (obstacle := _obstacle(options)) is not None or not cache.lock.take(holder):
+            yield Surroundings(Mode.EAGER, obstacle or Code.RUNNING)
+        else:
+            with importlib.import_module("nvtx").annotate(name, domain="graphcap") if _NVTX else _NOTHING:
+                run_in_order(bool)  # another thread's pending work comes first
+                yield Surroundings()
 
 
 def _obstacle(options: Options) -> Code | None:
@@ -72,9 +75,8 @@ def _obstacle(options: Options) -> Code | None:
     return Code.DECLARED_HOST if options.capture_class is CaptureClass.HOST else None
 
 
-@contextmanager
-def _on_its_stream(device: wp.Device, choice: wp.Stream | str | None) -> Iterator[wp.Stream | None]:
-    """Work on the chosen stream, in step with torch's current one."""
+def _go_to_its_stream(device: wp.Device, choice: wp.Stream | str | None, block: Undoing) -> wp.Stream | None:
+    """For the rest of the block, work on the chosen stream, in step with torch's current one."""
     stream = streams.choose(device, choice)
     side = side_stream(device.ordinal) if device.is_cuda else 0
     if stream is None or side == stream.cuda_stream or is_capturing(device, stream):
@@ -83,11 +85,9 @@ def _on_its_stream(device: wp.Device, choice: wp.Stream | str | None) -> Iterato
         stream, side = streams.wrapper_of(device, side), 0
     elif side and (capturing := streams.capturing_torch_stream(device)) is not None:
         stream, side = capturing, 0
-    with _NOTHING if stream is None or stream is device.stream else streams.using(device, stream):
-        if side:
-            wait(stream, handle_of(stream), side)
-        try:
-            yield stream
-        finally:
-            if side:
-                wait(stream, side, handle_of(stream))
+    if stream is not None and stream is not device.stream:
+        streams.enter(device, stream, block.undos)
+    if side:
+        block.undos.append(functools.partial(wait, stream, side, handle_of(stream)))
+        wait(stream, handle_of(stream), side)
+    return stream

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphcap._torch import calls as calls
     from graphcap._torch import dispatch as dispatch
+    from graphcap._torch import modes as modes
+    from graphcap._torch import remaking as remaking
     from graphcap._torch import tensors as tensors
 else:
 
     def __getattr__(name):
-        if name not in ("calls", "dispatch", "tensors"):
+        if name not in ("calls", "dispatch", "modes", "remaking", "tensors"):
             raise AttributeError(name)
         return importlib.import_module(f"{__name__}.{name}")
 

@@ -7,15 +7,33 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from graphcap._torch import modes
+
 _NAMESPACES = frozenset({"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"})
 _READS_ON_HOST = re.compile(r"item|tolist|numpy|manual_seed|seed|(get|set)_state|initial_seed|run_backward|from_numpy")
-_CHANGES_TENSOR = re.compile(r"requires_grad_|detach_|retain_grad|apply_|map2?_|record_stream|data_ptr|untyped_storage")
-_QUERIES_OR_SCOPES = re.compile(
-    r"_?(get|is|has|len)_\w+|_has_torch_function\w*|_cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)"
-    r"|_set_grad_enabled|set_autocast_\w+|autocast_(in|de)crement_nesting|clear_autocast_cache|_log_api_usage_once"
-    r"|_are_functorch_transforms_active|_nn_module_to|_parse_to|_infer_size|_autocast_supported_devices"
+_CHANGES_TENSOR = re.compile(r"requires_grad_|detach_|retain_grad|apply_|map2?_|record_stream|untyped_storage")
+_PASSES_THE_DISPATCHER = re.compile(
+    r"\w*data_ptr|_use_count|_from_blob|frombuffer|from_file|_cufft_\w+|_fix_weakref|_\w*view_func\w*|_make_wrapper_subclass"
 )
-_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_SCOPE_CALLS = re.compile(
+    r"_set_grad_enabled|(set|is|get)_autocast_\w+|autocast_(in|de)crement_nesting|clear_autocast_cache"
+    r"|_(has|is|len)_torch_function\w*|_get_tracing_state|" + "|".join(modes.SCOPED)
+)
+"""They read or set what ``modes.state`` guards."""
+_CONSTANT_CALLS = re.compile(
+    r"_log_api_usage_once|_nn_module_to|_parse_to|_infer_size|_autocast_supported_devices|_has_storage"
+)
+_QUERIES = re.compile(r"_?(get|is|has|len)_\w+|_cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)")
+_QUERIES_OF_TENSORS = frozenset(
+    {"_is_view", "storage_offset", "is_pinned", "is_set_to", "_use_cudnn_rnn_flatten_weight"}
+)
+
+ASKED_AGAIN = frozenset({"is_leaf", "retains_grad", "output_nr", "names", "name", "grad_dtype"})
+"""Attributes of a tensor that a guard reads for itself."""
+_OF_THE_LAYOUT = frozenset(
+    "T H mT mH data real imag requires_grad shape dtype layout device ndim nbytes itemsize".split()
+)
+_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
 
@@ -32,7 +50,7 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return function in _SAFE_TYPES
     if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
         return False  # its compiled graph may fuse ops into kernels that bypass the dispatcher
-    if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name):
+    if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name) or _PASSES_THE_DISPATCHER.fullmatch(name):
         return False
     if name in _FROM_DATA:
         return not has_listed_tensor(args or ())
@@ -43,10 +61,24 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return bool(args) and isinstance(args[0], _SCOPES)  # type: ignore[index]
     if getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass."):
         return True
-    return getattr(function, "__module__", None) in _NAMESPACES or _QUERIES_OR_SCOPES.fullmatch(name) is not None
+    if getattr(function, "__module__", None) in _NAMESPACES:
+        return True
+    return bool(_SCOPE_CALLS.fullmatch(name) or _CONSTANT_CALLS.fullmatch(name))
+
+
+def is_query(function: Any, args: Sequence[Any] | None) -> bool:
+    """Whether it only reads state that no other guard covers, so that asking again guards it."""
+    name = getattr(function, "__name__", "")
+    if args is None or isinstance(function, type):
+        return False
+    return name in _QUERIES_OF_TENSORS or (_QUERIES.fullmatch(name) is not None and not is_safe(function, args))
+
+
+def follows_from_layout(attribute: str) -> bool:
+    return attribute in _OF_THE_LAYOUT or attribute.startswith("is_")
 
 
 def is_seen(function: Any) -> bool:
     """Whether a call that a replay cannot repeat at least gives the device no work behind the dispatcher's back."""
     name = getattr(function, "__name__", "")
-    return name != "data_ptr" and bool(_READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name))
+    return bool(_READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name))

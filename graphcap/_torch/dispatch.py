@@ -3,27 +3,40 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 import warp as wp
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from graphcap._cpython.interrupts import is_interrupt
 from graphcap._cuda.driver import driver_of
 from graphcap._hooks.patcher import split_at
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Listener, own_listener, run_in_order
 from graphcap._ir.ops import Body
-from graphcap._torch import primitives, side_stream, tensors
-from graphcap._torch.primitives import TorchOp
-from graphcap._warp.runtime import handle_of
+from graphcap._torch import modes, primitives, side_stream, tensors
+from graphcap._torch.primitives import Memory, Reissued, TorchOp, on_stream
+from graphcap._torch.schemas import (
+    Arguments,
+    Keywords,
+    Way,
+    is_pure_view,
+    may_use_a_library,
+    tensors_in,
+    way_of,
+    written_by,
+)
+from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 aten = torch.ops.aten
-_DEPENDS_ON_DATA = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount", "item")
 _DRAWS_WITHOUT_DATA = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
+_MOST_KEPT_BYTES = 1 << 30
+"""The results of reissued ops all stay alive, where eager code would reuse their memory."""
 _DRAWS_IN_PLACE = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}
 
 # These reach the device, or read from it, without passing the dispatcher.
@@ -34,9 +47,6 @@ split_at(torch.cuda.Stream.synchronize, Code.WAITS)
 split_at(torch.cuda.Event.record, Code.RECORDS_EVENT)
 split_at(torch.cuda.CUDAGraph.replay, Code.TORCH_GRAPH)
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
-
 
 class StandInTable(Protocol):
     """See ``_record/stand_ins.py``."""
@@ -44,35 +54,19 @@ class StandInTable(Protocol):
     def buffer_for(self, span: Span) -> tuple[wp.array, int] | None: ...
 
 
-@functools.cache
-def _is_pure_view(func: OpOverload) -> bool:
-    """In inference mode ``reshape`` and its like arrive whole: they are marked as views, but may copy."""
-    return bool(func.is_view) and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
-def _tensors_in(*trees: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
-
-
-def _written(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    writes = [a.name for a in func._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    if "batch_norm" in func.__name__:  # their schemas do not admit to updating the running statistics
-        writes += ["running_mean", "running_var"]
-    return _tensors_in([given.get(name) for name in writes])
-
-
 class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self, listener: Listener, records: bool, stand_ins: StandInTable | None) -> None:
         self.listener: Listener = weakref.proxy(listener)
         self.records, self.stand_ins = records, stand_ins
-        self.count = 0
+        self.count, self.is_used = 0, False
+        self._outer_mode: str | None = None
         self.pool: primitives.Pool | None = None
         self.made: list[Span] = []
         """The storage of every tensor that a recorded op made."""
         self.constants: list[torch.Tensor] = []
         self._scalars: set[int] = set()
         self._draws_in_order = False
+        self._kept_bytes = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -81,12 +75,17 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def enter(self) -> None:
         if self.records:
             primitives.release_retired_pools()
+            self._outer_mode = modes.outer_mode()
         torch._C._push_on_torch_dispatch_stack(self)
 
     def leave(self) -> None:
-        depth = torch._C._len_torch_dispatch_stack()
-        if depth and torch._C._get_dispatch_stack_at(depth - 1) is self:
-            torch._C._pop_torch_dispatch_stack(None)
+        stack = [torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())]
+        if self in stack:
+            above = stack[stack.index(self) + 1 :]  # modes that the step has left open
+            for _ in (self, *above):
+                torch._C._pop_torch_dispatch_stack(None)
+            for mode in above:
+                torch._C._push_on_torch_dispatch_stack(mode)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
@@ -96,51 +95,70 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         listener = own_listener()
         if listener is None or listener.recording is not self.listener.recording:
             return run_in_order(run)
+        self.is_used = True
+        if self._outer_mode is not None and listener.cause is None and not listener.recording.is_in(Body.CAPTURED):
+            listener.interrupt(Code.TORCH_MODE, self._outer_mode)
         recording = self.records and listener.cause is None
-        if _is_pure_view(func) and not (recording and (func is aten.lift_fresh.default or _needs_grad(args))):
+        if is_pure_view(func) and not (recording and (func is aten.lift_fresh.default or _needs_grad(args))):
             return run()
         self.count += 1
-        code = Code.TORCH_OP
+        code, data = Code.TORCH_OP, tuple[object, ...]()
         if recording:
             try:
                 return self._record(func, args, kwargs)
             except Unrepeatable as refusal:
-                code = refusal.cause.code
-        listener.interrupt(code, func.__name__.removesuffix(".default"))
+                code, data = refusal.cause[:2]
+        listener.interrupt(code, *data, func.__name__.removesuffix(".default"))
         return listener.unrecorded(run)
 
     def _record(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """The op's result, which its recorded work will fill in. Raises ``Unrepeatable`` if it must run now."""
-        given, name = _tensors_in(args, kwargs), func.overloadpacket.__name__
+        given, name, way = tensors_in(args, kwargs), func.overloadpacket.__name__, way_of(func)
         if _needs_grad(given):
             raise Unrepeatable(Code.TORCH_AUTOGRAD)
         if func is aten.lift_fresh.default:
             return self._lift(args[0])
-        if torch.Tag.data_dependent_output in func.tags or name in _DEPENDS_ON_DATA:
+        if way is Way.NEEDS_HOST:
             raise Unrepeatable(Code.TORCH_READS_BACK)
-        if not all(map(tensors.is_ordinary, given)) or func.namespace != "aten" or name.startswith(("resize", "set_")):
+        if way is Way.UNCAPTURABLE or not all(map(tensors.is_ordinary, given)):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
-        places = {tensor.device for tensor in given if tensor.data_ptr() not in self._scalars or tensor.is_cuda}
-        places |= {torch.device(kwargs["device"])} if kwargs.get("device") is not None else set()
-        ordinals = {torch.cuda.current_device() if p.index is None else p.index for p in places if p.type == "cuda"}
-        if len(ordinals) != 1 or any(place.type != "cuda" for place in places):
-            if name == "scalar_tensor":
-                return self._lift(func(*args, **kwargs))
+        if kwargs.get("layout") not in (None, torch.strided):
+            raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
+        device = self._device_of(given, kwargs)
+        if device is None and name == "scalar_tensor":
+            return self._lift(func(*args, **kwargs))
+        if device is None:
             raise Unrepeatable(Code.TORCH_ON_CPU)
-        device = wp.get_cuda_device(ordinals.pop())
         if not self._joins(device, name):
             raise Unrepeatable(Code.TORCH_OP)
         if torch.Tag.inplace_view in func.tags and not all(tensors.storage_span(t) in self.made for t in given):
             raise Unrepeatable(Code.TORCH_RESHAPES)
         seeded = torch.Tag.nondeterministic_seeded in func.tags and not func.is_view
         recording = self.listener.recording
+        if device.is_cpu or (way is Way.REISSUED and not recording.is_in(Body.CAPTURED)):
+            return self._reissue(device, func, args, kwargs)
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise Unrepeatable(Code.TORCH_ALLOCATOR, backend)
         if seeded and not recording.is_in(Body.CAPTURED) and not self._is_capturable(device, func, args, kwargs):
             return self._draw(device, func, args, kwargs)
         if seeded and recording.is_in(Body.REHEARSED) and "attention" not in name and recording.is_in(Body.CAPTURED):
             raise Unrepeatable(Code.TORCH_DRAWS)
         return self._capture(device, func, args, kwargs)
 
+    def _device_of(self, given: list[torch.Tensor], kwargs: Keywords) -> wp.Device | None:
+        """None if the op is not all on one device on which it can be recorded."""
+        places = {tensor.device for tensor in given if tensor.data_ptr() not in self._scalars or tensor.is_cuda}
+        places |= {torch.device(kwargs["device"])} if kwargs.get("device") is not None else set()
+        kinds = {place.type for place in places}
+        if kinds <= {"cpu"}:
+            on_cpu = (self.listener.pending.device or runtime().default_device).is_cpu
+            return runtime().cpu_device if on_cpu and tensors.holds_cpu_ops() else None
+        ordinals = {torch.cuda.current_device() if p.index is None else p.index for p in places if p.type == "cuda"}
+        return wp.get_cuda_device(ordinals.pop()) if kinds == {"cuda"} and len(ordinals) == 1 else None
+
     def _joins(self, device: wp.Device, name: str) -> bool:
+        if device.is_cpu:
+            return self.listener.takes(device, None, name)
         stream = side_stream(device.ordinal) or None
         if stream is None and device.stream.is_blocking:  # CUDA orders these two by itself
             stream = handle_of(device.stream)
@@ -148,7 +166,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _lift(self, tensor: torch.Tensor) -> object:
         """A tensor that torch has just built from Python values, past the dispatcher."""
-        if not tensor.is_cuda:
+        if not tensor.is_cuda and self._device_of([tensor], {}) is None:
             if tensor.dim() == 0 and tensor.untyped_storage().resizable():
                 self._scalars.add(tensor.data_ptr())
                 self.constants.append(tensor)
@@ -168,13 +186,17 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def _try(self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> tuple[Any, TorchOp]:
         self.pool = self.pool or primitives.Pool(device)
         try:
-            result, graph = self.listener.unrecorded(self.pool.capture, functools.partial(func, *args, **kwargs))
-        except RuntimeError:  # it needs the host, or it is wrong; run eagerly, it shows which
+            result, graph = self.listener.unrecorded(
+                self.pool.capture, functools.partial(func, *args, **kwargs), may_use_a_library(func)
+            )
+        except RuntimeError as error:  # it needs the host, or it is wrong; run eagerly, it shows which
+            if is_interrupt(error):
+                raise
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE) from None
-        touched = [tensors.span_of(tensor) for tensor in _tensors_in(args, kwargs) if tensor.is_cuda]
-        written = [tensors.span_of(tensor) for tensor in _written(func, args, kwargs)]
-        primitive = TorchOp(func.overloadpacket.__name__, self.pool, graph, touched, written)
-        if not driver_of(device).is_self_contained(graph):
+        primitive = TorchOp(func.overloadpacket.__name__, self.pool, graph, _memory_of(device, func, args, kwargs))
+        if not driver_of(device).is_self_contained(graph) or not all(
+            t.is_cuda or not t.dim() or not t.numel() for t in tensors_in(result)
+        ):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
         return result, primitive
 
@@ -186,13 +208,13 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         try:
             result, primitive = self._try(device, func, *moved)
         except Unrepeatable:
-            if func.is_view or all(tensor.is_cuda for tensor in _tensors_in(moved)):
+            if func.is_view or all(tensor.is_cuda for tensor in tensors_in(moved)):
                 raise
             # In x[i] = 0.0 torch uploads the number and waits, unless the number is on the device already.
             moved = self.listener.unrecorded(tree_map_only, torch.Tensor, lambda t: self._upload(t, device), moved)
             result, primitive = self._try(device, func, *moved)
-        inputs = {tensors.storage_span(tensor) for tensor in _tensors_in(moved)}
-        self.made += {tensors.storage_span(tensor) for tensor in _tensors_in(result) if tensor.is_cuda} - inputs
+        inputs = {tensors.storage_span(tensor) for tensor in tensors_in(moved)}
+        self.made += {tensors.storage_span(tensor) for tensor in tensors_in(result) if tensor.is_cuda} - inputs
         if not primitive.is_empty and not self.listener.record(primitive, (), handle_of(device.stream)):
             raise Unrepeatable(Code.TORCH_OP)
         if primitive.is_empty and func.overloadpacket is aten._unsafe_view:
@@ -221,56 +243,82 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return moved
 
     def _draw(self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
-        name = func.overloadpacket.__name__
-        written, given = _written(func, args, kwargs), _tensors_in(args, kwargs)
+        """A draw that reads no tensor runs ahead of the graphs, so that it does not split them."""
+        name, written, given = func.overloadpacket.__name__, written_by(func, args, kwargs), tensors_in(args, kwargs)
         overwrites = len(given) == 1 and len(written) == 1
-        independent = overwrites or not given or name in _DRAWS_WITHOUT_DATA
-        self._draws_in_order |= not independent
-        if self.listener.recording.is_in(Body.REHEARSED) or (written and not overwrites):
+        self._draws_in_order |= not (overwrites or not given or name in _DRAWS_WITHOUT_DATA)
+        if self.listener.recording.is_in(Body.REHEARSED):
             raise Unrepeatable(Code.TORCH_DRAWS)
-        moved = (args, kwargs) if independent else self._redirect((args, kwargs), {})
-        if overwrites:
-            buffers = _buffer_like(written[0], device)
-            args, kwargs = tree_map_only(torch.Tensor, lambda _: buffers, (args, kwargs))
-            draw = functools.partial(func, *args, **kwargs)
-        else:
-            try:
-                buffers = _empty_results(device, func, args, kwargs)
-            except RuntimeError:
-                raise Unrepeatable(Code.TORCH_DRAWS) from None
-            draw = functools.partial(_draw_into, _tensors_in(buffers), func, *moved)
-            if name in _DRAWS_IN_PLACE:
-                draw = functools.partial(getattr(buffers, _DRAWS_IN_PLACE[name]), generator=kwargs.get("generator"))
-        self.made += [tensors.storage_span(buffer) for buffer in _tensors_in(buffers)]
-        primitive = primitives.Draw(device, name, not self._draws_in_order)
-        if not self.listener.record(primitive, (draw,), handle_of(device.stream)):
-            raise Unrepeatable(Code.TORCH_DRAWS)
-        if not overwrites:
-            return tree_map_only(torch.Tensor, torch.Tensor.detach, buffers)
+        if self._draws_in_order or not overwrites:
+            return self._reissue(device, func, args, kwargs, hoisted=not self._draws_in_order)
+        buffer = torch.empty_like(written[0])
+        self.made.append(tensors.storage_span(buffer))
+        args, kwargs = tree_map_only(torch.Tensor, lambda _: buffer, (args, kwargs))
+        self._reissue(device, func, args, kwargs, hoisted=True)
         try:
-            return self._capture(device, aten.copy_.default, (written[0], buffers), {})
+            return self._capture(device, aten.copy_.default, (written[0], buffer), {})
         except Unrepeatable as refusal:  # the numbers are drawn already, so they must not be drawn again
             self.listener.interrupt(refusal.cause.code, name)
-            return written[0].copy_(buffers)
+            return written[0].copy_(buffer)
+
+    def _reissue(
+        self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords, hoisted: bool = False
+    ) -> object:
+        listener, name, originals = self.listener, func.overloadpacket.__name__, dict[int, torch.Tensor]()
+        if not listener.recording.may_leave_bodies or self._kept_bytes > _MOST_KEPT_BYTES:
+            raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
+        if func is aten.index.Tensor and any(index.dtype is torch.bool for index in tensors_in(args[1])):
+            raise Unrepeatable(Code.TORCH_READS_BACK)
+        if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+            raise Unrepeatable(Code.TORCH_READS_BACK)
+        if not hoisted:
+            args, kwargs = self._redirect((args, kwargs), originals)
+            listener.catch_up()
+        # The step may go on to reshape its own tensors in place.
+        kept, stream = (
+            tree_map_only(torch.Tensor, aten.alias.default, (args, kwargs)),
+            handle_of(current_stream(device)),
+        )
+        shapes = [tensor.shape for tensor in tensors_in(kept)]
+        with on_stream(device, stream):
+            result = listener.unrecorded(functools.partial(func, *args, **kwargs))
+        inputs = {tensors.storage_span(tensor) for tensor in tensors_in(args, kwargs)}
+        results = tensors_in(result)
+        if not all(map(tensors.is_ordinary, results)):
+            listener.interrupt(Code.TORCH_UNCAPTURABLE, name)
+            return result
+        buffers = {at: aten.alias.default(t) for at, t in enumerate(results) if tensors.storage_span(t) not in inputs}
+        self.made += [tensors.storage_span(buffer) for buffer in buffers.values()]
+        self._kept_bytes += sum(buffer.nbytes for buffer in buffers.values())
+        if torch.Tag.inplace_view not in func.tags and (buffers or written_by(func, args, kwargs)):
+            if shapes != [tensor.shape for tensor in tensors_in(args, kwargs)]:  # an out= that it has resized
+                kept = tree_map_only(torch.Tensor, aten.alias.default, (args, kwargs))
+            memory = Memory((), ()) if hoisted else _memory_of(device, func, args, kwargs)
+            listener.record(
+                Reissued(device, name, _again(func, kept[0], kept[1], buffers), memory, hoisted), (), stream
+            )
+        return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _needs_grad(tree: object) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in(tree))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(tree))
 
 
-def _buffer_like(tensor: torch.Tensor, device: wp.Device) -> torch.Tensor:
-    with torch.inference_mode(False):  # it is written after the step's own inference mode has ended
-        return torch.empty_like(tensor, device=device.alias)
+def _memory_of(device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> Memory:
+    touched = [tensors.span_of(tensor) for tensor in tensors_in(args, kwargs) if tensor.is_cuda == device.is_cuda]
+    return Memory(touched, [tensors.span_of(tensor) for tensor in written_by(func, args, kwargs)])
 
 
-def _empty_results(device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), (args, kwargs))
-    kwargs = {
-        name: None if name == "generator" else "meta" if name == "device" else value for name, value in kwargs.items()
-    }
-    return tree_map_only(torch.Tensor, lambda meta: _buffer_like(meta, device), func(*args, **kwargs))
+def _again(
+    func: OpOverload, args: Arguments, kwargs: Keywords, buffers: dict[int, torch.Tensor]
+) -> Callable[[], object]:
+    """A function that runs an op again, and puts its new results where the first ones are."""
+    if (in_place := _DRAWS_IN_PLACE.get(func.overloadpacket.__name__)) is not None and buffers:
+        return functools.partial(getattr(buffers[0], in_place), generator=kwargs.get("generator"))
 
+    def work() -> None:
+        results = tensors_in(func(*args, **kwargs))
+        for index, buffer in buffers.items():
+            buffer.copy_(results[index])
 
-def _draw_into(buffers: list[torch.Tensor], func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
-    for buffer, drawn in zip(buffers, _tensors_in(func(*args, **kwargs)), strict=True):
-        buffer.copy_(drawn)
+    return work

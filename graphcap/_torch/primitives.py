@@ -1,13 +1,14 @@
-"""Torch ops in the op record: each is captured by itself into a small graph, and a random draw is kept as a call."""
+"""Torch ops in the op record: each is captured by itself into a small graph, or else kept as a call."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Footprint, Span
@@ -19,37 +20,77 @@ from graphcap._warp.runtime import any_warp_capture, check
 _retired: list[Any] = []
 
 
+class Memory(NamedTuple):
+    touched: Sequence[Span]
+    written: Sequence[Span]
+
+
+@functools.cache
+def _workshop(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, Any]:
+    """A stream to capture on, and a pool for its libraries' workspaces, for all graphs that run in one stream's order.
+
+    Torch keeps a workspace for each stream, and anyone may have it freed. This pool then keeps the memory.
+    """
+    with torch.cuda.device(ordinal):
+        return driver_of(wp.get_cuda_device(ordinal)).new_stream(), torch.cuda.MemPool()
+
+
 class Pool:
     """Memory for torch's temporaries that no tensor outside the graph is ever given."""
 
     def __init__(self, device: wp.Device) -> None:
-        self.device = device
+        self.device, self._retire = device, _retired.append
+        self._stream, self._workspaces = _workshop(device.ordinal, device.stream.cuda_stream)
+        self._has_workspaces = False
         with torch.cuda.device(device.ordinal):
             self.pool = torch.cuda.MemPool()
-        self._retire = _retired.append
 
-    def capture(self, work: Callable[[], object]) -> tuple[Any, Handle]:
+    def _enter(self, pool: Any, block: Undoing) -> None:
+        ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
+        block.undos += [functools.partial(torch.cuda.set_device, torch.cuda.current_device())]
+        block.undos += [functools.partial(torch.cuda.set_stream, before)]
+        torch.cuda.set_stream(torch_stream(ordinal, self._stream.cuda_stream))
+        block.undos.append(functools.partial(_leave_pool, ordinal, pool.id))
+        torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool.id)
+
+    def capture(self, work: Callable[[], object], may_use_blas: bool) -> tuple[Any, Handle]:
         """The result of a torch call, and the graph of the work that would fill it in."""
-        driver, ordinal = driver_of(self.device), self.device.ordinal
-        stream = torch_stream(ordinal, driver.stream)
-        with driver.current(), torch.cuda.stream(stream), torch.cuda.use_mem_pool(self.pool, ordinal):
-            return driver.capture(work)
+        driver = driver_of(self.device)
+        if may_use_blas and not self._has_workspaces:
+            with driver.current(), Undoing() as block:
+                self._enter(self._workspaces, block)
+                # cuBLAS and cuBLASLt each take theirs at the first product, and a capture does not run it.
+                square = torch.empty(16, 16, device=self.device.alias)
+                _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
+                driver.destroy(graph)
+            self._has_workspaces = True
+        with driver.current(), Undoing() as block:
+            self._enter(self.pool, block)
+            return driver.capture(work, self._stream)
 
     def __del__(self) -> None:
         # Destroying a pool frees at once, which would break a capture that the collector happened to interrupt.
-        self._retire(self.pool)
+        self._retire((self.device, vars(self).get("pool")))
+
+
+def _leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
+    with contextlib.suppress(RuntimeError):  # it has not been entered, or has been left
+        torch._C._cuda_endAllocateToPool(ordinal, pool)
+        torch._C._cuda_releasePool(ordinal, pool)
 
 
 def release_retired_pools() -> None:
     if _retired and not any_warp_capture() and not side_stream(torch.cuda.current_device()):
+        for ordinal in {device.ordinal for device, _ in _retired}:
+            torch.cuda.synchronize(ordinal)  # expandable segments are unmapped without waiting for their last launch
         _retired.clear()
 
 
 class TorchOp(Captured):
-    def __init__(self, name: str, pool: Pool, graph: Handle, touched: Sequence[Span], written: Sequence[Span]) -> None:
+    def __init__(self, name: str, pool: Pool, graph: Handle, memory: Memory) -> None:
         super().__init__(pool.device)
         self._driver = driver_of(pool.device)
-        self.name, self.pool, self.graph, self._written, self._touched = name, pool, graph, written, touched
+        self.name, self.pool, self.graph, self._memory = name, pool, graph, memory
         self.is_empty = not self._driver.nodes_of(graph)
 
     def issue(self, op: Op, stream: int | None) -> None:
@@ -63,38 +104,53 @@ class TorchOp(Captured):
         return Footprint(writes_all=f"torch op {self.name}")
 
     def spans(self, op: Op) -> Sequence[Span]:
-        return self._touched
+        return self._memory.touched
 
     def may_write(self, op: Op) -> Sequence[Span]:
-        return self._written
+        return self._memory.written
 
     def __del__(self) -> None:
         self._driver.destroy(self.graph)
 
 
-class Draw(Primitive):
-    """``data``: a function that draws random numbers into a buffer.
+class Reissued(Primitive):
+    """An op that no graph may hold. It has run once already, and each replay runs it again into the same tensors.
 
-    It runs on every call as it would eagerly, so the numbers are eager's own, for any generator and any seed.
+    So a random draw gives eager's own numbers, for any generator and any seed.
     """
 
     in_graph = in_body = patchable = False
 
-    def __init__(self, device: wp.Device, name: str, hoisted: bool) -> None:
+    def __init__(self, device: wp.Device, name: str, work: Callable[[], object], memory: Memory, hoisted: bool) -> None:
         super().__init__(device)
-        self.name, self.hoisted = name, hoisted
+        self.name, self.hoisted, self._work, self._memory = name, hoisted, work, memory
+        self._is_done = True
+        # It was heard below autograd and autocast, so those must not see it again.
+        self._excluded = torch._C._dispatch_tls_local_exclude_set()
 
     def issue(self, op: Op, stream: int | None) -> None:
-        current = side_stream(self.device.ordinal)
-        ordered = current == (stream or 0) or (not current and self.device.stream.is_blocking)
-        with contextlib.nullcontext() if ordered else torch.cuda.stream(torch_stream(self.device.ordinal, stream)):
-            op.data[0]()
+        if self._is_done:
+            self._is_done = False
+            return
+        with on_stream(self.device, stream), torch._C._ExcludeDispatchKeyGuard(self._excluded):
+            self._work()
 
     def spans(self, op: Op) -> Sequence[Span]:
-        return ()
+        return self._memory.touched
+
+    def may_write(self, op: Op) -> Sequence[Span]:
+        return self._memory.written
 
 
-@lru_cache(maxsize=64)
+def on_stream(device: wp.Device, stream: int | None) -> contextlib.AbstractContextManager[object]:
+    """Have torch work in order with a stream."""
+    current = device.is_cuda and side_stream(device.ordinal)
+    if device.is_cpu or current == (stream or 0) or (not current and device.stream.is_blocking):
+        return contextlib.nullcontext()
+    return torch.cuda.stream(torch_stream(device.ordinal, stream))
+
+
+@functools.lru_cache(maxsize=64)
 def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
     if not handle:
         return torch.cuda.default_stream(ordinal)

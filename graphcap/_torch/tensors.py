@@ -1,5 +1,6 @@
 """Tensors as memory: what a guard compares, how a replay makes fresh ones, and views of Warp's arrays."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,15 @@ def outside_modes() -> Iterator[None]:
     """
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
         yield
+
+
+def holds_cpu_ops() -> bool:
+    return False
+
+
+def device_of(tensor: torch.Tensor) -> wp.Device:
+    with subclasses_disabled():
+        return wp.get_device(str(tensor.device))
 
 
 def scalar_dtype(array: wp.array) -> torch.dtype | None:
@@ -90,12 +100,25 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 @_plainly
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.get_device()
+    flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.get_device()
 
 
 @_plainly
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.data_ptr()
+    flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.data_ptr() or tensor.device
+
+
+@_plainly
+def describe(tensor: torch.Tensor) -> str:
+    return f"a tensor of shape {tuple(tensor.shape)} at {tensor.data_ptr():#x}" if is_ordinary(tensor) else "a tensor"
+
+
+@_plainly
+def version(tensor: torch.Tensor) -> int:
+    """Autograd's count of the writes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 @_plainly
@@ -123,7 +146,7 @@ def can_float(tensor: torch.Tensor) -> bool:
     """Whether a copy can stand in for this tensor."""
     start, end = span_of(tensor)
     is_compact = 0 < end - start <= 16 * tensor.numel() * tensor.element_size()
-    return tensor.is_cuda and is_compact and not tensor.requires_grad
+    return (tensor.is_cuda or holds_cpu_ops()) and is_compact and not tensor.requires_grad
 
 
 @_plainly
@@ -132,31 +155,15 @@ def is_view(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
 
 
-def state() -> tuple[Any, ...]:
-    """The settings that decide which kernels a torch op launches."""
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    precision = (
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
-    )
-    modes = torch._C._len_torch_function_stack(), torch._C._get_deterministic_algorithms()
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        autocast,
-        torch.get_default_dtype(),
-        precision,
-        modes,
-    )
-
-
 def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
     """All the memory of a tensor's storage, or of a Warp array that owns its block, as bytes."""
     with outside_modes():
         if isinstance(owner, torch.Tensor):
             return torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner.untyped_storage())
         if owner.device.is_cpu:
-            raise TypeError("tensors over Warp's CPU memory are not copied")
+            memory: Any = (ctypes.c_uint8 * owner.capacity).from_address(owner.ptr)
+            memory.owner = owner
+            return torch.frombuffer(memory, dtype=torch.uint8)
         return torch.as_tensor(_Bytes(owner), device=owner.device.alias)
 
 
@@ -173,7 +180,8 @@ class _Bytes:
 
 def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that makes a tensor like ``model``, ``offset`` bytes after the start of another tensor."""
-    dtype, shape, strides, size = model.dtype, model.shape, model.stride(), model.element_size()
+    with subclasses_disabled():
+        dtype, shape, strides, size = model.dtype, model.shape, model.stride(), model.element_size()
 
     def make(base: torch.Tensor) -> torch.Tensor:
         start = base.storage_offset() * base.element_size() + offset
@@ -182,8 +190,9 @@ def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], tor
     return make
 
 
+@_plainly
 def fills_its_storage(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_contiguous() and span_of(tensor) == storage_span(tensor)
+    return tensor.is_contiguous() and span_of(tensor) == storage_span(tensor)
 
 
 def random_state(alias: str) -> Callable[[], None]:

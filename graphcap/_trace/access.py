@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
 from graphcap._guards.kinds import (
@@ -28,11 +29,14 @@ from graphcap._hooks.library import library
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.journal import Journal
 from graphcap._trace.observer import needs_python
+from graphcap._trace.sequences import Sequences
+from graphcap._trace.witness import Witness
 from graphcap._variables.variables import VariablePlaces
 from graphcap._warp import warp_types
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+_FEW = 64
 _NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
 
 
@@ -43,12 +47,15 @@ class Access:
         """Accounts for a call that Python makes on the step's behalf."""
         self.addressed: set[int] = set()
         """The ids of new objects whose address the step has taken."""
+        self.new_classes: list[type] = []
         self.journals: list[Journal] = []
         self.written: dict[tuple[int, Any], Place] = {}
         self.first_read: dict[tuple[int, Any], Any] = {}
         self.mutated: dict[int, Ref] = {}
         self.counters: dict[tuple[int, Any], Counter] = {}
+        self.sequences = Sequences(inputs)
         self.variable_places: VariablePlaces | None = None
+        self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
@@ -76,12 +83,15 @@ class Access:
         if issubclass(cls, WRAPPERS):
             return self.attribute(owner.__wrapped__, name)
         descriptor, holder = places.lookup(cls, name), places.instance_dict(owner)
-        if ref.kind is Kind.TENSOR and name in ("grad", "grad_fn", "_version"):
-            needs_python(Code.READS_STATE, ref.label, name)
-        elif ref.kind is Kind.BYTES or (ref.kind is Kind.TENSOR and type(descriptor) in _SLOTS):
+        if ref.kind is Kind.TENSOR and type(descriptor) is types.GetSetDescriptorType and name != "__dict__":
+            self._tensor_attribute(ref, name)
+        elif ref.kind is Kind.BYTES:
             pass
         elif type(descriptor) in _SLOTS:
-            return self._read(Place(owner, owner, name, True), counts)
+            if name == "__dict__" and isinstance(owner, type):  # a new proxy each time
+                self.inputs.root(places.behind(vars(owner)), f"{ref.label}.__dict__")
+            else:
+                return self._read(Place(owner, owner, name, True), counts)
         elif hasattr(type(descriptor), "__set__"):
             self.class_attribute(cls, name)
             if issubclass(cls, enum.Enum) and name == "value" and kind_of(owner._value_) is not Kind.VALUE:
@@ -105,6 +115,12 @@ class Access:
                 return None
         self._resolved.add((id(owner), name))
         return None
+
+    def _tensor_attribute(self, ref: Ref, name: str) -> None:
+        if name in _torch.calls.ASKED_AGAIN:
+            self.inputs.learn(getattr(ref.value, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
+        elif not _torch.calls.follows_from_layout(name):
+            needs_python(Code.READS_STATE, ref.label, name)
 
     def _attribute_of_new(self, owner: Any, name: str) -> None:
         if type(owner) is super:
@@ -155,6 +171,7 @@ class Access:
             else:
                 source = f"{inputs.scope.constant(places.lookup)}({ref.name}, {inputs.scope.constant(name)})"
             self.first_read.setdefault((id(owner), name), value)
+            self.witness.saw(Place(owner, owner, name, True), value)
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> Counter | None:
@@ -171,25 +188,27 @@ class Access:
         return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
 
     def item(self, container: Any, key: object, counts: bool = False) -> Counter | None:
-        ref = self.known.get(id(container))
+        ref = self.known.get(id(container := places.behind(container)))
         if ref is None or id(container) in self.inputs.whole:
             return None
-        if ref.kind is Kind.MAPPING and _is_hashable(key):
+        if ref.kind in (Kind.MAPPING, Kind.SET) and _is_hashable(key):
             return self._read(Place(container, container, key, False), counts and type(container) is dict)
-        if type(container) in (list, tuple) and type(key) is int and -len(container) <= key < len(container):
-            if (id(container), key) not in self.first_read:
-                self.first_read[id(container), key] = value = container[key]
-                self.inputs.learn(value, f"{ref.name}[{key}]", [ref], f"{ref.label}[{key}]", (id(container), None))
-        else:
+        if not self.sequences.read(ref, key):
             self.use(container)
         return None
 
     def size(self, value: Any, truth: bool = False) -> None:
         """The step takes the length of a value, or only asks whether it is empty."""
-        ref = self.known.get(id(value))
+        ref = self.known.get(id(value := places.behind(value)))
         if ref is None or id(value) in self.inputs.whole:
             return
-        if id(value) in self.inputs.before or (ref.kind not in CONTAINERS and (truth or type(value) is not np.ndarray)):
+        if id(value) in self.sequences.edits:
+            self.sequences.fix_length(ref)
+        elif id(value) in self.inputs.before and type(value) in (dict, set) and len(value) > _FEW:
+            self._size_after_writes(ref)
+        elif id(value) in self.inputs.before or (
+            ref.kind not in CONTAINERS and (truth or type(value) is not np.ndarray)
+        ):
             self.use(value)
         elif (id(value), "len" if not truth else "bool") not in self._resolved:
             self._resolved.add((id(value), "len" if not truth else "bool"))
@@ -198,9 +217,20 @@ class Access:
             found = length(value) > 0 if truth else length(value)
             self.inputs.learn(found, f"{measure} > 0" if truth else measure, [ref], f"len({ref.label})")
 
+    def _size_after_writes(self, ref: Ref) -> None:
+        """It follows from the size at the start, and from which of the written keys were there then."""
+        value, before = ref.value, self.inputs.before[id(ref.value)]
+        length = len(before) // (2 if type(value) is dict else 1)
+        self.inputs.learn(length, f"len({ref.name})", [ref], f"len({ref.label})")
+        for (holder, key), was_there in self.witness.were_there.items():
+            if holder == id(value):
+                needs = [ref]
+                source = f"{self.inputs.key_source(key, needs)} in {ref.name}"
+                self.inputs.learn(was_there, source, needs, item_label(ref.label, key))
+
     def use(self, value: Any) -> None:
         """C code is about to look at the value itself, though not at the objects that it holds."""
-        ref = self.known.get(id(value))
+        ref = self.known.get(id(value := places.behind(self.sequences.source_of(value))))
         if ref is None:
             return
         if ref.kind in CONTAINERS:
@@ -224,6 +254,7 @@ class Access:
         if running is None and self.variable_places is not None and self.variable_places.read(place, is_first, counts):
             if is_first:
                 self.first_read[identity] = places.get(place.holder, place.key)
+                self.witness.saw(place, self.first_read[identity])
             return None
         if running is not None:
             if counts and not self.journals and not running.in_progress:
@@ -240,6 +271,7 @@ class Access:
                 return self.counters.setdefault(identity, Counter(place, value))
             else:
                 self._guard(place, value)
+                self.witness.saw(place, value)
         if place.is_attribute or self.known[id(place.owner)].label == "":
             self._resolved.add((id(place.owner), place.key))
         return None
@@ -287,24 +319,25 @@ class Access:
     # Writing
 
     def written_owners(self) -> set[int]:
-        return {id(place.owner) for place in self.written.values()} | self.mutated.keys()
+        return {id(place.owner) for place in self.written.values()} | self.mutated.keys() | self.sequences.edits.keys()
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
-        return {*read, *self.mutated, *(holder for holder, _ in self.counters)}
+        return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.counters)}
 
-    def store_attribute(self, owner: Any, name: str, hook: str | None = "__setattr__") -> None:
-        """``hook`` is the special method that Python tries first; None when the step has called past it."""
+    def store_attribute(self, owner: Any, name: str, value: object, past_hook: bool = False) -> None:
+        """``MISSING`` deletes. ``past_hook``: the step has called past the special method that Python tries first."""
         cls, kind = type(owner), kind_of(owner)
+        hook = None if past_hook else "__delattr__" if value is MISSING else "__setattr__"
         ref = self.known.get(id(owner))
         if cls in weakref.ProxyTypes:
-            self.store_attribute(self._behind(owner), name, hook)
+            self.store_attribute(self._behind(owner), name, value, past_hook)
             return
         if hook is not None and places.is_overridden(cls, hook):
             return
         if hook is not None and (taken := places.borrowed(cls, hook)) is not None:
-            self.judge(taken, [owner, name, None] if hook == "__setattr__" else [owner, name])
+            self.judge(taken, [owner, name, value] if hook == "__setattr__" else [owner, name])
             return
         descriptor = places.lookup(cls, name)
         if kind is Kind.BYTES:
@@ -313,32 +346,54 @@ class Access:
             self.class_attribute(cls, name)
         elif isinstance(owner, type | types.ModuleType):
             self.inputs.root(owner, owner.__name__)
-            self._write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True))
+            self._write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True), value)
         elif ref is not None and (kind not in (Kind.OBJECT, Kind.FUNCTION, *CONTAINERS) or issubclass(cls, WRAPPERS)):
             severity = severity_of(owner) if kind is Kind.OPAQUE else Severity.HOST
             needs_python(Code.SETS_STATE, ref.label, name, severity=severity)
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
-            self._write(Place(owner, owner, name, True))
+            self._write(Place(owner, owner, name, True), value)
         elif type(descriptor) is types.GetSetDescriptorType:
             if ref is not None:
                 needs_python(Code.SETS_STATE, ref.label, name)
         elif (holder := places.instance_dict(owner)) is not None:
-            self._write(Place(owner, holder, name, True))
+            self._write(Place(owner, holder, name, True), value)
 
-    def store_global(self, names: dict[str, Any], name: str) -> None:
+    def store_global(self, names: dict[str, Any], name: str, value: object) -> None:
         self.inputs.root(names, "")
-        self._write(Place(names, names, name, False))
+        self._write(Place(names, names, name, False), value)
 
-    def store_cell(self, cell: Any) -> None:
-        self._write(Place(cell, cell, "cell_contents", True))
+    def store_cell(self, cell: Any, value: object) -> None:
+        self._write(Place(cell, cell, "cell_contents", True), value)
 
-    def store_item(self, container: Any, key: object) -> None:
-        if isinstance(container, dict) and _is_hashable(key):
-            self._write(Place(container, container, key, False))
+    def store_item(self, container: Any, key: object, value: object) -> None:
+        """``MISSING`` deletes. A set's members are keys that hold True."""
+        place = Place(container, container, key, False)
+        if not isinstance(container, dict | set) or not _is_hashable(key):
+            name, args = ("__delitem__", (key,)) if value is MISSING else ("__setitem__", (key, value))
+            self.call_method(container, name, args, False)
+        elif value is MISSING and self.journals:  # undoing it would lose the key's place in the order
+            self.mutate(container)
         else:
+            if value is MISSING:
+                self.item(container, key)
+            elif isinstance(container, dict) and place.identity in self.written and key not in container:
+                self.mutate(container)  # it was deleted, so it comes back at the end
+            self._write(place, value)
+
+    def call_method(self, container: Any, name: str, args: tuple[Any, ...] | None, uses_result: bool) -> None:
+        """C code is about to change a container."""
+        ref = None if self.journals or id(container) in self.mutated else self.known.get(id(container))
+        if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
 
-    def _write(self, place: Place) -> None:
+    def changed_by_others(self) -> str | None:
+        """Once the call is over: the name of something that does not hold what the step saw or left there."""
+        found = self.witness.discrepancy(self.inputs, self.sequences, self.mutated)
+        if isinstance(found, Place):
+            return self.source_of(found)[2] if id(found.owner) in self.known else str(found.key)
+        return None if found is None else found.label
+
+    def _write(self, place: Place, value: object) -> None:
         is_known, identity = id(place.owner) in self.known, place.identity
         for journal in self.journals[-1:]:
             if is_known:  # the body may not run at all, so a replay is right only if the value was there already
@@ -346,7 +401,8 @@ class Access:
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
         if not is_known:
             return
-        if isinstance(place.holder, dict) and identity[0] not in self.inputs.before:
+        self.witness.stored(place, value)
+        if isinstance(place.holder, dict | set) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         counter = self.counters.get(identity)
         may_hold = not self.journals and counter is None and identity[0] not in self.inputs.whole
@@ -375,6 +431,8 @@ class Access:
                 self.use(container)
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
                 self.mutated[id(container)] = ref
+                self.sequences.edits.pop(id(container), None)
+                self.witness.unsettled.append(container)
         elif kind is Kind.OPAQUE and self.journals:
             needs_python(Code.CHANGES_OBJECT, type(container).__name__)
         else:
@@ -382,7 +440,7 @@ class Access:
 
     def edit(self, value: Any) -> None:
         """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
-        ref = self.known.get(id(value))
+        ref, self.witness.edits_bytes = self.known.get(id(value)), True
         for journal in self.journals[-1:]:
             journal.note_raw(value, ref.label if ref else None)
 

@@ -1,10 +1,13 @@
 """Calls of code that the tracer cannot see into. Each is known to be safe, or it rules out a replay."""
 
+import abc
+import builtins
 import collections
 import functools
 import inspect
 import operator
 import re
+import sys
 import threading
 import types
 import weakref
@@ -36,6 +39,7 @@ from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
+from graphcap._trace.witness import UNKNOWN
 from graphcap._warp import warp_types
 
 
@@ -45,20 +49,27 @@ class Calls:
         self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
         """Known Warp structs that Warp has read or changed, with their fields at the start."""
         self.on_result: Callable[[Any], None] | None = None
+        self.uses_result = True
         self.asked_torch = False
         access.judge = self.judge
         self._exposed: list[Any] = []
+        self._asked: set[str] = set()
+        self._is_in_a_handler = sys.exception() is not None
         self._special: dict[Any, Callable[..., Any]] = {
             getattr: lambda owner, name, *_: access.attribute(owner, name),
             hasattr: access.attribute,
-            setattr: lambda owner, name, _: access.store_attribute(owner, name),
-            delattr: lambda owner, name: access.store_attribute(owner, name, "__delattr__"),
+            setattr: access.store_attribute,
+            delattr: lambda owner, name: self._delete_attribute(owner, name),
             vars: lambda owner: access.attribute(owner, "__dict__"),
             len: access.size,
             id: self._pin,
-            threading.get_ident: self._thread,
-            iter: lambda iterable: self.move([iterable]),
-            next: lambda iterator, *_: self.iterate(iterator),
+            threading.get_ident: lambda: self.ask_again(threading.get_ident, ()),
+            sys.exc_info: self._no_outer_exception,
+            vars(abc)["_abc_instancecheck"]: lambda cls, value: self.ask_again(issubclass, (type(value), cls)),
+            vars(abc)["_abc_subclasscheck"]: lambda cls, other: self.ask_again(issubclass, (other, cls)),
+            iter: self._iter,
+            next: self._next,
+            builtins.__build_class__: lambda *_: setattr(self, "on_result", access.new_classes.append),
         }
 
     def judge(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...] = ()) -> bool:
@@ -99,6 +110,8 @@ class Calls:
             return False
         if cls is bool and args:
             self.access.size(args[0], truth=True)
+        elif cls is reversed and len(args) == 1 and self.skim(args[0], backwards=True):
+            pass
         elif cls in safe.MOVING_TYPES:
             self.move(args)
         elif cls in safe.KEEPS_ARGUMENTS or issubclass(cls, BaseException):
@@ -106,6 +119,7 @@ class Calls:
         elif kind is Kind.VALUE or kind in CONTAINERS or cls in safe.COMPUTING_TYPES or cls.__module__ == "itertools":
             if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
                 self.read(args)
+                self.show(args if cls is str else ())
             self.note_iterator()
         elif package_of(cls) == "torch" and _torch.calls.is_safe(cls):
             self.read(args)
@@ -130,7 +144,9 @@ class Calls:
         elif cls in (operator.attrgetter, operator.itemgetter) and args:
             self._get(function, args[0])
         elif package_of(function) == "torch":
-            if not _torch.calls.is_safe(function, args):
+            if _torch.calls.is_query(function, args):
+                self.ask_again(function, args or ())
+            elif not _torch.calls.is_safe(function, args):
                 return False
             self.asked_torch = True
             self.read(args or ())
@@ -158,6 +174,7 @@ class Calls:
             self.read(args or ())
             if function is hash and args:
                 self._pin(args[0])
+            self.show((args or ()) if name in ("repr", "ascii", "format") else ())
         else:
             return name in safe.LOOKS_AT_TYPES and stays_on_host(function)
         return True
@@ -165,7 +182,10 @@ class Calls:
     def _method(self, receiver: Any, name: str, args: Sequence[Any] | None) -> bool:
         access, kind = self.access, kind_of(receiver)
         if args and type(args[0]) is str and name in ("__getattribute__", "__setattr__", "__delattr__"):
-            access.attribute(receiver, args[0]) if name[2] == "g" else access.store_attribute(receiver, args[0], None)
+            if name != "__setattr__":
+                access.attribute(receiver, args[0])
+            if name != "__getattribute__":
+                access.store_attribute(receiver, args[0], args[1] if args[1:] else places.MISSING, past_hook=True)
         elif isinstance(receiver, type):
             if name == "__call__":
                 self._construct(receiver, args or ())
@@ -182,12 +202,15 @@ class Calls:
                 )
         elif kind in CONTAINERS:
             self._container_method(receiver, name, args)
-        elif type(receiver) is str and name.startswith("format") and re.search(r"{\w*\.", receiver):
+        elif type(receiver) is str and name.startswith("format") and re.search(r"{[^}:!]*\.", receiver):
             return False  # it reads attributes
         elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
             self.read(args or ())
-        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "__eq__", "__ne__", "with_traceback"):
-            pass
+            self.show((args or ()) if name.startswith("format") else ())
+        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__eq__", "__ne__"):
+            self.read([receiver, *(args or ())])
+        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "with_traceback"):
+            return id(receiver) not in self.known or (name == "__init__" and not args)
         elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
             access.attribute(receiver, "__dict__")
             access.use(places.instance_dict(receiver))
@@ -201,25 +224,27 @@ class Calls:
         return True
 
     def _container_method(self, container: Any, name: str, args: Sequence[Any] | None) -> None:
-        access = self.access
+        access, is_mapping = self.access, isinstance(container, dict | types.MappingProxyType)
         if name == "__len__":
             access.size(container)
-        elif args and isinstance(container, dict | types.MappingProxyType) and name in safe.READS_ITEM:
+        elif args and name in safe.READS_ITEM and (name != "__contains__" or kind_of(container) is not Kind.SEQUENCE):
             self.subscript(container, args[0]) if name == "__getitem__" else access.item(container, args[0])
-        elif args and isinstance(container, dict) and name in ("__setitem__", "setdefault"):
+        elif args and is_mapping and name in ("__setitem__", "setdefault"):
             if name == "setdefault":
                 access.item(container, args[0])
-            access.store_item(container, args[0])
+            if name == "__setitem__" or not dict.__contains__(container, args[0]):
+                access.store_item(container, args[0], args[1] if args[1:] else None)
+        elif args and kind_of(container) is not Kind.SEQUENCE and name in ("add", *safe.REMOVES_KEY):
+            access.store_item(container, args[0], True if name == "add" else places.MISSING)
         elif name in safe.READS_ALL or name in safe.READS_ITEM:
             self.move([container, *(args or ())])
+            self.show([container] if name == "__repr__" else ())
         else:
-            access.mutate(container)
-            if name in ("extend", "update", "__init__"):
+            if name in ("extend", "update", "__init__", "__iadd__"):
                 self.move(args or ())
-            elif name not in safe.STORES_ARGUMENTS and args:
-                self.read([container, *args])
-            elif name == "sort":
-                self.read([container])
+            elif name not in safe.STORES_ARGUMENTS and (args or name == "sort"):
+                self.read([container, *(args or ())])
+            access.call_method(container, name, None if args is None else tuple(args), self.uses_result)
 
     def subscript(self, container: Any, key: object) -> None:
         kind = kind_of(container)
@@ -235,7 +260,7 @@ class Calls:
         elif isinstance(container, collections.defaultdict) and key not in container:
             self.access.attribute(container, "default_factory")
             self.judge(container.default_factory, ())
-            self.access.store_item(container, key)
+            self.access.store_item(container, key, UNKNOWN)
 
     def index_tensor(self, key: Any) -> None:
         if _torch.calls.has_listed_tensor(key if type(key) is tuple else (key,)):
@@ -250,10 +275,56 @@ class Calls:
             else:
                 self.access.attribute(owner, key)
 
-    def _thread(self) -> None:
-        self.inputs.learn(
-            threading.get_ident(), f"{self.inputs.scope.constant(threading.get_ident)}()", (), "the thread"
-        )
+    def _iter(self, iterable: object) -> None:
+        if not self.skim(iterable, backwards=False):
+            self.move([iterable])
+
+    def _next(self, iterator: object, *_: object) -> None:
+        if not self.access.sequences.advance(iterator):
+            self.iterate(iterator)
+
+    def _delete_attribute(self, owner: Any, name: str) -> None:
+        self.access.attribute(owner, name)
+        self.access.store_attribute(owner, name, places.MISSING)
+
+    def ask_again(self, function: Any, args: Sequence[Any]) -> None:
+        """Guard the answer of a function that reads state of its own, and changes nothing."""
+        receiver = receiver_of(function)
+        if receiver is not None:
+            function, args = getattr(type(receiver), function.__name__), (receiver, *args)
+        if any(kind_of(arg) is Kind.TENSOR and id(arg) not in self.known for arg in args):
+            return  # the step has made it, so the answer follows from how it did
+        needs: list[Ref] = []
+        sources = [self.inputs.key_source(arg, needs) for arg in args]
+        source = f"{self.inputs.scope.constant(function)}({', '.join(sources)})"
+        if source not in self._asked:
+            self._asked.add(source)
+            try:
+                answer = function(*args)
+            except (TypeError, RuntimeError):  # the step's own call is about to say so
+                needs_python(Code.CALLS, function.__name__)
+                return
+            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()")
+            self.read([answer])
+
+    def _no_outer_exception(self) -> None:
+        """The answer is the step's own affair, unless its caller is handling an exception."""
+        if self._is_in_a_handler:
+            needs_python(Code.CALLS, "sys.exc_info")
+        self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")
+
+    def show(self, values: Sequence[Any]) -> None:
+        """These are being made text, and the usual text of an object holds its address."""
+        for value, _ in self._walk(values, set()):
+            if not places.is_overridden(type(value), "__repr__"):
+                self._pin(value)
+
+    def skim(self, container: Any, backwards: bool) -> bool:
+        """True if the iterator that is being made will have only the items that it gives guarded."""
+        if self.access.journals or not self.access.sequences.may_skim(container):
+            return False
+        self.on_result = lambda iterator: self.access.sequences.skim(iterator, container, backwards)
+        return True
 
     def _pin(self, value: Any) -> None:
         """The step uses an object's address."""
@@ -305,14 +376,15 @@ class Calls:
 
     def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
         """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
-        for value in values:
-            kind = kind_of(value)
+        todo = list(values)[::-1]
+        while todo and not self.inputs.is_full:
+            kind = kind_of(value := self.access.sequences.source_of(todo.pop()))
             if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:
                 continue
             seen.add(id(value))
             if kind in CONTAINERS:
                 self.access.use(value)
-                yield from self._walk(places.snapshot(value), seen)
+                todo += () if self.inputs.is_full else places.snapshot(value)[::-1]
             else:
                 yield value, kind
 

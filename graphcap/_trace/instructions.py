@@ -1,5 +1,6 @@
 """What each kind of instruction reads, writes or calls. ``top`` is the index of the top of the stack in ``OBJECTS``."""
 
+import collections
 import sys
 import types
 from types import CodeType, FrameType
@@ -25,6 +26,7 @@ class Instructions:
         self.last_c_call: dict[int, int] = {}
         """By frame: the offset of the last call that it made into C code."""
         self._counters: dict[int, Counter] = {}
+        self._defaults: set[tuple[int, str]] = set()
 
     def _start(self, counter: Counter | None, slot: int) -> None:
         if counter is not None:
@@ -53,17 +55,25 @@ class Instructions:
         self._start(self.access.cell(OBJECTS[locals_of(frame) + argument[0]], argument[1]), top + 1)
 
     def store_attribute(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.store_attribute(OBJECTS[top], name)
+        self.access.store_attribute(OBJECTS[top], name, OBJECTS[top - 1])
 
     def delete_attribute(self, frame: FrameType, top: int, name: str) -> None:
         self.access.attribute(OBJECTS[top], name)
-        self.access.store_attribute(OBJECTS[top], name, "__delattr__")
+        self.access.store_attribute(OBJECTS[top], name, places.MISSING)
 
     def store_global(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.store_global(frame.f_globals, name)
+        self.access.store_global(frame.f_globals, name, OBJECTS[top])
+
+    def delete_global(self, frame: FrameType, top: int, name: str) -> None:
+        self.access.global_name(frame.f_globals, frame.f_builtins, name, False)
+        self.access.store_global(frame.f_globals, name, places.MISSING)
 
     def store_cell(self, frame: FrameType, top: int, index: int) -> None:
-        self.access.store_cell(OBJECTS[locals_of(frame) + index])
+        self.access.store_cell(OBJECTS[locals_of(frame) + index], OBJECTS[top])
+
+    def delete_cell(self, frame: FrameType, top: int, index: int) -> None:
+        self.access.cell(OBJECTS[locals_of(frame) + index], False)
+        self.access.store_cell(OBJECTS[locals_of(frame) + index], places.MISSING)
 
     def load_item(self, frame: FrameType, top: int, counts: bool) -> None:
         container, key = OBJECTS[top - 1], OBJECTS[top]
@@ -82,7 +92,9 @@ class Instructions:
         self._store(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]), OBJECTS[top - 3])
 
     def _store(self, container: Any, key: object, value: object) -> None:
-        self.access.store_item(container, key)
+        if places.is_overridden(type(container), "__setitem__") and kind_of(container) in CONTAINERS:
+            return
+        self.access.store_item(container, key, value)
         if kind_of(container) is Kind.TENSOR:
             self.calls.index_tensor(key)
         if kind_of(container) in (Kind.TENSOR, Kind.OPAQUE, Kind.BYTES):
@@ -91,7 +103,8 @@ class Instructions:
             self.calls.iterate(value)
 
     def delete_item(self, frame: FrameType, top: int, _: int) -> None:
-        self.access.mutate(OBJECTS[top - 1])
+        if not places.is_overridden(type(OBJECTS[top - 1]), "__delitem__"):
+            self.access.store_item(OBJECTS[top - 1], OBJECTS[top], places.MISSING)
 
     def binary(self, frame: FrameType, top: int, operator: str) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]
@@ -104,8 +117,14 @@ class Instructions:
                 self.access.end_counter(counter)
         if type(left) in _SIMPLE and type(right) in _SIMPLE:
             return
+        if operator == "+=" and type(left) in (list, collections.deque):
+            self.calls.move([right])
+            self.access.call_method(left, "__iadd__", (right,), False)
+            return
         if operator.endswith("="):
             self.access.mutate(left)
+        elif operator == "%" and type(left) is str:
+            self.calls.show([right])
         if kind_of(left) in CONTAINERS and kind_of(right) in (*CONTAINERS, Kind.VALUE):
             self.calls.move([left, right])
         else:
@@ -123,7 +142,8 @@ class Instructions:
 
     def contains(self, frame: FrameType, top: int, _: int) -> None:
         key, container = OBJECTS[top - 1], OBJECTS[top]
-        if kind_of(container) is Kind.MAPPING:
+        if kind_of(container) in (Kind.MAPPING, Kind.SET):
+            self.calls.read([] if callable(key) else [key])
             self.access.item(container, key)
         else:
             self._compute(frame, [key, container])
@@ -137,12 +157,14 @@ class Instructions:
         self.advance(frame, top, 0)
 
     def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
-        self.calls.iterate(OBJECTS[top])
-        self.calls.note_iterator()
+        if not self.calls.skim(OBJECTS[top], backwards=False):
+            self.calls.iterate(OBJECTS[top])
+            self.calls.note_iterator()
 
     def advance(self, frame: FrameType, top: int, _: int) -> None:
         iterator = OBJECTS[top]
-        self.access.use(iterator)
+        if not self.access.sequences.advance(iterator):
+            self.access.use(iterator)
         if (
             type(iterator) in (filter, map) or type(iterator).__module__ == "itertools"
         ):  # they look at what they are given
@@ -168,11 +190,16 @@ class Instructions:
 
     def format(self, frame: FrameType, top: int, _: int) -> None:
         self._compute(frame, [OBJECTS[top]])
+        self.calls.show([OBJECTS[top]])
 
     def enter(self, frame: FrameType, top: int, _: int) -> None:
         manager = OBJECTS[top]
         self.access.use(manager)
         self.calls.judge(places.lookup(type(manager), "__enter__"), [manager])
+
+    def load_special(self, frame: FrameType, top: int, name: str) -> None:
+        self.access.use(OBJECTS[top])
+        self.access.class_attribute(type(OBJECTS[top]), name)
 
     def match_class(self, frame: FrameType, top: int, positional: int) -> None:
         subject, cls, names = OBJECTS[top - 2], OBJECTS[top - 1], OBJECTS[top]
@@ -185,16 +212,18 @@ class Instructions:
     def raise_error(self, frame: FrameType, top: int, _: int) -> None:
         self.raised = True
 
-    def call(self, frame: FrameType, top: int, argument: tuple[int, tuple[str, ...]]) -> None:
-        function, *args = present(top - argument[0] - 1, top)
-        if self.calls.judge(function, args, argument[1]):
+    def call(self, frame: FrameType, top: int, argument: tuple[int, tuple[str, ...], bool]) -> None:
+        count, names, self.calls.uses_result = argument
+        function, *args = present(top - count - 1, top)
+        if self.calls.judge(function, args, names):
             self.last_c_call[id(frame)] = frame.f_lasti
+        self.calls.uses_result = True
 
     def call_keywords(self, frame: FrameType, top: int, count: int) -> None:
-        self.call(frame, top - 1, (count, OBJECTS[top]))
+        self.call(frame, top - 1, (count, OBJECTS[top], True))
 
-    def call_unpacked(self, frame: FrameType, top: int, flags: int) -> None:
-        function, positional, *rest = present(top - 2 - (flags & 1), top)
+    def call_unpacked(self, frame: FrameType, top: int, has_keywords: int) -> None:
+        function, positional, *rest = present(top - 2 - has_keywords, top)
         keywords = rest[0] if rest else {}
         self.calls.iterate(positional)
         self.access.use(keywords)
@@ -208,9 +237,10 @@ class Instructions:
     def unknown(self, frame: FrameType, top: int, opname: str) -> None:
         needs_python(Code.UNKNOWN_INSTRUCTION, opname)
 
-    def begin(self, function: types.FunctionType, first: Any) -> None:
+    def begin(self, function: types.FunctionType, arguments: list[Any]) -> None:
         """A Python function starts. Its closure and its defaults are inputs, unless the step has just made it."""
         inputs, code = self.access.inputs, function.__code__
+        first = arguments[0] if arguments and code.co_argcount else None
         if id(function) not in self.known:
             if code in self.made_functions:
                 return
@@ -220,15 +250,15 @@ class Instructions:
             if id(function) not in self.known:
                 inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
         ref = self.known[id(function)]
-        if id(function) in inputs.whole:
-            return
-        inputs.whole.add(id(function))
-        for index, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
-            inputs.learn(cell, f"{ref.name}.__closure__[{index}]", [ref], name)
+        if id(function) not in inputs.whole:
+            inputs.whole.add(id(function))
+            for index, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
+                inputs.learn(cell, f"{ref.name}.__closure__[{index}]", [ref], name)
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name)
-            values = tuple(defaults.values()) if isinstance(defaults, dict) else defaults
-            # One code object has one set of defaults, unless a function or a loop makes it again and again.
-            if values and ("<" in code.co_qualname or kind_of(values) is not Kind.VALUE):
+            if not defaults or (id(function), name) in self._defaults:
+                continue
+            if not set(map(id, arguments)).isdisjoint(map(id, defaults.values() if name[2] == "k" else defaults)):
+                self._defaults.add((id(function), name))
                 inputs.learn(defaults, f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
                 inputs.learn_contents(defaults)

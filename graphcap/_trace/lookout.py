@@ -1,26 +1,44 @@
-"""Keeps a followed call on the CPU from seeing arrays before its pending work has run.
+"""Keeps anything from overtaking the pending work of a call whose body runs.
 
-There, any NumPy array, tensor or buffer may be a view of a Warp array, and reading it passes no hook. So each
-instruction that is not known to be blind to such memory has the pending work run first.
+On the CPU any NumPy array, tensor or buffer may be a view of a Warp array, and reading it passes no hook. On a GPU,
+another library or another thread may give the device work. So each instruction that is not known to be blind to the
+device has the pending work run first.
 """
 
+import functools
 import gc
+import sys
+import time
 import types
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, cast
 
+from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Entry, Table, result_depth
+from graphcap._cpython.events import ENOUGH, Events
 from graphcap._guards import places
-from graphcap._guards.kinds import WRAPPERS, Kind, is_native, kind_of, package_of, receiver_of
-from graphcap._trace.observer import Events, Observer
+from graphcap._guards.kinds import (
+    C_FUNCTIONS,
+    WRAPPERS,
+    Kind,
+    is_native,
+    kind_of,
+    kind_of_type,
+    package_of,
+    receiver_of,
+    stays_on_host,
+)
+from graphcap._ir.listener import Call
+from graphcap._trace.observer import Observer, visibly
 from graphcap._warp import warp_types
 
 _OPERANDS = {
     **dict.fromkeys(("load_global", "load_cell", "load_super", "store_global", "store_cell", "identical"), 0),
-    **dict.fromkeys(("make_function", "raise_error", "import_module"), 0),
+    **dict.fromkeys(("make_function", "raise_error", "import_module", "delete_global", "delete_cell"), 0),
     **dict.fromkeys(("load_attribute", "store_attribute", "truth", "get_iterator", "advance", "iterate"), 1),
+    "load_special": 1,
     "load_item": 2,
     "store_item": 3,
     "load_slice": 3,
@@ -56,7 +74,7 @@ def _is_blind_call(function: Any, args: list[object]) -> bool:
     return is_builtin and all(map(_is_plain, args))
 
 
-def may_see_memory(entry: Entry, base: int) -> bool:
+def _may_see_memory(entry: Entry, base: int) -> bool:
     name, top, argument = entry
     top += base
     if name in _OPERANDS:
@@ -69,17 +87,117 @@ def may_see_memory(entry: Entry, base: int) -> bool:
     return not _is_blind_call(function, args)
 
 
+_QUIET_PACKAGES = frozenset(
+    """builtins math cmath operator _operator itertools functools _functools collections _collections _struct _bisect
+    _heapq _random _abc _weakref weakref re _sre _contextvars contextvars time datetime types sys numpy nvtx""".split()
+)
+"""Their C code gives no GPU work, and neither wakes another thread nor waits for one."""
+
+
+def _is_foreign(value: object) -> bool:
+    """Whether C code that uses the value may reach a GPU unheard."""
+    cls = type(value)
+    if cls in (list, tuple):
+        return len(items := cast("list[object]", value)) > 64 or any(map(_is_foreign, items))
+    if cls in C_FUNCTIONS:
+        return not _is_quiet(value, [])
+    return kind_of(value) is Kind.OPAQUE and not stays_on_host(value)
+
+
+def _is_quiet(function: Any, args: list[object]) -> bool:
+    while type(function) is types.MethodType:
+        function = function.__func__
+    cls = type(function)
+    if cls is types.FunctionType or issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
+        return True
+    if issubclass(cls, functools.partial):
+        return _is_quiet(function.func, [*function.args, *args, *function.keywords.values()])
+    if id(function) in _BLIND_CALLS or warp_types.is_warp_function(function):  # the recorder hears Warp's library
+        return True
+    if issubclass(cls, type) and kind_of_type(function) in (Kind.OBJECT, Kind.ARRAY, Kind.BYTES):
+        return True
+    if (package := package_of(function)) == "torch":
+        return _torch.calls.is_safe(function, args) or _torch.calls.is_query(function, args)
+    return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))
+
+
+def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
+    """None if the instruction would need another class of operand for that."""
+    name, top, argument = entry
+    top += base
+    if name.startswith("call"):
+        bottom = top - cast(int, result_depth(name, argument))
+        if type(frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1]) is types.FunctionType:
+            return False
+        function, *args = frames.present(bottom, top)
+        if name == "call_unpacked":
+            if not all(type(part) in (list, tuple, dict) for part in args):
+                return True
+            args = [item for part in args for item in (part.values() if type(part) is dict else part)]
+        return not _is_quiet(function, args)
+    operands = frames.present(top + 1 - _OPERANDS.get(name, _COMPUTES.get(name, 1)), top)
+    if name == "enter":
+        return not _is_quiet(places.lookup(type(operands[0]), "__enter__"), operands)
+    if name.endswith("_item") and kind_of(operands[-2]) is Kind.TENSOR:
+        return _torch.calls.has_listed_tensor(operands[-1] if type(operands[-1]) is tuple else operands[-1:])
+    if name in _OPERANDS:
+        operands = [operand for operand in operands if type(operand) not in (list, tuple)]
+    return any(map(_is_foreign, operands)) or None
+
+
+def may_overtake(entry: Entry, base: int, on_host: bool) -> bool | None:
+    return _may_see_memory(entry, base) if on_host else _may_reach_a_gpu(entry, base)
+
+
+@functools.lru_cache(maxsize=1)
+def _has_foreign_arrays(modules: int) -> bool:
+    """Whether the process has a native class of device arrays, such as CuPy's, which any operator might be given."""
+    todo, seen = [object], set()
+    while todo:
+        cls = todo.pop()
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            todo += type.__subclasses__(cls)
+            own = type.__dict__["__dict__"].__get__(cls)
+            is_array = "__cuda_array_interface__" in own or "__dlpack__" in own
+            if is_array and is_native(cls) and package_of(cls) not in ("numpy", "torch"):
+                return True
+    return False
+
+
 class Lookout(Observer):
-    def __init__(self, expose: Callable[[], None]) -> None:
+    """Observes an instance's followed calls."""
+
+    def __init__(self, flush: Callable[[], None], on_host: bool) -> None:
         super().__init__()
-        self._expose = expose
+        self._flush, self._on_host, self._skims = flush, on_host, False
+        self._harmless: dict[int, set[int]] = {}
+        """By the id of a table: the instructions that need no second look."""
         self.instructions = 0
 
+    def follow(self, call: Call) -> object:
+        self._skims, self.instructions = not self._on_host and not _has_foreign_arrays(len(sys.modules)), 0
+        if not self._skims:
+            self._harmless.clear()
+        return self.observe(lambda: visibly(*call), self._skims)
+
     def events_of(self, frame: FrameType, base: int, table: Table) -> Events:
-        def events(frame: FrameType, event: str, arg: object) -> None:
-            if event == "opcode" and (entry := table[frame.f_lasti]) is not None:
-                self.instructions += 1
-                if may_see_memory(entry, base):
-                    self._expose()
+        harmless = self._harmless.get(id(table)) or self._harmless.setdefault(id(table), set())
+
+        def events(frame: FrameType, event: str, arg: object) -> object:
+            if event != "opcode":
+                return None
+            if (offset := frame.f_lasti) in harmless or (entry := table[offset]) is None:
+                return ENOUGH
+            self.instructions += 1
+            verdict = may_overtake(entry, base, self._on_host)
+            if verdict:
+                self._flush()
+            elif verdict is None and self._skims:
+                harmless.add(offset)
+            return None
 
         return events
+
+    def __del__(self) -> None:
+        self.hook.release()

@@ -1,7 +1,6 @@
-"""The hook into the interpreter, which shows an observer each instruction of the user's own Python."""
+"""Shows an observer each instruction of the user's own Python, and none of the code that is trusted."""
 
 import gc
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,11 +9,12 @@ from typing import Any, TypeVar
 
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Table, table_of
+from graphcap._cpython.events import ENOUGH, Events, Hook
+from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Abandon, Code, Severity
 from graphcap._ir.listener import T, own_listener
 from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
-Events = Callable[[FrameType, str, Any], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _entrances: set[int] = set()
@@ -68,10 +68,6 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
         listener.refuse(code, *data, severity=severity)
 
 
-def is_observed(frame: FrameType) -> bool:
-    return frame.f_trace_opcodes
-
-
 def is_entrance(frame: FrameType) -> bool:
     return id(frame.f_code) in _entrances
 
@@ -83,7 +79,7 @@ class Observer:
         self.stopped = False
         self.is_complete = True
         """False once the call has done something that no guard accounts for."""
-        self._outer: Any = None
+        self.hook = Hook()
         self._known: dict[int, tuple[Trust, CodeType]] = {}
         self._tables: dict[int, tuple[Table, CodeType]] = {}
 
@@ -91,82 +87,44 @@ class Observer:
         """A trusted function is starting. False if it must be observed all the same."""
         return not (frame.f_code.co_name == "__call__" and runs_user_code(frames.arguments_in(frame)))
 
-    def events_of(self, frame: FrameType, base: int, table: Table) -> Events:
+    def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
         """An observed function is starting. The result gets its "opcode", "exception" and "return" events."""
         raise NotImplementedError
 
-    def observe(self, work: Callable[[], T]) -> T:
-        self._outer, collecting, enclosing = sys.gettrace(), gc.isenabled(), getattr(_thread, "observer", None)
-        gc.disable()  # finalizers of unrelated garbage would look like the step's own work
-        _thread.observer = self
-        try:
-            self.install()
+    def observe(self, work: Callable[[], T], skims: bool = False) -> T:
+        enclosing, self.stopped = getattr(_thread, "observer", None), False
+
+        def end() -> None:
+            self.hook.remove()
+            self.stopped, _thread.observer = True, enclosing
+
+        with Undoing(gc.enable if gc.isenabled() else bool, end):
+            gc.disable()  # finalizers of unrelated garbage would look like the step's own work
+            _thread.observer = self
+            self.hook.install(self._on_start, skims)
+            if not self.hook.is_intact:
+                needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             result = work()
-            if sys.gettrace() != self._on_call and not self.stopped:
+            if not self.hook.is_intact and not self.stopped:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             return result
-        finally:
-            if sys.gettrace() in (self._on_call, None):
-                sys.settrace(self._outer)
-            self.stopped, _thread.observer = True, enclosing
-            if collecting:
-                gc.enable()
 
-    def install(self) -> None:
-        frame = sys._getframe()
-        frame.f_trace_opcodes = True  # Python 3.12 reports instructions only if some frame asked before settrace
-        sys.settrace(self._on_call)
-        frame.f_trace_opcodes = False
-        del frame  # a frame that holds itself keeps every caller's temporaries alive until a collection
-
-    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        outer = None
-        if self._outer is not None:  # a debugger or a coverage tool goes on seeing every line
-            outer = self._outer(frame, event, arg)
-            if sys.gettrace() != self._on_call:
-                sys.settrace(self._on_call)
+    def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
         if self.stopped:
-            return outer
+            return None
         if id(code) not in _entrances:
-            if parent is None or not parent.f_trace_opcodes:
-                return outer
             # By the code's id, as hashing a large code object on every call is slow.
             trust, _ = self._known.get(id(code)) or self._known.setdefault(id(code), (trust_in(frame), code))
+            if trust is Trust.FORWARDS_ARGUMENTS:
+                return ENOUGH
+            if parent is None or not self.hook.observes(parent):
+                return None
             try:
                 if trust is not Trust.TRACED and self.skips(frame, trust):
-                    return outer
-            except Abandon:
-                frame.f_trace = Rearm(self, frame, None)
+                    return None
+            except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
+                self.hook.will_raise(frame)
                 raise
         table, _ = self._tables.get(id(code)) or self._tables.setdefault(id(code), (table_of(code), code))
-        events = self.events_of(frame, frames.locals_of(frame), table)
-        frame.f_trace = events = events if outer is None else _beside(outer, events)
-        frame.f_trace_lines, frame.f_trace_opcodes = outer is not None, True
-        return events
-
-
-def _beside(outer: Events, events: Events) -> Events:
-    def both(frame: FrameType, event: str, arg: object) -> None:
-        if event != "opcode":
-            outer(frame, event, arg)
-        events(frame, event, arg)
-
-    return both
-
-
-class Rearm:
-    """Python removes a trace function that raises, and then drops ``frame.f_trace``: this object, which puts it back.
-
-    So the ``finally`` blocks of an abandoned body are traced too, and what they do is undone with the rest.
-    """
-
-    def __init__(self, observer: Observer, frame: FrameType, local: Events | None) -> None:
-        self._observer, self._frame, self._local = observer, frame, local
-
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
-        """It is dropped before any event could reach it."""
-
-    def __del__(self) -> None:
-        self._frame.f_trace = self._local
-        self._observer.install()
+        return self.events_of(frame, frames.locals_of(frame), table)

@@ -13,8 +13,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Functions whose result depends on classes alone.
-LOOKS_AT_TYPES = _names("isinstance issubclass callable exc_info __build_class__")
-LOOKS_AT_TYPES |= _names("_abc_instancecheck _abc_subclasscheck")
+LOOKS_AT_TYPES = _names("isinstance issubclass callable")
 
 # By module: functions whose result depends on their arguments alone, which they may read to any depth.
 COMPUTES = {
@@ -45,8 +44,10 @@ READS_ITEM = _names("get __getitem__ __contains__")
 READS_ALL = _names("items keys values copy index count __iter__ __reversed__ __eq__ __ne__ __repr__ __add__ __or__")
 READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__ __getnewargs__")
 
-# Methods of containers that store their arguments unread.
-STORES_ARGUMENTS = _names("append appendleft insert add")
+# Methods of containers that store their arguments unread, or take an item out by its position.
+STORES_ARGUMENTS = _names("append appendleft insert add __setitem__ __delitem__ pop rotate")
+# Methods of mappings and sets that take one key out.
+REMOVES_KEY = _names("pop __delitem__ discard remove")
 
 # Packages whose objects Warp may be given without a guard on their insides.
 OWN_STATE = _names("graphcap builtins typing warp torch")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Container, Sequence
 from types import CodeType, FrameType
@@ -9,8 +10,10 @@ from typing import Any
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Table, result_depth
-from graphcap._guards.inputs import Inputs
+from graphcap._cpython.bytecode import Entry, Table, result_depth
+from graphcap._cpython.events import Events
+from graphcap._cpython.interrupts import is_interrupt, is_signal_handler
+from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
@@ -19,23 +22,21 @@ from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
 from graphcap._trace.journal import Journal
-from graphcap._trace.lookout import may_see_memory
 from graphcap._trace.observer import (
-    Events,
     Observer,
-    Rearm,
     current_observer,
     is_entrance,
-    is_observed,
     needs_python,
+    trust_in,
     visibly,
 )
 from graphcap._variables.flow import Flow, FrameFlow
 from graphcap._variables.variables import Variable, VariablePlaces, Variables
+from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust
 
-MOST_CHECKS = 50_000
+Expose = Callable[[Entry, int], None]
 MOST_INSTRUCTIONS = 5_000_000
 
 
@@ -44,13 +45,17 @@ def current_tracer() -> "Tracer | None":
     return observer if isinstance(observer, Tracer) else None
 
 
+def _give_up() -> None:
+    needs_python(Code.TOO_MANY_READS, MOST_CHECKS, severity=Severity.EAGER)
+
+
 class Tracer(Observer):
     def __init__(
         self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None, varying: Container[str] = ()
     ) -> None:
         """``varying``: the paths of numbers to treat as variables."""
         super().__init__()
-        self.inputs = Inputs(ignore, floats)
+        self.inputs = Inputs(ignore, floats, _give_up)
         self.access = Access(self.inputs)
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
@@ -60,8 +65,9 @@ class Tracer(Observer):
             self.access.variable_places = VariablePlaces(self.variables, self.access.source_of)
             self._flow = Flow(self.variables, self.access.variable_places, self.instructions.is_counter)
         self.checks_before_cause: int | None = None
-        self._expose: Callable[[], None] | None = None
+        self._expose: Expose | None = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
+        self._unsettled: dict[int, list[Any]] = {}
         self._count = 0
         self._handlers: dict[str, Any] = {}
 
@@ -75,6 +81,7 @@ class Tracer(Observer):
             return result
         finally:
             self.inputs.frame = None
+            self.hook.release()
 
     def _learn_arguments(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = self.inputs
@@ -105,11 +112,20 @@ class Tracer(Observer):
             self.inputs.learn(value, source, (), label)
         return variable
 
-    def note_cause(self, stop: bool, expose: Callable[[], None] | None) -> None:
-        """The call cannot be replayed. ``expose`` is called from now on before anything that may look at an array."""
+    def note_cause(self, stop: bool, expose: Expose) -> None:
+        """The call cannot be replayed. From this instruction on, ``expose`` is shown each before it runs."""
         if self.checks_before_cause is None:
             self.checks_before_cause = len(self.inputs.checks)
         self.stopped, self._expose = self.stopped or stop, expose
+
+    def is_interrupted(self) -> bool:
+        """Whether a signal handler is running that began in code which is not observed."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not self.hook.observes(frame):
+            if trust_in(frame) is Trust.TRACED and is_signal_handler(frame, frames.arguments_in(frame)):
+                return True
+            frame = frame.f_back
+        return False
 
     def rehearse(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
         """Call a body that the device may skip or repeat. If that would not be the same, undo the call and say why."""
@@ -148,8 +164,6 @@ class Tracer(Observer):
         return None if changed is None else Cause(Code.CHANGES, (changed,), here())
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
-        if trust is Trust.FORWARDS_ARGUMENTS:
-            return True
         code, self.inputs.frame = frame.f_code, frame.f_back
         if trust is Trust.READS_ON_HOST:
             needs_host(Code.WAITS_IN_WARP if code.co_name.startswith("sync") else Code.READS_ARRAY, code.co_name)
@@ -161,6 +175,8 @@ class Tracer(Observer):
             arguments = frames.arguments_in(frame)
             self.calls.give_to_warp(arguments)
             self.calls.on_result = None
+            if (option := noisy_option()) is not None:
+                needs_python(Code.CONFIGURED, option, severity=Severity.EAGER)
             tape = runtime().tape
             if tape is not None and (id(tape) in self.inputs.known or self.access.journals):
                 needs_python(Code.TAPES)
@@ -168,16 +184,20 @@ class Tracer(Observer):
                 self.access.edit(arguments[0])
         return True
 
-    def events_of(self, frame: FrameType, base: int, table: Table) -> Events:
+    def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
         self.inputs.frame = frame.f_back
+        arguments = frames.arguments_in(frame)
+        if is_signal_handler(frame, arguments):
+            needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
+            return None
         if not is_entrance(frame):
-            first = frames.present(base, base) if frame.f_code.co_argcount else []
-            self.instructions.begin(frames.function_of(base), first[0] if first else None)
+            self.instructions.begin(frames.function_of(base), arguments)
         events = self._events(base, table)
         return events if self._flow is None else self._with_flow(self._flow.enter(frame, base, table), events)
 
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
+        witness, unsettled = self.access.witness, self._unsettled
 
         def trace(frame: FrameType, event: str, arg: Any) -> None:
             if event != "opcode":
@@ -185,33 +205,39 @@ class Tracer(Observer):
                     awaited.pop(base, None)
                     if not self.stopped and arg[0] is not StopIteration:
                         self.instructions.drop_counters()
+                        if is_interrupt(arg[1]):  # and the step may catch it
+                            needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
                 elif event == "return" and not self.stopped:
                     self._on_return(frame, arg)
                 return
             if awaited and base in awaited:
                 bottom, on_result = awaited.pop(base)
-                on_result(frames.OBJECTS[bottom if frames.WORDS[bottom] else bottom + 1])
+                on_result(frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1])
+            if unsettled and base in unsettled:
+                witness.settle(unsettled.pop(base))
             entry = table[frame.f_lasti]
             if entry is None:
                 return
             self._count += 1
             if self.stopped or (not self._count & 0xFFF and self._too_long()):
-                frame.f_trace_opcodes = False
+                self.hook.mute(frame)
                 return
             name, top, argument = entry
             inputs.frame = frame
             handler = handlers.get(name) or handlers.setdefault(name, getattr(Instructions, name))
             try:
-                if self._expose is not None and may_see_memory(entry, base):
-                    self._expose()
                 handler(self.instructions, frame, base + top, argument)
+                if self._expose is not None:
+                    self._expose(entry, base)
             except Abandon:
-                frame.f_trace = Rearm(self, frame, frame.f_trace)
+                self.hook.will_raise(frame)
                 raise
             if calls.on_result is not None:
                 if (below := result_depth(name, argument)) is not None:
                     awaited[base] = (base + top - below, calls.on_result)
                 calls.on_result = None
+            if witness.unsettled:
+                unsettled[base], witness.unsettled = witness.unsettled, []
 
         return trace
 
@@ -234,8 +260,6 @@ class Tracer(Observer):
     def _too_long(self) -> bool:
         if self._count > MOST_INSTRUCTIONS:
             needs_python(Code.TOO_MANY_INSTRUCTIONS, MOST_INSTRUCTIONS, severity=Severity.EAGER)
-        elif len(self.inputs.checks) > MOST_CHECKS:
-            needs_python(Code.TOO_MANY_READS, MOST_CHECKS, severity=Severity.EAGER)
         return self.stopped
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
@@ -244,17 +268,18 @@ class Tracer(Observer):
         self.inputs.frame = parent
         if parent is not None and kind_of(value) in (*CONTAINERS, Kind.OPAQUE):
             into_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
-            if (not is_observed(parent) and not is_entrance(frame)) or into_c:
+            if (not self.hook.observes(parent) and not is_entrance(frame)) or into_c:
                 self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
-        for ref in self.inputs.paths:  # a guard keeps the paths, but must not keep the instance
+        for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
         for part in (self.inputs, self.access, self.calls, self.instructions, self.variables):
             vars(part).clear()
         self._flow = self._expose = None
+        self._unsettled.clear()
 
 
 def _parameter_names(function: Any) -> list[str]:

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graphcap._cpython.bytecode import Instruction, Table, comparison_of, loads_method
-from graphcap._cpython.frames import OBJECTS, WORDS
+from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
 from graphcap._variables import flow_calls
 from graphcap._variables.flow_calls import Bundle, Shadow
@@ -19,7 +19,7 @@ _OPERAND_COUNTS = {
     0: """NOP RESUME PRECALL KW_NAMES PUSH_NULL LOAD_CONST RETURN_CONST JUMP_FORWARD JUMP_BACKWARD
     JUMP_BACKWARD_NO_INTERRUPT LOAD_CLOSURE""",
     1: """LOAD_METHOD GET_ITER FOR_ITER LIST_EXTEND UNARY_POSITIVE UNARY_INVERT CALL_INTRINSIC_1 LIST_TO_TUPLE
-    BEFORE_WITH""",
+    BEFORE_WITH LOAD_SPECIAL""",
     2: "IS_OP CONTAINS_OP",
     3: "BINARY_SLICE BUILD_SLICE LOAD_SUPER_ATTR",
 }
@@ -107,7 +107,7 @@ class FrameFlow:
         if instruction is None:
             return
         top = self._base + instruction.top
-        for slot in [slot for slot, shadow in self.shadows.items() if slot > top or WORDS[slot] != shadow.address]:
+        for slot in [slot for slot, shadow in self.shadows.items() if slot > top or ADDRESSES[slot] != shadow.address]:
             self._flow.pin([self.shadows.pop(slot)])
         handler = getattr(self, _ALIASES.get(instruction.name, instruction.name), None)
         if handler is None:
@@ -200,12 +200,12 @@ class FrameFlow:
         slot = top + 1 - count
         if items := self._as_items(slot, top):
             self._at_stake = [*items.values()]
-            self._then = lambda: self._put(slot, Bundle(WORDS[slot], items))
+            self._then = lambda: self._put(slot, Bundle(ADDRESSES[slot], items))
 
     def LIST_APPEND(self, frame: FrameType, top: int, depth: int, _: object) -> None:
         slot = top - depth
         for variable in self._as_items(top, top).values():
-            bundle = self.shadows.setdefault(slot, Bundle(WORDS[slot], {}))
+            bundle = self.shadows.setdefault(slot, Bundle(ADDRESSES[slot], {}))
             assert isinstance(bundle, Bundle)
             bundle.items[len(OBJECTS[slot])] = variable
 
@@ -321,10 +321,10 @@ class FrameFlow:
     def CALL(self, frame: FrameType, top: int, argument: Any, instruction: Instruction) -> None:
         if instruction.name == "CALL_KW":
             top, argument = top - 1, (argument, OBJECTS[top])
-        count, names = argument
+        count, names = argument[:2]
         first = top + 1 - count
         self._flow.pin(self._take(first - 2, first - 1))
-        function, *implicit = (OBJECTS[slot] for slot in (first - 2, first - 1) if WORDS[slot])
+        function, *implicit = (OBJECTS[slot] for slot in (first - 2, first - 1) if ADDRESSES[slot])
         if flow_calls.is_pure(function, count) and not names and not implicit:
             self._compute(first - 2, ", ".join(["{}"] * count), self._operands(first, top), function)
             return

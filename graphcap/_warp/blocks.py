@@ -69,12 +69,11 @@ def bytes_over(device: wp.Device, span: Span) -> wp.array:
 
 def view_like(array: wp.array, address: int | None, owner: object, grad: wp.array | None) -> wp.array:
     """An array like this one at another address, which keeps ``owner`` alive."""
-    view = object.__new__(type(array))
-    state = view.__dict__
-    state.update(array.__dict__)
-    state.update(ptr=address, ctype=None, deleter=None, _ref=owner, _grad=grad, _array_interface=None)
+    state = dict(array.__dict__, ptr=address, ctype=None, deleter=None, _ref=owner, _grad=grad, _array_interface=None)
     state.update(_storage_base_ptr=None, _storage_nbytes=None)
     state.pop("_tensor", None)
+    view = object.__new__(type(array))
+    view.__dict__ = state  # in one step: a half-made view would free the model's memory
     return view
 
 
@@ -96,8 +95,9 @@ class BlockCopier:
         else:
             address = allocator.allocate(self._size)
             copied = core().wp_memcpy_h2h(address, self._address, self._size)
+        state = dict(self._model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
         owner = object.__new__(wp.array)
-        owner.__dict__.update(self._model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
+        owner.__dict__ = state
         check(copied, "copying a result")
         return owner
 

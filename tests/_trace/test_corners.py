@@ -414,7 +414,7 @@ def test_identity_of_closures_of_one_factory(x):
     return lambda: bump(x, 1.0 if sim.law is first else 5.0), setter(sim, "law", first)
 
 
-@like_eager(eager=2, captures=6, replays=8)
+@captures_the_change
 def test_deque_of_another_length(x):
     sim = Plain(recent=collections.deque(maxlen=2))
     step = lambda: (bump(x), sim.recent.append(1))  # noqa: E731

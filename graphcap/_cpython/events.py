@@ -1,0 +1,262 @@
+"""The hook into the interpreter: ``sys.monitoring`` from Python 3.12 on, and ``sys.settrace`` before.
+
+From 3.12 on, ``sys.settrace`` switches instruction events on and off for a code object and not for a frame, so one
+thread could silence another's.
+"""
+
+import bdb
+import collections
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from graphcap._cpython.frames import VERSION
+
+_monitoring: Any = getattr(sys, "monitoring", None)
+
+ENOUGH: Any = _monitoring and _monitoring.DISABLE
+"""What a callback may answer if it need never hear of this instruction, or the start of this code, again."""
+
+Events = Callable[[FrameType, str, Any], object]
+"""Gets a frame's "opcode", "exception" and "return" events, as a trace function would."""
+
+OnStart = Callable[[FrameType], Any]
+"""Gets each frame that starts or resumes in the thread, and returns its ``Events``, None or ``ENOUGH``."""
+
+
+def is_debugged() -> bool:
+    """Whether pdb or a relative is stepping or has breakpoints. From Python 3.14 on it may use either interface."""
+    uses_monitoring = _monitoring is not None and _monitoring.get_tool(_monitoring.DEBUGGER_ID) == "bdbtracer"
+    return uses_monitoring or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
+
+
+class _TraceFunction:
+    def __init__(self) -> None:
+        self._outer: Any = None
+        self._on_start: OnStart | None = None
+
+    def install(self, on_start: OnStart, skims: bool) -> None:
+        """``skims``: instructions may be left out once any callback has had enough of them."""
+        self._outer, self._on_start = sys.gettrace(), on_start
+        sys.settrace(self._on_call)
+
+    def remove(self) -> None:
+        if self._on_start is not None and sys.gettrace() in (self._on_call, None):
+            sys.settrace(self._outer)
+        self._on_start = None
+
+    def release(self) -> None:
+        """Leave no cost on the code that was observed."""
+
+    @property
+    def is_intact(self) -> bool:
+        """False if events have been lost."""
+        return sys.gettrace() == self._on_call
+
+    @staticmethod
+    def observes(frame: FrameType) -> bool:
+        return frame.f_trace_opcodes
+
+    def mute(self, frame: FrameType) -> None:
+        frame.f_trace_opcodes = False
+
+    def will_raise(self, frame: FrameType) -> None:
+        """A callback is about to raise on purpose, and wants to go on hearing."""
+        frame.f_trace = _Rearm(self._on_call, frame)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        outer = None
+        if self._outer is not None:  # a debugger or a coverage tool goes on seeing every line
+            outer = self._outer(frame, event, arg)
+            if sys.gettrace() != self._on_call:
+                sys.settrace(self._on_call)
+        events = None if self._on_start is None else self._on_start(frame)
+        if events is None:
+            return outer
+        frame.f_trace = events = events if outer is None else _beside(outer, events)
+        frame.f_trace_lines, frame.f_trace_opcodes = outer is not None, True
+        return events
+
+
+def _beside(outer: Events, events: Events) -> Events:
+    def both(frame: FrameType, event: str, arg: object) -> None:
+        if event != "opcode":
+            outer(frame, event, arg)
+        events(frame, event, arg)
+
+    return both
+
+
+class _Rearm:
+    """Python removes a trace function that raises, and then drops ``frame.f_trace``: this, which puts it back."""
+
+    def __init__(self, on_call: Any, frame: FrameType) -> None:
+        self._on_call, self._frame, self._local = on_call, frame, frame.f_trace
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        """It is dropped before any event could reach it."""
+
+    def __del__(self) -> None:
+        self._frame.f_trace = self._local
+        sys.settrace(self._on_call)
+
+
+_lock = threading.RLock()
+_tool: list[int] = []
+_installed: list["_Monitor"] = []
+_innermost: dict[int, "_Monitor"] = {}
+"""By thread."""
+_frames: dict[FrameType, tuple[Events, "_Monitor"]] = {}
+# Code goes by its id, as equal code objects are instrumented apart.
+_users: collections.Counter[int] = collections.Counter()
+_skimmed: set[int] = set()
+
+
+class _Monitor:
+    """The same interface. Events go to all threads, so each is routed by its frame."""
+
+    def __init__(self) -> None:
+        self.is_intact, self.skims = True, False
+        self.on_start: OnStart | None = None
+        self._codes: dict[int, CodeType] = {}
+        self._thread = 0
+        self._expects_error = False
+
+    def install(self, on_start: OnStart, skims: bool) -> None:
+        self.on_start, self.skims, self.is_intact, self._thread = on_start, skims, True, threading.get_ident()
+        with _lock:
+            if not _tool and not _register():
+                self.is_intact = False
+                return
+            _installed.append(self)
+            _innermost[self._thread] = self
+            _monitoring.set_events(_tool[0], _GLOBAL_EVENTS)
+
+    def remove(self) -> None:
+        with _lock:
+            _installed[:] = [other for other in _installed if other is not self]
+            if outer := [other for other in _installed if other._thread == self._thread]:
+                _innermost[self._thread] = outer[-1]
+            else:
+                _innermost.pop(self._thread, None)
+            if _tool and not _installed:
+                _monitoring.set_events(_tool[0], 0)
+        for frame, (_, monitor) in list(_frames.items()):
+            if monitor is self:
+                _frames.pop(frame, None)
+        self.on_start = None
+
+    def arm(self, code: CodeType) -> None:
+        if id(code) not in self._codes or (not self.skims and id(code) in _skimmed):
+            with _lock:
+                if id(code) not in self._codes:
+                    _users[id(code)] += 1
+                if id(code) in _skimmed and not self.skims:
+                    _monitoring.set_local_events(_tool[0], code, 0)
+                    _skimmed.discard(id(code))
+                _monitoring.set_local_events(_tool[0], code, _LOCAL_EVENTS)
+                self._codes[id(code)] = code
+
+    def release(self) -> None:
+        with _lock:
+            while self._codes:
+                key, code = self._codes.popitem()
+                _users[key] -= 1
+                if not _users[key]:
+                    del _users[key]
+                    _skimmed.discard(key)
+                    _monitoring.set_local_events(_tool[0], code, 0)
+
+    @staticmethod
+    def observes(frame: FrameType) -> bool:
+        return frame in _frames
+
+    def mute(self, frame: FrameType) -> None:
+        _frames.pop(frame, None)
+
+    def will_raise(self, frame: FrameType) -> None:
+        self._expects_error = True
+
+    def note_error(self) -> None:
+        self.is_intact, self._expects_error = self.is_intact and self._expects_error, False
+
+
+def _on_start(code: CodeType, offset: int, *_: object) -> Any:
+    monitor = _innermost.get(threading.get_ident())
+    if monitor is None or monitor.on_start is None:
+        return None
+    try:
+        events = monitor.on_start(frame := sys._getframe(1))
+        if events is None or events is ENOUGH:
+            return events
+        monitor.arm(code)
+        _frames[frame] = events, monitor
+    except BaseException:
+        monitor.note_error()
+        raise
+    return None
+
+
+def _on_throw(code: CodeType, offset: int, error: BaseException) -> None:
+    monitor, frame = _innermost.get(threading.get_ident()), sys._getframe(1)
+    if monitor is not None and monitor.on_start is not None and callable(events := monitor.on_start(frame)):
+        monitor.arm(code)
+        _frames[frame] = events, monitor
+
+
+def _on_instruction(code: CodeType, offset: int) -> Any:
+    if (found := _frames.get(frame := sys._getframe(1))) is None:
+        return None
+    try:
+        if found[0](frame, "opcode", None) is None or not all(monitor.skims for monitor in _installed):
+            return None
+    except BaseException:
+        found[1].note_error()
+        raise
+    _skimmed.add(id(code))
+    return ENOUGH
+
+
+def _on_return(code: CodeType, offset: int, value: object) -> None:
+    if (found := _frames.pop(frame := sys._getframe(1), None)) is not None:
+        try:
+            found[0](frame, "return", value)
+        except BaseException:
+            found[1].note_error()
+            raise
+
+
+def _on_unwind(code: CodeType, offset: int, error: BaseException) -> None:
+    if (found := _frames.pop(frame := sys._getframe(1), None)) is not None:
+        found[0](frame, "return", None)
+
+
+def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
+    if (found := _frames.get(frame := sys._getframe(1))) is not None:
+        found[0](frame, "exception", (type(error), error, error.__traceback__))
+
+
+_CALLBACKS: dict[str, Callable[..., Any]] = {
+    **{"PY_START": _on_start, "PY_RESUME": _on_start, "PY_THROW": _on_throw, "PY_UNWIND": _on_unwind},
+    **{"RAISE": _on_raise, "INSTRUCTION": _on_instruction, "PY_RETURN": _on_return, "PY_YIELD": _on_return},
+}
+_BITS = [getattr(_monitoring.events, name) for name in _CALLBACKS] if _monitoring else []
+_GLOBAL_EVENTS, _LOCAL_EVENTS = sum(_BITS[:5]), sum(_BITS[5:])
+
+
+def _register() -> bool:
+    """Take a tool number, first of those that are not meant for debuggers, coverage or profilers."""
+    number = next((number for number in (4, 3, 5) if _monitoring.get_tool(number) in (None, "graphcap")), None)
+    if number is None:
+        return False
+    if _monitoring.get_tool(number) is None:
+        _monitoring.use_tool_id(number, "graphcap")
+    for bit, callback in zip(_BITS, _CALLBACKS.values(), strict=True):
+        _monitoring.register_callback(number, bit, callback)
+    _tool.append(number)
+    return True
+
+
+Hook: type[_Monitor] | type[_TraceFunction] = _Monitor if VERSION >= (3, 12) else _TraceFunction

@@ -1,0 +1,83 @@
+"""Staying sound when a signal handler runs, and perhaps raises, between any two instructions.
+
+``try`` and ``finally`` cannot do that, as the exception may land just before the one or inside the other. So whatever
+changes shared state first lists how to undo it, and each enclosing block finishes what the inner ones have not.
+"""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from graphcap._cpython import frames
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[Undoing] = []
+
+
+_open = _Open()
+
+
+class Undoing:
+    """A block that calls its functions at the end, last first. Each must do no harm if called early or twice.
+
+    One with no functions, around all the others, makes up for an interrupt in the outermost of those.
+    """
+
+    __slots__ = ("_blocks", "undos")
+
+    def __init__(self, *undos: Callable[[], object]) -> None:
+        self.undos, self._blocks = list(undos), _open.blocks
+
+    def __enter__(self) -> "Undoing":
+        self._blocks.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        blocks = self._blocks
+        while self in blocks:  # it is not, if it lay in a generator that is only being collected now
+            undos = blocks[-1].undos
+            while undos:
+                try:
+                    undos[-1]()
+                except Exception as error:
+                    del undos[len(undos) - (not is_interrupt(error)) :]
+                    self.__exit__()
+                    raise
+                undos.pop()
+            blocks.pop()
+
+
+class Claim(dict[int, object]):
+    """A lock that is taken and names its holder in one step, so that it is never unknown who must release it."""
+
+    def take(self, holder: object) -> bool:
+        return self.setdefault(0, holder) is holder
+
+    def wait_for(self, holder: object) -> None:
+        while not self.take(holder):
+            time.sleep(1e-4)
+
+    def is_held_by(self, holder: object) -> bool:
+        return self.get(0) is holder
+
+    def release(self, holder: object) -> None:
+        if self.get(0) is holder:
+            del self[0]
+
+
+def is_signal_handler(frame: FrameType, arguments: list[object]) -> bool:
+    """Python hands a handler the frame that it interrupts."""
+    parent = frame.f_back
+    return parent is not None and any(
+        value is parent or (type(value) is tuple and len(value) > 0 and value[-1] is parent) for value in arguments
+    )
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether an exception came from outside the code in which it was raised."""
+    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, KeyboardInterrupt) or any(is_signal_handler(f, frames.arguments_in(f)) for f in passed)

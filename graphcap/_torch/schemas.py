@@ -1,0 +1,72 @@
+"""What is known of a torch op before it runs: what it writes, and whether a graph may hold it."""
+
+import enum
+import functools
+import re
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Way(enum.Enum):
+    CAPTURED = enum.auto()
+    REISSUED = enum.auto()
+    """A graph would point into a library's own memory, such as a cuFFT plan's, which a cache may drop."""
+    NEEDS_HOST = enum.auto()
+    UNCAPTURABLE = enum.auto()
+    """A failed attempt may leave a library, such as cuSOLVER, broken for the process."""
+
+
+_NEEDS_HOST = r"nonzero|masked_select|_unique2|unique_dim|unique_consecutive|bincount|item|_linalg_check_errors"
+_REISSUED = r"_?fft_\w+|stft|linalg_(cholesky|inv|lu_factor)_ex|_?linalg_solve_(ex|triangular)|linalg_lu_solve"
+_JUST_ARITHMETIC = r"linalg_(vector_norm|norm|cross|vecdot|diagonal|matmul|multi_dot)|_?linalg__?powsum"
+_UNCAPTURABLE = (
+    r"_?linalg_\w+|_?cholesky\w*|_?lu_\w+|geqrf|or[gm]qr|triangular_solve|svd|qr|inverse|pinverse|s?logdet|det"
+    r"|nuclear_norm|matrix_(exp|power)|resize\w*|set_|\w*sparse\w*|_cudnn_init_dropout_state|_cudnn_ctc_loss"
+)
+_WITHOUT_A_LIBRARY = re.compile(
+    r"_?(to_copy|copy_|fill_|zero_|cat|stack|index\w*|gather|scatter\w*|masked_fill_?|where|clone|softmax|cumsum|roll"
+    r"|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean|a?max|a?min|any|all|arg(max|min)|std|var|repeat|flip"
+    r"|unsafe_view|linalg_(vector_norm|cross))"
+)
+
+
+@functools.cache
+def way_of(func: OpOverload) -> Way:
+    name = func.overloadpacket.__name__
+    if torch.Tag.data_dependent_output in func.tags or re.fullmatch(_NEEDS_HOST, name):
+        return Way.NEEDS_HOST
+    if re.fullmatch(_REISSUED, name):
+        return Way.REISSUED
+    if func.namespace != "aten" or (re.fullmatch(_UNCAPTURABLE, name) and not re.fullmatch(_JUST_ARITHMETIC, name)):
+        return Way.UNCAPTURABLE
+    return Way.CAPTURED
+
+
+@functools.cache
+def may_use_a_library(func: OpOverload) -> bool:
+    is_simple = torch.Tag.pointwise in func.tags or func.is_view
+    return not is_simple and not _WITHOUT_A_LIBRARY.fullmatch(func.overloadpacket.__name__)
+
+
+@functools.cache
+def is_pure_view(func: OpOverload) -> bool:
+    """In inference mode ``reshape`` and its like arrive whole: they are marked as views, but may copy."""
+    return bool(func.is_view) and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def tensors_in(*trees: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    writes = [a.name for a in func._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    if re.search("batch_norm|instance_norm", func.__name__):  # their schemas do not admit to updating the statistics
+        writes += ["running_mean", "running_var"]
+    return tensors_in([given.get(name) for name in writes])

@@ -1,0 +1,170 @@
+"""Reading and editing a few items of a list or deque that existed before the call, at a cost that ignores its length.
+
+Edits are listed, for a replay to repeat. A later read is traced back through them to the item that the guard can see.
+"""
+
+import collections
+from typing import Any
+
+from graphcap._guards import places
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.paths import Ref
+
+_ARGUMENTS = {
+    **{"append": "v", "appendleft": "v", "extend": "s", "__iadd__": "s", "insert": "iv", "__setitem__": "iv"},
+    **{"pop": "i", "popleft": "", "__delitem__": "i", "clear": "", "rotate": "i"},
+}
+"""The methods that can be listed, with what each takes: a value, a sequence of values, or an index."""
+_SHORT = 64
+_MOST_STEPS = 16
+
+
+class Edits:
+    def __init__(self, ref: Ref) -> None:
+        self.ref = ref
+        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+        self.new_at_end = 0
+        """So many of the last items are the step's own."""
+        self._origins: Any = None
+        self._applied = 0
+
+    def with_values(self, replace: Any, start: int = 0) -> list[tuple[str, list[Any]]]:
+        """The calls, with ``replace(value)`` for each value that they store."""
+        forms = {"i": lambda index: index, "v": replace, "s": lambda values: [*map(replace, values)]}
+        return [
+            (name, [forms[form](arg) for form, arg in zip(_ARGUMENTS[name], args, strict=False)])
+            for name, args in self.calls[start:]
+        ]
+
+    def origin(self, index: int | slice, length: int) -> Any:
+        """Where items were when the call began with ``length`` of them. None for those that the step has put there."""
+        if self._origins is None:
+            value = self.ref.value
+            self._origins = list(range(length)) if type(value) is list else type(value)(range(length), value.maxlen)
+        for name, args in self.with_values(lambda _: None, self._applied):
+            getattr(self._origins, name)(*args)
+        self._applied = len(self.calls)
+        return self._origins[index]
+
+
+class Sequences:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self.edits: dict[int, Edits] = {}
+        self.seen: dict[tuple[int, int], tuple[Ref, Any]] = {}
+        """The items that are guarded, by the id of their sequence and their index at the start."""
+        self._asked: set[tuple[int, str]] = set()
+        self._cursors: dict[int, tuple[object, Ref, int]] = {}
+
+    def _ask(self, ref: Ref, form: str, answer: object, label: str) -> None:
+        if (id(ref.value), form) not in self._asked and id(ref.value) not in self._inputs.whole:
+            self._asked.add((id(ref.value), form))
+            self._inputs.learn(answer, form.format(ref.name), [ref], label, (id(ref.value), None))
+
+    def fix_length(self, ref: Ref) -> int:
+        """Guard the length that an edited sequence began with."""
+        length = len(self._inputs.before[id(ref.value)])
+        self._ask(ref, "len({})", length, f"len({ref.label})")
+        return length
+
+    def read(self, ref: Ref, key: object) -> bool:
+        """False if the whole sequence has to be guarded for this."""
+        container = ref.value
+        if type(container) not in (list, tuple, collections.deque):
+            return False
+        if type(key) is int and -len(container) <= key < len(container):
+            self._read_item(ref, key)
+            return True
+        if type(key) is not slice or type(container) is collections.deque or len(container) <= _SHORT:
+            return False
+        bounds = (key.start, key.stop, key.step)
+        if key.step == 0 or not all(bound is None or type(bound) is int for bound in bounds):
+            return False
+        indices = range(len(container))[key]
+        if len(indices) > _SHORT:
+            return False
+        # Bounds that all count from one end give the same items at any length that has them.
+        from_end = (key.start or 0) < 0 and (key.stop is None or key.stop < 0) and (key.step or 1) > 0
+        from_start = (key.start or 0) >= 0 and (key.stop or 0) > 0 and (key.step or 1) > 0
+        if id(container) in self.edits:
+            if not (from_end and -key.start <= self.edits[id(container)].new_at_end):
+                self.fix_length(ref)
+        elif (from_end or from_start) and (needed := -key.start if from_end else key.stop) <= len(container):
+            self._ask(ref, f"len({{}}) >= {needed}", True, f"len({ref.label})")
+        else:
+            self._ask(ref, "len({})", len(container), f"len({ref.label})")
+        for index in indices:
+            self._read_item(ref, index - len(container) if from_end else index)
+        return True
+
+    def _read_item(self, ref: Ref, index: int) -> None:
+        container, edits = ref.value, self.edits.get(id(ref.value))
+        if id(container) in self._inputs.whole or (edits is not None and 0 < -index <= edits.new_at_end):
+            return
+        items = self._inputs.before.get(id(container), container)
+        origin = index if edits is None else edits.origin(index, self.fix_length(ref))
+        if origin is not None and (id(container), origin) not in self.seen:
+            self.seen[id(container), origin] = ref, items[origin]
+            source, label = f"{ref.name}[{origin}]", f"{ref.label}[{origin}]"
+            self._inputs.learn(items[origin], source, [ref], label, (id(container), None))
+
+    def edit(self, ref: Ref, name: str, args: tuple[Any, ...], uses_result: bool) -> bool:
+        """List a method call that is about to be made. False if it is not one that can be listed."""
+        container, forms = ref.value, _ARGUMENTS.get(name)
+        if type(container) not in (list, collections.deque) or forms is None or not hasattr(container, name):
+            return False
+        allowed = {"i": (int,), "s": (list, tuple)}
+        if len(args) != len(forms) and (name, args) != ("pop", ()):
+            return False
+        if any(form in allowed and type(arg) not in allowed[form] for form, arg in zip(forms, args, strict=False)):
+            return False
+        if type(container) is not list and args and name in ("pop", "insert"):  # these may raise
+            return False
+        edits, takes = self.edits.get(id(container)), name in ("pop", "popleft", "__delitem__")
+        index = args[0] if args else -(name == "pop")
+        if takes or name == "__setitem__":
+            if not -len(container) <= index < len(container):
+                return False
+            if edits is None:
+                self._ask(ref, f"len({{}}) > {max(index, ~index)}", True, f"len({ref.label})")
+            elif not 0 < -index <= edits.new_at_end:
+                self.fix_length(ref)
+            if uses_result and takes:
+                self._read_item(ref, index)
+        if edits is None:
+            self._inputs.before[id(container)] = places.snapshot(container)
+            edits = self.edits[id(container)] = Edits(ref)
+        edits.calls.append((name, (tuple(args[0]),) if forms == "s" else args))
+        if name == "append" or forms == "s":
+            added = 1 if name == "append" else len(args[0])
+            most = getattr(container, "maxlen", None)
+            edits.new_at_end = edits.new_at_end + added if most is None else min(edits.new_at_end + added, most)
+        elif name != "__setitem__":
+            edits.new_at_end = max(edits.new_at_end - 1, 0) if takes and index == -1 else 0
+        return True
+
+    # A loop that ends early reads only a few items.
+
+    def may_skim(self, container: Any) -> bool:
+        is_plain = type(container) in (list, tuple, collections.deque, dict, collections.OrderedDict)
+        return is_plain and id(container) in self._inputs.known and len(container) > _SHORT
+
+    def skim(self, iterator: object, container: Any, backwards: bool) -> None:
+        self._cursors[id(iterator)] = iterator, self._inputs.known[id(container)], -backwards
+
+    def advance(self, iterator: object) -> bool:
+        """Guard the item that an iterator is about to give. False if that is not enough."""
+        if id(iterator) not in self._cursors:
+            return False
+        _, ref, index = self._cursors[id(iterator)]
+        if abs(index) > _MOST_STEPS or id(ref.value) in self._inputs.before:
+            return False
+        self._cursors[id(iterator)] = iterator, ref, index + (1 if index >= 0 else -1)
+        form = f"{self._inputs.scope.constant(places.nth)}({{}}, {index})"
+        self._ask(ref, form, places.nth(ref.value, index), f"item {index} of {ref.label}")
+        return True
+
+    def source_of(self, iterator: object) -> Any:
+        """The container that an iterator skims, which the caller must now guard whole. Anything else is itself."""
+        cursor = self._cursors.pop(id(iterator), None)
+        return iterator if cursor is None else cursor[1].value

@@ -1,0 +1,63 @@
+"""What the step itself saw and stored, to tell its writes from those of another thread or a signal handler.
+
+A plan takes its effects from what the call left behind, so it would repeat such a write on every replay. And a value
+that changed between two reads would be guarded as the first and used as the second.
+"""
+
+from typing import Any
+
+from graphcap._guards import places
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.paths import Ref
+from graphcap._guards.places import MISSING, Place
+from graphcap._trace.journal import same_items, unchanged
+from graphcap._trace.sequences import Sequences
+from graphcap._warp import warp_types
+
+UNKNOWN = object()
+"""Stands for a stored value that C code will come up with."""
+
+
+class Witness:
+    def __init__(self) -> None:
+        self._expected: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        self._contents: dict[int, list[Any]] = {}
+        self.were_there: dict[tuple[int, Any], bool] = {}
+        """For each written place, whether it held anything before."""
+        self.unsettled: list[Any] = []
+        """Containers that the running instruction changes in some way."""
+        self.edits_bytes = False
+
+    def saw(self, place: Place, value: object) -> None:
+        self._expected.setdefault(place.identity, (place, value))
+
+    def stored(self, place: Place, value: object) -> None:
+        if place.identity not in self.were_there:
+            self.were_there[place.identity] = places.get(place.holder, place.key) is not MISSING
+        self._expected[place.identity] = place, value
+        self._contents.pop(id(place.holder), None)
+
+    def settle(self, containers: list[Any]) -> None:
+        """The instruction that changed these has ended."""
+        self._contents.update((id(container), places.snapshot(container)) for container in containers)
+
+    def discrepancy(self, inputs: Inputs, sequences: Sequences, mutated: dict[int, Ref]) -> Place | Ref | None:
+        for (holder, _), (place, value) in self._expected.items():
+            if value is not UNKNOWN and holder not in mutated and not _holds(place, value):
+                return place
+        untouched = {holder: items for holder, items in inputs.listed.items() if holder not in inputs.before}
+        for holder, items in (untouched | self._contents).items():
+            if not same_items(items, places.snapshot(inputs.known[holder].value)):
+                return inputs.known[holder]
+        for (holder, index), (ref, item) in sequences.seen.items():
+            is_there = -len(ref.value) <= index < len(ref.value)
+            if holder not in inputs.before and not (is_there and unchanged(item, ref.value[index])):
+                return ref
+        changed = (ref for ref, old in inputs.raw if warp_types.raw_value(ref.value) != old)
+        return None if self.edits_bytes else next(changed, None)
+
+
+def _holds(place: Place, value: object) -> bool:
+    now = places.get(place.holder, place.key)
+    # A slot of a class written in C may make a new object for each read.
+    return unchanged(value, now) or now is not places.get(place.holder, place.key)
