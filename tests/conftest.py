@@ -43,6 +43,14 @@ def driver(device, monkeypatch):
 
 
 @pytest.fixture
+def torch(device, monkeypatch):
+    """Torch, on each device in turn."""
+    module = pytest.importorskip("torch")
+    monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
+    return module
+
+
+@pytest.fixture
 def cuda():
     if not wp.is_cuda_available():
         pytest.skip("needs a GPU")

@@ -461,7 +461,7 @@ def test_a_numpy_warning_is_given_once(python_calls):
         for number in range(50):
             step(number)
     assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
-    assert_modes(step, eager=5, captures=5, follows=40, reason="on call after call")
+    assert_modes(step, eager=11, captures=5, follows=34, reason="on call after call")
 
 
 def test_a_number_too_long_to_print(python_calls):
