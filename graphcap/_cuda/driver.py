@@ -45,6 +45,10 @@ class CudaDriver:
     def __init__(self, device: wp.Device) -> None:
         self._device, self._context, self._core = device, device.context, core()
         self._relaxed = cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        # CUDA 13 gave the plain names to the functions that know of edge data. The old query fails on a node with some.
+        is_13 = cuda().CUDA_VERSION >= 13000
+        self._no_edge_data = (None,) if is_13 else ()
+        self._capture_info = "cuStreamGetCaptureInfo" if is_13 else "cuStreamGetCaptureInfo_v3"
         with device.context_guard:
             self.stream = int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
             """For short captures. It does not block, so a capture on it forbids nothing on other streams."""
@@ -73,13 +77,16 @@ class CudaDriver:
         params.type = cuda().CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         params.conditional.handle, params.conditional.ctx, params.conditional.size = condition, self._context, 1
         params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
-        return call("cuGraphAddNode", graph, [after], None, 1, params), params.conditional.phGraph_out[0]
+        return call("cuGraphAddNode", graph, [after], *self._no_edge_data, 1, params), params.conditional.phGraph_out[0]
 
     def add_work(self, graph: Handle, after: list[Handle], work: Callable[[int | None], object]) -> list[Handle]:
-        call("cuStreamBeginCaptureToGraph", self.stream, graph, after or None, None, len(after), self._relaxed)
+        # Up to cuda-bindings 13.0 this refuses dependencies that come without edge data, so they are set afterwards.
+        call("cuStreamBeginCaptureToGraph", self.stream, graph, None, None, 0, self._relaxed)
         # Warp's natives free their scratch properly only in a capture that it has been told of.
         self._core.wp_cuda_graph_begin_capture(self._context, self.stream, 1, int(wp.CaptureMode.RELAXED))
         try:
+            if after:
+                self.set_frontier(self.stream, after)
             with native_stream(self._device, self.stream):
                 work(self.stream)
             return self.frontier(self.stream)[1]
@@ -148,9 +155,9 @@ class CudaDriver:
 
     def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
         """The graph that a stream is capturing into, and the nodes that its next node would wait for."""
-        _, _, graph, nodes, *_ = call("cuStreamGetCaptureInfo", stream)
+        _, _, graph, nodes, *_ = call(self._capture_info, stream)
         return graph, list(nodes)
 
     def set_frontier(self, stream: int, nodes: list[Handle]) -> None:
         flag = int(cuda().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
-        call("cuStreamUpdateCaptureDependencies", stream, nodes, None, len(nodes), flag)
+        call("cuStreamUpdateCaptureDependencies", stream, nodes, *self._no_edge_data, len(nodes), flag)
