@@ -1,6 +1,9 @@
 """Kernels and helpers that many tests share. One module, so that Warp compiles once."""
 
 import re
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -110,6 +113,14 @@ def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None
 def assert_same_arrays(ours, theirs):
     for name, array in theirs.items():
         np.testing.assert_array_equal(ours[name].numpy(), array.numpy(), err_msg=name)
+
+
+def run_python(folder, *parts):
+    """The output of a program, made of these pieces of source, in a process of its own."""
+    (script := folder / "program.py").write_text("\n".join(map(textwrap.dedent, parts)))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def torch_twins(make, calls, *, replays=None, reason=None):

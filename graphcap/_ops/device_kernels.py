@@ -19,9 +19,18 @@ LONGEST_PATTERN = 64
 _BLOCK = 256
 _BYTES_PER_BLOCK = 16 * _BLOCK
 
+# Every option that would otherwise come from wp.config, but those that describe the machine.
 wp.set_module_options(
     {
-        "enable_backward": False,
+        # The snippets take blockIdx.x for the block. Without a grid stride, Warp folds a large grid into rows.
+        "default_grid_stride": True,
+        "deterministic": wp.DeterministicMode.NOT_GUARANTEED,
+        "deterministic_max_records": 0,
+        "mode": "release",
+        "optimization_level": 3,
+        "max_unroll": 16,
+        **dict.fromkeys(("enable_backward", "lineinfo", "compile_time_trace"), False),
+        **dict.fromkeys(("enable_mathdx_gemm", "enable_mathdx_solver", "enable_mathdx_fft"), False),
         "extra_build_options": wp.ModuleBuildOptions(
             extra_cuda_preamble='extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);'
         ),
@@ -121,7 +130,9 @@ def decide(
 
 @functools.cache
 def _primitive(kernel: wp.Kernel, alias: str) -> Kernel:
-    return Kernel(wp.Launch(kernel, wp.get_device(alias), block_dim=_BLOCK))
+    device = wp.get_device(alias)
+    # With wp.config.enable_cpu_blocks, a wider block would need Warp's own launcher.
+    return Kernel(wp.Launch(kernel, device, block_dim=_BLOCK if device.is_cuda else 1))
 
 
 def _launch(kernel: wp.Kernel, device: wp.Device, threads: int, arguments: bytes) -> Op:
