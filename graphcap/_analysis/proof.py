@@ -13,7 +13,7 @@ from graphcap._analysis.builtins import arrays_in
 from graphcap._analysis.calls import Calls, Inputs
 from graphcap._analysis.flow import Flow
 from graphcap._analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Level, Source
-from graphcap._warp import internals
+from graphcap._warp import internals, versions
 
 
 class Access(NamedTuple):
@@ -79,7 +79,7 @@ def _analyse(kernel: wp.Kernel) -> Access:
 
 def _rebound(kernel: wp.Kernel, calls: Calls) -> Iterator[str]:
     """Functions that the kernel names now, but that Warp did not see when it hashed the code that runs."""
-    hashers = [hasher for hasher in kernel.module.hashers.values() if kernel in hasher.kernel_hashes]
+    hashers = versions.hashers_of(kernel)
     pending, seen = [calls], {calls}
     while pending:
         current = pending.pop()

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from graphcap._graphs.cuda_graph import Patch
 from graphcap._ir.ops import Op, flatten, issue_all
-from graphcap._ops.basic import If, While
+from graphcap._ops.basic import If, Native, While
 from graphcap._ops.device_kernels import decide_op
 from graphcap._ops.kernels import Kernel
-from graphcap._warp import internals
+from graphcap._warp import internals, versions
 from graphcap._warp.runtime import check, core
 
 
@@ -52,6 +52,12 @@ class PatchableCpuGraph:
 
 def _with_data(ops: Sequence[Op], data: Iterator[object]) -> tuple[Op, ...]:
     return tuple([Op(op.primitive, next(data), tuple([_with_data(body, data) for body in op.bodies])) for op in ops])
+
+
+def can_record(op: Op) -> bool:
+    """Whether a ``CpuGraph`` can hold the op."""
+    unrecorded = isinstance(op.primitive, Native) and op.primitive.symbol in versions.UNRECORDED_ON_CPU
+    return not op.bindings and not unrecorded
 
 
 def record(state: int, ops: Sequence[Op]) -> None:

@@ -12,7 +12,7 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
-from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph
+from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph, can_record
 from graphcap._graphs.cuda_graph import CudaGraph
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
@@ -50,7 +50,7 @@ class Graph:
         if self.driver is not None:
             self.built = [CudaGraph(self.driver, nodes, stream) for nodes in self.layouts]
         else:
-            self.built = [(PatchableCpuGraph if follows or any(op.bindings for op in self._held) else CpuGraph)(ops)]
+            self.built = [(CpuGraph if not follows and all(map(can_record, self._held)) else PatchableCpuGraph)(ops)]
         self.chosen = len(self.built) - 1
         self.times: list[float] = []
         """Once a race between layouts is decided, each one's median time in seconds."""

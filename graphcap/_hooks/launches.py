@@ -15,6 +15,7 @@ from graphcap._ops.kernels import Kernel
 from graphcap._ops.packers import PACKING_ERRORS, is_foreign_array, make_packer
 from graphcap._warp import internals, warp_types
 from graphcap._warp.runtime import current_stream, handle_of, runtime
+from graphcap._warp.versions import HAS_CPU_BLOCKS
 
 
 def _launch(
@@ -67,7 +68,7 @@ def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, b
 
 def _record_command(listener: Listener, command: wp.Launch, stream: wp.Stream | None) -> Kernel | None:
     # Warp expands some launches into several, such as a deterministic one.
-    if type(command) is not wp.Launch or (command.device.is_cpu and command.block_dim > 1):
+    if type(command) is not wp.Launch or (command.device.is_cpu and command.block_dim > 1 and HAS_CPU_BLOCKS):
         listener.interrupt(Code.EXPANDED_LAUNCH, command.kernel.key, severity=Severity.EAGER)
         return None
     given = command.fwd_args or ()

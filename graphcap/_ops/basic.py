@@ -151,7 +151,7 @@ class Native(Primitive):
         self.name = re.sub(r"^wp_|_(device|host)$", "", symbol)
         self.in_graph = role_of(symbol) is not Role.BETWEEN
         self.in_body = role_of(symbol) is Role.NODE
-        self._function = getattr(core(), symbol)
+        self.symbol, self._function = symbol, getattr(core(), symbol)
 
     def issue(self, op: Op, stream: int | None) -> None:
         result = self._function(*op.data)

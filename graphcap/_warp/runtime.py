@@ -13,6 +13,7 @@ import warp as wp
 
 from graphcap._ir.listener import active
 from graphcap._warp.internals import internal
+from graphcap._warp.versions import has_synchronized
 from graphcap.errors import CaptureError
 
 
@@ -159,6 +160,10 @@ def run_joined(device: wp.Device, handles: Collection[int | None], work: Callabl
             wait(stream, other, handle)
 
 
+def synchronize(handle: int | None) -> None:
+    check(has_synchronized(core().wp_cuda_stream_synchronize(handle)), "waiting for a stream")
+
+
 _pinned = threading.local()
 
 
@@ -168,7 +173,7 @@ def read_int32(device: wp.Device, address: int, handle: int | None) -> int:
         if not hasattr(_pinned, "cell"):
             _pinned.cell = wp.empty(1, dtype=wp.int32, device="cpu", pinned=True)
         check(core().wp_memcpy_d2h(device.context, _pinned.cell.ptr, address, 4, handle), "reading a flag")
-        check(core().wp_cuda_stream_synchronize(handle), "reading a flag")
+        synchronize(handle)
         address = _pinned.cell.ptr
     return ctypes.c_int32.from_address(address).value
 

@@ -55,6 +55,8 @@ _RULES = {
         Trust.FORWARDS_ARGUMENTS: r"Scoped(Device|Stream|Capture)\.__(enter|exit)__",
         Trust.READS_ARGUMENTS: r"array_(scan|sum|inner|cast)|(radix|segmented)_sort_pairs|runlength_encode",
     },
+    # Warp 1.17 only looks for deprecated names there. The tracer guards the attribute as it does any module's.
+    "warp.config": {Trust.FORWARDS_ARGUMENTS: r"_ConfigModule\.__getattribute__"},
     "warp._src.torch": {Trust.READS_ARGUMENTS: r"(from|to)_torch|(dtype|device)_(from|to)_torch"},
 }
 

@@ -70,7 +70,7 @@ def through_helpers(a: Words, b: Words):
     apply(mix_into, a, b, wp.tid())
 
 
-@wp.kernel
+@wp.kernel(enable_backward=False)  # for references, Warp 1.17 does not go by the module's option
 def through_reference(a: Words, b: Words):
     mix_element(a[wp.tid()], b[wp.tid()])
 

@@ -12,7 +12,7 @@ import pytest
 import warp as wp
 
 import graphcap
-from graphcap._warp import natives, trusted
+from graphcap._warp import natives, trusted, versions
 from graphcap._warp.internals import internal
 from graphcap._warp.runtime import core, runtime
 
@@ -64,6 +64,19 @@ def alternatives(pattern):
         else:
             branches[-1] += token
     return branches
+
+
+def matches(pattern, names):
+    return any(re.fullmatch(pattern, name) for name in names)
+
+
+def is_elsewhere(pattern):
+    """Whether a pattern is for other versions of Warp than this one."""
+    return {
+        r"_ConfigModule\.__getattribute__": versions.VERSION >= (1, 18),
+        "take_cpu_block_error": versions.VERSION < (1, 18),
+        r"\w+_temp_storage_size": versions.VERSION < (1, 20),
+    }.get(pattern, False)
 
 
 def qualified_names(module):
@@ -120,13 +133,13 @@ def test_every_private_attribute_of_a_warp_object_is_still_in_warp(warp_source):
 def test_every_trusted_pattern_matches_a_function(module):
     names = set(qualified_names(module))
     patterns = [branch for pattern in trusted._RULES[module].values() for branch in alternatives(pattern)]
-    assert missing(patterns, lambda pattern: any(re.fullmatch(pattern, name) for name in names)) == []
+    assert missing(patterns, lambda pattern: is_elsewhere(pattern) or matches(pattern, names)) == []
 
 
 def test_every_pattern_of_native_roles_matches_a_symbol(warp_source):
     symbols = set(re.findall(r"\bwp_(\w+)", warp_source))
     patterns = [branch for pattern in natives._ROLES.values() for branch in alternatives(pattern)]
-    assert missing(patterns, lambda pattern: any(re.fullmatch(pattern, symbol) for symbol in symbols)) == []
+    assert missing(patterns, lambda pattern: is_elsewhere(pattern) or matches(pattern, symbols)) == []
 
 
 def test_only_one_module_imports_warp_internals():
