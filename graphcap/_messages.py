@@ -78,6 +78,7 @@ _SENTENCES = {
     Code.OTHER_CAPTURE: "a capture is open on another stream or thread",
     Code.OTHER_THREAD: "another thread is recording",
     Code.DEBUGGER: "a debugger is stepping through it",
+    Code.UNSUPPORTED: "{}",
 }
 
 

@@ -17,17 +17,9 @@ from graphcap._warp.internals import Struct
 _DIMS = internals.ARRAY_MAX_DIMS
 _ARRAY = struct.Struct(f"=QQ{_DIMS}i{_DIMS}iH")
 _INDICES = struct.Struct(f"={_DIMS}Q{_DIMS}i")
-_INDICES_AT = internals.indexedarray_t.indices.offset
+_INDICES_AT = internals.INDICES_AT
 _INDEX_SIZE = ctypes.sizeof(ctypes.c_int32)
 _POINTER_SIZE = ctypes.sizeof(ctypes.c_uint64)
-
-if (
-    [getattr(internals.array_t, name).offset for name in ("data", "grad", "shape", "strides", "ndim")]
-    != [0, 8, 16, 16 + 4 * _DIMS, 16 + 8 * _DIMS]
-    or internals.indexedarray_t.data.offset != 0
-    or internals.indexedarray_t.shape.offset != _INDICES_AT + _POINTER_SIZE * _DIMS
-):
-    raise ImportError(f"graphcap does not know how Warp {wp.__version__} lays out its array descriptors")
 
 
 class _Array(NamedTuple):

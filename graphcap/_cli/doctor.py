@@ -1,6 +1,7 @@
 """``graphcap doctor``: versions, devices and what each supports."""
 
 import importlib.metadata
+import importlib.util
 import platform
 import shutil
 
@@ -9,32 +10,51 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from graphcap import _torch
 from graphcap._cuda import driver
-from graphcap.errors import CaptureError
+from graphcap._warp import support
 
 _PACKAGES = ("graphcap", "warp-lang", "cuda-bindings", "numpy", "torch", "nvtx")
 _HEADINGS = ("device", "name", "replay", "conditionals", "follow", "branches")
 
 
 def doctor() -> int:
-    """Returns 1 if there is a GPU on which graphcap cannot build graphs."""
+    """Returns 1 if Warp is not supported, or there is a GPU on which graphcap cannot build graphs."""
     wp.config.log_level = wp.LOG_WARNING
     wp.init()
     fault = _driver_fault() if wp.is_cuda_available() else None
     versions = Table.grid(padding=(0, 2))
+    mismatches = {"warp-lang": support.mismatch()} | ({"torch": _torch.mismatch()} if _import_torch() else {})
+    for_every_stage = support.mismatch() or _torch.mismatch(for_every_stage=True)
     for name, found in _versions().items():
-        versions.add_row(name, Text(found))
+        verdict = "" if name not in mismatches else ", not supported" if mismatches[name] else ", supported"
+        versions.add_row(name, Text(found + verdict))
     devices = Table(*_HEADINGS, box=None, pad_edge=False)
     for device in wp.get_devices():
         name = f"{device.name}, sm_{device.arch}" if device.is_cuda else device.name
-        works = [able and not (fault and device.is_cuda) for able in _abilities(device)]
+        works = [able and not support.mismatch() and not (fault and device.is_cuda) for able in _abilities(device)]
         devices.add_row(Text(device.alias), Text(name), *("yes" if able else "no" for able in works))
     Console().print(versions, "", devices)
+    for mismatch in filter(None, mismatches.values()):
+        affected = "Every stage" if mismatch is for_every_stage else "A stage that uses torch"
+        print(f"\n{affected} runs eagerly beside {mismatch.package} {mismatch.version}:")
+        print(*(f"  {difference}" for difference in mismatch.differences), sep="\n")
     if fault is not None:
         print(f"\ngraphcap cannot reach the CUDA driver through cuda-bindings: {fault}")
-    elif not wp.is_cuda_available():
+    elif not wp.is_cuda_available() and not for_every_stage:
         print("\nWarp finds no GPU. Steps replay and follow on the CPU.")
-    return int(fault is not None)
+    return int(fault is not None or support.mismatch() is not None)
+
+
+def _import_torch() -> bool:
+    """Its internals can only be checked once it is imported."""
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        if importlib.util.find_spec("torch") is not None:
+            print(f"torch cannot be imported: {error}\n")
+        return False
+    return True
 
 
 def _versions() -> dict[str, str]:
@@ -60,6 +80,6 @@ def _abilities(device: wp.Device) -> tuple[bool, ...]:
 def _driver_fault() -> str | None:
     try:
         driver.call("cuDriverGetVersion")
-    except (ImportError, RuntimeError, CaptureError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return str(error)
     return None

@@ -89,7 +89,7 @@ def kind_of_type(cls: type) -> Kind:
 
 
 def _classify(cls: type) -> Kind:
-    torch = _torch.loaded()
+    torch = _torch.usable()
     if cls in _builtin_kinds:
         return _builtin_kinds[cls]
     if issubclass(cls, _CONSTANTS) or cls is object:

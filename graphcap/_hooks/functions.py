@@ -48,7 +48,7 @@ def _branch(
     return None if body is None else (body, (), kwargs)
 
 
-@hook(wp.capture_if)
+@hook(internals.capture_if)
 def _capture_if(
     listener: Listener,
     original: Handler,
@@ -64,7 +64,7 @@ def _capture_if(
         original(condition, on_true, on_false, stream, **kw)
 
 
-@hook(wp.capture_while)
+@hook(internals.capture_while)
 def _capture_while(
     listener: Listener,
     original: Handler,
@@ -79,14 +79,14 @@ def _capture_while(
         original(condition, while_body, stream, **kw)
 
 
-@hook(wp.capture_launch)
+@hook(internals.capture_launch)
 def _capture_launch(listener: Listener, original: Handler, graph: wp.Graph, stream: wp.Stream | None) -> None:
     where = handle_of(stream or current_stream(graph.device))
     if not listener.record_graph(graph, primitive_of(UserGraph, graph.device, original), where):
         listener.unrecorded(original, graph, stream)
 
 
-@hook(wp.capture_begin)
+@hook(internals.capture_begin)
 def _capture_begin(
     listener: Listener, original: Handler, device: wp.DeviceLike, stream: wp.Stream | None, *options: Any
 ) -> None:
@@ -98,10 +98,10 @@ def _capture_begin(
         begin()
 
 
-@hook(wp.capture_end)
+@hook(internals.capture_end)
 def _capture_end(listener: Listener, original: Handler, device: wp.DeviceLike, stream: wp.Stream | None) -> Any:
     return listener.captures.end() or original(device, stream)
 
 
-_FINALIZE = redirect(wp.array.__del__, _finalize)
-split_at(wp.array.numpy, Code.READS_ARRAY, "numpy")
+_FINALIZE = redirect(internals.finalize_array, _finalize)
+split_at(internals.array_to_numpy, Code.READS_ARRAY, "numpy")

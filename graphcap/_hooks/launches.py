@@ -97,10 +97,10 @@ def _record_on_tape(
         tape._check_kernel_array_access(kernel, [*inputs, *outputs])
 
 
-@hook(wp.Launch.launch)
+@hook(internals.launch_command)
 def _launch_command(listener: Listener, original: Handler, command: wp.Launch, stream: wp.Stream | None) -> None:
     if _record_command(listener, command, stream) is None:
         listener.unrecorded(original, command, stream)
 
 
-_LAUNCH = redirect(wp.launch, _launch)
+_LAUNCH = redirect(internals.launch, _launch)

@@ -22,6 +22,7 @@ from graphcap._record.recorder import Recorder, own_recorder
 from graphcap._record.splice import once, splicing
 from graphcap._trace.observer import visibly
 from graphcap._warp.runtime import handle_of, is_capturing, is_savable, open_capture
+from graphcap._warp.support import mismatch
 from graphcap.errors import FallbackWarning, LoweringError, NotCapturableError
 
 warned: set[Any] = set()
@@ -35,6 +36,9 @@ def _recorder() -> Recorder | None:
 def situation_of(device: wp.Device, stream: wp.Stream | None) -> Situation:
     recorder, scope = _recorder(), settings()
     obstacle = None
+    if (unsupported := mismatch()) is not None:
+        where = Where.CAPTURE if is_capturing(device, stream) else Where.EAGER
+        return Situation(where, device.is_cuda, str(unsupported))
     if scope.unconditional:
         obstacle = "graphcap.unconditional(), or a torch capture without graphcap.conditional(), forbids conditionals"
     elif device.is_cuda and not wp.is_conditional_graph_supported():
@@ -118,7 +122,7 @@ def _poll(loop: Loop, cause: Cause | None) -> None:
     if (recorder := _recorder()) is not None and loop.flag is not None:
         recorder.give_up(cause or Cause(Code.POLLS, (loop.name,), here(), Severity.EAGER))
     stopped_at = lowerings.poll(loop)
-    if stopped_at is not None and loop.absorbing and is_verifying():
+    if stopped_at is not None and loop.absorbing and is_verifying() and mismatch() is None:
         check_absorbing(loop, stopped_at)
 
 

@@ -13,29 +13,30 @@ import warp as wp
 from graphcap._ir.ops import Op
 from graphcap._ops.basic import Copy, Fill, WideFill
 from graphcap._ops.kernels import Kernel
+from graphcap._warp import internals
 
 MOST_MOVES = 8
 LONGEST_PATTERN = 64
 _BLOCK = 256
 _BYTES_PER_BLOCK = 16 * _BLOCK
+_PREAMBLE = 'extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);'
 
-# Every option that would otherwise come from wp.config, but those that describe the machine.
-wp.set_module_options(
-    {
-        # The snippets take blockIdx.x for the block. Without a grid stride, Warp folds a large grid into rows.
-        "default_grid_stride": True,
-        "deterministic": wp.DeterministicMode.NOT_GUARANTEED,
-        "deterministic_max_records": 0,
-        "mode": "release",
-        "optimization_level": 3,
-        "max_unroll": 16,
-        **dict.fromkeys(("enable_backward", "lineinfo", "compile_time_trace"), False),
-        **dict.fromkeys(("enable_mathdx_gemm", "enable_mathdx_solver", "enable_mathdx_fft"), False),
-        "extra_build_options": wp.ModuleBuildOptions(
-            extra_cuda_preamble='extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);'
-        ),
-    }
-)
+if not internals.differences:  # otherwise no kernel here is ever compiled
+    # Every option that would otherwise come from wp.config, but those that describe the machine.
+    wp.set_module_options(
+        {
+            # The snippets take blockIdx.x for the block. Without a grid stride, Warp folds a large grid into rows.
+            "default_grid_stride": True,
+            "deterministic": wp.DeterministicMode.NOT_GUARANTEED,
+            "deterministic_max_records": 0,
+            "mode": "release",
+            "optimization_level": 3,
+            "max_unroll": 16,
+            **dict.fromkeys(("enable_backward", "lineinfo", "compile_time_trace"), False),
+            **dict.fromkeys(("enable_mathdx_gemm", "enable_mathdx_solver", "enable_mathdx_fft"), False),
+            "extra_build_options": internals.ModuleBuildOptions(extra_cuda_preamble=_PREAMBLE),
+        }
+    )
 
 # Five words a move: destination, bytes, source (0 for a fill), eight bytes of pattern, and its first block.
 _Moves = wp.types.vector(5 * MOST_MOVES, wp.uint64)

@@ -115,7 +115,7 @@ def capture_call(
 
 
 def _surroundings() -> tuple[object, ...]:
-    return process_state(), _torch.loaded() and _torch.tensors.state()
+    return process_state(), _torch.usable() and _torch.tensors.state()
 
 
 def _plan_and_launch(

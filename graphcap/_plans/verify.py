@@ -45,7 +45,7 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
     changing = found[len(found) - len(plan.stand_ins) :]
     arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
     before = Snapshot(arrays)
-    draws = device.is_cuda and _torch.uses_cuda()
+    draws = device.is_cuda and _torch.uses_cuda() and _torch.usable()
     rewind = _torch.tensors.random_state(device.alias) if draws else lambda: None
     plan.launch(found)
     on_graph, returned = Snapshot(arrays), _returned(plan.result)

@@ -27,6 +27,7 @@ from graphcap.errors import NotCapturableError
 
 if TYPE_CHECKING:
     from graphcap._torch.dispatch import TorchOps
+    from graphcap._torch.tripwire import Tripwire
 
 claim = threading.Lock()
 """Held by whoever is about to record. The recorder releases it."""
@@ -56,6 +57,7 @@ class Recorder:
         self.rehearsals = Rehearsals(self.recording, remembers=is_following)
         self.stand_ins = StandIns(weakref.proxy(self))
         self.torch: TorchOps | None = None
+        self._mode: TorchOps | Tripwire | None = None
         self.cause: Cause | None = None
         """What rules out a replay of this call, if anything does."""
         self.splits: list[Cause] = []
@@ -72,8 +74,11 @@ class Recorder:
         """Start recording. The caller has acquired ``claim``."""
         self._state = _State.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
-            self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
-            self.torch.enter()
+            if _torch.usable():
+                self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
+            else:
+                self._mode = self._mode or _torch.tripwire.Tripwire()
+            self._mode.enter()
         patcher.install(self)
 
     @contextmanager
@@ -98,8 +103,8 @@ class Recorder:
                 self.arena.end_call()
                 self.pending.release(self._is_unplanned)
                 self.captures.take_memory()
-        if self.torch is not None:
-            self.torch.leave()
+        if self._mode is not None:
+            self._mode.leave()
 
     def _stop(self) -> None:
         self._state, active.thread = _State.STOPPED, 0

@@ -33,6 +33,8 @@ log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
 retained: list[list["Stage"]] = []
 """While it holds a list, new stages are added to that list, so that a report can outlive them."""
+_said_unsupported: set[object] = set()
+"""A version that graphcap does not support is the same news for every stage, so it is told once."""
 
 
 class Stage:
@@ -212,6 +214,10 @@ class Stage:
         why = words_for(cache.cause or Cause(Code.KEEPS_CHANGING))
         if self.options.strict:
             raise NotCapturableError(f"stage {self.name!r} cannot run on a graph, and is strict: {why}.")
+        if cache.cause is not None and cache.cause.code is Code.UNSUPPORTED:
+            if cache.cause.data in _said_unsupported:
+                return
+            _said_unsupported.add(cache.cause.data)
         if FallbackWarning not in self._said:
             cache.follower = None
             self._warn(FallbackWarning, f"runs eagerly: {why}. graphcap.explain({self.name!r}) says more.")

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import warp as wp
 
+from graphcap import _torch
 from graphcap._context import scopes, streams
 from graphcap._context.options import Options
 from graphcap._context.scopes import DEFAULT, CaptureClass, Settings, is_set, settings
-from graphcap._ir.causes import Code
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import is_recording, run_in_order
 from graphcap._stage.cache import Cache
 from graphcap._stage.modes import Mode
 from graphcap._torch import side_stream
+from graphcap._warp import support
 from graphcap._warp.runtime import any_warp_capture, handle_of, is_capturing, is_quiet, runtime, wait
 
 _NVTX = is_set("GRAPHCAP_NVTX")
@@ -47,6 +49,12 @@ def entering(name: str, cache: Cache) -> Iterator[Surroundings]:
             yield Surroundings(Mode.INLINE)
             return
         device = cache.findings.device or wp.get_device(options.device)
+        if (unsupported := support.mismatch() or _torch.mismatch(for_every_stage=True)) is not None:
+            with _on_its_stream(device, options.stream):
+                obstacle = _declined(options)
+                cache.cause = Cause(Code.UNSUPPORTED, (unsupported,))
+                yield Surroundings(Mode.FALL_BACK if obstacle is None else Mode.EAGER, obstacle)
+            return
         is_usual = options.stream == "auto" and is_undisturbed(device) and not settings().streams
         with _NOTHING if is_usual else _on_its_stream(device, options.stream) as stream:
             if not is_usual and (is_capturing(device, stream) or is_capturing(runtime().cpu_device, None)):
@@ -67,6 +75,10 @@ def _obstacle(options: Options) -> Code | None:
         return Code.TAPE_OPEN
     if any_warp_capture():
         return Code.OTHER_CAPTURE
+    return _declined(options)
+
+
+def _declined(options: Options) -> Code | None:
     if not options.enabled or settings().disabled or is_set("GRAPHCAP_DISABLE"):
         return Code.DISABLED
     return Code.DECLARED_HOST if options.capture_class is CaptureClass.HOST else None

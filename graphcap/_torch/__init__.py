@@ -8,14 +8,20 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from graphcap._ir.causes import Code, Severity
+from graphcap._ir.listener import needs_host
+from graphcap._ir.requirements import Mismatch
+from graphcap._torch import support
+
 if TYPE_CHECKING:
     from graphcap._torch import calls as calls
     from graphcap._torch import dispatch as dispatch
     from graphcap._torch import tensors as tensors
+    from graphcap._torch import tripwire as tripwire
 else:
 
     def __getattr__(name):
-        if name not in ("calls", "dispatch", "tensors"):
+        if name not in ("calls", "dispatch", "tensors", "tripwire"):
             raise AttributeError(name)
         return importlib.import_module(f"{__name__}.{name}")
 
@@ -29,6 +35,29 @@ def loaded() -> Any:
     return torch if hasattr(torch, "Tensor") else None
 
 
+def mismatch(for_every_stage: bool = False) -> Mismatch | None:
+    """How the torch that the program has imported differs from what graphcap needs.
+
+    ``for_every_stage``: only if it differs so much that graphcap cannot even tell whether a step uses it.
+    """
+    torch = loaded()
+    if torch is None or getattr(torch.__spec__, "_initializing", False):
+        return None
+    return support.mismatch() if not for_every_stage or not support.has_tripwire() else None
+
+
+def usable() -> Any:
+    """``loaded()``, unless that version is not supported. Its objects are then as opaque as any C library's."""
+    return loaded() if mismatch() is None else None
+
+
+def refuses() -> bool:
+    """The running step uses torch. True if this version is not supported, and the step has been told so."""
+    if (unsupported := mismatch()) is not None:
+        needs_host(Code.UNSUPPORTED, unsupported, severity=Severity.EAGER)
+    return unsupported is not None
+
+
 def uses_cuda() -> bool:
     return getattr(_modules.get("torch.cuda"), "_initialized", False)
 
@@ -37,7 +66,8 @@ def _no_stream_yet(ordinal: int) -> int:
     global _raw_stream
     if not uses_cuda():
         return 0
-    _raw_stream = _modules["torch"]._C._cuda_getCurrentRawStream
+    torch = _modules["torch"]
+    _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
     return side_stream(ordinal)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
 from graphcap._guards.kinds import (
@@ -20,6 +21,7 @@ from graphcap._guards.kinds import (
     is_immutable,
     is_native,
     kind_of,
+    package_of,
     severity_of,
 )
 from graphcap._guards.paths import Ref
@@ -212,7 +214,7 @@ class Access:
         elif ref.kind is Kind.OPAQUE:
             if isinstance(value, np.ndarray):
                 needs_python(Code.READS_NUMPY, ref.label)
-            else:
+            elif package_of(value) != "torch" or not _torch.refuses():
                 needs_python(Code.USES_OBJECT, type(value).__name__, ref.label, severity=severity_of(value))
 
     def _read(self, place: Place, counts: bool = False) -> Counter | None:

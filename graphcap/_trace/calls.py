@@ -77,6 +77,8 @@ class Calls:
         if issubclass(cls, functools.partial):
             given = None if args is None else [*function.args, *args, *function.keywords.values()]
             return self.judge(function.func, given, (*names, *function.keywords))
+        if package_of(function) == "torch" and _torch.refuses():
+            return True
         if issubclass(cls, type):
             return self._construct(function, args or ())
         if not self._is_safe(function, args, names):

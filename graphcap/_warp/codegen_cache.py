@@ -172,7 +172,7 @@ def _source_with_structs_spread(func: FunctionType) -> str | None:
     parameters = internals.get_full_arg_spec(func).annotations
     if not any(isinstance(annotation, Struct) for annotation in parameters.values()):
         return None
-    source, _, tree = internals.Adjoint.extract_function_source(func)
+    source, _, tree = internals.extract_function_source(func)
     starred = [node for node in ast.walk(tree) if isinstance(node, ast.Starred)]
     # Columns count bytes, and editing from the end keeps the earlier ones valid.
     text = original = textwrap.dedent(source).encode()

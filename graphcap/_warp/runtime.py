@@ -13,6 +13,7 @@ import warp as wp
 
 from graphcap._ir.listener import active
 from graphcap._warp.internals import internal
+from graphcap._warp.support import mismatch
 from graphcap._warp.versions import has_synchronized
 from graphcap.errors import CaptureError
 
@@ -71,6 +72,8 @@ def open_capture(device: wp.Device, stream: wp.Stream | None) -> Any:
 
 def is_capturing(device: wp.Device, stream: wp.Stream | None) -> bool:
     """Whether work on this stream goes into a real capture, whoever began it."""
+    if mismatch() is not None:
+        return bool((device if stream is None else stream).is_capturing)
     if stream is None:
         return open_capture(device, None) is not None
     return bool(core().wp_cuda_stream_is_capturing(stream.cuda_stream))
@@ -88,6 +91,8 @@ FOREIGN_GRAPH = type("ForeignGraph", (), {})()
 def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
     """The graphs being captured now, on any device: a copy can bring any device's memory into any graph."""
     state = runtime()
+    if mismatch() is not None:
+        return (FOREIGN_GRAPH,) if any(each.is_capturing for each in (state.cpu_device, *streams)) else ()
     if state._apic_graph is not None:
         return (state._apic_graph, *state.captures.values())
     if state.captures:
@@ -169,6 +174,8 @@ _pinned = threading.local()
 
 def read_int32(device: wp.Device, address: int, handle: int | None) -> int:
     """Read four bytes on the host, after all that the stream holds."""
+    if device.is_cuda and mismatch() is not None:  # loops still poll, and make their stream the current one
+        return int(wp.array(ptr=address, dtype=wp.int32, shape=1, device=device).numpy()[0])
     if device.is_cuda:
         if not hasattr(_pinned, "cell"):
             _pinned.cell = wp.empty(1, dtype=wp.int32, device="cpu", pinned=True)

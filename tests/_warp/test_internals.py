@@ -12,8 +12,7 @@ import pytest
 import warp as wp
 
 import graphcap
-from graphcap._warp import natives, trusted, versions
-from graphcap._warp.internals import internal
+from graphcap._warp import internals, natives, support, trusted, versions
 from graphcap._warp.runtime import core, runtime
 
 PACKAGE = Path(graphcap.__file__).parent
@@ -96,13 +95,17 @@ def warp_source():
 
 def test_every_name_taken_from_a_warp_module_exists():
     paths = {path for tree in SOURCES.values() for path in warp_paths(tree)}
-    assert {"warp.Launch", "warp.capture_while"} <= paths
+    assert {"warp.Launch", "warp.capture_launch"} <= paths
     assert missing(paths - {"warp.tid"}, resolves) == []
 
 
-def test_every_native_symbol_exists():
+def native_symbols():
     names = {node.attr for node in nodes(ast.Attribute)} | {str(node.value) for node in nodes(ast.Constant)}
-    symbols = {name for name in names if re.fullmatch(r"wp_\w+", name)}
+    return {name for name in names if re.fullmatch(r"wp_\w+", name)}
+
+
+def test_every_native_symbol_exists():
+    symbols = native_symbols()
     assert {"wp_cuda_launch_kernel", "wp_alloc_host"} <= symbols
     assert missing(symbols, lambda symbol: hasattr(core(), symbol)) == []
 
@@ -148,8 +151,19 @@ def test_only_one_module_imports_warp_internals():
     assert missing(paths, lambda path: not re.search(r"\._[a-z]", path)) == []
 
 
-def test_a_missing_internal_names_the_warp_version():
-    with pytest.raises(
-        graphcap.GraphcapError, match=rf"Warp {re.escape(wp.__version__)}: it has no warp\._src\.types\.gone"
-    ):
-        internal("types.gone")
+def test_this_version_is_supported():
+    assert support.mismatch() is None
+
+
+def test_every_native_symbol_is_checked():
+    checked = " ".join(support.NATIVES.values()).split()
+    assert missing(native_symbols(), checked.__contains__) == []
+
+
+def test_using_a_missing_internal_names_the_warp_version(monkeypatch):
+    monkeypatch.setattr(internals, "differences", [])
+    for placeholder in (internals.internal("types.gone"), internals.internal("types.gone", "a b")):
+        with pytest.raises(
+            graphcap.GraphcapError, match=rf"Warp {re.escape(wp.__version__)}: it has no warp\._src\.types\.gone"
+        ):
+            placeholder()

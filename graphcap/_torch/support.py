@@ -1,0 +1,71 @@
+"""The internals of torch that graphcap uses, and whether the installed version has them. This imports no torch."""
+
+import functools
+import importlib
+
+from graphcap._ir.requirements import Internal, Mismatch, examine
+
+INTERNALS = (
+    # dispatch.py
+    Internal("torch._ops.OpOverload", attributes="_schema is_view has_kernel_for_dispatch_key overloadpacket tags"),
+    Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="_should_skip_dynamo"),
+    Internal("torch.utils._pytree.tree_leaves", "tree"),
+    Internal("torch.utils._pytree.tree_map_only", "type_or_types_or_pred func tree"),
+    Internal("torch._C.DispatchKey.CompositeImplicitAutograd"),
+    Internal("torch._C._push_on_torch_dispatch_stack"),
+    Internal("torch._C._pop_torch_dispatch_stack"),
+    Internal("torch._C._get_dispatch_stack_at"),
+    Internal("torch._C._len_torch_dispatch_stack", tried_with=()),
+    Internal("torch.Tag", attributes="data_dependent_output inplace_view nondeterministic_seeded"),
+    # Their hooks pass any arguments on.
+    Internal("torch._tensor_str._str", is_hooked=True),
+    Internal("torch.cuda.synchronize", is_hooked=True),
+    Internal("torch.cuda.set_stream", is_hooked=True),
+    Internal("torch.cuda.Stream.synchronize", is_hooked=True),
+    Internal("torch.cuda.Event.record", is_hooked=True),
+    Internal("torch.cuda.CUDAGraph.replay", is_hooked=True),
+    # primitives.py
+    Internal("torch.cuda.MemPool"),
+    Internal("torch.cuda.use_mem_pool", "pool device"),
+    # calls.py
+    Internal("torch._C.TensorBase"),
+    Internal("torch._C._InferenceMode"),
+    # tensors.py
+    Internal("torch._C.DisableTorchFunction"),
+    Internal("torch._C.DisableTorchFunctionSubclass"),
+    Internal("torch._C._DisableTorchDispatch"),
+    Internal("torch._C._has_storage"),
+    Internal("torch._C._is_alias_of"),
+    Internal("torch._C._get_fp32_precision_getter", tried_with=("cuda", "conv")),
+    Internal("torch._C._get_deterministic_algorithms", tried_with=()),
+    Internal("torch._C._len_torch_function_stack", tried_with=()),
+    Internal("torch.is_autocast_enabled", tried_with=("cuda",)),
+    Internal("torch.get_autocast_dtype", tried_with=("cuda",)),
+    Internal("torch.Tensor._make_subclass"),
+    # __init__.py, and the kinds of values
+    Internal("torch.cuda._initialized"),
+    Internal("torch._VF.vf"),
+)
+
+CUDA_INTERNALS = (Internal("torch._C._cuda_getCurrentRawStream"),)
+"""Those that only a build for CUDA has."""
+
+TRIPWIRE_INTERNALS = (
+    Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="__enter__ __exit__"),
+    Internal("torch.utils._python_dispatch._get_current_dispatch_mode", ""),
+)
+"""What it takes to notice that a step uses torch. Every version since 2.0 has these."""
+
+
+@functools.cache
+def has_tripwire() -> bool:
+    return all(difference is None for _, difference in map(examine, TRIPWIRE_INTERNALS))
+
+
+@functools.cache
+def mismatch() -> Mismatch | None:
+    """None if steps that use torch may use graphs. Torch must have been imported to the end."""
+    torch = importlib.import_module("torch")
+    wanted = TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ())
+    differences = tuple(dict.fromkeys(text for _, text in map(examine, wanted) if text is not None))
+    return Mismatch("torch", str(torch.__version__), differences) if differences else None
