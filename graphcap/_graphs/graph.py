@@ -129,6 +129,8 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
     ordered = sorted(ops, key=lambda op: not op.primitive.hoisted)
     for in_graph, stretch in itertools.groupby(ordered, lambda op: op.primitive.in_graph):
         yield in_graph, list(stretch)
+    if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
+        yield False, list(afterwards)
 
 
 class Between:

@@ -1,21 +1,26 @@
 """Hooks for kernel launches: the slow way through Warp's own checks, and a fast way for followed calls."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeAlias
 
 import warp as wp
 
 from graphcap._cpython import frames
+from graphcap._hooks.expansions import record_expansion
 from graphcap._hooks.patcher import Handler, hook, redirect
 from graphcap._ir.causes import Code, Severity
-from graphcap._ir.listener import Listener, active, run_in_order
+from graphcap._ir.listener import Listener, active, own_listener, run_in_order
 from graphcap._ops.kernels import Kernel
 from graphcap._ops.packers import PACKING_ERRORS, is_foreign_array, make_packer
 from graphcap._warp import internals, warp_types
 from graphcap._warp.runtime import current_stream, handle_of, runtime
 from graphcap._warp.versions import HAS_CPU_BLOCKS
+
+Launched: TypeAlias = Kernel | wp.Launch
+"""A recorded launch's primitive or, if Warp has expanded it, its command. Both know the kernel and how it is run."""
 
 
 def _launch(
@@ -48,27 +53,28 @@ def _launch(
     head = (kernel, dim, inputs, outputs, adj_inputs, adj_outputs, device, stream, adjoint, record_tape)
     if not is_ours:
         return run_in_order(_LAUNCH.original, *head, record_cmd, max_blocks, block_dim)
-    primitive = op.primitive if op else frames.untraced(_record_launch, listener, head, max_blocks, block_dim)
-    if isinstance(primitive, Kernel) and record_tape and state.tape:
-        _record_on_tape(state.tape, primitive, dim, inputs, outputs)
+    launched = op.primitive if op else frames.untraced(_record_launch, listener, head, max_blocks, block_dim)
+    if launched is not None and record_tape and state.tape:
+        _record_on_tape(state.tape, launched, dim, inputs, outputs)
     return None
 
 
-def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, block_dim: int) -> Kernel | None:
+def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, block_dim: int) -> Launched | None:
     """Through Warp's own checks. None if Warp has dealt with the launch, tape and all."""
     kernel, _, *arguments, _, stream, adjoint, _ = head
     command = _LAUNCH.original(*head, True, max_blocks, block_dim)
-    primitive = None if command is None else _record_command(listener, command, stream)
-    if primitive is None and command is not None:
+    launched = None if command is None else _record_command(listener, command, stream)
+    if launched is None and command is not None:
         listener.unrecorded(_LAUNCH.original, *head, False, max_blocks, block_dim)
-    elif primitive is not None and listener.is_following and (packer := make_packer(primitive, arguments)):
+    elif isinstance(launched, Kernel) and listener.is_following and (packer := make_packer(launched, arguments)):
         listener.packers[kernel, block_dim, max_blocks, adjoint] = packer
-    return primitive
+    return launched
 
 
-def _record_command(listener: Listener, command: wp.Launch, stream: wp.Stream | None) -> Kernel | None:
-    # Warp expands some launches into several, such as a deterministic one.
-    if type(command) is not wp.Launch or (command.device.is_cpu and command.block_dim > 1 and HAS_CPU_BLOCKS):
+def _record_command(listener: Listener, command: wp.Launch, stream: wp.Stream | None) -> Launched | None:
+    is_expanded, device = type(command) is internals.DeterministicLaunch, command.device
+    runs_as_blocks = device.is_cpu and command.block_dim > 1 and HAS_CPU_BLOCKS
+    if runs_as_blocks or not (is_expanded or type(command) is wp.Launch):
         listener.interrupt(Code.EXPANDED_LAUNCH, command.kernel.key, severity=Severity.EAGER)
         return None
     given = command.fwd_args or ()
@@ -76,16 +82,21 @@ def _record_command(listener: Listener, command: wp.Launch, stream: wp.Stream | 
         listener.interrupt(Code.GIVES_FOREIGN_ARRAY, command.kernel.key)
         return None
     listener.hold([value for value in given if not isinstance(value, (wp.array, *warp_types.BUNDLES))])
+    stream = stream or current_stream(device)
+    if is_expanded:
+        if not listener.takes(device, handle_of(stream), command.kernel.key):
+            return None
+        record_expansion(listener, command, stream, functools.partial(_EXPAND.original, command, stream))
+        return command
     key = command.hooks, command.block_dim, command.max_blocks, command.adjoint, len(command.params)
     primitive: Kernel = listener.primitives.get(key) or listener.primitives.setdefault(key, Kernel(command))
     if not command.bounds.size:
         return primitive
-    where = handle_of(stream or current_stream(primitive.device))
-    return primitive if listener.record(primitive, b"".join(command.params), where) else None
+    return primitive if listener.record(primitive, b"".join(command.params), handle_of(stream)) else None
 
 
 def _record_on_tape(
-    tape: wp.Tape, launched: Kernel, dim: int | Sequence[int], inputs: Sequence[object], outputs: Sequence[object]
+    tape: wp.Tape, launched: Launched, dim: int | Sequence[int], inputs: Sequence[object], outputs: Sequence[object]
 ) -> None:
     frame = sys._getframe(3)
     caller = {"file": frame.f_code.co_filename, "lineno": frame.f_lineno, "func": frame.f_code.co_name}
@@ -103,4 +114,12 @@ def _launch_command(listener: Listener, original: Handler, command: wp.Launch, s
         listener.unrecorded(original, command, stream)
 
 
+def _launch_expanded(command: wp.Launch, stream: wp.Stream | None) -> None:
+    if (listener := own_listener()) is not None:
+        _launch_command(listener, _EXPAND.original, command, stream)
+    else:
+        run_in_order(_EXPAND.original, command, stream)
+
+
+_EXPAND = redirect(internals.launch_deterministic_command, _launch_expanded)
 _LAUNCH = redirect(internals.launch, _launch)

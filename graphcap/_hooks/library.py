@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from graphcap._ir.listener import Listener, active, own_listener, run_in_order
@@ -37,6 +38,17 @@ class _Library:
             function = functools.partial(_route, handler, symbol, real)
         setattr(self, symbol, function)
         return function
+
+    @contextmanager
+    def handling(self, handlers: Mapping[str, _Function]) -> Iterator[None]:
+        """Give the recording thread's calls of some symbols to other handlers for a while."""
+        try:
+            for symbol, handler in handlers.items():
+                setattr(self, symbol, functools.partial(_route, handler, symbol, getattr(core(), symbol)))
+            yield
+        finally:
+            for symbol in handlers:
+                vars(self).pop(symbol, None)
 
 
 def _route(handler: _Function, symbol: str, real: _Function, *args: Any) -> Any:
@@ -87,7 +99,7 @@ def _native(listener: Listener, symbol: str, real: _Function, args: _Arguments) 
         device = runtime().cpu_device
     elif natives.role_of(symbol) is Role.NODE:
         device = device_of(args[0])
-    elif natives.role_of(symbol) is Role.SCRATCH or len(runtime().cuda_devices) == 1:
+    elif natives.role_of(symbol) is not Role.BETWEEN or len(runtime().cuda_devices) == 1:
         device = device_of(None)
     else:  # only the handle knows which of several devices it is on
         return _unknown(listener, symbol, real, args)
@@ -139,6 +151,7 @@ def _is_capturing(listener: Listener, symbol: str, real: _Function, args: _Argum
 _BY_ROLE: dict[Role, _Function] = {
     Role.RELEASE: _release,
     Role.NODE: _native,
+    Role.STREAM_NODE: _native,
     Role.SCRATCH: _native,
     Role.BETWEEN: _native,
     Role.UNKNOWN: _unknown,

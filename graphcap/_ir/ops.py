@@ -67,6 +67,8 @@ class Primitive:
     patchable = True
     hoisted = False
     """True: the op depends on no other, so it may run ahead of all graphs."""
+    afterwards: Op | None = None
+    """An op that must run once after all the graphs that hold ops of this primitive, even in a body."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

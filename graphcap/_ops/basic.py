@@ -150,7 +150,7 @@ class Native(Primitive):
         super().__init__(device)
         self.name = re.sub(r"^wp_|_(device|host)$", "", symbol)
         self.in_graph = role_of(symbol) is not Role.BETWEEN
-        self.in_body = role_of(symbol) is Role.NODE
+        self.in_body = role_of(symbol) in (Role.NODE, Role.STREAM_NODE)
         self.symbol, self._function = symbol, getattr(core(), symbol)
 
     def issue(self, op: Op, stream: int | None) -> None:

@@ -97,6 +97,17 @@ _DECIDE = """
 #endif
 """
 
+_LATCH = """
+    if (const int bad = *(const int*)status) {
+        ((int*)words)[0] = bad;
+        ((int*)words)[1] = number;
+    }
+"""
+
+
+@wp.func_native(_LATCH)
+def _latch(words: wp.uint64, number: int, status: wp.uint64): ...
+
 
 @wp.func_native(_MOVE)
 def _move(tid: int, moves: _Moves): ...
@@ -129,11 +140,20 @@ def decide(
     _decide(flag, counter, cap, again, if_true, if_false, use)
 
 
+@wp.kernel
+def latch(words: wp.uint64, number: int, status: wp.uint64):
+    _latch(words, number, status)
+
+
+def block_dim_on(device: wp.Device) -> int:
+    """With ``wp.config.enable_cpu_blocks``, a wider block on the CPU would need Warp's own launcher."""
+    return _BLOCK if device.is_cuda else 1
+
+
 @functools.cache
 def _primitive(kernel: wp.Kernel, alias: str) -> Kernel:
     device = wp.get_device(alias)
-    # With wp.config.enable_cpu_blocks, a wider block would need Warp's own launcher.
-    return Kernel(wp.Launch(kernel, device, block_dim=_BLOCK if device.is_cuda else 1))
+    return Kernel(wp.Launch(kernel, device, block_dim=block_dim_on(device)))
 
 
 def _launch(kernel: wp.Kernel, device: wp.Device, threads: int, arguments: bytes) -> Op:

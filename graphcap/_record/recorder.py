@@ -77,7 +77,7 @@ class Recorder:
             if _torch.usable():
                 self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
             else:
-                self._mode = self._mode or _torch.tripwire.Tripwire()
+                self._mode = self._mode or _torch.tripwire.Tripwire()  # type: ignore[no-untyped-call]
             self._mode.enter()
         patcher.install(self)
 

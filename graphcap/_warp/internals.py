@@ -4,6 +4,7 @@ Each is checked here, once. One that differs is noted and gets a placeholder, so
 ``support.mismatch`` then keeps every call away from the code that would use it.
 """
 
+import contextlib
 import ctypes
 from typing import Any, NoReturn
 
@@ -91,6 +92,16 @@ APICLaunchInfo = internal(
     attributes="kernel_key module_hash is_forward kernel_dim params adj_params num_params value_data value_data_size",
 )
 APICLaunchParamRecord = internal("apic.types.APICLaunchParamRecord")
+
+context, deterministic = internal("context"), internal("deterministic")
+build_cuda_kernel_params = internal("context._build_cuda_kernel_params", "params")
+det_scatter_buf_t = internal("context.det_scatter_buf_t", attributes="keys capacity")
+internal("deterministic.det_buffer_allocation_scope", "device stream_is_capturing")
+_define_launch_class = internal("deterministic._deterministic_launch_class", "")
+with contextlib.suppress(GraphcapError):  # the difference is noted already
+    _define_launch_class()
+DeterministicLaunch = internal("deterministic._DeterministicLaunchClass")
+launch_deterministic_command = hooked("deterministic._DeterministicLaunchClass.launch", "self stream")
 
 # These are used through their objects, or under a public name.
 internal("context.runtime")

@@ -14,8 +14,10 @@ class Role(enum.Enum):
     """Destroys something that recorded work may still need, so it waits for that work."""
     NODE = enum.auto()
     """Only enqueues work, which a graph can hold anywhere."""
+    STREAM_NODE = enum.auto()
+    """The same, but no argument names the device: it works on the current one."""
     SCRATCH = enum.auto()
-    """The same, but it allocates scratch memory, which a conditional body may not."""
+    """Like that, but it allocates scratch memory, which a conditional body may not."""
     BETWEEN = enum.auto()
     """Can wait its turn but not be frozen into a graph, as it reads or keeps state on the host."""
     UNKNOWN = enum.auto()
@@ -26,9 +28,11 @@ _ROLES = {
     r"|cuda_context_(get_\w+|is_primary|push_current|pop_current|set_current|set_stream)|cuda_get_.*"
     r"|cuda_device_(get|is)_.*|cuda_driver_.*|cuda_stream_(is_\w+|get_\w+|create|register)|cuda_event_create"
     r"|cuda_(load_module|compile_\w+|configure_\w+|set_kernel_\w+|is_\w+|pointer_get_memory_kind)|cuda_toolkit_version"
-    r"|\w+_temp_storage_size|nvrtc_.*|take_cpu_block_error|apic_(get|register)_.*|alloc_pinned|alloc_device_managed",
+    r"|\w+_temp_storage_size|deterministic_\w+_workspace_size|nvrtc_.*|take_cpu_block_error"
+    r"|apic_(get|register)_.*|alloc_pinned|alloc_device_managed",
     Role.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
     Role.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
+    Role.STREAM_NODE: r"deterministic_(sort_reduce|counter_(scan|writeback|validate_replay))_device",
     Role.SCRATCH: r"(array_(scan|sum|inner)|(radix|segmented)_sort_pairs|runlength_encode)_[a-z0-9]+_(device|host)",
     # A hash grid uploads its descriptor from one static variable, so two grids in graphs would get the same one.
     Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_refit)_(device|host)|array_copy_host",

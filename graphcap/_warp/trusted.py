@@ -57,6 +57,7 @@ _RULES = {
     },
     # Warp 1.17 only looks for deprecated names there. The tracer guards the attribute as it does any module's.
     "warp.config": {Trust.FORWARDS_ARGUMENTS: r"_ConfigModule\.__getattribute__"},
+    "warp._src.deterministic": {Trust.READS_ARGUMENTS: r"\w+\.<locals>\.DeterministicLaunch\.launch"},
     "warp._src.torch": {Trust.READS_ARGUMENTS: r"(from|to)_torch|(dtype|device)_(from|to)_torch"},
 }
 
