@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from graphcap._warp import internals
+from graphcap._warp import internals, versions
 from graphcap._warp.runtime import runtime
 
 LAST_KEY = (2**63 - 1).to_bytes(8, "little")
@@ -64,8 +64,8 @@ def key_buffers_in(hidden: Sequence[Any]) -> list[tuple[int, int]]:
 
 
 def failure(kernel_key: str, status: int) -> Exception:
-    """What Warp raises eagerly. Before 1.19 that is a plain ``RuntimeError``."""
-    kind: type[Exception] = getattr(internals.deterministic, "WarpDeterminismError", RuntimeError)
+    """An error of the class that Warp raises eagerly."""
+    kind = versions.determinism_error(internals.deterministic)
     problem = (
         "a thread made more atomic calls than deterministic_max_records allows"
         if status == 1

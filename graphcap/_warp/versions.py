@@ -23,6 +23,11 @@ def hashers_of(kernel: wp.Kernel) -> list[Any]:
     return [hasher for hasher in hashers if kernel.hash in hasher.unique_kernels]
 
 
+def determinism_error(module: Any) -> type[Exception]:
+    """What a deterministic launch raises. The class of its own came with 1.19."""
+    return getattr(module, "WarpDeterminismError", RuntimeError)
+
+
 def has_synchronized(result: bool | None) -> bool:
     """Before 1.19, ``wp_cuda_stream_synchronize`` returns nothing."""
     return result is not False
