@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "minimal", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "versions", "wheel"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
 
@@ -16,12 +16,23 @@ ROOT = Path(__file__).parent.resolve()
 TORCH = "torch==2.13.0"
 SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
+# The session `tests` has Python 3.11 and the newest of the rest. The oldest Warp records its own CPU graphs here.
+VERSIONS = {
+    "3.12": (("warp-lang==1.17.0", "cuda-bindings==12.9.4"), ()),
+    "3.13": (("warp-lang==1.19.0", "cuda-bindings==13.0.0"), ("--stand-in",)),
+    "3.14": ((), ("--stand-in",)),
+}
+"""For each further Python: the pins, and the options of pytest."""
 
 
 def find_python(version: str) -> str | None:
     """An interpreter that really starts: the one on the path may be a pyenv shim that is not active."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for found in (shutil.which(f"python{version}"), *sorted(pyenv.glob(f"versions/{version}.*/bin/python"))):
+    installed = (
+        *sorted(pyenv.glob(f"versions/{version}.*/bin/python")),
+        *ROOT.glob(f".nox/.python{version}/bin/python"),
+    )
+    for found in (shutil.which(f"python{version}"), *installed):
         if found and subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
             return str(found)
     return None
@@ -62,13 +73,17 @@ def tests(session: nox.Session) -> None:
     run_pytest(session)
 
 
-@nox.session(python=find_python("3.12") or "3.11")
-def minimal(session: nox.Session) -> None:
-    """Run the tests without torch or the solvers, on Python 3.12 where there is one, and on the stand-in driver."""
+@nox.session
+@nox.parametrize(
+    ("python", "pins", "options"),
+    [nox.param(find_python(version) or version, *rest, id=version) for version, rest in VERSIONS.items()],
+)
+def versions(session: nox.Session, pins: tuple[str, ...], options: tuple[str, ...]) -> None:
+    """Run the tests without torch or the solvers, on the other Pythons and on older Warp and cuda-bindings."""
     forget_old_builds()
-    session.install(*TEST_TOOLS)
-    session.run("python", "--version")
-    run_pytest(session, "--ignore", "tests/real", "--stand-in")
+    session.install(*TEST_TOOLS, *pins)
+    session.run("graphcap", "doctor")
+    run_pytest(session, "--ignore", "tests/real", *options)
 
 
 @nox.session
