@@ -69,7 +69,7 @@ class StandInDriver:
         body = _Handle("GRAPH", nodes=[])
         return self._add(graph, "CONDITIONAL", [after], cell=cell, repeats=repeats, body=body), body
 
-    def add_work(self, graph, after, work):
+    def add_work(self, graph, after, work, in_body=False):
         return [self._add(graph, "WORK", after, work=work)]
 
     def add_graph(self, graph, after, child):

@@ -11,8 +11,21 @@ from typing import Any, SupportsIndex
 
 import wrapt
 
+from graphcap import _torch
+
+
+def _uncompilable(*args: object, **kwargs: object) -> None:
+    """``torch.compile`` would take a wrapper for the function in it. Shown this instead, it leaves the call alone."""
+
+
+vars(_uncompilable)["_torchdynamo_disable"] = True
+
 
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
+    @property
+    def _torchdynamo_inline(self) -> Any:
+        return self._self_parent._torchdynamo_inline
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._self_instance is None:
             parent = self._self_parent
@@ -35,6 +48,12 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
     """A copy is decorated anew, so it shares no graph with the original."""
 
     __bound_function_wrapper__ = _Bound
+
+    @property
+    def _torchdynamo_inline(self) -> Any:
+        handler = self._self_wrapper
+        _torch.modes.keep_from_compiler(getattr(handler, "__func__", type(handler).__call__).__code__)
+        return _uncompilable
 
     @classmethod
     def make(

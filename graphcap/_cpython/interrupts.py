@@ -77,7 +77,11 @@ def is_signal_handler(frame: FrameType, arguments: list[object]) -> bool:
     )
 
 
+def came_from_a_handler(error: BaseException) -> bool:
+    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(is_signal_handler(frame, frames.arguments_in(frame)) for frame in passed)
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from outside the code in which it was raised."""
-    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, KeyboardInterrupt) or any(is_signal_handler(f, frames.arguments_in(f)) for f in passed)
+    return isinstance(error, KeyboardInterrupt) or came_from_a_handler(error)

@@ -1,5 +1,6 @@
 """The real driver, through cuda-bindings. That is imported on first use, so CPU-only programs never load it."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.interface import Handle, KernelParams, KernelShape
 from graphcap._warp.runtime import check, core, native_stream
 from graphcap.errors import CaptureError
@@ -45,10 +47,13 @@ class CudaDriver:
     def __init__(self, device: wp.Device) -> None:
         self._device, self._context, self._core = device, device.context, core()
         self._relaxed = cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with device.context_guard:
-            self.stream = int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-            """For short captures. It does not block, so a capture on it forbids nothing on other streams."""
-        self._registered = wp.Stream(device, cuda_stream=self.stream)
+        # CUDA 13 gave the plain names to the functions that know of edge data. The old query fails on a node with some.
+        is_13 = cuda().CUDA_VERSION >= 13000
+        self._no_edge_data = (None,) if is_13 else ()
+        self._capture_info = "cuStreamGetCaptureInfo" if is_13 else "cuStreamGetCaptureInfo_v3"
+        self._registered = self.new_stream()
+        self.stream: int = self._registered.cuda_stream
+        self._is_known = False
 
     def current(self) -> AbstractContextManager[object]:
         return cast("AbstractContextManager[object]", self._device.context_guard)
@@ -73,19 +78,49 @@ class CudaDriver:
         params.type = cuda().CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         params.conditional.handle, params.conditional.ctx, params.conditional.size = condition, self._context, 1
         params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
-        return call("cuGraphAddNode", graph, [after], None, 1, params), params.conditional.phGraph_out[0]
+        return call("cuGraphAddNode", graph, [after], *self._no_edge_data, 1, params), params.conditional.phGraph_out[0]
 
-    def add_work(self, graph: Handle, after: list[Handle], work: Callable[[int | None], object]) -> list[Handle]:
-        call("cuStreamBeginCaptureToGraph", self.stream, graph, after or None, None, len(after), self._relaxed)
-        # Warp's natives free their scratch properly only in a capture that it has been told of.
-        self._core.wp_cuda_graph_begin_capture(self._context, self.stream, 1, int(wp.CaptureMode.RELAXED))
-        try:
+    def add_work(
+        self, graph: Handle, after: list[Handle], work: Callable[[int | None], object], in_body: bool = False
+    ) -> list[Handle]:
+        # Warp's natives free their scratch properly only in a capture that it has been told of. It takes a capture
+        # for a body if the stream began with another graph, and gives that one the scratch memory to own.
+        owner = self.new_graph() if in_body else graph
+        with Undoing(functools.partial(self._abandon, self.stream), functools.partial(self._tell_warp_of_end, owner)):
+            self._capture_into(owner)
+            self._is_known = True
+            self._core.wp_cuda_graph_begin_capture(self._context, self.stream, 1, int(wp.CaptureMode.RELAXED))
+            self._capture_into(graph)
+            # Up to cuda-bindings 13.0 a capture refuses to begin with dependencies that come without edge data.
+            if after:
+                self.set_frontier(self.stream, after)
             with native_stream(self._device, self.stream):
                 work(self.stream)
-            return self.frontier(self.stream)[1]
-        finally:
+            ends = self.frontier(self.stream)[1]
+        if not in_body:
+            return ends
+        call("cuGraphAddEmptyNode", owner, None, 0)
+        holder = call("cuGraphAddChildGraphNode", graph, ends or None, len(ends), owner)
+        call("cuGraphDestroy", owner)
+        return [holder]
+
+    def _capture_into(self, graph: Handle) -> None:
+        if self._core.wp_cuda_stream_is_capturing(self.stream) and int(self.frontier(self.stream)[0]) == int(graph):
+            return
+        self._abandon(self.stream)
+        call("cuStreamBeginCaptureToGraph", self.stream, graph, None, None, 0, self._relaxed)
+
+    def _tell_warp_of_end(self, owner: Handle) -> None:
+        if self._is_known:
+            with contextlib.suppress(CaptureError):  # the work has broken the capture, and has said so
+                self._capture_into(owner)
             self._core.wp_cuda_graph_end_capture(self._context, self.stream, ctypes.byref(ctypes.c_void_p()))
-            call("cuStreamEndCapture", self.stream)
+            self._is_known = False
+
+    def _abandon(self, stream: int) -> None:
+        """End the stream's capture, if it has one."""
+        if self._core.wp_cuda_stream_is_capturing(stream):
+            cuda().cuStreamEndCapture(stream)
 
     def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle:
         nodes = self.nodes_of(child)
@@ -127,17 +162,25 @@ class CudaDriver:
         if graph is not None:
             self._core.wp_cuda_graph_destroy(self._context, int(graph))
 
-    def capture(self, work: Callable[[], T]) -> tuple[T, Handle]:
-        """The result of ``work``, and the graph of what it puts on ``stream``."""
-        call("cuStreamBeginCapture", self.stream, self._relaxed)
-        try:
-            result = work()
-        except BaseException:
-            status, graph = cuda().cuStreamEndCapture(self.stream)
-            if not status:
-                call("cuGraphDestroy", graph)
-            raise
-        return result, call("cuStreamEndCapture", self.stream)
+    def new_stream(self) -> wp.Stream:
+        """For short captures. It does not block, so a capture on it forbids nothing on other streams."""
+        with self.current():
+            handle = int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        return wp.Stream(self._device, cuda_stream=handle)
+
+    def capture(self, work: Callable[[], T], stream: wp.Stream) -> tuple[T, Handle]:
+        """The result of ``work``, and the graph of what it puts on the stream."""
+        handle = stream.cuda_stream
+
+        def discard() -> None:
+            if self._core.wp_cuda_stream_is_capturing(handle):
+                status, graph = cuda().cuStreamEndCapture(handle)
+                if not status:
+                    call("cuGraphDestroy", graph)
+
+        with Undoing(discard):
+            call("cuStreamBeginCapture", handle, self._relaxed)
+            return work(), call("cuStreamEndCapture", handle)
 
     def is_self_contained(self, graph: Handle) -> bool:
         """False if a node allocates, calls the host or copies from host memory that may be gone at the launch."""
@@ -148,9 +191,9 @@ class CudaDriver:
 
     def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
         """The graph that a stream is capturing into, and the nodes that its next node would wait for."""
-        _, _, graph, nodes, *_ = call("cuStreamGetCaptureInfo", stream)
+        _, _, graph, nodes, *_ = call(self._capture_info, stream)
         return graph, list(nodes)
 
     def set_frontier(self, stream: int, nodes: list[Handle]) -> None:
         flag = int(cuda().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
-        call("cuStreamUpdateCaptureDependencies", stream, nodes, None, len(nodes), flag)
+        call("cuStreamUpdateCaptureDependencies", stream, nodes, *self._no_edge_data, len(nodes), flag)

@@ -41,8 +41,13 @@ class Driver(Protocol):
     def add_conditional(self, graph: Handle, after: Handle, condition: int, repeats: bool) -> tuple[Handle, Handle]:
         """The node, and the empty graph that is its body."""
 
-    def add_work(self, graph: Handle, after: list[Handle], work: Callable[[int | None], object]) -> list[Handle]:
-        """Add whatever ``work`` puts on the stream that it is given, and return the last nodes."""
+    def add_work(
+        self, graph: Handle, after: list[Handle], work: Callable[[int | None], object], in_body: bool = False
+    ) -> list[Handle]:
+        """Add whatever ``work`` puts on the stream that it is given, and return the last nodes.
+
+        ``in_body``: Warp must see that the graph is a conditional's body, where nothing may be allocated.
+        """
 
     def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle: ...
 

@@ -8,35 +8,36 @@ import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._graphs.cuda_graph import Patch
 from graphcap._ir.ops import Op, flatten, issue_all
-from graphcap._ops.basic import If, While
+from graphcap._ops.basic import If, Native, While
 from graphcap._ops.device_kernels import decide_op
 from graphcap._ops.kernels import Kernel
-from graphcap._warp import internals
+from graphcap._warp import internals, versions
 from graphcap._warp.runtime import check, core
 
 
 class CpuGraph:
     patches: Sequence[Patch] = ()
+    _state = 0
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self._destroy = core().wp_apic_destroy_state
-        self._state = core().wp_apic_create_state()
+        self._state = state = core().wp_apic_create_state()
         self._ops = ops  # their primitives keep the compiled kernels loaded
         self._replay = functools.partial(core().wp_apic_cpu_replay_state, self._state)
-        core().wp_apic_begin_recording(self._state, 1)
-        try:
-            record(self._state, ops)
-        finally:
-            core().wp_apic_end_recording(self._state)
+        with Undoing(functools.partial(core().wp_apic_end_recording, state)):
+            core().wp_apic_begin_recording(state, 1)
+            record(state, ops)
 
     def launch(self, stream: int | None) -> None:
         if not self._replay():
             check(False, "replaying a CPU graph")
 
     def __del__(self) -> None:
-        self._destroy(self._state)
+        if self._state:
+            self._destroy(self._state)
 
 
 class PatchableCpuGraph:
@@ -52,6 +53,12 @@ class PatchableCpuGraph:
 
 def _with_data(ops: Sequence[Op], data: Iterator[object]) -> tuple[Op, ...]:
     return tuple([Op(op.primitive, next(data), tuple([_with_data(body, data) for body in op.bodies])) for op in ops])
+
+
+def can_record(op: Op) -> bool:
+    """Whether a ``CpuGraph`` can hold the op."""
+    unrecorded = isinstance(op.primitive, Native) and op.primitive.symbol in versions.UNRECORDED_ON_CPU
+    return not op.bindings and not unrecorded
 
 
 def record(state: int, ops: Sequence[Op]) -> None:

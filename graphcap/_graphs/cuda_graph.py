@@ -10,7 +10,7 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver, Handle
 from graphcap._ir.ops import Node, Op
-from graphcap._ops.basic import Captured, Conditional, Copy, Fill, While
+from graphcap._ops.basic import Captured, Conditional, Copy, Fill, Native, While
 from graphcap._ops.device_kernels import decide_op, moves_op
 from graphcap._ops.kernels import Kernel
 from graphcap._warp.runtime import check, relaxed
@@ -51,6 +51,7 @@ class _KernelNode:
 class _Builder:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self._depth = 0
         self.kernels: list[_KernelNode] = []
         self.patches: list[Patch] = []
         """For each node, in the order of ``flatten``."""
@@ -84,7 +85,8 @@ class _Builder:
         self.patches.append(lambda data: None)  # its operands are part of the graph's shape, so they are the same
         if isinstance(primitive, Captured):
             return [self._driver.add_graph(graph, after, primitive.graph)]
-        return self._driver.add_work(graph, after, functools.partial(primitive.issue, op))
+        in_body = self._depth > 0 and isinstance(primitive, Native) and primitive.sorts
+        return self._driver.add_work(graph, after, functools.partial(primitive.issue, op), in_body)
 
     def _add_conditional(self, graph: Handle, node: Node, after: list[Handle]) -> Handle:
         """A kernel sets the conditions, and a node for each body tests one. A loop's body ends by setting it again."""
@@ -102,7 +104,9 @@ class _Builder:
         for condition, body in zip(conditions, node.bodies, strict=True):
             if condition is not None:
                 last, inner = self._driver.add_conditional(graph, last, condition, repeats)
+                self._depth += 1
                 ends = self.add(inner, body, [])
+                self._depth -= 1
                 if repeats:
                     deciders.append(self._add_kernel(inner, ends, decide_op(op, True, *conditions)))
         return last
@@ -113,10 +117,11 @@ def _distinct(handles: list[Handle]) -> list[Handle]:
 
 
 class CudaGraph:
+    handle: Handle | None = None
+    _executable: Handle | None = None
+
     def __init__(self, driver: Driver, nodes: Sequence[Node], stream: int | None) -> None:
         self._driver = driver
-        self.handle: Handle | None = None
-        self._executable: Handle | None = None
         self._nodes = nodes  # their primitives keep the compiled kernels loaded
         builder = _Builder(driver)
         with driver.current():
@@ -132,7 +137,8 @@ class CudaGraph:
             check(False, "launching a graph")
 
     def __del__(self) -> None:
-        self._driver.destroy(self.handle, self._executable)
+        if self.handle is not None:
+            self._driver.destroy(self.handle, self._executable)
 
 
 def append_to_capture(device: wp.Device, stream: int, nodes: Sequence[Node]) -> None:

@@ -13,7 +13,7 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
-from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph
+from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph, can_record
 from graphcap._graphs.cuda_graph import CudaGraph
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
@@ -53,7 +53,7 @@ class Graph:
         if self.driver is not None:
             self.built = [CudaGraph(self.driver, nodes, stream) for nodes in self.layouts]
         else:
-            self.built = [(PatchableCpuGraph if follows or any(op.bindings for op in self._held) else CpuGraph)(ops)]
+            self.built = [(CpuGraph if not follows and all(map(can_record, self._held)) else PatchableCpuGraph)(ops)]
         self.chosen = len(self.built) - 1
         self.times: list[float] = []
         """Once a race between layouts is decided, each one's median time in seconds."""
@@ -135,6 +135,8 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
     ordered = sorted(ops, key=lambda op: not op.primitive.hoisted)
     for in_graph, stretch in itertools.groupby(ordered, lambda op: op.primitive.in_graph):
         yield in_graph, list(stretch)
+    if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
+        yield False, list(afterwards)
 
 
 class Between:
@@ -145,6 +147,8 @@ class Between:
 
 
 class Program:
+    _stream: wp.Stream | None = None
+
     def __init__(self, device: wp.Device, ops: Sequence[Op], streams: Collection[int | None], schedules: bool) -> None:
         self.device, self.ops = device, ops
         self._stream, self._streams = current_stream(device), tuple(streams)

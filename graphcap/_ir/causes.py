@@ -25,7 +25,7 @@ Code = enum.Enum(
 
     KEEPS_MISSING NUMBERS_CHANGE KEEPS_CHANGING NEVER_REPEATS MOSTLY_PYTHON
 
-    DISABLED DECLARED_HOST RUNNING TAPE_OPEN OTHER_CAPTURE OTHER_THREAD DEBUGGER
+    DISABLED DECLARED_HOST RUNNING TAPE_OPEN OTHER_CAPTURE OTHER_THREAD DEBUGGER UNSUPPORTED
     """,
 )
 
@@ -60,6 +60,11 @@ class Cause(NamedTuple):
     earlier: "Cause | None" = None
     """A milder cause that the same call met before."""
     error: BaseException | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether another try is worth it. An interrupt that a finalizer swallows also ends a trace function."""
+        return self.severity is Severity.PASSING or self.code is Code.REPLACES_TRACER
 
 
 def worst(before: Cause | None, new: Cause) -> Cause:

@@ -98,7 +98,7 @@ def capture_call(
         options.ignore, lambda ref: changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref), changes.numbers
     )
     with Undoing(tracer.release, recorder.end):
-        torch_state = _torch.loaded() and _torch.modes.state()
+        torch_state = _torch.usable() and _torch.modes.state()
         _guard_warp(tracer.inputs)
         recorder.open(records_torch=True)
         before = _surroundings()
@@ -122,7 +122,7 @@ def capture_call(
 
 
 def _surroundings() -> tuple[object, ...]:
-    return *process_state(), _torch.loaded() and _torch.modes.state()
+    return *process_state(), _torch.usable() and _torch.modes.state()
 
 
 def _is_as_before(before: Sequence[object], now: Sequence[object]) -> bool:
@@ -140,7 +140,7 @@ def _guard_warp(inputs: Inputs) -> None:
 def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> None:
     """The same for torch, if the step has used it. The check comes first, as a cause may depend on it too."""
     inputs, constant = tracer.inputs, tracer.inputs.scope.constant
-    if tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used):
+    if torch_state and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
         ref = inputs.path(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")
         inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
         if tracer.checks_before_cause is not None:

@@ -25,6 +25,7 @@ class Follower:
         self.recorder = Recorder(device, is_following=True)
         self._lookout = Lookout(self.recorder.expose, device.is_cpu)
         self._is_mostly_python = False
+        self._last_cause: Cause | None = None
 
     @property
     def used_a_graph(self) -> bool:
@@ -48,7 +49,8 @@ class Follower:
     def obstacle(self, python_calls: int) -> Cause | None:
         """After a call: why following should be given up, if it should."""
         cause, matcher = self.recorder.cause, self.matcher
-        if cause is not None and cause.severity is Severity.EAGER:
+        before, self._last_cause = self._last_cause, cause
+        if cause is not None and cause.severity is Severity.EAGER and (before == cause or not cause.may_pass):
             return cause
         if matcher.failure is not None:
             return Cause(Code.GRAPH_REFUSED, (matcher.failure,))

@@ -24,11 +24,13 @@ from graphcap._record.pending import Pending
 from graphcap._record.rehearsals import Rehearsals
 from graphcap._record.stand_ins import StandIns
 from graphcap._trace.lookout import may_overtake
-from graphcap._trace.tracer import current_tracer
+from graphcap._trace.observer import current_observer
+from graphcap._trace.tracer import Tracer, current_tracer
 from graphcap.errors import NotCapturableError
 
 if TYPE_CHECKING:
     from graphcap._torch.dispatch import TorchOps
+    from graphcap._torch.tripwire import Tripwire
 
 claim = Claim()
 """Held by the recorder that is open, or about to be."""
@@ -58,6 +60,7 @@ class Recorder:
         self.rehearsals = Rehearsals(self.recording, remembers=is_following)
         self.stand_ins = StandIns(weakref.proxy(self))
         self.torch: TorchOps | None = None
+        self._mode: TorchOps | Tripwire | None = None
         self.cause: Cause | None = None
         """What rules out a replay of this call, if anything does."""
         self.splits: list[Cause] = []
@@ -74,8 +77,11 @@ class Recorder:
         """Start recording. The caller has taken ``claim`` for this recorder."""
         self._state = _State.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
-            self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
-            self.torch.enter()
+            if _torch.usable():
+                self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
+            else:
+                self._mode = self._mode or _torch.tripwire.Tripwire()  # type: ignore[no-untyped-call]
+            self._mode.enter()
         patcher.install(self)
 
     @contextmanager
@@ -101,12 +107,12 @@ class Recorder:
                 claim.release(self)
 
     def end(self) -> None:
-        """The call is over. Torch's mode has stayed till now, as a scope of the step's would have put it back."""
+        """The call is over."""
         try:
             self.close()
         finally:
-            if self.torch is not None:
-                self.torch.leave()
+            if self._mode is not None:
+                self._mode.leave()
 
     def _stop(self) -> None:
         self._state, active.thread = _State.STOPPED, 0
@@ -223,7 +229,7 @@ class Recorder:
         self._meet(cause._replace(error=None), splits=True)  # a traceback would keep the instance alive
 
     def _meet(self, cause: Cause, splits: bool) -> None:
-        lasting, device = cause.severity > Severity.PASSING, self.pending.device
+        lasting, device, observer = cause.severity > Severity.PASSING, self.pending.device, current_observer()
         if lasting and self.recording.is_in(Body.REHEARSED):
             self.rehearsals.abandon(cause)
         stops = cause.severity is Severity.EAGER
@@ -234,12 +240,15 @@ class Recorder:
                 return
             cause, stops = cause._replace(severity=Severity.EAGER), True
         self.cause = worst(self.cause, cause)
-        if lasting and (tracer := current_tracer()) is not None:
-            tracer.note_cause(stops, self._look_out)
+        if lasting and isinstance(observer, Tracer):
+            observer.note_cause(stops, self._look_out)
         if splits:
             self.splits.append(cause)
         if stops and not self.captures.any:
             self.close()
+            # Some ops take another path under any mode. But the end of an open scope would bring half of it back.
+            if self._mode is not None and observer is not None and not observer.torch_scopes:
+                self._mode.leave()
         elif stops:
             with self.pending.lock:
                 self._stop()

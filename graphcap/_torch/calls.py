@@ -33,6 +33,7 @@ ASKED_AGAIN = frozenset({"is_leaf", "retains_grad", "output_nr", "names", "name"
 _OF_THE_LAYOUT = frozenset(
     "T H mT mH data real imag requires_grad shape dtype layout device ndim nbytes itemsize".split()
 )
+_MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)")
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
@@ -52,6 +53,8 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return False  # its compiled graph may fuse ops into kernels that bypass the dispatcher
     if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name) or _PASSES_THE_DISPATCHER.fullmatch(name):
         return False
+    if minds_modes(function):
+        return False
     if name in _FROM_DATA:
         return not has_listed_tensor(args or ())
     receiver = getattr(function, "__self__", None)
@@ -59,11 +62,21 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return True
     if name in ("__enter__", "__exit__"):
         return bool(args) and isinstance(args[0], _SCOPES)  # type: ignore[index]
-    if getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass."):
+    if getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") or name == "_make_subclass":
         return True
     if getattr(function, "__module__", None) in _NAMESPACES:
         return True
     return bool(_SCOPE_CALLS.fullmatch(name) or _CONSTANT_CALLS.fullmatch(name))
+
+
+def minds_modes(function: object) -> bool:
+    """Whether it computes in another way, with other rounding, while any dispatch mode is open."""
+    return _MINDS_MODES.fullmatch(getattr(function, "__name__", "")) is not None
+
+
+def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
+    step = {"__enter__": 1, "__exit__": -1}.get(getattr(function, "__name__", ""), 0)
+    return step if args and isinstance(args[0], torch._C._InferenceMode) else 0
 
 
 def is_query(function: Any, args: Sequence[Any] | None) -> bool:

@@ -1,6 +1,7 @@
 """Torch's settings and modes: all that decides, beside an op's arguments, which kernels run and what Python sees."""
 
 import functools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -53,3 +54,9 @@ def outer_mode() -> str | None:
         **{type(mode).__name__: type(mode) is not DeviceContext for mode in modes},
     }
     return next((name for name, is_open in named.items() if is_open), None)
+
+
+def keep_from_compiler(code: CodeType) -> None:
+    """Have ``torch.compile`` leave this code, and all that it calls, as it is."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))

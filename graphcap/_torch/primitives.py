@@ -70,7 +70,8 @@ class Pool:
 
     def __del__(self) -> None:
         # Destroying a pool frees at once, which would break a capture that the collector happened to interrupt.
-        self._retire((self.device, vars(self).get("pool")))
+        if "pool" in vars(self):
+            self._retire((self.device, self.pool))
 
 
 def _leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
@@ -110,7 +111,8 @@ class TorchOp(Captured):
         return self._memory.written
 
     def __del__(self) -> None:
-        self._driver.destroy(self.graph)
+        if "graph" in vars(self):
+            self._driver.destroy(self.graph)
 
 
 class Reissued(Primitive):

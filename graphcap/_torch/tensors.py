@@ -101,7 +101,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 @_plainly
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
-    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.get_device()
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.device
 
 
 @_plainly

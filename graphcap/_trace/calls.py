@@ -38,7 +38,7 @@ from graphcap._ir.listener import needs_host, own_listener
 from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
-from graphcap._trace.observer import needs_python
+from graphcap._trace.observer import needs_python, note_torch_call
 from graphcap._trace.witness import UNKNOWN
 from graphcap._warp import warp_types
 
@@ -88,6 +88,8 @@ class Calls:
         if issubclass(cls, functools.partial):
             given = None if args is None else [*function.args, *args, *function.keywords.values()]
             return self.judge(function.func, given, (*names, *function.keywords))
+        if package_of(function) == "torch" and _torch.refuses():
+            return True
         if issubclass(cls, type):
             return self._construct(function, args or ())
         if not self._is_safe(function, args, names):
@@ -144,6 +146,7 @@ class Calls:
         elif cls in (operator.attrgetter, operator.itemgetter) and args:
             self._get(function, args[0])
         elif package_of(function) == "torch":
+            note_torch_call(function, args)
             if _torch.calls.is_query(function, args):
                 self.ask_again(function, args or ())
             elif not _torch.calls.is_safe(function, args):

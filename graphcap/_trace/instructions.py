@@ -157,7 +157,7 @@ class Instructions:
         self.advance(frame, top, 0)
 
     def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
-        if not self.calls.skim(OBJECTS[top], backwards=False):
+        if not self.access.sequences.is_skimming(OBJECTS[top]) and not self.calls.skim(OBJECTS[top], backwards=False):
             self.calls.iterate(OBJECTS[top])
             self.calls.note_iterator()
 

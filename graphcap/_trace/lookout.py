@@ -30,8 +30,9 @@ from graphcap._guards.kinds import (
     receiver_of,
     stays_on_host,
 )
+from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Call
-from graphcap._trace.observer import Observer, visibly
+from graphcap._trace.observer import Observer, needs_python, note_torch_call, visibly
 from graphcap._warp import warp_types
 
 _OPERANDS = {
@@ -117,6 +118,11 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
     if issubclass(cls, type) and kind_of_type(function) in (Kind.OBJECT, Kind.ARRAY, Kind.BYTES):
         return True
     if (package := package_of(function)) == "torch":
+        if _torch.refuses():
+            return False
+        note_torch_call(function, args)
+        if _torch.calls.minds_modes(function):
+            needs_python(Code.CALLS, function.__name__, severity=Severity.EAGER)
         return _torch.calls.is_safe(function, args) or _torch.calls.is_query(function, args)
     return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))
 
@@ -200,4 +206,5 @@ class Lookout(Observer):
         return events
 
     def __del__(self) -> None:
-        self.hook.release()
+        if "hook" in vars(self):
+            self.hook.release()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Table, table_of
 from graphcap._cpython.events import ENOUGH, Events, Hook
@@ -68,6 +69,11 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
         listener.refuse(code, *data, severity=severity)
 
 
+def note_torch_call(function: object, args: Sequence[object] | None) -> None:
+    if (observer := current_observer()) is not None:
+        observer.torch_scopes += _torch.calls.scopes_opened(function, args)
+
+
 def is_entrance(frame: FrameType) -> bool:
     return id(frame.f_code) in _entrances
 
@@ -79,6 +85,8 @@ class Observer:
         self.stopped = False
         self.is_complete = True
         """False once the call has done something that no guard accounts for."""
+        self.torch_scopes = 0
+        """How many scopes are open that have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
         self._known: dict[int, tuple[Trust, CodeType]] = {}
         self._tables: dict[int, tuple[Table, CodeType]] = {}

@@ -149,6 +149,9 @@ class Sequences:
         is_plain = type(container) in (list, tuple, collections.deque, dict, collections.OrderedDict)
         return is_plain and id(container) in self._inputs.known and len(container) > _SHORT
 
+    def is_skimming(self, iterator: object) -> bool:
+        return id(iterator) in self._cursors
+
     def skim(self, iterator: object, container: Any, backwards: bool) -> None:
         self._cursors[id(iterator)] = iterator, self._inputs.known[id(container)], -backwards
 

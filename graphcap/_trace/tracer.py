@@ -12,7 +12,7 @@ from graphcap._context.caller import here
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Entry, Table, result_depth
 from graphcap._cpython.events import Events
-from graphcap._cpython.interrupts import is_interrupt, is_signal_handler
+from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._guards.paths import Ref
@@ -139,7 +139,8 @@ class Tracer(Observer):
         except Abandon as abandon:
             cause = abandon.cause
         except BaseException as error:
-            if not isinstance(error, Exception) and not self.instructions.raised:  # a real interrupt
+            is_own = self.instructions.raised or isinstance(error, Exception)
+            if not is_own or came_from_a_handler(error):
                 journal.undo()
                 raise
             cause = Cause(Code.RAISES, (type(error).__name__,), where, error=error)

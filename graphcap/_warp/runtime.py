@@ -11,8 +11,11 @@ from typing import Any
 
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.listener import active
 from graphcap._warp.internals import internal
+from graphcap._warp.support import mismatch
+from graphcap._warp.versions import has_synchronized
 from graphcap.errors import CaptureError
 
 
@@ -70,6 +73,8 @@ def open_capture(device: wp.Device, stream: wp.Stream | None) -> Any:
 
 def is_capturing(device: wp.Device, stream: wp.Stream | None) -> bool:
     """Whether work on this stream goes into a real capture, whoever began it."""
+    if mismatch() is not None:
+        return bool((device if stream is None else stream).is_capturing)
     if stream is None:
         return open_capture(device, None) is not None
     return bool(core().wp_cuda_stream_is_capturing(stream.cuda_stream))
@@ -87,6 +92,8 @@ FOREIGN_GRAPH = type("ForeignGraph", (), {})()
 def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
     """The graphs being captured now, on any device: a copy can bring any device's memory into any graph."""
     state = runtime()
+    if mismatch() is not None:
+        return (FOREIGN_GRAPH,) if any(each.is_capturing for each in (state.cpu_device, *streams)) else ()
     if state._apic_graph is not None:
         return (state._apic_graph, *state.captures.values())
     if state.captures:
@@ -113,13 +120,11 @@ def keep_with(graph: object, things: object) -> None:
 @contextmanager
 def relaxed() -> Iterator[None]:
     """Allow this thread calls, such as ``cudaMalloc``, that an open capture would forbid."""
-    exchange = core().wp_cuda_thread_exchange_capture_mode
-    before = exchange(int(wp.CaptureMode.RELAXED))
-    check(before >= 0, "relaxing the capture mode")
-    try:
+    exchange, before = core().wp_cuda_thread_exchange_capture_mode, list[int]()
+    with Undoing(lambda: before and exchange(before[0])):
+        before += map(exchange, [int(wp.CaptureMode.RELAXED)])  # in C, so that no interrupt comes between
+        check(before[0] >= 0, "relaxing the capture mode")
         yield
-    finally:
-        exchange(before)
 
 
 @contextmanager
@@ -130,11 +135,9 @@ def native_stream(device: wp.Device, handle: int | None) -> Iterator[None]:
         return
     with device.context_guard:
         before = core().wp_cuda_context_get_stream(device.context)
-        core().wp_cuda_context_set_stream(device.context, handle, 0)
-        try:
+        with Undoing(functools.partial(core().wp_cuda_context_set_stream, device.context, before, 0)):
+            core().wp_cuda_context_set_stream(device.context, handle, 0)
             yield
-        finally:
-            core().wp_cuda_context_set_stream(device.context, before, 0)
 
 
 def wait(stream: wp.Stream, handle: int | None, other: int | None) -> None:
@@ -159,16 +162,22 @@ def run_joined(device: wp.Device, handles: Collection[int | None], work: Callabl
             wait(stream, other, handle)
 
 
+def synchronize(handle: int | None) -> None:
+    check(has_synchronized(core().wp_cuda_stream_synchronize(handle)), "waiting for a stream")
+
+
 _pinned = threading.local()
 
 
 def read_int32(device: wp.Device, address: int, handle: int | None) -> int:
     """Read four bytes on the host, after all that the stream holds."""
+    if device.is_cuda and mismatch() is not None:  # loops still poll, and make their stream the current one
+        return int(wp.array(ptr=address, dtype=wp.int32, shape=1, device=device).numpy()[0])
     if device.is_cuda:
         if not hasattr(_pinned, "cell"):
             _pinned.cell = wp.empty(1, dtype=wp.int32, device="cpu", pinned=True)
         check(core().wp_memcpy_d2h(device.context, _pinned.cell.ptr, address, 4, handle), "reading a flag")
-        check(core().wp_cuda_stream_synchronize(handle), "reading a flag")
+        synchronize(handle)
         address = _pinned.cell.ptr
     return ctypes.c_int32.from_address(address).value
 

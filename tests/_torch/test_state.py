@@ -19,7 +19,7 @@ def traits(torch, result, older):
     """All that Python can tell about some tensors, and about what they share with each other and with older ones."""
     made = [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     everything = [*made, *older]
-    found = [type(result)]
+    found = [type(result).__name__]
     for tensor in made:
         found += [type(tensor).__name__, tensor.tolist(), tensor.stride(), tensor.storage_offset(), vars(tensor)]
         found += [tensor.is_inference(), tensor._is_view(), [tensor._base is other for other in everything]]
@@ -216,6 +216,7 @@ AROUND = {
     "functionalize": lambda torch, step, a: torch.func.functionalize(step)(a),
     "jit.trace": lambda torch, step, a: torch.jit.trace(lambda b: step(b), a, check_trace=False)(a + 1),
     "compile": lambda torch, step, a: torch.compile(lambda b: step(b) + 1, backend="eager")(a),
+    "compile directly": lambda torch, step, a: torch.compile(step, backend="eager")(a),
     "autocast": lambda torch, step, a: torch.autocast(a.device.type)(step)(a),
     "checkpoint": lambda torch, step, a: torch.autograd.grad(
         torch.utils.checkpoint.checkpoint(step, b := a.clone().requires_grad_(), use_reentrant=False).sum(), b

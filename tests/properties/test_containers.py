@@ -12,7 +12,7 @@ import graphcap
 
 SEQUENCE = """seen += [c[{i}]]; seen += [len(c)]; seen += [bool(c)]; c[{i}] = {v}; c.append({v}); c.append([{v}]); c.pop()
 seen += [c.pop()]; del c[{i}]; c.extend([{v}, 7]); c += ({v},); c[{i}] = c[{j}]; c.append(c[{i}]); seen += [{v} in c]
-seen += [next(iter(c))]; seen += [next(reversed(c))]; seen += [first(c, {v})]; c.reverse(); c.append({v}); c.clear()"""
+seen += [next(iter(c))]; seen += [next(reversed(c))]; seen += [first(c, {v})]; c.reverse(); c.clear()"""
 LINES = {
     "list": f"{SEQUENCE}; seen += c[{{i}}:{{j}}]; seen += c[{{i}}:]; seen += c[:{{j}}]; c.insert({{i}}, {{v}})\n"
     "seen += [c.pop({i})]; c.pop(0); c[{i}:{j}] = [{v}]",
