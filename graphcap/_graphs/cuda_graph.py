@@ -65,6 +65,14 @@ class _Builder:
         awaited = {index for node in nodes for index in node.after}
         return _distinct([end for i, last in enumerate(ends) if i not in awaited for end in last]) or start
 
+    def root(self, graph: Handle, nodes: Sequence[Node]) -> list[Handle]:
+        """Drivers before R580 may start a first node that is no kernel ahead of the stream's earlier work."""
+        firsts = [node.ops[0].primitive for node in nodes if not node.after]
+        odd = next((primitive for primitive in firsts if isinstance(primitive, Captured | Native)), None)
+        if odd is None or (wp.get_cuda_driver_version() or (13,)) >= (13,):
+            return []
+        return [self._add_kernel(graph, [], decide_op(Op(odd, (0,)), False)).handle]  # it sets nothing
+
     def _add_kernel(self, graph: Handle, after: list[Handle], op: Op) -> _KernelNode:
         self.kernels.append(_KernelNode(self._driver, graph, after, op))
         return self.kernels[-1]
@@ -126,7 +134,7 @@ class CudaGraph:
         builder = _Builder(driver)
         with driver.current():
             self.handle = driver.new_graph()
-            builder.add(self.handle, nodes, [])
+            builder.add(self.handle, nodes, builder.root(self.handle, nodes))
             self._executable = driver.instantiate(self.handle, stream)
         for kernel in builder.kernels:
             kernel.update = driver.updater(self._executable, kernel.handle, kernel.params)

@@ -109,7 +109,7 @@ class Inputs:
         if not ref.loose and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
 
-    def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> None:
+    def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> Ref:
         """The step has read ``value`` from ``source``."""
         ref = self.path(value, source, needs, label)
         name, constant, ref.place = ref.name, self.scope.constant, place
@@ -128,6 +128,7 @@ class Inputs:
             if fails:
                 self.require(ref, fails)
             self._learn_parts(ref)
+        return ref
 
     def _mismatch(self, ref: Ref) -> str:
         value, name, constant = ref.value, ref.name, self.scope.constant

@@ -13,7 +13,20 @@ from graphcap._guards.places import MISSING
 class Ref:
     """A way to reach an object from the call's arguments or from a constant."""
 
-    __slots__ = ("depth", "is_copy", "kind", "label", "loose", "name", "needs", "place", "source", "value", "varies")
+    __slots__ = (
+        "depth",
+        "is_copy",
+        "is_live",
+        "kind",
+        "label",
+        "loose",
+        "name",
+        "needs",
+        "place",
+        "source",
+        "value",
+        "varies",
+    )
 
     def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
         self.name, self.source, self.needs = name, source, needs
@@ -24,6 +37,8 @@ class Ref:
         self.place: Any = None
         self.is_copy = False
         """The value is a listing of another object, made for the guard."""
+        self.is_live = False
+        """The value may change although nothing that it needs has."""
         self.varies = False
         """The value is a variable: only its type is guarded."""
 

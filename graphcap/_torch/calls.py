@@ -33,7 +33,7 @@ ASKED_AGAIN = frozenset({"is_leaf", "retains_grad", "output_nr", "names", "name"
 _OF_THE_LAYOUT = frozenset(
     "T H mT mH data real imag requires_grad shape dtype layout device ndim nbytes itemsize".split()
 )
-_MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)")
+_MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)|nuclear_norm")
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
@@ -53,7 +53,7 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return False  # its compiled graph may fuse ops into kernels that bypass the dispatcher
     if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name) or _PASSES_THE_DISPATCHER.fullmatch(name):
         return False
-    if minds_modes(function):
+    if minds_modes(function, args):
         return False
     if name in _FROM_DATA:
         return not has_listed_tensor(args or ())
@@ -62,16 +62,23 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return True
     if name in ("__enter__", "__exit__"):
         return bool(args) and isinstance(args[0], _SCOPES)  # type: ignore[index]
-    if getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") or name == "_make_subclass":
+    if getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass."):
         return True
     if getattr(function, "__module__", None) in _NAMESPACES:
         return True
     return bool(_SCOPE_CALLS.fullmatch(name) or _CONSTANT_CALLS.fullmatch(name))
 
 
-def minds_modes(function: object) -> bool:
+def minds_modes(function: object, args: Sequence[Any] | None) -> bool:
     """Whether it computes in another way, with other rounding, while any dispatch mode is open."""
-    return _MINDS_MODES.fullmatch(getattr(function, "__name__", "")) is not None
+    name = getattr(function, "__name__", "")
+    if name not in ("linalg_norm", "linalg_matrix_norm") or not args:
+        return _MINDS_MODES.fullmatch(name) is not None
+    # These do when they take singular values: for a matrix, and an order of "nuc", 2 or -2.
+    plain = [arg for arg in args if type(arg) in (int, float, str)]
+    has_two_dims = any(type(arg) in (tuple, list) and len(arg) == 2 for arg in args)
+    is_matrix = name == "linalg_matrix_norm" or has_two_dims or (len(plain) == 1 and getattr(args[0], "ndim", 0) == 2)
+    return is_matrix and any(arg in ("nuc", 2, -2) for arg in plain)
 
 
 def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:

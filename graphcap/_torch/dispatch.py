@@ -290,7 +290,8 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         buffers = {at: aten.alias.default(t) for at, t in enumerate(results) if tensors.storage_span(t) not in inputs}
         self.made += [tensors.storage_span(buffer) for buffer in buffers.values()]
         self._kept_bytes += sum(buffer.nbytes for buffer in buffers.values())
-        if torch.Tag.inplace_view not in func.tags and (buffers or written_by(func, args, kwargs)):
+        is_idle = torch.Tag.inplace_view in func.tags or name.removeprefix("new_").startswith("empty")
+        if not is_idle and (buffers or written_by(func, args, kwargs)):
             if shapes != [tensor.shape for tensor in tensors_in(args, kwargs)]:  # an out= that it has resized
                 kept = tree_map_only(torch.Tensor, aten.alias.default, (args, kwargs))
             memory = Memory((), ()) if hoisted else _memory_of(device, func, args, kwargs)

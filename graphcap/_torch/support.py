@@ -35,7 +35,9 @@ INTERNALS = (
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
     # modes.py
-    Internal("torch._C._dynamo.eval_frame", attributes="set_code_exec_strategy _FrameExecStrategy _FrameAction"),
+    Internal("torch._C._dynamo.eval_frame.set_code_exec_strategy"),
+    Internal("torch._C._dynamo.eval_frame._FrameExecStrategy"),
+    Internal("torch._C._dynamo.eval_frame._FrameAction.SKIP"),
     Internal("torch.utils._device.DeviceContext"),
     Internal("torch.autograd.forward_ad._current_level"),
     Internal("torch._C._get_function_stack_at"),

@@ -81,7 +81,7 @@ class Calls:
             return False
         if cls is types.MethodType:
             return self.judge(function.__func__, None if args is None else [function.__self__, *args], names)
-        if cls.__name__ == "instancemethod":  # how pybind11 keeps a method in its class
+        if cls is staticmethod or cls.__name__ == "instancemethod":  # the latter is how pybind11 keeps a method
             return self.judge(function.__func__, args, names)
         if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
             return False
@@ -307,7 +307,7 @@ class Calls:
             except (TypeError, RuntimeError):  # the step's own call is about to say so
                 needs_python(Code.CALLS, function.__name__)
                 return
-            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()")
+            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
             self.read([answer])
 
     def _no_outer_exception(self) -> None:

@@ -121,7 +121,7 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
         if _torch.refuses():
             return False
         note_torch_call(function, args)
-        if _torch.calls.minds_modes(function):
+        if _torch.calls.minds_modes(function, args):
             needs_python(Code.CALLS, function.__name__, severity=Severity.EAGER)
         return _torch.calls.is_safe(function, args) or _torch.calls.is_query(function, args)
     return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))

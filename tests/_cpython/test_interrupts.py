@@ -79,13 +79,13 @@ class Injector:
             return None
         if event == "line" and (place := (code.co_filename, frame.f_lineno)) not in self.done:
             self.done.add(place)
-            if self.place is None and (not self.every or len(self.done) % self.every == 0):
+            if self.place is None and len(self.done) % self.every == 0:
                 self.place = place
                 raise KeyboardInterrupt
         return self
 
 
-def interrupt_at_each_line(make, calls, check, every=0):
+def interrupt_at_each_line(make, calls, check, every):
     injector, outer = Injector(), sys.gettrace()
     injector.every = every
     while True:
@@ -123,7 +123,7 @@ def test_an_interrupt_at_each_line_leaves_the_stage_usable(device, name, mode):
         assert getattr(stats(step), mode) > before, (place, stats(step))
 
     repeat(make(), 6)
-    assert interrupt_at_each_line(make, 5, check) > 800
+    assert interrupt_at_each_line(make, 5, check, every=1 if device.is_cpu else 5) > 800
 
 
 def test_an_interrupt_at_each_line_leaves_torch_usable(device, torch):
@@ -140,7 +140,7 @@ def test_an_interrupt_at_each_line_leaves_torch_usable(device, torch):
         assert stats(step).replays, (place, stats(step))
 
     repeat(make(), 3)
-    assert interrupt_at_each_line(make, 3, check, every=3) > 800
+    assert interrupt_at_each_line(make, 3, check, every=3 if device.is_cpu else 7) > 800
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def checked(monkeypatch):
     library.wp_cuda_graph_create_exec = lambda *args: ctypes.memset(args[-1], 1, 1)
     monkeypatch.setattr(driver, "core", lambda: library)
     monkeypatch.setattr(driver, "native_stream", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(driver.wp, "Stream", mock.Mock())
+    monkeypatch.setattr(driver.wp, "Stream", lambda device, cuda_stream: types.SimpleNamespace(cuda_stream=cuda_stream))
     return driver.cuda()
 
 
@@ -97,6 +97,7 @@ def test_every_call_fits(checked):
     streams = []
     assert list(map(int, real.add_work(graph, [node, node], streams.append))) == [6, 7]
     assert (streams, checked.calls["cuStreamUpdateCaptureDependencies"]["numDependencies"]) == ([1], 2)
+    assert list(map(int, real.add_work(graph, [node], streams.append, in_body=True))) == [3]
     assert int(real.frontier(1)[0]) == 5
     assert int(real.add_graph(graph, [node], graph)) == 3
     checked.kind = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
@@ -104,9 +105,9 @@ def test_every_call_fits(checked):
     assert real.is_self_contained(graph)
 
     assert not real.updater(real.instantiate(graph, None), node, params)()[0]
-    assert real.capture(lambda: "result")[0] == "result"
+    assert real.capture(lambda: "result", real.new_stream())[0] == "result"
     with pytest.raises(ZeroDivisionError):
-        real.capture(lambda: 1 / 0)
+        real.capture(lambda: 1 / 0, real.new_stream())
 
     named = {re.sub(r"_v\d$", "", name) for name in re.findall(r"\bcu[A-Z]\w+", inspect.getsource(driver))}
     assert checked.calls.keys() == named

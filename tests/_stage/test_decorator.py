@@ -377,3 +377,10 @@ def test_under_pdb(device):
     assert output.getvalue().count(")bump()") == 3
     repeat(step, 3)
     assert (value(x), stats(step).replays) == (6, 2)
+
+
+def test_an_unbound_method_pickles(device):
+    sim, x = Sim(), zeros()
+    repeat(pickle.loads(pickle.dumps(Sim.step)), 4, sim, x)
+    assert value(x) == 4
+    assert_modes(sim.step, eager=1, captures=1, replays=2)

@@ -1,6 +1,8 @@
 """Inputs that naive caches get wrong."""
 
+import contextlib
 import gc
+import sys
 import threading
 import warnings
 import weakref
@@ -432,3 +434,57 @@ def test_a_free_while_the_plan_is_made_doubles_no_work(device, monkeypatch):
     repeat(step, 4)
     assert value(x) == 4
     assert_modes(step, eager=1, captures=1, replays=2)
+
+
+def test_an_exception_that_the_caller_is_handling(device):
+    x = zeros()
+    step = captured(lambda: (bump(x), sys.exc_info()[0])[1])
+    assert repeat(step, 4) == [None] * 4
+    assert_modes(step, eager=1, captures=1, replays=2)
+    try:
+        raise KeyError
+    except KeyError:
+        assert step() is KeyError
+
+
+@may_fall_back
+def test_warps_config_is_guarded(device, monkeypatch, capsys):
+    x = zeros()
+    step = captured(lambda: bump(x))
+    repeat(step, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(wp.config, "print_launches", True)
+        repeat(step, 3)
+        assert_modes(step, eager=4, captures=1, replays=1, reason="wp.config.print_launches is set")
+    step()
+    assert (value(x), stats(step).replays, capsys.readouterr().out.count("kernel: add")) == (7, 2, 3)
+
+
+@wp.kernel
+def count_down(left: wp.array(dtype=int)):
+    left[0] = left[0] - 1
+
+
+@pytest.mark.parametrize("own_capture", [False, True])
+def test_a_sort_in_a_loop_of_the_steps_own(device, own_capture):
+    if own_capture and device.is_cpu:
+        pytest.skip("on the CPU, a step's own capture is a real one")
+    left, keys, values = wp.zeros(1, dtype=int), wp.zeros(20_000, dtype=int), wp.zeros(20_000, dtype=int)
+
+    def body():
+        wp.utils.radix_sort_pairs(keys, values, 10_000)
+        wp.launch(count_down, 1, [left])
+
+    @captured
+    def step():
+        left.fill_(3)
+        with wp.ScopedCapture() if own_capture else contextlib.nullcontext() as capture:
+            wp.capture_while(left, body)
+        if own_capture:
+            wp.capture_launch(capture.graph)
+
+    for number in range(5):
+        keys.assign(np.arange(20_000, dtype=np.int32)[::-1] + number)
+        step()
+        assert (value(left), value(keys)) == (0, 10_000 + number)
+    assert_modes(step, eager=1, captures=1, replays=3)

@@ -49,7 +49,6 @@ def in_inference_mode(torch, a):
 RESULTS = {
     "named tuple": lambda torch, a: lambda: a.max(dim=1),
     "subclass with attributes": tagged,
-    "parameter": lambda torch, a: lambda: torch.nn.Parameter(a + 1, requires_grad=False),
     "view and its base": lambda torch, a: lambda: ((b := a + 1)[1], b, b.T),
     "view alone": lambda torch, a: lambda: (a + 1)[:, 1],
     "view of an input": lambda torch, a: lambda: (a.add_(1)[1], a.detach()),

@@ -15,7 +15,10 @@ DOCTORED = {
         "torch.is_autocast_enabled = lambda: False",
         "and 4 more, which `graphcap doctor` lists",
     ),
-    "another signature": ("torch.cuda.use_mem_pool = lambda device, pool: None", "takes (device, pool), not (pool, "),
+    "another signature": (
+        "trees = torch.utils._pytree; real = trees.tree_leaves; trees.tree_leaves = lambda root: real(root)",
+        "takes (root), not (tree)",
+    ),
     "a hook is native": ("torch.cuda.synchronize = print", "torch.cuda.synchronize is not a Python function"),
 }
 

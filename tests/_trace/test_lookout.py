@@ -1,6 +1,7 @@
 """On the CPU a followed call holds work back, though any view may look at an array without passing a hook."""
 
 import ctypes
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from support import bump, repeat, zeros
 
 import graphcap
 from graphcap import captured, stats
+from graphcap._trace import lookout
 
 
 def in_a_worker(view):
@@ -88,3 +90,74 @@ def test_a_step_of_mostly_python_is_not_followed():
         x = zeros()
         repeat(step, 6)
     assert x.numpy()[0] == 12_000
+
+
+@pytest.fixture
+def as_on_a_gpu(device, monkeypatch):
+    """On the CPU, the rules for a GPU, with nothing but unheard C code to read an array."""
+    monkeypatch.setattr(lookout, "_may_see_memory", lookout._may_reach_a_gpu)
+    real = lookout.Lookout.__init__
+    monkeypatch.setattr(lookout.Lookout, "__init__", lambda self, flush, on_host: real(self, flush, False))
+
+
+def unheard_reader(x):
+    """A C function that reads the array past all hooks, as another library's would."""
+    cell = ctypes.c_float()
+    if x.device.is_cpu:
+        return functools.partial(ctypes.CDLL(None).memcpy, ctypes.byref(cell), ctypes.c_void_p(x.ptr), 4), cell
+    return functools.partial(
+        ctypes.CDLL("libcuda.so.1").cuMemcpyDtoH_v2, ctypes.byref(cell), ctypes.c_void_p(x.ptr), 4
+    ), cell
+
+
+def from_a_waiting_thread(read, device):
+    pool = ThreadPoolExecutor(1)
+
+    def work():
+        with device.context_guard:
+            read()
+
+    return lambda: pool.submit(work).result()
+
+
+@pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
+@pytest.mark.parametrize("how", ["branch", "callback", "thread"])
+def test_unheard_code_that_appears_late_sees_the_work_before_it(device, as_on_a_gpu, how):
+    x, calls = zeros(), itertools.count(1)
+    read, cell = unheard_reader(x)
+    read = from_a_waiting_thread(read, device) if how == "thread" else read
+    hooks = [lambda: None]
+
+    @captured
+    def step():
+        bump(x)
+        if next(calls) % 10 == 0 and how != "callback":
+            read()
+        hooks[0]()
+
+    for number in range(1, 61):
+        hooks[0] = read if how == "callback" and number % 10 == 0 else hooks[-1]
+        hooks[1:] = [lambda: None]
+        step()
+        assert cell.value == number // 10 * 10
+    assert stats(step).follows + stats(step).replays > 45
+
+
+@pytest.mark.parametrize("how", ["worker", "listed", "cupy"])
+def test_another_library_in_a_rare_branch_sees_the_work_before_it(cuda, how):
+    torch = pytest.importorskip("torch")
+    x, calls, pool = zeros(), itertools.count(1), ThreadPoolExecutor(1)
+    view = pytest.importorskip("cupy").asarray(x) if how == "cupy" else wp.to_torch(x)
+    read = {
+        "worker": lambda: pool.submit(lambda: view.item()).result(),
+        "listed": lambda: torch.tensor([view[0], view[0]]).tolist()[0],
+        "cupy": lambda: view[0].item(),
+    }[how]
+
+    @captured
+    def step():
+        bump(x)
+        return read() if next(calls) % 10 == 0 else None
+
+    assert [result for result in repeat(step, 60) if result] == [10, 20, 30, 40, 50, 60]
+    assert stats(step).follows + stats(step).replays > 45

@@ -3,6 +3,7 @@
 A case returns its step, a function that changes what the step depends on, and optionally what else to compare.
 """
 
+import abc
 import collections
 import contextlib
 import copy
@@ -19,6 +20,7 @@ import queue
 import random
 import sys
 import threading
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -611,6 +613,92 @@ def launch_from_another_thread(x):
         bump(x, -1.5)
 
     return step, lambda: None
+
+
+@replayed
+def class_read_through_vars(x):
+    scales = type("Scales", (), {"gain": 1.0})
+    return lambda: bump(x, vars(scales)["gain"]), setter(scales, "gain")
+
+
+@replayed
+def class_namespace_listed(x):
+    scales = type("Scales", (), {"gain": 1.0})
+    total = lambda: sum(item for item in scales.__dict__.values() if type(item) is float)  # noqa: E731
+    return lambda: bump(x, total()), setter(scales, "another")
+
+
+@replayed
+def defaults_replaced(x):
+    def gain(first=1.0, *, second=1.0):
+        return first + second
+
+    def change():
+        gain.__defaults__, gain.__kwdefaults__["second"] = (2.0,), 3.0
+
+    return lambda: bump(x, gain()), change
+
+
+def looked_up(make, find):
+    def case(x):
+        active, model = [make()], Space(chosen=make())
+        return lambda: bump(x, 1.0 + find(model.chosen, active)), setter(model, "chosen", active[0])
+
+    case.__name__ = f"{type(make()).__name__}_looked_up_{len(REPLAYED)}"
+    replayed(case)
+
+
+SHARED = np.zeros(1, np.float32)
+looked_up(lambda: lambda: 1, lambda item, items: item in items)
+looked_up(lambda: lambda: 1, lambda item, items: len({item, items[0]}))
+looked_up(lambda: wp.array(SHARED, copy=False, device="cpu"), lambda item, items: items.count(item))
+looked_up(threading.Lock, lambda item, items: len({item: 0, items[0]: 0}))
+
+
+@replayed
+def address_in_a_text(x):
+    model = Space(part=type("Part", (), {})())
+    parts = [model.part, type(model.part)()]
+    return lambda: (bump(x), f"{model.part}")[1] == repr(parts[0]), setter(model, "part", parts[1])
+
+
+@replayed
+def virtual_subclass(x):
+    kind, model = abc.ABCMeta("Kind", (), {}), type("Model", (), {})()
+    return lambda: bump(x, 1.0 + isinstance(model, kind)), lambda: kind.register(type(model))
+
+
+@replayed
+def array_pointed_elsewhere(x):
+    first, second = zeros(), zeros()
+    window = wp.array(ptr=first.ptr, dtype=float, shape=1)
+    return lambda: window.fill_(2.0), setter(window, "ptr", second.ptr), lambda: (value(first), value(second))
+
+
+@not_replayed
+def proxy_of_a_dict_that_the_step_counts_in(x):
+    counts = {"calls": 0}
+    shown = types.MappingProxyType(counts)
+
+    def step():
+        counts["calls"] += 1
+        bump(x, float(shown["calls"]))
+
+    return step, lambda: None
+
+
+@not_replayed
+def new_class_that_is_kept(x):
+    made = []
+
+    def step():
+        class Record:
+            pass
+
+        bump(x)
+        made[:] = [*made[-1:], Record]
+
+    return step, lambda: None, lambda: len(set(made))
 
 
 @not_replayed

@@ -10,9 +10,9 @@ from support import bump, value, zeros
 
 import graphcap
 
-SEQUENCE = """seen += [c[{i}]]; seen += [len(c)]; seen += [bool(c)]; c[{i}] = {v}; c.append({v}); c.append([{v}]); c.pop()
+SEQUENCE = """seen += [c[{i}]]; seen += [len(c)]; seen += [bool(c)]; c[{i}] = {v}; c.append({v}); c.append([{v}])
 seen += [c.pop()]; del c[{i}]; c.extend([{v}, 7]); c += ({v},); c[{i}] = c[{j}]; c.append(c[{i}]); seen += [{v} in c]
-seen += [next(iter(c))]; seen += [next(reversed(c))]; seen += [first(c, {v})]; c.reverse(); c.clear()"""
+seen += [next(iter(c))]; seen += [next(reversed(c))]; seen += [first(c, {v})]; c.reverse(); c.clear(); c.pop()"""
 LINES = {
     "list": f"{SEQUENCE}; seen += c[{{i}}:{{j}}]; seen += c[{{i}}:]; seen += c[:{{j}}]; c.insert({{i}}, {{v}})\n"
     "seen += [c.pop({i})]; c.pop(0); c[{i}:{j}] = [{v}]",
