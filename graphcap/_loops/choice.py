@@ -60,6 +60,8 @@ class Situation(NamedTuple):
     on_cuda: bool
     no_conditionals: str | None
     """Why a conditional node cannot be recorded, if it cannot."""
+    may_unroll: bool = True
+    """False if that is no choice of the user's, and the host could read the flag instead."""
 
 
 class Choice(NamedTuple):
@@ -86,7 +88,7 @@ def choose(situation: Situation, forced: str | None, has_flag: bool, takes_index
             return Choice("unroll", "it is absorbing, so an eager call need not wait for the device")
         return Choice("poll", "nothing is being recorded")
     if obstacle is not None:
-        return Choice("unroll", obstacle)
+        return Choice("unroll" if situation.may_unroll or absorbing else "poll", obstacle)
     if takes_index:
         return Choice("if", "its body takes the iteration number")
     return Choice("while", "its body takes no iteration number")

@@ -44,9 +44,8 @@ def situation_of(device: wp.Device, stream: wp.Stream | None) -> Situation:
     elif device.is_cuda and not wp.is_conditional_graph_supported():
         obstacle = "conditional nodes need a CUDA driver of 12.4 or later"
     if recorder is not None:
-        return Situation(
-            Where.CAPTURE if recorder.recording.is_in(Body.CAPTURED) else Where.STAGE, device.is_cuda, obstacle
-        )
+        where = Where.CAPTURE if recorder.recording.is_in(Body.CAPTURED) else Where.STAGE
+        return Situation(where, device.is_cuda, obstacle, scope.unconditional or where is Where.CAPTURE)
     if not is_capturing(device, stream):
         return Situation(Where.EAGER, device.is_cuda, obstacle)
     graph = open_capture(device, stream)

@@ -91,7 +91,12 @@ def is_query(function: Any, args: Sequence[Any] | None) -> bool:
     name = getattr(function, "__name__", "")
     if args is None or isinstance(function, type):
         return False
-    return name in _QUERIES_OF_TENSORS or (_QUERIES.fullmatch(name) is not None and not is_safe(function, args))
+    # A method may read what the step's own work changes, such as a generator's offset.
+    is_free = "." not in getattr(function, "__qualname__", "") or function.__qualname__.startswith(
+        ("pybind11", "PyCapsule")
+    )
+    is_free &= all(isinstance(arg, str | int | torch.Tensor | torch.device) for arg in args)
+    return name in _QUERIES_OF_TENSORS or (is_free and bool(_QUERIES.fullmatch(name)) and not is_safe(function, args))
 
 
 def follows_from_layout(attribute: str) -> bool:

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,28 +32,22 @@ from graphcap._guards.kinds import (
     severity_of,
     stays_on_host,
 )
-from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import needs_host, own_listener
 from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, note_torch_call
+from graphcap._trace.operands import Operands
 from graphcap._trace.witness import UNKNOWN
-from graphcap._warp import warp_types
 
 
-class Calls:
+class Calls(Operands):
     def __init__(self, access: Access) -> None:
-        self.access, self.inputs, self.known = access, access.inputs, access.known
-        self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
-        """Known Warp structs that Warp has read or changed, with their fields at the start."""
-        self.on_result: Callable[[Any], None] | None = None
+        super().__init__(access)
         self.uses_result = True
         self.asked_torch = False
         access.judge = self.judge
-        self._exposed: list[Any] = []
-        self._asked: set[str] = set()
         self._is_in_a_handler = sys.exception() is not None
         self._special: dict[Any, Callable[..., Any]] = {
             getattr: lambda owner, name, *_: access.attribute(owner, name),
@@ -290,55 +284,11 @@ class Calls:
         self.access.attribute(owner, name)
         self.access.store_attribute(owner, name, places.MISSING)
 
-    def ask_again(self, function: Any, args: Sequence[Any]) -> None:
-        """Guard the answer of a function that reads state of its own, and changes nothing."""
-        receiver = receiver_of(function)
-        if receiver is not None:
-            function, args = getattr(type(receiver), function.__name__), (receiver, *args)
-        if any(kind_of(arg) is Kind.TENSOR and id(arg) not in self.known for arg in args):
-            return  # the step has made it, so the answer follows from how it did
-        needs: list[Ref] = []
-        sources = [self.inputs.key_source(arg, needs) for arg in args]
-        source = f"{self.inputs.scope.constant(function)}({', '.join(sources)})"
-        if source not in self._asked:
-            self._asked.add(source)
-            try:
-                answer = function(*args)
-            except (TypeError, RuntimeError):  # the step's own call is about to say so
-                needs_python(Code.CALLS, function.__name__)
-                return
-            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
-            self.read([answer])
-
     def _no_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""
         if self._is_in_a_handler:
             needs_python(Code.CALLS, "sys.exc_info")
         self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")
-
-    def show(self, values: Sequence[Any]) -> None:
-        """These are being made text, and the usual text of an object holds its address."""
-        for value, _ in self._walk(values, set()):
-            if not places.is_overridden(type(value), "__repr__"):
-                self._pin(value)
-
-    def skim(self, container: Any, backwards: bool) -> bool:
-        """True if the iterator that is being made will have only the items that it gives guarded."""
-        if self.access.journals or not self.access.sequences.may_skim(container):
-            return False
-        self.on_result = lambda iterator: self.access.sequences.skim(iterator, container, backwards)
-        return True
-
-    def _pin(self, value: Any) -> None:
-        """The step uses an object's address."""
-        ref = self.known.get(id(value))
-        if ref is not None and ref.kind is not Kind.CONSTANT:
-            self.inputs.require(ref, f"id({ref.name}) != {id(value)}")
-        elif type(value) is tuple:
-            for item in value:
-                self._pin(item)
-        else:
-            self.access.addressed.add(id(value))
 
     def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
         """A hit in an ``lru_cache`` is guarded by asking the cache again."""
@@ -364,70 +314,3 @@ class Calls:
                 needs_python(Code.FILLS_CACHE, function.__name__, severity=Severity.PASSING)
 
         self.on_result = on_result
-
-    def note_iterator(self) -> None:
-        """The result of the current instruction may be an iterator, which a body may then advance."""
-        for journal in self.access.journals[-1:]:
-            self.on_result = lambda result, made=journal.iterators: made.add(id(result))
-
-    def iterate(self, iterable: Any) -> None:
-        self.access.use(iterable)
-        for journal in self.access.journals[-1:]:
-            has_state = hasattr(type(iterable), "__next__") and is_native(type(iterable))
-            if has_state and getattr(iterable, "gi_code", id(iterable)) not in journal.iterators:
-                needs_python(Code.ADVANCES_ITERATOR)
-
-    def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
-        """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
-        todo = list(values)[::-1]
-        while todo and not self.inputs.is_full:
-            kind = kind_of(value := self.access.sequences.source_of(todo.pop()))
-            if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if kind in CONTAINERS:
-                self.access.use(value)
-                todo += () if self.inputs.is_full else places.snapshot(value)[::-1]
-            else:
-                yield value, kind
-
-    def move(self, values: Sequence[Any]) -> None:
-        """C code passes the items of these on, perhaps through an iterator that other C code will compute with."""
-        for value in values:
-            self.iterate(value)
-        self.note_iterator()
-        for value, kind in self._walk(values, set()):
-            if (kind is Kind.OPAQUE and id(value) in self.known) or type(value) in C_FUNCTIONS:
-                self._exposed.append(value)
-
-    def read(self, values: Sequence[Any]) -> None:
-        """C code computes with these values, to any depth, and may call those that are callable."""
-        for value, kind in self._walk(values, set()):
-            if kind is Kind.OPAQUE:
-                self.iterate(value)
-                if not isinstance(value, np.ndarray | types.GeneratorType):
-                    exposed, self._exposed = self._exposed, []
-                    self.read(exposed)
-            elif type(value) is types.SimpleNamespace:
-                self.access.attribute(value, "__dict__")
-                self.read([vars(value)])
-            elif callable(value) and not isinstance(value, type):
-                self.judge(value, None)
-
-    def give_to_warp(self, values: Sequence[Any]) -> None:
-        """A trusted function reads these. Unlike under C code, Python that it calls is not traced."""
-        seen: set[int] = set()
-        todo = list(values)
-        while todo:
-            batch, todo = todo, []
-            for value, kind in self._walk(batch, seen):
-                ref = self.known.get(id(value))
-                if isinstance(value, warp_types.BUNDLES):
-                    if ref is not None and isinstance(value, warp_types.STRUCT_VALUE):
-                        self.structs.setdefault(id(value), (ref, warp_types.struct_fields(value)))
-                    self.access.attribute(value, "__dict__")
-                    todo.append(vars(value))
-                elif kind is Kind.OPAQUE:
-                    self.read([value])
-                elif kind is Kind.OBJECT and package_of(value) not in safe.OWN_STATE:
-                    needs_python(Code.GIVES_OBJECT, type(value).__name__)

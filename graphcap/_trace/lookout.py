@@ -41,6 +41,7 @@ _OPERANDS = {
     **dict.fromkeys(("load_attribute", "store_attribute", "truth", "get_iterator", "advance", "iterate"), 1),
     "load_special": 1,
     "load_item": 2,
+    "delete_item": 2,
     "store_item": 3,
     "load_slice": 3,
 }

@@ -7,6 +7,7 @@ from support import add_array, add_while_below, bump, flag, flag_below, plus_one
 
 import graphcap
 from graphcap import CaptureClass, LaunchContext, bounded_loop, captured, stats
+from graphcap._loops import choice
 from graphcap._loops.choice import Shape, Situation, Where, choose, groups
 
 
@@ -355,3 +356,9 @@ def test_windows_and_groups():
     shape = Shape(12, 2, 4)
     assert [list(shape.window(start)) for start in shape.starts] == [[2, 3, 4, 5], [6, 7, 8, 9], [10, 11]]
     assert [len(group) for group in groups(40)] == [4, 8, 16, 12]
+
+
+@pytest.mark.parametrize(("absorbing", "lowering"), [(False, "poll"), (True, "unroll")])
+def test_a_stage_on_a_driver_without_conditionals_keeps_to_the_flag(absorbing, lowering):
+    situation = choice.Situation(choice.Where.STAGE, True, "the driver is too old", may_unroll=False)
+    assert choice.choose(situation, None, True, False, absorbing).lowering == lowering

@@ -11,7 +11,7 @@ nn, F = torch.nn, torch.nn.functional
 
 def trace(monkeypatch, step, *args):
     causes = []
-    for module in ("access", "calls", "instructions", "tracer"):
+    for module in ("access", "reads", "operands", "calls", "instructions", "tracer"):
         for name in ("needs_python", "needs_host"):
             monkeypatch.setattr(
                 f"graphcap._trace.{module}.{name}", lambda *cause, **_: causes.append(cause), raising=False

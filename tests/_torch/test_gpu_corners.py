@@ -44,7 +44,7 @@ def test_skip_that_swaps_buffers(cuda):
 
         return step, nothing
 
-    twins(make, reason="in a conditional body")
+    twins(make, replays=7)
 
 
 def test_masked_reset_that_rebinds_a_tensor(cuda):
@@ -62,7 +62,7 @@ def test_masked_reset_that_rebinds_a_tensor(cuda):
 
         return step, nothing
 
-    twins(make, reason="in a conditional body")
+    twins(make, replays=7)
 
 
 # Random numbers
@@ -125,7 +125,7 @@ def test_recurrent_policy(cuda, training, mode):
 
         return step, nothing
 
-    twins(make, replays=8)
+    twins(make, **({"reason": "set_"} if mode is torch.no_grad else {"replays": 8}))
 
 
 def test_recurrent_op_without_the_module(cuda):
@@ -134,7 +134,7 @@ def test_recurrent_op_without_the_module(cuda):
         obs, h, weights = ramp(1, 2, 4) / 8, torch.zeros(1, 2, 8, device="cuda"), list(net.parameters())
         return lambda: torch.gru(obs, h, weights, True, 1, 0.0, True, False, False)[0], nothing
 
-    twins(make, replays=8)
+    twins(make, reason="set_")
 
 
 # Stand-ins
@@ -324,7 +324,7 @@ def test_linear_solve_that_checks_on_the_host(cuda):
         matrix, x = torch.eye(3, device="cuda") * 2, full(1, 3)
         return lambda: (bump(x), torch.linalg.solve(matrix, wp.to_torch(x)), bump(x))[1], nothing
 
-    twins(make, reason="it runs a torch op that a graph cannot hold")
+    twins(make, reason="_linalg_check_errors")
 
 
 def test_outer_autocast_with_trainable_weights(cuda):
@@ -341,7 +341,7 @@ def test_outer_autocast_with_trainable_weights(cuda):
 
     results, step = run(captured)
     torch.testing.assert_close(results, run(lambda step: step)[0], rtol=0, atol=0)
-    assert graphcap.stats(step).replays >= 8, graphcap.stats(step)
+    assert_modes(step, eager=12, reason="memory that it neither reached nor allocated")  # autocast's cached weights
 
 
 # Warp natives and streams

@@ -1,0 +1,329 @@
+"""Reads of attributes, items, globals and cells, as Python would resolve them."""
+
+import collections
+import enum
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.inputs import Inputs, item_label
+from graphcap._guards.kinds import (
+    CONTAINERS,
+    NUMBERS,
+    WRAPPERS,
+    Kind,
+    base_of,
+    is_immutable,
+    is_native,
+    kind_of,
+    package_of,
+    severity_of,
+)
+from graphcap._guards.paths import Ref
+from graphcap._guards.places import MISSING, Counter, Place
+from graphcap._hooks.library import library
+from graphcap._ir.causes import Code
+from graphcap._trace.journal import Journal
+from graphcap._trace.observer import needs_python
+from graphcap._trace.sequences import Sequences
+from graphcap._trace.witness import Witness
+from graphcap._variables.variables import VariablePlaces
+from graphcap._warp import warp_types
+
+_PLAIN_DESCRIPTORS = (types.FunctionType, property)
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+_FEW = 64
+_NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
+
+
+class Reads:
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.known = inputs, inputs.known
+        self.judge: Callable[[Any, list[Any] | None], bool]
+        """Accounts for a call that Python makes on the step's behalf."""
+        self.addressed: set[int] = set()
+        """The ids of new objects whose address the step has taken."""
+        self.new_classes: list[type] = []
+        self.journals: list[Journal] = []
+        self.written: dict[tuple[int, Any], Place] = {}
+        self.first_read: dict[tuple[int, Any], Any] = {}
+        self.mutated: dict[int, Ref] = {}
+        self.counters: dict[tuple[int, Any], Counter] = {}
+        self.sequences = Sequences(inputs)
+        self.variable_places: VariablePlaces | None = None
+        self.witness = Witness()
+        self._resolved: set[tuple[int, str]] = set()
+        self._classes: set[type] = set()  # keeps the ids in _resolved valid
+
+    def attribute(self, owner: Any, name: str, counts: bool = False) -> Counter | None:
+        if (id(owner), name) in self._resolved:
+            return None
+        ref, cls = self.known.get(id(owner)), type(owner)
+        if cls in weakref.ProxyTypes:
+            return self.attribute(self._behind(owner), name)
+        if ref is None:
+            if kind_of(owner) is not Kind.CONSTANT:
+                self._attribute_of_new(owner, name)
+                return None
+            ref = self.inputs.root(
+                owner, owner.__name__ if isinstance(owner, type | types.ModuleType) else cls.__name__
+            )
+        if ref.kind is Kind.OPAQUE:
+            if cls is np.ndarray and name in _NUMPY_LAYOUT:
+                self.inputs.learn(getattr(owner, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
+            else:
+                self.use(owner)
+            return None
+        if issubclass(cls, WRAPPERS):
+            return self.attribute(owner.__wrapped__, name)
+        descriptor, holder = places.lookup(cls, name), places.instance_dict(owner)
+        if ref.kind is Kind.TENSOR and type(descriptor) is types.GetSetDescriptorType and name != "__dict__":
+            self._tensor_attribute(ref, name)
+        elif ref.kind is Kind.BYTES:
+            pass
+        elif type(descriptor) in _SLOTS:
+            if name == "__dict__" and isinstance(owner, type):  # a new proxy each time
+                self.inputs.root(places.behind(vars(owner)), f"{ref.label}.__dict__")
+            else:
+                return self._read(Place(owner, owner, name, True), counts)
+        elif hasattr(type(descriptor), "__set__"):
+            self.class_attribute(cls, name)
+            if issubclass(cls, enum.Enum) and name == "value" and kind_of(owner._value_) is not Kind.VALUE:
+                self.attribute(owner, "_value_")
+            if self._calls_c_getter(owner, descriptor):
+                return None
+        elif isinstance(owner, type):
+            self.class_attribute(owner, name)
+            self.class_attribute(cls, name)
+        elif holder is not None and name in holder:
+            return self._read(Place(owner, holder, name, True), counts)
+        elif cls is types.MethodType and descriptor is MISSING:
+            self.attribute(owner.__func__, name)
+        elif descriptor is MISSING or not _is_fixed(cls):
+            if holder is not None:
+                self._read(Place(owner, holder, name, True))
+            self.class_attribute(cls, name)
+            if descriptor is MISSING and (hook := places.borrowed(cls, "__getattr__")) is not None:
+                self.judge(hook, [owner, name])
+                self._resolved.discard((id(owner), name))
+                return None
+        self._resolved.add((id(owner), name))
+        return None
+
+    def _tensor_attribute(self, ref: Ref, name: str) -> None:
+        if name in _torch.calls.ASKED_AGAIN:
+            self.inputs.learn(getattr(ref.value, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
+        elif not _torch.calls.follows_from_layout(name):
+            needs_python(Code.READS_STATE, ref.label, name)
+
+    def _attribute_of_new(self, owner: Any, name: str) -> None:
+        if type(owner) is super:
+            self.inherited(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
+        elif not is_immutable(type(owner)):
+            self.class_attribute(type(owner), name)
+            self._calls_c_getter(owner, places.lookup(type(owner), name))
+            if name == "ptr":
+                self.addressed.add(id(owner))
+
+    def _calls_c_getter(self, owner: Any, descriptor: object) -> bool:
+        getter = descriptor.fget if type(descriptor) is property else None
+        return getter is not None and type(getter) is not types.FunctionType and self.judge(getter, [owner])
+
+    def _behind(self, proxy: Any) -> Any:
+        """The object that a ``weakref.proxy`` stands for: the one that its methods are bound to."""
+        target = proxy.__sizeof__.__self__
+        if (ref := self.known.get(id(proxy))) is not None and (id(proxy), "") not in self._resolved:
+            self._resolved.add((id(proxy), ""))
+            self.inputs.learn(target, f"{ref.name}.__sizeof__.__self__", [ref], ref.label)
+        return target
+
+    def inherited(self, child: type, cls: type, name: str) -> None:
+        for base in cls.__mro__[cls.__mro__.index(child) + 1 :]:
+            self.class_attribute(base, name)
+            if name in base.__dict__:
+                break
+
+    def class_attribute(self, cls: type, name: str) -> None:
+        if (~id(cls), name) in self._resolved:
+            return
+        self._resolved.add((~id(cls), name))
+        self._classes.add(cls)
+        if _is_fixed(cls):
+            return
+        inputs = self.inputs
+        ref = inputs.root(cls, cls.__name__)
+        owner = next((base for base in cls.__mro__ if name in base.__dict__), None)
+        if owner is None:
+            if not hasattr(cls, name):
+                label = f"hasattr({ref.label}, {name!r})"
+                absent = inputs.path(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", [ref], label)
+                inputs.require(absent, absent.name)
+        elif not is_native(owner) and (id(owner), name) not in self.written:
+            value = owner.__dict__[name]
+            if type(value) in _PLAIN_DESCRIPTORS or not hasattr(type(value), "__get__"):
+                source = inputs.scope.attribute(ref.name, name)
+            else:
+                source = f"{inputs.scope.constant(places.lookup)}({ref.name}, {inputs.scope.constant(name)})"
+            self.first_read.setdefault((id(owner), name), value)
+            self.witness.saw(Place(owner, owner, name, True), value)
+            inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
+
+    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> Counter | None:
+        if (id(names), name) in self._resolved:
+            return None
+        self.inputs.root(names, "")
+        found = self._read(Place(names, names, name, False), counts)
+        if name not in names:
+            self.inputs.root(builtins, "")
+            self._read(Place(builtins, builtins, name, False))
+        return found
+
+    def cell(self, cell: Any, counts: bool) -> Counter | None:
+        return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
+
+    def item(self, container: Any, key: object, counts: bool = False) -> Counter | None:
+        ref = self.known.get(id(container := places.behind(container)))
+        if ref is None or id(container) in self.inputs.whole:
+            return None
+        if ref.kind in (Kind.MAPPING, Kind.SET) and is_hashable(key):
+            return self._read(Place(container, container, key, False), counts and type(container) is dict)
+        if not self.sequences.read(ref, key):
+            self.use(container)
+        return None
+
+    def size(self, value: Any, truth: bool = False) -> None:
+        """The step takes the length of a value, or only asks whether it is empty."""
+        ref = self.known.get(id(value := places.behind(value)))
+        if ref is None or id(value) in self.inputs.whole:
+            return
+        if id(value) in self.sequences.edits:
+            self.sequences.fix_length(ref)
+        elif id(value) in self.inputs.before and type(value) in (dict, set) and len(value) > _FEW:
+            self._size_after_writes(ref)
+        elif id(value) in self.inputs.before or (
+            ref.kind not in CONTAINERS and (truth or type(value) is not np.ndarray)
+        ):
+            self.use(value)
+        elif (id(value), "len" if not truth else "bool") not in self._resolved:
+            self._resolved.add((id(value), "len" if not truth else "bool"))
+            length = len if type(value) is np.ndarray else base_of(value).__len__
+            measure = f"{self.inputs.scope.constant(length)}({ref.name})"
+            found = length(value) > 0 if truth else length(value)
+            self.inputs.learn(found, f"{measure} > 0" if truth else measure, [ref], f"len({ref.label})")
+
+    def _size_after_writes(self, ref: Ref) -> None:
+        """It follows from the size at the start, and from which of the written keys were there then."""
+        value, before = ref.value, self.inputs.before[id(ref.value)]
+        length = len(before) // (2 if type(value) is dict else 1)
+        self.inputs.learn(length, f"len({ref.name})", [ref], f"len({ref.label})")
+        for (holder, key), was_there in self.witness.were_there.items():
+            if holder == id(value):
+                needs = [ref]
+                source = f"{self.inputs.key_source(key, needs)} in {ref.name}"
+                self.inputs.learn(was_there, source, needs, item_label(ref.label, key))
+
+    def use(self, value: Any) -> None:
+        """C code is about to look at the value itself, though not at the objects that it holds."""
+        ref = self.known.get(id(value := places.behind(self.sequences.source_of(value))))
+        if ref is None:
+            return
+        if ref.kind in CONTAINERS:
+            for counter in [counter for counter in self.counters.values() if counter.place.holder is value]:
+                self.end_counter(counter)
+            if self.variable_places is not None:
+                self.variable_places.expose(value)
+            self.inputs.learn_contents(value)
+        elif ref.kind is Kind.OPAQUE:
+            if isinstance(value, np.ndarray):
+                needs_python(Code.READS_NUMPY, ref.label)
+            elif package_of(value) != "torch" or not _torch.refuses():
+                needs_python(Code.USES_OBJECT, type(value).__name__, ref.label, severity=severity_of(value))
+
+    def _read(self, place: Place, counts: bool = False) -> Counter | None:
+        identity = place.identity
+        running = self.counters.get(identity)
+        is_first = (
+            identity not in self.first_read and identity not in self.written and identity[0] not in self.inputs.whole
+        )
+        if running is None and self.variable_places is not None and self.variable_places.read(place, is_first, counts):
+            if is_first:
+                self.first_read[identity] = places.get(place.holder, place.key)
+                self.witness.saw(place, self.first_read[identity])
+            return None
+        if running is not None:
+            if counts and not self.journals and not running.in_progress:
+                return running
+            self.end_counter(running)
+        elif is_first:
+            value = places.get(place.holder, place.key)
+            if value is library:
+                needs_python(Code.USES_LIBRARY)
+            elif counts and type(value) in NUMBERS and not self.journals and self._stores_plainly(place):
+                source, needs, label = self.source_of(place)
+                ref = self.inputs.path(value, source, needs, label)
+                self.inputs.require(ref, f"type({ref.name}) not in {self.inputs.scope.constant(NUMBERS)}")
+                return self.counters.setdefault(identity, Counter(place, value))
+            else:
+                self._guard(place, value)
+                self.witness.saw(place, value)
+        if place.is_attribute or self.known[id(place.owner)].label == "":
+            self._resolved.add((id(place.owner), place.key))
+        return None
+
+    @staticmethod
+    def _stores_plainly(place: Place) -> bool:
+        return not place.is_attribute or not (
+            places.is_overridden(type(place.owner), "__setattr__") or places.borrowed(type(place.owner), "__setattr__")
+        )
+
+    def _guard(self, place: Place, value: Any) -> None:
+        self.first_read[place.identity] = value
+        source, needs, label = self.source_of(place, absent=value is MISSING)
+        self.inputs.learn(value, source, needs, label, place.identity)
+
+    def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
+        """Source that reads a place, the paths that it needs, and its name for the user."""
+        ref, scope = self.known[id(place.owner)], self.inputs.scope
+        needs = [ref]
+        key = self.inputs.key_source(place.key, needs)
+        if not place.is_attribute:
+            label = item_label(ref.label, place.key) if ref.label else str(place.key)
+            if type(place.holder) is dict:
+                return (
+                    f"{ref.name}.get({key}, {scope.constant(MISSING)})" if absent else f"{ref.name}[{key}]",
+                    needs,
+                    label,
+                )
+            return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
+        label = ref.label if type(place.owner) is types.CellType else f"{ref.label}.{place.key}"
+        intercepted = places.is_overridden(type(place.owner), "__getattribute__")
+        if not absent and not intercepted:
+            return scope.attribute(ref.name, place.key), needs, label
+        if place.holder is place.owner:
+            return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
+        holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"
+        return f"{holder}.get({key}, {scope.constant(MISSING)})", needs, label
+
+    def end_counter(self, counter: Counter) -> None:
+        """The number's value matters after all."""
+        if self.counters.pop(counter.place.identity, None) is not None:
+            self._guard(counter.place, counter.start)
+            self.written[counter.place.identity] = counter.place
+
+
+def _is_fixed(cls: type) -> bool:
+    """Classes whose attributes nobody replaces, so that guarding them would only cost time."""
+    return is_immutable(cls) or issubclass(cls, enum.Enum) or warp_types.is_core_type(cls)
+
+
+def is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
