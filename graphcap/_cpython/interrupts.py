@@ -4,6 +4,7 @@
 changes shared state first lists how to undo it, and each enclosing block finishes what the inner ones have not.
 """
 
+import itertools
 import threading
 import time
 import traceback
@@ -69,17 +70,15 @@ class Claim(dict[int, object]):
             del self[0]
 
 
-def is_signal_handler(frame: FrameType, arguments: list[object]) -> bool:
-    """Python hands a handler the frame that it interrupts."""
-    parent = frame.f_back
-    return parent is not None and any(
-        value is parent or (type(value) is tuple and len(value) > 0 and value[-1] is parent) for value in arguments
-    )
+def is_signal_handler(arguments: list[object]) -> bool:
+    """Python hands a handler the signal's number and a frame, after anything that is bound to it."""
+    given = [item for value in arguments for item in (value[-2:] if type(value) is tuple else (value,))]
+    return any(type(frame) is FrameType and type(number) is int for number, frame in itertools.pairwise(given))
 
 
 def came_from_a_handler(error: BaseException) -> bool:
     passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(is_signal_handler(frame, frames.arguments_in(frame)) for frame in passed)
+    return any(is_signal_handler(frames.arguments_in(frame)) for frame in passed)
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -27,7 +27,7 @@ _REISSUED = r"_?fft_\w+|stft|linalg_(cholesky|inv|lu_factor)_ex|_?linalg_solve_(
 _JUST_ARITHMETIC = r"linalg_(vector_norm|norm|cross|vecdot|diagonal|matmul|multi_dot)|_?linalg__?powsum"
 _UNCAPTURABLE = (
     r"_?linalg_\w+|_?cholesky\w*|_?lu_\w+|geqrf|or[gm]qr|triangular_solve|svd|qr|inverse|pinverse|s?logdet|det"
-    r"|nuclear_norm|matrix_(exp|power)|resize\w*|set_|\w*sparse\w*|_cudnn_init_dropout_state|_cudnn_ctc_loss"
+    r"|nuclear_norm|matrix_(exp|power)|resize\w*|set_|\w*sparse\w*|_cudnn_init_dropout_state|_cudnn_ctc_loss|_chunk_cat"
 )
 _WITHOUT_A_LIBRARY = re.compile(
     r"_?(to_copy|copy_|fill_|zero_|cat|stack|index\w*|gather|scatter\w*|masked_fill_?|where|clone|softmax|cumsum|roll"

@@ -122,7 +122,7 @@ class Tracer(Observer):
         """Whether a signal handler is running that began in code which is not observed."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not self.hook.observes(frame):
-            if trust_in(frame) is Trust.TRACED and is_signal_handler(frame, frames.arguments_in(frame)):
+            if trust_in(frame) is Trust.TRACED and is_signal_handler(frames.arguments_in(frame)):
                 return True
             frame = frame.f_back
         return False
@@ -188,7 +188,7 @@ class Tracer(Observer):
     def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
         self.inputs.frame = frame.f_back
         arguments = frames.arguments_in(frame)
-        if is_signal_handler(frame, arguments):
+        if is_signal_handler(arguments):
             needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
             return None
         if not is_entrance(frame):
