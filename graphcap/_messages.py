@@ -20,6 +20,8 @@ _SENTENCES = {
     Code.RAISES: "it raises {}",
     Code.ADVANCES_ITERATOR: "it advances an iterator",
     Code.FILLS_CACHE: "it fills the cache of {}()",
+    Code.DROPS_OBJECT: "it drops a {} that has a finalizer or weak references",
+    Code.UNTRACEABLE: "it uses an object that the tracer cannot examine ({})",
     Code.INTERRUPTED: "a signal handler ran while it was traced",
     Code.CHANGED_MEANWHILE: "another thread or a signal handler changed {} while it was traced",
     Code.CONFIGURED: "wp.config.{} is set, which acts on each launch",

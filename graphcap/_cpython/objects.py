@@ -20,6 +20,7 @@ _TYPE, _SIZE, _ITEMS, _DICT_VERSION = 1, 2, 3, 3
 _FROM_SECOND_WORD: Any = (ctypes.c_uint64 * 2**54).from_address(8)  # NumPy takes address 0 for "none"
 _MEMORY = np.frombuffer(_FROM_SECOND_WORD, np.uint64)
 _dict_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
+_MOST_ITEMS = 1024
 _FUNCTION_DICT = 11
 _FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
 
@@ -32,6 +33,8 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
     cls, base = type(value), id(value) >> 3
     if cls is dict:
         return [base + _TYPE, base + _DICT_VERSION], []
+    if (cls is list or cls is tuple) and len(value) > _MOST_ITEMS:  # the step may have read only one
+        return None
     if cls is list:
         first = WORDS[base + _ITEMS] >> 3
         return [base + _TYPE, base + _SIZE, base + _ITEMS], list(range(first, first + len(value)))

@@ -70,7 +70,7 @@ def build_guard(
 def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
     value, of_variable = ref.value, ref.of_variable
     was = "any value" if ref.varies else describe(value)
-    number = value if type(value) in NUMBERS and not of_variable else None
+    number = value if ref.kind is Kind.VALUE and type(value) in NUMBERS and not of_variable else None
     of_call = ref.name in ("args", "kwargs")
     return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call)
 

@@ -5,6 +5,7 @@ An object that is not listed here was made during the call, so nothing about it 
 
 import collections
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from graphcap._guards.kinds import (
     Kind,
     base_of,
     contents,
+    is_native,
     kind_of,
     receiver_of,
     same_value,
@@ -68,6 +70,7 @@ class Inputs:
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
         self._count = 0
+        self._classes: dict[int, type] = {}
         self._room, self._on_limit = MOST_CHECKS, on_limit
         self.listed: dict[int, list[Any]] = {}
         """The contents of the containers in ``whole``, as they are guarded."""
@@ -127,8 +130,21 @@ class Inputs:
             fails = self._mismatch(ref)
             if fails:
                 self.require(ref, fails)
+            if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.loose:
+                self.guard_class(type(value))
             self._learn_parts(ref)
         return ref
+
+    def guard_class(self, cls: type) -> None:
+        """Python looks for hooks, such as ``__bool__`` or a property, that a class may gain later."""
+        if id(cls) in self._classes or issubclass(cls, WRAPPERS):
+            return
+        for base in cls.__mro__:
+            if id(base) not in self._classes and not is_native(base) and base.__module__ not in sys.stdlib_module_names:
+                names = self.root(places.behind(vars(base)), f"{base.__name__}.__dict__")
+                size = self.path(len(names.value), f"len({names.name})", [names], f"len({names.label})")
+                self.require(size, f"{size.name} != {size.value}")
+            self._classes[id(base)] = base
 
     def _mismatch(self, ref: Ref) -> str:
         value, name, constant = ref.value, ref.name, self.scope.constant
@@ -136,7 +152,8 @@ class Inputs:
         if ref.kind is Kind.FUNCTION:
             if is_redirected(value):
                 return f"{name} is not {constant(value)}"
-            return f"{name}.__code__ is not {constant(value.__code__)}"
+            code, names = constant(value.__code__), constant(value.__globals__)
+            return f"{name}.__code__ is not {code} or {name}.__globals__ is not {names}"
         if ref.kind is Kind.ARRAY and not self.holds_arrays:
             return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
         if ref.kind is Kind.ARRAY:

@@ -72,7 +72,10 @@ _builtin_kinds |= {list: Kind.SEQUENCE, dict: Kind.MAPPING, wp.array: Kind.ARRAY
 
 def kind_of(value: Any) -> Kind:
     cls = type(value)
-    kind = _builtin_kinds.get(cls)
+    try:
+        kind = _builtin_kinds.get(cls)
+    except TypeError:  # its metaclass makes it unhashable
+        return Kind.OPAQUE
     if kind is not None:
         return kind
     if (cls is tuple or cls is frozenset or cls is slice) and _is_small_and_plain(value):
@@ -91,7 +94,7 @@ def _is_small_and_plain(value: Any) -> bool:
             if len(items) + len(item) > _MOST_ITEMS_IN_A_VALUE:
                 return False
             items += item
-        elif (_builtin_kinds.get(cls) or kind_of_type(cls)) is not Kind.VALUE:
+        elif kind_of(item) is not Kind.VALUE:
             return False
     return True
 
@@ -168,7 +171,7 @@ def same_value(a: Any, b: Any) -> bool:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same_value, a, b)))
     if isinstance(a, float | complex | np.inexact):
         return bool(a == b and a) or repr(a) == repr(b)
-    return bool(a == b)
+    return repr(a) == repr(b) if type(a) is range else bool(a == b)
 
 
 def _names_its_module(value: Any) -> bool:

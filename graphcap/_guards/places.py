@@ -1,5 +1,6 @@
 """Places that hold one value (an item, an attribute, a cell), read and written without running the user's code."""
 
+import collections
 import gc
 import itertools
 import threading
@@ -17,6 +18,10 @@ class _Missing:
 MISSING: Any = _Missing()
 
 
+class Slot(str):
+    """The name of an attribute that is kept in the object itself, which for a dict or a set is not an item."""
+
+
 class Place(NamedTuple):
     """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
 
@@ -28,6 +33,10 @@ class Place(NamedTuple):
     @property
     def identity(self) -> tuple[int, Any]:
         return id(self.holder), self.key
+
+
+def slot(owner: Any, name: str) -> Place:
+    return Place(owner, owner, Slot(name) if issubclass(type(owner), dict | set | frozenset) else name, True)
 
 
 def lookup(cls: type, name: str) -> Any:
@@ -58,9 +67,9 @@ def borrowed(cls: type, name: str) -> Any:
 
 def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
-    if issubclass(cls, (dict, types.MappingProxyType)):
+    if type(key) is not Slot and issubclass(cls, (dict, types.MappingProxyType)):
         return base_of(holder).get(holder, key, MISSING)
-    if issubclass(cls, (set, frozenset)):
+    if type(key) is not Slot and issubclass(cls, (set, frozenset)):
         return base_of(holder).__contains__(holder, key) or MISSING
     if issubclass(cls, type) and not isinstance(
         lookup(cls, key), types.GetSetDescriptorType | types.MemberDescriptorType
@@ -76,10 +85,10 @@ def put(holder: Any, key: Any, value: object) -> None:
     """Store a value, or with ``MISSING`` make sure that there is none."""
     if value is MISSING and get(holder, key) is MISSING:
         return
-    if isinstance(holder, dict):
+    if type(key) is not Slot and isinstance(holder, dict):
         base = base_of(holder)
         base.__delitem__(holder, key) if value is MISSING else base.__setitem__(holder, key, value)
-    elif isinstance(holder, set):
+    elif type(key) is not Slot and isinstance(holder, set):
         (set.remove if value is MISSING else set.add)(holder, key)
     else:
         base = type if isinstance(holder, type) else object
@@ -109,14 +118,28 @@ def snapshot(container: Any) -> list[Any]:
 
 
 def restore(container: Any, saved: list[Any]) -> None:
+    """Items that stay are never missing meanwhile, as another thread may be looking, unless their order changes."""
     base = base_of(container)
-    base.clear(container)
-    if isinstance(container, dict):
-        half = len(saved) // 2
-        for key, value in zip(saved[:half], saved[half:], strict=True):
-            base.__setitem__(container, key, value)
+    if base is list:
+        list.__setitem__(container, slice(None), saved)
+    elif base is set:
+        set.intersection_update(container, saved)
+        set.update(container, saved)
+    elif base is collections.deque:
+        base.clear(container)
+        base.extend(container, saved)
     else:
-        (base.update if base is set else base.extend)(container, saved)
+        keys, values = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        staying = 0
+        for key in contents(container):
+            if staying < len(keys) and (
+                key is keys[staying] or (type(key) is type(keys[staying]) is str and key == keys[staying])
+            ):
+                staying += 1
+            else:
+                base.__delitem__(container, key)
+        for key, value in zip(keys, values, strict=True):
+            base.__setitem__(container, key, value)
 
 
 class Counter:

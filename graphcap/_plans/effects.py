@@ -119,10 +119,12 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
 
 def _repeated(edits: Edits, results: Results) -> list[str]:
     """Source that edits a sequence again or, if the body has just done that, only puts fresh copies into it."""
-    name, stored = results.name_of(edits.ref), set[int]()
-    edits.with_values(lambda value: stored.add(id(value)))
+    name, stored = results.name_of(edits.ref), dict[int, object]()
+    edits.with_values(lambda value: stored.setdefault(id(value), value))
     kept = {index: item for index, item in enumerate(edits.ref.value) if id(item) in stored}
-    sources = {id(item): results.source(item) for item in kept.values()}
+    # What has been taken out again need not be made, unless that depends on how full a deque was.
+    needed = kept if getattr(edits.ref.value, "maxlen", None) is None else stored
+    sources = {id(item): results.source(item) for item in needed.values()}
     lines = ["if not ran:"]
     for method, args in edits.with_values(lambda value: sources.get(id(value), "None")):
         texts = (f"[{', '.join(arg)}]" if type(arg) is list else str(arg) for arg in args)

@@ -91,7 +91,9 @@ class Results:
             return places.MISSING
         if kind_of(value) in CONTAINERS:
             return [self.model(item) for item in places.snapshot(value)]
-        return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY, Kind.TENSOR) else places.MISSING
+        if kind_of(value) is Kind.TENSOR:
+            return _torch.remaking.apart(value)
+        return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY) else places.MISSING
 
     def listing(self, values: Sequence[Any]) -> str:
         if len(values) > 16 and all(kind_of(value) is Kind.VALUE for value in values):
@@ -159,8 +161,8 @@ class Results:
         for cls in type(value).__mro__:
             for slot, descriptor in () if is_native(cls) else vars(cls).items():
                 if type(descriptor) is types.MemberDescriptorType:
-                    item = self.source(places.get(value, slot))
-                    self.lines.append(self._call(places.put, name, self._constant(slot), item))
+                    item = self.source(places.get(value, places.Slot(slot)))
+                    self.lines.append(self._call(places.put, name, self._constant(places.Slot(slot)), item))
 
     def _block_of(self, span: Span) -> Span | None:
         """The new block that a result lies in, or None if it is a view of memory that was there before."""
@@ -207,23 +209,23 @@ class Results:
                 raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
             if not tensor.is_cuda and not (tensors.holds_cpu_ops() and self._device.is_cpu):
                 raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
-        span, model, is_plain = tensors.span_of(tensor), self._constant(tensor), False
+        span, is_plain = tensors.span_of(tensor), False
         item = self._stand_in_for(span)
         block = self._block_of(span) if item is None else None
         if self._reuse and item is None:
-            return model
+            return self._constant(tensor)
         relative = item.ref.value if item else self._relative_of(tensor, block)
         if relative is not None and (make := remaking.strider(tensor, relative)) is not None:
             return f"{self._constant(remaking.like(tensor, make, False, False))}({self.source(relative)})"
         if item is not None:
             make, source = tensors.view_maker(tensor, span[0] - item.span[0]), self.name_of(item.ref)
         elif block is None:
-            make, source = remaking.alias, model
+            make, source = remaking.alias, self._constant(tensor)
         elif self._warp_blocks.around(block):
             make = tensors.view_maker(tensor, span[0] - block[0])
             source = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
         elif block not in self._built and tensors.fills_its_storage(tensor):
-            make, source, is_plain = remaking.clone, model, True
+            make, source, is_plain = remaking.clone, self._constant(tensor), True
         else:
             make, source = tensors.view_maker(tensor, span[0] - block[0]), self._copy_of(block, self._device, tensor)
         made = f"{self._constant(remaking.like(tensor, make, is_plain, block is not None))}({source})"

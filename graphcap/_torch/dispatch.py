@@ -65,6 +65,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         """The storage of every tensor that a recorded op made."""
         self.constants: list[torch.Tensor] = []
         self._scalars: set[int] = set()
+        self._new: set[int] = set()
         self._draws_in_order = False
         self._kept_bytes = 0
 
@@ -105,7 +106,12 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         code, data = Code.TORCH_OP, tuple[object, ...]()
         if recording:
             try:
-                return self._record(func, args, kwargs)
+                older = [(t, t.shape) for t in written_by(func, args, kwargs) if kwargs and not self._has_made(t)]
+                result = self._record(func, args, kwargs)
+                if any(tensor.shape != shape for tensor, shape in older):  # an out= of the wrong size
+                    listener.interrupt(Code.TORCH_RESHAPES, func.__name__)
+                self._new.update(tensor._cdata for tensor in tensors_in(result) if not func._schema.is_mutable)
+                return result
             except Unrepeatable as refusal:
                 code, data = refusal.cause[:2]
         listener.interrupt(code, *data, func.__name__.removesuffix(".default"))
@@ -144,6 +150,9 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if seeded and recording.is_in(Body.REHEARSED) and "attention" not in name and recording.is_in(Body.CAPTURED):
             raise Unrepeatable(Code.TORCH_DRAWS)
         return self._capture(device, func, args, kwargs)
+
+    def _has_made(self, tensor: torch.Tensor) -> bool:
+        return tensor._cdata in self._new
 
     def _device_of(self, given: list[torch.Tensor], kwargs: Keywords) -> wp.Device | None:
         """None if the op is not all on one device on which it can be recorded."""

@@ -20,6 +20,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor._base
 
 
+def apart(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without a hold on the tensor's base, which ``swap_tensors`` would object to."""
+    with tensors.subclasses_disabled():
+        return tensor.detach()
+
+
 def strider(model: torch.Tensor, source: torch.Tensor) -> Maker | None:
     """A function that views a tensor as ``model`` views ``source``. None if they differ in dtype."""
     with tensors.subclasses_disabled():

@@ -1,5 +1,6 @@
 """Writes of attributes, items, globals and cells, as Python would resolve them. The reads are inherited."""
 
+import sys
 import types
 import weakref
 from typing import Any
@@ -21,7 +22,14 @@ from graphcap._trace.reads import Reads, is_hashable
 
 class Access(Reads):
     def written_owners(self) -> set[int]:
-        return {id(place.owner) for place in self.written.values()} | self.mutated.keys() | self.sequences.edits.keys()
+        counted = (counter.place for counter in self.counters.values())
+        edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
+        return (
+            {id(place.owner) for place in (*self.written.values(), *counted)}
+            | edited
+            | self.mutated.keys()
+            | self.sequences.edits.keys()
+        )
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
@@ -53,10 +61,10 @@ class Access(Reads):
             severity = severity_of(owner) if kind is Kind.OPAQUE else Severity.HOST
             needs_python(Code.SETS_STATE, ref.label, name, severity=severity)
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
-            self._write(Place(owner, owner, name, True), value)
+            self._write(places.slot(owner, name), value)
         elif type(descriptor) is types.GetSetDescriptorType:
-            if ref is not None:
-                needs_python(Code.SETS_STATE, ref.label, name)
+            if ref is not None or id(value) in self.known:  # a new object may take an older dict for its own
+                needs_python(Code.SETS_STATE, cls.__name__ if ref is None else ref.label, name)
         elif (holder := places.instance_dict(owner)) is not None:
             self._write(Place(owner, holder, name, True), value)
 
@@ -70,7 +78,8 @@ class Access(Reads):
     def store_item(self, container: Any, key: object, value: object) -> None:
         """``MISSING`` deletes. A set's members are keys that hold True."""
         place = Place(container, container, key, False)
-        if not isinstance(container, dict | set) or not is_hashable(key):
+        self.hashed(key)
+        if not issubclass(type(container), dict | set) or not is_hashable(key):
             name, args = ("__delitem__", (key,)) if value is MISSING else ("__setitem__", (key, value))
             self.call_method(container, name, args, False)
         elif value is MISSING and self.journals:  # undoing it would lose the key's place in the order
@@ -106,6 +115,8 @@ class Access(Reads):
         self.witness.stored(place, value)
         if isinstance(place.holder, dict | set) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
+        if not self.journals and identity not in self.written and identity[0] in self.inputs.before:
+            self._let_die(place)
         counter = self.counters.get(identity)
         may_hold = not self.journals and counter is None and identity[0] not in self.inputs.whole
         if self.variable_places is not None and self.variable_places.write(place, may_hold):
@@ -117,6 +128,16 @@ class Access(Reads):
         if counter is not None:
             self.end_counter(counter)
         self.written[identity] = place
+
+    def _let_die(self, place: Place) -> None:
+        """An object whose end the step could notice must not live on in the tracer's listing."""
+        old = places.get(place.holder, place.key)
+        if kind_of(old) is not Kind.OBJECT or not (hasattr(type(old), "__del__") or weakref.getweakrefcount(old)):
+            return
+        if sys.getrefcount(old) <= 4 and id(old) not in self.known:  # the place, the listing, and two of this call's
+            listing = self.inputs.before[id(place.holder)]
+            listing[:] = [None if item is old else item for item in listing]
+            needs_python(Code.DROPS_OBJECT, type(old).__name__)
 
     def mutate(self, container: Any) -> None:
         """C code is about to change the value in some way."""

@@ -3,6 +3,7 @@
 import abc
 import builtins
 import collections
+import enum
 import functools
 import inspect
 import operator
@@ -45,7 +46,7 @@ from graphcap._trace.witness import UNKNOWN
 class Calls(Operands):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
-        self.uses_result = True
+        self.uses_result, self._has_keywords = True, False
         self.asked_torch = False
         access.judge = self.judge
         self._is_in_a_handler = sys.exception() is not None
@@ -77,6 +78,8 @@ class Calls(Operands):
             return self.judge(function.__func__, None if args is None else [function.__self__, *args], names)
         if cls is staticmethod or cls.__name__ == "instancemethod":  # the latter is how pybind11 keeps a method
             return self.judge(function.__func__, args, names)
+        if issubclass(cls, enum.EnumType):
+            self.access.hashed(*args or ())
         if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
             return False
         if issubclass(cls, functools.partial):
@@ -85,6 +88,8 @@ class Calls(Operands):
         if package_of(function) == "torch" and _torch.refuses():
             return True
         if issubclass(cls, type):
+            if function is types.SimpleNamespace:
+                self.move((args or ())[: len(args or ()) - len(names)])
             return self._construct(function, args or ())
         if not self._is_safe(function, args, names):
             self._refuse(function)
@@ -122,11 +127,13 @@ class Calls(Operands):
         elif kind is Kind.OPAQUE or cls is type or (kind is Kind.CONSTANT and is_native(cls)):
             self._refuse(cls)
         else:
+            if kind is Kind.OBJECT and type(cls.__new__) is types.FunctionType:
+                self.access.class_attribute(cls, "__new__")
             return False
         return True
 
     def _is_safe(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...]) -> bool:
-        cls = type(function)
+        cls, self._has_keywords = type(function), bool(names)
         if cls is LRU_CACHE and args is not None:
             self._await_cached(function, args, names)
         elif issubclass(cls, weakref.ref):
@@ -173,6 +180,7 @@ class Calls(Operands):
                 self._pin(args[0])
             self.show((args or ()) if name in ("repr", "ascii", "format") else ())
         else:
+            self.access.hashed(*(args or ())[1:2])
             return name in safe.LOOKS_AT_TYPES and stays_on_host(function)
         return True
 
@@ -233,12 +241,32 @@ class Calls(Operands):
                 access.store_item(container, args[0], args[1] if args[1:] else None)
         elif args and kind_of(container) is not Kind.SEQUENCE and name in ("add", *safe.REMOVES_KEY):
             access.store_item(container, args[0], True if name == "add" else places.MISSING)
-        elif name in safe.READS_ALL or name in safe.READS_ITEM:
-            self.move([container, *(args or ())])
+        elif name == "__reduce_ex__" and not hasattr(type(container), "__slots__"):
+            self.move([container])
+            if (attributes := places.instance_dict(container)) is not None:
+                access.attribute(container, "__dict__")
+                access.use(attributes)
+        elif name in safe.MOVES_ALL or name in safe.READS_ALL or name in safe.READS_ITEM:
+            (self.move if name in safe.MOVES_ALL else self.read)([container, *(args or ())])
             self.show([container] if name == "__repr__" else ())
         else:
-            if name in ("extend", "update", "__init__", "__iadd__"):
+            if (
+                name == "update"
+                and args
+                and all(type(arg) is dict for arg in args)
+                and isinstance(container, dict)
+                and len(args) == 1
+                and not self._has_keywords
+            ):
+                for other in args:
+                    self.move([other])
+                    for key, value in other.items():
+                        access.store_item(container, key, value)
+                return
+            if name in ("extend", "__iadd__"):
                 self.move(args or ())
+            elif name in ("update", "__init__"):
+                self.read(args or ())
             elif name not in safe.STORES_ARGUMENTS and (args or name == "sort"):
                 self.read([container, *(args or ())])
             access.call_method(container, name, None if args is None else tuple(args), self.uses_result)
@@ -250,7 +278,7 @@ class Calls(Operands):
             self.index_tensor(key)
         if kind is Kind.OBJECT and (hook := places.borrowed(type(container), "__getitem__")) is not None:
             self.judge(hook, [container, key])
-        elif kind is Kind.TENSOR or kind is Kind.OPAQUE:
+        elif kind is Kind.TENSOR or kind is Kind.OPAQUE or type(key) is slice:
             self.read([key])
         elif kind is not Kind.MAPPING:
             self.access.use(key)
@@ -292,7 +320,8 @@ class Calls(Operands):
 
     def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
         """A hit in an ``lru_cache`` is guarded by asking the cache again."""
-        cache = self.inputs.root(function, function.__name__)
+        name = getattr(function, "__name__", "cached")
+        cache = self.inputs.root(function, name)
         needs = [cache]
         sources = [self.inputs.key_source(arg, needs) for arg in args]
         split = len(sources) - len(names)
@@ -306,11 +335,20 @@ class Calls(Operands):
 
         def on_result(result: Any) -> None:
             if function.cache_info().misses == misses:
-                self.inputs.learn(result, source, needs, f"{function.__name__}(...)")
+                # On a miss the guard would run the function, ahead of the step's work.
+                for ref in needs[1:]:
+                    self._pin(ref.value)
+                self.ask_again(_has_kept_its_entries, (function, *function.cache_info()[1:]))
+                self.inputs.learn(result, source, needs, f"{name}(...)")
             else:
                 # The cache keeps the result, whatever the device decides.
                 if listener is not None and listener.recording.is_in(Body.REHEARSED):
                     listener.recording.make_unconditional(mark)
-                needs_python(Code.FILLS_CACHE, function.__name__, severity=Severity.PASSING)
+                needs_python(Code.FILLS_CACHE, name, severity=Severity.PASSING)
 
         self.on_result = on_result
+
+
+def _has_kept_its_entries(function: Any, misses: int, most: int | None, size: int) -> bool:
+    _, misses_now, _, size_now = function.cache_info()
+    return bool(size_now >= size and misses_now - misses == size_now - size)

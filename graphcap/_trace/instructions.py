@@ -3,6 +3,7 @@
 import collections
 import sys
 import types
+from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,6 +27,7 @@ class Instructions:
         self.last_c_call: dict[int, int] = {}
         """By frame: the offset of the last call that it made into C code."""
         self._counters: dict[int, Counter] = {}
+        self._specials: dict[int, tuple[type, dict[int, list[str]]]] = {}
         self._defaults: set[tuple[int, str]] = set()
 
     def _start(self, counter: Counter | None, slot: int) -> None:
@@ -94,12 +96,15 @@ class Instructions:
     def _store(self, container: Any, key: object, value: object) -> None:
         if places.is_overridden(type(container), "__setitem__") and kind_of(container) in CONTAINERS:
             return
+        if kind_of(container) is Kind.OBJECT and (hook := places.borrowed(type(container), "__setitem__")) is not None:
+            self.calls.judge(hook, [container, key, value])
         self.access.store_item(container, key, value)
         if kind_of(container) is Kind.TENSOR:
             self.calls.index_tensor(key)
         if kind_of(container) in (Kind.TENSOR, Kind.OPAQUE, Kind.BYTES):
             self.calls.read([key, value])
         elif type(key) is slice:
+            self.calls.read([key])
             self.calls.iterate(value)
 
     def delete_item(self, frame: FrameType, top: int, _: int) -> None:
@@ -126,7 +131,7 @@ class Instructions:
         elif operator == "%" and type(left) is str:
             self.calls.show([right])
         if kind_of(left) in CONTAINERS and kind_of(right) in (*CONTAINERS, Kind.VALUE):
-            self.calls.move([left, right])
+            (self.calls.move if operator[0] in "+*" else self.calls.read)([left, right])
         else:
             self._compute(frame, [left, right])
 
@@ -138,7 +143,7 @@ class Instructions:
     def _compute(self, frame: FrameType, values: list[Any]) -> None:
         if any(kind_of(value) is Kind.OPAQUE for value in values):
             self.last_c_call[id(frame)] = frame.f_lasti
-        self.calls.read([value for value in values if not callable(value)])
+        self.calls.read([value for value in values if not callable(value) or kind_of(value) in CONTAINERS])
 
     def contains(self, frame: FrameType, top: int, _: int) -> None:
         key, container = OBJECTS[top - 1], OBJECTS[top]
@@ -155,6 +160,14 @@ class Instructions:
     def iterate(self, frame: FrameType, top: int, _: int) -> None:
         self.calls.iterate(OBJECTS[top])
         self.advance(frame, top, 0)
+
+    def merge(self, frame: FrameType, top: int, _: int) -> None:
+        self.iterate(frame, top, 0)
+        if kind_of(OBJECTS[top]) in CONTAINERS:
+            self.access.hashed(*contents(OBJECTS[top]))
+
+    def hash_keys(self, frame: FrameType, top: int, depths: Sequence[int]) -> None:
+        self.access.hashed(*(OBJECTS[top - depth] for depth in depths))
 
     def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
         if not self.access.sequences.is_skimming(OBJECTS[top]) and not self.calls.skim(OBJECTS[top], backwards=False):
@@ -237,18 +250,27 @@ class Instructions:
     def unknown(self, frame: FrameType, top: int, opname: str) -> None:
         needs_python(Code.UNKNOWN_INSTRUCTION, opname)
 
+    def _special_names(self, cls: type) -> dict[int, list[str]]:
+        """By the id of each function: the special methods of a class that it serves as."""
+        if id(cls) not in self._specials:
+            names: dict[int, list[str]] = {}
+            self._specials[id(cls)] = cls, names
+            for name, entry in (item for base in cls.__mro__ for item in vars(base).items()):
+                if type(entry) is types.FunctionType and name.startswith("__"):
+                    names.setdefault(id(entry), []).append(name)
+        return self._specials[id(cls)][1]
+
     def begin(self, function: types.FunctionType, arguments: list[Any]) -> None:
         """A Python function starts. Its closure and its defaults are inputs, unless the step has just made it."""
         inputs, code = self.access.inputs, function.__code__
         first = arguments[0] if arguments and code.co_argcount else None
+        if id(function) not in self.known and code in self.made_functions:
+            return
+        # Python finds a special method without an instruction of its own.
+        for name in self._special_names(type(first)).get(id(function), ()):
+            self.access.class_attribute(type(first), name)
         if id(function) not in self.known:
-            if code in self.made_functions:
-                return
-            for base in type(first).__mro__:  # Python finds a special method without an instruction of its own
-                for name in [name for name, entry in vars(base).items() if entry is function]:
-                    self.access.class_attribute(type(first), name)
-            if id(function) not in self.known:
-                inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
+            inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
         ref = self.known[id(function)]
         if id(function) not in inputs.whole:
             inputs.whole.add(id(function))

@@ -1,5 +1,6 @@
 """Shows an observer each instruction of the user's own Python, and none of the code that is trusted."""
 
+import enum
 import gc
 import threading
 import weakref
@@ -20,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _entrances: set[int] = set()
 _thread = threading.local()
+_ENUM = vars(enum)
 
 
 _READ_THEIR_ARGUMENTS = ("graphcap.scratch", "graphcap._context.temporary", "graphcap._context.pool")
@@ -126,6 +128,8 @@ class Observer:
             trust, _ = self._known.get(id(code)) or self._known.setdefault(id(code), (trust_in(frame), code))
             if trust is Trust.FORWARDS_ARGUMENTS:
                 return ENOUGH
+            while parent is not None and parent.f_globals is _ENUM:  # it calls the user's hooks and properties
+                parent = parent.f_back
             if parent is None or not self.hook.observes(parent):
                 return None
             try:

@@ -32,6 +32,7 @@ class Operands:
         self.on_result: Callable[[Any], None] | None = None
         self._exposed: list[Any] = []
         self._asked: set[str] = set()
+        self._inside: set[int] = set()
 
     def ask_again(self, function: Any, args: Sequence[Any]) -> None:
         """Guard the answer of a function that reads state of its own, and changes nothing."""
@@ -100,6 +101,8 @@ class Operands:
             if kind in CONTAINERS:
                 self.access.use(value)
                 todo += () if self.inputs.is_full else places.snapshot(value)[::-1]
+            elif type(value) is slice:
+                todo += (value.start, value.stop, value.step)
             else:
                 yield value, kind
 
@@ -108,9 +111,17 @@ class Operands:
         for value in values:
             self.iterate(value)
         self.note_iterator()
-        for value, kind in self._walk(values, set()):
-            if (kind is Kind.OPAQUE and id(value) in self.known) or type(value) in C_FUNCTIONS:
+        todo, seen = list(values), set[int]()
+        while todo:
+            kind = kind_of(value := todo.pop())
+            if id(value) in self.known:
+                if kind in (Kind.OPAQUE, Kind.OBJECT, *CONTAINERS):
+                    self._exposed.append(value)
+            elif type(value) in C_FUNCTIONS:
                 self._exposed.append(value)
+            elif kind in CONTAINERS and id(value) not in seen:
+                seen.add(id(value))
+                todo += places.snapshot(value)
 
     def read(self, values: Sequence[Any]) -> None:
         """C code computes with these values, to any depth, and may call those that are callable."""
@@ -120,9 +131,16 @@ class Operands:
                 if not isinstance(value, np.ndarray | types.GeneratorType):
                     exposed, self._exposed = self._exposed, []
                     self.read(exposed)
-            elif type(value) is types.SimpleNamespace:
+            elif issubclass(type(value), types.SimpleNamespace):
                 self.access.attribute(value, "__dict__")
-                self.read([vars(value)])
+                if id(value) not in self._inside:  # it may hold itself
+                    self._inside.add(id(value))
+                    self.read([vars(value)])
+                    self._inside.remove(id(value))
+            elif issubclass(type(value), BaseException):
+                if id(value) in self.known:  # it may have fields in C
+                    needs_python(Code.USES_OBJECT, type(value).__name__, self.known[id(value)].label)
+                self.read([arg for arg in value.args if not isinstance(arg, BaseException)])
             elif callable(value) and not isinstance(value, type):
                 self.access.judge(value, None)
 

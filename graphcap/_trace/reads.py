@@ -18,6 +18,7 @@ from graphcap._guards.kinds import (
     WRAPPERS,
     Kind,
     base_of,
+    contents,
     is_immutable,
     is_native,
     kind_of,
@@ -85,13 +86,15 @@ class Reads:
         if ref.kind is Kind.TENSOR and type(descriptor) is types.GetSetDescriptorType and name != "__dict__":
             self._tensor_attribute(ref, name)
         elif ref.kind is Kind.BYTES:
-            pass
+            if holder is not None and not warp_types.is_core_type(cls):
+                self._read(Place(owner, holder, name, True))
+            self.class_attribute(cls, name)
         elif type(descriptor) in _SLOTS:
             if name == "__dict__" and isinstance(owner, type):  # a new proxy each time
                 self.inputs.root(places.behind(vars(owner)), f"{ref.label}.__dict__")
             else:
-                return self._read(Place(owner, owner, name, True), counts)
-        elif hasattr(type(descriptor), "__set__"):
+                return self._read(places.slot(owner, name), counts)
+        elif hasattr(type(descriptor), "__set__") and hasattr(type(descriptor), "__get__"):
             self.class_attribute(cls, name)
             if issubclass(cls, enum.Enum) and name == "value" and kind_of(owner._value_) is not Kind.VALUE:
                 self.attribute(owner, "_value_")
@@ -101,10 +104,14 @@ class Reads:
             self.class_attribute(owner, name)
             self.class_attribute(cls, name)
         elif holder is not None and name in holder:
+            if hasattr(type(descriptor), "__set__"):
+                self.class_attribute(cls, name)
             return self._read(Place(owner, holder, name, True), counts)
         elif cls is types.MethodType and descriptor is MISSING:
             self.attribute(owner.__func__, name)
         elif descriptor is MISSING or not _is_fixed(cls):
+            if isinstance(owner, types.ModuleType) and holder is not None:
+                self._read(Place(owner, holder, "__getattr__", True))
             if holder is not None:
                 self._read(Place(owner, holder, name, True))
             self.class_attribute(cls, name)
@@ -153,9 +160,10 @@ class Reads:
             return
         self._resolved.add((~id(cls), name))
         self._classes.add(cls)
-        if _is_fixed(cls):
+        if _is_fixed(cls) or (issubclass(cls, enum.Enum) and _is_of_enum_itself(cls, name)):
             return
         inputs = self.inputs
+        inputs.guard_class(cls)
         ref = inputs.root(cls, cls.__name__)
         owner = next((base for base in cls.__mro__ if name in base.__dict__), None)
         if owner is None:
@@ -186,7 +194,16 @@ class Reads:
     def cell(self, cell: Any, counts: bool) -> Counter | None:
         return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
 
+    def hashed(self, *keys: object) -> None:
+        """C code is about to hash or compare these, and so the items of those that are tuples."""
+        todo = [key for key in keys if issubclass(type(key), tuple | frozenset)]
+        while todo and not self.inputs.is_full:
+            if kind_of(key := todo.pop()) is not Kind.VALUE:
+                self.use(key)
+                todo += (item for item in contents(key) if issubclass(type(item), tuple | frozenset))
+
     def item(self, container: Any, key: object, counts: bool = False) -> Counter | None:
+        self.hashed(key)
         ref = self.known.get(id(container := places.behind(container)))
         if ref is None or id(container) in self.inputs.whole:
             return None
@@ -247,9 +264,8 @@ class Reads:
     def _read(self, place: Place, counts: bool = False) -> Counter | None:
         identity = place.identity
         running = self.counters.get(identity)
-        is_first = (
-            identity not in self.first_read and identity not in self.written and identity[0] not in self.inputs.whole
-        )
+        is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
+        is_first = identity not in self.first_read and identity not in self.written and not is_listed
         if running is None and self.variable_places is not None and self.variable_places.read(place, is_first, counts):
             if is_first:
                 self.first_read[identity] = places.get(place.holder, place.key)
@@ -284,7 +300,8 @@ class Reads:
     def _guard(self, place: Place, value: Any) -> None:
         self.first_read[place.identity] = value
         source, needs, label = self.source_of(place, absent=value is MISSING)
-        self.inputs.learn(value, source, needs, label, place.identity)
+        learnt = self.inputs.learn(value, source, needs, label, place.identity)
+        learnt.is_live = isinstance(place.owner, type)  # its name and bases are in no dict
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
         """Source that reads a place, the paths that it needs, and its name for the user."""
@@ -301,8 +318,12 @@ class Reads:
                 )
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         label = ref.label if type(place.owner) is types.CellType else f"{ref.label}.{place.key}"
-        intercepted = places.is_overridden(type(place.owner), "__getattribute__")
-        if not absent and not intercepted:
+        intercepted = places.is_overridden(cls := type(place.owner), "__getattribute__")
+        # Were the attribute gone, a plain look-up would run the user's code inside the guard.
+        has_fallback = places.is_overridden(cls, "__getattr__") or (
+            place.holder is not place.owner and hasattr(type(places.lookup(cls, place.key)), "__get__")
+        )
+        if not absent and not intercepted and not has_fallback:
             return scope.attribute(ref.name, place.key), needs, label
         if place.holder is place.owner:
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
@@ -318,7 +339,13 @@ class Reads:
 
 def _is_fixed(cls: type) -> bool:
     """Classes whose attributes nobody replaces, so that guarding them would only cost time."""
-    return is_immutable(cls) or issubclass(cls, enum.Enum) or warp_types.is_core_type(cls)
+    return is_immutable(cls) or warp_types.is_core_type(cls)
+
+
+def _is_of_enum_itself(cls: type[enum.Enum], name: str) -> bool:
+    """A member, or something that all enums have."""
+    owner = next((base for base in cls.__mro__ if name in vars(base)), cls)
+    return name in cls.__members__ or owner.__module__ == "enum"
 
 
 def is_hashable(key: Any) -> bool:

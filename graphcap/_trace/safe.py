@@ -40,9 +40,11 @@ KEEPS_ARGUMENTS = (super, functools.partial, weakref.ref, types.SimpleNamespace,
 # Methods of containers that read one item.
 READS_ITEM = _names("get __getitem__ __contains__")
 
-# Methods of containers that read all, and change nothing.
-READS_ALL = _names("items keys values copy index count __iter__ __reversed__ __eq__ __ne__ __repr__ __add__ __or__")
-READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__ __getnewargs__")
+# Methods of containers that pass all items on unread, and change nothing.
+MOVES_ALL = _names("items keys values copy __iter__ __reversed__ __add__ __getnewargs__")
+# Methods of containers that read all to any depth, and change nothing.
+READS_ALL = _names("index count __eq__ __ne__ __repr__ __or__")
+READS_ALL |= _names("union intersection difference issubset issuperset isdisjoint __hash__")
 
 # Methods of containers that store their arguments unread, or take an item out by its position.
 STORES_ARGUMENTS = _names("append appendleft insert add __setitem__ __delitem__ pop rotate")

@@ -35,6 +35,7 @@ from graphcap._variables.variables import Variable, VariablePlaces, Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust
+from graphcap.errors import GraphcapError
 
 Expose = Callable[[Entry, int], None]
 MOST_INSTRUCTIONS = 5_000_000
@@ -233,6 +234,10 @@ class Tracer(Observer):
             except Abandon:
                 self.hook.will_raise(frame)
                 raise
+            except Exception as error:
+                if is_interrupt(error) or isinstance(error, GraphcapError):
+                    raise
+                self._give_up_on(frame, error)
             if calls.on_result is not None:
                 if (below := result_depth(name, argument)) is not None:
                     awaited[base] = (base + top - below, calls.on_result)
@@ -257,6 +262,14 @@ class Tracer(Observer):
                 flow.after_tracer()
 
         return both
+
+    def _give_up_on(self, frame: FrameType, error: Exception) -> None:
+        """An odd object has broken the tracer, which must not break the step."""
+        try:
+            needs_python(Code.UNTRACEABLE, type(error).__name__, severity=Severity.EAGER)
+        except Abandon:
+            self.hook.will_raise(frame)
+            raise
 
     def _too_long(self) -> bool:
         if self._count > MOST_INSTRUCTIONS:

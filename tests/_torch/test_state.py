@@ -311,3 +311,21 @@ def test_a_process_that_uses_only_torch(cuda, allocator, replays):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": allocator}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, [f"60.0 {replays} False"]), done.stderr[-2000:]
+
+
+def test_an_out_tensor_of_the_wrong_size_is_resized_on_each_call(device, torch):
+    a, out = torch.arange(4.0, device=device.alias), torch.empty(0, device=device.alias)
+    step = captured(lambda: torch.add(a, 1, out=out) is out)
+    for _ in range(4):
+        out.resize_(0)
+        assert (step(), out.tolist()) == (True, [1, 2, 3, 4])
+    assert stats(step).replays == 0
+
+
+def test_a_plan_keeps_no_view_of_an_input(device, torch):
+    a, b = torch.zeros(2, device=device.alias), torch.ones(2, device=device.alias)
+    step = captured(lambda: (a[1:], a.detach()))
+    repeat(step, 4)
+    assert_modes(step, eager=1, captures=1, replays=2)
+    torch.utils.swap_tensors(a, b)
+    assert step()[0].tolist() == [1]

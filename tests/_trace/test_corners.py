@@ -128,7 +128,7 @@ def test_property_of_attrgetter(x):
     return lambda: bump(x, model.gain), setter(model, "_gain")
 
 
-@captures_the_change
+@like_eager(eager=2, captures=2, replays=12)
 def test_property_of_lru_cache(x):
     class Model(Plain):
         @property

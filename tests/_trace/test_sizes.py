@@ -46,6 +46,10 @@ TOUCHES = {
     "add a member": (numbers(set), lambda items: items.add(-1.0)),
     "early end of a loop": (numbers(list), lambda items: first_above(items, 2.0)),
     "loop from the end": (numbers(list), lambda items: first_above(reversed(items), 2.0)),
+    "through items": (
+        lambda: {"log": numbers(list)()},
+        lambda logs: [log.append(1.0) for _, log in logs.items()].pop(),
+    ),
     "first key": (table, lambda items: float(next(iter(items)))),
     "set and delete": (table, lambda items: (items.__setitem__("k", 1.0), len(items) + items.pop("k"))[1]),
 }
