@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "versions", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "rl", "versions", "wheel"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
 
@@ -71,6 +71,15 @@ def tests(session: nox.Session) -> None:
     forget_old_builds()
     session.install(*TEST_TOOLS, TORCH, *SOLVERS)
     run_pytest(session)
+
+
+@nox.session(python="3.11")
+def rl(session: nox.Session) -> None:
+    """Hold mjlab's environments against their stock twins. It pins an older MuJoCo Warp than ``tests`` has."""
+    forget_old_builds()
+    session.install(*TEST_TOOLS, TORCH, "mjlab==1.6.0")
+    session.run("python", "-c", "import mjlab.envs", env={"MUJOCO_GL": "disable"})  # or the tests would only skip
+    session.run("pytest", "tests/real/test_rl_tasks.py", *session.posargs, env={"MUJOCO_GL": "disable"})
 
 
 @nox.session

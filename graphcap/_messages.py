@@ -3,14 +3,13 @@
 This is the low end of reporting, as a call may have to warn or raise with them.
 """
 
-from collections.abc import Sequence
-
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Line
 
 _SENTENCES = {
     Code.CALLS: "it calls {}()",
+    Code.CALLS_LIBRARY: "it calls {}()",
     Code.USES_OBJECT: "it uses the {} {}",
     Code.READS_NUMPY: "it reads the NumPy array {}",
     Code.READS_STATE: "it reads {}.{}",
@@ -20,6 +19,13 @@ _SENTENCES = {
     Code.RAISES: "it raises {}",
     Code.ADVANCES_ITERATOR: "it advances an iterator",
     Code.FILLS_CACHE: "it fills the cache of {}()",
+    Code.TOO_MANY_CALLS: "it makes over {:,} host calls",
+    Code.TOO_MANY_PATHS: "what it reads on the host leads it down more paths than a plan holds",
+    Code.VIEWS_TEMPORARY: "it branches on a host value while it keeps a view of a temporary Warp array",
+    Code.USES_RESULT: "it gives {} to code that a replay cannot repeat",
+    Code.KEEPS_TOO_MANY_BYTES: "its torch calls make over {:,} MiB of tensors",
+    Code.MIXES_TORCH: "it makes host calls beside torch ops",
+    Code.WRITES_UNDER_LOCK: "it changes Python state while it holds a lock",
     Code.DROPS_OBJECT: "it drops a {} that has a finalizer or weak references",
     Code.UNTRACEABLE: "it uses an object that the tracer cannot examine ({})",
     Code.INTERRUPTED: "a signal handler ran while it was traced",
@@ -64,7 +70,6 @@ _SENTENCES = {
     Code.TORCH_RESHAPES: "it changes the shape of a tensor in place ({})",
     Code.TORCH_DRAWS: "it draws random numbers ({})",
     Code.TORCH_PRINTS: "it prints a tensor",
-    Code.TORCH_STREAM: "it changes torch's stream",
     Code.TORCH_GRAPH: "it replays a torch graph",
     Code.TORCH_LISTED: "it indexes with a list of tensors",
     Code.SHARES_INPUT: "it uses the memory of a changing tensor where no copy can stand in ({})",
@@ -91,8 +96,6 @@ _SENTENCES = {
 
 
 def words_for(cause: Cause) -> str:
-    if cause.code is Code.NUMBERS_CHANGE:
-        return _changing(cause.data, cause.where)
     data = (words_for_miss(item) if isinstance(item, Miss) else item for item in cause.data)
     text = _SENTENCES[cause.code].format(*data) + " in a conditional body" * cause.in_body
     text = placed(text, cause.where)
@@ -101,11 +104,6 @@ def words_for(cause: Cause) -> str:
 
 def placed(text: str, where: Line | str | None) -> str:
     return f"{text} ({where})" if where else text
-
-
-def _changing(labels: Sequence[str], where: Line | None) -> str:
-    verb, first = ("changes", "it") if len(labels) == 1 else ("change", labels[0])
-    return f"on call after call, {', '.join(labels)} {verb}" + (f" ({where} reads {first})" if where else "")
 
 
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor"}

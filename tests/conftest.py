@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
@@ -46,7 +49,10 @@ def driver(device, monkeypatch):
 def torch(device, monkeypatch):
     """Torch, on each device in turn."""
     module = pytest.importorskip("torch")
-    monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
+    if device.is_cpu:
+        monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
+        workshop = importlib.import_module("stand_in_workshop").StandInWorkshop
+        monkeypatch.setattr("graphcap._torch.workshop.Workshop", workshop)
     return module
 
 
@@ -65,3 +71,4 @@ def nothing_left_open():
     assert not claim
     assert not any_warp_capture()
     assert runtime().core is core()
+    assert "torch" not in sys.modules or not sys.modules["torch"]._C._len_torch_dispatch_stack()

@@ -1,9 +1,15 @@
 """Kernels and helpers that many tests share. One module, so that Warp compiles once."""
 
+import contextlib
+import functools
+import gc
+import io
+import random
 import re
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -145,3 +151,52 @@ def torch_twins(make, calls, *, replays=None, reason=None):
     else:
         assert found.replays >= replays, found
     return found
+
+
+def plain(result):
+    """Whatever a step gives, as data that is equal only for the same bits."""
+    if isinstance(result, wp.array):
+        return plain(result.numpy())
+    if hasattr(result, "tolist") and hasattr(result, "shape"):
+        return type(result).__name__, str(result.dtype), tuple(result.shape), repr(result.tolist())
+    if isinstance(result, dict):
+        return plain(list(result.items()))
+    if isinstance(result, types.SimpleNamespace):
+        return plain(vars(result))
+    return [plain(item) for item in result] if isinstance(result, list | tuple) else repr(result)
+
+
+def twins(make, calls=60, *, last=20, bodies=0, **options):
+    """Holds a stage against its plain function, and returns it.
+
+    ``make()`` gives a step, a function that calls it for a call's number, and the state to compare after each call.
+    The body may run in only ``bodies`` of the ``last`` calls.
+    """
+    outcomes = []
+    for decorate in (lambda step: step, functools.partial(graphcap.captured, **options)):
+        random.seed(1), np.random.seed(2)
+        if "torch" in sys.modules:
+            sys.modules["torch"].manual_seed(3)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            body, call, state = make()
+            step, results, states = decorate(body), [], []
+            for number in range(calls):
+                if step is not body and number == calls - last:
+                    replays = graphcap.stats(step).replays
+                try:
+                    results.append(call(step, number))
+                except (ArithmeticError, LookupError, ValueError, StopIteration, AssertionError) as error:
+                    results.append(error.with_traceback(None))
+                states.append(plain(state))
+        # Results are looked at last, so they must be fresh.
+        outcomes.append((list(zip(plain(results), states, strict=True)), printed.getvalue()))
+    for number, (theirs, ours) in enumerate(zip(outcomes[0][0], outcomes[1][0], strict=True)):
+        assert ours == theirs, f"call {number}"
+    assert outcomes[1][1] == outcomes[0][1]
+    assert graphcap.stats(step).replays - replays >= last - bodies, str(graphcap.explain(step))[:3000]
+    return step
+
+
+def keep_python():
+    """A call that no replay makes, so that the body runs every time."""
+    gc.get_count()

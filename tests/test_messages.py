@@ -8,8 +8,7 @@ PRINTS = Cause(Code.CALLS, ("print",), Line("/home/sim.py", 4))
 
 @pytest.mark.parametrize("code", Code)
 def test_every_code_has_words(code):
-    data = ("a", "b") if code is Code.NUMBERS_CHANGE else (1, 2, 3)
-    assert "(sim.py:4" in words_for(Cause(code, data, Line("/home/sim.py", 4)))
+    assert "(sim.py:4" in words_for(Cause(code, (1, 2, 3), Line("/home/sim.py", 4)))
 
 
 def test_a_graver_cause_is_told_after_the_first():

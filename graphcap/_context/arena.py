@@ -29,7 +29,8 @@ class Arena:
         self.reuses = True
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
-        self._live: set[int] = set()
+        self._live: dict[int, None] = {}
+        """The blocks in use, oldest first."""
         self._in_use = 0
         # By space and size: blocks that this call has not touched, and those whose arrays died in it, oldest first.
         self._untouched: dict[tuple[Space, int], deque[int]] = {}
@@ -42,7 +43,7 @@ class Arena:
         untouched = self._untouched.get((space, size))
         address = untouched.popleft() if untouched else self._reused(space, size) or self._new(space, size)
         if address:
-            self._live.add(address)
+            self._live[address] = None
             self._in_use += self._blocks[address][1]
         return address
 
@@ -64,7 +65,7 @@ class Arena:
         """False if the block is not the arena's."""
         if address not in self._live:
             return False
-        self._live.remove(address)
+        del self._live[address]
         self._in_use -= self._blocks[address][1]
         self._dead.setdefault(self._blocks[address], deque()).append(address)
         return True
@@ -72,6 +73,10 @@ class Arena:
     @property
     def is_in_use(self) -> bool:
         return bool(self._live)
+
+    def in_use(self) -> list[tuple[int, int]]:
+        """In the order of allocation: the address and size of each block."""
+        return [(address, self._blocks[address][1]) for address in self._live]
 
     def end_call(self) -> list[Span]:
         """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""
@@ -81,8 +86,8 @@ class Arena:
             while unused and self.held > 2 * (self.peak + _SLACK):
                 address = unused.pop()
                 self._free(self._forget(address)[0], address)
-        escaped = [(address, address + self._forget(address)[1]) for address in self._live & self._blocks.keys()]
-        self._live, self._in_use, self._dead, self._untouched, self.reuses = set(), 0, {}, {}, True
+        escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
+        self._live, self._in_use, self._dead, self._untouched, self.reuses = {}, 0, {}, {}, True
         for address, key in self._blocks.items():
             self._untouched.setdefault(key, deque()).append(address)
         return escaped

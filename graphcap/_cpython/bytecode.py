@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from graphcap._cpython.frames import VERSION
 
-_LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = frozenset(dis.hasjrel)
 _SAME_AS = {
     "LOAD_FAST_BORROW": "LOAD_FAST",
@@ -77,9 +77,9 @@ class Decoder:
             at += _WIDTHS[op]
             if op in _JUMPS:
                 self._reach(at + (-2 if "BACKWARD" in name else 2) * arg, top + _effect(name, op, arg, True))
-                if name not in _ALWAYS_JUMPS:
+                if name not in ALWAYS_JUMPS:
                     self._reach(at, top + _effect(name, op, arg, False))
-            if op in _JUMPS or name in _LEAVES:
+            if op in _JUMPS or name in LEAVES:
                 return run
             top += _effect(name, op, arg, False)
 
@@ -111,7 +111,7 @@ _INERT = frozenset(
     RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND END_SEND END_FOR CLEANUP_THROW PRECALL KW_NAMES
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
-    BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP BUILD_STRING BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
+    BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP BUILD_SLICE LIST_APPEND LIST_TO_TUPLE
     SET_FUNCTION_ATTRIBUTE PUSH_EXC_INFO POP_EXCEPT RERAISE WITH_EXCEPT_START
     LOAD_ASSERTION_ERROR MATCH_MAPPING MATCH_SEQUENCE LOAD_BUILD_CLASS STORE_NAME SETUP_ANNOTATIONS
     LOAD_LOCALS""".split()
@@ -140,6 +140,7 @@ _GROUPS = {
     " POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
     "get_iterator": "GET_ITER",
     "identical": "IS_OP",
+    "join": "BUILD_STRING",
     "hash_keys": "BUILD_SET BUILD_MAP SET_ADD MAP_ADD CHECK_EXC_MATCH",
     "merge": "SET_UPDATE DICT_UPDATE",
     "import_module": "IMPORT_NAME",
@@ -235,11 +236,6 @@ def table_of(code: CodeType) -> Table:
     if table is None:
         table = _tables[code] = Table(code)
     return table
-
-
-def loads_method(instruction: Instruction) -> bool:
-    """Whether a LOAD_ATTR fetches something that is about to be called."""
-    return VERSION >= (3, 12) and bool(instruction.arg & 1)
 
 
 def comparison_of(instruction: Instruction) -> tuple[str, bool]:

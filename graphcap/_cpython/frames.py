@@ -60,6 +60,19 @@ def present(first: int, last: int) -> list[Any]:
     return [OBJECTS[slot] for slot in range(first, last + 1) if ADDRESSES[slot]]
 
 
+_hold, _drop = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_size_t)((f"Py_{name}Ref", ctypes.pythonapi)) for name in ("Inc", "Dec")
+)
+
+
+def replace(slot: int, value: object) -> None:
+    """Put another object into a slot of a frame or of a tuple."""
+    _hold(id(value))
+    old, WORDS[slot] = WORDS[slot], id(value)
+    if not old & 1:  # else it was borrowed
+        _drop(old)
+
+
 def arguments_in(frame: FrameType) -> list[Any]:
     """What a frame's parameters hold, with ``*args`` and ``**kwargs`` as one value each."""
     code, base = frame.f_code, locals_of(frame)

@@ -5,6 +5,7 @@ changes shared state first lists how to undo it, and each enclosing block finish
 """
 
 import itertools
+import signal
 import threading
 import time
 import traceback
@@ -77,8 +78,15 @@ def is_signal_handler(arguments: list[object]) -> bool:
 
 
 def came_from_a_handler(error: BaseException) -> bool:
-    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(is_signal_handler(frames.arguments_in(frame)) for frame in passed)
+    return any(_ran_as_a_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _ran_as_a_handler(frame: FrameType) -> bool:
+    if arguments := frames.arguments_in(frame):
+        return is_signal_handler(arguments)
+    # Under a trace function, Python 3.11 now and then clears the variables of a handler that has raised.
+    handlers = map(signal.getsignal, signal.valid_signals() if frame.f_code.co_argcount else ())
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -58,6 +58,25 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
     return ([base + _TYPE, slot], [(id(state) >> 3) + _DICT_VERSION]) if WORDS[slot] == id(state) else None
 
 
+def distinct(value: Any) -> Any:
+    """An equal number or string that is no other object, not even one of those that Python keeps and shares."""
+    cls = type(value)
+    if cls is int and -5 <= value <= 256:
+        made = int("1000") + 1
+        WORDS[(id(made) >> 3) + _SIZE] = WORDS[(id(value) >> 3) + _SIZE] & (~4 if VERSION >= (3, 12) else ~0)  # mortal
+        ctypes.c_uint32.from_address(id(made) + 8 * _ITEMS).value = abs(value)
+        return made
+    if cls is int:
+        return value + 1 - 1 if abs(value) > 257 else int(str(value))
+    if cls is str:
+        return "".join((value, ""))
+    return ctypes.c_double(value).value if cls is float else np.array(value)[()]
+
+
+def item_slot(items: tuple[Any, ...], index: int) -> int:
+    return (id(items) >> 3) + (_ITEMS if VERSION < (3, 14) else _ITEMS + 1) + index
+
+
 def version_word(mapping: dict[str, Any]) -> int | None:
     return (id(mapping) >> 3) + _DICT_VERSION if AVAILABLE else None
 

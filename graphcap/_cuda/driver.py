@@ -189,6 +189,15 @@ class CudaDriver:
         on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)
         return on_device and all(kind in _SELF_CONTAINED for _, kind in nodes)
 
+    def copy_in(self, graph: Handle) -> tuple[int, int, int] | None:
+        """The target, size and source, if a self-contained graph is one plain copy."""
+        nodes = self.nodes_of(graph)
+        if [kind for _, kind in nodes] != ["MEMCPY"]:
+            return None
+        copy = call("cuGraphMemcpyNodeGetParams", nodes[0][0])
+        is_plain = copy.Height == copy.Depth == 1 and not copy.srcXInBytes and not copy.dstXInBytes
+        return (int(copy.dstDevice), copy.WidthInBytes, int(copy.srcDevice)) if is_plain else None
+
     def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
         """The graph that a stream is capturing into, and the nodes that its next node would wait for."""
         _, _, graph, nodes, *_ = call(self._capture_info, stream)

@@ -160,6 +160,13 @@ class Program:
         self.graphs = [part for part in self.parts if isinstance(part, Graph)]
         self._one_stream = set(streams) <= {self._handle}
 
+    def extend(self, other: "Program") -> None:
+        self.ops, self.parts, self.graphs = (
+            [*self.ops, *other.ops],
+            self.parts + other.parts,
+            self.graphs + other.graphs,
+        )
+
     def launch(self) -> None:
         if self._one_stream and stream_of(self.device) is self._stream:
             for part in self.parts:

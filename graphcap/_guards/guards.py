@@ -32,6 +32,8 @@ class Guarded(NamedTuple):
     """The value, if it is a number that is no variable."""
     of_call: bool
     """It is about how many arguments there are, and their names."""
+    numbers: tuple[str, ...] = ()
+    """The paths of the numbers that, as variables that keep changing, might make this check needless."""
 
     @property
     def where(self) -> Line | None:
@@ -72,7 +74,10 @@ def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
     was = "any value" if ref.varies else describe(value)
     number = value if ref.kind is Kind.VALUE and type(value) in NUMBERS and not of_variable else None
     of_call = ref.name in ("args", "kwargs")
-    return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call)
+    numbers: tuple[str, ...] = () if number is None else (ref.label,)
+    if of_variable and not ref.varies and type(value) in NUMBERS:
+        numbers = tuple(root.label for need in ref.needs for root in (need.needs if need.is_derived else (need,)))
+    return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call, numbers)
 
 
 def describe(value: Any) -> str:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from graphcap import _torch
 from graphcap._context.caller import user_position
 from graphcap._guards import places
@@ -66,6 +68,7 @@ class Inputs:
         self.frame: FrameType | None = None
         self.holds_arrays = True
         """False: an array's layout is guarded, but not its address."""
+        self.holds_tensors = True
         self._floats = floats
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
@@ -79,6 +82,9 @@ class Inputs:
     def is_full(self) -> bool:
         return self._room < 0
 
+    def make_room(self) -> None:
+        self._room = MOST_CHECKS
+
     def _spend(self, checks: int) -> bool:
         self._room -= checks
         if self._room < 0:
@@ -91,10 +97,13 @@ class Inputs:
             label = f"{label[: _LONGEST_LABEL // 3]}...{label[-_LONGEST_LABEL // 3 :]}"
         ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
         self.paths.append(ref)
-        if self._ignore:
-            ignored = label in self._ignore or label.startswith(self._ignore_below)
-            ref.loose = ignored or any(need.loose for need in needs)
+        ref.loose = self.is_ignored(label, needs)
         return ref
+
+    def is_ignored(self, label: str, needs: Sequence[Ref]) -> bool:
+        if not self._ignore:
+            return False
+        return label in self._ignore or label.startswith(self._ignore_below) or any(need.loose for need in needs)
 
     def given(self, value: Any, name: str, label: str) -> Ref:
         """A parameter or a constant of the guard, which needs no loading."""
@@ -165,12 +174,13 @@ class Inputs:
         if ref.kind is Kind.TENSOR:
             tensors = _torch.tensors
             if tensors.is_ordinary(value):
-                floats = not self.holds_arrays or (self._floats is not None and self._floats(ref))
-                self.versions.append((ref, tensors.version(value)))
-                facts = tensors.layout if floats else tensors.identity
+                floats = (
+                    not self.holds_arrays or not self.holds_tensors or (self._floats is not None and self._floats(ref))
+                )
+                self.versions += [(ref, tensors.version(value))] if self.holds_tensors else []
                 if not floats:
                     constant(value)  # the graph keeps the memory
-                return f"{constant(facts)}({name}) != {constant(facts(value))}"
+                return _torch.checks.mismatch(value, name, constant, not floats)
             ref.kind = Kind.OPAQUE
         if ref.kind is Kind.BYTES:
             if warp_types.owns_its_bytes(value):
@@ -181,6 +191,8 @@ class Inputs:
             if self._has_receiver(value):
                 return f"{other_type} or {name}.__name__ != {constant(value.__name__)}"
             return f"{name} is not {constant(value)} and {name} != {constant(value)}"
+        if type(value) is np.ndarray:
+            return f"{other_type} or {name}.dtype.hasobject is not {value.dtype.hasobject}"
         if issubclass(type(value), collections.deque):
             return f"{other_type} or {name}.maxlen != {value.maxlen}"
         return "" if type(value) is types.CellType else other_type
@@ -278,7 +290,8 @@ class Inputs:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:
             return (warp_types.array_identity if self.holds_arrays else warp_types.array_layout)(ref.value)
-        return _torch.tensors.identity(ref.value) if ref.kind is Kind.TENSOR else type(ref.value)
+        is_placed = ref.kind is Kind.TENSOR and self.holds_tensors
+        return _torch.tensors.identity(ref.value) if is_placed else type(ref.value)
 
 
 def item_label(owner: str, key: Any) -> str:

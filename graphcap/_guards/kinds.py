@@ -120,7 +120,11 @@ def _classify(cls: type) -> Kind:
         return Kind.VALUE
     if torch is not None and issubclass(cls, torch.Tensor):
         return Kind.TENSOR
-    if issubclass(cls, _VALUES) or (torch is not None and issubclass(cls, (torch.Generator, type(torch._VF.vf)))):
+    if issubclass(cls, _VALUES) or (
+        torch is not None and issubclass(cls, (torch.Generator, torch.Stream, torch.cuda.Event, type(torch._VF.vf)))
+    ):
+        return Kind.CONSTANT
+    if torch is not None and issubclass(cls, torch.ScriptFunction):
         return Kind.CONSTANT
     if issubclass(cls, wp.array):
         return Kind.ARRAY

@@ -1,6 +1,7 @@
 """The paths by which a step reached its inputs, and flat generated code that follows and checks them again."""
 
 import keyword
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.kinds import Kind
 from graphcap._guards.places import MISSING
 
+NAMES = re.compile(r"(?<![.\w])[vc]\d+\b")
+"""Finds the paths and constants in generated source."""
+
 
 class Ref:
     """A way to reach an object from the call's arguments or from a constant."""
@@ -16,6 +20,7 @@ class Ref:
     __slots__ = (
         "depth",
         "is_copy",
+        "is_derived",
         "is_live",
         "kind",
         "label",
@@ -39,7 +44,7 @@ class Ref:
         """The value is a listing of another object, made for the guard."""
         self.is_live = False
         """The value may change although nothing that it needs has."""
-        self.varies = False
+        self.is_derived = self.varies = False
         """The value is a variable: only its type is guarded."""
 
     @property

@@ -140,12 +140,3 @@ def restore(container: Any, saved: list[Any]) -> None:
                 base.__delitem__(container, key)
         for key, value in zip(keys, values, strict=True):
             base.__setitem__(container, key, value)
-
-
-class Counter:
-    """A number that the step only ever adds to, so that a replay can add too instead of guarding it."""
-
-    def __init__(self, place: Place, start: Any) -> None:
-        self.place, self.start = place, start
-        self.steps: list[tuple[str, Any]] = []
-        self.in_progress = self.awaits_store = False

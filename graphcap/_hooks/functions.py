@@ -28,7 +28,8 @@ def _finalize(array: wp.array) -> None:
     """Any allocator but Warp's own may hand memory on at once, so its arrays outlive the pending work."""
     deleter = getattr(array, "deleter", None)
     foreign = deleter is not None and type(getattr(deleter, "__self__", None)).__module__ != internals.CONTEXT
-    if (foreign or hasattr(array, "_tensor")) and (listener := own_listener()) is not None:
+    is_borrowed = hasattr(array, "_tensor") or not isinstance(getattr(array, "_ref", None), wp.array | None)
+    if (foreign or is_borrowed) and (listener := own_listener()) is not None:
         listener.pending.after(functools.partial(_FINALIZE.original, array))
     else:
         _FINALIZE.original(array)

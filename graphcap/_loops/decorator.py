@@ -13,6 +13,7 @@ from graphcap._loops.context import LaunchContext
 from graphcap._loops.loop import Loop, check_flag
 from graphcap._loops.run import run_loop
 from graphcap._trace.observer import traced, visibly
+from graphcap._trace.tracer import current_tracer
 
 P = ParamSpec("P")
 Count = int | str | Callable[..., int]
@@ -55,6 +56,8 @@ class _BoundedLoop:
         if index in self._names and (position := self._names.index(index)) <= len(given):
             index = position - (len(given) - len(args))
         counts = [checked_count(name, self._resolve(name, options[name], given, kwargs)) for name in Shape._fields]
+        if (tracer := current_tracer()) is not None:
+            tracer.variables.pin_within(counts)
         flag = self._resolve("active", options["active"], given, kwargs)
         context = next((value for value in (*args, *kwargs.values()) if type(value) is LaunchContext), None)
         if flag is not None:

@@ -10,8 +10,9 @@ import warp as wp
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Footprint
 from graphcap._ir.ops import Op, Primitive, issue_all
+from graphcap._ir.statements import Blocks
 from graphcap._warp.natives import Role, role_of
-from graphcap._warp.runtime import check, core, read_int32
+from graphcap._warp.runtime import check, core, current_stream, handle_of, read_int32
 
 _primitives: dict[tuple[object, ...], Primitive] = {}
 
@@ -68,6 +69,14 @@ class Copy(Primitive):
     def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
         address, size, source = op.data
         return op._replace(data=(move(address, size), size, move(source, size)))
+
+
+def carry_over(device: wp.Device, old: Blocks, new: Blocks) -> None:
+    """Copy each block into the one that has its place in the other list."""
+    copy, stream = primitive_of(Copy, device), handle_of(current_stream(device))
+    for (source, size), (target, room) in zip(old, new, strict=False):
+        if source != target:
+            copy.issue(Op(copy, (target, min(size, room), source)), stream)
 
 
 class Conditional(Primitive):

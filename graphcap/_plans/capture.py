@@ -1,8 +1,10 @@
 """A capture: the body runs once, traced and recorded, and leaves a guard with a plan or with the cause against one."""
 
+import functools
 import gc
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -11,6 +13,7 @@ from graphcap import _torch
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
 from graphcap._cpython.interrupts import Undoing
+from graphcap._guards import places
 from graphcap._guards.guards import Guard
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
@@ -18,10 +21,15 @@ from graphcap._guards.paths import Check, Ref
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
+from graphcap._ir.statements import Method
 from graphcap._plans.effects import changed_places
+from graphcap._plans.path import Path
 from graphcap._plans.plan import Made, Plan, guard_for_cause, make_plan
+from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
-from graphcap._trace.tracer import Tracer
+from graphcap._trace.takeover.joins import Meetings, counts_of_loop
+from graphcap._trace.tracer import Host, Tracer
+from graphcap._variables.log import Log
 from graphcap._warp.config import config_check
 from graphcap._warp.runtime import process_state, runtime
 from graphcap.errors import CaptureError
@@ -31,6 +39,20 @@ StaysFrozen = Callable[[Sequence[str] | None], bool]
 _TORCH_OPS_PER_LAUNCH = 1
 """Hearing a torch op costs about what recording a launch saves, so a step with more gains nothing by following."""
 _ABOUT_STAND_INS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
+_SPARED_BY_CALLS = (
+    *(Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE, Code.TORCH_READS_BACK, Code.TORCH_DRAWS, Code.TORCH_ALLOCATOR),
+    *(
+        Code.MIXES_TORCH,
+        Code.CALLS_LIBRARY,
+        Code.READS_NUMPY,
+        Code.READS_ARRAY,
+        Code.UPLOADS,
+        Code.WAITS,
+        Code.USES_RESULT,
+    ),
+    *(Code.KEEPS_ODD_TENSOR, Code.RECORDS_EVENT, Code.GIVES_FOREIGN_ARRAY, Code.TORCH_OP),
+)
+"""Causes that may not arise once each call of torch and NumPy is a statement."""
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
 
 
@@ -40,11 +62,24 @@ class Changes:
     def __init__(self) -> None:
         self.numbers: set[str] = set()
         """The paths of the numbers that captures treat as variables."""
+        self.method = Method()
         self._floating: set[str] = set()
         self.fixed: set[str] = set()
         """The paths of tensors for which a stand-in has not worked."""
         self._addresses: dict[str, int] = {}
+        self.moved: Counter[str] = Counter()
+        """By path: how often a capture in vain was followed by one that met the tensor at another address."""
         self._warm_up: dict[int, weakref.ref[Any]] = {}
+
+    def note_loop(self, old: Path, new: Path) -> None:
+        position, places = counts_of_loop(old.statements, new.statements, new.span.start)
+        if places:
+            counts = self.method.counts
+            self.method = self.method._replace(counts={**counts, position: places.union(counts.get(position, ()))})
+
+    def keeps_moving(self, floating: Container[str]) -> bool:
+        """Whether a tensor does, for which nothing stands in."""
+        return any(times > 1 and label not in floating for label, times in self.moved.items())
 
     def note_warm_up(self, call: Call) -> None:
         tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
@@ -60,6 +95,7 @@ class Changes:
         self._addresses[label] = address
         if before not in (None, address) and last_was_in_vain:
             self._floating.add(label)
+            self.moved[label] += 1
         elif before is None and any(tensor is value for value in (*call[1], *call[2].values())):
             earlier = self._warm_up.get(address)
             # At the same address there is either the same memory, or a new tensor in a block that torch has reused.
@@ -90,39 +126,90 @@ def capture_call(
     changes: Changes,
     last_was_in_vain: bool,
     stays_frozen: StaysFrozen,
+    resumed: tuple[Tree, Log] | None = None,
 ) -> tuple[Trace, object]:
-    """The trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
+    """The trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``.
+
+    ``resumed``: the tree that a replay of this call has left, and what it had done by then.
+    """
+    tree, log = resumed or (None, None)
+    labels, method = (changes.numbers, changes.method) if tree is None else (tree.labels, tree.method)
+    meetings, by_calls = Meetings({}, {}, {}) if tree is None else tree.meetings, method.by_calls
     stand_ins, made = recorder.stand_ins, None
-    stand_ins.is_on = True
+    stand_ins.is_on = not by_calls
+    recorder.pending.launched_before = 0 if log is None else log.launched
+
+    def floats(ref: Ref) -> bool:
+        return tree is None and changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref)
+
     tracer = Tracer(
-        options.ignore, lambda ref: changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref), changes.numbers
+        options.ignore,
+        floats,
+        frozenset(labels),
+        Host(recorder, method, log, meetings, len(tree.paths) if tree else 0),
     )
     with Undoing(tracer.release, recorder.end):
         torch_state = _torch.usable() and _torch.modes.state()
         _guard_warp(tracer.inputs)
         recorder.open(records_torch=True)
+        if recorder.torch is not None:
+            recorder.torch.records = not by_calls
         before = _surroundings()
         result = tracer.trace(call)
+        if tracer.script is not None:
+            tracer.script.end()
         if not _is_as_before(before, _surroundings()):
             recorder.refuse(Code.LEAVES_SETTINGS)
         _guard_torch(tracer, recorder, torch_state)
         if recorder.cause is None:
             gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
+            make = functools.partial(
+                make_plan, tracer, recorder, list(recorder.recording.top), result, options, before, stays_frozen
+            )
             with recorder.pending.lock:
-                made = recorder.unrecorded(_plan_and_launch, tracer, recorder, result, options, before, stays_frozen)
+                made = recorder.unrecorded(_plan_and_launch, tracer, recorder, make)
         guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
+        wants_calls = tracer.planner.wants_calls or (recorder.torch is not None and recorder.torch.is_used)
+        changes.numbers.update(_fed_back(tracer))
+        if (better := tracer.planner.better) != method:
+            changes.method = better
+        if made is not None and made.plan.path is not None and tracer.joins is not None:
+            made.plan.path.points = tracer.joins.points
     if made is not None and made.copies_results and made.plan.apply is not None:
-        result = made.plan.apply(made.found, True)
+        result = made.plan.apply(made.found, True, made.results)
+    if made is not None and made.plan.path is not None and tree is None:
+        made.plan.tree = Tree(made.plan.program.device, meetings, method)
+        made.plan.tree.add(made.plan.path)
     cause = recorder.cause
     if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
         changes.fixed.update(item.ref.label for item in stand_ins.items)
         cause = cause._replace(severity=Severity.PASSING)  # so try again, with the tensors in place
+    elif cause is not None and wants_calls and not by_calls and _is_spared_by_calls(cause):
+        changes.method, cause = changes.method._replace(by_calls=True), cause._replace(severity=Severity.PASSING)
+    elif cause is None and changes.keeps_moving({item.ref.label for item in stand_ins.items}):
+        changes.method = changes.method._replace(by_calls=True)  # statements take a tensor at any address
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
     return Trace(guard, made.plan if made else None, cause, *findings), result
 
 
+def _is_spared_by_calls(cause: Cause) -> bool:
+    """Only the first cause counts, as the later ones may follow from it."""
+    if cause.earlier is not None:
+        return _is_spared_by_calls(cause.earlier)
+    return cause.code in _SPARED_BY_CALLS and not cause.in_body
+
+
+def _fed_back(tracer: Tracer) -> list[str]:
+    """The paths of numbers that the call has read, and then replaced with a result of its host work."""
+    access, live = tracer.access, tracer.variables.live
+    read = (place for identity, place in access.written.items() if identity in access.first_read)
+    late = (place for place in read if (now := live.get(id(places.get(place.holder, place.key)))) and now.ref is None)
+    return [access.source_of(place)[2] for place in late]
+
+
 def _surroundings() -> tuple[object, ...]:
-    return *process_state(), _torch.usable() and _torch.modes.state()
+    streams = [_torch.side_stream(device.ordinal) for device in runtime().cuda_devices[:1]]
+    return *process_state(), streams, _torch.usable() and _torch.modes.state()
 
 
 def _is_as_before(before: Sequence[object], now: Sequence[object]) -> bool:
@@ -147,12 +234,10 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> Non
             tracer.checks_before_cause += 1
 
 
-def _plan_and_launch(
-    tracer: Tracer, recorder: Recorder, result: object, options: Options, state: object, stays_frozen: StaysFrozen
-) -> Made | None:
+def _plan_and_launch(tracer: Tracer, recorder: Recorder, make: Callable[[], Made]) -> Made | None:
     pending, made = recorder.pending, None
     try:
-        made = make_plan(tracer, recorder, list(recorder.recording.top), result, options, state, stays_frozen)
+        made = make()
     except Unrepeatable as refusal:
         # A call that has changed what it read may only have been setting something up.
         sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
@@ -163,7 +248,7 @@ def _plan_and_launch(
     except CaptureError as error:
         recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
     finally:
-        if made is None or pending.done:  # another thread's work, or a free by the collector, has made some ops run
+        if made is None or made.plan.path is not None or pending.done:  # or a free has made some ops run
             recorder.recording.top += recorder.stand_ins.give_up()
             pending.run()  # while the frames still hold the call's results
         else:

@@ -12,13 +12,12 @@ from graphcap._plans.results import Results
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
-from graphcap._variables.variables import Variable
 from graphcap._warp import warp_types
 
 
 class Effects(NamedTuple):
-    apply: Callable[[list[Any], bool], Any] | None
-    """Of the wanted values, and whether the body has just run: returns the call's result. None: nothing to do."""
+    apply: Callable[..., Any] | None
+    """Of the wanted values, whether the body has just run, and the statements' results: returns the call's result."""
     wanted: Sequence[Ref]
     writes: Sequence[str]
 
@@ -30,12 +29,15 @@ def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
         identity
         for identity, place in access.written.items()
         if identity not in access.first_read
-        or not unchanged(access.first_read[identity], places.get(place.holder, place.key))
+        or not unchanged(access.first_read[identity], now := places.get(place.holder, place.key))
+        # With a variable, this call may only have happened to leave the old value there.
+        or identity in access.varied
+        or tracer.variables.holds_any(now)
     }
-    changed |= tracer.variables.rewritten
     containers = {holder for holder, _ in changed} & tracer.inputs.before.keys()
     for holder, ref in access.mutated.items():
-        if not same_items(tracer.inputs.before[holder], places.snapshot(ref.value)):
+        items = places.snapshot(ref.value)
+        if not same_items(tracer.inputs.before[holder], items) or any(map(tracer.variables.holds_any, items)):
             containers.add(holder)
     return changed | {(holder, None) for holder in (*containers, *access.sequences.edits)}
 
@@ -45,9 +47,6 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     constant = inputs.scope.constant
     stores: list[str] = []
     writes: list[str] = []
-
-    def source(value: object, variable: Variable | None) -> str:
-        return results.source(value) if variable is None else results.name_of(variable.ref)
 
     def store(place: Place, value: str, deletes: bool = False) -> str:
         owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
@@ -73,7 +72,7 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     for identity, place in access.written.items():
         if identity in changed:
             value = places.get(place.holder, place.key)
-            stores.append(store(place, source(value, tracer.variables.held.get(identity)), value is places.MISSING))
+            stores.append(store(place, results.source(value), value is places.MISSING))
             writes.append(access.source_of(place)[2])
     for ref, old in inputs.raw:
         if (now := warp_types.raw_value(ref.value)) != old:
@@ -87,24 +86,13 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
                 stores.append(f"setattr({results.name_of(ref)}, {constant(name)}, {results.source(value)})")
                 writes.append(f"{ref.label}.{name}")
                 changed.add((id(vars(ref.value)), None))
-    for counter in access.counters.values():
-        total, needs, label = access.source_of(counter.place)
-        for need in needs:
-            results.name_of(need)
-        stores += [
-            "if not ran:",
-            f" total = {total}",
-            *(f" total {op}= {constant(value)}" for op, value in counter.steps),
-        ]
-        stores.append(" " + store(counter.place, "total"))
-        writes.append(label)
     if inputs.versions:
         counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])
         written = [
             f"*[{results.name_of(ref)}] * {n}" for (ref, _), n in zip(inputs.versions, counts, strict=True) if n > 0
         ]
         stores += [f"if not ran: {constant(_torch.remaking.count_writes)}([{', '.join(written)}])"] if written else []
-    returned = source(result, tracer.variables.result)
+    returned = results.source(result)
     wanted = list(results.wanted.values())
     if not stores and result is None:
         return Effects(None, wanted, writes)
@@ -113,7 +101,7 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         *results.lines,
         *stores,
     ]
-    lines = ["def apply(found, ran):", *(f" {line}" for line in body), f" return {returned}"]
+    lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]
     return Effects(inputs.scope.function("apply", lines), wanted, writes)
 
 

@@ -24,7 +24,8 @@ class Follower:
         self.matcher = Matcher(device, schedules)
         self.recorder = Recorder(device, is_following=True)
         self._lookout = Lookout(self.recorder.expose, device.is_cpu)
-        self._is_mostly_python = False
+        self._heavy_calls = 0
+        """How many in a row ran mostly Python. One alone may have imported a module, or logged an error."""
         self._last_cause: Cause | None = None
 
     @property
@@ -41,9 +42,9 @@ class Follower:
             recorder.restart(runner)
             recorder.open(records_torch=False)
             result = self._lookout.follow(call)
-            if (seen := self._lookout.instructions) > _MOST_INSTRUCTIONS_PER_OP * 10:
-                ops = sum(1 for _ in flatten(recorder.recording.top))
-                self._is_mostly_python = seen > _MOST_INSTRUCTIONS_PER_OP * (ops + 10)
+            least_ops = self._lookout.instructions // _MOST_INSTRUCTIONS_PER_OP - 10
+            is_heavy = least_ops > 0 and least_ops > sum(1 for _ in flatten(recorder.recording.top))
+            self._heavy_calls = self._heavy_calls + 1 if is_heavy else 0
             return result
 
     def obstacle(self, python_calls: int) -> Cause | None:
@@ -56,4 +57,4 @@ class Follower:
             return Cause(Code.GRAPH_REFUSED, (matcher.failure,))
         if min(matcher.calls - matcher.last_hit - 1, python_calls) >= MOST_CALLS_WITHOUT_A_GRAPH:
             return Cause(Code.NEVER_REPEATS)
-        return Cause(Code.MOSTLY_PYTHON) if self._is_mostly_python else None
+        return Cause(Code.MOSTLY_PYTHON) if self._heavy_calls > 1 else None

@@ -1,5 +1,6 @@
 """The plan of a traced call: all that a replay does in place of the body, and the guard that allows it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,46 +8,39 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._context.arena import Arena
-from graphcap._context.caller import line_of
 from graphcap._context.options import Options
 from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Check, Ref, leading_through
-from graphcap._guards.places import MISSING
-from graphcap._ir.causes import Cause, Code, Unrepeatable
+from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import CONSOLE, Span, Spans
 from graphcap._ir.ops import Op, flatten, issue_all
+from graphcap._ir.statements import Role
 from graphcap._ops.kernels import Kernel
 from graphcap._plans.effects import Effects, build_effects, changed_places
+from graphcap._plans.path import Path
 from graphcap._plans.results import Results
 from graphcap._plans.snapshots import Named, arrays_of
+from graphcap._plans.steps import Compiler
+from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._record.stand_ins import apart_from, copy_op
 from graphcap._trace.tracer import Tracer
-from graphcap._variables.variables import Variables
+from graphcap._variables.script import Script
 from graphcap._warp import warp_types
 from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 
 class Numbers:
-    """What a plan does about the numbers that change between its calls."""
+    """The bytes that a plan's graphs take from the guard."""
 
-    def __init__(self, program: Program, start: int, variables: Variables, checks: Sequence[Check]) -> None:
-        """From ``start`` on, the guard finds the changing numbers and then the bytes for the bindings."""
-        changing, middle = variables.changing, start + len(variables.changing)
-        self._read, self.packed = slice(start, middle), slice(middle, middle + len(variables.packed))
-        self._graphs = program.graphs if variables.packed else ()
-        self._last = [ref.value for ref in changing]
-        where = next((line_of(check.position) for check in checks if check.ref in changing and check.position), None)
-        self.cause = Cause(Code.NUMBERS_CHANGE, tuple(ref.label for ref in changing), where)
+    def __init__(self, program: Program, start: int, count: int) -> None:
+        self.packed, self._graphs = slice(start, start + count), program.graphs
 
-    def update(self, found: list[Any]) -> bool:
-        """Patch the graphs for this call. True if its numbers are not the last call's."""
+    def update(self, found: list[Any]) -> None:
         for graph in self._graphs:
             graph.bind(found[self.packed])
-        before, self._last = self._last, found[self._read]
-        return before != self._last
 
 
 class Plan:
@@ -63,6 +57,11 @@ class Plan:
         self.stand_ins: list[tuple[wp.array, bool]] = []
         """For each changing tensor: its buffer, and whether the step writes it."""
         self.numbers: Numbers | None = None
+        self.changing: Sequence[str] = ()
+        """The paths of the numbers for which it serves any value."""
+        self.path: Path | None = None
+        """Its steps, if it has host work."""
+        self.tree: Tree | None = None
 
     def launch(self, found: list[Any]) -> None:
         if not self.stand_ins:
@@ -81,6 +80,8 @@ class Made(NamedTuple):
     found: list[Any]
     """What the guard would have returned for the recorded call."""
     copies_results: bool
+    results: Sequence[Any] = ()
+    """Those of the statements."""
 
 
 def guard_for_cause(tracer: Tracer, frozen: bool) -> Guard:
@@ -97,9 +98,14 @@ def make_plan(
     result: object,
     options: Options,
     state: object,
-    stays_frozen: Callable[[Sequence[str]], bool],
+    stays_frozen: Callable[[Sequence[str] | None], bool],
 ) -> Made:
     """Raises ``Unrepeatable`` if what the call left behind cannot be made again."""
+    assert tracer.script is not None
+    script, traced_checks = tracer.script, len(tracer.inputs.checks)
+    has_host_work = any(statement.role is not Role.IDLE for statement in script.statements)
+    if has_host_work:
+        _check_host_work(tracer, recorder)
     inputs, variables, torch_ops = tracer.inputs, tracer.variables, recorder.torch
     device: wp.Device = recorder.pending.device or runtime().default_device
     stand_ins, escaped = recorder.stand_ins.items, recorder.arena.end_call()
@@ -116,6 +122,8 @@ def make_plan(
         if not all(span[0] >= span[1] or owned.around(span) for span in op.primitive.spans(op)):
             raise Unrepeatable(Code.UNOWNED_MEMORY, op.primitive.name, where=op.where)
 
+    if not all(span[0] >= span[1] or owned.around(span) for span in script.spans):
+        raise Unrepeatable(Code.UNOWNED_MEMORY, "a host call")
     changed = changed_places(tracer)
     memory = (known, Spans(escaped), made)
     results = Results(tracer.access, device, memory, stand_ins, options.outputs == "reuse")
@@ -129,34 +137,85 @@ def make_plan(
     if refs:
         test = inputs.scope.constant(apart_from(known, [item.buffer.size for item in stand_ins]))
         inputs.require(refs[0], f"not {test}({', '.join(ref.name for ref in refs)})", refs)
-    frozen = stays_frozen(effects.writes) and not variables.roots
+    are_counters = all(root.ref is not None and root.ref.place in changed for root in variables.roots)
+    frozen = stays_frozen(None if has_host_work else effects.writes) and are_counters
     own = leading_through(changed, inputs.paths) if frozen else None
     checks = [check for check in inputs.checks if own is None or check.ref in own]
-    wanted: list[Ref] = [*effects.wanted, *variables.changing, *variables.packed, *refs]
-    guard = build_guard(
-        inputs.scope,
-        checks,
-        wanted,
-        changed,
-        tracer.access.touched(changed) | {id(vars(ref.value)) for ref, _ in tracer.calls.structs.values()},
-    )
+    assert tracer.joins is not None
+    span = range(script.start, tracer.joins.cut[0] if tracer.joins.cut else len(script.statements))
+    if has_host_work:
+        checks = _checks_of_path(checks, script, span, traced_checks)
+    bound = {binding.variable for op in flatten(_ops_of_path(ops, script, span)) for binding in op.bindings}
+    packed = [item.ref for at, item in enumerate(variables.packed) if item.ref and (at in bound or not has_host_work)]
+    used = sorted({name for index in span for name in script.statements[index].inputs})
+    wanted: list[Ref] = [
+        *(() if tracer.joins.cut else effects.wanted),
+        *packed,
+        *map(script.refs.__getitem__, used),
+        *refs,
+    ]
+    touched = tracer.access.touched(changed) | {id(vars(ref.value)) for ref, _ in tracer.calls.structs.values()}
+    guard = build_guard(inputs.scope, checks, wanted, changed, touched)
 
-    program = Program(device, ops, recorder.pending.streams, options.schedule == "auto")
-    plan = Plan(
-        program, effects, recorder.arena, arrays, results.model(result) if variables.result is None else MISSING
-    )
-    if variables.changing or variables.packed:
-        plan.numbers = Numbers(program, len(effects.wanted), variables, checks)
+    schedules, path = options.schedule == "auto", None
+    program_of = functools.partial(Program, device, streams=recorder.pending.streams, schedules=schedules)
+    if has_host_work:
+        path = Path(script.statements, span, variables.labels)
+        path.guard, path.apply, path.escaping = guard, effects.apply, results.escaping
+        path.ways = {span.stop: [tracer.joins.cut[1]]} if tracer.joins.cut else {}
+        program = path.build(
+            Compiler(inputs.scope, script.statements, wanted, variables.packed, schedules), ops, program_of
+        )
+    else:
+        program = program_of(ops)
+    plan = Plan(program, effects, recorder.arena, arrays, results.model(result))
+    plan.path, plan.changing = path, variables.changing
+    if packed and path is None:
+        plan.numbers = Numbers(program, len(effects.wanted), len(packed))
     if stand_ins:
         plan.stand_ins = list(zip((item.buffer for item in stand_ins), recorder.stand_ins.written(ops), strict=True))
     tensors = [ref.value for ref in inputs.known.values() if ref.kind is Kind.TENSOR and ref.label not in floating]
+    tensors = tensors if inputs.holds_tensors else []
     plan.owned = [inputs.scope.names, state, [_torch.tensors.storage_of(tensor) for tensor in tensors]]
     if torch_ops:
         plan.owned += [torch_ops.constants, torch_ops.pool]
     if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
         raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
     plan.extra_bytes = sum(end - start for start, end in (*escaped, *Spans(made).all()))
-    return Made(guard, plan, [ref.value for ref in wanted], bool(results.kept) and options.outputs == "fresh")
+    copies_results = bool(results.kept) and options.outputs == "fresh"
+    return Made(
+        guard, plan, [ref.value for ref in (effects.wanted if path else wanted)], copies_results, script.results()
+    )
+
+
+def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:
+    access = tracer.access
+    if not tracer.planner.by_calls and recorder.torch is not None and recorder.torch.is_used:
+        raise Unrepeatable(Code.MIXES_TORCH)
+    shares_lists = any(id(items) in tracer.inputs.known for items in access.drawn_from)
+    if shares_lists or not access.written.keys().isdisjoint(access.drawn_from_places):
+        raise Unrepeatable(Code.ADVANCES_ITERATOR)
+    if tracer.takeover.shows_frames and tracer.joins is not None and tracer.joins.any:
+        raise Unrepeatable(Code.READS_STATE, "a frame", "f_locals")
+
+
+def _checks_of_path(checks: list[Check], script: Script, span: range, traced: int) -> list[Check]:
+    """The plan's first path has checked what comes before, and the path that this one joins checks what comes after.
+
+    ``traced``: how many checks the trace had when it ended. The one of torch's state has been put before all others.
+    """
+    first = script.shared_checks or 0
+    last = script.statements[span.stop].checks if span.stop < len(script.statements) else traced
+    return [
+        check
+        for at, check in enumerate(checks)
+        if first <= at <= last or at >= traced or not at or (at < first and check.ref.varies)
+    ]
+
+
+def _ops_of_path(ops: list[Op], script: Script, span: range) -> list[Op]:
+    first = script.statements[span.start].ops if span.start else 0
+    return ops[first : script.statements[span.stop].ops if span.stop < len(script.statements) else None]
 
 
 def _guard_modules(tracer: Tracer, ops: Sequence[Op]) -> None:

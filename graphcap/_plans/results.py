@@ -17,6 +17,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._record.stand_ins import StandIn
 from graphcap._trace.access import Access
+from graphcap._variables.variables import Variable
 from graphcap._warp import blocks, warp_types
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ class Results:
         inputs, self._addressed, self._new_classes = access.inputs, access.addressed, access.new_classes
         self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
         self._known_memory, self._warp_blocks, self._torch_blocks = memory
-        self._stand_ins, self._reuse = stand_ins, reuse
+        self._stand_ins, self._reuse, self._variables = stand_ins, reuse, access.variables
+        self.escaping: list[int] = []
+        """The statements whose results the call returns or keeps."""
         self.lines: list[str] = []
         self.wanted: dict[str, Ref] = {}
         self.kept: set[Span] = set()
@@ -64,6 +67,10 @@ class Results:
 
     def source(self, value: Any) -> str:
         kind, known = kind_of(value), self._inputs.known.get(id(value))
+        if (variable := self._variables.live.get(id(value))) is not None:
+            return self._variable(variable)
+        if kind is Kind.VALUE and self._variables.holds_any(value):
+            kind = Kind.SEQUENCE
         is_new_token = type(value) is object and known is None
         is_new_class = type(value) in self._new_classes or (isinstance(value, type) and value in self._new_classes)
         if is_new_class or (kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value)):
@@ -79,6 +86,15 @@ class Results:
             self._build(value, kind)
         return self._built[id(value)]
 
+    def _variable(self, variable: Variable) -> str:
+        if variable.ref is not None:
+            return self.name_of(variable.ref)
+        if variable.index not in self.escaping:
+            self.escaping.append(variable.index)
+            if kind_of(value := variable.value()) is Kind.TENSOR:
+                self._attributes(variable.source, value)
+        return variable.source
+
     def has_built(self, value: object) -> bool:
         return id(value) in self._built
 
@@ -87,7 +103,7 @@ class Results:
 
     def model(self, value: Any) -> Any:
         """What a replay would return, for ``verify()``: the graph's own arrays, and nothing that existed before."""
-        if id(value) in self._inputs.known:
+        if id(value) in self._inputs.known or self._variables.holds_any(value):
             return places.MISSING
         if kind_of(value) in CONTAINERS:
             return [self.model(item) for item in places.snapshot(value)]
@@ -96,7 +112,9 @@ class Results:
         return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY) else places.MISSING
 
     def listing(self, values: Sequence[Any]) -> str:
-        if len(values) > 16 and all(kind_of(value) is Kind.VALUE for value in values):
+        if len(values) > 16 and all(
+            kind_of(value) is Kind.VALUE and not self._variables.holds_any(value) for value in values
+        ):
             return self._constant(list(values))
         if len(values) > _MOST_LINES:
             raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
@@ -108,6 +126,8 @@ class Results:
         if isinstance(value, warp_types.STRUCT_VALUE):
             for field, item in warp_types.struct_fields(value).items():
                 self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
+        elif kind_of(value) is Kind.VALUE:
+            pass
         elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
                 self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
@@ -125,6 +145,10 @@ class Results:
             return self._array(value)
         if kind is Kind.TENSOR:
             return self._tensor(value)
+        if cls is slice:
+            return self._call(slice, *map(self.source, (value.start, value.stop, value.step)))
+        if kind_of(value) is Kind.VALUE and cls is not tuple:
+            return self._call(cls, self.listing(contents(value)))
         if isinstance(value, tuple) and cls is not tuple and any(map(is_native, cls.__mro__[:-2])):
             if getattr(cls, "n_fields", None) != len(value):  # else a named tuple written in C, as torch returns
                 raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)

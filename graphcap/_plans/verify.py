@@ -58,8 +58,8 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
 
     lasting = Spans(array.span for array in plan.arrays)
     values = [] if plan.numbers is None else found[plan.numbers.packed]
-    graph_ops = {_fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
-    unlike = [op for op in logbook.recording.top if _fingerprint(op, lasting) not in graph_ops]
+    graph_ops = {fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
+    unlike = [op for op in logbook.recording.top if fingerprint(op, lasting) not in graph_ops]
     # Atomics make the very same ops round differently from run to run.
     differences = [d for d in on_graph.differences(Snapshot(arrays)) if unlike or not d.is_rounding]
     if differences:
@@ -85,7 +85,7 @@ def _message(name: str, difference: Difference, kernel: str) -> str:
     )
 
 
-def _fingerprint(op: Op, lasting: Spans) -> tuple[str, str]:
+def fingerprint(op: Op, lasting: Spans) -> tuple[str, str]:
     """The op without the addresses of temporaries, which differ between any two runs."""
     data = op.primitive.relocated(op, lambda address, _: address if lasting.around((address, address + 1)) else 0).data
     if isinstance(data, tuple):  # of some of these, only size tells an address from a number

@@ -20,6 +20,8 @@ class Pending:
         """Every stream that the work was meant for. It runs on one, in step with the others."""
         self.done = 0
         """How many of the recording's ops have run."""
+        self.launched_before = 0
+        """How many of them a replay had launched before the body was run to finish its call."""
         self._recording = recording
         self._releases: list[Callable[[], object]] = []
         if device is not None:
@@ -40,7 +42,7 @@ class Pending:
         """The pending ops, which the caller must now run."""
         top = self._recording.top
         end = len(top)
-        ops, self.done = top[self.done : end], end
+        ops, self.done = top[max(self.done, self.launched_before) : end], end
         return ops
 
     def run(self, runner: Runner | None = None) -> None:

@@ -1,6 +1,7 @@
 """The recorder: takes a call's device work as ops instead of running it, and runs them the moment that it has to."""
 
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause, Code, Severity, worst
 from graphcap._ir.listener import Call, T, active, own_listener
 from graphcap._ir.ops import Body, Device, Op, Primitive, Recording, Runner
+from graphcap._ir.statements import Blocks
 from graphcap._messages import words_for
-from graphcap._ops.basic import If, While, primitive_of
+from graphcap._ops.basic import If, While, carry_over, primitive_of
 from graphcap._record.inner_captures import InnerCaptures
 from graphcap._record.pending import Pending
 from graphcap._record.rehearsals import Rehearsals
@@ -276,6 +278,26 @@ class Recorder:
         with self.pending.lock:
             self.recording.leave_bodies()
             self.unrecorded(self.pending.run)
+
+    def progress(self) -> tuple[int, Blocks]:
+        """How many ops have run, and the temporaries that are alive."""
+        return self.pending.done, self.arena.in_use()
+
+    def perform(self, work: Callable[[], T], hears_torch: bool) -> tuple[T, Any]:
+        """Make a call at once and unrecorded. Also returns what was heard of torch meanwhile, if that is asked for."""
+        mode = self.torch
+        if not hears_torch or mode is None:
+            return self.unrecorded(work), None
+        if mode.outer_mode is not None:
+            self.refuse(Code.TORCH_MODE, mode.outer_mode)
+        with Undoing(functools.partial(setattr, mode, "heard", None)):
+            mode.heard = heard = _torch.hearing.Heard()
+            return self.unrecorded(work), heard
+
+    def take_over(self, temporaries: Blocks) -> None:
+        """Fill the temporaries that are alive from those of the replay whose call this one finishes."""
+        if temporaries and self.pending.device is not None:
+            self.unrecorded(carry_over, self.pending.device, temporaries, self.arena.in_use())
 
     def flush(self) -> None:
         """Run the pending work now."""

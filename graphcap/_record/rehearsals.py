@@ -20,7 +20,7 @@ _MOST_MISSES = 3
 _MOST_BODIES = 4096
 
 
-class _EveryPath:
+class _EveryPath(frozenset[str]):
     def __contains__(self, label: object) -> bool:
         return True
 
@@ -73,7 +73,7 @@ class Rehearsals:
                 visibly(*call)
                 return None
             number_changed |= guard.about[found[0]].cls in NUMBERS
-        tracer = Tracer(varying=_EVERY_PATH if number_changed and misses < _MOST_MISSES else ())
+        tracer = Tracer(varying=_EVERY_PATH if number_changed and misses < _MOST_MISSES else frozenset())
         tracer.inputs.holds_arrays = False
         try:
             cause: Cause | None = tracer.trace(roots, lambda: method(tracer, *call))

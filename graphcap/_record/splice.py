@@ -49,7 +49,7 @@ def aside(device: wp.Device) -> Iterator[Recorder]:
     recorder = Recorder(device)
     outer = own_recorder()
     if outer is not None:
-        outer.close()
+        outer.end()
     try:
         with recorder.opened(records_torch=True):
             yield recorder

@@ -13,10 +13,11 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from graphcap._guards.guards import Guard
-from graphcap._ir.causes import Code
 from graphcap._ir.ops import flatten
+from graphcap._ir.statements import Role
 from graphcap._loops.loop import LoopRecord
 from graphcap._messages import advice_for, placed, words_for, words_for_miss
+from graphcap._plans.tree import MOST_PATHS, Tree
 from graphcap._report import guarded
 from graphcap._report.draw import draw
 from graphcap._report.guarded import count
@@ -141,10 +142,7 @@ def _without_instances(total: Stats) -> Iterator[str]:
 
 def _mode(cache: Cache) -> Iterator[str]:
     plan, cause, findings = cache.states.last and cache.states.last.plan, cache.cause, cache.findings
-    if plan is not None and cause is not None and cause.code is Code.NUMBERS_CHANGE:
-        yield "Mode: follow (of the Python, only the arithmetic on the changing numbers runs)"
-        yield f"Reason: {words_for(cause)}"
-    elif plan is not None:
+    if plan is not None:
         yield "Mode: replay (Python is skipped)"
         if cause is not None:
             yield f"The last call that was not replayed: {words_for(cause)}"
@@ -173,13 +171,15 @@ def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
         else:
             outlines = outlines_of_plan(plan)
             drawings.append(Drawing(f"graph {len(drawings)}", outlines))
-            use = "replayed" if plan.numbers is None else f"for any {', '.join(plan.numbers.cause.data)}, used"
+            use = f"for any {', '.join(plan.changing)}, replayed" if plan.changing else "replayed"
             yield f"Graph {len(drawings) - 1}, {use} {count(state.hits, 'time')}"
         yield from _indented(_guards(state.trace.guard, states[0].trace.guard, cache.frozen_writes is not None))
         if plan is not None:
             yield from _indented(_section("A replay writes", plan.writes) or ["A replay writes no Python state."])
         yield from _indented(_section("Loops", map(_loop, state.trace.loops)))
         yield from _indented(_parts(outlines))
+        if plan is not None and plan.tree is not None:
+            yield from _indented(_tree(plan.tree))
     for followed in list(cache.follower.matcher.graphs.values()) if cache.follower is not None else ():
         outline = outline_of(followed.graph)
         drawings.append(Drawing(f"graph {len(drawings)}, a piece of a followed call", [outline]))
@@ -195,6 +195,26 @@ def _guards(guard: Guard, first: Guard, frozen: bool) -> list[str]:
     rest = f"and {count(len(guard.about) - len(state), 'check')} of modules, functions, classes and the call"
     heading = "Guarded (it is frozen, so only what the step itself changes):" if frozen else "Guarded:"
     return [heading, *_indented([*guarded.summary_of(state), rest])]
+
+
+def _tree(tree: Tree) -> Iterator[str]:
+    for number, path in enumerate(tree.paths):
+        first, own = path.statements[path.span.start], [path.statements[index] for index in path.span]
+        title = placed(f"Path {number}, which parts at {first.name}", first.where) if number else "Path 0"
+        graphs = sum(len(segment.graphs) for segment in path.segments)
+        calls = sum(statement.role is Role.TORCH for statement in own)
+        in_graphs = f", with {count(calls, 'torch call')} in {count(graphs, 'graph')}" if calls else ""
+        if path.span.stop < len(path.statements):
+            end = placed(f"joins path {path.ways[path.span.stop][0].path}", path.statements[path.span.stop].where)
+        else:
+            end = f"taken to its end {count(path.ends, 'time')}"
+        yield f"{title}, {end}{in_graphs}"
+        yield from _indented(_section("Host calls", (placed(s.name, s.where) for s in own if s.role is Role.HOST)))
+    if any(segment.is_full for path in tree.paths for segment in path.segments):
+        yield "A run of torch calls has as many graphs as it may. For further sizes its calls are made one by one."
+    if tree.lost_exits:
+        bound = f", as a plan holds at most {MOST_PATHS}" if len(tree.paths) >= MOST_PATHS else ""
+        yield f"{count(tree.lost_exits, 'call')} left the plan and added no path to it{bound}."
 
 
 def _loop(loop: LoopRecord) -> str:

@@ -71,6 +71,7 @@ def summarise(selections: Sequence[Selection]) -> Stats:
     causes = [cache.cause for cache in caches] or [selection.stage.last_cause for selection in selections]
     classes = [cache.findings.capture_class for cache in caches] + [s.stage.options.capture_class for s in selections]
     plans = [state.plan for cache in caches for state in cache.states.all() if state.plan is not None]
+    plans += [other for plan in plans if plan.tree is not None for other in plan.tree.plans]
     followed = [cache.follower.recorder.arena for cache in caches if cache.follower is not None]
     return Stats(
         selections[0].stage.name,

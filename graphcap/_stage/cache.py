@@ -14,7 +14,7 @@ from graphcap._plans.capture import Changes, Trace
 from graphcap._plans.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.embedded import Embedding
-from graphcap._stage.modes import Decision, Facts, History
+from graphcap._stage.modes import Decision, Facts, History, Mode
 from graphcap._stage.states import Misses, State, States
 
 
@@ -88,7 +88,7 @@ class Cache:
         self.states.lose_track()
         if found is not None:
             about, value = found
-            may_vary = about.number is not None and about.label not in self.changes.numbers and bool(findings.device)
+            may_vary = not self.changes.numbers.issuperset(about.numbers) and bool(findings.device)
             missed, found = self.misses.note(about, value, may_vary, self.options.strict), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
         facts = Facts(None, None, self.history, missed, findings.follows, findings.stuck is not None, is_frozen)
@@ -107,7 +107,7 @@ class Cache:
         if decision.thaws:
             self.stays_frozen(None)
         if decision.makes_variables:
-            missed = {miss.about.label for miss in self.misses.latest if miss.about.number is not None}
+            missed = {label for miss in self.misses.latest for label in miss.about.numbers}
             self.changes.numbers |= self.states.disputed_numbers() | missed
         if decision.starts_afresh:
             self.drop_unused(keep=0)
@@ -134,6 +134,16 @@ class Cache:
     def _evict(self, state: State, hits: int, in_rotation: bool = False, has_variables: bool = False) -> None:
         del self.states.by_id[id(state)]
         self.history = modes.after_eviction(self.history, hits, in_rotation, has_variables)
+
+    def forget(self, state: State) -> None:
+        self.states.by_id.pop(id(state), None)
+        self.states.lose_track()
+
+    def give_up_on(self, state: State, cause: Cause | None) -> None:
+        """Its calls will run their Python from now on."""
+        self.forget(state)
+        mode = Mode.FOLLOW if self.findings.follows else Mode.FALL_BACK
+        self.keep(State(state.trace._replace(plan=None, cause=cause), state.variant, mode))
 
     def drop_unused(self, keep: int) -> None:
         """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""

@@ -22,10 +22,12 @@ from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
 from graphcap._plans import verify
 from graphcap._plans.capture import Trace, capture_call
+from graphcap._plans.walk import SideExit
 from graphcap._record.recorder import Recorder, claim
 from graphcap._stage import modes
 from graphcap._stage.cache import Cache, Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
+from graphcap._stage.side_exits import finish
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
 from graphcap._trace.observer import visibly
@@ -71,7 +73,7 @@ class Stage:
                     state.hits += 1
                     if state is not states.last:
                         states.note_use(state)
-                    result = self._replay(cache, state, found)
+                    result = self._replay(cache, state, found, call)
                     del lock[0]
                     return result
                 del lock[0]
@@ -97,7 +99,7 @@ class Stage:
                     cache.embedding.warn_if_rebound(self.name, call)
             match decision.mode, state:
                 case Mode.REPLAY, State():
-                    return self._replay(cache, state, found, call if is_verifying() else None)
+                    return self._replay(cache, state, found, call, is_verifying())
                 case Mode.CAPTURE, _:
                     return self._capture(cache, call, decision, None if decision.thaws else found)
                 case Mode.FOLLOW | Mode.FALL_BACK, _:
@@ -118,17 +120,20 @@ class Stage:
                         needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
                     return visibly(*call)
 
-    def _replay(self, cache: Cache, state: State, found: list[Any], checked: Call | None = None) -> object:
+    def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
         assert plan is not None
-        if plan.numbers is not None and plan.numbers.update(found):
-            cache.counts.follows += 1
-            cache.cause = plan.numbers.cause
-        else:
-            cache.counts.replays += 1
-            cache.cause = None
-        if checked is not None:
-            return verify.replay(self.name, plan, found, checked)
+        cache.counts.replays += 1
+        cache.cause = None
+        if plan.tree is not None:
+            result = plan.tree.replay(found, call, verifies)
+            if type(result) is not SideExit:
+                return result
+            return finish(self.name, cache, state, result, call)
+        if plan.numbers is not None:
+            plan.numbers.update(found)
+        if verifies:
+            return verify.replay(self.name, plan, found, call)
         plan.launch(found)
         return None if plan.apply is None else plan.apply(found, False)
 
@@ -140,7 +145,7 @@ class Stage:
             if not claim.take(recorder):
                 return self._eager(cache, call, Code.OTHER_THREAD)
             cache.prepare(decision)
-            was_settled, counts = cache.history.unpaid == 1, cache.counts
+            was_settled, counts, method = cache.history.unpaid == 1, cache.counts, cache.changes.method
             counts.eager += 1  # until it is known that a graph did the work
             trace, result = capture_call(
                 recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
@@ -155,6 +160,10 @@ class Stage:
         if declared is not None and order.index(trace.capture_class) > order.index(declared):
             cache.keep(State(trace, settings().variant, Mode.REFUSE))
             raise self._breach(trace)
+        if cache.changes.method != method:  # the next trace is the first of its kind
+            cache.drop_unused(keep=0)
+            cache.history = cache.history._replace(unpaid=min(cache.history.unpaid - 1, 1), wasted=0)
+            return result
         if trace.cause and trace.cause.may_pass and cache.history.unpaid < modes.PATIENCE:
             return result
         mode = Mode.REPLAY if trace.cause is None else Mode.FOLLOW if follows else Mode.FALL_BACK

@@ -13,17 +13,24 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
+_LAZY = "calls checks dispatch hearing modes primitives remaking results segments tensors tripwire".split()
+
 if TYPE_CHECKING:
     from graphcap._torch import calls as calls
+    from graphcap._torch import checks as checks
     from graphcap._torch import dispatch as dispatch
+    from graphcap._torch import hearing as hearing
     from graphcap._torch import modes as modes
+    from graphcap._torch import primitives as primitives
     from graphcap._torch import remaking as remaking
+    from graphcap._torch import results as results
+    from graphcap._torch import segments as segments
     from graphcap._torch import tensors as tensors
     from graphcap._torch import tripwire as tripwire
 else:
 
     def __getattr__(name):
-        if name not in ("calls", "dispatch", "modes", "remaking", "tensors", "tripwire"):
+        if name not in _LAZY:
             raise AttributeError(name)
         return importlib.import_module(f"{__name__}.{name}")
 

@@ -1,13 +1,15 @@
 """Which of torch's C functions the tracer may let pass, because all their work goes through the dispatcher."""
 
 import re
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from graphcap._torch import modes
+from graphcap._ir.statements import Role
+from graphcap._torch import modes, tensors
 
 _NAMESPACES = frozenset({"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"})
 _READS_ON_HOST = re.compile(r"item|tolist|numpy|manual_seed|seed|(get|set)_state|initial_seed|run_backward|from_numpy")
@@ -84,6 +86,54 @@ def minds_modes(function: object, args: Sequence[Any] | None) -> bool:
 def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
     step = {"__enter__": 1, "__exit__": -1}.get(getattr(function, "__name__", ""), 0)
     return step if args and isinstance(args[0], torch._C._InferenceMode) else 0
+
+
+_READS_BACK = frozenset({"item", "tolist", "numpy", "from_numpy", "tensor_split"})
+_WAITS = (
+    *(
+        torch.cuda.synchronize,
+        torch.cuda.Stream.synchronize,
+        torch.cuda.Stream.wait_event,
+        torch.cuda.Stream.wait_stream,
+    ),
+    *(torch.cuda.Event.record, torch.cuda.Event.synchronize, torch.cuda.Event.wait, torch.cuda.Event.query),
+    *(torch.cuda.Event.elapsed_time, torch.cuda.current_stream),
+)
+
+
+def role_of(function: Any, args: Sequence[Any]) -> Role | None:
+    """How a replay can make this call again, if it can."""
+    name = getattr(function, "__name__", "")
+    if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        namespace = str(function).partition(".")[0]
+        return {"aten": Role.TORCH, "profiler": Role.HOST}.get(namespace)
+    if isinstance(function, torch.ScriptFunction):
+        return Role.TORCH
+    if isinstance(function, types.FunctionType):
+        return Role.HOST if function in _WAITS else None
+    if name in _READS_BACK or re.fullmatch(r"range(Push|Pop|Start|End)A?|markA", name):
+        return Role.HOST
+    if (
+        isinstance(function, type)
+        or name.startswith("__e")
+        or _SCOPE_CALLS.fullmatch(name)
+        or _CONSTANT_CALLS.fullmatch(name)
+    ):
+        return None
+    is_own = name in _FROM_DATA or (is_safe(function, args) and name not in _QUERIES_OF_TENSORS)
+    return Role.TORCH if is_own and name not in ("set_", "resize_") else None
+
+
+def looks_at_classes(function: object) -> bool:
+    return getattr(function, "__name__", "").startswith("_has_torch_function") or function is torch.Size
+
+
+def has_python_hook(value: object) -> bool:
+    """Whether torch hands a call with this argument to Python that is traced, before it looks at any other."""
+    if isinstance(value, torch.Tensor) and tensors.runs_no_hook(value):
+        return False
+    hook = getattr(type(value), "__torch_function__", None)
+    return isinstance(getattr(hook, "__func__", hook), types.FunctionType)
 
 
 def is_query(function: Any, args: Sequence[Any] | None) -> bool:

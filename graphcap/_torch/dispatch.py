@@ -12,19 +12,23 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cuda.driver import driver_of
 from graphcap._hooks.patcher import split_at
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Listener, own_listener, run_in_order
-from graphcap._ir.ops import Body
+from graphcap._ir.ops import Body, Op
+from graphcap._ops.basic import Copy, primitive_of
 from graphcap._torch import modes, primitives, side_stream, tensors
+from graphcap._torch.hearing import Heard
 from graphcap._torch.primitives import Memory, Reissued, TorchOp, on_stream
 from graphcap._torch.schemas import (
     Arguments,
     Keywords,
     Way,
+    footprint_of,
+    is_composite,
     is_pure_view,
     may_use_a_library,
     tensors_in,
@@ -37,12 +41,13 @@ aten = torch.ops.aten
 _DRAWS_WITHOUT_DATA = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
 _MOST_KEPT_BYTES = 1 << 30
 """The results of reissued ops all stay alive, where eager code would reuse their memory."""
+_MOST_SPARED_BYTES = 1 << 24
+"""So much of the results' memory is not used a second time, which would make independent ops wait for each other."""
 _DRAWS_IN_PLACE = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}
 
 # These reach the device, or read from it, without passing the dispatcher.
 split_at(torch._tensor_str._str, Code.TORCH_PRINTS)
 split_at(torch.cuda.synchronize, Code.WAITS)
-split_at(torch.cuda.set_stream, Code.TORCH_STREAM)
 split_at(torch.cuda.Stream.synchronize, Code.WAITS)
 split_at(torch.cuda.Event.record, Code.RECORDS_EVENT)
 split_at(torch.cuda.CUDAGraph.replay, Code.TORCH_GRAPH)
@@ -59,7 +64,9 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.listener: Listener = weakref.proxy(listener)
         self.records, self.stand_ins = records, stand_ins
         self.count, self.is_used = 0, False
-        self._outer_mode: str | None = None
+        self.heard: Heard | None = None
+        """While a statement runs: what has been heard of it."""
+        self.outer_mode: str | None = None
         self.pool: primitives.Pool | None = None
         self.made: list[Span] = []
         """The storage of every tensor that a recorded op made."""
@@ -67,16 +74,17 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._scalars: set[int] = set()
         self._new: set[int] = set()
         self._draws_in_order = False
-        self._kept_bytes = 0
+        self._kept_bytes = self._spared_bytes = 0
+        self._spared: list[object] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import all of dynamo
 
     def enter(self) -> None:
-        if self.records:
+        if not self.listener.is_following:
             primitives.release_retired_pools()
-            self._outer_mode = modes.outer_mode()
+            self.outer_mode = modes.outer_mode()
         torch._C._push_on_torch_dispatch_stack(self)
 
     def leave(self) -> None:
@@ -93,12 +101,20 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     ) -> Any:
         kwargs = kwargs or {}
         run = functools.partial(func, *args, **kwargs)
+        if self.heard is not None and is_composite(func):
+            with Undoing(self.leave):  # in inference mode it arrives whole, and would hide what it does
+                torch._C._push_on_torch_dispatch_stack(self)
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if self.heard is not None:
+            self.is_used, self.count = True, self.count + (not func.is_view)
+            self.heard.note(func, args, kwargs)
+            return run()
         listener = own_listener()
         if listener is None or listener.recording is not self.listener.recording:
             return run_in_order(run)
         self.is_used = True
-        if self._outer_mode is not None and listener.cause is None and not listener.recording.is_in(Body.CAPTURED):
-            listener.interrupt(Code.TORCH_MODE, self._outer_mode)
+        if self.outer_mode is not None and listener.cause is None and not listener.recording.is_in(Body.CAPTURED):
+            listener.interrupt(Code.TORCH_MODE, self.outer_mode)
         recording = self.records and listener.cause is None
         if is_pure_view(func) and not (recording and (func is aten.lift_fresh.default or _needs_grad(args))):
             return run()
@@ -194,6 +210,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _try(self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> tuple[Any, TorchOp]:
         self.pool = self.pool or primitives.Pool(device)
+        frees = self.pool.frees()
         try:
             result, graph = self.listener.unrecorded(
                 self.pool.capture, functools.partial(func, *args, **kwargs), may_use_a_library(func)
@@ -207,6 +224,8 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             t.is_cuda or not t.dim() or not t.numel() for t in tensors_in(result)
         ):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
+        if frees == self.pool.frees():  # else its own temporaries may be memory that any other op uses
+            primitive.certain = footprint_of(func, args, kwargs, result)
         return result, primitive
 
     def _capture(self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
@@ -223,8 +242,15 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             moved = self.listener.unrecorded(tree_map_only, torch.Tensor, lambda t: self._upload(t, device), moved)
             result, primitive = self._try(device, func, *moved)
         inputs = {tensors.storage_span(tensor) for tensor in tensors_in(moved)}
-        self.made += {tensors.storage_span(tensor) for tensor in tensors_in(result) if tensor.is_cuda} - inputs
-        if not primitive.is_empty and not self.listener.record(primitive, (), handle_of(device.stream)):
+        for tensor in tensors_in(result):
+            if tensor.is_cuda and (span := tensors.storage_span(tensor)) not in inputs:
+                self.made.append(span)
+                self._spared_bytes += span[1] - span[0]
+                self._spared += [tensors.storage_of(tensor)] if self._spared_bytes < _MOST_SPARED_BYTES else []
+        # Our own copy is a kernel, which is quicker in a graph and can share a node with others.
+        copy = primitive.certain and driver_of(device).copy_in(primitive.graph)
+        op = Op(primitive_of(Copy, device), copy) if copy else Op(primitive, ())
+        if not primitive.is_empty and not self.listener.record(op.primitive, op.data, handle_of(device.stream)):
             raise Unrepeatable(Code.TORCH_OP)
         if primitive.is_empty and func.overloadpacket is aten._unsafe_view:
             return func(*args, **kwargs)

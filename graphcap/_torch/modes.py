@@ -1,10 +1,12 @@
 """Torch's settings and modes: all that decides, beside an op's arguments, which kernels run and what Python sees."""
 
 import functools
+from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import warp as wp
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
@@ -60,3 +62,63 @@ def keep_from_compiler(code: CodeType) -> None:
     """Have ``torch.compile`` leave this code, and all that it calls, as it is."""
     frames = _C._dynamo.eval_frame
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+
+
+def _stream() -> int:
+    return int(torch.cuda._initialized and _C._cuda_getCurrentRawStream(_C._cuda_getDevice()))
+
+
+def state_and_stream() -> list[Any]:
+    return [*state(), _stream()]
+
+
+class Opened(NamedTuple):
+    makers: list[Callable[[Callable[[], Any]], Any]]
+    """Each makes a call inside one scope."""
+    has_stream: bool
+
+
+class Scopes:
+    """The scopes of torch's that the step opens, which a statement has to open again."""
+
+    _AUTOGRAD = frozenset(map(SCOPED.index, ("is_grad_enabled", "is_inference_mode_enabled", "_is_fwd_grad_enabled")))
+    _HOOKS = SCOPED.index("_is_torch_function_enabled")
+    _OURS = SCOPED.index("_len_torch_dispatch_stack")
+
+    def __init__(self) -> None:
+        self._outer, self._stream = state(), _stream()
+
+    def now(self) -> Opened | None:
+        """None if one is open that a statement cannot repeat."""
+        inner, stream = state(), _stream()
+        inner[self._OURS] -= 1
+        differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
+        if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, self._HOOKS}:
+            return None
+        if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
+            return None
+        makers: list[Any] = [_without_hooks] if self._HOOKS in differing else []
+        makers += [functools.partial(_autograd_scope, inner[0], inner[1])] if differing & self._AUTOGRAD else []
+        has_stream = stream != self._stream
+        if has_stream and not self._stream:  # CUDA keeps a blocking stream in order with the default one
+            ours = wp.get_cuda_device(_C._cuda_getDevice()).stream
+            has_stream = stream != ours.cuda_stream or not ours.is_blocking
+        if has_stream:
+            makers.append(functools.partial(_stream_scope, torch.cuda.current_stream()))
+        return Opened(makers, has_stream)
+
+
+def _autograd_scope(grad: bool, inference: bool, work: Callable[[], Any]) -> Any:
+    with torch._C._InferenceMode(inference):
+        torch._C._set_grad_enabled(grad)  # the scope puts it back
+        return work()
+
+
+def _without_hooks(work: Callable[[], Any]) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return work()
+
+
+def _stream_scope(stream: torch.cuda.Stream, work: Callable[[], Any]) -> Any:
+    with torch.cuda.stream(stream):
+        return work()

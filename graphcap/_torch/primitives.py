@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import warp as wp
@@ -18,6 +18,7 @@ from graphcap._torch import side_stream
 from graphcap._warp.runtime import any_warp_capture, check
 
 _retired: list[Any] = []
+_failed: list[torch.cuda.CUDAGraph] = []
 
 
 class Memory(NamedTuple):
@@ -41,9 +42,15 @@ class Pool:
     def __init__(self, device: wp.Device) -> None:
         self.device, self._retire = device, _retired.append
         self._stream, self._workspaces = _workshop(device.ordinal, device.stream.cuda_stream)
-        self._has_workspaces = False
+        self.stream: int = self._stream.cuda_stream
+        self._first: torch.cuda.CUDAGraph | None = None
+        """Once the last of its graphs has died, torch would refuse to capture into the pool again."""
         with torch.cuda.device(device.ordinal):
             self.pool = torch.cuda.MemPool()
+
+    def frees(self) -> int:
+        """How many blocks torch has freed on the device so far. An op that raises this had temporaries of its own."""
+        return int(torch._C._cuda_memoryStats(self.device.ordinal)["allocation"]["all"]["freed"])
 
     def _enter(self, pool: Any, block: Undoing) -> None:
         ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
@@ -56,22 +63,53 @@ class Pool:
     def capture(self, work: Callable[[], object], may_use_blas: bool) -> tuple[Any, Handle]:
         """The result of a torch call, and the graph of the work that would fill it in."""
         driver = driver_of(self.device)
-        if may_use_blas and not self._has_workspaces:
-            with driver.current(), Undoing() as block:
-                self._enter(self._workspaces, block)
-                # cuBLAS and cuBLASLt each take theirs at the first product, and a capture does not run it.
-                square = torch.empty(16, 16, device=self.device.alias)
-                _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
-                driver.destroy(graph)
-            self._has_workspaces = True
+        if may_use_blas:
+            self._make_workspaces()
         with driver.current(), Undoing() as block:
             self._enter(self.pool, block)
             return driver.capture(work, self._stream)
 
+    def capture_whole(self, work: Callable[[], object], may_use_blas: bool) -> tuple[Any, torch.cuda.CUDAGraph]:
+        """The same as a graph of torch's own, which can hold random draws."""
+        ordinal = self.device.ordinal
+        if may_use_blas:
+            self._make_workspaces()
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream(ordinal)
+        side = torch_stream(ordinal, self.stream)
+        with torch.inference_mode(False):  # all graphs share the tensors that this makes for the seed
+            graph.register_generator_state(torch.cuda.default_generators[ordinal])
+
+        def end() -> None:
+            if torch.cuda.is_current_stream_capturing():
+                graph.capture_end()
+
+        # A capture begins by resetting the generator's offset on the device, which earlier graphs may yet read.
+        side.wait_stream(before)
+        try:
+            with Undoing(functools.partial(before.wait_stream, side), functools.partial(torch.cuda.set_stream, before)):
+                torch.cuda.set_stream(side)
+                with Undoing(end):
+                    graph.capture_begin(cast(Any, self.pool.id), "relaxed")
+                    return work(), graph
+        except BaseException:
+            _failed.append(graph)  # torch may have left its allocators pointing at it
+            _leave_pool(ordinal, self.pool.id)
+            raise
+        finally:
+            self._first = self._first or graph
+
+    def _make_workspaces(self) -> None:
+        """cuBLAS and cuBLASLt each take theirs at the first product, and a capture does not run it."""
+        with (driver := driver_of(self.device)).current(), Undoing() as block:
+            self._enter(self._workspaces, block)
+            square = torch.empty(16, 16, device=self.device.alias)
+            _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
+            driver.destroy(graph)
+
     def __del__(self) -> None:
         # Destroying a pool frees at once, which would break a capture that the collector happened to interrupt.
         if "pool" in vars(self):
-            self._retire((self.device, self.pool))
+            self._retire((self.device, self.pool, self._first))
 
 
 def _leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
@@ -82,7 +120,7 @@ def _leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
 
 def release_retired_pools() -> None:
     if _retired and not any_warp_capture() and not side_stream(torch.cuda.current_device()):
-        for ordinal in {device.ordinal for device, _ in _retired}:
+        for ordinal in {device.ordinal for device, *_ in _retired}:
             torch.cuda.synchronize(ordinal)  # expandable segments are unmapped without waiting for their last launch
         _retired.clear()
 
@@ -93,6 +131,7 @@ class TorchOp(Captured):
         self._driver = driver_of(pool.device)
         self.name, self.pool, self.graph, self._memory = name, pool, graph, memory
         self.is_empty = not self._driver.nodes_of(graph)
+        self.certain: Footprint | None = None
 
     def issue(self, op: Op, stream: int | None) -> None:
         executable = self._driver.instantiate(self.graph, stream)
@@ -101,8 +140,7 @@ class TorchOp(Captured):
         check(launched, self.name)
 
     def footprint(self, op: Op) -> Footprint:
-        # Its own temporaries, and a library's workspace, may be memory that any earlier op has used.
-        return Footprint(writes_all=f"torch op {self.name}")
+        return self.certain or Footprint(writes_all=f"torch op {self.name}")
 
     def spans(self, op: Op) -> Sequence[Span]:
         return self._memory.touched

@@ -9,8 +9,14 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from graphcap._ir.footprints import Footprint, Span
+from graphcap._torch import tensors
+
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+
+_WORKSPACE: Span = (1, 2)
+"""Stands for the memory that cuBLAS uses in every product."""
 
 
 class Way(enum.Enum):
@@ -22,7 +28,11 @@ class Way(enum.Enum):
     """A failed attempt may leave a library, such as cuSOLVER, broken for the process."""
 
 
-_NEEDS_HOST = r"nonzero|masked_select|_unique2|unique_dim|unique_consecutive|bincount|item|_linalg_check_errors"
+_NEEDS_HOST = (
+    r"(is_)?nonzero(_numpy)?|argwhere|masked_select|_unique2|unique_dim|unique_consecutive|bincount|item"
+    r"|_linalg_check_errors"
+)
+_OVERLOADS_THAT_NEED_HOST = ("where.default", "repeat_interleave.self_Tensor")
 _REISSUED = r"_?fft_\w+|stft|linalg_(cholesky|inv|lu_factor)_ex|_?linalg_solve_(ex|triangular)|linalg_lu_solve"
 _JUST_ARITHMETIC = r"linalg_(vector_norm|norm|cross|vecdot|diagonal|matmul|multi_dot)|_?linalg__?powsum"
 _UNCAPTURABLE = (
@@ -41,6 +51,8 @@ def way_of(func: OpOverload) -> Way:
     name = func.overloadpacket.__name__
     if torch.Tag.data_dependent_output in func.tags or re.fullmatch(_NEEDS_HOST, name):
         return Way.NEEDS_HOST
+    if func.__name__ in _OVERLOADS_THAT_NEED_HOST:
+        return Way.NEEDS_HOST
     if re.fullmatch(_REISSUED, name):
         return Way.REISSUED
     if func.namespace != "aten" or (re.fullmatch(_UNCAPTURABLE, name) and not re.fullmatch(_JUST_ARITHMETIC, name)):
@@ -52,6 +64,14 @@ def way_of(func: OpOverload) -> Way:
 def may_use_a_library(func: OpOverload) -> bool:
     is_simple = torch.Tag.pointwise in func.tags or func.is_view
     return not is_simple and not _WITHOUT_A_LIBRARY.fullmatch(func.overloadpacket.__name__)
+
+
+@functools.cache
+def is_composite(func: OpOverload) -> bool:
+    """Whether all that it does is to call other ops."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func._name)
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return func.namespace == "aten" and has("CompositeImplicitAutograd") and not any(map(has, own))
 
 
 @functools.cache
@@ -70,3 +90,15 @@ def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torc
     if re.search("batch_norm|instance_norm", func.__name__):  # their schemas do not admit to updating the statistics
         writes += ["running_mean", "running_var"]
     return tensors_in([given.get(name) for name in writes])
+
+
+def footprint_of(func: OpOverload, args: Arguments, kwargs: Keywords, result: object) -> Footprint | None:
+    """What an op without temporaries touches, if its schema can be relied on for that."""
+    is_product = func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
+    if (may_use_a_library(func) and not is_product) or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    given = [tensor for tensor in tensors_in(args, kwargs) if tensor.is_cuda]
+    older = set(map(tensors.storage_span, given))
+    made = [span for span in map(tensors.storage_span, tensors_in(result)) if span not in older]
+    writes = (*map(tensors.span_of, written_by(func, args, kwargs)), *made, *[_WORKSPACE] * is_product)
+    return Footprint(tuple(map(tensors.span_of, given)), writes)

@@ -8,6 +8,7 @@ from graphcap._ir.requirements import Internal, Mismatch, examine
 INTERNALS = (
     # dispatch.py
     Internal("torch._ops.OpOverload", attributes="_schema is_view has_kernel_for_dispatch_key overloadpacket tags"),
+    Internal("torch._C._dispatch_has_kernel_for_dispatch_key"),
     Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="_should_skip_dynamo"),
     Internal("torch.utils._pytree.tree_leaves", "tree"),
     Internal("torch.utils._pytree.tree_map_only", "type_or_types_or_pred func tree"),
@@ -23,7 +24,6 @@ INTERNALS = (
     # Their hooks pass any arguments on.
     Internal("torch._tensor_str._str", is_hooked=True),
     Internal("torch.cuda.synchronize", is_hooked=True),
-    Internal("torch.cuda.set_stream", is_hooked=True),
     Internal("torch.cuda.Stream.synchronize", is_hooked=True),
     Internal("torch.cuda.Event.record", is_hooked=True),
     Internal("torch.cuda.CUDAGraph.replay", is_hooked=True),
@@ -43,11 +43,15 @@ INTERNALS = (
     Internal("torch._C._get_function_stack_at"),
     Internal("torch._C._are_functorch_transforms_active", tried_with=()),
     Internal("torch._C._is_tracing", tried_with=()),
+    # checks.py
+    Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py
     Internal("torch._C.TensorBase"),
     Internal("torch._C._InferenceMode"),
     # tensors.py
     Internal("torch._C.DisableTorchFunction"),
+    Internal("torch._C._EnableTorchFunction"),
+    Internal("torch._C._disabled_torch_function_impl"),
     Internal("torch._C.DisableTorchFunctionSubclass"),
     Internal("torch._C._DisableTorchDispatch"),
     Internal("torch._C._has_storage"),
@@ -64,8 +68,9 @@ INTERNALS = (
 )
 
 CUDA_INTERNALS = tuple(
-    Internal(f"torch._C._cuda_{name}")
-    for name in "getCurrentRawStream getDevice beginAllocateCurrentThreadToPool endAllocateToPool releasePool".split()
+    Internal(f"torch._C.{name}")
+    for name in """_cuda_getCurrentRawStream _cuda_getDevice _cuda_beginAllocateCurrentThreadToPool _cuda_releasePool
+    _cuda_endAllocateToPool _cuda_memoryStats _free_And_Remove_DeleterFn _CUDAGraph.replay""".split()
 )
 """Those that only a build for CUDA has."""
 

@@ -14,9 +14,17 @@ from graphcap._ir.footprints import Span
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+unheard = torch._C._DisableTorchDispatch
 
 # wp.dtype_to_torch maps these to signed types, but wp.to_torch keeps them unsigned.
 _UNSIGNED = {wp.uint16: torch.uint16, wp.uint32: torch.uint32, wp.uint64: torch.uint64}
+
+
+_NO_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in """torch_function new init repr module doc dict weakref deepcopy reduce_ex annotations firstlineno
+    static_attributes""".split()
+)
 
 
 @contextmanager
@@ -25,12 +33,22 @@ def outside_modes() -> Iterator[None]:
 
     A default device would turn a view into a copy, and a tensor made in inference mode could not be written later.
     """
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+    with torch._C.DisableTorchFunction(), unheard(), torch.inference_mode(False):
         yield
 
 
 def holds_cpu_ops() -> bool:
+    """The tests turn this on, with a stand-in for torch's graphs, so that the CPU runs what is meant for a GPU."""
     return False
+
+
+def is_on_device(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or holds_cpu_ops()
+
+
+def has_pools() -> bool:
+    """Whether torch's allocator can keep memory apart for a graph."""
+    return holds_cpu_ops() or torch.cuda.get_allocator_backend() == "native"
 
 
 def device_of(tensor: torch.Tensor) -> wp.Device:
@@ -98,6 +116,45 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not wrapped and not special and torch._C._has_storage(tensor)
 
 
+def runs_no_hook(tensor: torch.Tensor) -> bool:
+    """Whether torch's ops on it run none of the user's Python just now."""
+    cls = type(tensor)
+    if cls is torch.Tensor or cls is torch.nn.Parameter or cls.__module__ == "graphcap.torch._array":
+        return True
+    is_off = (
+        not torch._C._is_torch_function_enabled() or cls.__torch_function__ is torch._C._disabled_torch_function_impl
+    )
+    own = (name for base in cls.__mro__[: cls.__mro__.index(torch.Tensor)] for name in vars(base))
+    return is_off and not any(
+        name.startswith("__") and name not in _NO_OPERATORS and hasattr(torch.Tensor, name) for name in own
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether an op on it runs none of the user's Python and builds no autograd graph."""
+    return runs_no_hook(tensor) and is_data(tensor)
+
+
+@_plainly
+def is_data(tensor: torch.Tensor) -> bool:
+    return is_ordinary(tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+@_plainly
+def own_bytes(tensor: torch.Tensor) -> int:
+    return 0 if tensor._is_view() else tensor.nbytes
+
+
+@_plainly
+def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.requires_grad
+
+
+@_plainly
+def kind_and_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape
+
+
 @_plainly
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
@@ -108,6 +165,11 @@ def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.data_ptr() or tensor.device
+
+
+@_plainly
+def address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr()
 
 
 @_plainly
@@ -146,7 +208,7 @@ def can_float(tensor: torch.Tensor) -> bool:
     """Whether a copy can stand in for this tensor."""
     start, end = span_of(tensor)
     is_compact = 0 < end - start <= 16 * tensor.numel() * tensor.element_size()
-    return (tensor.is_cuda or holds_cpu_ops()) and is_compact and not tensor.requires_grad
+    return is_on_device(tensor) and is_compact and not tensor.requires_grad
 
 
 @_plainly

@@ -22,10 +22,9 @@ from graphcap._trace.reads import Reads, is_hashable
 
 class Access(Reads):
     def written_owners(self) -> set[int]:
-        counted = (counter.place for counter in self.counters.values())
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
         return (
-            {id(place.owner) for place in (*self.written.values(), *counted)}
+            {id(place.owner) for place in self.written.values()}
             | edited
             | self.mutated.keys()
             | self.sequences.edits.keys()
@@ -34,7 +33,7 @@ class Access(Reads):
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
-        return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.counters)}
+        return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.varied)}
 
     def store_attribute(self, owner: Any, name: str, value: object, past_hook: bool = False) -> None:
         """``MISSING`` deletes. ``past_hook``: the step has called past the special method that Python tries first."""
@@ -96,6 +95,13 @@ class Access(Reads):
         ref = None if self.journals or id(container) in self.mutated else self.known.get(id(container))
         if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
+        elif name != "append":
+            self._check_locks()
+
+    def _check_locks(self) -> None:
+        """A replay reads at its start and writes at its end, which another thread could tell."""
+        if self.locks_held > 0:
+            needs_python(Code.WRITES_UNDER_LOCK)
 
     def changed_by_others(self) -> str | None:
         """Once the call is over: the name of something that does not hold what the step saw or left there."""
@@ -109,24 +115,18 @@ class Access(Reads):
         for journal in self.journals[-1:]:
             if is_known:  # the body may not run at all, so a replay is right only if the value was there already
                 self._read(place)
+                self.variables.pin_within([value, places.get(place.holder, place.key)])
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
         if not is_known:
             return
+        if self.locks_held and places.get(place.holder, place.key) is not value:
+            self._check_locks()
         self.witness.stored(place, value)
         if isinstance(place.holder, dict | set) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         if not self.journals and identity not in self.written and identity[0] in self.inputs.before:
             self._let_die(place)
-        counter = self.counters.get(identity)
-        may_hold = not self.journals and counter is None and identity[0] not in self.inputs.whole
-        if self.variable_places is not None and self.variable_places.write(place, may_hold):
-            self._resolved = {entry for entry in self._resolved if entry[1] != place.key}  # it has other owners too
         self._resolved.discard((id(place.owner), place.key))  # a deletion may uncover a class attribute
-        if counter is not None and counter.awaits_store:
-            counter.in_progress = counter.awaits_store = False
-            return
-        if counter is not None:
-            self.end_counter(counter)
         self.written[identity] = place
 
     def _let_die(self, place: Place) -> None:
@@ -152,6 +152,7 @@ class Access(Reads):
                 journal.note_container(container, ref.label if ref else None)
             if ref is not None:
                 self.use(container)
+                self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
                 self.mutated[id(container)] = ref
                 self.sequences.edits.pop(id(container), None)

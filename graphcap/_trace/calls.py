@@ -101,9 +101,13 @@ class Calls(Operands):
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
         if package == "torch" and _torch.calls.is_seen(function):
-            needs_host(Code.CALLS, name)
+            needs_host(Code.CALLS_LIBRARY, name)
         else:
-            needs_python(Code.CALLS, name, severity=severity_of(function))
+            needs_python(
+                Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS,
+                name,
+                severity=severity_of(function),
+            )
 
     def _construct(self, cls: type, args: Sequence[Any]) -> bool:
         kind = kind_of_type(cls)
@@ -174,6 +178,9 @@ class Calls(Operands):
                 special(*args)
             except TypeError:  # a form of the call that is not covered, such as iter(callable, sentinel)
                 return False
+        elif (package, name) == ("_asyncio", "current_task") and not args:  # logging asks; without a loop it raises
+            self.ask_again(running_loop := sys.modules["_asyncio"]._get_running_loop, ())
+            return running_loop() is None
         elif package in ("math", "cmath") or name in safe.COMPUTES.get(package, ()):
             self.read(args or ())
             if function is hash and args:

@@ -9,8 +9,7 @@ from typing import Any
 
 from graphcap._cpython.frames import OBJECTS, locals_of, present
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, NUMBERS, Kind, contents, kind_of
-from graphcap._guards.places import Counter
+from graphcap._guards.kinds import CONTAINERS, Kind, contents, kind_of
 from graphcap._ir.causes import Code
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
@@ -26,35 +25,21 @@ class Instructions:
         self.raised = False
         self.last_c_call: dict[int, int] = {}
         """By frame: the offset of the last call that it made into C code."""
-        self._counters: dict[int, Counter] = {}
         self._specials: dict[int, tuple[type, dict[int, list[str]]]] = {}
         self._defaults: set[tuple[int, str]] = set()
 
-    def _start(self, counter: Counter | None, slot: int) -> None:
-        if counter is not None:
-            counter.in_progress = True
-            self._counters[slot] = counter
-
-    def is_counter(self, slot: int) -> bool:
-        return slot in self._counters
-
-    def drop_counters(self) -> None:
-        """An exception has come between the load of a number and its store."""
-        while self._counters:
-            self.access.end_counter(self._counters.popitem()[1])
-
     def load_attribute(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
-        self._start(self.access.attribute(OBJECTS[top], *argument), top)
+        self.access.attribute(OBJECTS[top], *argument)
 
     def load_super(self, frame: FrameType, top: int, name: str) -> None:
         child, receiver = OBJECTS[top - 1], OBJECTS[top]
         self.access.inherited(child, type(receiver) if isinstance(receiver, child) else receiver, name)
 
     def load_global(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
-        self._start(self.access.global_name(frame.f_globals, frame.f_builtins, *argument), top + 1)
+        self.access.global_name(frame.f_globals, frame.f_builtins, *argument)
 
     def load_cell(self, frame: FrameType, top: int, argument: tuple[int, bool]) -> None:
-        self._start(self.access.cell(OBJECTS[locals_of(frame) + argument[0]], argument[1]), top + 1)
+        self.access.cell(OBJECTS[locals_of(frame) + argument[0]], argument[1])
 
     def store_attribute(self, frame: FrameType, top: int, name: str) -> None:
         self.access.store_attribute(OBJECTS[top], name, OBJECTS[top - 1])
@@ -80,7 +65,7 @@ class Instructions:
     def load_item(self, frame: FrameType, top: int, counts: bool) -> None:
         container, key = OBJECTS[top - 1], OBJECTS[top]
         if counts and type(container) is dict:
-            self._start(self.access.item(container, key, counts), top - 1)
+            self.access.item(container, key, counts)
         else:
             self.calls.subscript(container, key)
 
@@ -113,13 +98,6 @@ class Instructions:
 
     def binary(self, frame: FrameType, top: int, operator: str) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]
-        counter = self._counters.pop(top - 1, None)
-        if counter is not None:
-            if type(right) in NUMBERS:
-                counter.steps.append((operator[0], right))
-                counter.awaits_store = True
-            else:
-                self.access.end_counter(counter)
         if type(left) in _SIMPLE and type(right) in _SIMPLE:
             return
         if operator == "+=" and type(left) in (list, collections.deque):
@@ -165,6 +143,9 @@ class Instructions:
         self.iterate(frame, top, 0)
         if kind_of(OBJECTS[top]) in CONTAINERS:
             self.access.hashed(*contents(OBJECTS[top]))
+
+    def join(self, frame: FrameType, top: int, count: int) -> None:
+        """Strings are guarded where they are read."""
 
     def hash_keys(self, frame: FrameType, top: int, depths: Sequence[int]) -> None:
         self.access.hashed(*(OBJECTS[top - depth] for depth in depths))

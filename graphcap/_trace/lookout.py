@@ -37,7 +37,9 @@ from graphcap._warp import warp_types
 
 _OPERANDS = {
     **dict.fromkeys(("load_global", "load_cell", "load_super", "store_global", "store_cell", "identical"), 0),
-    **dict.fromkeys(("make_function", "raise_error", "import_module", "hash_keys", "delete_global", "delete_cell"), 0),
+    **dict.fromkeys(
+        ("make_function", "raise_error", "import_module", "hash_keys", "join", "delete_global", "delete_cell"), 0
+    ),
     **dict.fromkeys(("load_attribute", "store_attribute", "truth", "get_iterator", "advance", "iterate", "merge"), 1),
     "load_special": 1,
     "load_item": 2,

@@ -5,7 +5,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from graphcap import _torch
@@ -30,14 +30,21 @@ _trust: "weakref.WeakKeyDictionary[CodeType, Trust]" = weakref.WeakKeyDictionary
 
 def trust_in(frame: FrameType) -> Trust:
     """Parts of Warp's, torch's and graphcap's own Python are taken on trust."""
-    code = frame.f_code
+    return trust_of(frame.f_code, frame.f_globals)
+
+
+def trust_of(code: CodeType, names: dict[str, Any]) -> Trust:
     trust = _trust.get(code)
     if trust is None:
-        module = frame.f_globals.get("__name__") or ""
+        module = names.get("__name__") or ""
         if module in _READ_THEIR_ARGUMENTS:
             trust = Trust.READS_ARGUMENTS
         elif module in ("enum", "graphcap.torch._array") or module.startswith("graphcap._"):
             trust = Trust.FORWARDS_ARGUMENTS
+        elif module == "logging" and code.co_qualname == "Logger.findCaller":
+            trust = Trust.READS_STACK
+        elif module == "torch.cuda" and code.co_qualname.partition(".")[0] in ("stream", "StreamContext"):
+            trust = Trust.FORWARDS_ARGUMENTS  # recorded work keeps the order of the program, whatever its stream
         elif module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
             trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
         else:
@@ -74,6 +81,10 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
 def note_torch_call(function: object, args: Sequence[object] | None) -> None:
     if (observer := current_observer()) is not None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
+
+
+def is_traced(function: FunctionType) -> bool:
+    return id(function.__code__) in _entrances or trust_of(function.__code__, function.__globals__) is Trust.TRACED
 
 
 def is_entrance(frame: FrameType) -> bool:

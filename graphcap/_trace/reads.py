@@ -26,25 +26,26 @@ from graphcap._guards.kinds import (
     severity_of,
 )
 from graphcap._guards.paths import Ref
-from graphcap._guards.places import MISSING, Counter, Place
+from graphcap._guards.places import MISSING, Place
 from graphcap._hooks.library import library
 from graphcap._ir.causes import Code
+from graphcap._trace.host_calls import has_host_methods
 from graphcap._trace.journal import Journal
 from graphcap._trace.observer import needs_python
 from graphcap._trace.sequences import Sequences
 from graphcap._trace.witness import Witness
-from graphcap._variables.variables import VariablePlaces
+from graphcap._variables.variables import Variables
 from graphcap._warp import warp_types
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
 _FEW = 64
-_NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
+NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
 
 
 class Reads:
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.known = inputs, inputs.known
+    def __init__(self, inputs: Inputs, variables: Variables) -> None:
+        self.inputs, self.known, self.variables = inputs, inputs.known, variables
         self.judge: Callable[[Any, list[Any] | None], bool]
         """Accounts for a call that Python makes on the step's behalf."""
         self.addressed: set[int] = set()
@@ -54,14 +55,21 @@ class Reads:
         self.written: dict[tuple[int, Any], Place] = {}
         self.first_read: dict[tuple[int, Any], Any] = {}
         self.mutated: dict[int, Ref] = {}
-        self.counters: dict[tuple[int, Any], Counter] = {}
+        self.varied: set[tuple[int, Any]] = set()
+        """The places that held a variable when they were first read."""
+        self.drawn_from: list[Any] = []
+        """Lists that a host call takes items from, and may change."""
+        self.drawn_from_places: list[tuple[int, Any]] = []
+        """The globals and cells that such a call reads."""
+        self.iterators: dict[int, object] = {}
+        """By id: those that are known to be self-contained."""
+        self.locks_held = 0
         self.sequences = Sequences(inputs)
-        self.variable_places: VariablePlaces | None = None
         self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
-    def attribute(self, owner: Any, name: str, counts: bool = False) -> Counter | None:
+    def attribute(self, owner: Any, name: str, counts: bool = False) -> None:
         if (id(owner), name) in self._resolved:
             return None
         ref, cls = self.known.get(id(owner)), type(owner)
@@ -74,8 +82,9 @@ class Reads:
             ref = self.inputs.root(
                 owner, owner.__name__ if isinstance(owner, type | types.ModuleType) else cls.__name__
             )
-        if ref.kind is Kind.OPAQUE:
-            if cls is np.ndarray and name in _NUMPY_LAYOUT:
+        is_method = has_host_methods(owner) and callable(places.lookup(cls, name))
+        if ref.kind is Kind.OPAQUE and not is_method:
+            if cls is np.ndarray and name in NUMPY_LAYOUT:
                 self.inputs.learn(getattr(owner, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
             else:
                 self.use(owner)
@@ -181,17 +190,16 @@ class Reads:
             self.witness.saw(Place(owner, owner, name, True), value)
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
-    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> Counter | None:
+    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> None:
         if (id(names), name) in self._resolved:
             return None
         self.inputs.root(names, "")
-        found = self._read(Place(names, names, name, False), counts)
+        self._read(Place(names, names, name, False), counts)
         if name not in names:
             self.inputs.root(builtins, "")
             self._read(Place(builtins, builtins, name, False))
-        return found
 
-    def cell(self, cell: Any, counts: bool) -> Counter | None:
+    def cell(self, cell: Any, counts: bool) -> None:
         return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
 
     def hashed(self, *keys: object) -> None:
@@ -202,7 +210,7 @@ class Reads:
                 self.use(key)
                 todo += (item for item in contents(key) if issubclass(type(item), tuple | frozenset))
 
-    def item(self, container: Any, key: object, counts: bool = False) -> Counter | None:
+    def item(self, container: Any, key: object, counts: bool = False) -> None:
         self.hashed(key)
         ref = self.known.get(id(container := places.behind(container)))
         if ref is None or id(container) in self.inputs.whole:
@@ -217,6 +225,8 @@ class Reads:
         """The step takes the length of a value, or only asks whether it is empty."""
         ref = self.known.get(id(value := places.behind(value)))
         if ref is None or id(value) in self.inputs.whole:
+            return
+        if ref.kind is Kind.OPAQUE and not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__"):
             return
         if id(value) in self.sequences.edits:
             self.sequences.fix_length(ref)
@@ -250,10 +260,6 @@ class Reads:
         if ref is None:
             return
         if ref.kind in CONTAINERS:
-            for counter in [counter for counter in self.counters.values() if counter.place.holder is value]:
-                self.end_counter(counter)
-            if self.variable_places is not None:
-                self.variable_places.expose(value)
             self.inputs.learn_contents(value)
         elif ref.kind is Kind.OPAQUE:
             if isinstance(value, np.ndarray):
@@ -261,41 +267,36 @@ class Reads:
             elif package_of(value) != "torch" or not _torch.refuses():
                 needs_python(Code.USES_OBJECT, type(value).__name__, ref.label, severity=severity_of(value))
 
-    def _read(self, place: Place, counts: bool = False) -> Counter | None:
+    def _read(self, place: Place, counts: bool = False) -> None:
+        """``counts``: the step is about to add to the number there."""
         identity = place.identity
-        running = self.counters.get(identity)
         is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
-        is_first = identity not in self.first_read and identity not in self.written and not is_listed
-        if running is None and self.variable_places is not None and self.variable_places.read(place, is_first, counts):
-            if is_first:
-                self.first_read[identity] = places.get(place.holder, place.key)
-                self.witness.saw(place, self.first_read[identity])
-            return None
-        if running is not None:
-            if counts and not self.journals and not running.in_progress:
-                return running
-            self.end_counter(running)
-        elif is_first:
+        if identity not in self.first_read and identity not in self.written and not is_listed:
             value = places.get(place.holder, place.key)
             if value is library:
                 needs_python(Code.USES_LIBRARY)
-            elif counts and type(value) in NUMBERS and not self.journals and self._stores_plainly(place):
-                source, needs, label = self.source_of(place)
-                ref = self.inputs.path(value, source, needs, label)
-                self.inputs.require(ref, f"type({ref.name}) not in {self.inputs.scope.constant(NUMBERS)}")
-                return self.counters.setdefault(identity, Counter(place, value))
-            else:
+            elif not self._make_variable(place, value, counts and not self.journals):
                 self._guard(place, value)
-                self.witness.saw(place, value)
+            self.witness.saw(place, value)
         if place.is_attribute or self.known[id(place.owner)].label == "":
             self._resolved.add((id(place.owner), place.key))
-        return None
 
-    @staticmethod
-    def _stores_plainly(place: Place) -> bool:
-        return not place.is_attribute or not (
-            places.is_overridden(type(place.owner), "__setattr__") or places.borrowed(type(place.owner), "__setattr__")
+    def _make_variable(self, place: Place, value: Any, counts: bool) -> bool:
+        """The place gets an equal number that is an object of its own, which the step then reads."""
+        is_writable = type(place.holder) in (dict, types.CellType) or (
+            place.holder is place.owner
+            and type(places.lookup(type(place.owner), place.key) if place.is_attribute else None)
+            is types.MemberDescriptorType
+            and not is_native(type(place.owner))
         )
+        if kind_of(value) is not Kind.VALUE or type(value) not in NUMBERS or not is_writable:
+            return False
+        made = self.variables.root(value, *self.source_of(place), counts)
+        if made is not None:
+            places.put(place.holder, place.key, made)
+            self.first_read[place.identity], self.variables.roots[-1].ref.place = made, place.identity  # type: ignore[union-attr]
+            self.varied.add(place.identity)
+        return made is not None
 
     def _guard(self, place: Place, value: Any) -> None:
         self.first_read[place.identity] = value
@@ -329,12 +330,6 @@ class Reads:
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"
         return f"{holder}.get({key}, {scope.constant(MISSING)})", needs, label
-
-    def end_counter(self, counter: Counter) -> None:
-        """The number's value matters after all."""
-        if self.counters.pop(counter.place.identity, None) is not None:
-            self._guard(counter.place, counter.start)
-            self.written[counter.place.identity] = counter.place
 
 
 def _is_fixed(cls: type) -> bool:

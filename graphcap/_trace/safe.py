@@ -25,6 +25,7 @@ COMPUTES = {
     "_bisect": _names("bisect_left bisect_right"),
     "_ctypes": _names("sizeof"),
     "sys": _names("intern"),
+    "posix": _names("fspath"),
     "numpy": _names("array asarray asanyarray ascontiguousarray arange zeros"),
 }
 

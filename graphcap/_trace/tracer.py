@@ -4,13 +4,13 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
-from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry, Table, result_depth
+from graphcap._cpython import frames, objects
+from graphcap._cpython.bytecode import Entry, Table, result_depth, table_of
 from graphcap._cpython.events import Events
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
@@ -18,6 +18,7 @@ from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
+from graphcap._ir.statements import Method
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
@@ -30,8 +31,14 @@ from graphcap._trace.observer import (
     trust_in,
     visibly,
 )
-from graphcap._variables.flow import Flow, FrameFlow
-from graphcap._variables.variables import Variable, VariablePlaces, Variables
+from graphcap._trace.takeover.call_sites import Takeover
+from graphcap._trace.takeover.joins import Joins, Meetings, Running, is_resumable
+from graphcap._trace.takeover.passing import Passing
+from graphcap._trace.takeover.planner import Planner
+from graphcap._variables.log import Log
+from graphcap._variables.script import Script
+from graphcap._variables.statements import Stagehand
+from graphcap._variables.variables import Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust
@@ -50,25 +57,45 @@ def _give_up() -> None:
     needs_python(Code.TOO_MANY_READS, MOST_CHECKS, severity=Severity.EAGER)
 
 
+class Host(NamedTuple):
+    """What a trace needs in order to make statements."""
+
+    stagehand: Stagehand
+    method: Method
+    log: Log | None
+    meetings: Meetings
+    path: int
+
+
 class Tracer(Observer):
     def __init__(
-        self, ignore: Sequence[str] = (), floats: Callable[[Ref], bool] | None = None, varying: Container[str] = ()
+        self,
+        ignore: Sequence[str] = (),
+        floats: Callable[[Ref], bool] | None = None,
+        varying: frozenset[str] = frozenset(),
+        host: Host | None = None,
     ) -> None:
-        """``varying``: the paths of numbers to treat as variables."""
+        """``varying``: the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
         self.inputs = Inputs(ignore, floats, _give_up)
-        self.access = Access(self.inputs)
+        self.inputs.holds_tensors = host is None or not host.method.by_calls
+        self.variables = Variables(self.inputs, varying)
+        self.access = Access(self.inputs, self.variables)
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
-        self.variables = Variables(self.inputs, varying)
-        self._flow: Flow | None = None
-        if varying:
-            self.access.variable_places = VariablePlaces(self.variables, self.access.source_of)
-            self._flow = Flow(self.variables, self.access.variable_places, self.instructions.is_counter)
+        self.script = None if host is None else Script(self.inputs, self.variables, host.stagehand, host.log)
+        self.planner = Planner(self.access, self.script, host.method if host else Method())
+        self.joins = host and Joins(self.access, self.planner, self.calls.structs, host.meetings, host.path)
+        self._passing = Passing(self.planner)
+        self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
+        self._afterwards: dict[int, Callable[[], None]] = {}
         self._unsettled: dict[int, list[Any]] = {}
+        self._running: dict[int, tuple[Entry, bool, int]] = {}
+        """By frame: its latest instruction, whether that only moves what it is given, and its offset."""
+        self._entrance: FrameType | None = None
         self._count = 0
         self._handlers: dict[str, Any] = {}
 
@@ -76,12 +103,9 @@ class Tracer(Observer):
         """Make a call, or do some ``work`` that includes it. Its callable and arguments are the roots of every path."""
         self._learn_arguments(*roots)
         try:
-            result = self.observe(work or (lambda: visibly(*roots)))
-            if self._flow is not None:
-                self._flow.settle()
-            return result
+            return self.observe(work or (lambda: visibly(*roots)))
         finally:
-            self.inputs.frame = None
+            self.inputs.frame = self._entrance = None
             self.hook.release()
 
     def _learn_arguments(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -98,20 +122,22 @@ class Tracer(Observer):
         inputs.require(inputs.given(args, "args", "the number of arguments"), f"len(args) != {len(args)}")
         same_keywords = f"list(kwargs) != {inputs.scope.constant(list(kwargs))}" if kwargs else "kwargs"
         inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
-        given = [
-            self._learn_argument(value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]")
-            for index, value in enumerate(args)
-        ]
+        for index, value in enumerate(args):
+            made = self._learn_argument(
+                value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]"
+            )
+            if made is not None:
+                frames.replace(objects.item_slot(args, index), made)
         for name, value in kwargs.items():
-            given.append(self._learn_argument(value, f"kwargs[{inputs.scope.constant(name)}]", name))
-        if self._flow is not None:
-            self._flow.root = (function, [*given], tuple(kwargs))
+            if (made := self._learn_argument(value, f"kwargs[{inputs.scope.constant(name)}]", name)) is not None:
+                kwargs[name] = made
 
-    def _learn_argument(self, value: Any, source: str, label: str) -> Variable | None:
-        variable = self.variables.root(value, source, (), label)
-        if variable is None:
+    def _learn_argument(self, value: Any, source: str, label: str) -> Any:
+        """For a variable, the equal number that the step must be given."""
+        made = self.variables.root(value, source, (), label)
+        if made is None:
             self.inputs.learn(value, source, (), label)
-        return variable
+        return made
 
     def note_cause(self, stop: bool, expose: Expose) -> None:
         """The call cannot be replayed. From this instruction on, ``expose`` is shown each before it runs."""
@@ -169,12 +195,19 @@ class Tracer(Observer):
         code, self.inputs.frame = frame.f_code, frame.f_back
         if trust is Trust.READS_ON_HOST:
             needs_host(Code.WAITS_IN_WARP if code.co_name.startswith("sync") else Code.READS_ARRAY, code.co_name)
-        elif trust is Trust.DEFINES:
-            needs_python(Code.DEFINES, severity=Severity.PASSING)
+        elif trust is Trust.READS_STACK:
+            if frames.arguments_in(frame)[1:] != [False, 1]:  # it would look past the step's own frames
+                needs_python(Code.CALLS, code.co_qualname)
+        elif trust is Trust.DEFINES or trust is Trust.DEFINES_KERNEL:
+            if code.co_name == "kernel" and (arguments := frames.arguments_in(frame))[0] is None:  # only its options
+                self.calls.read(arguments)
+            else:
+                needs_python(Code.DEFINES, severity=Severity.PASSING)
         elif not code.co_flags & inspect.CO_GENERATOR:
             if not super().skips(frame, trust):
                 return False
             arguments = frames.arguments_in(frame)
+            self._passing.trusted(arguments)
             self.calls.give_to_warp(arguments)
             self.calls.on_result = None
             if (option := noisy_option()) is not None:
@@ -194,27 +227,31 @@ class Tracer(Observer):
             return None
         if not is_entrance(frame):
             self.instructions.begin(frames.function_of(base), arguments)
-        events = self._events(base, table)
-        return events if self._flow is None else self._with_flow(self._flow.enter(frame, base, table), events)
+        elif self._entrance is None:
+            self._entrance = frame
+        return self._events(base, table)
 
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
         witness, unsettled = self.access.witness, self._unsettled
+        takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
 
         def trace(frame: FrameType, event: str, arg: Any) -> None:
             if event != "opcode":
                 if event == "exception":
                     awaited.pop(base, None)
-                    if not self.stopped and arg[0] is not StopIteration:
-                        self.instructions.drop_counters()
-                        if is_interrupt(arg[1]):  # and the step may catch it
-                            needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
+                    if not self.stopped and afterwards.pop(base, None) is not None:  # it may depend on their values
+                        self.variables.pin_within([root.value() for root in self.variables.live.values()])
+                    if not self.stopped and arg[0] is not StopIteration and is_interrupt(arg[1]):  # it may be caught
+                        needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
                 elif event == "return" and not self.stopped:
                     self._on_return(frame, arg)
                 return
             if awaited and base in awaited:
                 bottom, on_result = awaited.pop(base)
                 on_result(frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1])
+            if afterwards and base in afterwards and not self.stopped:
+                afterwards.pop(base)()
             if unsettled and base in unsettled:
                 witness.settle(unsettled.pop(base))
             entry = table[frame.f_lasti]
@@ -226,8 +263,17 @@ class Tracer(Observer):
                 return
             name, top, argument = entry
             inputs.frame = frame
-            handler = handlers.get(name) or handlers.setdefault(name, getattr(Instructions, name))
+            handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
             try:
+                running[id(frame)] = entry, False, frame.f_lasti
+                if intercept is not None:
+                    is_taken = intercept(takeover, base + top, argument, table.instructions[frame.f_lasti])
+                    if passing.moves:
+                        running[id(frame)], passing.moves = (entry, True, frame.f_lasti), False
+                    if passing.after is not None:
+                        afterwards[base], passing.after = passing.after, None
+                    if is_taken:
+                        return
                 handler(self.instructions, frame, base + top, argument)
                 if self._expose is not None:
                     self._expose(entry, base)
@@ -247,21 +293,25 @@ class Tracer(Observer):
 
         return trace
 
-    def _with_flow(self, flow: FrameFlow, trace: Events) -> Events:
-        def both(frame: FrameType, event: str, arg: Any) -> None:
-            if event != "opcode" or self.stopped:
-                if event == "exception" and not self.stopped:
-                    flow.on_exception()
-                trace(frame, event, arg)
+    def _arrive(self) -> None:
+        """A decision comes next. Paths can join here if all of the step's state is in frames that are traced."""
+        frame, chain = self.inputs.frame, list[Running]()
+        if self.joins is None or not self.planner.may_add_statements():
+            return
+        while frame is not None and not is_entrance(frame):
+            if id(frame) not in self._running or is_resumable(frame):
                 return
-            self.inputs.frame = frame
-            flow.before(frame)
-            try:
-                trace(frame, event, arg)
-            finally:
-                flow.after_tracer()
-
-        return both
+            (name, top, argument), _, offset = self._running[id(frame)]
+            if chain:
+                below = result_depth(name, argument)
+                if below is None or self.instructions.last_c_call.get(id(frame)) == frame.f_lasti:
+                    return
+                top -= below + 1
+            chain.append(Running(frame, offset, range(table_of(frame.f_code).first_stack_slot, top + 1)))
+            frame = frame.f_back
+        if frame is self._entrance:
+            self._passing.packed.clear()
+            self.joins.arrive(chain)
 
     def _give_up_on(self, frame: FrameType, error: Exception) -> None:
         """An odd object has broken the tracer, which must not break the step."""
@@ -272,7 +322,9 @@ class Tracer(Observer):
             raise
 
     def _too_long(self) -> bool:
-        if self._count > MOST_INSTRUCTIONS:
+        if self.script is not None and self.script.is_catching_up:  # to stop now would be to repeat its work
+            self._count = 0
+        elif self._count > MOST_INSTRUCTIONS:
             needs_python(Code.TOO_MANY_INSTRUCTIONS, MOST_INSTRUCTIONS, severity=Severity.EAGER)
         return self.stopped
 
@@ -280,6 +332,13 @@ class Tracer(Observer):
         """C code that called this function, or that consumes this generator, now has the value."""
         parent = frame.f_back
         self.inputs.frame = parent
+        if self.variables.live and parent is not None and not is_entrance(frame):
+            entry, moves, _ = self._running.get(id(parent), (None, False, 0))
+            is_in_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti and not moves
+            is_hook = frame.f_code.co_name == "__torch_function__"  # torch only hands its result on
+            is_computed = not self.hook.observes(parent) or (is_in_c and not is_hook)
+            self._passing.returned(value, frame.f_code.co_name, entry and entry[0], is_computed)
+        self._running.pop(id(frame), None)
         if parent is not None and kind_of(value) in (*CONTAINERS, Kind.OPAQUE):
             into_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
             if (not self.hook.observes(parent) and not is_entrance(frame)) or into_c:
@@ -288,12 +347,19 @@ class Tracer(Observer):
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
+        vars(self.variables).get("live", {}).clear()
         for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
-        for part in (self.inputs, self.access, self.calls, self.instructions, self.variables):
+        parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
+        for part in filter(None, (*parts, self.takeover, self._passing, self.script, self.joins)):
             vars(part).clear()
-        self._flow = self._expose = None
+        self._expose = None
+        self._afterwards.clear()
         self._unsettled.clear()
+
+
+def _handlers_of(name: str) -> tuple[Any, Any]:
+    return getattr(Instructions, name), getattr(Takeover, name, None)
 
 
 def _parameter_names(function: Any) -> list[str]:

@@ -1,1 +1,1 @@
-"""Numbers that change from call to call, tracked through a trace."""
+"""Values that change from call to call, and the statements that a replay runs to get them."""

@@ -21,7 +21,11 @@ class Trust(enum.Enum):
     """Reads its arguments, and changes the first in place."""
     DEFINES = enum.auto()
     """Creates a kernel, function or struct."""
+    DEFINES_KERNEL = enum.auto()
+    """The decorator that ``wp.kernel(...)`` returns."""
     READS_ON_HOST = enum.auto()
+    READS_STACK = enum.auto()
+    """Tells the line that it was called for, which is the same each time."""
 
 
 _VALUE_TYPES = r"(vector|matrix|quaternion|transformation)\.<locals>\.\w+|(scalar|float|int)_base|bool|b?float\d+"
@@ -34,6 +38,7 @@ _RULES = {
         r"|is_(cpu|cuda|device)_available|is_conditional_graph_supported|is_mempool_supported|init|wait_stream"
         r"|Device\.(is_\w+|stream|context|has_\w+|__eq__|__str__|__repr__)"
         r"|Stream\.(wait_stream|is_capturing)|Launch\.launch|Function\.__call__",
+        Trust.DEFINES_KERNEL: r"kernel\.<locals>\.wrapper",
         Trust.DEFINES: r"(kernel|func|func_native|func_grad|func_replay|struct|overload)(\.<locals>\.\w+)?"
         r"|(Kernel|Function)\.__init__",
         Trust.READS_ON_HOST: r"synchronize(_\w+)?",

@@ -264,7 +264,7 @@ def test_a_stage_with_variables_is_called_from_a_new_thread(device):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(step).result()
     assert value(x) == 38 * 39 / 2
-    assert stats(step).follows >= 30
+    assert stats(step).replays >= 30
 
 
 def test_threads_that_share_only_code_do_not_silence_each_others_traces(device):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import warp as wp
 from stand_in_driver import StandInDriver
-from support import add, add_array, bump, flag, flag_below, full, plus_one, repeat, scale, value, zeros
+from support import add, add_array, bump, flag, flag_below, full, keep_python, plus_one, repeat, scale, value, zeros
 
 from graphcap import captured, explain, stats
 from graphcap._cuda.driver import CudaDriver
@@ -165,11 +165,10 @@ def test_variables_reach_every_layout_during_and_after_the_race(driver):
 @pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
 def test_a_followed_graph_gains_branches_and_loses_them_when_memory_moves(driver):
     arrays = [zeros(1000) for _ in range(8)]
-    source = iter(range(1000))
 
     @captured
     def step():
-        next(source)
+        keep_python()
         for x in arrays:
             bump(x)
             wp.launch(scale, x.shape, [x, 1.0])

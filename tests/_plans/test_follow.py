@@ -15,6 +15,7 @@ from support import (
     flag,
     flag_below,
     full,
+    keep_python,
     repeat,
     scale,
     value,
@@ -139,11 +140,12 @@ def test_body_that_takes_a_new_number_is_not_traced_on_every_call(device, monkey
 
     @captured
     def step():
+        keep_python()
         model.time += 1.0
         wp.capture_if(on, body, gain=2.0 * model.time)
 
     repeat(step, 30)
-    assert (value(x), len(traced), stats(step).follows) == (2 * 9455, 5, 25)
+    assert (value(x), len(traced), stats(step).follows) == (2 * 9455, 3, 27)
     on.zero_()
     with pytest.warns(graphcap.FallbackWarning, match=r"model\.passes"):
         repeat(step, 2)
@@ -296,7 +298,7 @@ def test_graph_that_cannot_be_built_loses_no_work(device, monkeypatch):
 
     monkeypatch.setattr(matching, "ShapeGraph", refuse)
     x = zeros()
-    step = captured(lambda n: (bump(x, n), value(x), bump(x))[1])
+    step = captured(lambda n: (bump(x, n), keep_python(), bump(x))[1])
     with pytest.warns(graphcap.FallbackWarning, match="out of memory"):
         repeat(step, 8, 1.0)
     assert value(x) == 16
@@ -361,3 +363,10 @@ def test_unknown_native_code_keeps_the_step_eager(cuda):
         repeat(step, 16)
     assert value(x) == 2**17 - 2
     assert sys.gettrace() is None or stats(step).follows == 0
+
+
+def test_a_numpy_temporary_outlives_the_work_that_reads_it(device):
+    x, ones = zeros(2), np.ones(2, np.float32)
+    step = captured(lambda: (keep_python(), bump(x), x.assign(ones * 0.5), np.full(2, 9, np.float32), bump(x)))
+    assert [step() and value(x) for _ in range(10)] == [1.5] * 10
+    assert stats(step).follows >= 5

@@ -75,6 +75,12 @@ def test_absorbing_is_checked(device, in_stage, absorbs):
     assert value(x) == 3
 
 
+def test_checking_a_loop_leaves_no_torch_mode_open(device, torch, monkeypatch):
+    monkeypatch.setattr("graphcap._torch.uses_cuda", lambda: True)
+    test_absorbing_is_checked(device, in_stage=True, absorbs=True)
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
 def test_followed_calls_are_checked(device):
     x = zeros()
     step = captured(lambda gain: bump(x, gain))

@@ -9,7 +9,19 @@ from xml.etree import ElementTree
 
 import pytest
 import warp as wp
-from support import add, add_array, add_while_below, assert_modes, bump, flag, full, plus_one, repeat, zeros
+from support import (
+    add,
+    add_array,
+    add_while_below,
+    assert_modes,
+    bump,
+    flag,
+    full,
+    keep_python,
+    plus_one,
+    repeat,
+    zeros,
+)
 
 import graphcap
 from graphcap._report import outline
@@ -183,6 +195,7 @@ def test_a_barrier_has_its_cause(device):
 def test_a_followed_stage_shows_its_splits_and_graphs(device):
     @graphcap.captured
     def step(x):
+        keep_python()
         bump(x, random.random())
         x.numpy()
         wp.launch(plus_one, 1, [x, x])

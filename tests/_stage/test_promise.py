@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import warp as wp
 import warp.optim
-from support import add_array, assert_modes, bump, full, on_graphs, plus_one, repeat, square, value, zeros
+from support import add_array, assert_modes, bump, full, keep_python, on_graphs, plus_one, repeat, square, value, zeros
 
 import graphcap
 from graphcap import captured, stats
@@ -147,8 +147,7 @@ def test_clock_that_reaches_a_launch(device):
     sim = Sim()
     repeat(sim.step, 40)
     assert (value(sim.x), sim.t) == (390, 20)
-    assert "self.t" in stats(sim.step).reason
-    assert on_graphs(sim.step) >= 0.7
+    assert_modes(sim.step, eager=2, captures=4, follows=15, replays=19)
 
 
 @may_fall_back
@@ -164,7 +163,7 @@ def test_extra_launch_on_every_fifth_call(device):
 
     repeat(step, 40)
     assert (value(sim.x), sim.n) == (840, 40)
-    assert_modes(step, eager=3, captures=5, follows=32, reason="sim.n changes")
+    assert_modes(step, eager=1, captures=2, replays=37)
 
 
 @may_fall_back
@@ -191,8 +190,7 @@ def test_host_read_decides_a_launch(device):
 
     repeat(step, 12)
     assert value(x) == 7
-    assert "test_promise.py" in stats(step).reason
-    assert stats(step).follows == 4
+    assert_modes(step, eager=1, captures=2, replays=9)
 
 
 def test_cause_in_the_middle_of_a_capture(device):
@@ -202,6 +200,7 @@ def test_cause_in_the_middle_of_a_capture(device):
     def step():
         bump(x)
         if mode.peek:
+            keep_python()
             seen.append(value(x))
         bump(x, 10.0)
 
@@ -264,7 +263,7 @@ def test_uploaded_list_that_is_edited_later(device):
     numbers[0] = 100.0
     repeat(step, 5)
     assert value(x) == 505
-    assert_modes(step, eager=4, follows=6, reason="uploads host data")
+    assert_modes(step, eager=1, captures=2, replays=7)
 
 
 def test_replayed_step_under_a_tape(device):
@@ -346,9 +345,9 @@ def test_fresh_input_on_every_call(device):
 def test_cause_is_not_tried_again_for_other_arrays(device, monkeypatch):
     attempts, capture_call = [], stage.capture_call
     monkeypatch.setattr(stage, "capture_call", lambda *args: attempts.append(1) or capture_call(*args))
-    step = captured(lambda action: (bump(action), value(action))[1])
+    step = captured(lambda action: (bump(action), keep_python(), value(action))[2])
     assert [step(full(number)) for number in range(12)] == list(range(1, 13))
-    assert (len(attempts), ".numpy()" in stats(step).reason) == (1, True)
+    assert (len(attempts), "get_count" in stats(step).reason) == (1, True)
 
 
 def test_graph_keeps_a_dropped_array(device):

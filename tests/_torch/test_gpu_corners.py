@@ -125,7 +125,7 @@ def test_recurrent_policy(cuda, training, mode):
 
         return step, nothing
 
-    twins(make, **({"reason": "set_"} if mode is torch.no_grad else {"replays": 8}))
+    twins(make, replays=7)
 
 
 def test_recurrent_op_without_the_module(cuda):
@@ -134,7 +134,7 @@ def test_recurrent_op_without_the_module(cuda):
         obs, h, weights = ramp(1, 2, 4) / 8, torch.zeros(1, 2, 8, device="cuda"), list(net.parameters())
         return lambda: torch.gru(obs, h, weights, True, 1, 0.0, True, False, False)[0], nothing
 
-    twins(make, reason="set_")
+    twins(make, replays=7)
 
 
 # Stand-ins
@@ -218,7 +218,7 @@ def test_fresh_action_given_to_a_warp_reduction(cuda):
 
         return step, lambda number: (actions[number],)
 
-    twins(make, calls=16, reason="on call after call, action")
+    twins(make, calls=16, replays=11)
 
 
 def test_observation_is_fed_back_as_the_argument(cuda):
@@ -324,7 +324,7 @@ def test_linear_solve_that_checks_on_the_host(cuda):
         matrix, x = torch.eye(3, device="cuda") * 2, full(1, 3)
         return lambda: (bump(x), torch.linalg.solve(matrix, wp.to_torch(x)), bump(x))[1], nothing
 
-    twins(make, reason="_linalg_check_errors")
+    twins(make, replays=7)
 
 
 def test_outer_autocast_with_trainable_weights(cuda):

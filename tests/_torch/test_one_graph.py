@@ -33,10 +33,10 @@ def test_warp_and_torch_in_turn(device, side_stream):
         bump(x)
 
     on_side = torch.cuda.stream(torch.cuda.Stream()) if side_stream and device.is_cuda else contextlib.nullcontext()
-    with on_side, pytest.warns(graphcap.FallbackWarning, match="torch") if device.is_cpu else contextlib.nullcontext():
+    with on_side:
         repeat(step, 16)
         assert tensor.item() == 196605
-    assert stats(step).replays == (14 if device.is_cuda else 0)
+    assert stats(step).replays == (14 if device.is_cuda else 13)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cuda")])
@@ -148,12 +148,12 @@ def test_training_flag_grad_mode_and_moved_storage(cuda):
 @pytest.mark.parametrize(
     ("act", "cause"),
     [
-        (lambda t, w: t.sum().item(), "item"),
-        (lambda t, w: t[t > 2].shape[0], "torch op"),
-        (lambda t, w: t.nonzero().shape[0], "host"),
+        (lambda t, w: t.sum().item(), None),
+        (lambda t, w: t[t > 2].shape[0], None),
+        (lambda t, w: t.nonzero().shape[0], None),
         (lambda t, w: torch.autograd.grad((t * w).sum(), w)[0].tolist(), "autograd"),
         (lambda t, w: str(t), ""),
-        (lambda t, w: t.cpu().tolist(), "CPU"),
+        (lambda t, w: t.cpu().tolist(), None),
     ],
 )
 def test_what_needs_the_host_gives_eagers_results(cuda, act, cause):
@@ -167,8 +167,8 @@ def test_what_needs_the_host_gives_eagers_results(cuda, act, cause):
         warnings.simplefilter("ignore", graphcap.FallbackWarning)
         results, step = run(captured)
     assert results == run(lambda step: step)[0]
-    assert cause in stats(step).reason
-    assert stats(step).replays == 0
+    assert stats(step).replays == (5 if cause is None else 0)
+    assert cause is None or cause in stats(step).reason
 
 
 def test_torch_op_that_first_appears_in_a_followed_call(cuda):

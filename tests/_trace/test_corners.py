@@ -194,7 +194,7 @@ def test_chain_over_a_generator_in_a_for_loop(x):
     return step, lambda: groups[0].gains.append(5.0)
 
 
-@like_eager(eager=3, follows=13, reason="reads the NumPy array gain.numbers")
+@like_eager(eager=4, follows=12, reason="reads the NumPy array gain.numbers")
 def test_array_protocol_under_an_operator(x):
     class Quantity(Plain):
         def __array__(self, dtype=None, copy=None):
@@ -249,7 +249,7 @@ def test_torch_grad_mode_without_a_torch_op(device):
 # NumPy memory that is made in the step
 
 
-@like_eager_on_the_cpu(eager=3, follows=13, reason="reads an array on the host")
+@like_eager_on_the_cpu(eager=1, captures=1, replays=14)
 def test_numpy_view_taken_before_the_first_launch(x):
     def step():
         view = x.numpy()
@@ -259,7 +259,7 @@ def test_numpy_view_taken_before_the_first_launch(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=16, reason="gives add an array that is neither")
+@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
 def test_new_numpy_array_as_an_output(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -269,7 +269,7 @@ def test_new_numpy_array_as_an_output(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=16, reason="gives add_array an array that is neither")
+@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
 def test_new_numpy_array_as_an_input(x):
     def step():
         amount = np.zeros(1, np.float32)
@@ -280,7 +280,7 @@ def test_new_numpy_array_as_an_input(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=3, follows=13, reason="uploads host data")
+@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
 def test_new_numpy_array_wrapped_without_a_copy(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -454,7 +454,7 @@ def test_method_patched_between_super_and_its_owner(x):
     return lambda: bump(x, sim.gain()), setter(Middle, "gain", lambda self: 5.0)
 
 
-@captures_the_change
+@like_eager(eager=1, captures=1, replays=14)
 def test_counter_that_raises(x):
     sim = Plain(total=0, costs={})
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import warp as wp
-from support import bump, repeat, zeros
+from support import bump, keep_python, repeat, zeros
 
 import graphcap
 from graphcap import captured, stats
@@ -37,9 +37,10 @@ READS = {
 }
 
 
+@pytest.mark.parametrize("follows", [False, True])
 @pytest.mark.parametrize("every", [1, 10])
 @pytest.mark.parametrize("make", READS.values(), ids=READS)
-def test_a_view_shows_the_work_before_it(make, every):
+def test_a_view_shows_the_work_before_it(make, every, follows):
     x, calls = wp.zeros(1, device="cpu"), itertools.count(1)
     read = make(x.numpy())
 
@@ -47,16 +48,18 @@ def test_a_view_shows_the_work_before_it(make, every):
     def step():
         number = next(calls)
         bump(x)
+        keep_python() if follows else None
         return read() if number % every == 0 else None
 
     with wp.ScopedDevice("cpu"):
         assert repeat(step, 30)[every - 1 :: every] == list(range(every, 31, every))
-    assert stats(step).follows >= 25
+    assert stats(step).follows + (0 if follows else stats(step).replays) >= 23
 
 
 def test_a_write_through_a_view_comes_after_the_work_before_it():
     @captured
     def step():
+        keep_python()
         view = x.numpy()
         bump(x)
         view[0] *= 2.0
@@ -73,6 +76,7 @@ def test_plain_python_leaves_one_graph():
 
     @captured
     def step():
+        keep_python()
         number = next(draws)
         for index, x in enumerate(arrays):
             bump(x, max(number, index) * 2.0)
@@ -84,12 +88,20 @@ def test_plain_python_leaves_one_graph():
 
 
 def test_a_step_of_mostly_python_is_not_followed():
-    draws = itertools.count()
-    step = captured(lambda: bump(x, float(sum([number % 2 for number in range(4000 + next(draws) * 0)]))))
+    step = captured(lambda: keep_python() or bump(x, float(sum([number % 2 for number in range(4000)]))))
     with wp.ScopedDevice("cpu"), pytest.warns(graphcap.FallbackWarning, match="too much Python"):
         x = zeros()
         repeat(step, 6)
     assert x.numpy()[0] == 12_000
+
+
+def test_one_call_of_mostly_python_does_not_end_following():
+    sizes = itertools.chain([1, 1, 1, 1, 4000], itertools.repeat(1))
+    step = captured(lambda: keep_python() or bump(x, float(sum([number % 2 for number in range(next(sizes))]))))
+    with wp.ScopedDevice("cpu"):
+        x = zeros()
+        repeat(step, 12)
+    assert (x.numpy()[0], stats(step).follows) == (2000, 9)
 
 
 @pytest.fixture
@@ -130,6 +142,7 @@ def test_unheard_code_that_appears_late_sees_the_work_before_it(device, as_on_a_
 
     @captured
     def step():
+        keep_python()
         bump(x)
         if next(calls) % 10 == 0 and how != "callback":
             read()
@@ -140,7 +153,7 @@ def test_unheard_code_that_appears_late_sees_the_work_before_it(device, as_on_a_
         hooks[1:] = [lambda: None]
         step()
         assert cell.value == number // 10 * 10
-    assert stats(step).follows + stats(step).replays > 45
+    assert stats(step).follows > 45
 
 
 @pytest.mark.parametrize("how", ["worker", "listed", "cupy"])

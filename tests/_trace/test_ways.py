@@ -520,19 +520,19 @@ def branch_on_is_capturing(x):
     return lambda: bump(x, 5.0 if x.device.is_capturing else 1.0), lambda: None
 
 
-@not_replayed
+@replayed
 def random_draws(x):
     rng, generator = random.Random(1), np.random.default_rng(1)
     return lambda: bump(x, rng.randint(0, 9) + float(generator.integers(9))), lambda: None
 
 
-@not_replayed
+@replayed
 def global_random_state(x):
     np.random.seed(1)
     return lambda: bump(x, float(np.random.randint(9))), lambda: None
 
 
-@not_replayed
+@replayed
 def iterator(x):
     counter = itertools.count()
     return lambda: bump(x, float(next(counter))), lambda: None
@@ -544,7 +544,7 @@ def iterator_inside_a_list(x):
     return lambda: bump(x, float(sum(map(next, sources)))), lambda: None
 
 
-@not_replayed
+@replayed
 def generator_in_a_loop(x):
     numbers = (float(n) for n in range(999))
 
@@ -556,13 +556,13 @@ def generator_in_a_loop(x):
     return step, lambda: None
 
 
-@not_replayed
+@replayed
 def numpy_array(x):
     gains = np.ones(2)
     return lambda: bump(x, float(gains[0])), lambda: gains.fill(5.0)
 
 
-@not_replayed
+@replayed
 def numpy_array_given_to_warp(x):
     gravity = np.ones(3)
     return lambda: wp.launch(add_vector, 1, [x, wp.vec3(gravity)]), lambda: gravity.fill(5.0)
@@ -574,13 +574,13 @@ def numpy_arrays_through_an_iterator(x):
     return lambda: bump(x, float(sum(table.values())[0])), lambda: table["a"].fill(5.0)
 
 
-@not_replayed
+@replayed
 def assigned_from_numpy(x):
     staging, source = zeros(), np.ones(1, dtype=np.float32)
     return lambda: (staging.assign(source), wp.launch(add_array, 1, [x, staging])), lambda: source.fill(5.0)
 
 
-@not_replayed
+@replayed
 def printing(x):
     out = io.StringIO()
     return lambda: (bump(x), print("step", file=out)), lambda: None, out.getvalue
@@ -675,7 +675,7 @@ def array_pointed_elsewhere(x):
     return lambda: window.fill_(2.0), setter(window, "ptr", second.ptr), lambda: (value(first), value(second))
 
 
-@not_replayed
+@replayed
 def proxy_of_a_dict_that_the_step_counts_in(x):
     counts = {"calls": 0}
     shown = types.MappingProxyType(counts)
@@ -701,7 +701,7 @@ def new_class_that_is_kept(x):
     return step, lambda: None, lambda: len(set(made))
 
 
-@not_replayed
+@replayed
 def counter_that_is_returned(x):
     model = Space(n=0)
 
@@ -725,7 +725,7 @@ def array_that_replaces_its_input(x):
     return step, lambda: None, lambda: value(model.state)
 
 
-@not_replayed
+@replayed
 def reduction_read_on_the_host(x):
     return lambda: (bump(x), float(wp.utils.array_sum(x)))[1], lambda: None
 

@@ -105,7 +105,7 @@ def run_twins(body, python_calls, numbers=None, **options):
         assert outcome(step, ours, number) == outcome(body, plain, number), call
         assert ours.state() == plain.state(), call
         assert ours.x.numpy().tobytes() == plain.x.numpy().tobytes(), call
-    assert stats(step).follows >= 0.7 * len(numbers), stats(step)
+    assert stats(step).follows + stats(step).replays >= 0.7 * len(numbers), stats(step)
     return step, len(python_calls)
 
 
@@ -207,7 +207,7 @@ def overwritten_by_its_old_value(s, n):
 def test_arithmetic_alone_runs(body, python_calls):
     step, ran = run_twins(body, python_calls)
     assert ran == 0
-    assert "on call after call" in stats(step).reason
+    assert stats(step).reason is None
 
 
 def _yields(t):
@@ -346,7 +346,7 @@ def test_globals_and_cells(python_calls, monkeypatch):
         step()
     assert (value(x), ticks, count) == (3 * 820, 40, 80)
     assert len(python_calls) < 24
-    assert_modes(step, eager=2, captures=4, follows=34, reason="module.ticks, count change")
+    assert_modes(step, eager=2, captures=4, follows=15, replays=19)
 
 
 @pytest.mark.parametrize("odd", [0.0, -1.0, 1e300, math.inf, math.nan, 3, True, np.float32(2.5)], ids=repr)
@@ -461,7 +461,7 @@ def test_a_numpy_warning_is_given_once(python_calls):
         for number in range(50):
             step(number)
     assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
-    assert_modes(step, eager=11, captures=5, follows=34, reason="on call after call")
+    assert_modes(step, eager=2, captures=13, replays=13, follows=22, reason="on call after call")
 
 
 def test_a_number_too_long_to_print(python_calls):
@@ -480,7 +480,7 @@ def test_a_large_guard_sees_each_change(python_calls):
         model.gain = float(number)
         step()
     assert (value(x), len(python_calls) < 24) == (100 * sum(range(CALLS)), True)
-    assert_modes(step, eager=2, captures=4, follows=CALLS - 6, reason="model.gain changes")
+    assert_modes(step, eager=2, captures=4, follows=15, replays=CALLS - 21)
 
 
 def test_long_arithmetic_is_left_to_python(python_calls, monkeypatch):
@@ -500,16 +500,16 @@ def test_a_number_that_changes_now_and_then_gets_one_graph(python_calls):
     step = captured(lambda rate: bump(x, rate))
     for number in range(200):
         step(float(number // 10))
-    assert (value(x), stats(step).captures, stats(step).follows) == (1900, 5, 15)
+    assert (value(x), stats(step).captures, stats(step).replays) == (1900, 5, 194)
 
 
-def test_a_pinned_number_that_changes_now_and_then_stops_capturing(python_calls):
+def test_a_launch_size_that_changes_now_and_then_stops_capturing(python_calls):
     x = zeros(64)
     step = captured(lambda frame: wp.launch(add, 1 + frame // 10, [x, frame]))
     for frame in range(600):
         step(frame)
     assert value(x) == sum(range(600))
-    assert_modes(step, eager=2, captures=14, follows=584, reason="frame // 10")
+    assert_modes(step, eager=2, captures=4, follows=15, replays=579)
 
 
 def test_verify_and_explain(python_calls):
@@ -520,8 +520,7 @@ def test_verify_and_explain(python_calls):
         step(sim, 0)
     assert (sim.t, value(sim.x)) == (11.625, sum(range(94)) / 8)
     text = str(graphcap.explain(step))
-    assert "only the arithmetic" in text
-    assert "s.t changes (test_variables.py:" in text
+    assert "Mode: replay" in text
     assert "for any s.t" in text
 
 
@@ -552,7 +551,7 @@ def test_branches_of_a_scheduled_graph_are_all_patched(cuda):
     for number in range(100):  # never waiting, so each patch comes while earlier launches are queued
         step(float(number))
     assert [value(array) for array in arrays] == [3 * 4950 * index for index in range(8)]
-    assert "only the arithmetic" in str(graphcap.explain(step))
+    assert stats(step).replays >= 75
 
 
 def test_a_step_of_mostly_torch_ops_keeps_its_graph_with_a_clock(cuda):
@@ -568,4 +567,4 @@ def test_a_step_of_mostly_torch_ops_keeps_its_graph_with_a_clock(cuda):
     for number in range(30):
         step(float(number))
     assert seen.item() == sum(n * (n + 1) // 2 for n in range(30))
-    assert stats(step).follows >= 24
+    assert stats(step).replays >= 18

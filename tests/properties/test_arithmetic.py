@@ -80,7 +80,7 @@ def test_a_stage_with_variables_equals_its_twin(device, monkeypatch):
             warnings.simplefilter("ignore", graphcap.GraphcapWarning)
             for number in [*(0.5 * call for call in range(-4, 8)), *map(float, later)]:
                 assert observed(step, ours, number) == observed(scope["step"], plain, number)
-        served["only the arithmetic" in str(graphcap.explain(step))] += 1
+        served[graphcap.stats(step).replays >= 8] += 1
 
     check()
     assert min(served[True], served[False]) >= 15, served

@@ -40,8 +40,7 @@ def test_the_environment_equals_eager(device, environment):
     # Two worlds, in episodes of five steps, leave some steps with a reset and some without.
     ours, theirs = (environment.Environment(2, substeps=2, episode_seconds=0.045) for _ in range(2))
     expected = roll_out(theirs, environment.Plain(theirs).step)
-    with pytest.warns(graphcap.FallbackWarning, match="torch") if device.is_cpu else contextlib.nullcontext():
-        results = roll_out(ours, ours.step)
+    results = roll_out(ours, ours.step)
 
     tolerance = 0.0 if device.is_cpu else 1e-3  # on CUDA, contacts are summed in no fixed order
     torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
@@ -53,7 +52,7 @@ def test_the_environment_equals_eager(device, environment):
         assert stats.replays >= 0.7 * STEPS, stats
         assert stats.graphs == 1
     else:
-        assert stats.eager == STEPS
+        assert stats.replays >= 0.5 * STEPS, stats
 
 
 def test_torchrun_averages_the_reward_over_two_processes(environment):

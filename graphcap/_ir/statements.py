@@ -1,0 +1,133 @@
+"""The statement record: one thing that a replay does on the host, in the order of the program."""
+
+import dataclasses
+import enum
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from graphcap._ir.causes import Line
+
+Roots = frozenset[int]
+"""What a value varies with. Sizes that depend on data have numbers from 0 up, and all else below."""
+
+Blocks = Sequence[tuple[int, int]]
+"""The address and size of each of Warp's temporaries that is alive, in the order of their allocation."""
+
+
+class Role(enum.Enum):
+    COMPUTE = enum.auto()
+    """Pure work on variables."""
+    BRANCH = enum.auto()
+    """A test that a variable has the outcome that the trace saw."""
+    HOST = enum.auto()
+    """A call that must really be made."""
+    TORCH = enum.auto()
+    """A torch call that only gives a GPU work, so that a graph can stand for it."""
+    IDLE = enum.auto()
+    """A question that the guard has settled. A replay leaves it out."""
+    JOIN = enum.auto()
+    """A place just before a decision, at which another path may come in."""
+
+
+class Point(NamedTuple):
+    """The state of the step at a join. Equal states have the same future, whatever has led to them."""
+
+    position: Hashable
+    """The instruction of each frame."""
+    state: Hashable | None = None
+    """None if it cannot be told."""
+    slots: Sequence[tuple[int, Roots]] = ()
+    """For each variable in the state: the statement that made it, and its roots."""
+    numbers: Mapping[Hashable, Hashable] = {}
+    """The places in which a loop may keep count, with what they hold."""
+    steps: int = 0
+    kept_bytes: int = 0
+
+
+@dataclasses.dataclass
+class Statement:
+    """Its result goes to ``r[index]``, where ``index`` is its place in the list."""
+
+    role: Role
+    name: str
+    source: str
+    """An expression: the value, or for a branch what is true on any other outcome."""
+    reads: frozenset[int]
+    """The earlier statements whose results it uses."""
+    inputs: frozenset[str]
+    """The paths that it uses, by their names in the guard."""
+    roots: Roots
+    """Those of its operands."""
+    where: Line | None = None
+    ops: int = 0
+    """How many of the call's ops are launched before it."""
+    checks: int = 0
+    """How many of the guard's checks the trace had made by then."""
+    temporaries: Blocks = ()
+    result_roots: Roots = frozenset()
+    storage: int | None = None
+    """For a tensor result: the address of its memory in the trace."""
+    written: frozenset[int] = frozenset()
+    """Likewise for the tensors that it writes."""
+    uses_library: bool = False
+    reads_back: bool = False
+    gives_older: bool = False
+    """Its result is an object that the step has already."""
+    point: Point | None = None
+    names: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    """The constants of its source."""
+
+
+class Exit(NamedTuple):
+    """A replay has left the traced path."""
+
+    at: int
+    error: BaseException | None = None
+    """What the statement raised, if it did not just have another outcome."""
+
+
+class Way(NamedTuple):
+    """Where a replay may go on from an exit."""
+
+    path: int
+    """The number of a path in its plan."""
+    start: int
+    moves: Mapping[int, int] | None = None
+    """At a join: the number that each living variable has on the other path."""
+
+
+Slot = tuple[int, int]
+"""0 for the guard's findings or 1 for the statements' results, and an index in that list."""
+
+
+class TorchCall(NamedTuple):
+    tensors: Sequence[Slot]
+    written: Sequence[Slot]
+    uses_library: bool
+
+
+class RunFacts(NamedTuple):
+    """What a graph must know of a run of torch statements."""
+
+    span: range
+    ops: int
+    tensors: Sequence[Slot]
+    """Those that it is given."""
+    numbers: Sequence[Slot]
+    varying: Sequence[int]
+    """Which of the tensors vary in size."""
+    written: Sequence[int]
+    calls: Mapping[int, TorchCall]
+    """By statement."""
+    schedules: bool
+
+
+class Method(NamedTuple):
+    """How a step is traced. It starts with the cheapest way, and all the traces of one plan use the same."""
+
+    by_calls: bool = False
+    """Each call of torch and NumPy is a statement."""
+    calls_getters: bool = False
+    """So is each read of a native property, which is otherwise guarded."""
+    counts: Mapping[Hashable, frozenset[Hashable]] = {}
+    """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""

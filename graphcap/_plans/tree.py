@@ -1,0 +1,67 @@
+"""A plan with host work is a tree of paths, each from a trace of its own. A path may end by joining another."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._ir.listener import Call
+from graphcap._ir.statements import Method, Way
+from graphcap._plans.path import Path
+from graphcap._plans.walk import SideExit, Walk
+from graphcap._trace.takeover import locks
+from graphcap._trace.takeover.joins import Meetings
+
+MOST_PATHS = 64
+_MOST_OUTCOMES = 16
+_FREE_PATHS = 12
+_REPLAYS_PER_PATH = 4
+_REPLAYS_PER_LOST_EXIT = 50
+_NOTHING = contextlib.nullcontext()
+
+
+class Tree:
+    def __init__(self, device: wp.Device, meetings: Meetings, method: Method) -> None:
+        self.device, self.meetings, self.method = device, meetings, method
+        self.paths: list[Path] = []
+        self.plans: list[Any] = []
+        """Those of all paths but the first."""
+        self.labels: set[str] = set()
+        """The numbers that the next path is to treat as variables."""
+        self.replays = self.lost_exits = 0
+        self.likely: Sequence[int] = ()
+        """The paths that the last replay took."""
+        self.uses_torch = method.by_calls and _torch.usable() is not None
+
+    def add(self, path: Path, side: SideExit | None = None) -> None:
+        """The way to it comes last, should this be interrupted."""
+        self.paths.append(path)
+        self.labels |= path.labels
+        self.meetings.points.update(path.points)
+        if side is not None:
+            side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))
+
+    def replay(self, found: list[Any], call: Call, verifies: bool) -> Any:
+        """The call's result, or a ``SideExit``."""
+        device = self.device
+        is_ordered = not self.uses_torch or device.is_cpu or device.stream.is_blocking
+        locks.held.locks.clear()
+        try:
+            with _NOTHING if is_ordered else _torch.primitives.on_stream(device, device.stream.cuda_stream):
+                return Walk(self, found, call).run(verifies)
+        except BaseException:
+            locks.release_all()
+            raise
+
+    def may_grow(self, side: SideExit) -> bool:
+        """A trace costs tens of eager calls, so beyond the first few, paths must be earned by replays."""
+        is_crowded = len(side.path.ways.get(side.exit.at, ())) >= _MOST_OUTCOMES
+        most = min(_FREE_PATHS + self.replays // _REPLAYS_PER_PATH, MOST_PATHS)
+        return side.exit.error is None and not is_crowded and len(self.paths) < most
+
+    @property
+    def is_a_loss(self) -> bool:
+        """Each exit that leaves no path behind has cost a trace for nothing."""
+        return self.lost_exits > 4 + self.replays // _REPLAYS_PER_LOST_EXIT

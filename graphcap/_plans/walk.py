@@ -1,0 +1,141 @@
+"""One replay's way through the paths of a plan."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards.guards import Guarded
+from graphcap._ir.listener import Call
+from graphcap._ir.statements import Exit, Way
+from graphcap._ops.basic import carry_over
+from graphcap._plans.path import Path
+from graphcap._plans.steps import Step
+from graphcap._variables.log import Leg
+
+_START = Way(0, 0)
+
+
+class SideExit(NamedTuple):
+    path: Path
+    exit: Exit
+    legs: Sequence[Leg]
+    misses: Sequence[Guarded]
+    """What kept the call from the paths that go on from there."""
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.exit.at == len(self.path.statements) - 1
+
+
+class Paths(Protocol):
+    """See ``tree.py``."""
+
+    device: wp.Device
+    paths: list[Path]
+    uses_torch: bool
+    likely: Sequence[int]
+    replays: int
+
+
+class Walk:
+    __slots__ = ("_call", "_found", "_legs", "_reached", "_results", "_settled", "_stretches", "_tree")
+
+    def __init__(self, tree: Paths, found: list[Any], call: Call) -> None:
+        self._tree, self._call = tree, call
+        self._found: dict[int, Any] = {0: found}
+        """By path: what its guard gave."""
+        self._results: list[Any] = [None] * len(tree.paths[0].statements)
+        self._stretches: list[tuple[Way, int]] = []
+        """Since the last join: each way that it took, and the statement at which it left that path."""
+        self._legs: list[Leg] = []
+        self._settled = 0
+        """So many legs hold no living result that a graph could overwrite."""
+        self._reached: dict[int, int] = {}
+        """By path: the furthest statement that it has come to since then."""
+
+    def run(self, verifies: bool) -> Any:
+        """The call's result, or a ``SideExit``. ``verifies``: it leaves the plan at the end, for the body to follow."""
+        tree, way, taken = self._tree, _START, set[int]()
+        path = tree.paths[0]
+        exit = self._take(path.steps[: path.first_wait], 0)
+        if exit is None:
+            for number in tree.likely:  # a guard reads only what was there at the start, so let it overlap the device
+                self._found[number] = tree.paths[number].guard.check(*self._call)
+            exit = self._take(path.steps[path.first_wait :], 0)
+        while exit is not None:
+            self._stretches.append((way, exit.at))
+            self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
+            outcome = self._go_on(tree.paths[way.path], exit)
+            if isinstance(outcome, SideExit):
+                return outcome
+            way, exit = outcome
+            taken.add(way.path)
+        path, tree.likely = tree.paths[way.path], list(taken - {0})
+        if verifies:
+            self._stretches.append((way, len(path.statements) - 1))
+            return self._leave(path, Exit(len(path.statements) - 1), ())
+        path.ends += 1
+        tree.replays += 1
+        self._take_out(path.escaping, everywhere=False)
+        return None if path.apply is None else path.apply(self._found[way.path], False, self._results)
+
+    def _take(self, steps: Sequence[Step], path: int) -> Exit | None:
+        found, results = self._found[path], self._results
+        for step in steps:
+            if (exit := step(found, results)) is not None:
+                return exit
+        return None
+
+    def _go_on(self, path: Path, exit: Exit) -> tuple[Way, Exit | None] | SideExit:
+        """Take the way that fits, as far as its path goes."""
+        misses = []
+        for way in path.ways.get(exit.at, ()) if exit.error is None else ():
+            other = self._tree.paths[way.path]
+            if way.path not in self._found:
+                self._found[way.path] = other.guard.check(*self._call)
+            if type(found := self._found[way.path]) is not list:
+                misses.append(other.guard.about[found[0]])
+                continue
+            if temporaries := path.statements[exit.at].temporaries:
+                carry_over(self._tree.device, temporaries, other.statements[way.start].temporaries)
+            if self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
+                self._take_out(range(exit.at) if way.moves is None else way.moves)
+                self._settled, self._reached = len(self._legs), {}
+            if way.moves is not None:
+                self._renumber(way.moves, len(other.statements))
+                return way, self._take(other.steps[other.joins[way.start] :], way.path)
+            self._results += [None] * (len(other.statements) - len(self._results))
+            later = self._take(other.steps, way.path)
+            if later is None or later.at != exit.at:
+                return way, later
+        return self._leave(path, exit, misses)
+
+    def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
+        self._take_out(range(exit.at))
+        self._renumber({}, 0)
+        return SideExit(path, exit, self._legs, misses)
+
+    def _renumber(self, moves: Mapping[int, int], length: int) -> None:
+        earlier, self._results = self._results, [None] * length
+        for way, stop in self._stretches:
+            path = self._tree.paths[way.path]
+            self._legs.append(
+                Leg(path.statements, path.labels, range(way.start, stop), earlier[way.start : stop], way.moves)
+            )
+        self._stretches = []
+        for ours, theirs in moves.items():
+            self._results[theirs] = earlier[ours]
+
+    def _take_out(self, indices: Collection[int], everywhere: bool = True) -> None:
+        """Exchange these results for copies, where a graph would overwrite them."""
+        results = self._results
+        if not self._tree.uses_torch or not (copies := _torch.results.copies_of([results[at] for at in indices])):
+            return
+        if everywhere:  # a rerun is given each from wherever it first appeared
+            for listed in (results, *(leg.results for leg in self._legs[self._settled :])):
+                listed[:] = map(copies.get, map(id, listed), listed)
+        else:
+            for at in indices:
+                results[at] = copies.get(id(results[at]), results[at])

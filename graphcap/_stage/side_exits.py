@@ -1,0 +1,59 @@
+"""Finishes a call that has left its plan: the body runs from the top, with what is done already answered from a log."""
+
+import logging
+
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.causes import Cause, Code
+from graphcap._ir.listener import Call
+from graphcap._messages import words_for
+from graphcap._plans import verify_paths
+from graphcap._plans.capture import Trace, capture_call
+from graphcap._plans.tree import Tree
+from graphcap._plans.walk import SideExit
+from graphcap._record.recorder import Recorder, claim
+from graphcap._stage.cache import Cache
+from graphcap._stage.states import State
+from graphcap._variables.log import Log
+
+logger = logging.getLogger("graphcap")
+
+
+def finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
+    assert state.plan is not None
+    tree, counts, changes = state.plan.tree, cache.counts, cache.changes
+    assert tree is not None
+    if side.is_at_end:
+        log = Log(side.legs, None, goes_on=False, verifies=True)
+        recorder, _, result = _rerun(cache, tree, log, call)
+        verify_paths.compare(name, [state.plan, *tree.plans], recorder.recording.top, log.repeated)
+        return result
+    counts.replays, counts.eager, tree.lost_exits = counts.replays - 1, counts.eager + 1, tree.lost_exits + 1
+    tree.labels.update(label for about in side.misses for label in about.numbers)
+    cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].where)
+    # A new path relies on the plan's guard, so another thread must not have changed anything since.
+    goes_on = tree.may_grow(side) and type(state.check(*call)) is list
+    try:
+        _, trace, result = _rerun(cache, tree, Log(side.legs, side.exit.error, goes_on, verifies=False), call)
+        cache.cause = trace.cause
+        logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
+        if trace.plan is not None and trace.plan.path is not None:
+            tree.plans.append(trace.plan)
+            tree.add(trace.plan.path, side)
+            changes.note_loop(side.path, trace.plan.path)
+            counts.eager, counts.captures, tree.lost_exits = counts.eager - 1, counts.captures + 1, tree.lost_exits - 1
+        return result
+    finally:
+        if changes.method != tree.method:
+            cache.forget(state)
+        elif tree.is_a_loss:
+            cache.give_up_on(state, cache.cause)
+
+
+def _rerun(cache: Cache, tree: Tree, log: Log, call: Call) -> tuple[Recorder, Trace, object]:
+    options = cache.options
+    recorder = Recorder(None if options.device is None else wp.get_device(options.device))
+    with Undoing(recorder.end):
+        claim.wait_for(recorder)
+        return recorder, *capture_call(recorder, call, options, cache.changes, False, bool, (tree, log))

@@ -1,0 +1,73 @@
+"""The tensors that lie in a graph's own memory, and copies of those that must outlive its next launch."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import warp as wp
+
+from graphcap._torch import tensors
+from graphcap._warp import blocks
+
+owned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+"""By the address of a storage: the segment that overwrites it."""
+cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+"""By id: the views of other memory that a graph gives for each of its launches."""
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def copies_of(results: Iterable[Any]) -> dict[int, Any]:
+    """By the id of each result that a graph would overwrite, or give again: a tensor to take its place."""
+    made: dict[int, Any] = {}
+    bases: dict[int, torch.Tensor] = {}
+    batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    arrays: list[tuple[wp.array, torch.Tensor]] = []
+    is_inference = torch.is_inference_mode_enabled()
+    with tensors.subclasses_disabled():
+        for result in results if owned or cached else ():
+            tensor = blocks.tensor_under(result) if type(result) is wp.array else result
+            arrays += [] if tensor is result or tensor is None else [(result, tensor)]
+            if not isinstance(tensor, torch.Tensor) or id(tensor) in made or not torch._C._has_storage(tensor):
+                continue
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in owned:
+                if id(tensor) in cached:
+                    made[id(tensor)] = like(tensor, tensor[...])
+            elif storage.data_ptr() in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
+                with torch.inference_mode(tensor.is_inference()):
+                    made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
+            else:
+                copy = bases[storage.data_ptr()] = torch.empty_like(tensor)
+                made[id(tensor)] = like(tensor, copy)
+                targets, sources = batches.setdefault(tensor.dtype, ([], []))
+                targets.append(copy)
+                sources.append(tensor)
+        for targets, sources in batches.values():
+            torch._foreach_copy_(targets, sources)
+        for array, tensor in arrays:
+            if (copy := made.get(id(tensor), tensor)).data_ptr() != tensor.data_ptr():
+                made[id(array)] = blocks.view_like(array, copy.data_ptr() + array.ptr - tensor.data_ptr(), copy, None)
+    return made
+
+
+def _fills(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    return tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+
+
+def like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if type(model) is not torch.Tensor:
+        tensor = tensor.as_subclass(type(model))
+        vars(tensor).update(vars(model))
+    return tensor
+
+
+def _view_of_copy(tensor: torch.Tensor, storage: Any, bases: dict[int, torch.Tensor]) -> torch.Tensor:
+    if (address := storage.data_ptr()) not in bases:
+        bases[address] = tensor.new_empty(0).set_(storage.clone())
+    if bases[address].dtype is tensor.dtype:
+        return bases[address].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return tensors.view_maker(tensor, tensor.data_ptr() - address)(bases[address])

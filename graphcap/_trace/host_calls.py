@@ -1,0 +1,121 @@
+"""The calls that a replay can make again. None of them runs Python of the user's, or sees the step's Python state."""
+
+import _random
+import _thread
+import datetime
+import io
+import os
+import random
+import time
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap._guards import places
+from graphcap._guards.kinds import NUMBERS, Kind, kind_of, package_of
+from graphcap._ir.causes import Code
+from graphcap._trace import safe
+from graphcap._warp import warp_types
+
+_CLOCKS = """time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time process_time_ns thread_time
+    thread_time_ns strftime localtime gmtime ctime sleep""".split()
+_FUNCTIONS = frozenset(map(id, (os.getpid, *(getattr(time, name) for name in _CLOCKS))))
+_DRAWS = """random getrandbits uniform triangular randint randrange gauss normalvariate lognormvariate expovariate
+    vonmisesvariate gammavariate betavariate paretovariate weibullvariate""".split()
+_METHODS: dict[type, Sequence[str] | None] = {
+    random.Random: _DRAWS,
+    np.random.Generator: None,
+    np.random.RandomState: None,
+    io.TextIOWrapper: ("write", "flush"),
+    io.StringIO: ("write", "flush"),
+    _thread.RLock: ("acquire", "release"),
+    _thread.LockType: ("acquire", "release"),
+}
+"""By class: the methods that are host calls. None stands for all that are public and change no list."""
+_PURE = frozenset(map(id, (bool, str, len, range, np.dtype, *NUMBERS)))
+_OF_WARP_ARRAYS = {"numpy": Code.READS_ARRAY, "list": Code.READS_ARRAY, "assign": Code.UPLOADS}
+_OF_WARP = {
+    **dict.fromkeys(
+        (wp.synchronize, wp.synchronize_device, wp.synchronize_stream, wp.synchronize_event), Code.WAITS_IN_WARP
+    ),
+    **dict.fromkeys((wp.record_event, wp.Stream.record_event), Code.RECORDS_EVENT),
+    wp.from_numpy: Code.UPLOADS,
+}
+_TAKE_VARIABLES = [
+    getattr(wp, name) for name in "launch launch_tiled copy clone zeros empty full from_torch to_torch".split()
+]
+
+
+def has_host_methods(value: object) -> bool:
+    """Whether looking a method up on an opaque object is harmless, as calling it is judged anyway."""
+    return type(value) is np.ndarray or issubclass(type(value), (*_METHODS, _random.Random))
+
+
+def is_host_method(receiver: object, name: str, args: Sequence[object] = ()) -> bool:
+    cls = type(receiver)
+    base = next((base for base in _METHODS if issubclass(cls, base)), None)
+    if base is None or name.startswith("_") or places.lookup(cls, name) is not places.lookup(base, name):
+        return False
+    if cls is not base and not issubclass(base, io.IOBase):
+        return False
+    names = _METHODS[base]
+    return (
+        name in names
+        if names is not None
+        else name != "spawn" and (name != "shuffle" or (bool(args) and type(args[-1]) is np.ndarray))
+    )
+
+
+def is_host_function(function: object) -> bool:
+    if type(function) is types.BuiltinFunctionType and function.__self__ is datetime.datetime:
+        return function.__name__ == "now"
+    is_native = type(function) is not types.FunctionType and not isinstance(function, type)
+    return id(function) in _FUNCTIONS or (is_native and package_of(function) == "nvtx")
+
+
+def is_getter(owner: object, descriptor: object) -> bool:
+    """Whether an attribute of an opaque object is read by C code alone."""
+    if type(owner) is np.ndarray or package_of(owner) in ("builtins", "torch", "weakref"):
+        return False
+    if type(descriptor) is property:
+        return descriptor.fget is not None and type(descriptor.fget) is not types.FunctionType
+    return type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+
+def is_pure(function: Any, receiver: object) -> bool:
+    """Whether it gives the same for the same operands, and changes at most a NumPy array among them."""
+    cls = type(function)
+    if receiver is not places.MISSING:
+        name = getattr(function, "__name__", "")
+        if type(receiver) is np.ndarray:
+            return name not in ("tofile", "dump", "resize", "setflags")
+        return kind_of(receiver) is Kind.VALUE or type(receiver) in (np.ufunc, datetime.datetime, datetime.timedelta)
+    if cls is np.ufunc:
+        return getattr(np, function.__name__, None) is function
+    if cls is type(np.prod):
+        return not function.__name__.startswith("save")
+    if cls is types.BuiltinFunctionType:
+        package = package_of(function)
+        is_listed = function.__name__ in safe.COMPUTES.get(package, ()) and function is not hash
+        return package == "math" or is_listed or function is len or function is np.empty
+    return id(function) in _PURE or warp_types.computes_a_value(function)
+
+
+def warp_call(function: Any, receiver: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[bool, Code | None]:
+    """Whether a replay can make this call of Warp's again and, if it always needs the host, why."""
+    if isinstance(receiver, wp.array):
+        name = function.__name__
+        if name == "assign" and isinstance(args[0] if args else kwargs.get("src"), wp.array):
+            return True, None
+        return name in ("fill_", "zero_", "flatten", "reshape", *_OF_WARP_ARRAYS), _OF_WARP_ARRAYS.get(name)
+    if function is wp.array:
+        return True, Code.UPLOADS if (args and args[0] is not None) or "data" in kwargs else None
+    if function is wp.copy and len(args) > 1 and all(isinstance(array, wp.array) for array in args[:2]):
+        crossing = Code.READS_BACK if args[0].device.is_cpu else Code.UPLOADS
+        return True, None if args[0].device is args[1].device else crossing
+    if function in (wp.utils.array_sum, wp.utils.array_inner) and len(args) == 1 + (function is wp.utils.array_inner):
+        return True, None if kwargs.get("out") is not None else Code.READS_BACK
+    return function in _TAKE_VARIABLES or function in _OF_WARP, _OF_WARP.get(function)

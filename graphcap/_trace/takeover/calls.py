@@ -1,0 +1,151 @@
+"""The calls that become statements: host calls, pure functions of variables, and torch's and Warp's own."""
+
+import functools
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, package_of, receiver_of
+from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Code, Severity
+from graphcap._ir.statements import Role
+from graphcap._trace import host_calls
+from graphcap._trace.access import Access
+from graphcap._trace.observer import needs_python, trust_of
+from graphcap._trace.takeover import definitions, locks, uploads
+from graphcap._trace.takeover.iterators import is_self_contained
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
+from graphcap._warp.runtime import process_state, runtime
+from graphcap._warp.trusted import Trust
+
+
+def split(function: Any) -> tuple[Any, Any]:
+    """A method's function and its receiver. Any other callable has ``MISSING`` for that."""
+    if type(function) is types.MethodType:
+        return function.__func__, function.__self__
+    if type(function) in C_FUNCTIONS and not isinstance(receiver := receiver_of(function), type | None):
+        return getattr(type(receiver), function.__name__, function), receiver
+    return function, MISSING
+
+
+def _defines_a_kernel(callee: object) -> bool:
+    return type(callee) is types.FunctionType and trust_of(callee.__code__, callee.__globals__) is Trust.DEFINES_KERNEL
+
+
+class PlannedCalls:
+    def __init__(self, access: Access, planner: Planner) -> None:
+        self._access, self._inputs, self._planner = access, access.inputs, planner
+        self._warp_state = process_state()
+
+    def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """What to do in place of a call, or None if it is to be left as it is."""
+        if (
+            _defines_a_kernel(callee)
+            and id(callee) not in self._inputs.known
+            and list(map(type, args)) == [type(callee)]
+        ):
+            return functools.partial(definitions.define, self._access, callee, args[0])
+        if callee is print and kwargs.get("file") is None:  # the step itself may have set it
+            self._access.attribute(sys, "stdout")
+            kwargs = kwargs | {"file": sys.stdout}
+        function, receiver = split(callee)
+        given = list(args) if receiver is MISSING else [receiver, *args]
+        is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
+        if receiver is MISSING and given and is_method and type(function) is not types.BuiltinFunctionType:
+            receiver = given[0]
+        name = getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
+        if (how := self._how(function, name, receiver, given, kwargs)) is None:
+            return None
+        work = functools.partial(callee, *args, **kwargs)
+        is_bare_view = function is wp.to_torch and self._planner.by_calls and len(args) == 1 and not kwargs
+        if is_bare_view and (view := uploads.view_of(self._planner, args[0])) is not None:
+            return view
+        if type(how.receiver) in locks.TYPES:
+            function = getattr(locks, name)
+        if how.is_torch and name == "tensor" and (copy := uploads.copy_of(self._planner, work)) is not None:
+            return copy
+        constant = self._inputs.scope.constant
+        holes = ["{}"] * len(given) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
+        form = f"{constant(function)}({', '.join(holes)})"
+        planned = self._planner.operation(Operation(name, form, [*given, *kwargs.values()], work), how)
+        self._access.locks_held += (
+            {"acquire": 1, "release": -1}.get(name, 0) if type(how.receiver) in locks.TYPES else 0
+        )
+        return planned
+
+    def _how(self, function: Any, name: str, receiver: Any, given: list[Any], kwargs: dict[str, Any]) -> How | None:
+        planner, is_python = self._planner, type(function) is types.FunctionType
+        package = (function.__module__ or "").partition(".")[0] if is_python else package_of(function)
+        if receiver is not MISSING and host_calls.is_host_method(receiver, name, given):
+            waits = type(receiver) in locks.TYPES or (name == "write" and planner.is_on_cpu)
+            return How(Role.HOST, waits, receiver=receiver)
+        if function is print:
+            is_native = host_calls.is_host_method(kwargs["file"], "write")
+            return How(Role.HOST, planner.is_on_cpu, receiver=kwargs["file"]) if is_native else None
+        if not is_python and host_calls.is_host_function(function):
+            return How(Role.HOST, waits=name == "sleep")
+        if function is next and given:
+            return How(Role.HOST, True, receiver=given[0]) if is_self_contained(self._access, given[0]) else None
+        if package == "torch":
+            if _torch.mismatch() is not None or (role := _torch.calls.role_of(function, given)) is None:
+                return None
+            planner.want_calls([*given, *kwargs.values()])
+            return How(role, is_torch=True) if planner.by_calls else None
+        if package == "warp" and (is_python or function is wp.array):
+            is_listed, code = host_calls.warp_call(function, receiver, given[receiver is not MISSING :], kwargs)
+            if is_listed:
+                return self._of_warp(function, code, given, kwargs)
+        if not is_python and host_calls.is_pure(function, receiver):
+            makes_arrays = package == "numpy" and not isinstance(function, np.ufunc | type) and receiver is MISSING
+            planner.wants_calls |= makes_arrays
+            return How(makes_arrays=makes_arrays and planner.by_calls)
+        return None
+
+    def _of_warp(self, function: Any, code: Code | None, given: list[Any], kwargs: dict[str, Any]) -> How | None:
+        is_as_before = (old is None or old == new for old, new in zip(self._warp_state, process_state(), strict=True))
+        if runtime().tape is not None or not all(is_as_before):
+            return None
+        if code is not None or (function is wp.to_torch and self._planner.by_calls):
+            return How(Role.HOST, waits=True, reads_back=code)
+        values = [*given, *kwargs.values()]
+        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
+        has_data = any(map(is_data, flat))
+        self._planner.wants_calls |= has_data
+        if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
+            flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
+            flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
+        is_needed = has_data or any(variable.is_restless for variable in self._access.variables.within(flat))
+        return How(Role.HOST, waits=True) if is_needed else None
+
+    def getter(self, owner: Any, name: str) -> Work | None:
+        """For an attribute that C code computes, such as a pybind11 property of an older object."""
+        ref, planner = self._inputs.known.get(id(owner)), self._planner
+        if (
+            ref is None
+            or ref.kind is not Kind.OPAQUE
+            or not host_calls.is_getter(owner, places.lookup(type(owner), name))
+        ):
+            return None
+        form, read = self._inputs.scope.attribute("{}", name), functools.partial(getattr, owner, name)
+        if planner.method.calls_getters:
+            return planner.operation(Operation(name, form, [owner], read), How(Role.HOST, True, receiver=owner))
+        if planner.writes_host_memory:  # the step's own work may have changed the answer
+            planner.better = planner.better._replace(calls_getters=True)
+            needs_python(Code.READS_STATE, ref.label, name, severity=Severity.PASSING)
+
+        def read_and_guard() -> Any:
+            try:
+                value = read()
+            except Exception:
+                needs_python(Code.READS_STATE, ref.label, name)
+                raise
+            self._inputs.learn(value, form.format(ref.name), [ref], f"{ref.label}.{name}").is_live = True
+            return value
+
+        return read_and_guard

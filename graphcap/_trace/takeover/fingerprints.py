@@ -1,0 +1,176 @@
+"""The state of a running step as plain data: its frames, and all that it has made or written so far.
+
+Older objects go by their paths and variables by their order, so the fingerprints of two traces can be compared.
+"""
+
+import collections
+import gc
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
+from graphcap._guards.paths import NAMES, Ref, in_order
+from graphcap._ir.statements import Blocks
+from graphcap._trace.access import Access
+from graphcap._trace.journal import unchanged
+from graphcap._trace.takeover.iterators import Cursor
+from graphcap._variables.variables import Variable, is_warp_value
+from graphcap._warp import warp_types
+
+_MOST_OBJECTS = 4096
+_REDUCE = (zip, enumerate, reversed, *map(type, (iter([]), iter(()), iter(range(0)), reversed([]))))
+_OF_DICTS = tuple(map(type, (iter({}), iter({}.values()), iter({}.items()))))
+_REFER = (types.CellType, types.MethodType, types.BuiltinFunctionType, slice)
+
+
+class Unknown(Exception):
+    """Some state cannot be seen."""
+
+
+class Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Same and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _plain(value: Any) -> Hashable:
+    if type(value) in (tuple, frozenset) and kind_of(value) is Kind.VALUE:
+        return type(value), *map(_plain, value)
+    if kind_of(value) is not Kind.VALUE:
+        return Same(value)
+    return Same(type(value)), value if type(value) in (int, str) else repr(value)
+
+
+class Paths:
+    """Numbers for the paths of one trace. Another trace with the same table gives the same path the same number."""
+
+    def __init__(self, access: Access, table: dict[Hashable, int]) -> None:
+        self._constants, self._table = access.inputs.scope.names, table
+        self._numbers: dict[str, int] = {}
+        self._done: set[Ref] = set()
+        self._paths, self._by_name = access.inputs.paths, dict[str, Ref]()
+        self._listed = 0
+
+    def of(self, ref: Ref) -> int:
+        if ref not in self._done:
+            self._by_name.update((other.name, other) for other in self._paths[self._listed :])
+            self._listed = len(self._paths)
+            for other in in_order([ref], self._done):
+                parts = [self._part(name) for name in NAMES.findall(other.source)]
+                self._numbers[other.name] = self._table.setdefault(
+                    (NAMES.sub("", other.source), *parts), len(self._table)
+                )
+        return self._numbers[ref.name]
+
+    def _part(self, name: str) -> Hashable:
+        return _plain(self._constants[name]) if name in self._constants else self.of(self._by_name[name])
+
+
+class Fingerprint:
+    def __init__(self, access: Access, paths: Paths, temporaries: Blocks) -> None:
+        self._access, self._paths, self._temporaries = access, paths, temporaries
+        self.variables: list[Variable] = []
+        """The late ones, in the order in which they were met."""
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def of(self, value: Any) -> Hashable:
+        kind, variable = kind_of(value), self._access.variables.live.get(id(value))
+        if variable is not None and variable.ref is not None:
+            return "early", self._paths.of(variable.ref), variable.is_restless
+        if variable is None and (kind is Kind.CONSTANT or value is places.MISSING):
+            return Same(value)
+        if kind is Kind.VALUE and not self._access.variables.holds_any(value):
+            return _plain(value)
+        if variable is None and (ref := self._access.known.get(id(value))) is not None:
+            return "older", self._paths.of(ref)
+        if id(value) in self._seen:
+            return "again", self._seen[id(value)][0]
+        if len(self._seen) > _MOST_OBJECTS:
+            raise Unknown
+        self._seen[id(value)] = len(self._seen), value
+        return Same(type(value)), self._insides(value, kind) if variable is None else self._late(variable, value)
+
+    def _all(self, values: Any) -> Hashable:
+        return tuple([self.of(value) for value in values])
+
+    def _late(self, variable: Variable, value: Any) -> Hashable:
+        self.variables.append(variable)
+        if kind_of(value) is not Kind.TENSOR:
+            return variable.is_own
+        cls, shape, strides, *rest = _torch.tensors.layout(value)
+        return cls, *rest, self.of(vars(value)), len(shape), None if variable.roots else (shape, strides)
+
+    def _insides(self, value: Any, kind: Kind) -> Hashable:
+        cls = type(value)
+        if cls is Cursor:
+            return self._all((value.source, value.index, value.is_pinned))
+        if cls is wp.array:
+            return self._array(value)
+        if is_warp_value(value):
+            return _plain(warp_types.raw_value(value))
+        if isinstance(value, warp_types.STRUCT_VALUE):
+            return self.of(warp_types.struct_fields(value))
+        if cls in _REDUCE:
+            return self._all(value.__reduce__()[1:])
+        if cls in _OF_DICTS:
+            return value.__length_hint__(), self._all(item for item in gc.get_referents(value) if type(item) is dict)
+        if cls in _REFER:
+            return getattr(value, "__name__", None), self._all(gc.get_referents(value))
+        if cls is types.FunctionType:
+            parts = value.__code__, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+            return Same(value.__globals__), self._all(parts)
+        if cls is types.GeneratorType and value.gi_suspended:
+            frame = value.gi_frame
+            return frame.f_lasti, self._all(item for item in gc.get_referents(value) if item is not frame)
+        return self._object(value, kind)
+
+    def _object(self, value: Any, kind: Kind) -> Hashable:
+        cls = type(value)
+        natives = {base for base in cls.__mro__ if is_native(base)} - {object, types.SimpleNamespace}
+        has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+        is_container = kind in CONTAINERS or issubclass(cls, tuple)
+        if has_slots or not (is_container or (kind is Kind.OBJECT and not natives)):
+            raise Unknown
+        extra: object = value.default_factory if isinstance(value, collections.defaultdict) else None
+        extra = value.maxlen if isinstance(value, collections.deque) else extra
+        return self._all([extra, places.instance_dict(value), *(places.snapshot(value) if is_container else ())])
+
+    def _array(self, array: wp.array) -> Hashable:
+        address = array.ptr or 0
+        blocks = enumerate(self._temporaries)
+        place = next(
+            ((number, address - start) for number, (start, size) in blocks if 0 <= address - start < size), None
+        )
+        return place or address, Same(array.dtype), array.shape, array.strides, Same(array.device), self.of(array.grad)
+
+    def writes(self) -> Hashable:
+        """What the step has done to older objects."""
+        access, path = self._access, self._paths.of
+        found: list[Hashable] = []
+        for identity, place in access.written.items():
+            value = places.get(place.holder, place.key)
+            is_back = identity in access.first_read and unchanged(access.first_read[identity], value)
+            if not is_back or identity in access.varied or access.variables.holds_any(value):
+                found.append((self.place(place), self.of(value)))
+        found += [(path(ref), self._all(places.snapshot(ref.value))) for ref in access.mutated.values()]
+        found += [(path(edits.ref), self.of(edits.calls)) for edits in access.sequences.edits.values()]
+        raw = ((ref, old, warp_types.raw_value(ref.value)) for ref, old in access.inputs.raw)
+        found += [(path(ref), _plain(now)) for ref, old, now in raw if now != old] if access.witness.edits_bytes else []
+        return tuple(found)
+
+    def place(self, place: places.Place) -> Hashable:
+        return self._paths.of(self._access.known[id(place.owner)]), place.is_attribute, self.of(place.key)

@@ -1,0 +1,138 @@
+"""Iteration that a replay repeats: over a result whose length varies, and of iterators that are older than the call."""
+
+import dis
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Code
+from graphcap._ir.statements import Role
+from graphcap._trace import host_calls
+from graphcap._trace.access import Access
+from graphcap._trace.observer import current_observer, needs_python
+from graphcap._trace.takeover.planner import How, Planner
+from graphcap._variables.variables import Source
+
+_NATIVE = (
+    *(itertools.count, itertools.cycle, itertools.repeat, itertools.islice, itertools.chain, zip, enumerate),
+    *map(type, (iter([]), iter(()), iter(range(0)), iter(np.zeros(1)))),
+)
+_MODULES = ("math", "random", "time", "itertools", "numpy", "numpy.random")
+_BUILDERS = (iter, next, list, tuple, reversed, *_NATIVE)
+_REACH_OUT = frozenset(
+    """STORE_ATTR STORE_GLOBAL STORE_DEREF DELETE_ATTR DELETE_GLOBAL DELETE_DEREF IMPORT_NAME MAKE_FUNCTION
+    LOAD_BUILD_CLASS""".split()
+)
+
+
+def is_self_contained(access: Access, iterator: object) -> bool:
+    """Whether advancing an older iterator touches nothing that the step's Python does. If so, that is guarded.
+
+    One that is so stays so, whatever it goes on to make for itself. A rerun must get the same answer.
+    """
+    ref = access.known.get(id(iterator))
+    if ref is None or type(iterator) not in (*_NATIVE, types.GeneratorType):
+        return False
+    if not _reaches_nothing(access, iterator) and id(iterator) not in access.iterators:
+        return False
+    access.iterators[id(iterator)] = iterator
+    access.inputs.require(ref, f"{ref.name} is not {access.inputs.scope.constant(iterator)}")
+    return True
+
+
+def _reaches_nothing(access: Access, iterator: object) -> bool:
+    todo, seen, is_harmless = [iterator], set[int](), True
+    while todo:
+        if id(value := todo.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is types.GeneratorType:
+            parts = _parts_of_generator(access, value)
+            todo, is_harmless = todo + (parts or []), is_harmless and parts is not None
+        elif type(value) in (*_NATIVE, tuple, list):
+            todo += gc.get_referents(value)
+            access.drawn_from += [value] if type(value) is list else []
+        else:
+            is_harmless &= _is_harmless(value)
+    return is_harmless
+
+
+def _is_harmless(value: Any) -> bool:
+    if type(value) is types.ModuleType:
+        return value.__name__ in _MODULES
+    if kind_of(value) in (Kind.VALUE, Kind.TENSOR) or host_calls.has_host_methods(value):
+        return True
+    is_builder = any(value is builder for builder in _BUILDERS)
+    return is_builder or host_calls.is_host_function(value) or host_calls.is_pure(value, MISSING)
+
+
+def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
+    """All that its code can reach, or None if that may be any of the program's state."""
+    frame, code = generator.gi_frame, generator.gi_code
+    if frame is None:
+        return []
+    parts: list[Any] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in _REACH_OUT:
+            return None
+        if instruction.opname == "LOAD_GLOBAL":
+            name = instruction.argval
+            access.global_name(frame.f_globals, frame.f_builtins, name, False)
+            access.drawn_from_places.append((id(frame.f_globals), name))
+            parts.append(frame.f_globals.get(name, frame.f_builtins.get(name)))
+    for held in gc.get_referents(generator):
+        if type(held) is types.CellType:
+            access.drawn_from_places.append((id(held), "cell_contents"))
+            access.inputs.root(held, "a variable of a generator")
+            access.cell(held, False)
+            parts.append(places.get(held, "cell_contents"))
+        elif held is not frame and held is not code and getattr(held, "__code__", None) is not code:
+            parts.append(held)
+    return parts
+
+
+class Cursor(Source):
+    """Takes an iterator's place in a ``for`` loop, ``zip`` or ``enumerate``. It stays right once the trace is over."""
+
+    def __init__(self, planner: Planner, source: Any, index: int | None) -> None:
+        """``source``: a sequence, or without an index an older iterator."""
+        planner.variables.has_sources = True
+        self._planner, self._observer, self.source, self.index = planner, current_observer(), source, index
+
+    def __iter__(self) -> "Cursor":
+        return self
+
+    def __next__(self) -> Any:
+        if self.index is None:
+            item = self._do("next", next, self.source, StopIteration, how=How(Role.HOST, True, receiver=self.source))
+            if item is StopIteration:
+                raise StopIteration
+            return item
+        if not self._do("more", _has_more, self.source, self.index):
+            raise StopIteration
+        item = self._do("getitem", operator.getitem, self.source, self.index)
+        self.index = self._do("+", operator.add, self.index, 1)
+        if self.is_pinned and current_observer() is self._observer:
+            self._planner.variables.pin_within([item])
+        return item
+
+    def _do(self, name: str, function: Callable[..., Any], *operands: object, **how: How) -> Any:
+        if self._observer is not None and current_observer() is self._observer:
+            if (work := self._planner.call(name, function, *operands, **how)) is not None:
+                return work()
+            self._planner.variables.pin_within(operands)
+            if how:
+                needs_python(Code.ADVANCES_ITERATOR)
+        return function(*operands)
+
+
+def _has_more(sequence: Any, index: int) -> bool:
+    return index < len(sequence)

@@ -1,0 +1,49 @@
+"""Locks are taken and released by host calls. A replay that is interrupted lets go of those that it holds."""
+
+import _thread
+import threading
+from typing import Any
+
+from graphcap._trace.observer import traced
+
+TYPES = (_thread.RLock, _thread.LockType)
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.locks: list[Any] = []
+
+
+held = _Held()
+
+
+def acquire(lock: Any, *args: object, **kwargs: object) -> bool:
+    is_taken: bool = lock.acquire(*args, **kwargs)
+    held.locks += [lock] if is_taken else []
+    return is_taken
+
+
+def release(lock: Any) -> None:
+    if lock in held.locks:
+        held.locks.remove(lock)
+    lock.release()
+
+
+def release_all() -> None:
+    while held.locks:
+        held.locks.pop().release()
+
+
+class Scope:
+    """Takes a lock's place in a ``with`` statement, so that the tracer sees its two calls."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+
+    @traced
+    def __enter__(self) -> object:
+        return self.lock.acquire()
+
+    @traced
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()

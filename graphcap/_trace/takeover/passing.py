@@ -1,0 +1,168 @@
+"""A call that stays the step's own is given variables. It only passes them on, or binds them, or else it pins them."""
+
+import abc
+import collections
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of, kind_of_type, package_of
+from graphcap._guards.places import MISSING
+from graphcap._ir.listener import own_listener
+from graphcap._ir.ops import Binding, Op
+from graphcap._ops.kernels import Kernel
+from graphcap._ops.packers import PACKING_ERRORS, value_parameter
+from graphcap._trace.observer import is_traced
+from graphcap._trace.takeover.calls import split
+from graphcap._trace.takeover.planner import Planner, is_data
+from graphcap._variables.variables import Variable
+from graphcap._warp.runtime import runtime
+
+_LOOK_AT_CLASSES = frozenset(map(id, (isinstance, type, callable, hasattr, super, vars(abc)["_abc_instancecheck"])))
+_KEEP_ALL = frozenset(map(id, (slice, types.SimpleNamespace, functools.partial, object.__new__)))
+_MOVE_ITEMS = frozenset(map(id, (len, list, tuple, zip, enumerate, reversed, iter, next, bool, tuple.__new__)))
+_STORE_LAST = frozenset("append appendleft insert __setitem__ setdefault get pop __setattr__".split())
+_PASS_ALL = frozenset("items keys values copy extend update clear popleft __len__ __iter__ __init__".split())
+_LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
+_FORWARD = (wp.capture_if, wp.capture_while)
+_GIVE_OBJECTS = ("load_attribute", "load_item", "load_slice", "binary", "compare", "advance", "iterate", "use", "enter")
+_GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
+
+
+class Passing:
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._variables = planner, planner.variables
+        self._pin, self._pin_itself = planner.variables.pin_within, planner.variables.pin_itself
+        self.after: Callable[[], None] | None = None
+        """What to do once the instruction has ended well."""
+        self.moves = False
+        """The call that is about to be made only passes on what it is given."""
+        self.packed: dict[tuple[Variable, object], tuple[int, bytes]] = {}
+        """By variable and type of parameter: its place among the packed values, and its bytes."""
+        self._launching: Sequence[Any] = ()
+
+    def give(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        function, receiver = split(callee)
+        cls, name, values = type(function), getattr(function, "__name__", ""), [*args, *kwargs.values()]
+        if receiver is MISSING and args and cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+            receiver, values = args[0], values[1:]
+        if function is wp.launch or function is wp.launch_tiled:
+            self._bind_after(args, kwargs)
+        elif issubclass(cls, functools.partial):
+            self.give(function.func, [*function.args, *args], function.keywords | kwargs)
+        elif cls is types.FunctionType:
+            self._pin([] if is_traced(function) or function in _FORWARD else [receiver, *values])
+        elif (
+            issubclass(cls, WRAPPERS)
+            or id(function) in _LOOK_AT_CLASSES
+            or _goes_to_python(function, [receiver, *values])
+        ):
+            self._pin(values[1:] if function is hasattr else ())
+        elif (looked_at := _looked_at_by(function, args, values)) is not None:
+            self.moves = True
+            for value in looked_at:
+                self._pin_itself(value)
+            if function is dict or function is collections.OrderedDict:  # it hashes the keys of pairs
+                self._pin([item for item in args if type(item) is not dict])
+        elif (kind_of(receiver) in CONTAINERS or name == "__setattr__") and name in _STORE_LAST | _PASS_ALL:
+            self.moves = True
+            self._pin_itself(receiver)
+            self._pin(values[:1] if name in _STORE_LAST and not name.startswith("append") else [])
+            for value in values if name in _PASS_ALL else ():
+                is_moved = type(value) is dict or (type(value) in (list, tuple) and kind_of(receiver) is Kind.SEQUENCE)
+                self._pin_itself(value) if is_moved and kind_of(receiver) is not Kind.SET else self._pin([value])
+        else:
+            self._pin([receiver, *values])
+
+    def trusted(self, arguments: list[Any]) -> None:
+        """A function that is not traced is about to read these."""
+        spared, self._launching = self._launching, ()
+        for variable in self._variables.within(arguments):
+            if not any(variable.value() is value for value in spared):
+                self._variables.pin(variable)
+
+    def returned(self, value: object, name: str, handler: str | None, is_computed: bool) -> None:
+        """A function returns to a frame that is in this handler's instruction. ``is_computed``: by way of C code."""
+        is_passed_on = handler is None or handler in _GIVE_OBJECTS or handler.startswith(("call", "store", "get_it"))
+        if is_computed or not is_passed_on or name in _GIVE_NUMBERS:
+            self._pin([value])
+
+    def _bind_after(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Have the launch's op say where it holds each variable among the kernel's arguments."""
+        given, listener = dict(zip(_LAUNCH_PARAMETERS, args, strict=False)) | kwargs, own_listener()
+        lists, live = [given.pop(name, ()) for name in ("inputs", "outputs")], self._variables.live
+        # A tape keeps the lists for its backward pass, and a capture of the step's own may outlive the call.
+        is_open = listener is not None and runtime().tape is None and not listener.captures.is_open
+        if listener is None or not is_open or any(type(values) not in (list, tuple) for values in lists):
+            return
+        numbered = enumerate([*lists[0], *lists[1]])
+        arguments = {index: live[id(value)] for index, value in numbered if id(value) in live and not is_data(value)}
+        self._pin(given.values())
+        self._launching = [variable.value() for variable in arguments.values()]
+        ops, count = listener.recording.ops, len(listener.recording.ops)
+
+        def after() -> None:
+            is_one_kernel = len(ops) == count + 1 and type(ops[-1].primitive) is Kernel
+            bindings = []
+            for index, variable in arguments.items():
+                if is_one_kernel and (binding := self._binding(variable, ops[-1], index)) is not None:
+                    bindings.append(binding)
+                else:
+                    self._variables.pin(variable)
+            if bindings:
+                ops[-1] = ops[-1]._replace(bindings=tuple(bindings))
+
+        self.after = after if arguments else None
+
+    def _binding(self, variable: Variable, op: Op, index: int) -> Binding | None:
+        assert isinstance(op.primitive, Kernel)
+        found, script = value_parameter(op.primitive, index, type(variable.value())), self._planner.script
+        if found is None:
+            return None
+        where, kind, pack = found
+        if (variable, kind) not in self.packed:
+            try:
+                packed = pack(variable.value())
+            except PACKING_ERRORS:
+                return None
+            source = f"{self._planner.inputs.scope.constant(pack)}({variable.source})"
+            if variable.ref is not None:
+                made = self._variables.derive(packed, source, variable.label, [variable])
+            elif script is not None and script.is_open:
+                made = script.compute("packing", source, [variable])
+            else:
+                return None
+            self.packed[variable, kind] = len(self._variables.packed), packed
+            self._variables.packed.append(made)
+        slot, packed = self.packed[variable, kind]
+        return Binding(where.start, where.stop, slot) if op.data[where] == packed else None
+
+
+def _looked_at_by(function: object, args: list[Any], values: list[Any]) -> list[Any] | None:
+    """For a built-in that only moves items and attributes: the arguments that it does more with than to keep them."""
+    if id(function) in _KEEP_ALL:
+        return []
+    if id(function) in _MOVE_ITEMS:
+        return values
+    if function is getattr or function is setattr:
+        return values[1:2] if function is getattr and values and is_data(values[0]) else values[:2]
+    return args if function is dict or function is collections.OrderedDict else None
+
+
+def _goes_to_python(function: Any, values: list[Any]) -> bool:
+    if package_of(function) == "torch" and _torch.usable():
+        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
+        if _torch.calls.looks_at_classes(function) or any(map(_torch.calls.has_python_hook, flat)):
+            return True
+    hook = places.lookup(type(function), "__call__")
+    if type(hook) is types.FunctionType:
+        return is_traced(hook)
+    if not isinstance(function, type) or issubclass(function, BaseException):
+        return False
+    return kind_of_type(function) is Kind.OBJECT or (issubclass(function, tuple) and hasattr(function, "_make"))

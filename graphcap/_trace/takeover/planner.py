@@ -1,0 +1,147 @@
+"""Turns an operation that involves the host or a variable into something that a guard or a replay repeats."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphcap import _torch
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Code
+from graphcap._ir.listener import own_listener
+from graphcap._ir.statements import Method, Role
+from graphcap._trace.access import Access
+from graphcap._variables.operands import NotPlain, Operands
+from graphcap._variables.script import Planned, Script
+from graphcap._variables.variables import is_scalar, is_warp_value
+from graphcap._warp.runtime import runtime
+
+Work = Callable[[], Any]
+
+
+class Operation(NamedTuple):
+    name: str
+    form: str
+    """Source, with ``{}`` for each operand."""
+    operands: Sequence[Any]
+    work: Work
+
+
+class How(NamedTuple):
+    """What is known of an operation beside its operands."""
+
+    role: Role = Role.COMPUTE
+    waits: bool = False
+    """It may need the work that is pending."""
+    is_torch: bool = False
+    makes_arrays: bool = False
+    reads_back: Code | None = None
+    receiver: object = MISSING
+    """An operand with state of its own, which is safe to use in this way."""
+
+
+_PURE = How()
+
+
+def is_data(value: object) -> bool:
+    return type(value) is np.ndarray or kind_of(value) is Kind.TENSOR
+
+
+class Planner:
+    def __init__(self, access: Access, script: Script | None, method: Method) -> None:
+        self._access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
+        self.use = access.use
+        self.method, self.by_calls = method, method.by_calls
+        self.better = method
+        """How the next trace should be made."""
+        self.wants_calls = False
+        """The step uses torch or NumPy."""
+        self._scopes = _torch.modes.Scopes() if self.by_calls and _torch.usable() else None
+
+    def operands(self) -> Operands:
+        return Operands(self.inputs, self.variables, self.use)
+
+    def want_calls(self, operands: Sequence[object]) -> None:
+        self.wants_calls = True
+        if not self.by_calls and any(item.is_restless for item in self.variables.within(operands)):
+            self.better = self.better._replace(by_calls=True)  # torch's kernels cannot be patched
+
+    def may_add_statements(self, is_pure: bool = False) -> bool:
+        if self.script is None or not self.script.is_open or (listener := own_listener()) is None:
+            return False
+        return is_pure or not (listener.recording.bodies or self._access.journals or listener.captures.any)
+
+    @property
+    def writes_host_memory(self) -> bool:
+        """Whether the step's work so far may have."""
+        listener = own_listener()
+        has_ops = listener is not None and bool(listener.recording.top or listener.recording.ops)
+        return (has_ops and self.is_on_cpu) or (self.script is not None and self.script.writes_host_memory)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether the step's work is for the CPU, where kernels print and write the host's memory."""
+        listener = own_listener()
+        return bool(((listener and listener.pending.device) or runtime().default_device).is_cpu)
+
+    def call(self, name: str, function: Any, *operands: object, how: How = _PURE) -> Work | None:
+        form = f"{self.inputs.scope.constant(function)}({', '.join(['{}'] * len(operands))})"
+        return self.operation(Operation(name, form, operands, functools.partial(function, *operands)), how)
+
+    def operation(self, what: Operation, how: How = _PURE) -> Work | None:
+        """What to do in place of the operation, or None if it is to be left as it is."""
+        operands, role = self.operands(), how.role
+        try:
+            sources = [(operands.receiver if item is how.receiver else operands.source)(item) for item in what.operands]
+        except NotPlain:
+            if any(map(is_data, what.operands)):
+                self.want_calls(what.operands)
+            return None
+        source, is_torch = what.form.format(*sources), how.is_torch or bool(operands.tensors)
+        is_arrays = is_torch or operands.has_numpy or operands.has_arrays or how.makes_arrays
+        is_pure = role is Role.COMPUTE and not is_arrays
+        if is_pure and not operands.variables:
+            return None
+        if is_pure and operands.is_early:
+            return self._early(what, source, operands) if self.variables.has_room() else None
+        if self.script is None or not self.may_add_statements(is_pure):
+            return None
+        if is_torch:
+            if self._scopes is None or (scopes := self._scopes.now()) is None:
+                return None
+            for scope in scopes.makers:
+                source = f"{self.inputs.scope.constant(scope)}(lambda: {source})"
+            role = (
+                Role.HOST if scopes.has_stream or operands.has_numpy else Role.TORCH if role is Role.COMPUTE else role
+            )
+        elif is_arrays:
+            role = Role.HOST
+        layouts = [_torch.tensors.layout(tensor) for tensor in operands.tensors]
+        planned = Planned(role, what.name, source, operands, how.waits or is_arrays, is_torch, how.reads_back, layouts)
+        return functools.partial(self.script.run, planned, what.work)
+
+    def _early(self, what: Operation, source: str, operands: Operands) -> Work:
+        is_operator = what.form.startswith(("{}", "-", "~", "+"))
+        labels = [operands.label(item, is_operator) for item in what.operands]
+        label = what.form.format(*labels) if is_operator else f"{what.name}({', '.join(labels)})"
+        variables = self.variables
+
+        def work() -> Any:
+            value = MISSING
+            try:
+                value = what.work()
+            finally:
+                is_new = is_warp_value(value) and not any(value is item for item in what.operands)
+                is_decision = type(value) in (bool, np.bool_)
+                if not (is_new or is_decision or is_scalar(value)):  # an exception, too, may depend on the values
+                    for variable in operands.variables:
+                        variables.pin(variable)
+            if is_decision:  # each outcome is a plan of its own
+                variables.pin(variables.derive(value, source, label, operands.variables))
+            elif is_new or is_scalar(value):
+                value = variables.add(variables.derive(value, source, label, operands.variables), value)
+            return value
+
+        return work

@@ -1,0 +1,86 @@
+"""Tensors that are made once for all calls: numbers that torch would upload and wait for, and views of arrays."""
+
+import functools
+import operator
+from typing import Any
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._trace.takeover.planner import Operation, Planner, Work
+from graphcap._variables.operands import NotPlain
+
+
+def copy_of(planner: Planner, call: "functools.partial[Any]") -> Work | None:
+    """For ``torch.tensor`` of constant data."""
+    operands = planner.operands()
+    if not str(call.keywords.get("device")).startswith("cuda") or call.keywords.get("requires_grad"):
+        return None
+    try:
+        operands.source([*call.args, *call.keywords.values()])
+        if operands.variables or operands.refs:
+            return None
+        with _torch.tensors.outside_modes():
+            made = call()
+    except (NotPlain, TypeError, ValueError, RuntimeError):  # the step's own call will say so
+        return None
+    planner.inputs.root(made, "a constant")
+    return planner.operation(Operation("tensor", "{}.clone()", [made], made.clone))
+
+
+def view_of(planner: Planner, array: wp.array) -> Work | None:
+    """For ``wp.to_torch`` of an older array, whose guard fixes its memory."""
+    if type(array) is not wp.array or id(array) not in planner.inputs.known or array.requires_grad or not array.size:
+        return None
+    if _torch.tensors.scalar_dtype(array) is None or planner.inputs.known[id(array)].loose:
+        return None
+    with _torch.tensors.unheard():
+        made = wp.to_torch(array)
+    planner.inputs.root(made, "a constant")
+    return planner.operation(Operation("to_torch", "{}.detach()", [made], made.detach))
+
+
+def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
+    """For ``tensor[key] = value``."""
+    key = index_for(planner, tensor, key)
+    indices = [part for part in (key if type(key) is tuple else (key,)) if kind_of(part) is Kind.TENSOR]
+    # With a mask, torch makes it a fill, which needs the number as it is.
+    if type(value) in (int, float, bool) and indices and all(index.element_size() > 1 for index in indices):
+        if id(value) not in planner.variables.live:
+            value = _constant(planner, value, tensor.dtype, tensor)
+        elif _is_on_device(planner, tensor) and (
+            fill := planner.call("full", type(tensor).new_full, tensor, (), value)
+        ):
+            return lambda: (store(planner, tensor, key, fill()) or functools.partial(tensor.__setitem__, key, value))()
+    return planner.call("setitem", operator.setitem, tensor, key, value)
+
+
+def index_for(planner: Planner, tensor: Any, key: Any) -> Any:
+    """The key with each list of numbers in it on the tensor's device."""
+    if type(key) is not tuple:
+        return _listed(planner, key, tensor)
+    return tuple(_listed(planner, part, tensor) for part in key) if list in map(type, key) else key
+
+
+def _listed(planner: Planner, part: Any, tensor: Any) -> Any:
+    if type(part) is not list or set(map(type, part)) != {int} or next(planner.variables.within([part]), None):
+        return part
+    planner.use(part)
+    made = _constant(planner, tuple(part), _torch.loaded().int64, tensor)
+    return part if type(made) is tuple else made
+
+
+def _is_on_device(planner: Planner, tensor: Any) -> bool:
+    return planner.by_calls and _torch.tensors.is_plain(tensor) and _torch.tensors.is_on_device(tensor)
+
+
+def _constant(planner: Planner, numbers: Any, dtype: Any, beside: Any) -> Any:
+    if not _is_on_device(planner, beside):
+        return numbers
+    try:
+        made = _torch.hearing.on_device(numbers, dtype, beside.device)
+    except (RuntimeError, OverflowError, ValueError):  # it does not fit, as the step is about to hear
+        return numbers
+    planner.inputs.root(made, "a constant")
+    return made

@@ -1,0 +1,227 @@
+"""Makes the calls of a trace that are statements, and variables of their results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.footprints import Span, Spans
+from graphcap._ir.statements import Role, Roots, Statement
+from graphcap._variables.log import Log
+from graphcap._variables.operands import Operands
+from graphcap._variables.statements import Stagehand, Statements
+from graphcap._variables.variables import Variable, Variables, is_scalar, is_warp_value
+from graphcap._warp import warp_types
+
+_OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
+_MOST_UNPACKED = 64
+_MOST_KEPT_BYTES = 1 << 30
+"""A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
+
+
+class Planned(NamedTuple):
+    """A call that is about to become a statement."""
+
+    role: Role
+    name: str
+    source: str
+    operands: Operands
+    waits: bool = False
+    """It may need the work that is pending."""
+    is_torch: bool = False
+    reads_back: Code | None = None
+    layouts: Sequence[tuple[Any, ...]] = ()
+    """Those of its tensors, before it runs."""
+
+
+class Script(Statements):
+    def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
+        super().__init__(inputs, variables, stagehand, log)
+        self.spans: list[Span] = []
+        """The memory of the step's own Warp arrays that the calls are given."""
+        self.writes_host_memory = False
+        self._moving: dict[Variable, Roots] = {}
+        variables.pin_late = self.pin
+
+    def pin(self, variable: Variable) -> None:
+        value, constant = variable.value(), self._inputs.scope.constant
+        if is_scalar(value) or type(value) is range:
+            self.require(variable, value)
+        elif is_warp_value(value):
+            self.branch(
+                variable,
+                f"{constant(warp_types.raw_value)}({variable.source}) != {constant(warp_types.raw_value(value))}",
+            )
+        elif variable.is_own and len(value) <= _MOST_UNPACKED:
+            value[:] = self._unpacked(variable, value)
+        else:
+            # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
+            if (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
+                self._stagehand.refuse(Code.USES_RESULT, variable.label)
+            return
+        self._variables.forget(variable)
+
+    def _unpacked(self, whole: Variable, items: Sequence[Any]) -> list[Any]:
+        self.branch(whole, f"len({whole.source}) != {len(items)}")
+        made, is_guessed = [], self.statements[whole.index].role is not Role.TORCH
+        for at, item in enumerate(items):
+            variable = self.compute(whole.label, f"{whole.source}[{at}]", [whole])
+            item = item if self._log is None else self._log.result(variable.index)
+            variable.is_own = type(item) is list and whole.is_own
+            made.append(self.adopt(variable, item, is_guessed=is_guessed))
+        return made
+
+    def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
+        """What the step gets for a statement's result.
+
+        ``is_certain``: every replay gets an object of this class. ``is_guessed``: a tensor may have another layout.
+        """
+        cls, kind, statement = type(value), kind_of(value), self.statements[variable.index]
+        if not self.is_open:
+            return value
+        is_record = issubclass(cls, tuple) and getattr(cls, "n_fields", len(value)) != len(value)  # as time.localtime's
+        if issubclass(cls, tuple) and len(value) <= _MOST_UNPACKED and not is_record:
+            self._require_class(variable, value)
+            items = self._unpacked(variable, value)
+            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+        is_new_range = cls is range and statement.name == "range"
+        if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
+            if not (is_certain and value is None):
+                self.require(variable, value)
+            return value
+        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
+            statement.storage = _torch.tensors.storage_span(value)[0]
+        value = value if is_scalar(value) else self._unless_older(variable, value)
+        if statement.gives_older:
+            return value
+        if not is_certain:
+            self._require_class(variable, value)
+        if kind is Kind.TENSOR and _torch.tensors.is_data(value):
+            self.kept_bytes += _torch.tensors.own_bytes(value)
+            if is_guessed:
+                facts, constant = (
+                    _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape,
+                    self._inputs.scope.constant,
+                )
+                self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(value))}")
+        elif cls is np.ndarray and not value.dtype.hasobject:
+            self.kept_bytes += value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0
+        elif cls is np.ndarray or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES):
+            self._stagehand.refuse(Code.USES_RESULT, variable.label)
+            return value
+        if self.kept_bytes > _MOST_KEPT_BYTES:
+            self._stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+        return self._variables.add(variable, value)
+
+    def _require_class(self, variable: Variable, value: Any) -> None:
+        differs = f"type({variable.source}) is not {self._inputs.scope.constant(type(value))}"
+        if type(value) is np.ndarray:
+            differs += f" or {variable.source}.dtype.hasobject is not {value.dtype.hasobject}"
+        self.branch(variable, differs)
+
+    def _unless_older(self, variable: Variable, value: Any) -> Any:
+        """Require that the result is an object which the step has already, if it is. Returns the result."""
+        older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
+        was_new = self._log is not None and not self._log.leg.statements[variable.index].gives_older
+        if was_new and (older or known) and (type(value) is np.ndarray or kind_of(value) is Kind.TENSOR):
+            return self._stagehand.perform(lambda: value[...], False)[0]  # so it makes the trace's statements
+        self.statements[variable.index].gives_older = older is not None or known is not None
+        if older is not None:
+            self.branch(variable, f"{variable.source} is not {older.source}", older)
+        elif known is not None:
+            self.branch(variable, f"{variable.source} is not {known.name}", refs=[known])
+        return value
+
+    def run(self, call: Planned, work: Callable[[], Any]) -> Any:
+        """Make the call, or answer it from the log."""
+        stagehand, operands = self._stagehand, call.operands
+        if call.waits:
+            stagehand.catch_up()
+        index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
+        statement = self.statements[index]
+        self.spans += operands.spans
+        if (error := self._arrives(index)) is not None:
+            stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
+            raise error
+        reads_back = call.reads_back
+        if self._log is not None:
+            old = self._log.leg.statements[index]
+            statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
+            result = stagehand.perform(work, False)[0] if old.role is Role.IDLE else self._log.result(index)
+        else:
+            try:
+                result, heard = stagehand.perform(work, call.is_torch)
+            except Exception as failure:
+                stagehand.refuse(Code.RAISES, type(failure).__name__)
+                raise
+            is_new = call.role is Role.HOST or bool(operands.refs)
+            statement.result_roots = statement.roots | {-1 - index} if is_new else statement.roots
+            if heard is not None:
+                with _torch.tensors.subclasses_disabled():
+                    reads_back = heard.conclude(statement, index, call, result, stagehand.refuse) or reads_back
+        on_host = (
+            tensor for tensor, layout in zip(operands.tensors, call.layouts, strict=True) if layout[-1].type == "cpu"
+        )
+        self.writes_host_memory |= not statement.written.isdisjoint(map(_storage_of, on_host))
+        self.writes_host_memory |= operands.has_numpy and call.name != "getitem"
+        if reads_back is not None:
+            statement.reads_back = True
+            stagehand.splits.append(Cause(reads_back, (call.name,), statement.where))
+        if statement.role is Role.IDLE:
+            return result
+        variable = Variable(f"the result of {call.name}", statement.result_roots, index=index)
+        is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
+        if type(result) is list:
+            self._note_list(call, variable)
+        is_guessed = statement.role is Role.HOST or (bool(statement.roots) and not variable.roots)
+        result = self.adopt(variable, result, is_certain, is_guessed)
+        self._note_view(variable, result, operands)
+        self._note_moving(statement, variable, operands)
+        return result
+
+    def _note_list(self, call: Planned, variable: Variable) -> None:
+        held = (operand.value() for operand in call.operands.variables)
+        if call.operands.has_inner_lists:  # it may be one of those, of which a replay has only copies
+            self._stagehand.refuse(Code.USES_RESULT, variable.label)
+        elif call.name in ("tolist", "list") or (
+            call.role is Role.COMPUTE and not any(type(items) is list and list in map(type, items) for items in held)
+        ):
+            variable.is_own = True
+
+    def _note_view(self, variable: Variable, result: Any, operands: Operands) -> None:
+        """Remember a result that looks into one of Warp's temporaries."""
+        if not (operands.spans or any(view in operands.variables for view in self._views)):
+            return
+        address = result.ctypes.data if type(result) is np.ndarray else self.statements[variable.index].storage
+        address = result.ptr if type(result) is wp.array else address
+        temporaries = Spans((start, start + size) for start, size in self.statements[-1].temporaries)
+        if address and temporaries.around((address, address + 1)) and id(result) in self._variables.live:
+            self._views.append(variable)
+
+    def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:
+        """A copy can stand in for a view such as ``storage[t]``, except where it is written."""
+        for operand in operands.variables:
+            storage = self.statements[operand.index].storage if operand in self._moving else None
+            if storage in statement.written:
+                statement.roots |= self._moving[operand]
+            elif storage is not None and storage == statement.storage:
+                self._moving[result] = self._moving[operand]
+        if statement.roots and statement.storage in map(_storage_of, operands.tensors):
+            self._moving[result] = statement.roots
+
+    def results(self) -> list[Any]:
+        """What a replay's log would hold now, as far as it is still alive."""
+        results: list[Any] = [None] * len(self.statements)
+        for variable in list(self._variables.live.values()):
+            if variable.ref is None:
+                results[variable.index] = variable.value()
+        return results
+
+
+def _storage_of(tensor: Any) -> int | None:
+    return int(_torch.tensors.storage_span(tensor)[0])

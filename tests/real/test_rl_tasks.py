@@ -1,0 +1,38 @@
+"""mjlab's environments, unedited, with one line added."""
+
+import pytest
+
+import graphcap
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("mjlab")
+rl_tasks = pytest.importorskip("rl_tasks")
+
+STEPS = 60
+
+
+def roll_out(task, device, decorate):
+    """Episodes end at steps 7, 15 (two of them) and 32, and so on one that has been replayed before."""
+    env, actions, history = rl_tasks.make(task, 4, str(device)), torch.Generator().manual_seed(1), []
+    env.episode_length_buf[:] = env.max_episode_length - torch.tensor([7, 15, 15, 32], device=env.device)
+    env.step = decorate(env.step)
+    for _ in range(STEPS):
+        action = torch.rand(4, env.action_manager.total_action_dim, generator=actions).to(env.device)
+        with torch.inference_mode():
+            result = env.step(action * 2 - 1)
+        random_state = torch.cuda.get_rng_state() if device.is_cuda else torch.get_rng_state()
+        kept = (result, random_state, env.common_step_counter, env.episode_length_buf)
+        history.append(repr(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, kept)))
+    return history, env
+
+
+@pytest.mark.parametrize("task", ["Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1"])
+def test_a_step_equals_its_stock_twin_across_resets(device, task):
+    if device.is_cuda and "Cartpole" not in task:
+        pytest.skip("contacts are summed in no fixed order")
+    roll_out(task, device, lambda step: step)  # TorchScript's first calls have other bits
+    (ours, env), (theirs, _) = (roll_out(task, device, decorate) for decorate in (graphcap.captured, lambda step: step))
+    for number, (mine, stock) in enumerate(zip(ours, theirs, strict=True)):
+        assert mine == stock, f"step {number}"
+    assert "Episode_Termination/time_out': 2" in ours[14]
+    assert graphcap.stats(env.step).replays >= STEPS - 10
