@@ -1,6 +1,9 @@
 """Steps that do something new on every call. A hand-written graph of these would be wrong, so eager is the baseline."""
 
-import random
+import contextlib
+import functools
+import gc
+import io
 
 import numpy as np
 import warp as wp
@@ -73,19 +76,19 @@ class Solving:
 
 
 def with_python(step):
-    """The step beside a random draw, so that its Python cannot be reduced to arithmetic and must really run."""
+    """The step beside a call that a replay cannot make, so that its Python must really run."""
 
-    def drawing():
-        random.random()
+    def counting():
+        gc.get_count()
         step()
 
-    return graphcap.captured(drawing)
+    return graphcap.captured(counting)
 
 
 def against_eager(bench, label, make, result, calls, target, share=None, plot=False, rounds=7):
-    eager, ours, drawing = make(), make(), make()
+    eager, ours, running = make(), make(), make()
     stage = graphcap.captured(ours.step)
-    steps = {"eager": eager.step, "graphcap": stage, "Python runs": with_python(drawing.step)}
+    steps = {"eager": eager.step, "graphcap": stage, "Python runs": with_python(running.step)}
     times = bench.compare(steps, calls, rounds=rounds)
     note = joined(agreement([getattr(ours, result).numpy()], [getattr(eager, result).numpy()]), reason_of(stage))
     name, ratio = f"{label}: faster than eager", times["eager"] / times["graphcap"]
@@ -114,6 +117,17 @@ def wave(bench):
         return example_wave.Example(stage_path=None)
 
     yield from against_eager(bench, "Wave example", make, "sim_verts", 30, bench.on_gpu(">=", 5), 70, plot=True)
+
+
+def wave_with_its_timer(bench):
+    wp.ScopedTimer.enabled = True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            make = functools.partial(example_wave.Example, stage_path=None)
+            rows = list(against_eager(bench, "Wave, timer on", make, "sim_verts", 30, bench.on_gpu(">=", 10)))
+    finally:
+        wp.ScopedTimer.enabled = False
+    yield from rows
 
 
 def adam(bench):
@@ -166,6 +180,7 @@ BENCHMARKS = (
     fluid,
     fluid_with_its_graph,
     wave,
+    wave_with_its_timer,
     adam,
     cg_on_the_device,
     cg_with_host_checks,

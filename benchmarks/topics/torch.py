@@ -8,6 +8,8 @@ import torch
 from environment import Environment, OneGraph, PhysicsGraph, Plain
 from harness import Row, State, joined, mode_of, reason_of
 
+import graphcap
+
 
 def environment(bench):
     env = Environment(bench.size(4096, 4) if bench.device.is_cuda else 4)
@@ -43,4 +45,60 @@ def bridging(bench):
     yield Row("A cached bridge attribute", times["cached attribute"], "µs", ("<", 0.5), times=times)
 
 
-BENCHMARKS = (environment, bridging)
+def one_stream_graph(step):
+    graph = torch.cuda.CUDAGraph()
+    step()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def reward_terms(bench):
+    """Twelve independent terms, alone and before a read-back."""
+    states = torch.rand(12, 4096, 3, device=str(bench.device)).unbind()
+    rewards = torch.zeros(12, 4096, device=str(bench.device))
+
+    def terms():
+        for state, reward in zip(states, rewards.unbind(), strict=True):
+            error = (state - 0.5).square().sum(1)
+            reward.copy_((-error / 0.25).exp().clamp(max=0.9) * 0.02)
+
+    def read_back(step):
+        step()
+        return rewards[0, 0].item()
+
+    steps = {"eager": terms, "graphcap": graphcap.captured(terms)}
+    steps |= {"hand": one_stream_graph(terms)} if bench.device.is_cuda else {}
+    baseline = "hand" if "hand" in steps else "eager"
+    times = bench.compare(steps, 100)
+    ratio, mode = times[baseline] / times["graphcap"], mode_of(steps["graphcap"])
+    yield Row("12 reward terms: faster than one stream", ratio, "x", bench.on_gpu(">=", 3), mode, times)
+    steps = {name: functools.partial(read_back, step) for name, step in steps.items()}
+    steps["graphcap"] = graphcap.captured(steps["eager"])
+    times = bench.compare(steps, 100)
+    yield Row(
+        "The same with a read-back", times[baseline] / times["graphcap"], "x", None, mode_of(steps["graphcap"]), times
+    )
+
+
+def rollout(bench):
+    """A policy whose results go into storage at a changing index."""
+    policy = torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(64, 64), torch.nn.ELU())))
+    policy, seen = policy.to(str(bench.device)), torch.rand(bench.size(4096, 4), 64, device=str(bench.device))
+
+    class Rollout:
+        def __init__(self):
+            self.t, self.storage = 0, seen.new_zeros(24, *seen.shape)
+
+        def step(self):
+            with torch.no_grad():
+                self.storage[self.t].copy_(policy(seen))
+            self.t = (self.t + 1) % 24
+
+    stage = graphcap.captured(Rollout().step)
+    times = bench.compare({"eager": Rollout().step, "graphcap": stage}, 96)
+    ratio = times["eager"] / times["graphcap"]
+    yield Row("storage[t].copy_: faster than eager", ratio, "x", bench.on_gpu(">", 1), mode_of(stage), times)
+
+
+BENCHMARKS = (environment, reward_terms, rollout, bridging)
