@@ -84,6 +84,7 @@ _SENTENCES = {
     Code.KEEPS_CHANGING: "it keeps changing",
     Code.NEVER_REPEATS: "it never launches the same sequence of ops twice",
     Code.MOSTLY_PYTHON: "it runs too much Python for each op to be followed",
+    Code.SLOWER: "it takes {} µs a call on graphs, and {} µs without",
     Code.DISABLED: "it is disabled",
     Code.DECLARED_HOST: "it is declared HOST",
     Code.RUNNING: "it is already running",

@@ -65,6 +65,12 @@ def cuda():
 
 
 @pytest.fixture(autouse=True)
+def no_trials(monkeypatch):
+    """Or a busy GPU would change the modes that tests expect."""
+    monkeypatch.setattr("graphcap._stage.pace.SECONDS_BEFORE_A_TRIAL", float("inf"))
+
+
+@pytest.fixture(autouse=True)
 def nothing_left_open():
     yield
     assert active.listener is None

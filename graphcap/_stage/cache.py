@@ -15,6 +15,7 @@ from graphcap._plans.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.embedded import Embedding
 from graphcap._stage.modes import Decision, Facts, History, Mode
+from graphcap._stage.pace import Pace
 from graphcap._stage.states import Misses, State, States
 
 
@@ -64,6 +65,7 @@ class Cache:
         self.resting = 0
         """How many more calls are served as the last was, without asking a guard."""
         self.rests_following = False
+        self.pace = Pace()
         self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
         """The paths that every call has written, or None if the guards are not frozen."""
 
@@ -144,6 +146,12 @@ class Cache:
         self.forget(state)
         mode = Mode.FOLLOW if self.findings.follows else Mode.FALL_BACK
         self.keep(State(state.trace._replace(plan=None, cause=cause), state.variant, mode))
+
+    def stand_aside(self) -> None:
+        """The calls that are to be plain need no guard, unless one might find a plan without host work."""
+        if all(state.plan is None or state.plan.tree is not None for state in self.states.all()):
+            self.resting, self.pace.plain_calls = self.pace.plain_calls, 0
+            self.states.expected, self.rests_following = None, False
 
     def drop_unused(self, keep: int) -> None:
         """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""

@@ -1,6 +1,7 @@
 """Finishes a call that has left its plan: the body runs from the top, with what is done already answered from a log."""
 
 import logging
+from typing import Any
 
 import warp as wp
 
@@ -20,7 +21,17 @@ from graphcap._variables.log import Log
 logger = logging.getLogger("graphcap")
 
 
-def finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
+def walk(name: str, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool) -> object:
+    """Replay a plan with host work."""
+    assert state.plan is not None
+    assert state.plan.tree is not None
+    cache.counts.replays += 1
+    cache.cause = None
+    result = state.plan.tree.replay(found, call, verifies)
+    return _finish(name, cache, state, result, call) if type(result) is SideExit else result
+
+
+def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
     assert state.plan is not None
     tree, counts, changes = state.plan.tree, cache.counts, cache.changes
     assert tree is not None

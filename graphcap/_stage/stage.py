@@ -4,6 +4,8 @@ import functools
 import logging
 import warnings
 import weakref
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import warp as wp
@@ -22,12 +24,12 @@ from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
 from graphcap._plans import verify
 from graphcap._plans.capture import Trace, capture_call
-from graphcap._plans.walk import SideExit
+from graphcap._plans.follow import Follower
 from graphcap._record.recorder import Recorder, claim
 from graphcap._stage import modes
 from graphcap._stage.cache import Cache, Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
-from graphcap._stage.side_exits import finish
+from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
 from graphcap._trace.observer import visibly
@@ -39,6 +41,11 @@ retained: list[list["Stage"]] = []
 """While it holds a list, new stages are added to that list, so that a report can outlive them."""
 _said_unsupported: set[object] = set()
 """A version that graphcap does not support is the same news for every stage, so it is told once."""
+
+
+def is_timed(device: wp.Device | None) -> bool:
+    """On the CPU no mode depends on timing."""
+    return device is not None and bool(device.is_cuda)
 
 
 class Stage:
@@ -123,13 +130,10 @@ class Stage:
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
         assert plan is not None
+        if plan.tree is not None:
+            return self._paced(cache, call, functools.partial(walk, self.name, cache, state, found, call, verifies))
         cache.counts.replays += 1
         cache.cause = None
-        if plan.tree is not None:
-            result = plan.tree.replay(found, call, verifies)
-            if type(result) is not SideExit:
-                return result
-            return finish(self.name, cache, state, result, call)
         if plan.numbers is not None:
             plan.numbers.update(found)
         if verifies:
@@ -178,6 +182,9 @@ class Stage:
         follower = cache.follower
         if follower is None or claim:
             return self._eager(cache, call)
+        return self._paced(cache, call, functools.partial(self._follow_with, follower, cache, call))
+
+    def _follow_with(self, follower: Follower, cache: Cache, call: Call) -> object:
         run: Runner = follower.matcher.run
         if not cache.resting and is_verifying():
             run = functools.partial(verify.run_checked, self.name, run)
@@ -191,6 +198,25 @@ class Stage:
                 cache.counts.eager += 1
             if (stuck := follower.obstacle(cache.history.python_calls)) is not None:
                 cache.findings, cache.resting = cache.findings._replace(stuck=stuck), 0  # so the next call says so
+
+    def _paced(self, cache: Cache, call: Call, serve: Callable[[], object]) -> object:
+        """Serve a call that runs Python of its own, unless the plain function is being tried or has proved faster."""
+        pace, counts = cache.pace, cache.counts
+        if not is_timed(cache.findings.device) or self.options.strict or is_verifying():
+            return serve()
+        began, traced = perf_counter(), counts.captures
+        if pace.plain_calls <= 0:
+            result = serve()
+            if counts.captures == traced:
+                pace.note_served(perf_counter() - began)
+            return result
+        result = self._eager(cache, call)
+        pace.note_plain(perf_counter() - began)
+        if pace.loss is not None:
+            cache.cause = Cause(Code.SLOWER, tuple(round(seconds * 1e6) for seconds in pace.loss))
+            cache.stand_aside()
+            self._warn_of_fallback(cache)
+        return result
 
     def _eager(self, cache: Cache, call: Call, obstacle: Code | None = None) -> object:
         cache.counts.eager += 1
