@@ -14,8 +14,9 @@ from graphcap.errors import CaptureError
 _primitive_of = operator.itemgetter(0)
 _MOST_SIGHTINGS = 256
 _STEADY_LAUNCHES = 8
+_PASSES = 1000
 _IDLE_CALLS = 16
-"""A graph gives way to another only after this many calls without it, so that many shapes do not churn the cache."""
+"""A graph gives way to one of like worth only after so many calls without it, so that shapes do not churn."""
 
 
 def shape_of(ops: Sequence[Op]) -> tuple[Hashable, ...]:
@@ -40,6 +41,11 @@ def same_memory(old: Op, new: Op) -> bool:
 def _has_a_loop(ops: Sequence[Op]) -> bool:
     """Without a graph, the host would wait for the device in every pass."""
     return any(isinstance(op.primitive, While) for op in flatten(ops))
+
+
+def _worth(ops: Sequence[Op]) -> int:
+    """Roughly how many launches a graph saves."""
+    return sum(_PASSES if isinstance(op.primitive, While) else 1 for op in flatten(ops))
 
 
 class ShapeGraph:
@@ -125,8 +131,9 @@ class Matcher:
         if len(self.graphs) >= self.most_graphs:
             oldest = min(self.graphs, key=lambda key: self.graphs[key].last_used)
             if self.calls - self.graphs[oldest].last_used < _IDLE_CALLS:
-                self.is_crowded = True
-                return None
+                self.is_crowded, oldest = True, min(self.graphs, key=lambda key: _worth(self.graphs[key].graph.ops))
+                if _worth(ops) <= 2 * _worth(self.graphs[oldest].graph.ops):
+                    return None
             del self.graphs[oldest]
         graph = self.graphs[shape] = ShapeGraph(self._device, ops, stream, self._schedules)
         return graph

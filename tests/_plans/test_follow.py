@@ -27,6 +27,7 @@ import graphcap
 from graphcap import captured, stats
 from graphcap._graphs import matching
 from graphcap._hooks.patcher import HOOKS
+from graphcap._report.stats import select
 from graphcap._stage import modes
 from graphcap._trace.tracer import Tracer
 
@@ -370,3 +371,26 @@ def test_a_numpy_temporary_outlives_the_work_that_reads_it(device):
     step = captured(lambda: (keep_python(), bump(x), x.assign(ones * 0.5), np.full(2, 9, np.float32), bump(x)))
     assert [step() and value(x) for _ in range(10)] == [1.5] * 10
     assert stats(step).follows >= 5
+
+
+def test_small_graphs_make_way_for_a_loop(device):
+    x, level, active = zeros(), zeros(), flag()
+
+    def iterate():
+        bump(level)
+        wp.launch(flag_below, 1, [level, 5.0, active])
+
+    @graphcap.captured(max_graphs=2)
+    def step():
+        keep_python()
+        for count in (1, 2, 3):
+            repeat(lambda: bump(x), count)
+            x.numpy()
+        level.zero_()
+        active.fill_(1)
+        wp.capture_while(active, iterate)
+
+    repeat(step, 10)
+    (cache,) = select(step)[0].caches
+    assert any(op.bodies for shape in cache.follower.matcher.graphs.values() for op in shape.graph.ops)
+    assert (value(x), value(level)) == (60, 5)
