@@ -5,6 +5,7 @@ from collections import deque
 from graphcap._cuda.driver import driver_of
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Space
+from graphcap._ir.statements import Block
 from graphcap._warp import blocks
 from graphcap._warp.runtime import device_of
 
@@ -74,9 +75,10 @@ class Arena:
     def is_in_use(self) -> bool:
         return bool(self._live)
 
-    def in_use(self) -> list[tuple[int, int]]:
-        """In the order of allocation: the address and size of each block."""
-        return [(address, self._blocks[address][1]) for address in self._live]
+    def in_use(self) -> list[Block]:
+        """In the order of allocation."""
+        found = ((address, *self._blocks[address]) for address in self._live)
+        return [Block(address, size, space[1] is None) for address, space, size in found]
 
     def end_call(self) -> list[Span]:
         """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""

@@ -5,16 +5,19 @@ One that is neither handled nor known to be inert rules out a replay.
 
 import dis
 import functools
+import inspect
+import re
 import threading
 import weakref
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from graphcap._cpython.frames import VERSION
 
 LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _JUMPS = frozenset(dis.hasjrel)
 _SAME_AS = {
     "LOAD_FAST_BORROW": "LOAD_FAST",
@@ -288,3 +291,25 @@ def result_depth(handler: str, argument: Any) -> int | None:
     if handler == "call":
         return int(argument[0]) + 1
     return int(argument) + 2 if handler == "call_keywords" else 2 + int(argument)
+
+
+_AUGMENTS = re.compile(
+    re.escape(bytes([dis.opmap["COPY"], 1]))
+    + b"(?:%s(.))?%s(.)" % (re.escape(bytes([dis.EXTENDED_ARG])), re.escape(bytes([dis.opmap["LOAD_ATTR"]]))),
+    re.DOTALL,
+)
+_counters: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
+
+
+def counters_of(cls: type) -> frozenset[str]:
+    """The attributes to which a method of the class seems to assign as in ``self.count += 1``. It is only a hint."""
+    if cls not in _counters:
+        methods = [item for base in cls.__mro__ for item in vars(base).values() if type(item) is FunctionType]
+        codes = [item.__code__ for item in map(inspect.unwrap, methods) if type(item) is FunctionType]
+        _counters[cls] = frozenset(
+            name
+            for code in codes
+            for high, low in _AUGMENTS.findall(code.co_code)
+            for name in code.co_names[int.from_bytes(high + low) >> (VERSION >= (3, 12)) :][:1]
+        )
+    return _counters[cls]

@@ -132,7 +132,8 @@ def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
 
 def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
     """Runs of ops that a graph can hold (True), and the runs between them."""
-    ordered = sorted(ops, key=lambda op: not op.primitive.hoisted)
+    ordered = sorted((op for op in ops if not op.primitive.deferred), key=lambda op: not op.primitive.hoisted)
+    ordered += {op.primitive: op for op in ops if op.primitive.deferred}.values()
     for in_graph, stretch in itertools.groupby(ordered, lambda op: op.primitive.in_graph):
         yield in_graph, list(stretch)
     if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):

@@ -1,12 +1,14 @@
 """What can be known about an object from its type. A type that is not known to be simple is opaque."""
 
 import collections
+import contextvars
 import ctypes
 import enum
 import functools
 import operator
 import pathlib
 import re
+import struct
 import sys
 import threading
 import types
@@ -56,7 +58,7 @@ _CONSTANTS = (
     *(type, enum.Enum, types.ModuleType, types.CodeType, property, staticmethod, classmethod, re.Pattern),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType, type(np.prod)),
-    *(operator.attrgetter, operator.itemgetter, *warp_types.HANDLES),
+    *(operator.attrgetter, operator.itemgetter, struct.Struct, contextvars.ContextVar, *warp_types.HANDLES),
 )
 _PLAIN_BASES = (
     *(object, types.SimpleNamespace, threading.local, typing.Generic, functools.partial, weakref.ref, slice),
@@ -112,7 +114,7 @@ def _classify(cls: type) -> Kind:
         return _builtin_kinds[cls]
     if issubclass(cls, _CONSTANTS) or cls is object:
         return Kind.CONSTANT
-    if issubclass(cls, (np.number, np.bool_, np.str_, np.dtype, pathlib.PurePath)):
+    if issubclass(cls, (np.number, np.bool_, np.str_, np.dtype, pathlib.PurePath)) or is_native_enum(cls):
         return Kind.VALUE
     if torch is not None and issubclass(
         cls, (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
@@ -147,6 +149,11 @@ def is_native(cls: type) -> bool:
     """Whether a class is written in C. No class statement gives a class methods of these types as its own."""
     own = vars(cls).values()
     return is_immutable(cls) or any(type(entry) in _OWN_NATIVE_METHODS and entry.__objclass__ is cls for entry in own)
+
+
+def is_native_enum(cls: type) -> bool:
+    """Whether pybind11 has made it as an enum."""
+    return "__entries" in vars(cls) and type(cls).__name__ == "pybind11_type"
 
 
 def is_immutable(cls: type) -> bool:
@@ -187,7 +194,9 @@ def receiver_of(function: Any) -> Any:
     if type(function) is types.BuiltinFunctionType and function.__module__ is not None:
         return None
     receiver = getattr(function, "__self__", None)
-    return None if isinstance(receiver, types.ModuleType) else receiver
+    return (
+        None if isinstance(receiver, types.ModuleType) and type(function) is not types.MethodWrapperType else receiver
+    )
 
 
 def package_of(value: Any) -> str:

@@ -99,7 +99,7 @@ def _native(listener: Listener, symbol: str, real: _Function, args: _Arguments) 
         device = runtime().cpu_device
     elif natives.role_of(symbol) is Role.NODE:
         device = device_of(args[0])
-    elif natives.role_of(symbol) is not Role.BETWEEN or len(runtime().cuda_devices) == 1:
+    elif not natives.takes_a_handle(symbol) or len(runtime().cuda_devices) == 1:
         device = device_of(None)
     else:  # only the handle knows which of several devices it is on
         return _unknown(listener, symbol, real, args)

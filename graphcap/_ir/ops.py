@@ -67,6 +67,8 @@ class Primitive:
     patchable = True
     hoisted = False
     """True: the op depends on no other, so it may run ahead of all graphs."""
+    deferred = False
+    """True: no op depends on it, so it may run once, after all graphs."""
     afterwards: Op | None = None
     """An op that must run once after all the graphs that hold ops of this primitive, even in a body."""
 

@@ -10,8 +10,15 @@ from graphcap._ir.causes import Line
 Roots = frozenset[int]
 """What a value varies with. Sizes that depend on data have numbers from 0 up, and all else below."""
 
-Blocks = Sequence[tuple[int, int]]
-"""The address and size of each of Warp's temporaries that is alive, in the order of their allocation."""
+
+class Block(NamedTuple):
+    address: int
+    size: int
+    is_on_host: bool
+
+
+Blocks = Sequence[Block]
+"""Warp's temporaries that are alive, in the order of their allocation."""
 
 
 class Role(enum.Enum):
@@ -73,6 +80,8 @@ class Statement:
     reads_back: bool = False
     gives_older: bool = False
     """Its result is an object that the step has already."""
+    views_temporary: bool = False
+    """Its result is a NumPy array over one of Warp's temporaries, as ``numpy()`` gives on the CPU."""
     point: Point | None = None
     names: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """The constants of its source."""
@@ -129,5 +138,7 @@ class Method(NamedTuple):
     """Each call of torch and NumPy is a statement."""
     calls_getters: bool = False
     """So is each read of a native property, which is otherwise guarded."""
+    fixes_sizes: bool = False
+    """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
     counts: Mapping[Hashable, frozenset[Hashable]] = {}
     """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""

@@ -2,8 +2,9 @@
 
 import ctypes
 import re
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import warp as wp
 
@@ -74,8 +75,10 @@ class Copy(Primitive):
 def carry_over(device: wp.Device, old: Blocks, new: Blocks) -> None:
     """Copy each block into the one that has its place in the other list."""
     copy, stream = primitive_of(Copy, device), handle_of(current_stream(device))
-    for (source, size), (target, room) in zip(old, new, strict=False):
-        if source != target:
+    for (source, size, is_on_host), (target, room, _) in zip(old, new, strict=False):
+        if is_on_host:
+            ctypes.memmove(target, source, min(size, room))
+        elif source != target:
             copy.issue(Op(copy, (target, min(size, room), source)), stream)
 
 
@@ -134,6 +137,22 @@ class UserGraph(Primitive):
             self._launch(graph)
 
 
+class EventRecord(Primitive):
+    """Records one event, after all the work around it. Nothing can wait for one that has died."""
+
+    name = "record_event"
+    in_graph = in_body = patchable = False
+    deferred = True
+
+    def __init__(self, event: wp.Event) -> None:
+        super().__init__(event.device)
+        self.event = weakref.ref(event)
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        if (event := self.event()) is not None:
+            core().wp_cuda_event_record(event.cuda_event, stream, False)
+
+
 class Captured(Primitive):
     """A primitive that brings its nodes with it, in a small graph of their own."""
 
@@ -141,10 +160,30 @@ class Captured(Primitive):
     graph: Handle
 
 
+class _Address(int):
+    """A typed pointer to memory that is not Python's. It compares as the number that it is."""
+
+    _as_parameter_: Any
+
+
+class _Numbers(bytes):
+    """The same for a ctypes array, which compares by its contents."""
+
+    _as_parameter_: Any
+
+
 def frozen(arg: Any) -> object:
     """An argument by value: what a pointer into Python's memory shows now is copied."""
     if isinstance(arg, ctypes._Pointer):
-        return bytes(arg.contents)
+        if "1" in cast(Any, arg._objects or ()):  # where ctypes keeps the object that it points at
+            return bytes(arg.contents)
+        address = _Address.from_bytes(bytes(arg), "little")
+        address._as_parameter_ = type(arg).from_buffer_copy(arg)
+        return address or None
+    if isinstance(arg, ctypes.Array):
+        numbers = _Numbers(arg)
+        numbers._as_parameter_ = type(arg).from_buffer_copy(arg)
+        return numbers
     if isinstance(arg, ctypes._SimpleCData):
         return arg.value
     return bytes(arg._obj) if hasattr(arg, "_obj") else arg

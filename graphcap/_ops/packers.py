@@ -20,6 +20,10 @@ _SCALAR_CODES = {wp.float32: "f", wp.float64: "d", wp.int32: "i", wp.uint32: "I"
 _SCALAR_PACKERS = {kind: struct.Struct("<" + code).pack for kind, code in _SCALAR_CODES.items()}
 
 
+Field = tuple[Any, int]
+"""The type and the offset of a number in a struct."""
+
+
 class Unusual(Exception):
     """The fast way does not cover these arguments, so Warp must look at them."""
 
@@ -35,11 +39,17 @@ def is_foreign_array(kind: Any, value: object) -> bool:
     )
 
 
-def value_parameter(primitive: Kernel, index: int, given: type) -> tuple[slice, Any, Callable[[Any], bytes]] | None:
-    """For a scalar, vector or matrix parameter: its place in the op's data, its type, and how to pack a ``given``."""
+def value_parameter(
+    primitive: Kernel, index: int, given: type, field: Field | None
+) -> tuple[slice, Any, Callable[[Any], bytes]] | None:
+    """For a value parameter or a field of one: its place in the op's data, its type, and how to pack a ``given``."""
     parameter = primitive.kernel.adj.args[index]
     kind, start = parameter.type, primitive.offsets[index + 1]
     where = slice(start, start + ctypes.sizeof(primitive.types[index + 1]))
+    if field is not None:
+        kind, start = field[0], start + field[1]
+        pack = None if primitive.adjoint else _SCALAR_PACKERS.get(kind)
+        return pack and (slice(start, start + ctypes.sizeof(kind._type_)), kind, pack)
     if primitive.adjoint or not (kind is wp.bool or wp.types.type_is_value(kind)):
         return None
     if kind in _SCALAR_PACKERS and given in (int, float):

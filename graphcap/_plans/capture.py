@@ -170,6 +170,7 @@ def capture_call(
                 made = recorder.unrecorded(_plan_and_launch, tracer, recorder, make)
         guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
         wants_calls = tracer.planner.wants_calls or (recorder.torch is not None and recorder.torch.is_used)
+        may_fix_sizes = tracer.planner.has_sized and not method.fixes_sizes
         changes.numbers.update(_fed_back(tracer))
         if (better := tracer.planner.better) != method:
             changes.method = better
@@ -184,6 +185,8 @@ def capture_call(
     if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
         changes.fixed.update(item.ref.label for item in stand_ins.items)
         cause = cause._replace(severity=Severity.PASSING)  # so try again, with the tensors in place
+    elif cause is not None and may_fix_sizes and _is_spared_by_calls(cause):
+        changes.method, cause = changes.method._replace(fixes_sizes=True), cause._replace(severity=Severity.PASSING)
     elif cause is not None and wants_calls and not by_calls and _is_spared_by_calls(cause):
         changes.method, cause = changes.method._replace(by_calls=True), cause._replace(severity=Severity.PASSING)
     elif cause is None and changes.keeps_moving({item.ref.label for item in stand_ins.items}):

@@ -13,6 +13,7 @@ from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
 from graphcap._warp import warp_types
+from graphcap._warp.structs import field_behind
 
 
 class Effects(NamedTuple):
@@ -51,6 +52,9 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     def store(place: Place, value: str, deletes: bool = False) -> str:
         owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
         key = results.source(place.key)
+        if isinstance(place.owner, warp_types.STRUCT_VALUE):  # Warp sets its bytes too, and the other attributes
+            field = field_behind(place.owner, place.key)
+            return f"setattr({owner}, {constant(field)}, {results.source(vars(place.owner)[field])})"
         if not deletes and not place.is_attribute and cls is dict:
             return f"{owner}[{key}] = {value}"
         target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
@@ -69,23 +73,17 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     for edits in access.sequences.edits.values():
         stores += _repeated(edits, results)
         writes.append(edits.ref.label)
-    for identity, place in access.written.items():
-        if identity in changed:
-            value = places.get(place.holder, place.key)
-            stores.append(store(place, results.source(value), value is places.MISSING))
-            writes.append(access.source_of(place)[2])
     for ref, old in inputs.raw:
         if (now := warp_types.raw_value(ref.value)) != old:
             stores.append(f"{constant(warp_types.set_raw_value)}({results.name_of(ref)}, {constant(now)})")
             writes.append(ref.label)
             ref.place = ref.place or (id(ref.value), None)
             changed.add(ref.place)
-    for ref, fields in tracer.calls.structs.values():
-        for name, value in warp_types.struct_fields(ref.value).items():
-            if not unchanged(fields[name], value):
-                stores.append(f"setattr({results.name_of(ref)}, {constant(name)}, {results.source(value)})")
-                writes.append(f"{ref.label}.{name}")
-                changed.add((id(vars(ref.value)), None))
+    for identity, place in access.written.items():
+        if identity in changed:
+            value = places.get(place.holder, place.key)
+            stores.append(store(place, results.source(value), value is places.MISSING))
+            writes.append(access.source_of(place)[2])
     if inputs.versions:
         counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])
         written = [

@@ -154,7 +154,7 @@ def make_plan(
         *map(script.refs.__getitem__, used),
         *refs,
     ]
-    touched = tracer.access.touched(changed) | {id(vars(ref.value)) for ref, _ in tracer.calls.structs.values()}
+    touched = tracer.access.touched(changed)
     guard = build_guard(inputs.scope, checks, wanted, changed, touched)
 
     schedules, path = options.schedule == "auto", None

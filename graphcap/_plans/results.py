@@ -3,6 +3,7 @@
 import collections
 import enum
 import types
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,14 @@ from graphcap._record.stand_ins import StandIn
 from graphcap._trace.access import Access
 from graphcap._variables.variables import Variable
 from graphcap._warp import blocks, warp_types
+from graphcap._warp.structs import is_a_view
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MOST_LINES = 100_000
+_MOST_LINES = 400_000
 _OF_AN_ARRAY = ("ctype", "deleter", "device", "dtype")
+_OF_A_FUNCTION = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __annotations__ __dict__".split()
 _NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
 
 
@@ -40,6 +43,7 @@ class Results:
         reuse: bool,
     ) -> None:
         inputs, self._addressed, self._new_classes = access.inputs, access.addressed, access.new_classes
+        self._has_made = access.has_made
         self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
         self._known_memory, self._warp_blocks, self._torch_blocks = memory
         self._stand_ins, self._reuse, self._variables = stand_ins, reuse, access.variables
@@ -50,6 +54,8 @@ class Results:
         self.kept: set[Span] = set()
         """The blocks that some result lies in."""
         self._built: dict[Any, str] = {}
+        self._parts: set[int] = set()
+        """The views into new structs, which a copy would not be."""
         self._tensors_in: dict[Span, Tensor] = {}
         self._alive: list[Any] = []  # keeps the ids in _built valid
 
@@ -73,7 +79,13 @@ class Results:
             kind = Kind.SEQUENCE
         is_new_token = type(value) is object and known is None
         is_new_class = type(value) in self._new_classes or (isinstance(value, type) and value in self._new_classes)
-        if is_new_class or (kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value)):
+        is_new_event = type(value) is wp.Event and id(value) in self._addressed
+        if (
+            is_new_class
+            or is_new_event
+            or id(value) in self._parts
+            or (kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value))
+        ):
             raise Unrepeatable(Code.KEEPS_OBJECT, type(value).__name__)
         if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
             return self._constant(value)
@@ -125,8 +137,24 @@ class Results:
         name = self._define(id(value), self._maker(value, kind))
         if isinstance(value, warp_types.STRUCT_VALUE):
             for field, item in warp_types.struct_fields(value).items():
+                if is_a_view(item) and id(item) in self._built:
+                    raise Unrepeatable(Code.KEEPS_OBJECT, type(item).__name__)
                 self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
+                self._parts.update([id(item)] if is_a_view(item) else [])
         elif kind_of(value) is Kind.VALUE:
+            pass
+        elif type(value) is types.CellType:
+            self._fill(value)
+        elif kind is Kind.FUNCTION:
+            for cell in value.__closure__ or ():
+                if id(cell) not in self._inputs.known:
+                    self._fill(cell)
+            for part in _OF_A_FUNCTION:
+                if getattr(value, part) not in (None, {}):
+                    self.lines.append(f"{name}.{part} = {self.source(getattr(value, part))}")
+        elif type(value) is list:
+            self.lines += [f"{name} += {self.listing(value)}"] if value else []
+        elif type(value) in (tuple, weakref.ref) or (type(value) is dict and not value):
             pass
         elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
@@ -145,6 +173,8 @@ class Results:
             return self._array(value)
         if kind is Kind.TENSOR:
             return self._tensor(value)
+        if cls is list or cls is dict:
+            return repr(cls())
         if cls is slice:
             return self._call(slice, *map(self.source, (value.start, value.stop, value.step)))
         if kind_of(value) is Kind.VALUE and cls is not tuple:
@@ -169,11 +199,31 @@ class Results:
             return self._call(warp_types.struct_type(value))
         if cls is np.ndarray and value.base is None and value.flags.writeable and not value.dtype.hasobject:
             return self._call(np.copy, constant(np.copy(value)))
+        if cls is types.CellType:
+            return self._call(cls)
+        if kind is Kind.FUNCTION and self._has_made(value):
+            cells = "".join(f"{self._empty_cell(cell)}, " for cell in value.__closure__ or ())
+            return self._call(cls, constant(value.__code__), constant(value.__globals__), None, None, f"({cells})")
+        if (
+            cls is weakref.ref
+            and value.__callback__ is None
+            and (id(value()) in self._built or id(value()) in self._inputs.known)
+        ):
+            return self._call(cls, self.source(value()))
         if cls is types.MethodType:
             return self._call(cls, self.source(value.__func__), self.source(value.__self__))
         if cls is object or (kind is Kind.OBJECT and _is_only_attributes(cls)):
             return self._call(cls.__new__ if is_native(cls) else object.__new__, constant(cls))
         raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
+
+    def _empty_cell(self, cell: Any) -> str:
+        if id(cell) in self._inputs.known or id(cell) in self._built:
+            return self.source(cell)
+        return self._define(id(cell), self._call(types.CellType))
+
+    def _fill(self, cell: Any) -> None:
+        content = self.source(places.get(cell, "cell_contents"))
+        self.lines.append(self._call(places.put, self._built[id(cell)], "'cell_contents'", content))
 
     def _attributes(self, name: str, value: Any) -> None:
         state = places.instance_dict(value)

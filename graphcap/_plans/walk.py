@@ -1,14 +1,16 @@
 """One replay's way through the paths of a plan."""
 
+import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import warp as wp
 
 from graphcap import _torch
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Exit, Way
+from graphcap._ir.statements import Blocks, Exit, Statement, Way
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
 from graphcap._plans.steps import Step
@@ -99,7 +101,7 @@ class Walk:
                 misses.append(other.guard.about[found[0]])
                 continue
             if temporaries := path.statements[exit.at].temporaries:
-                carry_over(self._tree.device, temporaries, other.statements[way.start].temporaries)
+                self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries)
             if self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
                 self._take_out(range(exit.at) if way.moves is None else way.moves)
                 self._settled, self._reached = len(self._legs), {}
@@ -111,6 +113,14 @@ class Walk:
             if later is None or later.at != exit.at:
                 return way, later
         return self._leave(path, exit, misses)
+
+    def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks) -> None:
+        """Another path has its temporaries elsewhere. NumPy's views of them move along."""
+        carry_over(self._tree.device, old, new)
+        if old != new and any(block.is_on_host for block in old):
+            for index, statement in enumerate(made):
+                if statement.views_temporary and self._results[index] is not None:
+                    self._results[index] = _moved(self._results[index], old, new)
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         self._take_out(range(exit.at))
@@ -139,3 +149,13 @@ class Walk:
         else:
             for at in indices:
                 results[at] = copies.get(id(results[at]), results[at])
+
+
+def _moved(view: Any, old: Blocks, new: Blocks) -> Any:
+    interface = view.__array_interface__
+    address, is_read_only = interface["data"]
+    for (start, size, _), (target, *_) in zip(old, new, strict=False):
+        if 0 <= address - start < size:
+            interface["data"] = address - start + target, is_read_only
+            return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return view

@@ -11,7 +11,7 @@ from graphcap._guards.guards import Guarded, Miss, describe
 from graphcap._guards.kinds import Kind, kind_of, same_value
 from graphcap._ir.listener import Call
 from graphcap._plans.capture import Trace
-from graphcap._stage.modes import MissFacts, Mode
+from graphcap._stage.modes import MISSES_BEFORE_VARIABLES, MissFacts, Mode
 from graphcap._warp import warp_types
 
 _USUAL = DEFAULT.variant
@@ -85,6 +85,8 @@ class Misses:
         self.latest.append(Miss(about, describe(value)))
         number_misses = sum(miss.about.label == about.label for miss in self.latest) if may_vary else 0
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
+        if number_misses and about.written and type(value) is float and not lately:
+            number_misses = MISSES_BEFORE_VARIABLES  # a time that the step adds to will not come back
         return MissFacts(
             lately, self.in_a_row, number_misses, is_clock or (about.of_variable and about.cls is not bool)
         )

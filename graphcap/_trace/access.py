@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from graphcap._guards import places
+from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import (
     CONTAINERS,
     WRAPPERS,
@@ -18,9 +19,16 @@ from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import Reads, is_hashable
+from graphcap._variables.variables import Variables
 
 
 class Access(Reads):
+    def __init__(self, inputs: Inputs, variables: Variables) -> None:
+        super().__init__(inputs, variables)
+        self.in_structs: dict[int, object] = {}
+        """By the address of a field: the variable that the step has stored there."""
+        self.guarded_structs: set[tuple[int, int]] = set()
+
     def written_owners(self) -> set[int]:
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
         return (
@@ -34,6 +42,11 @@ class Access(Reads):
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
         return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.varied)}
+
+    def owns(self, owner: object) -> bool:
+        """Whether no guard, effect or journal need know of a change to this object or to what it holds directly."""
+        parts = (item for item in vars(owner).values() if kind_of(item) in CONTAINERS)
+        return not self.journals and not any(id(item) in self.known for item in (owner, *parts))
 
     def store_attribute(self, owner: Any, name: str, value: object, past_hook: bool = False) -> None:
         """``MISSING`` deletes. ``past_hook``: the step has called past the special method that Python tries first."""
@@ -55,24 +68,24 @@ class Access(Reads):
             self.class_attribute(cls, name)
         elif isinstance(owner, type | types.ModuleType):
             self.inputs.root(owner, owner.__name__)
-            self._write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True), value)
+            self.write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True), value)
         elif ref is not None and (kind not in (Kind.OBJECT, Kind.FUNCTION, *CONTAINERS) or issubclass(cls, WRAPPERS)):
             severity = severity_of(owner) if kind is Kind.OPAQUE else Severity.HOST
             needs_python(Code.SETS_STATE, ref.label, name, severity=severity)
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
-            self._write(places.slot(owner, name), value)
+            self.write(places.slot(owner, name), value)
         elif type(descriptor) is types.GetSetDescriptorType:
             if ref is not None or id(value) in self.known:  # a new object may take an older dict for its own
                 needs_python(Code.SETS_STATE, cls.__name__ if ref is None else ref.label, name)
         elif (holder := places.instance_dict(owner)) is not None:
-            self._write(Place(owner, holder, name, True), value)
+            self.write(Place(owner, holder, name, True), value)
 
     def store_global(self, names: dict[str, Any], name: str, value: object) -> None:
         self.inputs.root(names, "")
-        self._write(Place(names, names, name, False), value)
+        self.write(Place(names, names, name, False), value)
 
     def store_cell(self, cell: Any, value: object) -> None:
-        self._write(Place(cell, cell, "cell_contents", True), value)
+        self.write(Place(cell, cell, "cell_contents", True), value)
 
     def store_item(self, container: Any, key: object, value: object) -> None:
         """``MISSING`` deletes. A set's members are keys that hold True."""
@@ -88,15 +101,17 @@ class Access(Reads):
                 self.item(container, key)
             elif isinstance(container, dict) and place.identity in self.written and key not in container:
                 self.mutate(container)  # it was deleted, so it comes back at the end
-            self._write(place, value)
+            self.write(place, value)
 
     def call_method(self, container: Any, name: str, args: tuple[Any, ...] | None, uses_result: bool) -> None:
         """C code is about to change a container."""
         ref = None if self.journals or id(container) in self.mutated else self.known.get(id(container))
         if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
-        elif name != "append":
-            self._check_locks()
+        else:
+            self.upsets += 1
+            if name != "append":
+                self._check_locks()
 
     def _check_locks(self) -> None:
         """A replay reads at its start and writes at its end, which another thread could tell."""
@@ -110,7 +125,7 @@ class Access(Reads):
             return self.source_of(found)[2] if id(found.owner) in self.known else str(found.key)
         return None if found is None else found.label
 
-    def _write(self, place: Place, value: object) -> None:
+    def write(self, place: Place, value: object) -> None:
         is_known, identity = id(place.owner) in self.known, place.identity
         for journal in self.journals[-1:]:
             if is_known:  # the body may not run at all, so a replay is right only if the value was there already
@@ -119,6 +134,8 @@ class Access(Reads):
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
         if not is_known:
             return
+        self.upsets += 1
+        self.unplaced_writes += isinstance(place.owner, type)  # Python looks special methods up unseen
         if self.locks_held and places.get(place.holder, place.key) is not value:
             self._check_locks()
         self.witness.stored(place, value)
@@ -154,7 +171,7 @@ class Access(Reads):
                 self.use(container)
                 self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
-                self.mutated[id(container)] = ref
+                self.mutated[id(container)], self.upsets = ref, self.upsets + 1
                 self.sequences.edits.pop(id(container), None)
                 self.witness.unsettled.append(container)
         elif kind is Kind.OPAQUE and self.journals:
@@ -165,5 +182,6 @@ class Access(Reads):
     def edit(self, value: Any) -> None:
         """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
         ref, self.witness.edits_bytes = self.known.get(id(value)), True
+        self.upsets, self.unplaced_writes = self.upsets + (ref is not None), self.unplaced_writes + (ref is not None)
         for journal in self.journals[-1:]:
             journal.note_raw(value, ref.label if ref else None)

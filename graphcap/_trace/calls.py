@@ -3,13 +3,13 @@
 import abc
 import builtins
 import collections
+import contextvars
 import enum
 import functools
 import inspect
 import operator
 import re
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ class Calls(Operands):
             vars: lambda owner: access.attribute(owner, "__dict__"),
             len: access.size,
             id: self._pin,
-            threading.get_ident: lambda: self.ask_again(threading.get_ident, ()),
+            **{query: functools.partial(self.ask_again, query, ()) for query in safe.QUERIES},
             sys.exc_info: self._no_outer_exception,
             vars(abc)["_abc_instancecheck"]: lambda cls, value: self.ask_again(issubclass, (type(value), cls)),
             vars(abc)["_abc_subclasscheck"]: lambda cls, other: self.ask_again(issubclass, (other, cls)),
@@ -83,6 +83,7 @@ class Calls(Operands):
         if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
             return False
         if issubclass(cls, functools.partial):
+            self.access.log.append(id(function.keywords))
             given = None if args is None else [*function.args, *args, *function.keywords.values()]
             return self.judge(function.func, given, (*names, *function.keywords))
         if package_of(function) == "torch" and _torch.refuses():
@@ -91,7 +92,7 @@ class Calls(Operands):
             if function is types.SimpleNamespace:
                 self.move((args or ())[: len(args or ()) - len(names)])
             return self._construct(function, args or ())
-        if not self._is_safe(function, args, names):
+        if not (id(function) in safe.POINTS and self.access.is_in_warp()) and not self._is_safe(function, args, names):
             self._refuse(function)
         return True
 
@@ -186,6 +187,9 @@ class Calls(Operands):
             if function is hash and args:
                 self._pin(args[0])
             self.show((args or ()) if name in ("repr", "ascii", "format") else ())
+        elif args and name in safe.EDITS_FIRST.get(package, ()):
+            self.read(args)
+            self.access.mutate(args[0])
         else:
             self.access.hashed(*(args or ())[1:2])
             return name in safe.LOOKS_AT_TYPES and stays_on_host(function)
@@ -201,17 +205,13 @@ class Calls(Operands):
         elif isinstance(receiver, type):
             if name == "__call__":
                 self._construct(receiver, args or ())
-            elif name in ("__new__", "fromkeys", "from_bytes", "from_iterable"):
+            elif name in safe.MAKERS:
                 self.read(args or ())
                 self.note_iterator()
             else:
-                return name in (
-                    "__instancecheck__",
-                    "__subclasscheck__",
-                    "__subclasshook__",
-                    "__class_getitem__",
-                    "mro",
-                )
+                return name in safe.OF_CLASSES
+        elif name == "__get__":  # it binds a function
+            return type(receiver) in (types.FunctionType, classmethod, staticmethod)
         elif kind in CONTAINERS:
             self._container_method(receiver, name, args)
         elif type(receiver) is str and name.startswith("format") and re.search(r"{[^}:!]*\.", receiver):
@@ -226,6 +226,12 @@ class Calls(Operands):
         elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
             access.attribute(receiver, "__dict__")
             access.use(places.instance_dict(receiver))
+        elif name in safe.IMMUTABLE.get(type(receiver), ()):
+            self.read([receiver, *(args or ())])
+        elif type(receiver) is contextvars.ContextVar and name == "get" and args is not None:
+            if not all(kind_of(arg) in (Kind.VALUE, Kind.CONSTANT) or id(arg) in self.known for arg in args):
+                return False
+            self.ask_again(receiver.get, args)
         elif type(receiver) is np.ndarray and name not in ("tofile", "dump"):
             access.mutate(receiver) if access.journals and name in ("fill", "sort", "put") else access.use(receiver)
             self.read(args or ())
@@ -321,6 +327,7 @@ class Calls(Operands):
 
     def _no_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""
+        self.access.upsets += 1
         if self._is_in_a_handler:
             needs_python(Code.CALLS, "sys.exc_info")
         self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")

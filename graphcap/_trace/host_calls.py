@@ -41,7 +41,7 @@ _OF_WARP = {
     **dict.fromkeys(
         (wp.synchronize, wp.synchronize_device, wp.synchronize_stream, wp.synchronize_event), Code.WAITS_IN_WARP
     ),
-    **dict.fromkeys((wp.record_event, wp.Stream.record_event), Code.RECORDS_EVENT),
+    **dict.fromkeys((wp.record_event, wp.Stream.record_event, wp.wait_event, wp.Stream.wait_event), Code.RECORDS_EVENT),
     wp.from_numpy: Code.UPLOADS,
 }
 _TAKE_VARIABLES = [
@@ -112,10 +112,12 @@ def warp_call(function: Any, receiver: object, args: Sequence[Any], kwargs: dict
             return True, None
         return name in ("fill_", "zero_", "flatten", "reshape", *_OF_WARP_ARRAYS), _OF_WARP_ARRAYS.get(name)
     if function is wp.array:
-        return True, Code.UPLOADS if (args and args[0] is not None) or "data" in kwargs else None
-    if function is wp.copy and len(args) > 1 and all(isinstance(array, wp.array) for array in args[:2]):
-        crossing = Code.READS_BACK if args[0].device.is_cpu else Code.UPLOADS
-        return True, None if args[0].device is args[1].device else crossing
+        return True, None if (args[0] if args else kwargs.get("data")) is None else Code.UPLOADS
+    if function is wp.copy:
+        named = dict(zip(("dest", "src"), args, strict=False)) | kwargs
+        target, source = named.get("dest"), named.get("src")
+        if isinstance(target, wp.array) and isinstance(source, wp.array) and target.device is not source.device:
+            return True, Code.READS_BACK if target.device.is_cpu else Code.UPLOADS
     if function in (wp.utils.array_sum, wp.utils.array_inner) and len(args) == 1 + (function is wp.utils.array_inner):
         return True, None if kwargs.get("out") is not None else Code.READS_BACK
     return function in _TAKE_VARIABLES or function in _OF_WARP, _OF_WARP.get(function)

@@ -4,9 +4,10 @@ import collections
 import sys
 import types
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
+from graphcap._cpython.bytecode import RESUMABLE, table_of
 from graphcap._cpython.frames import OBJECTS, locals_of, present
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, contents, kind_of
@@ -21,7 +22,6 @@ _SIMPLE = frozenset({int, float, bool, str, type(None)})
 class Instructions:
     def __init__(self, access: Access, calls: Calls) -> None:
         self.access, self.calls, self.known = access, calls, access.known
-        self.made_functions: set[CodeType] = set()
         self.raised = False
         self.last_c_call: dict[int, int] = {}
         """By frame: the offset of the last call that it made into C code."""
@@ -56,7 +56,10 @@ class Instructions:
         self.access.store_global(frame.f_globals, name, places.MISSING)
 
     def store_cell(self, frame: FrameType, top: int, index: int) -> None:
-        self.access.store_cell(OBJECTS[locals_of(frame) + index], OBJECTS[top])
+        code, cell = frame.f_code, OBJECTS[locals_of(frame) + index]
+        is_own = index < table_of(code).first_stack_slot - len(code.co_freevars) and not code.co_flags & RESUMABLE
+        if not is_own or id(cell) in self.known:  # else this very call has made it, and nothing outside holds it yet
+            self.access.store_cell(cell, OBJECTS[top])
 
     def delete_cell(self, frame: FrameType, top: int, index: int) -> None:
         self.access.cell(OBJECTS[locals_of(frame) + index], False)
@@ -201,7 +204,7 @@ class Instructions:
             self.access.attribute(subject, name)
 
     def make_function(self, frame: FrameType, top: int, _: int) -> None:
-        self.made_functions.add(OBJECTS[top])
+        self.access.made_code.add(OBJECTS[top])
 
     def raise_error(self, frame: FrameType, top: int, _: int) -> None:
         self.raised = True
@@ -245,7 +248,7 @@ class Instructions:
         """A Python function starts. Its closure and its defaults are inputs, unless the step has just made it."""
         inputs, code = self.access.inputs, function.__code__
         first = arguments[0] if arguments and code.co_argcount else None
-        if id(function) not in self.known and code in self.made_functions:
+        if id(function) not in self.known and self.access.has_made(function):
             return
         # Python finds a special method without an instruction of its own.
         for name in self._special_names(type(first)).get(id(function), ()):
@@ -253,6 +256,7 @@ class Instructions:
         if id(function) not in self.known:
             inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
         ref = self.known[id(function)]
+        self.access.log += [id(function.__kwdefaults__)] if function.__kwdefaults__ else []
         if id(function) not in inputs.whole:
             inputs.whole.add(id(function))
             for index, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):

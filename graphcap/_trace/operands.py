@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import warp as wp
 
 from graphcap._guards import places
 from graphcap._guards.kinds import (
@@ -18,7 +19,7 @@ from graphcap._guards.kinds import (
 )
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
-from graphcap._trace import safe
+from graphcap._trace import safe, structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._warp import warp_types
@@ -27,8 +28,6 @@ from graphcap._warp import warp_types
 class Operands:
     def __init__(self, access: Access) -> None:
         self.access, self.inputs, self.known = access, access.inputs, access.known
-        self.structs: dict[int, tuple[Ref, dict[str, Any]]] = {}
-        """Known Warp structs that Warp has read or changed, with their fields at the start."""
         self.on_result: Callable[[Any], None] | None = None
         self._exposed: list[Any] = []
         self._asked: set[str] = set()
@@ -48,7 +47,7 @@ class Operands:
             self._asked.add(source)
             try:
                 answer = function(*args)
-            except (TypeError, RuntimeError):  # the step's own call is about to say so
+            except (TypeError, RuntimeError, LookupError):  # the step's own call is about to say so
                 needs_python(Code.CALLS, function.__name__)
                 return
             self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
@@ -64,6 +63,7 @@ class Operands:
         """True if the iterator that is being made will have only the items that it gives guarded."""
         if self.access.journals or not self.access.sequences.may_skim(container):
             return False
+        self.access.oddities += 1
         self.on_result = lambda iterator: self.access.sequences.skim(iterator, container, backwards)
         return True
 
@@ -76,7 +76,7 @@ class Operands:
             for item in value:
                 self._pin(item)
         else:
-            self.access.addressed.add(id(value))
+            self.access.take_address(value)
 
     def note_iterator(self) -> None:
         """The result of the current instruction may be an iterator, which a body may then advance."""
@@ -151,12 +151,13 @@ class Operands:
         while todo:
             batch, todo = todo, []
             for value, kind in self._walk(batch, seen):
-                ref = self.known.get(id(value))
-                if isinstance(value, warp_types.BUNDLES):
-                    if ref is not None and isinstance(value, warp_types.STRUCT_VALUE):
-                        self.structs.setdefault(id(value), (ref, warp_types.struct_fields(value)))
+                if isinstance(value, warp_types.STRUCT_VALUE):
+                    todo += structs.read(self.access, value)
+                elif isinstance(value, warp_types.BUNDLES):
                     self.access.attribute(value, "__dict__")
                     todo.append(vars(value))
+                    for memory in value.params if isinstance(value, wp.Launch) and self.access.in_structs else ():
+                        structs.read_bytes(self.access, memory)
                 elif kind is Kind.OPAQUE:
                     self.read([value])
                 elif kind is Kind.OBJECT and package_of(value) not in safe.OWN_STATE:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
+from graphcap._cpython.bytecode import counters_of
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
 from graphcap._guards.kinds import (
@@ -21,6 +22,7 @@ from graphcap._guards.kinds import (
     contents,
     is_immutable,
     is_native,
+    is_native_enum,
     kind_of,
     package_of,
     severity_of,
@@ -36,6 +38,7 @@ from graphcap._trace.sequences import Sequences
 from graphcap._trace.witness import Witness
 from graphcap._variables.variables import Variables
 from graphcap._warp import warp_types
+from graphcap._warp.trusted import is_made_on_trust
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
@@ -50,7 +53,10 @@ class Reads:
         """Accounts for a call that Python makes on the step's behalf."""
         self.addressed: set[int] = set()
         """The ids of new objects whose address the step has taken."""
+        self.oddities = 0
+        """How many new objects need more than their attributes to be made again."""
         self.new_classes: list[type] = []
+        self.made_code: set[types.CodeType] = set()
         self.journals: list[Journal] = []
         self.written: dict[tuple[int, Any], Place] = {}
         self.first_read: dict[tuple[int, Any], Any] = {}
@@ -64,12 +70,19 @@ class Reads:
         self.iterators: dict[int, object] = {}
         """By id: those that are known to be self-contained."""
         self.locks_held = 0
+        self.log: list[object] = []
+        """The name of each attribute and global that is read, and the id of each container and cell."""
+        self.upsets = 0
+        """How often something has happened that must be seen each time, such as a write to an older object."""
+        self.unplaced_writes = 0
+        """How many of those writes the log's names would not show."""
         self.sequences = Sequences(inputs)
         self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
     def attribute(self, owner: Any, name: str, counts: bool = False) -> None:
+        self.log.append(name)
         if (id(owner), name) in self._resolved:
             return None
         ref, cls = self.known.get(id(owner)), type(owner)
@@ -115,6 +128,7 @@ class Reads:
         elif holder is not None and name in holder:
             if hasattr(type(descriptor), "__set__"):
                 self.class_attribute(cls, name)
+            counts = counts or (type(holder[name]) in NUMBERS and name in counters_of(cls))
             return self._read(Place(owner, holder, name, True), counts)
         elif cls is types.MethodType and descriptor is MISSING:
             self.attribute(owner.__func__, name)
@@ -131,6 +145,21 @@ class Reads:
         self._resolved.add((id(owner), name))
         return None
 
+    def take_address(self, value: object) -> None:
+        self.addressed.add(id(value))
+        self.oddities += 1
+
+    def has_made(self, function: types.FunctionType) -> bool:
+        """Of a function that no path has led to."""
+        return function.__code__ in self.made_code or is_made_on_trust(function)
+
+    def is_in_warp(self) -> bool:
+        """Whether the running instruction is Warp's own, or that of ctypes on its behalf."""
+        frame = self.inputs.frame
+        while frame is not None and frame.f_globals.get("__name__") == "ctypes":
+            frame = frame.f_back
+        return frame is not None and str(frame.f_globals.get("__name__")).startswith("warp.")
+
     def _tensor_attribute(self, ref: Ref, name: str) -> None:
         if name in _torch.calls.ASKED_AGAIN:
             self.inputs.learn(getattr(ref.value, name), f"{ref.name}.{name}", [ref], f"{ref.label}.{name}")
@@ -140,11 +169,11 @@ class Reads:
     def _attribute_of_new(self, owner: Any, name: str) -> None:
         if type(owner) is super:
             self.inherited(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
-        elif not is_immutable(type(owner)):
+        elif not is_immutable(type(owner)) and not is_native_enum(type(owner)):
             self.class_attribute(type(owner), name)
             self._calls_c_getter(owner, places.lookup(type(owner), name))
-            if name == "ptr":
-                self.addressed.add(id(owner))
+            if name == "ptr" and not self.is_in_warp():  # Warp keeps an address only in an array or a struct
+                self.take_address(owner)
 
     def _calls_c_getter(self, owner: Any, descriptor: object) -> bool:
         getter = descriptor.fget if type(descriptor) is property else None
@@ -191,6 +220,7 @@ class Reads:
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> None:
+        self.log.append(name)
         if (id(names), name) in self._resolved:
             return None
         self.inputs.root(names, "")
@@ -200,6 +230,7 @@ class Reads:
             self._read(Place(builtins, builtins, name, False))
 
     def cell(self, cell: Any, counts: bool) -> None:
+        self.log.append(id(cell))
         return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
 
     def hashed(self, *keys: object) -> None:
@@ -210,9 +241,14 @@ class Reads:
                 self.use(key)
                 todo += (item for item in contents(key) if issubclass(type(item), tuple | frozenset))
 
+    def _container(self, value: object) -> Ref | None:
+        if (ref := self.known.get(id(value))) is not None:
+            self.log.append(id(value))
+        return ref
+
     def item(self, container: Any, key: object, counts: bool = False) -> None:
         self.hashed(key)
-        ref = self.known.get(id(container := places.behind(container)))
+        ref = self._container(container := places.behind(container))
         if ref is None or id(container) in self.inputs.whole:
             return None
         if ref.kind in (Kind.MAPPING, Kind.SET) and is_hashable(key):
@@ -223,7 +259,7 @@ class Reads:
 
     def size(self, value: Any, truth: bool = False) -> None:
         """The step takes the length of a value, or only asks whether it is empty."""
-        ref = self.known.get(id(value := places.behind(value)))
+        ref = self._container(value := places.behind(value))
         if ref is None or id(value) in self.inputs.whole:
             return
         if ref.kind is Kind.OPAQUE and not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__"):
@@ -256,7 +292,7 @@ class Reads:
 
     def use(self, value: Any) -> None:
         """C code is about to look at the value itself, though not at the objects that it holds."""
-        ref = self.known.get(id(value := places.behind(self.sequences.source_of(value))))
+        ref = self._container(value := places.behind(self.sequences.source_of(value)))
         if ref is None:
             return
         if ref.kind in CONTAINERS:
@@ -273,8 +309,10 @@ class Reads:
         is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
         if identity not in self.first_read and identity not in self.written and not is_listed:
             value = places.get(place.holder, place.key)
-            if value is library:
-                needs_python(Code.USES_LIBRARY)
+            if value is library:  # the recorder hears its calls, and only Warp's own code is known not to keep it
+                if not self.is_in_warp():
+                    needs_python(Code.USES_LIBRARY)
+                return
             elif not self._make_variable(place, value, counts and not self.journals):
                 self._guard(place, value)
             self.witness.saw(place, value)

@@ -1,9 +1,15 @@
 """The C code that is known to be safe to skip, listed by what it reads. Torch's is in ``_torch/calls.py``."""
 
 import collections
+import ctypes
 import functools
 import itertools
 import operator
+import os
+import re
+import struct
+import sys
+import threading
 import types
 import weakref
 
@@ -19,21 +25,49 @@ LOOKS_AT_TYPES = _names("isinstance issubclass callable")
 COMPUTES = {
     "builtins": _names("abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"),
     "_operator": _names("abs add and_ eq floordiv ge getitem gt index invert le lshift lt matmul mod mul ne neg not_")
-    | _names("or_ pos pow rshift sub truediv truth xor is_ is_not"),
+    | _names("or_ pos pow rshift sub truediv truth xor is_ is_not concat contains countOf indexOf inv length_hint"),
     "_functools": _names("reduce"),
-    "_struct": _names("pack unpack calcsize"),
+    "_struct": _names("pack unpack unpack_from calcsize"),
     "_bisect": _names("bisect_left bisect_right"),
-    "_ctypes": _names("sizeof"),
+    "_ctypes": _names("sizeof alignment POINTER"),
+    "zlib": _names("crc32 adler32"),
     "sys": _names("intern"),
     "posix": _names("fspath"),
-    "numpy": _names("array asarray asanyarray ascontiguousarray arange zeros"),
+    "numpy": _names("array asarray asanyarray ascontiguousarray asfortranarray arange zeros fromiter promote_types"),
 }
+
+# The same, but they change the container that is their first argument.
+EDITS_FIRST = {
+    "_heapq": _names("heapify heappush heappop heapreplace heappushpop _heapify_max _heapreplace_max _heappop_max")
+    | _names("heapify_max heapreplace_max heappop_max"),
+    "_bisect": _names("insort_left insort_right"),
+    "_collections": _names("_count_elements"),
+}
+
+# Functions that read a setting, which the guard can ask for again.
+QUERIES = (threading.get_ident, sys.getrecursionlimit, os.cpu_count)
+
+# Methods of classes that make an instance of what they read.
+MAKERS = _names("__new__ fromkeys from_bytes from_iterable fromhex from_buffer_copy")
+
+# Types that cannot change, with their methods that change nothing else.
+IMMUTABLE = {
+    re.Pattern: _names("match fullmatch search sub subn split findall"),
+    re.Match: _names("group groups groupdict start end span"),
+    struct.Struct: _names("pack unpack unpack_from"),
+}
+
+# They make pointers, which only Warp's own code is known not to follow.
+POINTS = frozenset(map(id, (ctypes.byref, ctypes.pointer, vars(ctypes)["_cast"])))
+
+# Methods of classes whose result depends on classes alone.
+OF_CLASSES = _names("__instancecheck__ __subclasscheck__ __subclasshook__ __class_getitem__ __init_subclass__ mro")
 
 # Types that pass the items of their arguments on without looking at them.
 MOVING_TYPES = (list, tuple, zip, enumerate, reversed, collections.deque, itertools.chain, itertools.islice)
 
 # Types that compute with their arguments, and may call them.
-COMPUTING_TYPES = (map, filter, operator.attrgetter, operator.itemgetter)
+COMPUTING_TYPES = (map, filter, operator.attrgetter, operator.itemgetter, struct.Struct)
 
 # Types that only hold on to their arguments.
 KEEPS_ARGUMENTS = (super, functools.partial, weakref.ref, types.SimpleNamespace, types.MethodType, slice, object)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames, objects
-from graphcap._cpython.bytecode import Entry, Table, result_depth, table_of
+from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, result_depth, table_of
 from graphcap._cpython.events import Events
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
@@ -19,6 +19,7 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.statements import Method
+from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
@@ -31,8 +32,9 @@ from graphcap._trace.observer import (
     trust_in,
     visibly,
 )
+from graphcap._trace.repeats import Repeats
 from graphcap._trace.takeover.call_sites import Takeover
-from graphcap._trace.takeover.joins import Joins, Meetings, Running, is_resumable
+from graphcap._trace.takeover.joins import Joins, Meetings, Running
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Planner
 from graphcap._variables.log import Log
@@ -85,9 +87,10 @@ class Tracer(Observer):
         self.instructions = Instructions(self.access, self.calls)
         self.script = None if host is None else Script(self.inputs, self.variables, host.stagehand, host.log)
         self.planner = Planner(self.access, self.script, host.method if host else Method())
-        self.joins = host and Joins(self.access, self.planner, self.calls.structs, host.meetings, host.path)
-        self._passing = Passing(self.planner)
+        self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
+        self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
+        self._repeats = Repeats(self.access, self.script)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
@@ -203,12 +206,16 @@ class Tracer(Observer):
                 self.calls.read(arguments)
             else:
                 needs_python(Code.DEFINES, severity=Severity.PASSING)
+        elif trust is Trust.EDITS_TAPE and not self.access.owns(frames.arguments_in(frame)[0]):
+            return False
         elif not code.co_flags & inspect.CO_GENERATOR:
             if not super().skips(frame, trust):
                 return False
-            arguments = frames.arguments_in(frame)
-            self._passing.trusted(arguments)
-            self.calls.give_to_warp(arguments)
+            arguments = looked_at = frames.arguments_in(frame)
+            if trust is Trust.EDITS_STRUCT:
+                looked_at = (structs.assign if code.co_name == "assign" else structs.store)(self.access, *arguments)
+            self.calls.give_to_warp(looked_at)  # first, as it may find variables in a struct
+            self._passing.trusted(looked_at)
             self.calls.on_result = None
             if (option := noisy_option()) is not None:
                 needs_python(Code.CONFIGURED, option, severity=Severity.EAGER)
@@ -226,7 +233,10 @@ class Tracer(Observer):
             needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
             return None
         if not is_entrance(frame):
-            self.instructions.begin(frames.function_of(base), arguments)
+            function = frames.function_of(base)
+            self.instructions.begin(function, arguments)
+            if self._expose is None and self._repeats.begin(base, function, arguments):
+                return None
         elif self._entrance is None:
             self._entrance = frame
         return self._events(base, table)
@@ -240,11 +250,13 @@ class Tracer(Observer):
             if event != "opcode":
                 if event == "exception":
                     awaited.pop(base, None)
+                    self._repeats.forget(base)
                     if not self.stopped and afterwards.pop(base, None) is not None:  # it may depend on their values
                         self.variables.pin_within([root.value() for root in self.variables.live.values()])
                     if not self.stopped and arg[0] is not StopIteration and is_interrupt(arg[1]):  # it may be caught
                         needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
                 elif event == "return" and not self.stopped:
+                    self._repeats.end(base, arg)
                     self._on_return(frame, arg)
                 return
             if awaited and base in awaited:
@@ -299,7 +311,7 @@ class Tracer(Observer):
         if self.joins is None or not self.planner.may_add_statements():
             return
         while frame is not None and not is_entrance(frame):
-            if id(frame) not in self._running or is_resumable(frame):
+            if id(frame) not in self._running or frame.f_code.co_flags & RESUMABLE:
                 return
             (name, top, argument), _, offset = self._running[id(frame)]
             if chain:
@@ -351,7 +363,7 @@ class Tracer(Observer):
         for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
         parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
-        for part in filter(None, (*parts, self.takeover, self._passing, self.script, self.joins)):
+        for part in filter(None, (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins)):
             vars(part).clear()
         self._expose = None
         self._afterwards.clear()

@@ -10,7 +10,7 @@ from graphcap import _torch
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Cause, Code, Severity
-from graphcap._ir.footprints import Span, Spans
+from graphcap._ir.footprints import Span
 from graphcap._ir.statements import Role, Roots, Statement
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
@@ -19,6 +19,7 @@ from graphcap._variables.variables import Variable, Variables, is_scalar, is_war
 from graphcap._warp import warp_types
 
 _OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
+_ONLY_LOOK = ("numpy", "getitem", "T")
 _MOST_UNPACKED = 64
 _MOST_KEPT_BYTES = 1 << 30
 """A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
@@ -45,6 +46,8 @@ class Script(Statements):
         self.spans: list[Span] = []
         """The memory of the step's own Warp arrays that the calls are given."""
         self.writes_host_memory = False
+        self._cut_views: set[Variable] = set()
+        """The views of temporaries whose bounds are variables."""
         self._moving: dict[Variable, Roots] = {}
         variables.pin_late = self.pin
 
@@ -74,6 +77,8 @@ class Script(Statements):
             item = item if self._log is None else self._log.result(variable.index)
             variable.is_own = type(item) is list and whole.is_own
             made.append(self.adopt(variable, item, is_guessed=is_guessed))
+            if type(item) in (np.ndarray, np.void):
+                self._note_view(variable, item, None)
         return made
 
     def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
@@ -152,7 +157,8 @@ class Script(Statements):
         if self._log is not None:
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
-            result = stagehand.perform(work, False)[0] if old.role is Role.IDLE else self._log.result(index)
+            is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
+            result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:
             try:
                 result, heard = stagehand.perform(work, call.is_torch)
@@ -193,14 +199,23 @@ class Script(Statements):
         ):
             variable.is_own = True
 
-    def _note_view(self, variable: Variable, result: Any, operands: Operands) -> None:
-        """Remember a result that looks into one of Warp's temporaries."""
-        if not (operands.spans or any(view in operands.variables for view in self._views)):
+    def _note_view(self, variable: Variable, result: Any, operands: Operands | None) -> None:
+        """Remember a result that looks into one of Warp's temporaries. ``operands`` is None for an unpacked item."""
+        statement, given = self.statements[variable.index], operands.variables if operands else []
+        of_views = any(item.ref is None and self.statements[item.index].views_temporary for item in given)
+        if not (operands is None or operands.spans or of_views or any(view in given for view in self._views)):
             return
-        address = result.ctypes.data if type(result) is np.ndarray else self.statements[variable.index].storage
+        if not statement.temporaries or id(result) not in self._variables.live:
+            return
+        is_numpy = type(result) in (np.ndarray, np.void)
+        address = result.__array_interface__["data"][0] if is_numpy else statement.storage
         address = result.ptr if type(result) is wp.array else address
-        temporaries = Spans((start, start + size) for start, size in self.statements[-1].temporaries)
-        if address and temporaries.around((address, address + 1)) and id(result) in self._variables.live:
+        is_view = any(0 <= (address or 0) - start < size for start, size, _ in statement.temporaries)
+        is_cut = not self._cut_views.isdisjoint(given)
+        if is_view and type(result) is np.ndarray and operands is not None and statement.name in _ONLY_LOOK:
+            statement.views_temporary = True
+            self._cut_views.update([variable] if is_cut or len(given) > 1 else [])
+        elif is_view or (is_cut and is_numpy):  # with other bounds, what was a copy may be a view
             self._views.append(variable)
 
     def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:

@@ -170,6 +170,8 @@ class Variables:
                 todo += (value.start, value.stop, value.step)
             elif issubclass(cls, tuple) or kind_of(value) in CONTAINERS:
                 todo += places.snapshot(value)
+            elif issubclass(cls, warp_types.STRUCT_VALUE):
+                todo += vars(value).values()
             elif issubclass(cls, Source):
                 value.is_pinned = True
             elif cls in C_FUNCTIONS:

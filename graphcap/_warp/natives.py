@@ -31,14 +31,17 @@ _ROLES = {
     r"|cuda_device_(get|is)_.*|cuda_driver_.*|cuda_stream_(is_\w+|get_\w+|create|register)|cuda_event_create"
     r"|cuda_(load_module|compile_\w+|configure_\w+|set_kernel_\w+|is_\w+|pointer_get_memory_kind)|cuda_toolkit_version"
     r"|\w+_temp_storage_size|deterministic_\w+_workspace_size|nvrtc_.*|take_cpu_block_error"
-    r"|apic_(get|register)_.*|alloc_pinned|alloc_device_managed",
+    r"|apic_(get|register)_.*|alloc_pinned|alloc_device_managed"
+    r"|volume_get_(grid_info|tile_and_voxel_count|voxel_size)",
     Role.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
     Role.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
     Role.STREAM_NODE: r"deterministic_(sort_reduce|counter_(scan|writeback|validate_replay))_device",
-    Role.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)",
+    Role.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)|bsr_\w+_device"
+    r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_device",
     Role.SORT: r"(radix|segmented)_sort_pairs_[a-z0-9]+_(device|host)",
     # A hash grid uploads its descriptor from one static variable, so two grids in graphs would get the same one.
-    Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_refit)_(device|host)|array_copy_host",
+    Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_re(fit|build))_(device|host)|array_copy_host|bsr_\w+_host"
+    r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_host",
 }
 
 
@@ -53,3 +56,8 @@ def code_for(symbol: str) -> Code:
     if "synchronize" in symbol or "query" in symbol:
         return Code.WAITS
     return {"wp_memcpy_d2h": Code.READS_BACK, "wp_memcpy_h2d": Code.UPLOADS}.get(symbol, Code.CALLS_NATIVE)
+
+
+def takes_a_handle(symbol: str) -> bool:
+    """Whether it works on the device of a mesh, tree, grid or volume, and not on the current one."""
+    return symbol.removeprefix("wp_").startswith(("mesh_", "bvh_", "hash_grid_", "volume_"))

@@ -16,7 +16,7 @@ NATIVES = {
     2: "wp_alloc_host wp_alloc_pinned wp_free_device_default wp_apic_begin_recording wp_apic_end_branch "
     "wp_cuda_graph_destroy wp_cuda_graph_exec_destroy wp_cuda_graph_launch",
     3: "wp_alloc_device_default wp_free_device_async wp_memcpy_h2h wp_memset_host wp_cuda_context_set_stream "
-    "wp_cuda_graph_end_capture",
+    "wp_cuda_graph_end_capture wp_cuda_event_record",
     4: "wp_alloc_device_async wp_memtile_host wp_array_fill_host wp_apic_register_memory_region_by_ptr "
     "wp_cuda_graph_begin_capture wp_cuda_graph_create_exec wp_cuda_stream_wait_stream",
     5: "wp_memcpy_d2d wp_memcpy_d2h wp_memcpy_h2d wp_memset_device wp_memtile_device wp_array_fill_device "

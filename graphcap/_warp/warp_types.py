@@ -11,6 +11,7 @@ from graphcap._warp.internals import CODEGEN, CONTEXT, TYPES, Struct
 
 SCALAR = (internals.scalar_base, wp.bool)
 STRUCT_VALUE = internals.StructInstance
+STRUCT_MEMORY = "_ctype"
 HANDLES = (
     *(wp.Device, wp.Stream, wp.Event, wp.Graph, wp.Kernel, wp.Function, wp.Mesh, wp.Bvh, wp.Volume, wp.HashGrid),
     *(wp.Module, wp.Texture, internals.ModuleExec, internals.KernelHooks, Struct, internals.ArrayAnnotationBase),

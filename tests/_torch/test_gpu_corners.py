@@ -406,4 +406,4 @@ def test_stream_made_inside_the_step(cuda):
 
         return step, nothing
 
-    twins(make, reason="it calls Warp's")
+    twins(make, reason="stream_create")

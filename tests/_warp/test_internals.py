@@ -127,7 +127,7 @@ def test_every_private_attribute_of_a_warp_object_is_still_in_warp(warp_source):
     private = (
         {name for name in used if re.fullmatch(r"_[a-z]\w*", name)}
         - own
-        - {"_getframe", "_obj", "_replace", "_b_base_"}
+        - {"_getframe", "_obj", "_replace", "_b_base_", "_objects", "_as_parameter_"}
     )
     assert missing(private, lambda name: re.search(rf"\b{name}\b", warp_source)) == []
 

@@ -63,7 +63,7 @@ class Takeover(Operators):
             return True
         if callee is print and self._take(slot, self._print(args, kwargs)):
             return True
-        if self._live or self._variables.has_sources:
+        if self._live or self._variables.has_sources or self._variables.labels:
             self._passing.give(callee, args, kwargs)
         return False
 

@@ -18,11 +18,16 @@ from graphcap._ir.statements import Role
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
-from graphcap._trace.takeover import definitions, locks, uploads
+from graphcap._trace.takeover import definitions, locks, plain_forms, uploads
+from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
 from graphcap._warp.runtime import process_state, runtime
 from graphcap._warp.trusted import Trust
+
+_ALLOCATE = (wp.array, wp.empty, wp.zeros, wp.full)
+_HAVE_PLANNED_PYTHON = ("warp", "torch", "random")
+"""The packages with functions that are written in Python and may be statements all the same."""
 
 
 def split(function: Any) -> tuple[Any, Any]:
@@ -41,10 +46,12 @@ def _defines_a_kernel(callee: object) -> bool:
 class PlannedCalls:
     def __init__(self, access: Access, planner: Planner) -> None:
         self._access, self._inputs, self._planner = access, access.inputs, planner
-        self._warp_state = process_state()
+        self._warp_state, self._events = process_state(), Events(access)
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """What to do in place of a call, or None if it is to be left as it is."""
+        if type(callee) is types.FunctionType and not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
+            return None
         if (
             _defines_a_kernel(callee)
             and id(callee) not in self._inputs.known
@@ -56,6 +63,11 @@ class PlannedCalls:
             kwargs = kwargs | {"file": sys.stdout}
         function, receiver = split(callee)
         given = list(args) if receiver is MISSING else [receiver, *args]
+        if (plain := plain_forms.of_warp(function)) is not None:
+            self._access.upsets += 1
+            return functools.partial(plain, *given, **kwargs)
+        if (ordering := self._events.work_for(function, given, kwargs)) is not None:
+            return ordering
         is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
         if receiver is MISSING and given and is_method and type(function) is not types.BuiltinFunctionType:
             receiver = given[0]
@@ -121,6 +133,9 @@ class PlannedCalls:
             flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
             flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
         is_needed = has_data or any(variable.is_restless for variable in self._access.variables.within(flat))
+        if is_needed and not has_data and function in _ALLOCATE:
+            self._planner.has_sized = True
+            is_needed = not self._planner.method.fixes_sizes
         return How(Role.HOST, waits=True) if is_needed else None
 
     def getter(self, owner: Any, name: str) -> Work | None:
@@ -132,6 +147,7 @@ class PlannedCalls:
             or not host_calls.is_getter(owner, places.lookup(type(owner), name))
         ):
             return None
+        self._access.upsets += 1
         form, read = self._inputs.scope.attribute("{}", name), functools.partial(getattr, owner, name)
         if planner.method.calls_getters:
             return planner.operation(Operation(name, form, [owner], read), How(Role.HOST, True, receiver=owner))

@@ -153,7 +153,7 @@ class Fingerprint:
         address = array.ptr or 0
         blocks = enumerate(self._temporaries)
         place = next(
-            ((number, address - start) for number, (start, size) in blocks if 0 <= address - start < size), None
+            ((number, address - start) for number, (start, size, _) in blocks if 0 <= address - start < size), None
         )
         return place or address, Same(array.dtype), array.shape, array.strides, Same(array.device), self.of(array.grad)
 

@@ -25,6 +25,7 @@ from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Operation, Planner, Work, is_data
 from graphcap._variables.variables import is_scalar, is_warp_value
+from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE
 
 _BINARY = dict(
     zip(
@@ -35,6 +36,7 @@ _BINARY = dict(
 )
 _COMPARISONS = dict(zip(dis.cmp_op, "lt le eq ne gt ge".split(), strict=True))
 _UNARY: dict[str, tuple[str, Any]] = {"UNARY_NEGATIVE": ("-", operator.neg), "UNARY_INVERT": ("~", operator.invert)}
+_PLAIN = frozenset({int, float, str})
 _VIEWS_OF_TENSORS = frozenset("T H mT mH data real imag".split())
 _SIZES_OF_TENSORS = frozenset({"shape", "ndim", "nbytes"})
 
@@ -79,6 +81,8 @@ class Operators:
         if name == "f_locals":
             self._pin([variable.value() for variable in list(self._live.values())])
             self.shows_frames = True
+        if name == STRUCT_MEMORY and isinstance(owner, STRUCT_VALUE):
+            self._pin([owner])
         if variable is None and kind_of(owner) is Kind.OPAQUE and self._take(slot, self._calls.getter(owner, name)):
             return True
         if variable is None and not (self._planner.by_calls and is_data(owner)) and type(owner) is not np.ndarray:
@@ -157,6 +161,8 @@ class Operators:
 
     def binary(self, top: int, symbol: str, _: Instruction) -> bool:
         left, right = operands = OBJECTS[top - 1], OBJECTS[top]
+        if type(left) in _PLAIN and type(right) in _PLAIN and not self._live:
+            return False
         plain, in_place = symbol.rstrip("="), symbol.endswith("=")
         if (
             plain in "+*"
@@ -178,6 +184,8 @@ class Operators:
         return self._operator(top - 1, symbol, form, operands, functools.partial(function, left, right))
 
     def compare(self, top: int, _: object, instruction: Instruction) -> bool:
+        if not self._live and type(OBJECTS[top]) in _PLAIN and type(OBJECTS[top - 1]) in _PLAIN:
+            return False
         if instruction.name == "COMPARE_OP" and not is_data(OBJECTS[top - 1]) and not is_data(OBJECTS[top]):
             self._decides(OBJECTS[top - 1], OBJECTS[top])
         left, right = OBJECTS[top - 1], OBJECTS[top]
@@ -268,7 +276,10 @@ class Operators:
         return False
 
     def enter(self, top: int, *_: object) -> bool:
-        if type(OBJECTS[top]) in locks.TYPES and self._planner.may_add_statements():
+        frame = self._access.inputs.frame
+        if type(OBJECTS[top]) in locks.TYPES and frame is not None and frame.f_globals is vars(functools):
+            frames.replace(top, locks.Unseen(OBJECTS[top]))  # that of a cached_property, in Python 3.11
+        elif type(OBJECTS[top]) in locks.TYPES and self._planner.may_add_statements():
             frames.replace(top, locks.Scope(OBJECTS[top]))
         self._pin_itself(OBJECTS[top])
         return False

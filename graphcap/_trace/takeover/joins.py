@@ -5,10 +5,9 @@ from multiplying, and what folds a loop.
 """
 
 import functools
-import inspect
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,11 +19,9 @@ from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.statements import Statement, Way
 from graphcap._trace.access import Access
-from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.fingerprints import Fingerprint, Paths, Same, Unknown
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import Planner
-from graphcap._warp import warp_types
 from graphcap._warp.runtime import process_state
 
 _MOST_POINTS = 512
@@ -57,11 +54,9 @@ class _Count(NamedTuple):
 
 
 class Joins:
-    def __init__(
-        self, access: Access, planner: Planner, structs: Mapping[int, Any], shared: Meetings, path: int
-    ) -> None:
+    def __init__(self, access: Access, planner: Planner, shared: Meetings, path: int) -> None:
         """``path``: the number that this trace's path will have in its plan."""
-        self._access, self._planner, self._structs, self._shared, self._path = access, planner, structs, shared, path
+        self._access, self._planner, self._shared, self._path = access, planner, shared, path
         self._paths, access.iterators = Paths(access, shared.paths), shared.iterators
         self.points: dict[Hashable, tuple[int, int, Statement]] = {}
         self.cut: tuple[int, Way] | None = None
@@ -121,12 +116,6 @@ class Joins:
     def _around(self, fingerprint: Fingerprint) -> Hashable:
         """The rest of what the step can see, and all that decides which statements the tracer makes of it."""
         access, planner, labels = self._access, self._planner, self._access.variables.labels
-        edited = [
-            (self._paths.of(ref), name, fingerprint.of(value))
-            for ref, fields in self._structs.values()
-            for name, value in warp_types.struct_fields(ref.value).items()
-            if not unchanged(fields[name], value)
-        ]
         fixed = frozenset(
             ref.label
             for ref in (access.inputs.paths if labels else ())
@@ -137,7 +126,7 @@ class Joins:
             raise Unknown
         of_torch = repr(_torch.modes.state_and_stream()) if _torch.usable() else None
         of_warp = device, *map(Same, streams)
-        return *edited, labels, fixed, of_torch, of_warp, planner.is_on_cpu, access.locks_held
+        return labels, fixed, of_torch, of_warp, planner.is_on_cpu, access.locks_held
 
     # The counts of a loop
 
@@ -193,10 +182,6 @@ def _fits(ours: Statement, theirs: Statement) -> bool:
         theirs.temporaries
     )
     return is_apart and ours.point.kept_bytes - theirs.point.kept_bytes <= _MOST_BYTES_IN_A_PASS
-
-
-def is_resumable(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
 
 def counts_of_loop(

@@ -47,3 +47,16 @@ class Scope:
     @traced
     def __exit__(self, *_: object) -> None:
         self.lock.release()
+
+
+class Unseen:
+    """The same for a lock that only keeps two threads from filling one cache, and that a replay has no need of."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+
+    def __enter__(self) -> object:
+        return self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import ctypes
 import functools
 import inspect
 import types
@@ -17,12 +18,16 @@ from graphcap._guards.places import MISSING
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import Binding, Op
 from graphcap._ops.kernels import Kernel
-from graphcap._ops.packers import PACKING_ERRORS, value_parameter
+from graphcap._ops.packers import PACKING_ERRORS, Field, value_parameter
+from graphcap._trace import structs
+from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced
 from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.planner import Planner, is_data
 from graphcap._variables.variables import Variable
+from graphcap._warp import warp_types
 from graphcap._warp.runtime import runtime
+from graphcap._warp.structs import leaves, type_of
 
 _LOOK_AT_CLASSES = frozenset(map(id, (isinstance, type, callable, hasattr, super, vars(abc)["_abc_instancecheck"])))
 _KEEP_ALL = frozenset(map(id, (slice, types.SimpleNamespace, functools.partial, object.__new__)))
@@ -36,7 +41,8 @@ _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__
 
 
 class Passing:
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, access: Access, planner: Planner) -> None:
+        self._access = access
         self._planner, self._variables = planner, planner.variables
         self._pin, self._pin_itself = planner.variables.pin_within, planner.variables.pin_itself
         self.after: Callable[[], None] | None = None
@@ -101,17 +107,27 @@ class Passing:
         is_open = listener is not None and runtime().tape is None and not listener.captures.is_open
         if listener is None or not is_open or any(type(values) not in (list, tuple) for values in lists):
             return
-        numbered = enumerate([*lists[0], *lists[1]])
-        arguments = {index: live[id(value)] for index, value in numbered if id(value) in live and not is_data(value)}
+        arguments: list[tuple[Variable, int, Field | None]] = []
+        for index, value in enumerate([*lists[0], *lists[1]]):
+            if id(value) in live and not is_data(value):
+                arguments.append((live[id(value)], index, None))
+            elif isinstance(value, warp_types.STRUCT_VALUE):
+                structs.read(self._access, value)
+                start = ctypes.addressof(warp_types.struct_memory(value))
+                for owner, name, at in leaves(value):
+                    if type(item := vars(owner)[name]) in (int, float) and id(item) in live:
+                        arguments.append((live[id(item)], index, (type_of(owner, name), at - start)))
+            elif type(value) is not wp.array:
+                self._pin([value])
         self._pin(given.values())
-        self._launching = [variable.value() for variable in arguments.values()]
+        self._launching = [variable.value() for variable, *_ in arguments]
         ops, count = listener.recording.ops, len(listener.recording.ops)
 
         def after() -> None:
             is_one_kernel = len(ops) == count + 1 and type(ops[-1].primitive) is Kernel
             bindings = []
-            for index, variable in arguments.items():
-                if is_one_kernel and (binding := self._binding(variable, ops[-1], index)) is not None:
+            for variable, index, field in arguments:
+                if is_one_kernel and (binding := self._binding(variable, ops[-1], index, field)) is not None:
                     bindings.append(binding)
                 else:
                     self._variables.pin(variable)
@@ -120,9 +136,9 @@ class Passing:
 
         self.after = after if arguments else None
 
-    def _binding(self, variable: Variable, op: Op, index: int) -> Binding | None:
+    def _binding(self, variable: Variable, op: Op, index: int, field: Field | None) -> Binding | None:
         assert isinstance(op.primitive, Kernel)
-        found, script = value_parameter(op.primitive, index, type(variable.value())), self._planner.script
+        found, script = value_parameter(op.primitive, index, type(variable.value()), field), self._planner.script
         if found is None:
             return None
         where, kind, pack = found

@@ -1,9 +1,13 @@
-"""Built-ins written out in Python. The tracer sees into these, so variables can pass through them."""
+"""Built-ins, and two of Warp's methods, written out in plain Python. The tracer sees all that these do."""
 
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import warp as wp
+
 from graphcap._trace.observer import traced
+from graphcap._warp import trusted
 
 
 @traced
@@ -56,3 +60,24 @@ def print_to(file: Any, texts: list[str], options: dict[str, Any]) -> None:
     file.write("\n" if options.get("end") is None else options["end"])
     if options.get("flush"):
         file.flush()
+
+
+@traced
+def _borrow(
+    store: Any, shape: Any, dtype: Any, pinned: bool = False, device: Any = None, requires_grad: bool = False
+) -> Any:
+    """What ``warp.fem`` lends when it has no pool. The arena does that pool's job, and the graph owns it."""
+    array = wp.array(shape=shape, dtype=dtype, pinned=pinned, device=device, requires_grad=requires_grad)
+    return store.add_temporary_convenience_methods(array)
+
+
+@traced
+def _transfer_buffer(matrix: object) -> tuple[Any, None]:
+    """A copy into memory that is not pinned has ended when it returns, so it needs no event."""
+    return wp.empty(1, dtype=wp.int32, device="cpu"), None
+
+
+def of_warp(function: Any) -> Callable[..., Any] | None:
+    """What to call in place of one of Warp's methods, if anything."""
+    name = (function.__module__, function.__qualname__) if type(function) is types.FunctionType else None
+    return _borrow if name == trusted.POOL_LENDS else _transfer_buffer if name == trusted.SPARSE_LENDS else None

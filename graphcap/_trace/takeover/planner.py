@@ -58,6 +58,8 @@ class Planner:
         """How the next trace should be made."""
         self.wants_calls = False
         """The step uses torch or NumPy."""
+        self.has_sized = False
+        """It has allocated a Warp array whose size is a variable."""
         self._scopes = _torch.modes.Scopes() if self.by_calls and _torch.usable() else None
 
     def operands(self) -> Operands:

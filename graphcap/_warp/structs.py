@@ -1,0 +1,61 @@
+"""How an instance of a Warp struct keeps its fields: each in its bytes, and again as an attribute."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap._warp.internals import matches_array_class
+from graphcap._warp.warp_types import STRUCT_VALUE, struct_memory
+
+_TAKE = {wp.float32: (int, float), wp.float64: (int, float), wp.int32: (int,), wp.uint32: (int,), wp.uint64: (int,)}
+
+
+def is_a_view(field: object) -> bool:
+    """Whether an attribute looks into the bytes. Any other is the object that was stored there."""
+    return isinstance(field, STRUCT_VALUE | ctypes.Array | ctypes.Structure)
+
+
+def type_of(struct: Any, name: str) -> Any:
+    return struct._cls.vars[name].type
+
+
+def address_of(struct: Any, name: str) -> int:
+    return ctypes.addressof(struct_memory(struct)) + int(getattr(type(struct_memory(struct)), name).offset)
+
+
+def size_of(struct: Any, name: str) -> int:
+    return int(getattr(type(struct_memory(struct)), name).size)
+
+
+def leaves(struct: Any) -> Iterator[tuple[Any, str, int]]:
+    """Each field that is no view, also in the structs inside: its struct, its name and its address."""
+    for name in struct._cls.vars:
+        if isinstance(item := vars(struct)[name], STRUCT_VALUE):
+            yield from leaves(item)
+        elif not is_a_view(item):
+            yield struct, name, address_of(struct, name)
+
+
+def bytes_in(struct: Any, parts: Sequence[slice]) -> bytes:
+    return b"".join(map(bytes(struct_memory(struct)).__getitem__, parts))
+
+
+def stored_with(struct: Any, name: str) -> tuple[str, ...]:
+    """The attributes that storing into a field sets."""
+    return (name, f"_{name}_grad") if wp.types.is_array(type_of(struct, name)) else (name,)
+
+
+def field_behind(struct: Any, attribute: str) -> str:
+    return attribute if attribute in struct._cls.vars else attribute[1:].removesuffix("_grad")
+
+
+def is_sure_to_fit(struct: Any, name: str, value: Any) -> bool:
+    kind = type_of(struct, name)
+    if not wp.types.is_array(kind):
+        return value is None or type(value) in _TAKE.get(kind, ())
+    is_plain = type(value) is wp.array and matches_array_class(kind, wp.array)
+    return value is None or (
+        is_plain and wp.types.types_equal(value.dtype, kind.dtype) and kind.ndim in (value.ndim, Any)
+    )
