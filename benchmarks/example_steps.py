@@ -1,16 +1,22 @@
-"""How the main program of each of Warp's examples drives it. A recipe takes the module, and gives object and step."""
+"""The examples of Warp and Newton, and how each is driven. A recipe takes the module, and gives object and step."""
 
+import importlib.util
 import inspect
 import math
+from pathlib import Path
+from unittest import mock
 
 import warp as wp
-
-PACKAGES = ("core", "optim")
+from example_source import Stop, load, source_of
 
 LEFT_OUT = {
     "core.custom_allocator": "has no step: it allocates a few arrays, and launches nothing",
     "core.render_opengl": "needs a display",
     "core.spin_lock": "has no step: it is one self-check that keeps no state",
+    "fem.cantilever_topology_optimization": "has no step",
+    "fem.diffusion_mgpu": "is for several GPUs",
+    "newton.basic_viewer": "only draws",
+    "newton.replay_viewer": "only draws",
     "core.work_queue": "has no step: it is one self-check that keeps no state",
 }
 NEEDS_CUDA = {"core.alloc_tracker": "needs a CUDA driver, for pinned memory"}
@@ -21,7 +27,11 @@ def method(name="step", **arguments):
 
     def recipe(module):
         parameters = inspect.signature(module.Example).parameters
-        quiet = {key: value for key, value in (("stage_path", None), ("headless", True)) if key in parameters}
+        quiet = {
+            key: value
+            for key, value in (("stage_path", None), ("headless", True), ("quiet", True))
+            if key in parameters
+        }
         example = module.Example(**quiet, **arguments)
         return example, getattr(example, name)
 
@@ -67,3 +77,40 @@ RECIPES = {
     "optim.quat_shape_align": method("fit"),
 }
 """Every other example is ``method()``. Sizes are set only through the examples' own parameters."""
+
+
+def discover():
+    """By names such as ``core.fluid`` and ``newton.basic_shapes``: the modules."""
+    found = {}
+    for package, folders in (("warp", ("core", "optim", "fem")), ("newton", ("*",))):
+        if (spec := importlib.util.find_spec(package)) is not None:
+            for path in (p for f in folders for p in Path(spec.origin).parent.glob(f"examples/{f}/example_*.py")):
+                family = package if package == "newton" else path.parent.name
+                found[f"{family}.{path.stem.removeprefix('example_')}"] = (
+                    f"{package}.examples.{path.parent.name}.{path.stem}"
+                )
+    return dict(sorted(found.items()))
+
+
+def reason_to_leave_out(name):
+    if name in NEEDS_CUDA and not wp.is_cuda_available():
+        return NEEDS_CUDA[name]
+    downloads = any(call in source_of(discover()[name]) for call in ("download_asset", "download_external_git"))
+    return LEFT_OUT.get(name, "needs a download" if downloads else None)
+
+
+def maker(name, blocks):
+    """A function that makes the example and its step."""
+    if not name.startswith("newton."):
+        module = load(discover()[name], blocks)
+        return lambda: RECIPES.get(name, method())(module)
+    examples, viewer = map(importlib.import_module, ("newton.examples", "newton.viewer"))
+    with mock.patch.object(examples, "init", side_effect=Stop) as init:
+        module = load(discover()[name], blocks, as_main=True)
+    (parser,) = (*init.call_args.args, *init.call_args.kwargs.values()) or (None,)
+
+    def make():
+        example = module.Example(viewer.ViewerNull(), examples.default_args(parser))
+        return example, example.step
+
+    return make

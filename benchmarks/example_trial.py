@@ -1,6 +1,5 @@
-"""One of Warp's examples, captured beside two eager twins. examples.py runs this in a process of its own."""
+"""One example, decorated beside two eager twins and its own hand capture. examples.py gives it a process."""
 
-import importlib
 import json
 import numbers
 import statistics
@@ -9,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import warp as wp
-from example_steps import LEFT_OUT, NEEDS_CUDA, RECIPES, method
-from harness import Bench, hardware
+from example_source import Blocks
+from example_steps import maker, reason_to_leave_out
+from harness import MIB, Bench, hardware, memory_in_use
 
 import graphcap
 
@@ -20,6 +20,8 @@ NOISE_FACTOR = 10
 """Two eager runs give one sample of their difference, so another run is allowed this many times as much."""
 NOT_STATE = ("id", "sim_timers", "tape")
 """Addresses, wall-clock times, and a second view of arrays that are compared anyway."""
+PLAIN = ("warp.examples", "warp.optim", "warp._src.optim", "newton.examples", "newton._src.sim.state")
+"""The modules whose objects hold the state. A solver's own arrays are scratch, and partly never written."""
 
 
 def leaves(value, path, seen=()):
@@ -45,12 +47,14 @@ def children(value):
         return [("points", value.points)]
     if hasattr(value, "_cls"):  # an instance of a wp.struct
         return [(field, getattr(value, field)) for field in value._cls.vars]
-    is_plain = type(value).__module__.startswith(("warp.examples", "warp.optim", "warp._src.optim"))
+    if hasattr(type(value), "dof_values"):
+        return [("dof_values", value.dof_values)]
+    is_plain = type(value).__module__.startswith(PLAIN) and hasattr(value, "__dict__")
     return vars(value).items() if is_plain else ()
 
 
 def on_host(value):
-    if hasattr(value, "detach"):
+    if hasattr(value, "is_cuda"):  # a tensor
         return value.numpy(force=True)
     return value.numpy() if isinstance(value, wp.array) else value.get() if hasattr(value, "get") else np.asarray(value)
 
@@ -83,10 +87,17 @@ def judge(eager, twin, ours):
 
 
 class Twin:
-    def __init__(self, example, step):
-        self.example, self.step, self.results = example, step, []
+    def __init__(self, make, blocks, decorate):
+        """``decorate``: what to make of each block that the example captures by hand."""
+        self._blocks, self._decorate, self.made, self.results = blocks, decorate, [], []
+        self._take_turn()
+        self.example, self.step = make()
+
+    def _take_turn(self):
+        self._blocks.decorate, self._blocks.made = self._decorate, self.made
 
     def __call__(self):
+        self._take_turn()
         self.results.append(self.step())
 
     def state(self):
@@ -96,55 +107,75 @@ class Twin:
         """Some arrays start uninitialised, or from a sum that is not repeatable."""
         theirs = other.state()
         for path, value in self.state().items():
-            if isinstance(value, wp.array) and value.size:
+            if isinstance(value, wp.array) and value.size and value.shape == theirs[path].shape:
                 wp.copy(value, theirs[path])
 
 
+def mode_between(before, after):
+    """The mode of most calls between two readings of the stages' stats."""
+    modes = {"eager": "eager", "capture": "captures", "follow": "follows", "replay": "replays"}
+    return max(
+        modes, key=lambda m: sum(getattr(s, modes[m]) for s in after) - sum(getattr(s, modes[m]) for s in before)
+    )
+
+
 def trial(name, device, steps, seconds, timers):
-    if name in LEFT_OUT:
-        return {"verdict": "left out", "reason": LEFT_OUT[name]}
+    if (reason := reason_to_leave_out(name)) is not None:
+        return {"verdict": "left out", "reason": reason}
     wp.config.log_level, wp.ScopedTimer.enabled = wp.LOG_WARNING, timers
-    if name in NEEDS_CUDA and not wp.is_cuda_available():
-        return {"verdict": "left out", "reason": NEEDS_CUDA[name]}
     wp.set_device(wp.get_device(device))
-    bench, recipe = Bench(wp.get_device(), quick=False), RECIPES.get(name, method())
+    bench, blocks = Bench(wp.get_device(), quick=False), Blocks()
     try:
-        module = importlib.import_module("warp.examples.{}.example_{}".format(*name.split(".")))
-        eager, twin, ours = twins = [Twin(*recipe(module)) for _ in range(3)]
+        make = maker(name, blocks)
+        eager, twin = (Twin(make, blocks, lambda block: block) for _ in range(2))
+        ours = Twin(make, blocks, graphcap.captured)
+        twin.start_like(eager)
+        ours.start_like(eager)
+        eager()  # compiles
     except ImportError as error:
         missing = error.name or getattr(error.__cause__, "name", error)
         return {"verdict": "left out", "reason": f"needs {missing}, which is not installed"}
-    twin.start_like(eager)
-    ours.start_like(eager)
-    ours.step = stage = graphcap.captured(ours.step, stage=name)
-
-    def advance(calls):
-        return [bench.seconds(runner, calls) for runner in twins]
-
-    advance(1)  # compiles
-    steps = max(min(steps, int(seconds / advance(1)[0])), FEWEST_STEPS)
+    except Exception as error:  # noqa: BLE001  # graphcap has had no part in it
+        return {"verdict": "left out", "reason": f"fails by itself: {type(error).__name__}: {error}"}
+    steps = max(min(steps, int(seconds / bench.seconds(eager))), FEWEST_STEPS)
     batch = max(steps // (4 * ROUNDS), 1)
-    for _ in range(steps - 2 - ROUNDS * batch):
-        advance(1)
-    before = graphcap.stats(stage)
-    eager_times, _, our_times = zip(*(advance(batch) for _ in range(ROUNDS)), strict=True)
-    stats = graphcap.stats(stage)
-    modes = {"eager": "eager", "capture": "captures", "follow": "follows", "replay": "replays"}
+    warm_up = steps - ROUNDS * batch
+    bench.seconds(eager, warm_up - 2), bench.seconds(twin, warm_up)
+    timed, held = {"eager": eager, "graphcap": ours}, {}
+
+    def warm(label):
+        before = memory_in_use(bench.device).get("device", 0)
+        calls = [bench.seconds(timed[label]) for _ in range(warm_up)]
+        held[label] = (memory_in_use(bench.device).get("device", 0) - before) / MIB
+        return calls
+
+    if not eager.made:
+        ours.made.append(graphcap.captured(ours.step))
+        ours.step = ours.made[0]
+    slowest, before = max(warm("graphcap")), list(map(graphcap.stats, ours.made))
+    if eager.made and bench.device.is_cuda:
+        timed["hand"] = Twin(make, blocks, None)
+        warm("hand")
+    rounds = [{label: bench.seconds(runner, batch) for label, runner in timed.items()} for _ in range(ROUNDS)]
+    bench.seconds(twin, ROUNDS * batch)
+    stats = list(map(graphcap.stats, ours.made))
     verdict, difference = judge(eager.state(), twin.state(), ours.state())
     return {
         "verdict": verdict,
         "difference": difference,
         "compared": len(eager.state()),
-        "mode": max(modes, key=lambda mode: getattr(stats, modes[mode]) - getattr(before, modes[mode])),
-        "reason": stats.reason,
-        "calls": stats.calls,
-        "on_graphs": stats.calls - stats.eager,
-        "eager_microseconds": statistics.median(eager_times) / batch * 1e6,
-        "speed_up": statistics.median(eager_times) / statistics.median(our_times),
+        "mode": mode_between(before, stats),
+        "reason": next((item.reason for item in stats if item.reason), None),
+        "calls": sum(item.calls for item in stats),
+        "on_graphs": sum(item.calls - item.eager for item in stats),
+        "microseconds": {label: statistics.median(times[label] for times in rounds) / batch * 1e6 for label in timed},
+        "slowest_call": slowest,
+        "mebibytes": held,
         "hardware": hardware(bench.device),
     }
 
 
 if __name__ == "__main__":
     example_name, report, settings = sys.argv[1:]
+    del sys.argv[1:]  # an example may parse them
     Path(report).write_text(json.dumps(trial(example_name, **json.loads(settings))))

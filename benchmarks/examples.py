@@ -1,40 +1,27 @@
-"""Put @captured on the unmodified step of each of Warp's own examples, and hold it against eager execution.
+"""Put @captured where each example of Warp and Newton captures by hand, or else on its step, and hold it against eager.
 
     python benchmarks/examples.py [name ...] [--device D] [--jobs N] [--json FILE]
 
-Each example runs three times in a process of its own: twice eagerly, to learn how far eager differs from itself, and
-once captured. With several jobs the examples share the device, so trust the speed-ups only from a run with one.
+Each example runs in a process of its own: twice eagerly, to learn how far eager differs from itself, once decorated,
+and on a GPU with its own capture. With several jobs they share the device, so trust times only from a run with one.
 The exit status is 1 if any example differs, crashes or times out.
 """
 
 import argparse
 import concurrent.futures
-import importlib.util
 import json
-import pkgutil
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from example_steps import PACKAGES
+from example_steps import discover
 from rich.console import Console
 from rich.progress import track
 
 WORKER = Path(__file__).with_name("example_trial.py")
 FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
-
-
-def discover():
-    """Names such as ``core.fluid``."""
-    return [
-        f"{package}.{module.name.removeprefix('example_')}"
-        for package in PACKAGES
-        for module in pkgutil.iter_modules(
-            importlib.util.find_spec(f"warp.examples.{package}").submodule_search_locations
-        )
-        if module.name.startswith("example_")
-    ]
 
 
 def run(name, args):
@@ -54,27 +41,35 @@ def run(name, args):
 
 def table(results):
     lines = list(dict.fromkeys(result["hardware"] for result in results if "hardware" in result))
-    width = max(len(result["name"]) for result in results)
-    lines.append(f"{'example':<{width}} {'result':<12} {'mode':<7} {'on graphs':>9} {'speed-up':>8}")
+    width, variants = max(len(result["name"]) for result in results), ("eager", "hand", "graphcap")
+    heads = " ".join(f"{variant + ' ms':>11}" for variant in variants)
+    lines.append(f"{'example':<{width}} {'result':<12} {'mode':<7} {'on graphs':>9} {heads} {'slowest s':>9}")
     for result in results:
         line = f"{result['name']:<{width}} {result['verdict']:<12}"
-        if "mode" in result:
-            line += f" {result['mode']:<7} {'{on_graphs}/{calls}'.format(**result):>9} {result['speed_up']:>7.2f}x"
+        if times := result.get("microseconds"):
+            line += f" {result['mode']:<7} {'{on_graphs}/{calls}'.format(**result):>9} "
+            line += " ".join(f"{times[key] / 1e3:>11.3f}" if key in times else " " * 11 for key in variants)
+            line += f" {result['slowest_call']:>9.2f}"
         lines.append(line.rstrip())
         lines += [f"    {result[key][:200]}" for key in ("difference", "reason") if result.get(key)]
+    return "\n".join([*lines, "", *summary(results)])
+
+
+def summary(results):
     tried = [result for result in results if result["verdict"] != "left out"]
     failed = sum(result["verdict"] in FAILURES for result in tried)
-    on_graphs = sum(2 * result["on_graphs"] >= result["calls"] for result in tried if "mode" in result)
-    lines.append(
-        f"\n{len(tried) - failed} of {len(tried)} equal eager; {on_graphs} ({on_graphs / max(len(tried), 1):.0%}) run "
-        f"at least half of their calls on graphs; {len(results) - len(tried)} left out"
-    )
-    return "\n".join(lines)
+    replayed = sum(result.get("mode") == "replay" for result in tried)
+    yield f"{len(tried) - failed} of {len(tried)} equal eager; {replayed} replay; {len(results) - len(tried)} left out"
+    times = [result["microseconds"] for result in tried if "microseconds" in result]
+    for other in ("hand", "eager"):
+        if ratios := [time["graphcap"] / time[other] for time in times if other in time]:
+            mean = statistics.geometric_mean(ratios)
+            yield f"Time against {other}: geometric mean {mean:.2f}, worst {max(ratios):.2f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="such as fluid, core.fluid or optim; default: all")
+    parser.add_argument("names", nargs="*", help="such as fluid, core.fluid, fem or newton; default: all")
     parser.add_argument("--device", help="default: Warp's default device")
     parser.add_argument("--jobs", type=int, default=1, help="examples to compile and run at once")
     parser.add_argument("--steps", type=int, default=60, help="the most calls of each step")
