@@ -19,6 +19,7 @@ from graphcap._context.caller import user_position
 from graphcap._guards import places
 from graphcap._guards.kinds import (
     CONTAINERS,
+    MAY_BE_BOUND,
     WRAPPERS,
     Kind,
     base_of,
@@ -187,7 +188,7 @@ class Inputs:
                 self.raw.append((ref, warp_types.raw_value(value)))
                 return f"{other_type} or {constant(warp_types.raw_value)}({name}) != {constant(self.raw[-1][1])}"
             ref.kind = Kind.OPAQUE
-        if type(value) in (types.BuiltinFunctionType, types.MethodWrapperType):
+        if type(value) in MAY_BE_BOUND:
             if self._has_receiver(value):
                 return f"{other_type} or {name}.__name__ != {constant(value.__name__)}"
             return f"{name} is not {constant(value)} and {name} != {constant(value)}"
@@ -203,7 +204,7 @@ class Inputs:
 
     def _learn_parts(self, ref: Ref) -> None:
         value, cls = ref.value, type(ref.value)
-        if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+        if cls in MAY_BE_BOUND:
             parts: tuple[str, ...] = ("__self__",) if self._has_receiver(value) else ()
         elif issubclass(cls, WRAPPERS):
             parts = ("__wrapped__", "_self_instance", "_self_wrapper")

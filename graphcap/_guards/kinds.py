@@ -48,10 +48,9 @@ CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING, Kind.SET)
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
 WRAPPERS = (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)
 LRU_CACHE = type(functools.cache(len))
-C_FUNCTIONS = (
-    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.MethodWrapperType, types.ClassMethodDescriptorType),
-)
+MAY_BE_BOUND = (types.BuiltinFunctionType, type(re.compile("").match), types.MethodWrapperType)
+"""The second is for the methods of classes in newer C modules."""
+C_FUNCTIONS = (*MAY_BE_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _CONSTANTS = (
@@ -62,7 +61,7 @@ _CONSTANTS = (
 )
 _PLAIN_BASES = (
     *(object, types.SimpleNamespace, threading.local, typing.Generic, functools.partial, weakref.ref, slice),
-    *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.CellType),
+    *(types.MethodType, types.CellType, *MAY_BE_BOUND),
 )
 _MOST_ITEMS_IN_A_VALUE = 256
 _BASES = (collections.OrderedDict, dict, types.MappingProxyType, list, tuple, collections.deque, set, frozenset)

@@ -39,6 +39,7 @@ EXPRESSIONS = {
     "bound function": lambda s: (lambda first: first).__get__(s.items[0])(),
     "operator": lambda s: operator.countOf(operator.concat(s.items, s.items), 1),
     "pattern": lambda s: int(re.fullmatch(r"a(\d+)", s.text).group(1)),
+    "bound pattern": lambda s: s.match("a12").end(),
     "packing": lambda s: s.packer.unpack_from(struct.Struct("i").pack(s.items[0]))[0],
     "heap": lambda s: heapq.nsmallest(2, s.items)[0],
     "older heap": lambda s: (heapq.heappush(s.items, 0), heapq.heappop(s.items), s.items[0])[2],
@@ -59,6 +60,7 @@ def test_a_harmless_call_is_skipped_and_guarded(name):
 
         def call(step, number):
             s.items[0], s.text = (1, "a12") if number < 20 else (2, "a7")
+            s.match = re.compile("a1" if number < 20 else "a12").match
             SETTING.set(1 + (number >= 20))
             return step()
 

@@ -69,7 +69,7 @@ class PlannedCalls:
         if (ordering := self._events.work_for(function, given, kwargs)) is not None:
             return ordering
         is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
-        if receiver is MISSING and given and is_method and type(function) is not types.BuiltinFunctionType:
+        if receiver is MISSING and given and is_method and not isinstance(function, types.BuiltinFunctionType):
             receiver = given[0]
         name = getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
         if (how := self._how(function, name, receiver, given, kwargs)) is None:
