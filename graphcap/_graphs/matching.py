@@ -15,6 +15,7 @@ _primitive_of = operator.itemgetter(0)
 _MOST_SIGHTINGS = 256
 _STEADY_LAUNCHES = 8
 _PASSES = 1000
+"""What a loop counts for among launches."""
 _IDLE_CALLS = 16
 """A graph gives way to one of like worth only after so many calls without it, so that shapes do not churn."""
 

@@ -46,6 +46,7 @@ class Kind(enum.Enum):
 
 CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING, Kind.SET)
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
+SIMPLE = frozenset({int, float, bool, str, type(None)})
 WRAPPERS = (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)
 LRU_CACHE = type(functools.cache(len))
 MAY_BE_BOUND = (types.BuiltinFunctionType, type(re.compile("").match), types.MethodWrapperType)

@@ -21,6 +21,12 @@ Blocks = Sequence[Block]
 """Warp's temporaries that are alive, in the order of their allocation."""
 
 
+def place_in(blocks: Blocks, address: int) -> tuple[int, int] | None:
+    """The number of the block that holds an address, and the offset in it."""
+    offsets = ((number, address - block.address) for number, block in enumerate(blocks))
+    return next(((number, offset) for number, offset in offsets if 0 <= offset < blocks[number].size), None)
+
+
 class Role(enum.Enum):
     COMPUTE = enum.auto()
     """Pure work on variables."""

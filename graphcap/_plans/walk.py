@@ -10,7 +10,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Blocks, Exit, Statement, Way
+from graphcap._ir.statements import Blocks, Exit, Statement, Way, place_in
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
 from graphcap._plans.steps import Step
@@ -154,8 +154,7 @@ class Walk:
 def _moved(view: Any, old: Blocks, new: Blocks) -> Any:
     interface = view.__array_interface__
     address, is_read_only = interface["data"]
-    for (start, size, _), (target, *_) in zip(old, new, strict=False):
-        if 0 <= address - start < size:
-            interface["data"] = address - start + target, is_read_only
-            return np.asarray(types.SimpleNamespace(__array_interface__=interface))
-    return view
+    if (place := place_in(old[: len(new)], address)) is None:
+        return view
+    interface["data"] = new[place[0]].address + place[1], is_read_only
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -10,13 +10,11 @@ from typing import Any
 from graphcap._cpython.bytecode import RESUMABLE, table_of
 from graphcap._cpython.frames import OBJECTS, locals_of, present
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, Kind, contents, kind_of
+from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, contents, kind_of
 from graphcap._ir.causes import Code
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.observer import needs_python
-
-_SIMPLE = frozenset({int, float, bool, str, type(None)})
 
 
 class Instructions:
@@ -101,7 +99,7 @@ class Instructions:
 
     def binary(self, frame: FrameType, top: int, operator: str) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]
-        if type(left) in _SIMPLE and type(right) in _SIMPLE:
+        if type(left) in SIMPLE and type(right) in SIMPLE:
             return
         if operator == "+=" and type(left) in (list, collections.deque):
             self.calls.move([right])
@@ -118,7 +116,7 @@ class Instructions:
 
     def compare(self, frame: FrameType, top: int, _: int) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]
-        if type(left) not in _SIMPLE or type(right) not in _SIMPLE:
+        if type(left) not in SIMPLE or type(right) not in SIMPLE:
             self._compute(frame, [left, right])
 
     def _compute(self, frame: FrameType, values: list[Any]) -> None:

@@ -7,7 +7,16 @@ from typing import Any
 from graphcap._guards.places import Place
 from graphcap._trace.access import Access
 from graphcap._trace.witness import UNKNOWN
-from graphcap._warp.structs import address_of, bytes_in, is_a_view, is_sure_to_fit, leaves, size_of, stored_with
+from graphcap._warp.structs import (
+    address_of,
+    bytes_in,
+    has_field,
+    is_a_view,
+    is_sure_to_fit,
+    leaves,
+    size_of,
+    stored_with,
+)
 from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE, struct_fields, struct_memory
 
 
@@ -39,12 +48,13 @@ def _read_fields(access: Access, struct: Any) -> None:
 def _guard_bytes(access: Access, struct: Any) -> None:
     """But for the fields that the step has written or that hold variables."""
     ref, start = access.known[id(struct)], ctypes.addressof(struct_memory(struct))
+    fields = list(leaves(struct))
     parts = [
         slice(at - start, at - start + size_of(owner, name))
-        for owner, name, at in leaves(struct)
+        for owner, name, at in fields
         if (id(vars(owner)), name) not in access.written and id(vars(owner)[name]) not in access.variables.live
     ]
-    if not access.witness.edits_bytes and len(parts) == len([*leaves(struct)]):
+    if not access.witness.edits_bytes and len(parts) == len(fields):
         parts = [slice(None)]
     if (key := (id(struct), len(parts))) not in access.guarded_structs:
         access.guarded_structs.add(key)
@@ -55,16 +65,17 @@ def _guard_bytes(access: Access, struct: Any) -> None:
 def store(access: Access, struct: Any, name: str, value: Any) -> list[Any]:
     """Warp sets a field. Returns the objects that it does more with than to keep them."""
     access.edit(struct)
-    if name not in struct_fields(struct):
+    if not has_field(struct, name):
         return [value]
     if is_a_view(old := vars(struct)[name]):
         access.attribute(struct, name)
         return assign(access, old, value) if isinstance(old, STRUCT_VALUE) else [value]
     if not is_sure_to_fit(struct, name, value):  # then the old value may stay
         access.attribute(struct, name)
-    address = address_of(struct, name)
-    access.in_structs.pop(address, None)
-    access.in_structs.update({address: value} if id(value) in access.variables.live else {})
+    if id(value) in access.variables.live:
+        access.in_structs[address_of(struct, name)] = value
+    else:
+        access.in_structs.pop(address_of(struct, name), None)
     for key in stored_with(struct, name):
         access.write(Place(struct, vars(struct), key, True), UNKNOWN)
     return [] if type(value) in (int, float) else [value]

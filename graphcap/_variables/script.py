@@ -11,7 +11,7 @@ from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
-from graphcap._ir.statements import Role, Roots, Statement
+from graphcap._ir.statements import Role, Roots, Statement, place_in
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
 from graphcap._variables.statements import Stagehand, Statements
@@ -210,7 +210,7 @@ class Script(Statements):
         is_numpy = type(result) in (np.ndarray, np.void)
         address = result.__array_interface__["data"][0] if is_numpy else statement.storage
         address = result.ptr if type(result) is wp.array else address
-        is_view = any(0 <= (address or 0) - start < size for start, size, _ in statement.temporaries)
+        is_view = place_in(statement.temporaries, address or 0) is not None
         is_cut = not self._cut_views.isdisjoint(given)
         if is_view and type(result) is np.ndarray and operands is not None and statement.name in _ONLY_LOOK:
             statement.views_temporary = True

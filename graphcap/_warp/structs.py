@@ -17,6 +17,10 @@ def is_a_view(field: object) -> bool:
     return isinstance(field, STRUCT_VALUE | ctypes.Array | ctypes.Structure)
 
 
+def has_field(struct: Any, name: str) -> bool:
+    return name in struct._cls.vars
+
+
 def type_of(struct: Any, name: str) -> Any:
     return struct._cls.vars[name].type
 
@@ -48,7 +52,7 @@ def stored_with(struct: Any, name: str) -> tuple[str, ...]:
 
 
 def field_behind(struct: Any, attribute: str) -> str:
-    return attribute if attribute in struct._cls.vars else attribute[1:].removesuffix("_grad")
+    return attribute if has_field(struct, attribute) else attribute[1:].removesuffix("_grad")
 
 
 def is_sure_to_fit(struct: Any, name: str, value: Any) -> bool:

@@ -175,44 +175,34 @@ def test_a_solver_with_host_checks(device):
     assert on_graphs(twins(make, 56, last=14, bodies=14 if device.is_cuda else 0)) > 0.8
 
 
-def test_a_view_of_a_temporary_across_branches():
+def view_of_a_temporary(s):
+    made = wp.clone(s.x)
+    view = made.numpy()[1:]
+    if s.rare.numpy()[0] > 0:
+        bump(made, 5.0)
+    bump(s.x)
+    return float(view[0])
+
+
+def host_temporary(s):
+    bump(s.x)
+    staging = wp.empty(3, dtype=float, device="cpu")
+    wp.copy(dest=staging, src=s.x)
+    if s.rare.numpy()[0] > 0:
+        bump(s.x)
+    return float(staging.numpy()[0])
+
+
+@pytest.mark.parametrize("body", [view_of_a_temporary, host_temporary])
+def test_host_memory_of_a_temporary_across_branches(body):
     def make():
         s = SimpleNamespace(x=zeros(3), rare=zeros())
 
-        def step():
-            made = wp.clone(s.x)
-            view = made.numpy()[1:]
-            if s.rare.numpy()[0] > 0:
-                bump(made, 5.0)
-            bump(s.x)
-            return float(view[0])
-
         def call(step, number):
             s.rare.fill_(float(number % 9 == 8))
             return step()
 
-        return step, call, s
-
-    twins(make)
-
-
-def test_a_host_temporary_across_branches():
-    def make():
-        s = SimpleNamespace(x=zeros(), rare=zeros())
-
-        def step():
-            bump(s.x)
-            staging = wp.empty(1, dtype=float, device="cpu")
-            wp.copy(dest=staging, src=s.x)
-            if s.rare.numpy()[0] > 0:
-                bump(s.x)
-            return float(staging.numpy()[0])
-
-        def call(step, number):
-            s.rare.fill_(float(number % 9 == 8))
-            return step()
-
-        return step, call, s
+        return lambda: body(s), call, s
 
     twins(make)
 

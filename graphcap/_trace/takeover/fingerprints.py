@@ -15,7 +15,7 @@ from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.paths import NAMES, Ref, in_order
-from graphcap._ir.statements import Blocks
+from graphcap._ir.statements import Blocks, place_in
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
@@ -151,10 +151,7 @@ class Fingerprint:
 
     def _array(self, array: wp.array) -> Hashable:
         address = array.ptr or 0
-        blocks = enumerate(self._temporaries)
-        place = next(
-            ((number, address - start) for number, (start, size, _) in blocks if 0 <= address - start < size), None
-        )
+        place = place_in(self._temporaries, address)
         return place or address, Same(array.dtype), array.shape, array.strides, Same(array.device), self.of(array.grad)
 
     def writes(self) -> Hashable:

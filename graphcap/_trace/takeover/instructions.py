@@ -14,7 +14,7 @@ from graphcap._cpython.answers import answer
 from graphcap._cpython.bytecode import Instruction, comparison_of
 from graphcap._cpython.frames import OBJECTS
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
+from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._trace.access import Access
 from graphcap._trace.host_calls import is_getter
@@ -36,7 +36,6 @@ _BINARY = dict(
 )
 _COMPARISONS = dict(zip(dis.cmp_op, "lt le eq ne gt ge".split(), strict=True))
 _UNARY: dict[str, tuple[str, Any]] = {"UNARY_NEGATIVE": ("-", operator.neg), "UNARY_INVERT": ("~", operator.invert)}
-_PLAIN = frozenset({int, float, str})
 _VIEWS_OF_TENSORS = frozenset("T H mT mH data real imag".split())
 _SIZES_OF_TENSORS = frozenset({"shape", "ndim", "nbytes"})
 
@@ -161,7 +160,7 @@ class Operators:
 
     def binary(self, top: int, symbol: str, _: Instruction) -> bool:
         left, right = operands = OBJECTS[top - 1], OBJECTS[top]
-        if type(left) in _PLAIN and type(right) in _PLAIN and not self._live:
+        if type(left) in SIMPLE and type(right) in SIMPLE and not self._live:
             return False
         plain, in_place = symbol.rstrip("="), symbol.endswith("=")
         if (
@@ -184,7 +183,7 @@ class Operators:
         return self._operator(top - 1, symbol, form, operands, functools.partial(function, left, right))
 
     def compare(self, top: int, _: object, instruction: Instruction) -> bool:
-        if not self._live and type(OBJECTS[top]) in _PLAIN and type(OBJECTS[top - 1]) in _PLAIN:
+        if not self._live and type(OBJECTS[top]) in SIMPLE and type(OBJECTS[top - 1]) in SIMPLE:
             return False
         if instruction.name == "COMPARE_OP" and not is_data(OBJECTS[top - 1]) and not is_data(OBJECTS[top]):
             self._decides(OBJECTS[top - 1], OBJECTS[top])
