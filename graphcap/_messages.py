@@ -72,6 +72,8 @@ _SENTENCES = {
     Code.TORCH_PRINTS: "it prints a tensor",
     Code.TORCH_GRAPH: "it replays a torch graph",
     Code.TORCH_LISTED: "it indexes with a list of tensors",
+    Code.BACKWARD_CALLS: "its backward pass calls Python ({})",
+    Code.BACKWARD_OLDER: "its backward pass may reach the older graph of {}",
     Code.SHARES_INPUT: "it uses the memory of a changing tensor where no copy can stand in ({})",
     Code.KEEPS_OBJECT: "it returns or keeps a new {}",
     Code.KEEPS_ADDRESS: "it keeps a new {} whose address it has taken",

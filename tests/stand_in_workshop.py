@@ -1,13 +1,14 @@
 """Stands in for torch's CUDA graphs on the CPU. Like them, it does no work in a capture, and fixes addresses."""
 
 import ctypes
+import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from graphcap._torch import tensors
-from graphcap._torch.schemas import Way, tensors_in, way_of, written_by
+from graphcap._torch.schemas import Way, counting_writes, tensors_in, way_of, written_by
 
 
 class _Node:
@@ -38,7 +39,8 @@ class _Capture(TorchDispatchMode):
             raise RuntimeError("operation not permitted when stream is capturing")
         written, state = written_by(func, args, kwargs), torch.get_rng_state()
         saved = [tensor.clone() for tensor in written]
-        result = func(*args, **kwargs)
+        run = functools.partial(func, *args, **kwargs)
+        result = counting_writes(run, func, args, kwargs) if func.__name__.startswith("_foreach_") else run()
         torch.set_rng_state(state)
         for tensor, old in zip(written, saved, strict=True):
             _frozen(tensor).copy_(old)

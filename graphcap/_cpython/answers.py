@@ -6,7 +6,7 @@ from typing import Any
 from graphcap._cpython import frames
 
 _ASKED = """call getitem setitem neg pos invert bool iter format contains lt le eq ne gt ge add sub mul matmul truediv
-    floordiv mod pow lshift rshift and or xor getattribute""".split()
+    floordiv mod pow lshift rshift and or xor getattribute setattr""".split()
 
 
 class _Answer:
@@ -25,5 +25,5 @@ for _name in _ASKED:
 def answer(slot: int, work: Callable[[], Any]) -> None:
     """Have the instruction that is about to use this slot call ``work`` instead, and take that for its result."""
     stand_in = _Answer()
-    stand_in.work = work
+    object.__setattr__(stand_in, "work", work)
     frames.replace(slot, stand_in)

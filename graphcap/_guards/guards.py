@@ -9,7 +9,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._context.caller import Position, line_of
 from graphcap._guards import shortcut
-from graphcap._guards.kinds import NUMBERS, Kind, kind_of
+from graphcap._guards.kinds import NUMBERS, Kind, is_numeric, kind_of
 from graphcap._guards.paths import Check, Ref, Scope, compile_checks, leading_through
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Line
@@ -72,7 +72,7 @@ def build_guard(
 def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
     value, of_variable = ref.value, ref.of_variable
     was = "any value" if ref.varies else describe(value)
-    number = value if ref.kind is Kind.VALUE and type(value) in NUMBERS and not of_variable else None
+    number = value if ref.kind is Kind.VALUE and is_numeric(value) and not of_variable else None
     of_call = ref.name in ("args", "kwargs")
     numbers: tuple[str, ...] = () if number is None else (ref.label,)
     if of_variable and not ref.varies and type(value) in NUMBERS:

@@ -101,6 +101,12 @@ def _is_small_and_plain(value: Any) -> bool:
     return True
 
 
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number that could be a variable, or a few floats in a tuple, such as Adam's betas."""
+    is_few = type(value) is tuple and 0 < len(value) <= 8
+    return type(value) in NUMBERS or (is_few and all(type(item) is float for item in value))
+
+
 def kind_of_type(cls: type) -> Kind:
     kind = _kinds.get(cls)
     if kind is None:

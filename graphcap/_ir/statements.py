@@ -84,6 +84,8 @@ class Statement:
     """Likewise for the tensors that it writes."""
     uses_library: bool = False
     reads_back: bool = False
+    retains: bool = False
+    """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
     gives_older: bool = False
     """Its result is an object that the step has already."""
     views_temporary: bool = False
@@ -99,6 +101,12 @@ class Exit(NamedTuple):
     at: int
     error: BaseException | None = None
     """What the statement raised, if it did not just have another outcome."""
+
+
+class Release(NamedTuple):
+    """Asks a replay to exchange these results for copies, if they lie in a graph's memory."""
+
+    indices: Sequence[int]
 
 
 class Way(NamedTuple):

@@ -50,7 +50,8 @@ _SPARED_BY_CALLS = (
         Code.WAITS,
         Code.USES_RESULT,
     ),
-    *(Code.KEEPS_ODD_TENSOR, Code.RECORDS_EVENT, Code.GIVES_FOREIGN_ARRAY, Code.TORCH_OP),
+    *(Code.KEEPS_ODD_TENSOR, Code.RECORDS_EVENT, Code.GIVES_FOREIGN_ARRAY, Code.TORCH_OP, Code.TORCH_AUTOGRAD),
+    *(Code.READS_STATE, Code.SETS_STATE),
 )
 """Causes that may not arise once each call of torch and NumPy is a statement."""
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)

@@ -10,10 +10,10 @@ from graphcap._graphs.graph import Program
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Ref, Scope
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import Exit, Role, RunFacts, Slot, Statement, TorchCall
+from graphcap._ir.statements import Exit, Release, Role, RunFacts, Slot, Statement, TorchCall
 from graphcap._variables.variables import Variable
 
-Step = Callable[[list[Any], list[Any]], Exit | None]
+Step = Callable[[list[Any], list[Any]], Exit | Release | None]
 """Of what the guard found and of the statements' results so far."""
 
 _FEWEST_IN_A_GRAPH = 4
@@ -98,8 +98,19 @@ class Compiler:
                 yield from ((run.span, self._segment(run)) for run in alike)
             else:
                 whole = range(alike[0].span.start, alike[-1].span.stop)
+                yield from ((whole[:0], step) for step in self._releases(whole))
                 if any(self._statements[index].role is not Role.IDLE for index in whole):
                     yield whole, self._function(whole)
+
+    def _releases(self, span: range) -> Iterator[Step]:
+        """Autograd may read what it has saved after a graph's next launch, so it must get none of a graph's memory."""
+        statements = self._statements
+        if any(statements[index].retains for index in span):
+            read = (statements[at] for index in span for at in statements[index].reads if at < span.start)
+            storages = {statement.storage for statement in read if not statement.retains} - {None}
+            release = Release([at for at in range(span.start) if statements[at].storage in storages])
+            if release.indices:
+                yield lambda found, results: release
 
     def _is_worth_a_graph(self, run: Run) -> bool:
         return run.roots is not None and run.ops >= _FEWEST_IN_A_GRAPH and _torch.tensors.has_pools()

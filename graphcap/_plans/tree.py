@@ -53,6 +53,8 @@ class Tree:
                 return Walk(self, found, call).run(verifies)
         except BaseException:
             locks.release_all()
+            if self.uses_torch:
+                _torch.modes.drop_casts()
             raise
 
     def may_grow(self, side: SideExit) -> bool:

@@ -10,7 +10,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Blocks, Exit, Statement, Way, place_in
+from graphcap._ir.statements import Blocks, Exit, Release, Statement, Way, place_in
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
 from graphcap._plans.steps import Step
@@ -86,8 +86,10 @@ class Walk:
     def _take(self, steps: Sequence[Step], path: int) -> Exit | None:
         found, results = self._found[path], self._results
         for step in steps:
-            if (exit := step(found, results)) is not None:
-                return exit
+            if (outcome := step(found, results)) is not None:
+                if not isinstance(outcome, Release):
+                    return outcome
+                self._take_out(outcome.indices)
         return None
 
     def _go_on(self, path: Path, exit: Exit) -> tuple[Way, Exit | None] | SideExit:

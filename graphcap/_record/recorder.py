@@ -294,6 +294,17 @@ class Recorder:
             mode.heard = heard = _torch.hearing.Heard()
             return self.unrecorded(work), heard
 
+    def unheard(self, work: Callable[[], T]) -> T:
+        """Make a call without the dispatch mode, under which some of torch's derivatives round in another way."""
+        if (mode := self.torch) is None:
+            return self.unrecorded(work)
+        if mode.outer_mode is not None:
+            self.refuse(Code.TORCH_MODE, mode.outer_mode)
+        mode.is_used = True
+        with Undoing(mode.come_back):
+            mode.leave()
+            return self.unrecorded(work)
+
     def take_over(self, temporaries: Blocks) -> None:
         """Fill the temporaries that are alive from those of the replay whose call this one finishes."""
         if temporaries and self.pending.device is not None:

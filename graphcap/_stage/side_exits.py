@@ -6,6 +6,7 @@ from typing import Any
 import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
 from graphcap._messages import words_for
@@ -43,8 +44,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     counts.replays, counts.eager, tree.lost_exits = counts.replays - 1, counts.eager + 1, tree.lost_exits + 1
     tree.labels.update(label for about in side.misses for label in about.numbers)
     cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].where)
-    # A new path relies on the plan's guard, so another thread must not have changed anything since.
-    goes_on = tree.may_grow(side) and type(state.check(*call)) is list
+    goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
     try:
         _, trace, result = _rerun(cache, tree, Log(side.legs, side.exit.error, goes_on, verifies=False), call)
         cache.cause = trace.cause
@@ -60,6 +60,18 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
             cache.forget(state)
         elif tree.is_a_loss:
             cache.give_up_on(state, cache.cause)
+
+
+def _guard_holds(state: State, side: SideExit, call: Call) -> bool:
+    """A new path relies on the plan's guard, so another thread must not have changed anything since.
+
+    The replay itself may have changed whether a tensor needs a gradient.
+    """
+    found = state.check(*call)
+    if type(found) is list:
+        return True
+    is_of_a_tensor = state.trace.guard.about[found[0]].kind is Kind.TENSOR
+    return is_of_a_tensor and any(statement.retains for statement in side.path.statements[: side.exit.at])
 
 
 def _rerun(cache: Cache, tree: Tree, log: Log, call: Call) -> tuple[Recorder, Trace, object]:

@@ -13,9 +13,10 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = "calls checks dispatch hearing modes primitives remaking results segments tensors tripwire".split()
+_LAZY = "autograd calls checks dispatch hearing modes primitives remaking results segments tensors tripwire".split()
 
 if TYPE_CHECKING:
+    from graphcap._torch import autograd as autograd
     from graphcap._torch import calls as calls
     from graphcap._torch import checks as checks
     from graphcap._torch import dispatch as dispatch

@@ -2,14 +2,14 @@
 
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from graphcap._ir.statements import Role
-from graphcap._torch import modes, tensors
+from graphcap._torch import autograd, modes, tensors
 
 _NAMESPACES = frozenset({"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"})
 _READS_ON_HOST = re.compile(r"item|tolist|numpy|manual_seed|seed|(get|set)_state|initial_seed|run_backward|from_numpy")
@@ -24,8 +24,12 @@ _SCOPE_CALLS = re.compile(
 """They read or set what ``modes.state`` guards."""
 _CONSTANT_CALLS = re.compile(
     r"_log_api_usage_once|_nn_module_to|_parse_to|_infer_size|_autocast_supported_devices|_has_storage"
+    r"|_stash_obj_in_tls|_remove_obj_from_tls"
 )
-_QUERIES = re.compile(r"_?(get|is|has|len)_\w+|_cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)")
+_QUERIES = re.compile(
+    r"_?(get|is|has|len)_\w+|_cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)"
+    r"|_accelerator_get(Accelerator|DeviceIndex)"
+)
 _QUERIES_OF_TENSORS = frozenset(
     {"_is_view", "storage_offset", "is_pinned", "is_set_to", "_use_cudnn_rnn_flatten_weight"}
 )
@@ -57,9 +61,13 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return False
     if minds_modes(function, args):
         return False
+    if name == "set_eval_frame":  # torch keeps its compiler away from optimisers in this way
+        return args is not None and args[0] is None
     if name in _FROM_DATA:
         return not has_listed_tensor(args or ())
     receiver = getattr(function, "__self__", None)
+    if getattr(function, "__qualname__", "") == "Size.numel":
+        return True
     if isinstance(receiver, (torch.Tensor, *_SCOPES)) or getattr(function, "__objclass__", None) is torch._C.TensorBase:
         return True
     if name in ("__enter__", "__exit__"):
@@ -88,7 +96,15 @@ def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
     return step if args and isinstance(args[0], torch._C._InferenceMode) else 0
 
 
-_READS_BACK = frozenset({"item", "tolist", "numpy", "from_numpy", "tensor_split"})
+_CALLED_ON_HOST = autograd.SETS_FLAGS | {
+    "item",
+    "tolist",
+    "numpy",
+    "from_numpy",
+    "tensor_split",
+    "clear_autocast_cache",
+    "is_capturing",
+}
 _WAITS = (
     *(
         torch.cuda.synchronize,
@@ -97,7 +113,7 @@ _WAITS = (
         torch.cuda.Stream.wait_stream,
     ),
     *(torch.cuda.Event.record, torch.cuda.Event.synchronize, torch.cuda.Event.wait, torch.cuda.Event.query),
-    *(torch.cuda.Event.elapsed_time, torch.cuda.current_stream),
+    *(torch.cuda.Event.elapsed_time, torch.cuda.current_stream, torch.accelerator.current_stream),
 )
 
 
@@ -107,21 +123,31 @@ def role_of(function: Any, args: Sequence[Any]) -> Role | None:
     if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         namespace = str(function).partition(".")[0]
         return {"aten": Role.TORCH, "profiler": Role.HOST}.get(namespace)
-    if isinstance(function, torch.ScriptFunction):
-        return Role.TORCH
+    if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
+        if "prim::PythonOp" in {node.kind() for node in _nodes(function.inlined_graph)}:
+            return None
+        return Role.TORCH if isinstance(function, torch.ScriptFunction) else Role.HOST  # its weights are no operands
     if isinstance(function, types.FunctionType):
-        return Role.HOST if function in _WAITS else None
-    if name in _READS_BACK or re.fullmatch(r"range(Push|Pop|Start|End)A?|markA", name):
+        return Role.HOST if function in _WAITS or autograd.is_backward(function) else None
+    if name in _CALLED_ON_HOST or re.fullmatch(r"range(Push|Pop|Start|End)A?|markA", name):
         return Role.HOST
     if (
         isinstance(function, type)
-        or name.startswith("__e")
+        or getattr(function, "__qualname__", "") == "Size.numel"
+        or name.startswith(("__e", "set_eval_frame"))
         or _SCOPE_CALLS.fullmatch(name)
         or _CONSTANT_CALLS.fullmatch(name)
     ):
         return None
     is_own = name in _FROM_DATA or (is_safe(function, args) and name not in _QUERIES_OF_TENSORS)
     return Role.TORCH if is_own and name not in ("set_", "resize_") else None
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
 
 
 def looks_at_classes(function: object) -> bool:

@@ -27,6 +27,7 @@ from graphcap._torch.schemas import (
     Arguments,
     Keywords,
     Way,
+    counting_writes,
     footprint_of,
     is_composite,
     is_pure_view,
@@ -87,6 +88,10 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self.outer_mode = modes.outer_mode()
         torch._C._push_on_torch_dispatch_stack(self)
 
+    def come_back(self) -> None:
+        self.leave()
+        torch._C._push_on_torch_dispatch_stack(self)
+
     def leave(self) -> None:
         stack = [torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())]
         if self in stack:
@@ -99,7 +104,11 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if func.__name__.startswith("_foreach_"):
+            return counting_writes(functools.partial(self._hear, func, args, kwargs or {}), func, args, kwargs or {})
+        return self._hear(func, args, kwargs or {})
+
+    def _hear(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         run = functools.partial(func, *args, **kwargs)
         if self.heard is not None and is_composite(func):
             with Undoing(self.leave):  # in inference mode it arrives whole, and would hide what it does

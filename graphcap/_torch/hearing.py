@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role, Statement
-from graphcap._torch import schemas, tensors
+from graphcap._torch import autograd, schemas, tensors
 from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
 
 aten = torch.ops.aten
@@ -60,10 +60,11 @@ class Heard:
     ) -> Code | None:
         """Fill in the statement. Returns the cause that says how it waited for the device, if it did."""
         made, given = tensors_in(result), call.operands.tensors
-        if call.layouts != [tensors.layout(tensor) for tensor in given]:
+        if call.layouts != [tensors.extent(tensor) for tensor in given]:
             refuse(Code.TORCH_RESHAPES, call.name)
         statement.written = frozenset(self._written)
         statement.uses_library = any(map(schemas.may_use_a_library, self.ops))
+        statement.retains = autograd.has_joined(given, made, bool(self._written))
         if call.role is Role.HOST or self._reads_back or self._sizes_by_data:
             statement.role = Role.HOST
             if self._sizes_by_data or not made:
@@ -78,8 +79,8 @@ class Heard:
             self._needs_host or (not made and result is not None) or not all(map(tensors.is_on_device, (*made, *given)))
         ):
             statement.role = Role.HOST
-        elif torch.is_autocast_enabled("cuda") and any(tensor.requires_grad for tensor in given):
-            statement.role = Role.HOST  # autocast would keep a graph's memory in its cache
+        elif statement.retains or (torch._C._is_any_autocast_enabled() and any(t.requires_grad for t in given)):
+            statement.role = Role.HOST  # autograd, or autocast's cache, would keep a graph's memory
         return None
 
     def _has_fixed_size(self, call: Any, made: list[torch.Tensor]) -> bool:

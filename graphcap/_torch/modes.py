@@ -10,6 +10,8 @@ import warp as wp
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from graphcap._cpython.interrupts import Undoing
+
 _C: Any = torch._C
 
 SCOPED = """is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled _is_any_autocast_enabled _is_tracing
@@ -29,11 +31,23 @@ _CHOOSE_KERNELS = """get_default_dtype _get_default_device _get_deterministic_al
 
 _GETTERS = [getattr(_C, name) for name in (*SCOPED, *_CHOOSE_KERNELS) if hasattr(_C, name)]
 _GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
-_GETTERS += [
-    functools.partial(getter, kind)
-    for getter in (_C.is_autocast_enabled, _C.get_autocast_dtype)
-    for kind in ("cpu", "cuda")
+
+
+def _autocast_nesting() -> int:
+    """The outermost scope clears the cache of cast weights."""
+    _C.autocast_increment_nesting()
+    return int(_C.autocast_decrement_nesting())
+
+
+def _has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+_KINDS = ("cpu", "cuda")
+_OF_AUTOCAST = [
+    functools.partial(ask, kind) for kind in _KINDS for ask in (_C.is_autocast_enabled, _C.get_autocast_dtype)
 ]
+_GETTERS += [_has_saved_tensor_hooks, *_OF_AUTOCAST, _autocast_nesting]
 
 
 def state() -> list[Any]:
@@ -52,6 +66,7 @@ def outer_mode() -> str | None:
     named = {
         "a torch.func transform": _C._are_functorch_transforms_active(),
         "forward-mode autograd": forward_ad._current_level >= 0,
+        "hooks for saved tensors": _has_saved_tensor_hooks() and torch.is_grad_enabled(),
         "torch.jit.trace": _C._is_tracing(),
         **{type(mode).__name__: type(mode) is not DeviceContext for mode in modes},
     }
@@ -83,6 +98,12 @@ class Scopes:
 
     _AUTOGRAD = frozenset(map(SCOPED.index, ("is_grad_enabled", "is_inference_mode_enabled", "_is_fwd_grad_enabled")))
     _HOOKS = SCOPED.index("_is_torch_function_enabled")
+    _AUTOCAST = frozenset(
+        map(
+            _GETTERS.index,
+            (_C.is_autocast_cache_enabled, _C._is_any_autocast_enabled, *_OF_AUTOCAST, _autocast_nesting),
+        )
+    )
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
 
     def __init__(self) -> None:
@@ -93,12 +114,13 @@ class Scopes:
         inner, stream = state(), _stream()
         inner[self._OURS] -= 1
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
-        if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, self._HOOKS}:
+        if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, *self._AUTOCAST, self._HOOKS}:
             return None
         if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
             return None
         makers: list[Any] = [_without_hooks] if self._HOOKS in differing else []
         makers += [functools.partial(_autograd_scope, inner[0], inner[1])] if differing & self._AUTOGRAD else []
+        makers += [functools.partial(_autocast_scope, _autocast())] if differing & self._AUTOCAST else []
         has_stream = stream != self._stream
         if has_stream and not self._stream:  # CUDA keeps a blocking stream in order with the default one
             ours = wp.get_cuda_device(_C._cuda_getDevice()).stream
@@ -112,6 +134,30 @@ def _autograd_scope(grad: bool, inference: bool, work: Callable[[], Any]) -> Any
     with torch._C._InferenceMode(inference):
         torch._C._set_grad_enabled(grad)  # the scope puts it back
         return work()
+
+
+def _autocast() -> list[Any]:
+    return [_C.is_autocast_cache_enabled(), *[ask() for ask in _OF_AUTOCAST]]
+
+
+def _set_autocast(settings: list[Any]) -> None:
+    _C.set_autocast_cache_enabled(settings[0])
+    for kind, is_enabled, dtype in zip(_KINDS, settings[1::2], settings[2::2], strict=True):
+        _C.set_autocast_enabled(kind, is_enabled)
+        _C.set_autocast_dtype(kind, dtype)
+
+
+def _autocast_scope(settings: list[Any], work: Callable[[], Any]) -> Any:
+    """It leaves the cache of cast weights, which is cleared by a statement of its own."""
+    with Undoing(functools.partial(_set_autocast, _autocast())):
+        _set_autocast(settings)
+        return work()
+
+
+def drop_casts() -> None:
+    """A replay was cut short, perhaps before it had cleared the cache of cast weights."""
+    if not _autocast_nesting():
+        _C.clear_autocast_cache()
 
 
 def _without_hooks(work: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from graphcap._torch import tensors
 
-_set_versions = torch._C._autograd._unsafe_set_version_counter
+set_versions = torch._C._autograd._unsafe_set_version_counter
 count_writes = torch._C._increment_version
 clone, alias = torch.Tensor.clone, torch.Tensor.detach
 
@@ -52,7 +52,7 @@ def like(model: torch.Tensor, make: Maker, is_clone: bool, owns_count: bool) -> 
             if not is_view and made._is_view():
                 made = made.detach()
             if version is not None and made._version != version:
-                _set_versions((made,), (version,))
+                set_versions((made,), (version,))
             if type(made) is not cls:
                 made = made.as_subclass(cls) if is_view else torch.Tensor._make_subclass(cls, made)
             return made
@@ -71,8 +71,8 @@ def writes_since(before: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
         if writes[first]:  # torch does not say which share one, so raise it and see
             tensor, now = before[first][0], [tensors.version(before[other][0]) for other in others]
             version = tensors.version(tensor)
-            _set_versions((tensor,), (version + 1,))
+            set_versions((tensor,), (version + 1,))
             for other, was in zip(others, now, strict=True):
                 writes[other] *= tensors.version(before[other][0]) == was
-            _set_versions((tensor,), (version,))
+            set_versions((tensor,), (version,))
     return writes

@@ -3,6 +3,7 @@
 import enum
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,6 +59,14 @@ def way_of(func: OpOverload) -> Way:
     if func.namespace != "aten" or (re.fullmatch(_UNCAPTURABLE, name) and not re.fullmatch(_JUST_ARITHMETIC, name)):
         return Way.UNCAPTURABLE
     return Way.CAPTURED
+
+
+def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    """An op on lists leaves autograd's count of writes to its inner ops, which do not count under a dispatch mode."""
+    before = [(tensor, tensors.version(tensor)) for tensor in written_by(func, args, kwargs)]
+    result = run()
+    torch._C._increment_version([tensor for tensor, version in before if tensors.version(tensor) == version])
+    return result
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 from graphcap._ir.footprints import Spans
 from graphcap._ir.statements import Exit, RunFacts
 from graphcap._torch import tensors, workshop
+from graphcap._torch.remaking import set_versions
 from graphcap._torch.results import cached, like, owned, storage_of
 
 MOST_GRAPHS = 256
@@ -35,6 +36,8 @@ class _Graph:
         self.results: list[Any] = []
         self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         """The results that look into an input: their place, the input's, and how to make them of it."""
+        self.writes: dict[int, int] = {}
+        """By input: how far a launch moves autograd's count of its writes."""
 
     def _can_float(self, tensor: torch.Tensor) -> bool:
         return bool(tensor.numel()) and 0 not in tensor.stride() and not self.written.overlaps(tensors.span_of(tensor))
@@ -103,8 +106,9 @@ class Segment:
         results[self._span] = graph.results
         for place, index, make in graph.views:
             results[place] = make(given[index])
-        if facts.written and not is_new:  # else the capture has counted the writes
-            torch._C._increment_version([given[index] for index in facts.written])
+        if graph.writes and not is_new:  # else the capture has counted them
+            counted = [given[index] for index in graph.writes]
+            set_versions(counted, [t._version + count for t, count in zip(counted, graph.writes.values(), strict=True)])
         return None
 
     def _note_move(self, key: object, given: list[torch.Tensor]) -> None:
@@ -143,8 +147,10 @@ class Segment:
             copies[facts.tensors[index][0]][facts.tensors[index][1]] = inputs[index] = buffer
         tell = facts.schedules and workshop.Brancher(shop, facts.calls, copies, inputs)
         uses_library = any(call.uses_library for call in facts.calls.values())
+        before = {index: tensors.version(given[index]) for index in facts.written}
         with torch._C._EnableTorchFunction():
             launch = shop.capture(lambda: self._run(*copies, tell), uses_library)
+        graph.writes = {at: count for at, old in before.items() if (count := tensors.version(given[at]) - old)}
         if launch is None:
             self._is_futile = True
             return None

@@ -43,6 +43,9 @@ INTERNALS = (
     Internal("torch._C._get_function_stack_at"),
     Internal("torch._C._are_functorch_transforms_active", tried_with=()),
     Internal("torch._C._is_tracing", tried_with=()),
+    Internal("torch._C._autograd._top_saved_tensors_default_hooks", tried_with=(True,)),
+    # autograd.py
+    Internal("torch.autograd.graph._engine_run_backward"),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py

@@ -131,13 +131,12 @@ def runs_no_hook(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether an op on it runs none of the user's Python and builds no autograd graph."""
-    return runs_no_hook(tensor) and is_data(tensor)
+    return runs_no_hook(tensor) and is_ordinary(tensor)
 
 
 @_plainly
-def is_data(tensor: torch.Tensor) -> bool:
-    return is_ordinary(tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
+def needs_grad(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad
 
 
 @_plainly
@@ -152,13 +151,18 @@ def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 @_plainly
 def kind_and_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape
+    return tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape, tensor.stride()
 
 
 @_plainly
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.device
+
+
+@_plainly
+def extent(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 @_plainly

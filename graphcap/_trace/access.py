@@ -75,7 +75,8 @@ class Access(Reads):
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
             self.write(places.slot(owner, name), value)
         elif type(descriptor) is types.GetSetDescriptorType:
-            if ref is not None or id(value) in self.known:  # a new object may take an older dict for its own
+            is_late = kind is Kind.TENSOR and id(owner) in self.variables.live
+            if ref is not None or is_late or id(value) in self.known:  # a new object may take an older dict for its own
                 needs_python(Code.SETS_STATE, cls.__name__ if ref is None else ref.label, name)
         elif (holder := places.instance_dict(owner)) is not None:
             self.write(Place(owner, holder, name, True), value)

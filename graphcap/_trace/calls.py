@@ -223,6 +223,8 @@ class Calls(Operands):
             self.read([receiver, *(args or ())])
         elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "with_traceback"):
             return id(receiver) not in self.known or (name == "__init__" and not args)
+        elif isinstance(receiver, property) and name == "__init__":
+            return receiver.fget is None  # so it is new
         elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
             access.attribute(receiver, "__dict__")
             access.use(places.instance_dict(receiver))

@@ -23,6 +23,7 @@ from graphcap._guards.kinds import (
     is_immutable,
     is_native,
     is_native_enum,
+    is_numeric,
     kind_of,
     package_of,
     severity_of,
@@ -327,12 +328,12 @@ class Reads:
             is types.MemberDescriptorType
             and not is_native(type(place.owner))
         )
-        if kind_of(value) is not Kind.VALUE or type(value) not in NUMBERS or not is_writable:
+        if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_writable:
             return False
-        made = self.variables.root(value, *self.source_of(place), counts)
+        made = self.variables.root(value, *self.source_of(place), counts, place.identity)
         if made is not None:
             places.put(place.holder, place.key, made)
-            self.first_read[place.identity], self.variables.roots[-1].ref.place = made, place.identity  # type: ignore[union-attr]
+            self.first_read[place.identity] = made
             self.varied.add(place.identity)
         return made is not None
 

@@ -9,6 +9,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
 from graphcap._ir.statements import Role, Roots, Statement, place_in
@@ -38,6 +39,8 @@ class Planned(NamedTuple):
     reads_back: Code | None = None
     layouts: Sequence[tuple[Any, ...]] = ()
     """Those of its tensors, before it runs."""
+    retains: bool = False
+    only_looks: bool = False
 
 
 class Script(Statements):
@@ -46,6 +49,9 @@ class Script(Statements):
         self.spans: list[Span] = []
         """The memory of the step's own Warp arrays that the calls are given."""
         self.writes_host_memory = False
+        self.older_graph: str | None = None
+        """The path of an input whose own autograd graph the step has built upon."""
+        self._has_graph: dict[Ref, bool] = {}
         self._cut_views: set[Variable] = set()
         """The views of temporaries whose bounds are variables."""
         self._moving: dict[Variable, Roots] = {}
@@ -106,7 +112,7 @@ class Script(Statements):
             return value
         if not is_certain:
             self._require_class(variable, value)
-        if kind is Kind.TENSOR and _torch.tensors.is_data(value):
+        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             self.kept_bytes += _torch.tensors.own_bytes(value)
             if is_guessed:
                 facts, constant = (
@@ -147,8 +153,10 @@ class Script(Statements):
         stagehand, operands = self._stagehand, call.operands
         if call.waits:
             stagehand.catch_up()
+        self._ask_for_graphs(operands)
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
+        statement.retains = call.retains
         self.spans += operands.spans
         if (error := self._arrives(index)) is not None:
             stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
@@ -157,15 +165,18 @@ class Script(Statements):
         if self._log is not None:
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
+            statement.retains = old.retains
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:
             try:
-                result, heard = stagehand.perform(work, call.is_torch)
+                result, heard = (
+                    (stagehand.unheard(work), None) if call.retains else stagehand.perform(work, call.is_torch)
+                )
             except Exception as failure:
                 stagehand.refuse(Code.RAISES, type(failure).__name__)
                 raise
-            is_new = call.role is Role.HOST or bool(operands.refs)
+            is_new = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
             statement.result_roots = statement.roots | {-1 - index} if is_new else statement.roots
             if heard is not None:
                 with _torch.tensors.subclasses_disabled():
@@ -173,8 +184,10 @@ class Script(Statements):
         on_host = (
             tensor for tensor, layout in zip(operands.tensors, call.layouts, strict=True) if layout[-1].type == "cpu"
         )
-        self.writes_host_memory |= not statement.written.isdisjoint(map(_storage_of, on_host))
+        self.writes_host_memory |= any(call.retains or _storage_of(tensor) in statement.written for tensor in on_host)
         self.writes_host_memory |= operands.has_numpy and call.name != "getitem"
+        if statement.retains:
+            self.older_graph = next((ref.label for ref in operands.refs if self._has_graph.get(ref)), self.older_graph)
         if reads_back is not None:
             statement.reads_back = True
             stagehand.splits.append(Cause(reads_back, (call.name,), statement.where))
@@ -189,6 +202,15 @@ class Script(Statements):
         self._note_view(variable, result, operands)
         self._note_moving(statement, variable, operands)
         return result
+
+    def _ask_for_graphs(self, operands: Operands) -> None:
+        """Guard whether each input that needs a gradient brings an autograd graph with it."""
+        for ref in operands.refs:
+            if ref.kind is Kind.TENSOR and ref not in self._has_graph and _torch.loaded().is_grad_enabled():
+                has_graph = self._has_graph[ref] = _torch.autograd.has_graph(ref.value)
+                if _torch.tensors.needs_grad(ref.value):
+                    source = f"{self._inputs.scope.constant(_torch.autograd.has_graph)}({ref.name})"
+                    self._inputs.learn(has_graph, source, [ref], f"whether {ref.label} has a grad_fn")
 
     def _note_list(self, call: Planned, variable: Variable) -> None:
         held = (operand.value() for operand in call.operands.variables)

@@ -17,7 +17,7 @@ import numpy as np
 from graphcap._cpython import objects
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
-from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, NUMBERS, Kind, kind_of, receiver_of
+from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
 from graphcap._guards.paths import Ref
 from graphcap._warp import warp_types
 
@@ -95,16 +95,27 @@ class Variables:
             self._inputs.require(ref, f"type({ref.name}) is not {self._inputs.scope.constant(type(value))}")
         return Variable(label, roots, ref)
 
-    def root(self, value: Any, source: str, needs: Sequence[Ref], label: str, counts: bool = False) -> Any:
+    def root(
+        self, value: Any, source: str, needs: Sequence[Ref], label: str, counts: bool = False, place: object = None
+    ) -> Any:
         """A variable's object for a number that the step is reading, if that changes, and otherwise None.
 
-        ``counts``: the step is about to add to it.
+        A tuple of numbers gets a variable for each. ``counts``: the step is about to add to the number.
         """
-        if kind_of(value) is not Kind.VALUE or type(value) not in NUMBERS or not (counts or label in self.labels):
+        is_wanted = label in self.labels or (counts and type(value) is not tuple)
+        if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_wanted or not self.has_room():
             return None
-        if not self.has_room():
-            return None
+        if type(value) is not tuple:
+            return self._root(value, source, needs, label, place)
+        whole = self._inputs.path(value, source, needs, label)
+        whole.varies, whole.place = True, place
+        self._inputs.require(whole, f"type({whole.name}) is not tuple or len({whole.name}) != {len(value)}")
+        return tuple(self._root(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))
+
+    def _root(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
         variable = self._early(value, source, needs, label, frozenset({-(1 << 30) - len(self.roots)}))
+        assert variable.ref is not None
+        variable.ref.place = place
         variable.is_restless = label in self.labels
         self.roots.append(variable)
         return self.add(variable, value)

@@ -309,7 +309,9 @@ def test_a_write_under_a_lock_keeps_its_python(device):
     assert "holds a lock" in graphcap.stats(twins(with_state(body), bodies=20)).reason
 
 
-def test_an_interrupted_replay_lets_go_of_its_lock(device):
+def test_an_interrupted_replay_lets_go_of_its_lock(device, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     lock, x = threading.Lock(), zeros()
 
     @graphcap.captured

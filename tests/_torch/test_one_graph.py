@@ -151,7 +151,7 @@ def test_training_flag_grad_mode_and_moved_storage(cuda):
         (lambda t, w: t.sum().item(), None),
         (lambda t, w: t[t > 2].shape[0], None),
         (lambda t, w: t.nonzero().shape[0], None),
-        (lambda t, w: torch.autograd.grad((t * w).sum(), w)[0].tolist(), "autograd"),
+        (lambda t, w: torch.autograd.grad((t * w).sum(), w)[0].tolist(), None),
         (lambda t, w: str(t), ""),
         (lambda t, w: t.cpu().tolist(), None),
     ],

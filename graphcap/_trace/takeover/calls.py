@@ -18,7 +18,7 @@ from graphcap._ir.statements import Role
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
-from graphcap._trace.takeover import definitions, locks, plain_forms, uploads
+from graphcap._trace.takeover import definitions, gradients, locks, plain_forms, uploads
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
@@ -35,7 +35,11 @@ def split(function: Any) -> tuple[Any, Any]:
     if type(function) is types.MethodType:
         return function.__func__, function.__self__
     if type(function) in C_FUNCTIONS and not isinstance(receiver := receiver_of(function), type | None):
-        return getattr(type(receiver), function.__name__, function), receiver
+        found = getattr(type(receiver), function.__name__, function)
+        if type(found) is types.FunctionType:  # it has come through super(), from the override
+            inherited = (vars(base).get(function.__name__) for base in type(receiver).__mro__)
+            found = next((item for item in inherited if type(item) in C_FUNCTIONS), function)
+        return found, receiver
     return function, MISSING
 
 
@@ -66,6 +70,8 @@ class PlannedCalls:
         if (plain := plain_forms.of_warp(function)) is not None:
             self._access.upsets += 1
             return functools.partial(plain, *given, **kwargs)
+        if self._planner.by_calls and getattr(function, "__name__", "") == "_group_tensors_by_device_and_dtype":
+            return None if type(function) is types.FunctionType else lambda: gradients.grouped(callee, *args, **kwargs)
         if (ordering := self._events.work_for(function, given, kwargs)) is not None:
             return ordering
         is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
@@ -85,7 +91,10 @@ class PlannedCalls:
         constant = self._inputs.scope.constant
         holes = ["{}"] * len(given) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
         form = f"{constant(function)}({', '.join(holes)})"
-        planned = self._planner.operation(Operation(name, form, [*given, *kwargs.values()], work), how)
+        what = Operation(name, form, [*given, *kwargs.values()], work)
+        if how.is_torch and _torch.autograd.is_backward(function):
+            return gradients.backward(self._planner, what._replace(name="backward"))
+        planned = self._planner.operation(what, how)
         self._access.locks_held += (
             {"acquire": 1, "release": -1}.get(name, 0) if type(how.receiver) in locks.TYPES else 0
         )
@@ -108,7 +117,7 @@ class PlannedCalls:
             if _torch.mismatch() is not None or (role := _torch.calls.role_of(function, given)) is None:
                 return None
             planner.want_calls([*given, *kwargs.values()])
-            return How(role, is_torch=True) if planner.by_calls else None
+            return How(role, is_torch=True, retains=name in _torch.autograd.SETS_FLAGS) if planner.by_calls else None
         if package == "warp" and (is_python or function is wp.array):
             is_listed, code = host_calls.warp_call(function, receiver, given[receiver is not MISSING :], kwargs)
             if is_listed:

@@ -19,7 +19,7 @@ from graphcap._guards.places import MISSING
 from graphcap._trace.access import Access
 from graphcap._trace.host_calls import is_getter
 from graphcap._trace.reads import NUMPY_LAYOUT
-from graphcap._trace.takeover import locks, uploads
+from graphcap._trace.takeover import gradients, locks, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
@@ -88,6 +88,8 @@ class Operators:
             return False
         found = places.lookup(type(owner), name)
         if kind_of(owner) is Kind.TENSOR:
+            if name in _torch.autograd.HELD or name in _torch.autograd.FLAGS:
+                return self._take(slot, gradients.read(self._planner, owner, name))
             if name not in _VIEWS_OF_TENSORS and not (variable and variable.roots and name in _SIZES_OF_TENSORS):
                 return False
         elif callable(found) or (variable is None and (found is MISSING or name in NUMPY_LAYOUT)):
@@ -99,6 +101,9 @@ class Operators:
         return self._operator(slot, name, form, [owner], functools.partial(getattr, owner, name))
 
     def store_attribute(self, top: int, name: str, _: Instruction) -> bool:
+        is_autograd = kind_of(OBJECTS[top]) is Kind.TENSOR and name in _torch.autograd.SETTABLE
+        if is_autograd and self._take(top, gradients.store(self._planner, OBJECTS[top], name, OBJECTS[top - 1])):
+            return True
         if kind_of(OBJECTS[top]) is not Kind.TENSOR or hasattr(type(OBJECTS[top]), name):
             self._pin_itself(OBJECTS[top])
         if kind_of(OBJECTS[top]) not in (Kind.OBJECT, Kind.FUNCTION, Kind.CONSTANT, *CONTAINERS):

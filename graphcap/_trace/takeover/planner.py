@@ -40,6 +40,10 @@ class How(NamedTuple):
     reads_back: Code | None = None
     receiver: object = MISSING
     """An operand with state of its own, which is safe to use in this way."""
+    retains: bool = False
+    """It is autograd's own, which holds on to its operands."""
+    only_looks: bool = False
+    """It asks about its tensors, and gives the device no work."""
 
 
 _PURE = How()
@@ -110,7 +114,11 @@ class Planner:
             return self._early(what, source, operands) if self.variables.has_room() else None
         if self.script is None or not self.may_add_statements(is_pure):
             return None
-        if is_torch:
+        if how.only_looks:
+            if not self.by_calls:
+                return None
+            is_torch = is_arrays = False
+        elif is_torch:
             if self._scopes is None or (scopes := self._scopes.now()) is None:
                 return None
             for scope in scopes.makers:
@@ -120,8 +128,10 @@ class Planner:
             )
         elif is_arrays:
             role = Role.HOST
-        layouts = [_torch.tensors.layout(tensor) for tensor in operands.tensors]
-        planned = Planned(role, what.name, source, operands, how.waits or is_arrays, is_torch, how.reads_back, layouts)
+        layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
+        waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
+        facts = how.reads_back, layouts, how.retains, how.only_looks
+        planned = Planned(role, what.name, source, operands, waits, is_heard, *facts)
         return functools.partial(self.script.run, planned, what.work)
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:

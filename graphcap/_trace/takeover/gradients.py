@@ -1,0 +1,58 @@
+"""Autograd's state in tensors, and backward passes, as statements."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from graphcap import _torch
+from graphcap._ir.causes import Code
+from graphcap._ir.statements import Role
+from graphcap._trace.observer import needs_python, traced
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work
+
+_RETAINS = How(Role.HOST, retains=True)
+
+
+def read(planner: Planner, tensor: Any, name: str) -> Work | None:
+    """For an attribute that the step's own calls may change, so that no guard can stand for it."""
+    role = Role.HOST if name in _torch.autograd.HELD else Role.COMPUTE
+    what = Operation(name, f"{{}}.{name}", [tensor], functools.partial(getattr, tensor, name))
+    return planner.operation(what, How(role, only_looks=True))
+
+
+def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | None:
+    return planner.call(f"setting {name}", setattr, tensor, name, value, how=_RETAINS)
+
+
+def grouped(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
+    """For ``_group_tensors_by_device_and_dtype``. Its answer, order included, follows from what is guarded anyway."""
+    with _torch.tensors.subclasses_disabled():
+        groups = [(key, indices) for key, (_, indices) in group(lists, True).items()]
+    return _pick(lists, groups, with_indices)
+
+
+@traced
+def _pick(lists: Any, groups: list[tuple[Any, list[int]]], with_indices: bool) -> Any:
+    copies = [[*items] for items in lists]
+    return {
+        key: ([[items[at] for at in indices] if items else [] for items in copies], indices if with_indices else [])
+        for key, indices in groups
+    }
+
+
+def backward(planner: Planner, what: Operation) -> Work | None:
+    roots, script = what.operands[0], planner.script
+    work = planner.operation(what, _RETAINS)
+    check = planner.call("hooks", _torch.autograd.python_behind, roots, how=How(Role.HOST, only_looks=True))
+    if script is None or work is None or check is None:
+        return None
+
+    def run() -> Any:
+        name = check()
+        if name is not None:
+            needs_python(Code.BACKWARD_CALLS, name)
+        elif script.older_graph is not None:  # nothing shows which hooks it has
+            needs_python(Code.BACKWARD_OLDER, script.older_graph)
+        return work() if script.is_open else what.work()
+
+    return run
