@@ -115,7 +115,7 @@ class Compiler:
     def _is_worth_a_graph(self, run: Run) -> bool:
         return run.roots is not None and run.ops >= _FEWEST_IN_A_GRAPH and _torch.tensors.has_pools()
 
-    def _function(self, span: range, announces: bool = False) -> Step:
+    def _function(self, span: range, announces: bool = False) -> Callable[..., Exit | None]:
         """``announces``: it takes a function as well, which it tells of each torch call before it makes it."""
         constant = self._scope.constant
         live = [(index, self._statements[index]) for index in span if self._statements[index].role is not Role.IDLE]

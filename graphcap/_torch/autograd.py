@@ -42,7 +42,7 @@ def python_behind(roots: Iterable[Any]) -> str | None:
     seen = set(todo)
     for node in todo:
         if isinstance(node, BackwardCFunction):
-            return str(node.name())
+            return type(node).__name__
         edges = getattr(node, "next_functions", ())
         leaf = None if edges else getattr(node, "variable", node)
         if getattr(leaf, "_backward_hooks", None) or getattr(leaf, "_post_accumulate_grad_hooks", None):

@@ -124,7 +124,7 @@ def role_of(function: Any, args: Sequence[Any]) -> Role | None:
         namespace = str(function).partition(".")[0]
         return {"aten": Role.TORCH, "profiler": Role.HOST}.get(namespace)
     if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
-        if "prim::PythonOp" in {node.kind() for node in _nodes(function.inlined_graph)}:
+        if any(node.kind() == "prim::PythonOp" for node in _nodes(function.inlined_graph)):  # type: ignore[union-attr]
             return None
         return Role.TORCH if isinstance(function, torch.ScriptFunction) else Role.HOST  # its weights are no operands
     if isinstance(function, types.FunctionType):

@@ -107,8 +107,8 @@ class Segment:
         for place, index, make in graph.views:
             results[place] = make(given[index])
         if graph.writes and not is_new:  # else the capture has counted them
-            counted = [given[index] for index in graph.writes]
-            set_versions(counted, [t._version + count for t, count in zip(counted, graph.writes.values(), strict=True)])
+            counted = tuple([given[index] for index in graph.writes])
+            set_versions(counted, tuple([given[index]._version + count for index, count in graph.writes.items()]))
         return None
 
     def _note_move(self, key: object, given: list[torch.Tensor]) -> None:

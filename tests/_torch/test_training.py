@@ -283,7 +283,7 @@ def test_validation_still_raises(torch, device):
 
         return learner.update, call, ()
 
-    twins(make, bodies=1)
+    twins(make, bodies=2)  # the call that raises, and the next, which finds no gradients to drop
 
 
 def test_a_checkpoint_is_loaded_between_calls(torch, device):
