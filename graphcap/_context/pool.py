@@ -10,6 +10,7 @@ from operator import attrgetter
 
 import warp as wp
 
+from graphcap._cpython.interrupts import unlocking
 from graphcap._ir.listener import is_recording
 from graphcap._warp import blocks
 from graphcap._warp.runtime import FOREIGN_GRAPH, keep_with, open_graphs, runtime
@@ -95,7 +96,7 @@ class Pool:
         """The smallest block that fits and is safe to use from here on."""
         streams = current_streams(self._device, self._pinned)
         graphs = open_graphs(streams)
-        with self._lock:
+        with unlocking(self._lock), self._lock:
             self._take_returns()
             block = self._take_recorded(nbytes, streams, graphs) if graphs else None
             block = block or self._take_free(nbytes, streams, graphs) or self._grow(nbytes, graphs)
@@ -107,18 +108,18 @@ class Pool:
         return Loan(block)
 
     def forget(self, block: Block) -> None:
-        with self._lock:
+        with unlocking(self._lock), self._lock:
             self._blocks.discard(block)
 
     def clear(self) -> None:
-        with self._lock:
+        with unlocking(self._lock), self._lock:
             self._take_returns()
             free, self._free = self._free, []
             self._blocks.difference_update(free)
 
     def usage(self) -> tuple[int, int]:
         """Bytes held, and how many of those are with a borrower or a graph."""
-        with self._lock:
+        with unlocking(self._lock), self._lock:
             self._take_returns()
             held = sum(map(_size, self._blocks))
             return held, held - sum(map(_size, self._free))

@@ -12,6 +12,7 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._context import scopes
+from graphcap._cpython.interrupts import unlocking
 from graphcap._warp.runtime import core, is_capturing
 
 
@@ -41,7 +42,8 @@ def wrapper_of(device: wp.Device, handle: int) -> wp.Stream:
         return device.stream
     key = (device.alias, handle)
     if key not in _wrappers:
-        with _lock:  # Warp keeps no list of its streams, and one that it owns must not be wrapped again
+        # Warp keeps no list of its streams, and one that it owns must not be wrapped again
+        with unlocking(_lock), _lock:
             known = (s for s in gc.get_referrers(wp.Stream) if type(s) is wp.Stream and s.cuda_stream == handle)
             _wrappers[key] = _wrappers.get(key) or next(known, None) or wp.Stream(device, cuda_stream=handle)
     return _wrappers[key]
@@ -119,7 +121,7 @@ def choose(
 
 def enter(device: wp.Device, stream: wp.Stream, undos: list[Callable[[], object]]) -> None:
     """Make a stream Warp's current one, in step with the one before, now and when ``undos`` are called."""
-    with _lock:
+    with unlocking(_lock), _lock:
         scope = _Scope(device, stream, device.stream)
         # A capture cannot wait for work outside it; the other way round the stream becomes a branch of the capture.
         ordered = stream is not scope.before and (
@@ -145,7 +147,7 @@ def using(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
 
 def _leave(scope: _Scope, ordered: bool) -> None:
     """Scopes of different threads or tasks may end in any order."""
-    with _lock:
+    with unlocking(_lock), _lock:
         on_device = [other for other in _open_scopes if other.device is scope.device]
         if scope not in on_device:
             return

@@ -14,6 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from graphcap._cpython.frames import VERSION
+from graphcap._cpython.interrupts import unlocking
 
 LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -186,7 +187,7 @@ class Table(dict[int, Entry | None]):
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
 
     def __missing__(self, offset: int) -> Entry | None:
-        with _decoding:
+        with unlocking(_decoding), _decoding:
             if self._is_torn:  # an interrupt has left it half done
                 self._decoder = Decoder(self._code())
             self._is_torn = True

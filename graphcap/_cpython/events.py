@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graphcap._cpython.frames import VERSION
+from graphcap._cpython.interrupts import unlocking
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -126,7 +127,7 @@ class _Monitor:
 
     def install(self, on_start: OnStart, skims: bool) -> None:
         self.on_start, self.skims, self.is_intact, self._thread = on_start, skims, True, threading.get_ident()
-        with _lock:
+        with unlocking(_lock), _lock:
             if not _tool and not _register():
                 self.is_intact = False
                 return
@@ -135,7 +136,7 @@ class _Monitor:
             _monitoring.set_events(_tool[0], _GLOBAL_EVENTS)
 
     def remove(self) -> None:
-        with _lock:
+        with unlocking(_lock), _lock:
             _installed[:] = [other for other in _installed if other is not self]
             if outer := [other for other in _installed if other._thread == self._thread]:
                 _innermost[self._thread] = outer[-1]
@@ -150,7 +151,7 @@ class _Monitor:
 
     def arm(self, code: CodeType) -> None:
         if id(code) not in self._codes or (not self.skims and id(code) in _skimmed):
-            with _lock:
+            with unlocking(_lock), _lock:
                 if id(code) not in self._codes:
                     _users[id(code)] += 1
                 if id(code) in _skimmed and not self.skims:
@@ -160,7 +161,7 @@ class _Monitor:
                 self._codes[id(code)] = code
 
     def release(self) -> None:
-        with _lock:
+        with unlocking(_lock), _lock:
             while self._codes:
                 key, code = self._codes.popitem()
                 _users[key] -= 1

@@ -53,6 +53,16 @@ class Undoing:
             blocks.pop()
 
 
+def let_go(lock: "threading.RLock") -> None:
+    while lock._is_owned():  # type: ignore[attr-defined]
+        lock.release()
+
+
+def unlocking(lock: "threading.RLock") -> Undoing:
+    """Goes around ``with lock``. In Python 3.14 a handler can raise once that has the lock, but before its block."""
+    return Undoing() if lock._is_owned() else Undoing(lambda: let_go(lock))  # type: ignore[attr-defined]
+
+
 class Claim(dict[int, object]):
     """A lock that is taken and names its holder in one step, so that it is never unknown who must release it."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
+from graphcap._cpython.interrupts import unlocking
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.ops import Device, Op, Primitive, Recording
 
@@ -106,6 +107,6 @@ def run_in_order(function: Callable[..., T], *args: object) -> T:
     listener = active.listener
     if listener is None:
         return function(*args)
-    with listener.pending.lock:
+    with unlocking(listener.pending.lock), listener.pending.lock:
         listener.pending.make_way()
         return function(*args)

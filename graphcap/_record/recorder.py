@@ -13,7 +13,7 @@ from graphcap import _torch
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
 from graphcap._cpython.bytecode import Entry
-from graphcap._cpython.interrupts import Claim, Undoing
+from graphcap._cpython.interrupts import Claim, Undoing, let_go
 from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause, Code, Severity, worst
 from graphcap._ir.listener import Call, T, active, own_listener
@@ -113,6 +113,7 @@ class Recorder:
         try:
             self.close()
         finally:
+            let_go(self.pending.lock)  # an interrupt may have left it taken
             if self._mode is not None:
                 self._mode.leave()
 

@@ -1,7 +1,6 @@
 """``@captured`` and ``GraphCache``."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -94,7 +93,6 @@ class GraphCache:
         self._settings = settings
         self._options = checked_options(**settings)
         self._stages: dict[str, Stage] = {}
-        self._lock = threading.Lock()
 
     def capture_or_replay(
         self, stage: str, fn: Callable[..., R], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -103,8 +101,7 @@ class GraphCache:
         served = self._stages.get(stage)
         if served is None:
             checked_options(stage=stage)
-            with self._lock:
-                served = self._stages.setdefault(stage, Stage(stage, self._options))
+            served = self._stages.setdefault(stage, Stage(stage, self._options))
         instance = fn.__self__ if inspect.ismethod(fn) else None
         result: R = served.serve(fn, instance, tuple(args), {} if kwargs is None else dict(kwargs))
         return result

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import warp as wp
 
+from graphcap._cpython.interrupts import unlocking
 from graphcap._warp import internals
 from graphcap._warp.internals import Struct, StructInstance
 
@@ -105,7 +106,7 @@ def _once(key: Hashable, prefix: str, make: Callable[[str], Any]) -> Any:
     definition = _definitions.get(key)
     if definition is not None:
         return definition
-    with _lock:
+    with unlocking(_lock), _lock:
         if key not in _definitions:
             name = stable_name(prefix, key)
             # Distinct keys are spelled alike when they hold two classes of one qualified name.

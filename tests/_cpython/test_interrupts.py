@@ -16,7 +16,8 @@ from support import add_while_below, assert_modes, bump, flag, repeat, value, ze
 import graphcap
 from graphcap import captured, stats
 from graphcap._context.scopes import DEFAULT, settings
-from graphcap._cpython.interrupts import Claim, Undoing, is_interrupt
+from graphcap._cpython import events
+from graphcap._cpython.interrupts import Claim, Undoing, is_interrupt, unlocking
 from graphcap._ir.listener import active
 from graphcap._record.recorder import claim
 
@@ -157,6 +158,29 @@ def alarm():
     signal.signal(signal.SIGALRM, before)
 
 
+def test_a_signal_leaves_no_lock_taken(alarm):
+    lock = threading.RLock()
+
+    def handler(number, frame):
+        raise TimeoutError
+
+    for _ in range(500):
+        with pytest.raises(TimeoutError), Undoing():
+            alarm(handler, 1e-4)
+            while True:
+                with unlocking(lock), lock:
+                    pass
+        assert not lock._is_owned()
+
+
+def test_an_inner_block_leaves_the_lock_with_the_outer_one():
+    lock = threading.RLock()
+    with unlocking(lock), lock:
+        with unlocking(lock), lock:
+            pass
+        assert lock._is_owned()
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 def test_real_signals_reach_the_caller_wherever_they_land(device, alarm, kind):
@@ -174,6 +198,7 @@ def test_real_signals_reach_the_caller_wherever_they_land(device, alarm, kind):
             alarm(handler, 0)
         except kind as error:
             assert is_interrupt(error)
+        assert not events._lock._is_owned()
         start, before = value(sim.x), stats(step).replays
         assert [value(result) - start for result in repeat(step, 4)] == [1, 2, 3, 4]
         assert stats(step).replays > before
