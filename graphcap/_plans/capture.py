@@ -152,6 +152,7 @@ def capture_call(
     with Undoing(tracer.release, recorder.end):
         torch_state = _torch.usable() and _torch.modes.state()
         _guard_warp(tracer.inputs)
+        recorder.tracer = tracer
         recorder.open(records_torch=True)
         if recorder.torch is not None:
             recorder.torch.records = not by_calls
@@ -241,7 +242,7 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> Non
 def _plan_and_launch(tracer: Tracer, recorder: Recorder, make: Callable[[], Made]) -> Made | None:
     pending, made = recorder.pending, None
     try:
-        made = make()
+        made = make() if recorder.cause is None else None  # a signal handler may have launched at the last moment
     except Unrepeatable as refusal:
         # A call that has changed what it read may only have been setting something up.
         sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)

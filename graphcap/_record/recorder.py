@@ -61,6 +61,8 @@ class Recorder:
         self.captures = InnerCaptures(self.recording, self.pending, self.arena)
         self.rehearsals = Rehearsals(self.recording, remembers=is_following)
         self.stand_ins = StandIns(weakref.proxy(self))
+        self.tracer: Tracer | None = None
+        """That of a capture. Recording begins before it is on, and ends after it."""
         self.torch: TorchOps | None = None
         self._mode: TorchOps | Tripwire | None = None
         self.cause: Cause | None = None
@@ -113,6 +115,7 @@ class Recorder:
         try:
             self.close()
         finally:
+            self.tracer = None
             let_go(self.pending.lock)  # an interrupt may have left it taken
             if self._mode is not None:
                 self._mode.leave()
@@ -150,7 +153,7 @@ class Recorder:
         """False if the op was not recorded, and must be run by the caller now."""
         if not self.takes(primitive.device, stream, primitive.name):
             return False
-        if not self.is_following and (tracer := current_tracer()) is not None and tracer.is_interrupted():
+        if not self.is_following and (tracer := current_tracer() or self.tracer) and tracer.is_interrupted():
             self.refuse(Code.INTERRUPTED, severity=Severity.PASSING)
         op = self.stand_ins.redirect(Op(primitive, data, bodies, None if self.is_following else here()))
         recording = self.recording

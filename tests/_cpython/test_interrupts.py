@@ -19,6 +19,7 @@ from graphcap._context.scopes import DEFAULT, settings
 from graphcap._cpython import events
 from graphcap._cpython.interrupts import Claim, Undoing, is_interrupt, unlocking
 from graphcap._ir.listener import active
+from graphcap._plans import capture
 from graphcap._record.recorder import claim
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
@@ -226,6 +227,24 @@ def test_what_a_handler_does_during_a_trace_is_not_replayed(device, alarm, trial
     flags.save = False
     repeat(step, 4)
     assert (value(x), value(other), flags.save) == (6, 1, False)
+    assert stats(step).replays >= 3
+
+
+@pytest.mark.parametrize("moment", [0, 1], ids=["just before", "just after"])
+def test_what_a_handler_launches_beside_a_trace_is_not_replayed(device, alarm, monkeypatch, moment):
+    x, looks, surroundings = zeros(), [], capture._surroundings
+
+    def with_a_signal():
+        if len(looks) == moment:
+            signal.raise_signal(signal.SIGALRM)
+        looks.append(None)
+        return surroundings()
+
+    alarm(lambda number, frame: bump(x, 100.0), 0)
+    monkeypatch.setattr(capture, "_surroundings", with_a_signal)
+    step = captured(lambda: bump(x))
+    repeat(step, 6)
+    assert value(x) == 106
     assert stats(step).replays >= 3
 
 
