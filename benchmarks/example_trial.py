@@ -1,16 +1,19 @@
 """One example, decorated beside two eager twins and its own hand capture. examples.py gives it a process."""
 
+import contextlib
+import fcntl
 import json
 import numbers
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import warp as wp
 from example_source import Blocks
 from example_steps import maker, reason_to_leave_out
-from harness import MIB, Bench, hardware, memory_in_use
+from harness import MIB, WARM_CALLS, Bench, hardware, own_device_memory
 
 import graphcap
 
@@ -119,63 +122,108 @@ def mode_between(before, after):
     )
 
 
-def trial(name, device, steps, seconds, timers):
+class Turns:
+    """Examples compile and run side by side, but wait between two steps while one of them is being timed."""
+
+    def __init__(self, path):
+        self._file = Path(path).open("a")  # noqa: SIM115  # for the life of the process
+
+    def wait(self):
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def alone(self):
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+def replays(twin):
+    return sum(graphcap.stats(stage).replays for stage in twin.made)
+
+
+def trial(name, turns, device, steps, seconds, timers):
     if (reason := reason_to_leave_out(name)) is not None:
         return {"verdict": "left out", "reason": reason}
     wp.config.log_level, wp.ScopedTimer.enabled = wp.LOG_WARNING, timers
     wp.set_device(wp.get_device(device))
     bench, blocks = Bench(wp.get_device(), quick=False), Blocks()
+
+    def in_turn(step):
+        turns.wait()
+        return bench.seconds(step)
+
     try:
         make = maker(name, blocks)
         eager, twin = (Twin(make, blocks, lambda block: block) for _ in range(2))
         ours = Twin(make, blocks, graphcap.captured)
         twin.start_like(eager)
         ours.start_like(eager)
-        eager()  # compiles
+        in_turn(eager)  # compiles
     except ImportError as error:
         missing = error.name or getattr(error.__cause__, "name", error)
         return {"verdict": "left out", "reason": f"needs {missing}, which is not installed"}
     except Exception as error:  # noqa: BLE001  # graphcap has had no part in it
         return {"verdict": "left out", "reason": f"fails by itself: {type(error).__name__}: {error}"}
-    steps = max(min(steps, int(seconds / bench.seconds(eager))), FEWEST_STEPS)
-    batch = max(steps // (4 * ROUNDS), 1)
-    warm_up = steps - ROUNDS * batch
-    bench.seconds(eager, warm_up - 2), bench.seconds(twin, warm_up)
+    steps = max(min(steps, int(seconds / in_turn(eager))), FEWEST_STEPS)
+    for step in (*[eager] * (steps - 2), *[twin] * steps):
+        in_turn(step)
     timed, held = {"eager": eager, "graphcap": ours}, {}
-
-    def warm(label):
-        before = memory_in_use(bench.device).get("device", 0)
-        calls = [bench.seconds(timed[label]) for _ in range(warm_up)]
-        held[label] = (memory_in_use(bench.device).get("device", 0) - before) / MIB
-        return calls
-
+    if eager.made and bench.device.is_cuda:
+        timed["hand"] = Twin(make, blocks, None)
+        before = own_device_memory(bench.device)
+        for _ in range(steps):
+            in_turn(timed["hand"])
+        held["hand"] = (own_device_memory(bench.device) - before) / MIB
     if not eager.made:
         ours.made.append(graphcap.captured(ours.step))
         ours.step = ours.made[0]
-    slowest, before = max(warm("graphcap")), list(map(graphcap.stats, ours.made))
-    if eager.made and bench.device.is_cuda:
-        timed["hand"] = Twin(make, blocks, None)
-        warm("hand")
-    rounds = [{label: bench.seconds(runner, batch) for label, runner in timed.items()} for _ in range(ROUNDS)]
-    bench.seconds(twin, ROUNDS * batch)
+    before, calls = own_device_memory(bench.device), []
+    while len(calls) < steps and not replays(ours):
+        calls.append(in_turn(ours))
+    with turns.alone():  # from its first replay on, a stage times its layouts
+        calls += [bench.seconds(ours) for _ in range(steps - len(calls))]
+        result = dict(zip(("verdict", "difference"), judge(eager.state(), twin.state(), ours.state()), strict=True))
+        result |= measure(bench, timed, calls, seconds)
+    held["graphcap"] = (own_device_memory(bench.device) - before) / MIB
     stats = list(map(graphcap.stats, ours.made))
-    verdict, difference = judge(eager.state(), twin.state(), ours.state())
-    return {
-        "verdict": verdict,
-        "difference": difference,
+    return result | {
         "compared": len(eager.state()),
-        "mode": mode_between(before, stats),
         "reason": next((item.reason for item in stats if item.reason), None),
+        "explanation": "\n".join(str(graphcap.explain(stage)) for stage in ours.made),
         "calls": sum(item.calls for item in stats),
         "on_graphs": sum(item.calls - item.eager for item in stats),
-        "microseconds": {label: statistics.median(times[label] for times in rounds) / batch * 1e6 for label in timed},
-        "slowest_call": slowest,
+        "call_seconds": calls,
+        "slowest_call": max(calls),
         "mebibytes": held,
         "hardware": hardware(bench.device),
     }
 
 
+def measure(bench, timed, calls, seconds):
+    """The steady state. The graphs stay level, as a step's cost depends on how far the simulation has come."""
+    ours, budget = timed["graphcap"], seconds / 4
+    graphs = {label: step for label, step in timed.items() if label != "eager"}
+    ends = time.perf_counter() + budget
+    while bench.device.is_cuda and len(calls) < WARM_CALLS and time.perf_counter() < ends:
+        calls.append({label: bench.seconds(step) for label, step in graphs.items()}["graphcap"])
+    before, batch = list(map(graphcap.stats, ours.made)), min(max(int(budget / ROUNDS / 8 / min(calls)), 1), 20)
+    rounds = [{label: bench.seconds(step, batch) / batch for label, step in graphs.items()} for _ in range(ROUNDS)]
+    times = {label: statistics.median(times[label] for times in rounds) for label in graphs}
+    plain = [bench.seconds(timed["eager"])]
+    while len(plain) < ROUNDS * batch and sum(plain) < budget / 4:
+        plain.append(bench.seconds(timed["eager"]))
+    times["eager"] = statistics.median(plain)
+    return {
+        "mode": mode_between(before, list(map(graphcap.stats, ours.made))),
+        "microseconds": {label: value * 1e6 for label, value in times.items()},
+    }
+
+
 if __name__ == "__main__":
-    example_name, report, settings = sys.argv[1:]
+    example_name, report, turns_file, settings = sys.argv[1:]
     del sys.argv[1:]  # an example may parse them
-    Path(report).write_text(json.dumps(trial(example_name, **json.loads(settings))))
+    Path(report).write_text(json.dumps(trial(example_name, Turns(turns_file), **json.loads(settings))))

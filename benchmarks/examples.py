@@ -3,13 +3,14 @@
     python benchmarks/examples.py [name ...] [--device D] [--jobs N] [--json FILE]
 
 Each example runs in a process of its own: twice eagerly, to learn how far eager differs from itself, once decorated,
-and on a GPU with its own capture. With several jobs they share the device, so trust times only from a run with one.
+and on a GPU with its own capture. With several jobs, the others wait while one is timed.
 The exit status is 1 if any example differs, crashes or times out.
 """
 
 import argparse
 import concurrent.futures
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -24,11 +25,11 @@ WORKER = Path(__file__).with_name("example_trial.py")
 FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
 
 
-def run(name, args):
+def run(name, args, turns):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "result.json"
         settings = {key: getattr(args, key) for key in ("device", "steps", "seconds", "timers")}
-        command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), json.dumps(settings)]
+        command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), turns, json.dumps(settings)]
         try:
             ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=args.timeout)
         except subprocess.TimeoutExpired:
@@ -84,8 +85,9 @@ def main():
     names = [name for name in aliases if not args.names or aliases[name] & set(args.names)]
 
     results, console = [], Console(stderr=True)
-    with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        finished = concurrent.futures.as_completed([pool.submit(run, name, args) for name in names])
+    random.Random(0).shuffle(names)  # neighbours would compile the same solver at the same time
+    with tempfile.NamedTemporaryFile() as turns, concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
+        finished = concurrent.futures.as_completed([pool.submit(run, name, args, turns.name) for name in names])
         for future in track(finished, "Examples", len(names), console=console):
             results = sorted([*results, result := future.result()], key=lambda result: result["name"])
             if "log" in result:

@@ -13,6 +13,7 @@ import numpy as np
 import warp as wp
 
 import graphcap
+from graphcap._cuda.driver import call, cuda
 from graphcap._report.stats import select
 
 MIB = 2**20
@@ -193,6 +194,18 @@ def memory_in_use(device):
     # The driver's count covers graphs but is coarse. The pool's is exact.
     used = {"host": host, "device": device.total_memory - device.free_memory}
     return used | ({"pool": wp.get_mempool_used_mem_current(device)} if device.is_mempool_enabled else {})
+
+
+def own_device_memory(device):
+    """Bytes that Warp's pool and CUDA's graphs have handed to this process, whatever others do on the device."""
+    if device.is_cpu:
+        return 0
+    gc.collect()
+    wp.synchronize_device(device)
+    in_graphs = cuda().CUgraphMem_attribute.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT
+    return wp.get_mempool_used_mem_current(device) + int(
+        call("cuDeviceGetGraphMemAttribute", device.ordinal, in_graphs)
+    )
 
 
 def hardware(device):

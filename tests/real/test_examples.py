@@ -19,7 +19,8 @@ examples = pytest.importorskip("examples")
 )
 def test_an_example_replays_and_equals_eager(device, tmp_path, name):
     settings = json.dumps({"device": device.alias, "steps": 8, "seconds": 1, "timers": True})
-    subprocess.run([sys.executable, examples.WORKER, name, tmp_path / "result.json", settings], check=True)
+    files = (tmp_path / "result.json", tmp_path / "turns")
+    subprocess.run([sys.executable, examples.WORKER, name, *files, settings], check=True)
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["verdict"] in ("bitwise", "within noise"), result
     assert (result["mode"], result["compared"] > 1) == ("replay", True), result
