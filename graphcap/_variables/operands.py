@@ -33,6 +33,8 @@ class Operands:
         self.spans: list[Span] = []
         """The memory of the Warp arrays that the step has made itself."""
         self.tensors: list[Any] = []
+        self.sequences: list[Any] = []
+        """The lists and tuples that are operands themselves, and not parts of one."""
         self.has_numpy = self.has_arrays = self.has_inner_lists = False
         self.has_open_slice = False
         """Only one end of a slice is a variable."""
@@ -63,6 +65,8 @@ class Operands:
         cls, kind, constant = type(value), kind_of(value), self._inputs.scope.constant
         self.has_numpy |= cls is np.ndarray
         self.has_arrays |= kind is Kind.ARRAY
+        if cls in (list, tuple) and not depth:
+            self.sequences.append(value)
         if kind is Kind.TENSOR:
             if self._inputs.holds_tensors or not _torch.tensors.is_plain(value):
                 raise NotPlain

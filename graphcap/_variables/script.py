@@ -22,6 +22,8 @@ from graphcap._warp import warp_types
 _OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
 _ONLY_LOOK = ("numpy", "getitem", "T")
 _MOST_UNPACKED = 64
+_MOST_UNPACKED_TENSORS = 1024
+"""An op such as ``_foreach_norm`` gives one for each weight of a net."""
 _MOST_KEPT_BYTES = 1 << 30
 """A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
 
@@ -96,7 +98,7 @@ class Script(Statements):
         if not self.is_open:
             return value
         is_record = issubclass(cls, tuple) and getattr(cls, "n_fields", len(value)) != len(value)  # as time.localtime's
-        if issubclass(cls, tuple) and len(value) <= _MOST_UNPACKED and not is_record:
+        if issubclass(cls, tuple) and _is_worth_unpacking(value) and not is_record:
             self._require_class(variable, value)
             items = self._unpacked(variable, value)
             return cls._make(items) if hasattr(cls, "_make") else cls(items)
@@ -194,14 +196,28 @@ class Script(Statements):
         if statement.role is Role.IDLE:
             return result
         variable = Variable(f"the result of {call.name}", statement.result_roots, index=index)
+        if self._works_in_place(call, index, result):
+            # A graph keeps its results, and the addresses of tensors that it kept could never come back.
+            statement.gives_older, statement.source = True, f"({statement.source}, None)[1]"
+            self._note_moving(statement, variable, operands)
+            return operands.sequences[0]
         is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
         if type(result) is list:
-            self._note_list(call, variable)
+            self._note_list(call, variable, result)
         is_guessed = statement.role is Role.HOST or (bool(statement.roots) and not variable.roots)
         result = self.adopt(variable, result, is_certain, is_guessed)
         self._note_view(variable, result, operands)
         self._note_moving(statement, variable, operands)
         return result
+
+    def _works_in_place(self, call: Planned, index: int, result: object) -> bool:
+        """Whether it gives back its list of tensors, as ``_foreach_add_`` does.
+
+        That stays the step's own. It can be no variable, as a replay makes the call with a copy.
+        """
+        if self._log is not None:
+            return result is None and self._log.leg.statements[index].gives_older
+        return call.is_torch and any(result is first for first in call.operands.sequences[:1])
 
     def _ask_for_graphs(self, operands: Operands) -> None:
         """Guard whether each input that needs a gradient brings an autograd graph with it."""
@@ -212,9 +228,10 @@ class Script(Statements):
                     source = f"{self._inputs.scope.constant(_torch.autograd.has_graph)}({ref.name})"
                     self._inputs.learn(has_graph, source, [ref], f"whether {ref.label} has a grad_fn")
 
-    def _note_list(self, call: Planned, variable: Variable) -> None:
+    def _note_list(self, call: Planned, variable: Variable, result: object) -> None:
         held = (operand.value() for operand in call.operands.variables)
-        if call.operands.has_inner_lists:  # it may be one of those, of which a replay has only copies
+        is_given = any(result is given for given in call.operands.sequences) and id(result) not in self._variables.live
+        if is_given or call.operands.has_inner_lists:  # it may be one of those, of which a replay has only copies
             self._stagehand.refuse(Code.USES_RESULT, variable.label)
         elif call.name in ("tolist", "list") or (
             call.role is Role.COMPUTE and not any(type(items) is list and list in map(type, items) for items in held)
@@ -258,6 +275,10 @@ class Script(Statements):
             if variable.ref is None:
                 results[variable.index] = variable.value()
         return results
+
+
+def _is_worth_unpacking(items: Sequence[Any]) -> bool:
+    return len(items) <= _MOST_UNPACKED or (len(items) <= _MOST_UNPACKED_TENSORS and kind_of(items[0]) is Kind.TENSOR)
 
 
 def _storage_of(tensor: Any) -> int | None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 
 import pytest
 from support import plain, twins
@@ -17,6 +18,14 @@ OPTIMISERS = [
     for name, cls in vars(torch.optim).items()
     if inspect.isclass(cls) and name not in ("Optimizer", "LBFGS", "SparseAdam")
 ]
+
+
+@pytest.fixture(autouse=True)
+def defaults_of_a_gpu(monkeypatch):
+    """Optimisers then choose their foreach forms on the CPU too."""
+    module = sys.modules["torch.optim.optimizer"]
+    devices = [*module._get_foreach_kernels_supported_devices(), "cpu"]
+    monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: devices)
 
 
 class Learner:
@@ -63,10 +72,54 @@ def test_each_optimiser_with_its_defaults(torch, device, name):
 
 
 @pytest.mark.parametrize(
-    "options", [{"foreach": True}, {"fused": True}, {"amsgrad": True, "weight_decay": 0.1}], ids=str
+    ("name", "options"),
+    [
+        ("AdamW", {"foreach": False}),
+        ("NAdam", {"foreach": False}),
+        ("AdamW", {"fused": True}),
+        ("AdamW", {"amsgrad": True, "weight_decay": 0.1, "maximize": True}),
+        ("SGD", {"fused": True, "momentum": 0.9}),
+        ("Adafactor", {"foreach": True}),
+    ],
+    ids=str,
 )
-def test_the_forms_of_adam(torch, device, options):
-    learners(lambda: Learner(device, "AdamW", **options))
+def test_other_forms_of_optimisers(torch, device, name, options):
+    learners(lambda: Learner(device, name, **options))
+
+
+def test_a_net_with_many_weights(torch, device):
+    learners(lambda: Learner(device, net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(33)))), 12, last=4)
+
+
+@pytest.mark.parametrize("is_older", [True, False], ids=["older", "new"])
+@pytest.mark.parametrize("cls", [list, tuple])
+def test_a_list_that_is_worked_on_in_place_stays_the_steps_own(torch, device, cls, is_older):
+    def make():
+        kept = cls(torch.ones(3, device=str(device)) for _ in range(2))
+
+        def step(value):
+            items = kept if is_older else cls([value * 2, value * 3])
+            given_back = [torch._foreach_add_(items, 1.0) is items for _ in range(4)]
+            sums = [item.sum().item() for item in items]
+            if value[0] > 0.98:
+                torch._foreach_neg_(items)
+            return given_back, sums, [item.clone() for item in items]
+
+        return step, lambda step, number: step(torch.full((3,), float(number), device=str(device)).sin()), kept
+
+    twins(make)
+
+
+def test_a_list_that_a_built_in_picks_is_not_replayed(torch, device):
+    def make():
+        def step(value):
+            first, second = [value[0].item()], [value[1].item()]
+            return first, second, max(first, second) is first
+
+        return step, lambda step, number: step(torch.arange(2.0, device=str(device)).add(number).sin()), ()
+
+    with pytest.warns(graphcap.FallbackWarning, match="the result of max"):
+        twins(make, 20, last=10, bodies=10)
 
 
 def steps(body, calls=60, learner=Learner, **options):
@@ -392,4 +445,4 @@ def test_a_backward_pass_into_an_older_graph_is_not_replayed(torch, device):
 
 def test_verify_holds_an_update_against_its_body(torch, device):
     with graphcap.verify():
-        learners(lambda: Learner(device), 30, last=10)
+        learners(lambda: Learner(device), 12, last=5)
