@@ -54,7 +54,7 @@ class Blocks:
         return scope
 
 
-def _launch(graph, *args, **kwargs):
+def launch(graph, *args, **kwargs):
     return wp.capture_launch(graph, *args, **kwargs) if isinstance(graph, wp.Graph) else graph()
 
 
@@ -74,7 +74,7 @@ def load(name, blocks, as_main=False):
         for node in tree.body:
             if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
                 node.test = ast.copy_location(ast.Constant(True), node.test)
-    vars(module).update(_blocks=blocks, _launch=_launch)
+    vars(module).update(_blocks=blocks, _launch=launch)
     sys.modules[name] = module
     with contextlib.suppress(Stop):
         exec(compile(_Rewriter().visit(tree), spec.origin, "exec"), vars(module))

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import warp as wp
-from example_source import Stop, load, source_of
+from example_source import Stop, launch, load, source_of
 
 LEFT_OUT = {
     "core.custom_allocator": "has no step: it allocates a few arrays, and launches nothing",
@@ -16,10 +16,13 @@ LEFT_OUT = {
     "fem.cantilever_topology_optimization": "has no step",
     "fem.diffusion_mgpu": "is for several GPUs",
     "newton.basic_viewer": "only draws",
+    "newton.recording": "has no step",
     "newton.replay_viewer": "only draws",
     "core.work_queue": "has no step: it is one self-check that keeps no state",
 }
 NEEDS_CUDA = {"core.alloc_tracker": "needs a CUDA driver, for pinned memory"}
+RECORD_ONCE = ("optim.navier_stokes_perturbation",)
+"""Their blocks add to a tape that is made outside, so cannot be repeated. They run with ``use_cuda_graph`` off."""
 
 
 def method(name="step", **arguments):
@@ -56,11 +59,14 @@ def checkpointed_training(module):
     """Its ``step`` is a piece of the forward pass. What the main program repeats is one iteration of training."""
     example = module.Example(sim_steps=4, pressure_iterations=10, segment_size=2)
 
+    def run(graph, plain):
+        launch(graph) if graph else plain()
+
     def train():
-        example.forward()
-        example.backward()
+        run(example.forward_graph, example.forward)
+        run(example.backward_graph, example.backward)
         example.optimizer.step([example.vx_arrays[0].grad.flatten(), example.vy_arrays[0].grad.flatten()])
-        example.tape.zero()
+        run(example.zero_tape_graph, example.tape.zero)
 
     return example, train
 

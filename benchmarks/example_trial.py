@@ -8,11 +8,12 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import warp as wp
 from example_source import Blocks
-from example_steps import maker, reason_to_leave_out
+from example_steps import RECORD_ONCE, maker, reason_to_leave_out
 from harness import MIB, WARM_CALLS, Bench, hardware, own_device_memory
 
 import graphcap
@@ -69,6 +70,8 @@ def gap(ours, theirs):
     ours, theirs = on_host(ours), on_host(theirs)
     if ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes():
         return 0.0
+    if ours.dtype.names:  # an array of structs
+        return max(gap(ours[name], theirs[name]) for name in ours.dtype.names)
     if ours.shape != theirs.shape or (np.isfinite(ours) != np.isfinite(theirs)).any():
         return np.inf
     ours, theirs = (array[np.isfinite(array)].astype(float) for array in (ours, theirs))
@@ -158,8 +161,12 @@ def trial(name, turns, device, steps, seconds, timers):
 
     try:
         make = maker(name, blocks)
-        eager, twin = (Twin(make, blocks, lambda block: block) for _ in range(2))
+        eager, twin = (Twin(make, blocks, lambda block: mock.Mock(side_effect=block)) for _ in range(2))
         ours = Twin(make, blocks, graphcap.captured)
+        for each in (eager, twin, ours) if name in RECORD_ONCE else ():
+            each.example.use_cuda_graph = False
+        for block in eager.made:
+            block.reset_mock()
         twin.start_like(eager)
         ours.start_like(eager)
         in_turn(eager)  # compiles
@@ -172,15 +179,16 @@ def trial(name, turns, device, steps, seconds, timers):
     for step in (*[eager] * (steps - 2), *[twin] * steps):
         in_turn(step)
     timed, held = {"eager": eager, "graphcap": ours}, {}
-    if eager.made and bench.device.is_cuda:
+    has_blocks = any(block.called for block in eager.made)
+    if (has_blocks or name in RECORD_ONCE) and bench.device.is_cuda:
         timed["hand"] = Twin(make, blocks, None)
         before = own_device_memory(bench.device)
         for _ in range(steps):
             in_turn(timed["hand"])
         held["hand"] = (own_device_memory(bench.device) - before) / MIB
-    if not eager.made:
-        ours.made.append(graphcap.captured(ours.step))
-        ours.step = ours.made[0]
+    if not has_blocks:
+        ours.step = graphcap.captured(ours.step)
+        ours.made[:] = [ours.step]
     before, calls = own_device_memory(bench.device), []
     while len(calls) < steps and not replays(ours):
         calls.append(in_turn(ours))

@@ -1,6 +1,7 @@
 """The memory of a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
 
 from collections import deque
+from collections.abc import Callable
 
 from graphcap._cuda.driver import driver_of
 from graphcap._ir.footprints import Span
@@ -27,7 +28,8 @@ class Arena:
 
     def __init__(self, beside_capture: bool = False) -> None:
         self.held = self.peak = 0
-        self.reuses = True
+        self.graphs: list[Callable[[], object]] = []
+        """Weakly, the step's own graphs. While one lives, it may be launched on blocks whose arrays have died."""
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
         self._live: dict[int, None] = {}
@@ -49,7 +51,7 @@ class Arena:
         return address
 
     def _reused(self, space: Space, size: int) -> int | None:
-        if not self.reuses or not should_reuse(self.held, self.peak, size):
+        if not should_reuse(self.held, self.peak, size) or any(graph() is not None for graph in self.graphs):
             return None
         fitting = [key[1] for key, dead in self._dead.items() if dead and key[0] == space and key[1] >= size]
         return self._dead[space, min(fitting)].popleft() if fitting else None
@@ -89,7 +91,7 @@ class Arena:
                 address = unused.pop()
                 self._free(self._forget(address)[0], address)
         escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
-        self._live, self._in_use, self._dead, self._untouched, self.reuses = {}, 0, {}, {}, True
+        self._live, self._in_use, self._dead, self._untouched, self.graphs = {}, 0, {}, {}, []
         for address, key in self._blocks.items():
             self._untouched.setdefault(key, deque()).append(address)
         return escaped
@@ -100,8 +102,8 @@ class Arena:
         return key
 
     def hand_over(self) -> "Arena":
-        """Between calls: move every block to a new arena."""
-        other = Arena()
+        """Between calls: move every block to a new arena, which this one keeps, as a plan may use them too."""
+        other = self._handed = Arena()
         blocks, held = self._blocks, self.held
         self._blocks, self.held, self._untouched = {}, 0, {}
         other._blocks, other.held = blocks, held

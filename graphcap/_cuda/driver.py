@@ -12,7 +12,7 @@ import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.interface import Handle, KernelParams, KernelShape
-from graphcap._warp.runtime import check, core, native_stream
+from graphcap._warp.runtime import check, core, native_stream, relaxed
 from graphcap.errors import CaptureError
 
 _SELF_CONTAINED = ("KERNEL", "MEMSET", "MEMCPY", "EMPTY")
@@ -30,6 +30,11 @@ def call(name: str, *args: object) -> Any:
     if status:
         raise CaptureError(f"{name} failed: {status.name}")
     return outputs if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def _host_source(copy: Any) -> int:
+    is_on_host = copy.srcMemoryType == cuda().CUmemorytype.CU_MEMORYTYPE_HOST
+    return int(copy.srcHost if is_on_host else copy.srcDevice)  # or the driver calls it unified
 
 
 @functools.cache
@@ -121,6 +126,19 @@ class CudaDriver:
         """End the stream's capture, if it has one."""
         if self._core.wp_cuda_stream_is_capturing(stream):
             cuda().cuStreamEndCapture(stream)
+
+    def move_upload(self, node: Handle, keep: Callable[[bytes], int]) -> None:
+        copy = call("cuGraphMemcpyNodeGetParams", node)
+        copy.srcHost = keep(ctypes.string_at(_host_source(copy), copy.WidthInBytes))
+        copy.srcMemoryType = cuda().CUmemorytype.CU_MEMORYTYPE_HOST
+        call("cuGraphMemcpyNodeSetParams", node, copy)
+
+    def upload_of(self, work: Callable[[int | None], object]) -> tuple[int, int]:
+        """The address and size of the host memory that ``work`` would upload last. None of its device work is done."""
+        with self.current(), relaxed(), Undoing(functools.partial(self.destroy, graph := self.new_graph())):
+            (node,) = self.add_work(graph, [], work)
+            copy = call("cuGraphMemcpyNodeGetParams", node)
+            return _host_source(copy), copy.WidthInBytes
 
     def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle:
         nodes = self.nodes_of(child)

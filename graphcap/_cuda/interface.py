@@ -49,6 +49,9 @@ class Driver(Protocol):
         ``in_body``: Warp must see that the graph is a conditional's body, where nothing may be allocated.
         """
 
+    def move_upload(self, node: Handle, keep: Callable[[bytes], int]) -> None:
+        """Have a copy from the host read from ``keep(its bytes as they are now)``."""
+
     def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle: ...
 
     def nodes_of(self, graph: Handle) -> list[tuple[Handle, str]]:

@@ -13,6 +13,7 @@ from graphcap._ir.ops import Node, Op
 from graphcap._ops.basic import Captured, Conditional, Copy, Fill, Native, While
 from graphcap._ops.device_kernels import decide_op, moves_op
 from graphcap._ops.kernels import Kernel
+from graphcap._ops.spatial import GridBuild
 from graphcap._warp.runtime import check, relaxed
 from graphcap.errors import CaptureError
 
@@ -94,7 +95,10 @@ class _Builder:
         if isinstance(primitive, Captured):
             return [self._driver.add_graph(graph, after, primitive.graph)]
         in_body = self._depth > 0 and isinstance(primitive, Native) and primitive.sorts
-        return self._driver.add_work(graph, after, functools.partial(primitive.issue, op), in_body)
+        ends = self._driver.add_work(graph, after, functools.partial(primitive.issue, op), in_body)
+        if isinstance(primitive, GridBuild):
+            self._driver.move_upload(ends[0], primitive.keep)
+        return ends
 
     def _add_conditional(self, graph: Handle, node: Node, after: list[Handle]) -> Handle:
         """A kernel sets the conditions, and a node for each body tests one. A loop's body ends by setting it again."""

@@ -4,9 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-import statistics
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import warp as wp
 
@@ -14,23 +12,11 @@ from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
 from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph, can_record
-from graphcap._graphs.cuda_graph import CudaGraph
-from graphcap._ir.ops import Op, flatten, issue_all
+from graphcap._graphs.cuda_graph import CudaGraph, Patch
+from graphcap._graphs.race import Race
+from graphcap._ir.ops import Node, Op, Primitive, bound, flatten, issue_all
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
-
-_ROUNDS = 6
-_MARGIN = 0.96
-"""A wider graph must beat a narrower one by this factor, so that noise never costs speed."""
-
-
-def winner(samples: Sequence[Sequence[float]]) -> int:
-    """The index of the best candidate, given each one's times. They are listed from narrow to wide."""
-    typical = [statistics.median(times) for times in samples]
-    best = 0
-    for index, value in enumerate(typical):
-        if value < _MARGIN * typical[best]:
-            best = index
-    return best
+from graphcap.errors import CaptureError
 
 
 def driver_for(device: wp.Device) -> Driver | None:
@@ -38,43 +24,62 @@ def driver_for(device: wp.Device) -> Driver | None:
 
 
 class Graph:
-    """It starts as several layouts, times them on the calls that come anyway, and keeps the fastest."""
+    """It starts as one chain. Once reused, it times several layouts on the calls that come, and keeps the fastest."""
 
     def __init__(
         self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
     ) -> None:
         """``follows``: any op's operands may be patched, so each needs a node of its own."""
-        self.ops, self.driver = ops, driver_for(device)
-        self.layouts = layout.candidates(ops, not follows) if schedules and self.driver else [layout.serial(ops)]
+        self.ops, self.driver, self._follows = ops, driver_for(device), follows
+        self.layouts, self.chosen = [layout.serial(ops)], 0
+        self.times: list[float] = []
+        """Once a race between layouts is decided, each one's median time in seconds."""
+        self.built: list[CudaGraph | CpuGraph | PatchableCpuGraph] = []
+        self.refusal: str | None = None
+        """What CUDA said, if it refused a graph in the middle of a replay."""
+        self._race: Race | None = None
+        self._launches_to_wait = int(not follows) if schedules and self.driver else None
+        """Before it is scheduled, which a graph that is used only once need not pay for."""
         self._held = list(flatten(ops))
         self._current = contextlib.nullcontext if self.driver is None else self.driver.current
         """Without a current context, which a new thread lacks, a patch crashes the driver."""
-        self.built: list[CudaGraph | CpuGraph | PatchableCpuGraph]
-        if self.driver is not None:
-            self.built = [CudaGraph(self.driver, nodes, stream) for nodes in self.layouts]
-        else:
-            self.built = [(CpuGraph if not follows and all(map(can_record, self._held)) else PatchableCpuGraph)(ops)]
-        self.chosen = len(self.built) - 1
-        self.times: list[float] = []
-        """Once a race between layouts is decided, each one's median time in seconds."""
-        self._laps: list[tuple[float, Callable[[], float | None]]] = []
+        primitives = dict.fromkeys(op.primitive for op in self._held)
+        self._watched = [each for each in primitives if type(each).frozen_state is not Primitive.frozen_state]
+        self._frozen: list[object] | None = None
         self._values: list[bytes] | None = None
-        self._keep(range(len(self.built)))
+        self._bound: list[tuple[Patch, bytearray, list[tuple[slice, int]]]] = []
+        if self.driver is None:
+            is_fixed = not follows and all(map(can_record, self._held))
+            self._keep({0: (CpuGraph if is_fixed else PatchableCpuGraph)(ops)})
+        elif not self._watched and not (schedules and follows):
+            self._build(self.layouts, [0], stream)
 
-    def _keep(self, indices: Sequence[int]) -> None:
-        self.built = [self.built[index] for index in indices]
+    def _build(self, layouts: list[tuple[Node, ...]], indices: Sequence[int], stream: int | None) -> None:
+        assert self.driver is not None
+        built = {index: CudaGraph(self.driver, layouts[index], stream) for index in indices}
+        with self._current():
+            for at in differences(list(flatten(self.ops)), self._held):
+                for graph in built.values():
+                    graph.patches[at](self._held[at].data)
+        self.layouts, self._race = layouts, Race(self.driver, len(built)) if len(built) > 1 else None
+        self._keep(built)
+
+    def _keep(self, built: Mapping[int, "CudaGraph | CpuGraph | PatchableCpuGraph"]) -> None:
+        values, self._values = self._values, None
+        self.built, self.chosen = list(built.values()), max(built)
         self._bound = [
             (
-                built.patches[at],
+                graph.patches[at],
                 bytearray(op.data),
                 [(slice(*binding[:2]), binding.variable) for binding in op.bindings],
             )
-            for index, built in zip(indices, self.built, strict=True)
+            for index, graph in built.items()
             for at, node in enumerate(flatten(self.layouts[index]))
             if (op := node.ops[0]).bindings
         ]
-        self._values = None
-        if len(self.built) == 1:
+        if values is not None:
+            self.bind(values)
+        if len(built) == 1 and self._launches_to_wait is None and not self._watched:
             self.launch = self.built[0].launch  # type: ignore[method-assign]
 
     def bind(self, values: list[bytes]) -> None:
@@ -102,27 +107,36 @@ class Graph:
                     held[index] = ops[index]
 
     def launch(self, stream: int | None) -> None:
-        """Launch the layout whose turn it is. Once there is a winner, its own ``launch`` hides this method."""
-        assert self.driver is not None
-        count = len(self.built)
-        if len(self._laps) < (_ROUNDS + 1) * count:
-            launch, host = self.built[len(self._laps) % count].launch, []
+        """Once nothing is left to decide or to watch, the winner's own ``launch`` hides this method."""
+        try:
+            if self.refusal is None:
+                self._bring_up_to_date(stream)
+        except CaptureError as error:
+            if self._follows:  # the matcher has a way of its own
+                raise
+            self.refusal = str(error)
+        if self.refusal is not None and (self._watched or not self.built):
+            issue_all([bound(op, self._values or ()) for op in self.ops], stream)
+        elif self._race is None:
+            self.built[0].launch(stream)
+        elif (won := self._race.launch([graph.launch for graph in self.built], stream)) is not None:
+            self.times, self._race = self._race.times, None
+            self._keep({won: self.built[won]})
 
-            def timed() -> None:
-                began = time.perf_counter()
-                launch(stream)
-                host.append(time.perf_counter() - began)
-
-            on_device = self.driver.timed(timed)
-            self._laps.append((host[0], on_device))
-            return
-        self.built[self.chosen].launch(stream)
-        if self._laps[-1][1]() is not None:  # the host never waits for the device
-            # A launch costs the longer of its two times, as they overlap. The first round pays for first use.
-            laps = [max(host, on_device() or 0.0) for host, on_device in self._laps]
-            samples = [laps[count + index :: count] for index in range(count)]
-            self.times, self.chosen, self._laps = list(map(statistics.median, samples)), winner(samples), []
-            self._keep([self.chosen])
+    def _bring_up_to_date(self, stream: int | None) -> None:
+        frozen = [primitive.frozen_state() for primitive in self._watched]
+        if self._launches_to_wait == 0:
+            self._launches_to_wait, layouts = None, layout.candidates(self.ops, not self._follows)
+            if layouts == self.layouts and self.built:
+                self._keep({0: self.built[0]})
+            else:
+                self._build(layouts, range(len(layouts)), stream)
+                self._frozen = frozen
+        elif self._launches_to_wait:
+            self._launches_to_wait -= 1
+        if not self.built or (frozen and frozen != self._frozen):
+            self._build(self.layouts, [self.chosen], stream)
+            self._frozen = frozen
 
 
 def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
@@ -134,7 +148,14 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
     """Runs of ops that a graph can hold (True), and the runs between them."""
     ordered = sorted((op for op in ops if not op.primitive.deferred), key=lambda op: not op.primitive.hoisted)
     ordered += {op.primitive: op for op in ops if op.primitive.deferred}.values()
-    for in_graph, stretch in itertools.groupby(ordered, lambda op: op.primitive.in_graph):
+    tried: set[object] = {None}
+
+    def is_held(op: Op) -> bool:
+        is_first = (key := op.primitive.trial_key(op)) not in tried
+        tried.add(key)
+        return op.primitive.in_graph and not is_first
+
+    for in_graph, stretch in itertools.groupby(ordered, is_held):
         yield in_graph, list(stretch)
     if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
         yield False, list(afterwards)

@@ -79,6 +79,14 @@ class Primitive:
         """Run the op now, without a graph."""
         raise NotImplementedError
 
+    def frozen_state(self) -> object:
+        """What its nodes take from the host beside the operands. A graph is built again when that has changed."""
+        return None
+
+    def trial_key(self, op: Op) -> object:
+        """Unless None: the first op with this key runs outside the graphs, which brings ``frozen_state`` up to date."""
+        return None
+
     def footprint(self, op: Op) -> Footprint:
         return Footprint(writes_all=self.name)
 

@@ -154,5 +154,7 @@ class Method(NamedTuple):
     """So is each read of a native property, which is otherwise guarded."""
     fixes_sizes: bool = False
     """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
+    is_on_gpu: bool = False
+    """Work for the CPU is a host call even before the first work for the GPU has come."""
     counts: Mapping[Hashable, frozenset[Hashable]] = {}
     """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""

@@ -187,6 +187,8 @@ def capture_call(
     if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
         changes.fixed.update(item.ref.label for item in stand_ins.items)
         cause = cause._replace(severity=Severity.PASSING)  # so try again, with the tensors in place
+    elif cause is not None and _began_on_the_cpu(cause, recorder) and not method.is_on_gpu:
+        changes.method, cause = changes.method._replace(is_on_gpu=True), cause._replace(severity=Severity.PASSING)
     elif cause is not None and may_fix_sizes and _is_spared_by_calls(cause):
         changes.method, cause = changes.method._replace(fixes_sizes=True), cause._replace(severity=Severity.PASSING)
     elif cause is not None and wants_calls and not by_calls and _is_spared_by_calls(cause):
@@ -202,6 +204,11 @@ def _is_spared_by_calls(cause: Cause) -> bool:
     if cause.earlier is not None:
         return _is_spared_by_calls(cause.earlier)
     return cause.code in _SPARED_BY_CALLS and not cause.in_body
+
+
+def _began_on_the_cpu(cause: Cause, recorder: Recorder) -> bool:
+    device = recorder.pending.device
+    return (cause.earlier or cause).code is Code.SECOND_DEVICE and device is not None and bool(device.is_cpu)
 
 
 def _fed_back(tracer: Tracer) -> list[str]:

@@ -18,6 +18,7 @@ from graphcap._warp.runtime import begin_pretence, end_pretence, keep_with, open
 
 
 class _Open(NamedTuple):
+    device: wp.Device
     stream: wp.Stream
     begin: Callable[[], None]
     ops: list[Op]
@@ -40,18 +41,19 @@ class InnerCaptures:
     def is_innermost(self) -> bool:
         return self._open is not None and self._open.ops is self._recording.ops
 
-    def begin(self, stream: wp.Stream, begin: Callable[[], None]) -> None:
+    def begin(self, device: wp.Device, stream: wp.Stream, begin: Callable[[], None]) -> None:
         """``begin`` opens the real capture, should that be needed."""
-        self.any, self._arena.reuses = True, False  # its graph may be launched after its temporaries have died
-        begin_pretence(stream)
-        self._open = _Open(stream, begin, self._recording.begin_body(Body.CAPTURED), set(self._pending.streams))
+        self.any = True
+        self._arena.graphs.append(weakref.ref(begin_pretence(device, stream)))
+        ops = self._recording.begin_body(Body.CAPTURED)
+        self._open = _Open(device, stream, begin, ops, set(self._pending.streams))
 
     def end(self) -> Any:
         if self._open is None:
             return None
         opened, self._open = self._open, None
         self._recording.end_body(opened.ops)
-        graph = end_pretence(opened.stream)
+        graph = end_pretence(opened.device, opened.stream)
         self._ended.append((weakref.ref(graph), opened.ops))
         return graph
 
@@ -68,7 +70,7 @@ class InnerCaptures:
                 cuda_graph.fill_user_graph(graph, layout.serial(ops))
                 self._own(graph, ops)
         if (opened := self._open) is not None:
-            stream, device = opened.stream, opened.stream.device
+            stream, device = opened.stream, opened.device
             self.end()
             self._ended = []
             opened.begin()

@@ -28,6 +28,7 @@ from graphcap._record.stand_ins import StandIns
 from graphcap._trace.lookout import may_overtake
 from graphcap._trace.observer import current_observer
 from graphcap._trace.tracer import Tracer, current_tracer
+from graphcap._warp.runtime import handle_of
 from graphcap.errors import NotCapturableError
 
 if TYPE_CHECKING:
@@ -188,9 +189,9 @@ class Recorder:
 
     def begin_capture(self, device: Device, stream: wp.Stream, begin: Callable[[], None]) -> bool:
         """False if the step's own capture has to be a real one."""
-        if self.recording.bodies or not self.takes(device, stream.cuda_stream, "a capture"):
+        if self.recording.bodies or not self.takes(device, handle_of(stream), "a capture"):
             return False
-        self.captures.begin(stream, begin)
+        self.captures.begin(device, stream, begin)
         return True
 
     def record_graph(self, graph: object, primitive: Primitive, stream: int | None) -> bool:

@@ -3,6 +3,8 @@
 import _random
 import _thread
 import datetime
+import gc
+import inspect
 import io
 import os
 import random
@@ -19,10 +21,13 @@ from graphcap._guards.kinds import NUMBERS, Kind, kind_of, package_of
 from graphcap._ir.causes import Code
 from graphcap._trace import safe
 from graphcap._warp import warp_types
+from graphcap._warp.runtime import runtime
 
 _CLOCKS = """time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time process_time_ns thread_time
     thread_time_ns strftime localtime gmtime ctime sleep""".split()
-_FUNCTIONS = frozenset(map(id, (os.getpid, *(getattr(time, name) for name in _CLOCKS))))
+_FUNCTIONS = frozenset(
+    map(id, (os.getpid, gc.disable, gc.enable, gc.isenabled, *(getattr(time, name) for name in _CLOCKS)))
+)
 _DRAWS = """random getrandbits uniform triangular randint randrange gauss normalvariate lognormvariate expovariate
     vonmisesvariate gammavariate betavariate paretovariate weibullvariate""".split()
 _METHODS: dict[type, Sequence[str] | None] = {
@@ -47,6 +52,8 @@ _OF_WARP = {
 _TAKE_VARIABLES = [
     getattr(wp, name) for name in "launch launch_tiled copy clone zeros empty full from_torch to_torch".split()
 ]
+_MAKE_NO_WORK = (wp.array, wp.empty, wp.from_torch, wp.to_torch)
+_VIEWS = ("flatten", "reshape")
 
 
 def has_host_methods(value: object) -> bool:
@@ -104,13 +111,28 @@ def is_pure(function: Any, receiver: object) -> bool:
     return id(function) in _PURE or warp_types.computes_a_value(function)
 
 
+def works_on_the_cpu(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Of a call that ``warp_call`` lists: whether it fills, copies or computes in the host's memory."""
+    if function in _MAKE_NO_WORK or function.__name__ in _VIEWS:
+        return False
+    names = inspect.unwrap(function).__code__.co_varnames
+    named = dict(zip(names, args, strict=False)) | kwargs
+    device = getattr(named.get("stream"), "device", named.get("device"))
+    if device is None and isinstance(first := named.get(names[0]), wp.array):
+        device = first.device
+    try:
+        return bool(runtime().get_device(device).is_cpu)
+    except (ValueError, RuntimeError):  # the step's own call will say so
+        return False
+
+
 def warp_call(function: Any, receiver: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[bool, Code | None]:
     """Whether a replay can make this call of Warp's again and, if it always needs the host, why."""
     if isinstance(receiver, wp.array):
         name = function.__name__
         if name == "assign" and isinstance(args[0] if args else kwargs.get("src"), wp.array):
             return True, None
-        return name in ("fill_", "zero_", "flatten", "reshape", *_OF_WARP_ARRAYS), _OF_WARP_ARRAYS.get(name)
+        return name in ("fill_", "zero_", *_VIEWS, *_OF_WARP_ARRAYS), _OF_WARP_ARRAYS.get(name)
     if function is wp.array:
         return True, None if (args[0] if args else kwargs.get("data")) is None else Code.UPLOADS
     if function is wp.copy:

@@ -58,7 +58,7 @@ IMMUTABLE = {
 }
 
 # They make pointers, which only Warp's own code is known not to follow.
-POINTS = frozenset(map(id, (ctypes.byref, ctypes.pointer, vars(ctypes)["_cast"])))
+POINTS = frozenset(map(id, (ctypes.byref, ctypes.pointer, ctypes.addressof, vars(ctypes)["_cast"])))
 
 # Methods of classes whose result depends on classes alone.
 OF_CLASSES = _names("__instancecheck__ __subclasscheck__ __subclasshook__ __class_getitem__ __init_subclass__ mro")

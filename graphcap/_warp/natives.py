@@ -4,6 +4,8 @@ import enum
 import functools
 import re
 
+import warp as wp
+
 from graphcap._ir.causes import Code
 
 
@@ -39,7 +41,7 @@ _ROLES = {
     Role.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)|bsr_\w+_device"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_device",
     Role.SORT: r"(radix|segmented)_sort_pairs_[a-z0-9]+_(device|host)",
-    # A hash grid uploads its descriptor from one static variable, so two grids in graphs would get the same one.
+    # On a GPU, `_hooks/spatial.py` takes those updates that a graph can hold.
     Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_re(fit|build))_(device|host)|array_copy_host|bsr_\w+_host"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_host",
 }
@@ -56,6 +58,11 @@ def code_for(symbol: str) -> Code:
     if "synchronize" in symbol or "query" in symbol:
         return Code.WAITS
     return {"wp_memcpy_d2h": Code.READS_BACK, "wp_memcpy_h2d": Code.UPLOADS}.get(symbol, Code.CALLS_NATIVE)
+
+
+def stays_in_place(owner: object) -> bool:
+    """False for a tree of cuBQL's, whose rebuild waits for the device and allocates all of it anew."""
+    return not isinstance(owner, wp.Bvh) or owner._constructor.name != "CUBQL"
 
 
 def takes_a_handle(symbol: str) -> bool:

@@ -188,13 +188,19 @@ def release_after(stream: wp.Stream | None) -> None:
         wait(stream, None, stream.cuda_stream)
 
 
-def begin_pretence(stream: wp.Stream) -> None:
+def can_pretend(device: wp.Device) -> bool:
+    """On the CPU, Warp's own Python takes other ways during a capture, so that has to be a real one."""
+    return bool(device.is_cuda)
+
+
+def begin_pretence(device: wp.Device, stream: wp.Stream) -> Any:
     """Make ``device.is_capturing`` true, with an empty graph and no real capture."""
-    stream.device.captures[stream] = wp.Graph(stream.device)
+    graph = device.captures[stream] = wp.Graph(device)
+    return graph
 
 
-def end_pretence(stream: wp.Stream) -> Any:
-    return stream.device.captures.pop(stream)
+def end_pretence(device: wp.Device, stream: wp.Stream) -> Any:
+    return device.captures.pop(stream)
 
 
 @contextmanager

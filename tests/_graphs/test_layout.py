@@ -7,8 +7,9 @@ from support import add_array, bump, plus_one, scale, zeros
 
 from graphcap import captured, stats
 from graphcap._graphs import layout
-from graphcap._graphs.graph import differences, winner
+from graphcap._graphs.graph import differences
 from graphcap._graphs.matching import same_memory, shape_of
+from graphcap._graphs.race import winner
 from graphcap._ir.ops import Op, issue_all
 from graphcap._ops.basic import Copy, Fill
 from graphcap._report.stats import select

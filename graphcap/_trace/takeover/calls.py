@@ -134,6 +134,8 @@ class PlannedCalls:
             return None
         if code is not None or (function is wp.to_torch and self._planner.by_calls):
             return How(Role.HOST, waits=True, reads_back=code)
+        if self._planner.is_beside_a_gpu and host_calls.works_on_the_cpu(function, given, kwargs):
+            return How(Role.HOST, waits=True)
         values = [*given, *kwargs.values()]
         flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
         has_data = any(map(is_data, flat))

@@ -15,6 +15,7 @@ from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.paths import NAMES, Ref, in_order
+from graphcap._ir.listener import own_listener
 from graphcap._ir.statements import Blocks, place_in
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
@@ -91,6 +92,8 @@ class Fingerprint:
         kind, variable = kind_of(value), self._access.variables.live.get(id(value))
         if variable is not None and variable.ref is not None:
             return "early", self._paths.of(variable.ref), variable.is_restless
+        if type(value) is wp.Graph and (listener := own_listener()) and (ops := listener.captures.ops_of(value)):
+            return Same(ops)  # another trace has its own
         if variable is None and (kind is Kind.CONSTANT or value is places.MISSING):
             return Same(value)
         if kind is Kind.VALUE and not self._access.variables.holds_any(value):

@@ -66,8 +66,8 @@ def print_to(file: Any, texts: list[str], options: dict[str, Any]) -> None:
 def _borrow(
     store: Any, shape: Any, dtype: Any, pinned: bool = False, device: Any = None, requires_grad: bool = False
 ) -> Any:
-    """What ``warp.fem`` lends when it has no pool. The arena does that pool's job, and the graph owns it."""
-    array = wp.array(shape=shape, dtype=dtype, pinned=pinned, device=device, requires_grad=requires_grad)
+    """What ``warp.fem`` lends when it has no pool. The arena does that pool's job, and has no pinned memory."""
+    array = wp.array(shape=shape, dtype=dtype, device=device, requires_grad=requires_grad)
     return store.add_temporary_convenience_methods(array)
 
 

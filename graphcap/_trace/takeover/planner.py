@@ -77,7 +77,7 @@ class Planner:
     def may_add_statements(self, is_pure: bool = False) -> bool:
         if self.script is None or not self.script.is_open or (listener := own_listener()) is None:
             return False
-        return is_pure or not (listener.recording.bodies or self._access.journals or listener.captures.any)
+        return is_pure or not (listener.recording.bodies or self._access.journals)
 
     @property
     def writes_host_memory(self) -> bool:
@@ -91,6 +91,12 @@ class Planner:
         """Whether the step's work is for the CPU, where kernels print and write the host's memory."""
         listener = own_listener()
         return bool(((listener and listener.pending.device) or runtime().default_device).is_cpu)
+
+    @property
+    def is_beside_a_gpu(self) -> bool:
+        """Whether work for the CPU is the host's affair, as the step's graphs are a GPU's."""
+        listener = own_listener()
+        return self.method.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
 
     def call(self, name: str, function: Any, *operands: object, how: How = _PURE) -> Work | None:
         form = f"{self.inputs.scope.constant(function)}({', '.join(['{}'] * len(operands))})"
