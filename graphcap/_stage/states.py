@@ -85,8 +85,9 @@ class Misses:
         self.latest.append(Miss(about, describe(value)))
         number_misses = sum(miss.about.label == about.label for miss in self.latest) if may_vary else 0
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
-        if number_misses and about.written and type(value) is float and not lately:
-            number_misses = MISSES_BEFORE_VARIABLES  # a time that the step adds to will not come back
+        is_running = type(value) is float or (type(value) is int and value > 1 and number_misses > 1)
+        if number_misses and about.written and is_running and not lately:
+            number_misses = MISSES_BEFORE_VARIABLES  # a time or a count that the step adds to will not come back
         return MissFacts(
             lately, self.in_a_row, number_misses, is_clock or (about.of_variable and about.cls is not bool)
         )

@@ -50,9 +50,11 @@ _OF_WARP = {
     wp.from_numpy: Code.UPLOADS,
 }
 _TAKE_VARIABLES = [
-    getattr(wp, name) for name in "launch launch_tiled copy clone zeros empty full from_torch to_torch".split()
+    getattr(wp, name)
+    for name in """launch launch_tiled copy clone zeros ones empty full zeros_like ones_like empty_like full_like
+    from_torch to_torch""".split()
 ]
-_MAKE_NO_WORK = (wp.array, wp.empty, wp.from_torch, wp.to_torch)
+_MAKE_NO_WORK = (wp.array, wp.empty, wp.empty_like, wp.from_torch, wp.to_torch)
 _VIEWS = ("flatten", "reshape")
 
 

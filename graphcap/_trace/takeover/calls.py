@@ -25,7 +25,7 @@ from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_d
 from graphcap._warp.runtime import process_state, runtime
 from graphcap._warp.trusted import Trust
 
-_ALLOCATE = (wp.array, wp.empty, wp.zeros, wp.full)
+_ALLOCATE = (wp.array, wp.empty, wp.zeros, wp.ones, wp.full)
 _HAVE_PLANNED_PYTHON = ("warp", "torch", "random")
 """The packages with functions that are written in Python and may be statements all the same."""
 
