@@ -2,6 +2,8 @@
 
 import collections
 import enum
+import functools
+import sys
 import types
 import weakref
 from collections.abc import Hashable, Sequence
@@ -91,6 +93,8 @@ class Results:
             return self._constant(value)
         if known is not None:
             return self.name_of(known)
+        if kind is Kind.FUNCTION and not self._has_made(value) and _goes_by_its_name(value):
+            return self._constant(value)
         if id(value) in self._addressed and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
         if id(value) not in self._built:
@@ -124,13 +128,23 @@ class Results:
         return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY) else places.MISSING
 
     def listing(self, values: Sequence[Any]) -> str:
-        if len(values) > 16 and all(
-            kind_of(value) is Kind.VALUE and not self._variables.holds_any(value) for value in values
-        ):
+        if len(values) > 16 and self._are_fixed(values):
             return self._constant(list(values))
         if len(values) > _MOST_LINES:
             raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
         return f"[{', '.join([self.source(value) for value in values])}]"
+
+    def _mapping(self, mapping: dict[Any, Any]) -> str:
+        if len(mapping) > _MOST_LINES // 2:
+            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
+        items = places.snapshot(mapping)
+        if self._are_fixed(items):
+            return self._constant(dict(dict.items(mapping)))
+        sources = [self.source(item) for item in items]
+        return f"{{{', '.join(map('{}: {}'.format, sources, sources[len(mapping) :]))}}}"
+
+    def _are_fixed(self, values: Sequence[Any]) -> bool:
+        return all(kind_of(value) is Kind.VALUE and not self._variables.holds_any(value) for value in values)
 
     def _build(self, value: Any, kind: Kind) -> None:
         """What may hold itself is made first and filled afterwards."""
@@ -149,12 +163,15 @@ class Results:
             for cell in value.__closure__ or ():
                 if id(cell) not in self._inputs.known:
                     self._fill(cell)
+            bare = types.FunctionType(value.__code__, value.__globals__, None, None, value.__closure__)
             for part in _OF_A_FUNCTION:
-                if getattr(value, part) not in (None, {}):
+                if getattr(value, part) not in (None, {}) and getattr(value, part) is not getattr(bare, part):
                     self.lines.append(f"{name}.{part} = {self.source(getattr(value, part))}")
         elif type(value) is list:
             self.lines += [f"{name} += {self.listing(value)}"] if value else []
-        elif type(value) in (tuple, weakref.ref) or (type(value) is dict and not value):
+        elif type(value) is dict:
+            self.lines += [f"{name} |= {self._mapping(value)}"] if value else []
+        elif type(value) in (tuple, weakref.ref):
             pass
         elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
@@ -223,15 +240,15 @@ class Results:
 
     def _fill(self, cell: Any) -> None:
         content = self.source(places.get(cell, "cell_contents"))
-        self.lines.append(self._call(places.put, self._built[id(cell)], "'cell_contents'", content))
+        if places.get(cell, "cell_contents") is not places.MISSING:
+            self.lines.append(f"{self._built[id(cell)]}.cell_contents = {content}")
 
     def _attributes(self, name: str, value: Any) -> None:
         state = places.instance_dict(value)
         if state is value:
             self.lines.append(self._call(object.__setattr__, name, "'__dict__'", name))
         elif state:
-            items = self.listing(places.snapshot(state))
-            self.lines.append(self._call(places.restore, self._call(places.instance_dict, name), items))
+            self.lines.append(self._call(dict.update, self._call(places.instance_dict, name), self._mapping(state)))
         for cls in type(value).__mro__:
             for slot, descriptor in () if is_native(cls) else vars(cls).items():
                 if type(descriptor) is types.MemberDescriptorType:
@@ -325,3 +342,10 @@ def _is_a_number_with_attributes(value: object) -> bool:
 def _is_only_attributes(cls: type) -> bool:
     natives = [base for base in cls.__mro__ if is_native(base) and base is not object]
     return (not natives or cls is types.SimpleNamespace) and not hasattr(cls, "__del__")
+
+
+def _goes_by_its_name(function: types.FunctionType) -> bool:
+    """Whether it is the one that its module has defined, as a static method is that no path has led to."""
+    module, names = sys.modules.get(function.__module__), function.__qualname__.split(".")
+    found = functools.reduce(lambda owner, name: getattr(owner, "__dict__", {}).get(name), names, module)
+    return (found.__func__ if type(found) in (staticmethod, classmethod) else found) is function

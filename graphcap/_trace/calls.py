@@ -125,7 +125,7 @@ class Calls(Operands):
         elif kind is Kind.VALUE or kind in CONTAINERS or cls in safe.COMPUTING_TYPES or cls.__module__ == "itertools":
             if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
                 self.read(args)
-                self.show(args if cls is str else ())
+                self.show(args if cls is str else (), by_str=True)
             self.note_iterator()
         elif package_of(cls) == "torch" and _torch.calls.is_safe(cls):
             self.read(args)
@@ -186,7 +186,7 @@ class Calls(Operands):
             self.read(args or ())
             if function is hash and args:
                 self._pin(args[0])
-            self.show((args or ()) if name in ("repr", "ascii", "format") else ())
+            self.show((args or ()) if name in ("repr", "ascii", "format") else (), by_str=name == "format")
         elif args and name in safe.EDITS_FIRST.get(package, ()):
             self.read(args)
             self.access.mutate(args[0])

@@ -53,8 +53,9 @@ class Operands:
             self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
             self.read([answer])
 
-    def show(self, values: Sequence[Any]) -> None:
+    def show(self, values: Sequence[Any], by_str: bool = False) -> None:
         """These are being made text, and the usual text of an object holds its address."""
+        values = [value for value in values if not (by_str and places.is_overridden(type(value), "__str__"))]
         for value, _ in self._walk(values, set()):
             if not places.is_overridden(type(value), "__repr__"):
                 self._pin(value)

@@ -88,10 +88,16 @@ class Operands:
         if ref is not None and (kind in (Kind.TENSOR, Kind.ARRAY) or cls is np.ndarray):
             self.refs.append(ref)
             return ref.name
-        if cls is wp.array and value.grad is None:
-            self.spans.append(blocks.span_of(value))
-            return constant(blocks.view_like(value, value.ptr, None, None))
+        if cls is wp.array:
+            return constant(self._view_of(value))
         raise NotPlain
+
+    def _view_of(self, array: wp.array) -> wp.array:
+        """One that does not keep the step's own array alive."""
+        if type(array) is not wp.array or id(array) in self._live:
+            raise NotPlain
+        self.spans.append(blocks.span_of(array))
+        return blocks.view_like(array, array.ptr, None, None if array.grad is None else self._view_of(array.grad))
 
     def _literal(self, value: Any, depth: int) -> str:
         cls, constant = type(value), self._inputs.scope.constant

@@ -95,6 +95,8 @@ class PlannedCalls:
         if how.is_torch and _torch.autograd.is_backward(function):
             return gradients.backward(self._planner, what._replace(name="backward"))
         planned = self._planner.operation(what, how)
+        if planned is not None and function is wp.array and how.reads_back and len(args) < 3:
+            return uploads.into_a_temporary(self._planner, planned, what.operands, kwargs)
         self._access.locks_held += (
             {"acquire": 1, "release": -1}.get(name, 0) if type(how.receiver) in locks.TYPES else 0
         )

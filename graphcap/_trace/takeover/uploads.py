@@ -1,15 +1,20 @@
-"""Tensors that are made once for all calls: numbers that torch would upload and wait for, and views of arrays."""
+"""Uploads and views that need not be new in each call: numbers that torch would wait for, and Warp's new arrays."""
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import warp as wp
 
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._trace.takeover.planner import Operation, Planner, Work
+from graphcap._ir.statements import Role
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
 from graphcap._variables.operands import NotPlain
+from graphcap._warp import warp_types
+
+_OF_A_PLAIN_UPLOAD = {"data", "dtype", "shape", "device", "requires_grad"}
 
 
 def copy_of(planner: Planner, call: "functools.partial[Any]") -> Work | None:
@@ -27,6 +32,27 @@ def copy_of(planner: Planner, call: "functools.partial[Any]") -> Work | None:
         return None
     planner.inputs.root(made, "a constant")
     return planner.operation(Operation("tensor", "{}.clone()", [made], made.clone))
+
+
+def into_a_temporary(planner: Planner, upload: Work, operands: Sequence[Any], kwargs: dict[str, Any]) -> Work:
+    """For ``wp.array(data)``. Work on its result can be in graphs only if that has the same address in every call."""
+    may_vary = any(map(is_data, operands)) or any(planner.variables.within(operands))
+    planner.has_sized |= may_vary
+    if (may_vary and not planner.method.fixes_sizes) or not kwargs.keys() <= _OF_A_PLAIN_UPLOAD:
+        return upload
+
+    def work() -> Any:
+        variable, constant = planner.variables.live.get(id(made := upload())), planner.inputs.scope.constant
+        if variable is None or planner.script is None or not made.is_contiguous or not made.size:
+            return made
+        layout = warp_types.array_layout
+        planner.script.branch(variable, f"{constant(layout)}({variable.source}) != {constant(layout(made))}")
+        fixed = wp.empty_like(made)
+        copy = planner.call("copy", wp.copy, fixed, made, how=How(Role.HOST, waits=True))
+        (copy or functools.partial(wp.copy, fixed, made))()
+        return fixed
+
+    return work
 
 
 def view_of(planner: Planner, array: wp.array) -> Work | None:
