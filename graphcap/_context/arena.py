@@ -80,7 +80,7 @@ class Arena:
     def in_use(self) -> list[Block]:
         """In the order of allocation."""
         found = ((address, *self._blocks[address]) for address in self._live)
-        return [Block(address, size, space[1] is None) for address, space, size in found]
+        return [Block(address, size, space[1]) for address, space, size in found]
 
     def end_call(self) -> list[Span]:
         """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""

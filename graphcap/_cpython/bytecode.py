@@ -217,9 +217,8 @@ class Table(dict[int, Entry | None]):
                 argument = copies and _is_counter(self._names, run, index)
             elif opname == "BINARY_OP":
                 argument = _OPERATORS[arg]
-            elif handler == "format":  # whether it is without !r and !a
-                argument = opname == "FORMAT_SIMPLE" or arg & 3 < 2
-                top -= opname == "FORMAT_VALUE" and bool(arg & 4)  # a format specification lies on top of the value
+            elif opname == "FORMAT_VALUE" and arg & 4:  # a format specification lies on top of the value
+                top -= 1
             elif opname == "CALL_FUNCTION_EX":  # whether there is a slot for keywords
                 argument = int(VERSION >= (3, 14) or arg & 1)
             elif handler == "hash_keys":  # how far below the top each key lies

@@ -14,7 +14,8 @@ Roots = frozenset[int]
 class Block(NamedTuple):
     address: int
     size: int
-    is_on_host: bool
+    context: int | None
+    """CUDA's, or None for the host's memory."""
 
 
 Blocks = Sequence[Block]

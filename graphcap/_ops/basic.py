@@ -12,8 +12,9 @@ from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Footprint
 from graphcap._ir.ops import Op, Primitive, issue_all
 from graphcap._ir.statements import Blocks
+from graphcap._warp.blocks import CURRENT_STREAM
 from graphcap._warp.natives import Role, role_of
-from graphcap._warp.runtime import check, core, current_stream, handle_of, read_int32
+from graphcap._warp.runtime import check, core, read_int32
 
 _primitives: dict[tuple[object, ...], Primitive] = {}
 
@@ -72,14 +73,13 @@ class Copy(Primitive):
         return op._replace(data=(move(address, size), size, move(source, size)))
 
 
-def carry_over(device: wp.Device, old: Blocks, new: Blocks) -> None:
+def carry_over(old: Blocks, new: Blocks) -> None:
     """Copy each block into the one that has its place in the other list."""
-    copy, stream = primitive_of(Copy, device), handle_of(current_stream(device))
-    for (source, size, is_on_host), (target, room, _) in zip(old, new, strict=False):
-        if is_on_host:
+    for (source, size, context), (target, room, _) in zip(old, new, strict=False):
+        if context is None:
             ctypes.memmove(target, source, min(size, room))
         elif source != target:
-            copy.issue(Op(copy, (target, min(size, room), source)), stream)
+            check(core().wp_memcpy_d2d(context, target, source, min(size, room), CURRENT_STREAM), "copy")
 
 
 class Conditional(Primitive):

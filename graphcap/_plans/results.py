@@ -347,5 +347,5 @@ def _is_only_attributes(cls: type) -> bool:
 def _goes_by_its_name(function: types.FunctionType) -> bool:
     """Whether it is the one that its module has defined, as a static method is that no path has led to."""
     module, names = sys.modules.get(function.__module__), function.__qualname__.split(".")
-    found = functools.reduce(lambda owner, name: getattr(owner, "__dict__", {}).get(name), names, module)
+    found: Any = functools.reduce(lambda owner, name: getattr(owner, "__dict__", {}).get(name), names, module)
     return (found.__func__ if type(found) in (staticmethod, classmethod) else found) is function

@@ -118,8 +118,8 @@ class Walk:
 
     def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks) -> None:
         """Another path has its temporaries elsewhere. NumPy's views of them move along."""
-        carry_over(self._tree.device, old, new)
-        if old != new and any(block.is_on_host for block in old):
+        carry_over(old, new)
+        if old != new and any(block.context is None for block in old):
             for index, statement in enumerate(made):
                 if statement.views_temporary and self._results[index] is not None:
                     self._results[index] = _moved(self._results[index], old, new)

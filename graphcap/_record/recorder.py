@@ -312,8 +312,7 @@ class Recorder:
 
     def take_over(self, temporaries: Blocks) -> None:
         """Fill the temporaries that are alive from those of the replay whose call this one finishes."""
-        if temporaries and self.pending.device is not None:
-            self.unrecorded(carry_over, self.pending.device, temporaries, self.arena.in_use())
+        self.unrecorded(carry_over, temporaries, self.arena.in_use())
 
     def flush(self) -> None:
         """Run the pending work now."""

@@ -183,9 +183,9 @@ class Instructions:
     def use(self, frame: FrameType, top: int, _: int) -> None:
         self.access.use(OBJECTS[top])
 
-    def format(self, frame: FrameType, top: int, by_str: bool) -> None:
+    def format(self, frame: FrameType, top: int, conversion: int) -> None:
         self._compute(frame, [OBJECTS[top]])
-        self.calls.show([OBJECTS[top]], by_str)
+        self.calls.show([OBJECTS[top]], by_str=conversion & 3 < 2)  # neither !r nor !a
 
     def enter(self, frame: FrameType, top: int, _: int) -> None:
         manager = OBJECTS[top]
