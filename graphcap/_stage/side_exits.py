@@ -41,7 +41,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         recorder, _, result = _rerun(cache, tree, log, call)
         verify_paths.compare(name, [state.plan, *tree.plans], recorder.recording.top, log.repeated)
         return result
-    counts.replays, counts.eager, tree.lost_exits = counts.replays - 1, counts.eager + 1, tree.lost_exits + 1
+    counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1
     tree.labels.update(label for about in side.misses for label in about.numbers)
     cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].where)
     goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
@@ -53,7 +53,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
             tree.plans.append(trace.plan)
             tree.add(trace.plan.path, side)
             changes.note_loop(side.path, trace.plan.path)
-            counts.eager, counts.captures, tree.lost_exits = counts.eager - 1, counts.captures + 1, tree.lost_exits - 1
+            tree.lost_exits -= 1
         return result
     finally:
         if changes.method != tree.method:

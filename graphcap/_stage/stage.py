@@ -149,13 +149,11 @@ class Stage:
             if not claim.take(recorder):
                 return self._eager(cache, call, Code.OTHER_THREAD)
             cache.prepare(decision)
-            was_settled, counts, method = cache.history.unpaid == 1, cache.counts, cache.changes.method
-            counts.eager += 1  # until it is known that a graph did the work
+            was_settled, method = cache.history.unpaid == 1, cache.changes.method
+            cache.counts.captures += 1
             trace, result = capture_call(
                 recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
             )
-        if trace.plan is not None:
-            counts.eager, counts.captures = counts.eager - 1, counts.captures + 1
         follows = cache.findings.follows if trace.follows is None else trace.follows
         cache.learn(trace)
         why = f", as {words_for_miss(miss)}" if miss else ""

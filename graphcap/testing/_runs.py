@@ -45,7 +45,8 @@ class Run:
         for stage, now in _all_stats().items():
             was = before.get(stage)
             calls += now.calls - (was.calls if was else 0)
-            if now.eager > (was.eager if was else 0):
+            traced_in_vain = now.reason is not None and now.captures > (was.captures if was else 0)
+            if traced_in_vain or now.eager > (was.eager if was else 0):
                 eager.append(now)
         roots = {**self._roots, "result": result, **{f"args[{i}]": value for i, value in enumerate(args)}}
         return Outcome(state_of(roots, self._ignore), error, calls, eager)
