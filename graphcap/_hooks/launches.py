@@ -1,10 +1,11 @@
-"""Hooks for kernel launches: the slow way through Warp's own checks, and a fast way for followed calls."""
+"""Hooks for kernel launches: the slow way through Warp's own checks, and a fast way for kernels that recur."""
 
 import functools
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from threading import get_ident
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import warp as wp
 
@@ -14,6 +15,7 @@ from graphcap._hooks.expansions import record_expansion
 from graphcap._hooks.patcher import Handler, hook, redirect
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Listener, active, own_listener, run_in_order
+from graphcap._ir.ops import Op
 from graphcap._ops.kernels import Kernel
 from graphcap._ops.packers import PACKING_ERRORS, is_foreign_array, make_packer
 from graphcap._warp import internals, warp_types
@@ -22,6 +24,10 @@ from graphcap._warp.versions import HAS_CPU_BLOCKS
 
 Launched: TypeAlias = Kernel | wp.Launch
 """A recorded launch's primitive or, if Warp has expanded it, its command. Both know the kernel and how it is run."""
+
+_LAUNCHES_FOR_A_PACKER = 12
+"""Making a packer costs about as much as this many launches of the slow way. A capture waits until it has."""
+_launches: "weakref.WeakKeyDictionary[Kernel, int]" = weakref.WeakKeyDictionary()
 
 
 def _launch(
@@ -41,7 +47,7 @@ def _launch(
 ) -> object:
     listener, state, op = active.listener, runtime(), None
     is_ours = active.thread == get_ident() and not record_cmd
-    if is_ours and listener is not None:
+    if is_ours and listener is not None and listener.is_following:
         try:
             pack = listener.packers[kernel, block_dim, max_blocks, adjoint]
             where = stream or (state.default_device if device is None else state.get_device(device))._stream
@@ -63,14 +69,36 @@ def _launch(
 
 def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, block_dim: int) -> Launched | None:
     """Through Warp's own checks. None if Warp has dealt with the launch, tape and all."""
-    kernel, _, *arguments, _, stream, adjoint, _ = head
+    kernel, dim, *arguments, device, stream, adjoint, _ = head
+    key = kernel, block_dim, max_blocks, adjoint
+    if not listener.is_following and (op := _packed(listener, key, stream, device, dim, *arguments)) is not None:
+        if listener.record(op.primitive, op.data, handle_of(listener.pending.stream)):
+            return cast(Kernel, op.primitive)
+        listener.unrecorded(_LAUNCH.original, *head, False, max_blocks, block_dim)
+        return None
     command = _LAUNCH.original(*head, True, max_blocks, block_dim)
     launched = None if command is None else _record_command(listener, command, stream)
     if launched is None and command is not None:
         listener.unrecorded(_LAUNCH.original, *head, False, max_blocks, block_dim)
-    elif isinstance(launched, Kernel) and listener.is_following and (packer := make_packer(launched, arguments)):
-        listener.packers[kernel, block_dim, max_blocks, adjoint] = packer
+    elif isinstance(launched, Kernel):
+        count = _launches[launched] = _launches.get(launched, 0) + 1
+        if (listener.is_following or count >= _LAUNCHES_FOR_A_PACKER) and (packer := make_packer(launched, arguments)):
+            listener.packers[key] = packer
     return launched
+
+
+def _packed(
+    listener: Listener, key: Hashable, stream: wp.Stream | None, device: wp.DeviceLike, *arguments: object
+) -> Op | None:
+    """The fast way, which ``_launch`` has inline for followed calls."""
+    try:
+        pack = listener.packers.get(key)
+        if pack is not None and (stream or runtime().get_device(device)._stream) is listener.pending.stream:
+            return pack(*arguments)
+    except PACKING_ERRORS as error:
+        if is_interrupt(error):
+            raise
+    return None
 
 
 def _record_command(listener: Listener, command: wp.Launch, stream: wp.Stream | None) -> Launched | None:
