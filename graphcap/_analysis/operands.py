@@ -1,6 +1,7 @@
 """Find the arrays in the packed arguments of a kernel launch."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -20,6 +21,21 @@ _INDICES = struct.Struct(f"={_DIMS}Q{_DIMS}i")
 _INDICES_AT = internals.INDICES_AT
 _INDEX_SIZE = ctypes.sizeof(ctypes.c_int32)
 _POINTER_SIZE = ctypes.sizeof(ctypes.c_uint64)
+
+
+@functools.lru_cache(4096)  # a step gives the same few arrays to launch after launch
+def _extents(descriptor: bytes, item_size: int) -> tuple[Span | None, Span | None]:
+    values, gradient, *layout, ndim = _ARRAY.unpack(descriptor)
+    low, high = 0, item_size
+    for length, stride in zip(layout[:ndim], layout[_DIMS:], strict=False):
+        if length <= 0:
+            return None, None
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    of_values = (values + low, values + high) if values else None
+    return of_values, (gradient + low, gradient + high) if gradient else None
 
 
 class _Array(NamedTuple):
@@ -43,19 +59,7 @@ class _Array(NamedTuple):
 
     def extents(self, data: bytes) -> tuple[Span | None, Span | None]:
         """The bytes from the lowest element to the highest, of the values and of the gradient."""
-        values, gradient, *layout, ndim = _ARRAY.unpack_from(data, self.offset)
-        low, high = 0, self.item_size
-        for length, stride in zip(layout[:ndim], layout[_DIMS:], strict=False):
-            if length <= 0:
-                return None, None
-            if stride < 0:
-                low += (length - 1) * stride
-            else:
-                high += (length - 1) * stride
-        return (values + low, values + high) if values else None, (
-            gradient + low,
-            gradient + high,
-        ) if gradient else None
+        return _extents(bytes(data[self.offset : self.offset + _ARRAY.size]), self.item_size)
 
     def indices(self, data: bytes) -> Iterator[tuple[int, Span]]:
         if self.indexed:
@@ -120,7 +124,8 @@ class KernelOperands:
                 found.append((array.path, values))
             if gradient:
                 found.append((f"{array.path}.grad", gradient))
-            found.extend((f"{array.path}.indices[{axis}]", span) for axis, span in array.indices(data))
+            if array.indexed:
+                found.extend((f"{array.path}.indices[{axis}]", span) for axis, span in array.indices(data))
         return found
 
     def footprint(self, data: bytes) -> Footprint:

@@ -1,5 +1,6 @@
 """Guards: whether a call would do just what a recorded one did, and what each check is about."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -59,14 +60,21 @@ def build_guard(
     """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
     changing = leading_through(written, (check.ref for check in checks))
     about = [_about(ref, position, ref in changing) for ref, _, _, position in checks]
-    if touched is None or not shortcut.pays(checks):
+    if len(checks) < shortcut.FEWEST_CHECKS:
         check = compile_checks(scope, checks, wanted)
-    else:
+    elif touched is not None and shortcut.pays(checks):
         check = shortcut.Shortcut(scope, checks, wanted, touched).check
+    else:
+        check = _compiled_on_first_use(scope, checks, wanted)
     if any(ref.varies and isinstance(ref.value, np.generic) for ref, *_ in checks):
         # A miss in place of a warning, which the step then gives itself, and only once.
         check = np.errstate(divide="raise", over="raise", invalid="raise")(check)
     return Guard(check, about)
+
+
+def _compiled_on_first_use(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
+    compiled = functools.cache(functools.partial(compile_checks, scope, checks, wanted))
+    return lambda function, args, kwargs: compiled()(function, args, kwargs)
 
 
 def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:

@@ -101,9 +101,9 @@ class Scope:
         return f"getattr({owner}, {self.constant(name)})"
 
     def function(self, name: str, lines: Iterable[str]) -> Callable[..., Any]:
-        exec(compile("\n".join(lines), f"<graphcap {name}>", "exec"), self.names)
-        made: Callable[..., Any] = self.names.pop(name)  # left in, it would make a cycle that delays frees
-        return made
+        made: dict[str, Callable[..., Any]] = {}  # among the globals, it would make a cycle that delays frees
+        exec(compile("\n".join(lines), f"<graphcap {name}>", "exec"), self.names, made)
+        return made[name]
 
 
 def compile_checks(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
 
 def pays(checks: Sequence[Check]) -> bool:
     """Each step along a path takes a comparison of its own, so a long chain is quicker without."""
-    return objects.AVAILABLE and len(checks) >= FEWEST_CHECKS and all(check.ref.depth <= _DEEPEST for check in checks)
+    return objects.AVAILABLE and all(check.ref.depth <= _DEEPEST for check in checks)
 
 
 class _State:
@@ -52,7 +52,8 @@ class Shortcut:
         self._full: Callable[..., Any] | None = None
         self._is_proven = False
         """The full guard has hit on these very words. Another thread may have written between a read and the survey."""
-        self._revise()
+        self._rest: Callable[..., Any] | None = None
+        """Made on the first check, as many a state is never met again."""
 
     def _survey(self, ref: Ref, written: set[int]) -> None:
         if ref in self._states:
@@ -86,7 +87,7 @@ class Shortcut:
         self._held += [value, vars(value) if ref.kind is Kind.ARRAY else None] if state.is_held else []
         return state
 
-    def _revise(self) -> None:
+    def _revise(self) -> Callable[..., Any]:
         """Split the checks into those that the words vouch for and the rest."""
         depths: dict[Ref, int | None] = {}
         levels: list[dict[int, int]] = [{}]
@@ -138,9 +139,10 @@ class Shortcut:
         pins = [Check(ref, f"id({ref.name}) != {self._states[ref].address}", (), None) for ref in self._pins]  # type: ignore[union-attr]
         self._changed = objects.comparison(levels)
         self._rest = compile_checks(self._scope, [*pins, *rest], self._wanted)
+        return self._rest
 
     def check(self, function: Any, args: object, kwargs: object) -> Any:
-        found = self._rest(function, args, kwargs)
+        found = (self._rest or self._revise())(function, args, kwargs)
         changed = self._changed() if type(found) is list else ()
         if type(found) is list and not changed and self._is_proven:
             return found
