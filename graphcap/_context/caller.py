@@ -1,5 +1,6 @@
 """Where in the user's own code a call is."""
 
+import functools
 import sys
 from types import CodeType, FrameType
 
@@ -12,13 +13,15 @@ Position = tuple[CodeType, int]
 """A code object and an offset in it: cheaper to take than a line number."""
 
 
+@functools.lru_cache(1024)
+def _is_of_a_library(module: str | None) -> bool:
+    return module is not None and (module.startswith(internals.PACKAGE) or module.partition(".")[0] in _LIBRARIES)
+
+
 def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
     """The innermost frame of the user's from this one outwards, and how many frames lie before it."""
     depth = 0
-    while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if not module.startswith(internals.PACKAGE) and module.partition(".")[0] not in _LIBRARIES:
-            break
+    while frame is not None and _is_of_a_library(frame.f_globals.get("__name__")):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 

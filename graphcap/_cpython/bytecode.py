@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from graphcap._cpython.frames import VERSION
 from graphcap._cpython.interrupts import unlocking
+from graphcap._cpython.memos import Memo, keep
 
 LEAVES = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -232,14 +233,11 @@ class Table(dict[int, Entry | None]):
             self[event] = (handler, top, argument)
 
 
-_tables: "weakref.WeakKeyDictionary[CodeType, Table]" = weakref.WeakKeyDictionary()
+_tables: Memo[Table] = {}
 
 
 def table_of(code: CodeType) -> Table:
-    table = _tables.get(code)
-    if table is None:
-        table = _tables[code] = Table(code)
-    return table
+    return found[0] if (found := _tables.get(id(code))) else keep(_tables, code, Table(code))
 
 
 def comparison_of(instruction: Instruction) -> tuple[str, bool]:

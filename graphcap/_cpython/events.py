@@ -6,6 +6,7 @@ thread could silence another's.
 
 import bdb
 import collections
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def is_debugged() -> bool:
 
 class _TraceFunction:
     def __init__(self) -> None:
+        self.observes: Callable[[FrameType], bool] = operator.attrgetter("f_trace_opcodes")
         self._outer: Any = None
         self._on_start: OnStart | None = None
 
@@ -55,10 +57,6 @@ class _TraceFunction:
     def is_intact(self) -> bool:
         """False if events have been lost."""
         return sys.gettrace() == self._on_call
-
-    @staticmethod
-    def observes(frame: FrameType) -> bool:
-        return frame.f_trace_opcodes
 
     def mute(self, frame: FrameType) -> None:
         frame.f_trace_opcodes = False
@@ -119,6 +117,7 @@ class _Monitor:
     """The same interface. Events go to all threads, so each is routed by its frame."""
 
     def __init__(self) -> None:
+        self.observes: Callable[[FrameType], bool] = _frames.__contains__
         self.is_intact, self.skims = True, False
         self.on_start: OnStart | None = None
         self._codes: dict[int, CodeType] = {}
@@ -169,10 +168,6 @@ class _Monitor:
                     del _users[key]
                     _skimmed.discard(key)
                     _monitoring.set_local_events(_tool[0], code, 0)
-
-    @staticmethod
-    def observes(frame: FrameType) -> bool:
-        return frame in _frames
 
     def mute(self, frame: FrameType) -> None:
         _frames.pop(frame, None)

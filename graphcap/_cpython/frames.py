@@ -47,7 +47,8 @@ _FUNCTION = 0 if VERSION == (3, 11) else 2
 
 def locals_of(frame: FrameType) -> int:
     """Index in ``OBJECTS`` of the frame's first local variable. Its cells and its stack follow."""
-    return int(WORDS[(id(frame) >> 3) + _INTERPRETER_FRAME] >> 3) + _LOCALS
+    address: int = WORDS[(id(frame) >> 3) + _INTERPRETER_FRAME]
+    return (address >> 3) + _LOCALS
 
 
 def function_of(base: int) -> FunctionType:
@@ -57,6 +58,10 @@ def function_of(base: int) -> FunctionType:
 
 def present(first: int, last: int) -> list[Any]:
     """The objects in a run of slots, without the empty slots that calls and unbound locals leave."""
+    if ADDRESSES is WORDS:
+        first += first <= last and not WORDS[first]
+        if all(WORDS[first : last + 1]):
+            return OBJECTS[first : last + 1]  # type: ignore[no-any-return]
     return [OBJECTS[slot] for slot in range(first, last + 1) if ADDRESSES[slot]]
 
 
@@ -76,7 +81,7 @@ def replace(slot: int, value: object) -> None:
 def arguments_in(frame: FrameType) -> list[Any]:
     """What a frame's parameters hold, with ``*args`` and ``**kwargs`` as one value each."""
     code, base = frame.f_code, locals_of(frame)
-    count = code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & 0x0C).count("1")
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & 0x0C).bit_count()
     values = present(base, base + count - 1)
     if code.co_cellvars:
         return [item for value in values for item in (gc.get_referents(value) if type(value) is CellType else (value,))]

@@ -4,6 +4,7 @@
 changes shared state first lists how to undo it, and each enclosing block finishes what the inner ones have not.
 """
 
+import inspect
 import itertools
 import signal
 import threading
@@ -81,8 +82,24 @@ class Claim(dict[int, object]):
             del self[0]
 
 
+_FRAME_OR_TUPLE = frozenset({id(FrameType), id(tuple)})
+
+
+def is_handler(frame: FrameType) -> bool:
+    """Of a running frame. What a handler is given is the frame that it interrupts, which is quick to look for."""
+    code = frame.f_code
+    if not code.co_cellvars and not code.co_flags & inspect.CO_VARARGS:
+        base, caller = frames.locals_of(frame), id(frame.f_back)
+        slots = frames.WORDS[base : base + code.co_argcount]
+        if caller not in slots and caller | 1 not in slots:  # the bit marks a borrowed reference
+            return False
+    return is_signal_handler(frames.arguments_in(frame))
+
+
 def is_signal_handler(arguments: list[object]) -> bool:
     """Python hands a handler the signal's number and a frame, after anything that is bound to it."""
+    if _FRAME_OR_TUPLE.isdisjoint(map(id, map(type, arguments))):
+        return False
     given = [item for value in arguments for item in (value[-2:] if type(value) is tuple else (value,))]
     return any(type(frame) is FrameType and type(number) is int for number, frame in itertools.pairwise(given))
 

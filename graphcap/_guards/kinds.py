@@ -5,6 +5,7 @@ import contextvars
 import ctypes
 import enum
 import functools
+import inspect
 import operator
 import pathlib
 import re
@@ -14,35 +15,47 @@ import threading
 import types
 import typing
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import warp as wp
 import wrapt
 
 from graphcap import _torch
+from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Severity
 from graphcap._warp import warp_types
 
 
-class Kind(enum.Enum):
-    VALUE = enum.auto()
+class Kind:
+    """Not an ``Enum``, whose members take Python 3.11 as long to look up as three calls."""
+
+    VALUE: ClassVar["Kind"]
     """Immutable all the way down, and compared by value."""
-    CONSTANT = enum.auto()
+    CONSTANT: ClassVar["Kind"]
     """Compared by identity: modules, classes, Warp's handles."""
-    FUNCTION = enum.auto()
-    ARRAY = enum.auto()
-    TENSOR = enum.auto()
-    BYTES = enum.auto()
+    FUNCTION: ClassVar["Kind"]
+    ARRAY: ClassVar["Kind"]
+    TENSOR: ClassVar["Kind"]
+    BYTES: ClassVar["Kind"]
     """Small and mutable, and compared by contents: Warp's scalars, vectors and matrices."""
-    SEQUENCE = enum.auto()
-    MAPPING = enum.auto()
-    SET = enum.auto()
-    OBJECT = enum.auto()
+    SEQUENCE: ClassVar["Kind"]
+    MAPPING: ClassVar["Kind"]
+    SET: ClassVar["Kind"]
+    OBJECT: ClassVar["Kind"]
     """All its state is in attributes."""
-    OPAQUE = enum.auto()
+    OPAQUE: ClassVar["Kind"]
     """Has state that Python cannot see. It may be passed around, but not used."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"Kind.{self._name}"
+
+
+for _name in inspect.get_annotations(Kind):
+    setattr(Kind, _name, Kind(_name))
 
 CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING, Kind.SET)
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
@@ -67,22 +80,18 @@ _PLAIN_BASES = (
 _MOST_ITEMS_IN_A_VALUE = 256
 _BASES = (collections.OrderedDict, dict, types.MappingProxyType, list, tuple, collections.deque, set, frozenset)
 _OWN_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
-_kinds: "weakref.WeakKeyDictionary[type, Kind]" = weakref.WeakKeyDictionary()
+_kinds: Memo[Kind] = {}
+_natives: Memo[bool] = {}
+_bases: Memo[type] = {}
 _builtin_kinds: dict[type, Kind] = {**dict.fromkeys(_VALUES, Kind.VALUE), types.FunctionType: Kind.FUNCTION}
 _builtin_kinds |= {list: Kind.SEQUENCE, dict: Kind.MAPPING, wp.array: Kind.ARRAY, type: Kind.CONSTANT}
 
 
 def kind_of(value: Any) -> Kind:
     cls = type(value)
-    try:
-        kind = _builtin_kinds.get(cls)
-    except TypeError:  # its metaclass makes it unhashable
-        return Kind.OPAQUE
-    if kind is not None:
-        return kind
     if (cls is tuple or cls is frozenset or cls is slice) and _is_small_and_plain(value):
         return Kind.VALUE
-    return kind_of_type(cls)
+    return found[0] if (found := _kinds.get(id(cls))) else kind_of_type(cls)
 
 
 def _is_small_and_plain(value: Any) -> bool:
@@ -90,6 +99,8 @@ def _is_small_and_plain(value: Any) -> bool:
     items = [value]
     for item in items:
         cls = type(item)
+        if cls is int or cls is str:
+            continue
         if cls is slice:
             items += (item.start, item.stop, item.step)
         elif cls is tuple or cls is frozenset:
@@ -108,14 +119,13 @@ def is_numeric(value: Any) -> bool:
 
 
 def kind_of_type(cls: type) -> Kind:
-    kind = _kinds.get(cls)
-    if kind is None:
-        kind = _kinds[cls] = _classify(cls)
-    return kind
+    return found[0] if (found := _kinds.get(id(cls))) else keep(_kinds, cls, _classify(cls))
 
 
 def _classify(cls: type) -> Kind:
     torch = _torch.usable()
+    if type(cls).__hash__ is None:
+        return Kind.OPAQUE
     if cls in _builtin_kinds:
         return _builtin_kinds[cls]
     if issubclass(cls, _CONSTANTS) or cls is object:
@@ -153,13 +163,23 @@ def _classify(cls: type) -> Kind:
 
 def is_native(cls: type) -> bool:
     """Whether a class is written in C. No class statement gives a class methods of these types as its own."""
-    own = vars(cls).values()
-    return is_immutable(cls) or any(type(entry) in _OWN_NATIVE_METHODS and entry.__objclass__ is cls for entry in own)
+    if found := _natives.get(id(cls)):
+        return found[0]
+    methods = (entry for entry in vars(cls).values() if type(entry) in _OWN_NATIVE_METHODS)
+    return keep(_natives, cls, is_immutable(cls) or any(entry.__objclass__ is cls for entry in methods))
 
 
 def is_native_enum(cls: type) -> bool:
     """Whether pybind11 has made it as an enum."""
     return "__entries" in vars(cls) and type(cls).__name__ == "pybind11_type"
+
+
+def is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
 
 
 def is_immutable(cls: type) -> bool:
@@ -168,7 +188,9 @@ def is_immutable(cls: type) -> bool:
 
 def base_of(container: Any) -> Any:
     """The builtin class of a container, whose methods run none of a subclass's code."""
-    return next(base for base in _BASES if issubclass(type(container), base))
+    if found := _bases.get(id(cls := type(container))):
+        return found[0]
+    return keep(_bases, cls, next(base for base in _BASES if issubclass(cls, base)))
 
 
 def contents(container: Any) -> list[Any]:
@@ -207,6 +229,8 @@ def receiver_of(function: Any) -> Any:
 
 def package_of(value: Any) -> str:
     """The top-level package that defines a callable, or an object's class."""
+    if type(value) is types.BuiltinFunctionType and value.__module__ is not None:
+        return value.__module__.partition(".")[0]
     if type(value) in C_FUNCTIONS and hasattr(value, "__objclass__"):
         value = value.__objclass__
     elif type(value) in C_FUNCTIONS and (receiver := receiver_of(value)) is not None:

@@ -41,8 +41,8 @@ def slot(owner: Any, name: str) -> Place:
 
 def lookup(cls: type, name: str) -> Any:
     for base in cls.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
+        if name in (names := base.__dict__):
+            return names[name]
     return MISSING
 
 
@@ -113,7 +113,9 @@ def nth(container: Any, index: int) -> Any:
 
 def snapshot(container: Any) -> list[Any]:
     """A container's contents in order; for a mapping, its keys and then its values."""
-    mapping = isinstance(container, dict | types.MappingProxyType)
+    if type(container) is list or type(container) is tuple:
+        return list(container)
+    mapping = isinstance(container, (dict, types.MappingProxyType))
     return contents(container) + (values_of(container) if mapping else [])
 
 

@@ -3,7 +3,9 @@
 import sys
 import types
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
+
+import warp as wp
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
@@ -11,6 +13,7 @@ from graphcap._guards.kinds import (
     CONTAINERS,
     WRAPPERS,
     Kind,
+    is_hashable,
     is_native,
     kind_of,
     severity_of,
@@ -18,8 +21,21 @@ from graphcap._guards.kinds import (
 from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.observer import needs_python
-from graphcap._trace.reads import Reads, is_hashable
+from graphcap._trace.reads import Reads
+from graphcap._trace.witness import UNKNOWN
 from graphcap._variables.variables import Variables
+
+_DEEPEST_VIEW = 4
+NEW_ARRAY = object()
+"""Stands for an array that no path has led to."""
+
+
+class Store(NamedTuple):
+    """A write that a repeat may make unseen."""
+
+    place: Place
+    old: object
+    logged_at: int
 
 
 class Access(Reads):
@@ -28,6 +44,7 @@ class Access(Reads):
         self.in_structs: dict[int, object] = {}
         """By the address of a field: the variable that the step has stored there."""
         self.guarded_structs: set[tuple[int, int]] = set()
+        self.stores: list[Store] = []
 
     def written_owners(self) -> set[int]:
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
@@ -135,17 +152,43 @@ class Access(Reads):
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
         if not is_known:
             return
-        self.upsets += 1
-        self.unplaced_writes += isinstance(place.owner, type)  # Python looks special methods up unseen
+        self._list_write(place, value)
         if self.locks_held and places.get(place.holder, place.key) is not value:
             self._check_locks()
-        self.witness.stored(place, value)
+        self.witness.stored(place, UNKNOWN if value is NEW_ARRAY else value)
         if isinstance(place.holder, dict | set) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         if not self.journals and identity not in self.written and identity[0] in self.inputs.before:
             self._let_die(place)
         self._resolved.discard((id(place.owner), place.key))  # a deletion may uncover a class attribute
         self.written[identity] = place
+
+    def _list_write(self, place: Place, value: object) -> None:
+        old = places.get(place.holder, place.key)
+        if isinstance(place.owner, type):
+            self.upsets, self.unplaced_writes = self.upsets + 1, self.unplaced_writes + 1  # Python finds hooks unseen
+            self._plain_of_new.clear()
+        elif self.is_storable(old) and (value is NEW_ARRAY or self.is_storable(value)):
+            is_named = type(place.key) is str and type(place.holder) is not types.CellType
+            self.stores.append(Store(place, self.lasting(old), len(self.log)))
+            self.log += place.key if is_named else id(place.holder), ~id(place.owner)
+            self.owners[id(place.holder)].add(~id(place.owner))
+        else:
+            self.upsets += 1
+
+    def lasting(self, value: object) -> object:
+        """A storable value itself, unless to hold it would keep it alive."""
+        return NEW_ARRAY if type(value) is wp.array and id(value) not in self.known else value
+
+    def is_storable(self, value: Any, depth: int = 0) -> bool:
+        """Whether it can enter and leave a place without any Python running, such as a finalizer."""
+        if id(value) in self.known or kind_of(value) is Kind.VALUE:
+            return True
+        if type(value) is not wp.array or weakref.getweakrefcount(value) or depth > _DEEPEST_VIEW:
+            return False
+        of_warp = (id(value.deleter), id(getattr(value.deleter, "__self__", None)))
+        parts = (part for part in vars(value).values() if id(part) not in of_warp)
+        return all(kind_of(part) in (Kind.CONSTANT, Kind.BYTES) or self.is_storable(part, depth + 1) for part in parts)
 
     def _let_die(self, place: Place) -> None:
         """An object whose end the step could notice must not live on in the tracer's listing."""

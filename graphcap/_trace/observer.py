@@ -2,8 +2,8 @@
 
 import enum
 import gc
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Table, table_of
 from graphcap._cpython.events import ENOUGH, Events, Hook
-from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.interrupts import Undoing, is_handler
+from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Abandon, Code, Severity
 from graphcap._ir.listener import T, own_listener
 from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
@@ -22,10 +23,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 _entrances: set[int] = set()
 _thread = threading.local()
 _ENUM = vars(enum)
+_FORWARDS, _TRACED = Trust.FORWARDS_ARGUMENTS, Trust.TRACED  # an enum's members are slow to look up
 
 
 _READ_THEIR_ARGUMENTS = ("graphcap.scratch", "graphcap._context.temporary", "graphcap._context.pool")
-_trust: "weakref.WeakKeyDictionary[CodeType, Trust]" = weakref.WeakKeyDictionary()
+_trust: Memo[Trust] = {}
 
 
 def trust_in(frame: FrameType) -> Trust:
@@ -34,23 +36,23 @@ def trust_in(frame: FrameType) -> Trust:
 
 
 def trust_of(code: CodeType, names: dict[str, Any]) -> Trust:
-    trust = _trust.get(code)
-    if trust is None:
-        module = names.get("__name__") or ""
-        if module in _READ_THEIR_ARGUMENTS:
-            trust = Trust.READS_ARGUMENTS
-        elif module in ("enum", "graphcap.torch._array") or module.startswith("graphcap._"):
-            trust = Trust.FORWARDS_ARGUMENTS
-        elif module == "logging" and code.co_qualname == "Logger.findCaller":
-            trust = Trust.READS_STACK
-        elif module == "torch.cuda" and code.co_qualname.partition(".")[0] in ("stream", "StreamContext"):
-            trust = Trust.FORWARDS_ARGUMENTS  # recorded work keeps the order of the program, whatever its stream
-        elif module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
-            trust = Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
-        else:
-            trust = trust_in_warp(module, code.co_qualname)
-        _trust[code] = trust
-    return trust
+    if found := _trust.get(id(code)):
+        return found[0]
+    return keep(_trust, code, _trust_by_name(code, names.get("__name__") or ""))
+
+
+def _trust_by_name(code: CodeType, module: str) -> Trust:
+    if module in _READ_THEIR_ARGUMENTS:
+        return Trust.READS_ARGUMENTS
+    if module in ("enum", "graphcap.torch._array") or module.startswith("graphcap._"):
+        return Trust.FORWARDS_ARGUMENTS
+    if module == "logging" and code.co_qualname == "Logger.findCaller":
+        return Trust.READS_STACK
+    if module == "torch.cuda" and code.co_qualname.partition(".")[0] in ("stream", "StreamContext"):
+        return Trust.FORWARDS_ARGUMENTS  # recorded work keeps the order of the program, whatever its stream
+    if module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
+        return Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
+    return trust_in_warp(module, code.co_qualname)
 
 
 def traced(function: F) -> F:
@@ -101,8 +103,6 @@ class Observer:
         self.torch_scopes = 0
         """How many scopes are open that have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
-        self._known: dict[int, tuple[Trust, CodeType]] = {}
-        self._tables: dict[int, tuple[Table, CodeType]] = {}
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
         """A trusted function is starting. False if it must be observed all the same."""
@@ -130,14 +130,24 @@ class Observer:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             return result
 
+    def is_interrupted(self) -> bool:
+        """Whether a signal handler is running that began in code which is not observed."""
+        frame: FrameType | None = sys._getframe(1)
+        observes = self.hook.observes
+        while frame is not None and not observes(frame):
+            trust = known[0] if (known := _trust.get(id(frame.f_code))) else trust_in(frame)
+            if trust is _TRACED and is_handler(frame):
+                return True
+            frame = frame.f_back
+        return False
+
     def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
         if self.stopped:
             return None
         if id(code) not in _entrances:
-            # By the code's id, as hashing a large code object on every call is slow.
-            trust, _ = self._known.get(id(code)) or self._known.setdefault(id(code), (trust_in(frame), code))
-            if trust is Trust.FORWARDS_ARGUMENTS:
+            trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
+            if trust is _FORWARDS:
                 return ENOUGH
             while parent is not None and parent.f_globals is _ENUM:  # it calls the user's hooks and properties
                 parent = parent.f_back
@@ -149,5 +159,4 @@ class Observer:
             except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
                 self.hook.will_raise(frame)
                 raise
-        table, _ = self._tables.get(id(code)) or self._tables.setdefault(id(code), (table_of(code), code))
-        return self.events_of(frame, frames.locals_of(frame), table)
+        return self.events_of(frame, frames.locals_of(frame), table_of(code))

@@ -11,6 +11,7 @@ from graphcap._guards import places
 from graphcap._guards.kinds import (
     C_FUNCTIONS,
     CONTAINERS,
+    SIMPLE,
     Kind,
     is_native,
     kind_of,
@@ -23,6 +24,8 @@ from graphcap._trace import safe, structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._warp import warp_types
+
+_LEAVES = frozenset(map(id, (*SIMPLE, wp.array)))
 
 
 class Operands:
@@ -94,10 +97,14 @@ class Operands:
     def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
         """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
         todo = list(values)[::-1]
-        while todo and not self.inputs.is_full:
-            kind = kind_of(value := self.access.sequences.source_of(todo.pop()))
+        while todo:
+            if id(type(value := todo.pop())) in _LEAVES:
+                continue
+            kind = kind_of(value := self.access.sequences.source_of(value))
             if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:
                 continue
+            if self.inputs.is_full:
+                return
             seen.add(id(value))
             if kind in CONTAINERS:
                 self.access.use(value)
@@ -152,6 +159,8 @@ class Operands:
         while todo:
             batch, todo = todo, []
             for value, kind in self._walk(batch, seen):
+                if kind is Kind.CONSTANT:
+                    continue
                 if isinstance(value, warp_types.STRUCT_VALUE):
                     todo += structs.read(self.access, value)
                 elif isinstance(value, warp_types.BUNDLES):

@@ -20,6 +20,7 @@ from graphcap._guards.kinds import (
     Kind,
     base_of,
     contents,
+    is_hashable,
     is_immutable,
     is_native,
     is_native_enum,
@@ -72,21 +73,27 @@ class Reads:
         """By id: those that are known to be self-contained."""
         self.locks_held = 0
         self.log: list[object] = []
-        """The name of each attribute and global that is read, and the id of each container and cell."""
+        """What is read: each attribute and global by its name and its owner's ``~id``, containers and cells by id."""
+        self.owners: collections.defaultdict[int, set[int]] = collections.defaultdict(set)
+        """By the id of a holder: how the owners of its places appear in the log. Objects may share a ``__dict__``."""
         self.upsets = 0
-        """How often something has happened that must be seen each time, such as a write to an older object."""
+        """How often something has happened that must be seen each time, such as an edit of an older list."""
         self.unplaced_writes = 0
-        """How many of those writes the log's names would not show."""
+        """How many writes the log's names would not show."""
         self.sequences = Sequences(inputs)
         self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
+        self._plain_of_new: dict[tuple[int, str], type] = {}
+        """By the id of a class: the attributes of its new instances that need nothing more."""
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
     def attribute(self, owner: Any, name: str, counts: bool = False) -> None:
-        self.log.append(name)
+        self.log += name, ~id(owner)
         if (id(owner), name) in self._resolved:
             return None
         ref, cls = self.known.get(id(owner)), type(owner)
+        if ref is None and (id(cls), name) in self._plain_of_new:
+            return None
         if cls in weakref.ProxyTypes:
             return self.attribute(self._behind(owner), name)
         if ref is None:
@@ -170,11 +177,15 @@ class Reads:
     def _attribute_of_new(self, owner: Any, name: str) -> None:
         if type(owner) is super:
             self.inherited(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
-        elif not is_immutable(type(owner)) and not is_native_enum(type(owner)):
-            self.class_attribute(type(owner), name)
-            self._calls_c_getter(owner, places.lookup(type(owner), name))
+            return
+        if not is_immutable(cls := type(owner)) and not is_native_enum(cls):
+            self.class_attribute(cls, name)
+            self._calls_c_getter(owner, descriptor := places.lookup(cls, name))
             if name == "ptr" and not self.is_in_warp():  # Warp keeps an address only in an array or a struct
                 self.take_address(owner)
+            if name == "ptr" or (type(descriptor) is property and type(descriptor.fget) is not types.FunctionType):
+                return
+        self._plain_of_new[id(cls), name] = cls
 
     def _calls_c_getter(self, owner: Any, descriptor: object) -> bool:
         getter = descriptor.fget if type(descriptor) is property else None
@@ -221,18 +232,20 @@ class Reads:
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> None:
-        self.log.append(name)
+        self.log += name, ~id(names)
         if (id(names), name) in self._resolved:
             return None
         self.inputs.root(names, "")
         self._read(Place(names, names, name, False), counts)
         if name not in names:
             self.inputs.root(builtins, "")
+            self.owners[id(builtins)].add(~id(names))
             self._read(Place(builtins, builtins, name, False))
 
     def cell(self, cell: Any, counts: bool) -> None:
         self.log.append(id(cell))
-        return self._read(Place(cell, cell, "cell_contents", True), counts) if id(cell) in self.known else None
+        if id(cell) in self.known and (id(cell), "cell_contents") not in self._resolved:
+            self._read(Place(cell, cell, "cell_contents", True), counts)
 
     def hashed(self, *keys: object) -> None:
         """C code is about to hash or compare these, and so the items of those that are tuples."""
@@ -248,7 +261,8 @@ class Reads:
         return ref
 
     def item(self, container: Any, key: object, counts: bool = False) -> None:
-        self.hashed(key)
+        if type(key) is not str and type(key) is not int:
+            self.hashed(key)
         ref = self._container(container := places.behind(container))
         if ref is None or id(container) in self.inputs.whole:
             return None
@@ -307,6 +321,7 @@ class Reads:
     def _read(self, place: Place, counts: bool = False) -> None:
         """``counts``: the step is about to add to the number there."""
         identity = place.identity
+        self.owners[identity[0]].add(~id(place.owner))
         is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
         if identity not in self.first_read and identity not in self.written and not is_listed:
             value = places.get(place.holder, place.key)
@@ -380,11 +395,3 @@ def _is_of_enum_itself(cls: type[enum.Enum], name: str) -> bool:
     """A member, or something that all enums have."""
     owner = next((base for base in cls.__mro__ if name in vars(base)), cls)
     return name in cls.__members__ or owner.__module__ == "enum"
-
-
-def is_hashable(key: Any) -> bool:
-    try:
-        hash(key)
-    except TypeError:
-        return False
-    return True

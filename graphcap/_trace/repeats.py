@@ -1,24 +1,32 @@
 """A function that the step calls again, with the same arguments and on the same state, need not be traced again.
 
-It will read what it read before, so the guard covers it already. It still runs, and its work is recorded.
+It will read what it read before, so the guard covers it already, and it will store what it stored before. It still
+runs, and its work is recorded.
 """
 
 import inspect
-from collections.abc import Hashable
-from types import FunctionType
+from collections import Counter
+from collections.abc import Callable, Hashable
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from graphcap import _torch
 from graphcap._cpython.bytecode import RESUMABLE
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, contents, kind_of
-from graphcap._trace.access import Access
+from graphcap._guards.places import Place
+from graphcap._trace.access import NEW_ARRAY, Access, Store
 from graphcap._variables.script import Script
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import process_state, runtime
 
-_FEWEST_READS = 12
+_FEWEST_READS = 24
 """A shorter call is quicker to trace than to look up."""
+_MOST_STATES = 4
+_FIXED = (Kind.VALUE, Kind.CONSTANT)
+
+Stores = dict[tuple[int, Any], tuple[Place, object]]
+"""What a call left in some places, by their identity."""
 
 
 class _Unlike(Exception):
@@ -29,6 +37,7 @@ class _Begun(NamedTuple):
     function: Any
     arguments: list[Any]
     first_read: int
+    first_store: int
     progress: Hashable
     oddities: int
 
@@ -36,13 +45,21 @@ class _Begun(NamedTuple):
 class _Done(NamedTuple):
     reads: frozenset[object]
     state: object
+    """At its start."""
+    overwrites: Stores
+    """Of the places that it wrote before it could have read them. What they held does not matter."""
+    updates: Stores
+    gives_container: bool
 
 
 class Repeats:
-    def __init__(self, access: Access, script: Script | None) -> None:
-        self._access, self._script = access, script
+    def __init__(self, access: Access, script: Script | None, returns_to_c: Callable[[FrameType], bool]) -> None:
+        self._access, self._script, self._returns_to_c = access, script, returns_to_c
         self._begun: dict[int, _Begun] = {}
-        self._done: dict[int, dict[Hashable, _Done]] = {}
+        self._done: dict[int, dict[Hashable, list[_Done]]] = {}
+        self._entered: dict[int, int] = {}
+        self._in_vain: Counter[int] = Counter()
+        """By function: how many calls have been noted since its last repeat. Each raises the bar for the next."""
 
     def _progress(self) -> Hashable:
         """It changes with all that an untraced call would leave out."""
@@ -52,47 +69,76 @@ class Repeats:
     def _oddities(self) -> int:
         return self._access.oddities + len(self._access.new_classes)
 
-    def begin(self, base: int, function: FunctionType, arguments: list[Any]) -> bool:
+    def begin(self, frame: FrameType, base: int, function: FunctionType, arguments: list[Any]) -> bool:
         """A function starts in the frame with this base. True if it is a repeat."""
         access = self._access
         self.forget(base)
         if id(function) not in access.known or function.__code__.co_flags & RESUMABLE:
             return False
-        try:
-            earlier = self._done.get(id(function))
-            done = earlier and earlier.get(self._key(function, arguments))
-            if done and done.state == self._state(done.reads):
-                access.log += done.reads
-                return True
-        except _Unlike:
-            return False
-        if all(id(value) in access.known or type(value) in (tuple, dict) or _is_fixed(value) for value in arguments):
-            given = [
-                dict(value) if type(value) is dict and id(value) not in access.known else value for value in arguments
-            ]
-            self._begun[base] = _Begun(function, given, len(access.log), self._progress(), self._oddities())
+        for value in arguments:
+            if id(value) not in access.known and type(value) not in (tuple, dict) and kind_of(value) not in _FIXED:
+                return False
+        if (done := self._earlier(function, arguments)) and not (done.gives_container and self._returns_to_c(frame)):
+            for place, value in done.overwrites.values():
+                access.write(place, value)
+            access.log += done.reads
+            for place, value in done.updates.values():
+                access.write(place, value)
+            self._in_vain[id(function)] = 0
+            return True
+        if function.__code__.co_flags & inspect.CO_VARKEYWORDS:
+            arguments = [*arguments[:-1], dict(arguments[-1])]
+        counts = len(access.log), len(access.stores), self._progress(), self._oddities()
+        self._begun[base] = _Begun(function, arguments, *counts)
         return False
+
+    def _earlier(self, function: FunctionType, arguments: list[Any]) -> _Done | None:
+        if (calls := self._done.get(id(function))) is None:
+            return None
+        try:
+            alike = calls.get(self._key(function, arguments), ())
+            done = next((done for done in alike if done.state == self._state(done.reads, done.overwrites, {})), None)
+        except _Unlike:
+            return None
+        olds = (places.get(place.holder, place.key) for place, _ in (done.overwrites.values() if done else ()))
+        return done if all(map(self._access.is_storable, olds)) else None
+
+    def enter(self, base: int) -> None:
+        """graphcap calls the user's code, which is traced even within a repeat."""
+        self.forget(base)
+        self._entered[base] = len(self._access.stores)
 
     def forget(self, base: int) -> None:
         self._begun.pop(base, None)
 
     def end(self, base: int, result: object) -> None:
         begun, access = self._begun.pop(base, None), self._access
-        if begun is None or len(access.log) - begun.first_read < _FEWEST_READS:
+        if self._entered and self._entered.pop(base, len(access.stores)) != len(access.stores):
+            access.upsets += 1  # in a repeat, these stores would be seen out of order with the others
+        if begun is None or len(access.log) - begun.first_read < _FEWEST_READS + self._in_vain[id(begun.function)]:
             return
-        # C code may look into a container that it is given back, and an object may hold what cannot be made again.
-        is_plain = kind_of(result) not in (*CONTAINERS, Kind.OPAQUE) and begun.oddities == self._oddities()
-        if (
-            begun.progress == self._progress()
-            and runtime().tape is None
-            and (is_plain or kind_of(result) is Kind.VALUE)
-        ):
-            reads = frozenset(access.log[begun.first_read :])
-            try:
-                key, done = self._key(begun.function, begun.arguments), _Done(reads, self._state(reads))
-            except _Unlike:
-                return
-            self._done.setdefault(id(begun.function), {})[key] = done
+        if begun.progress != self._progress() or (kind := kind_of(result)) is Kind.OPAQUE:
+            return
+        # A new object may hold what cannot be made again. It can leave the call as its result, on a tape or in a store.
+        keeps_all = (kind is Kind.VALUE or id(result) in access.known) and runtime().tape is None
+        if begun.oddities != self._oddities() and not (keeps_all and len(access.stores) == begun.first_store):
+            return
+        reads = frozenset(access.log[begun.first_read :])
+        firsts = {store.place.identity: store for store in reversed(access.stores[begun.first_store :])}
+        overwrites, updates = Stores(), Stores()
+        for at, (place, _, logged_at) in firsts.items():
+            is_unread = at[0] not in reads and access.log.index(access.log[logged_at], begun.first_read) == logged_at
+            value = access.lasting(places.get(place.holder, place.key))
+            (overwrites if is_unread and not access.journals else updates)[at] = place, value
+        if any(access.variables.holds_any(value) for _, value in (*overwrites.values(), *updates.values())):
+            return
+        try:
+            key, state = self._key(begun.function, begun.arguments), self._state(reads, overwrites, firsts)
+        except _Unlike:
+            return
+        alike = self._done.setdefault(id(begun.function), {}).setdefault(key, [])
+        alike[:] = _Done(reads, state, overwrites, updates, kind in CONTAINERS), *alike[: _MOST_STATES - 1]
+        self._in_vain[id(begun.function)] += 1
 
     def _key(self, function: FunctionType, arguments: list[Any]) -> Hashable:
         if function.__code__.co_flags & inspect.CO_VARKEYWORDS:
@@ -100,20 +146,20 @@ class Repeats:
         return tuple(map(self._token, arguments))
 
     def _token(self, value: Any) -> Hashable:
-        if self._access.variables.holds_any(value):
+        if value is NEW_ARRAY or self._access.variables.holds_any(value):
             raise _Unlike
-        if type(value) is tuple and id(value) not in self._access.known:
+        if id(value) in self._access.known or value is places.MISSING:
+            return id(value)
+        if type(value) is tuple:
             return tuple(map(self._token, value))
         if kind_of(value) is Kind.VALUE:
             return id(type(value)), value if type(value) in (int, str) else repr(value)
-        if id(value) in self._access.known or value is places.MISSING:
-            return id(value)
         if kind_of(value) is Kind.CONSTANT:
             return id(self._access.inputs.root(value, type(value).__name__).value)  # which keeps the id valid
         raise _Unlike
 
-    def _state(self, reads: frozenset[object]) -> object:
-        """What the step has done so far to anything that these reads may have met."""
+    def _state(self, reads: frozenset[object], overwrites: Stores, later: dict[tuple[int, Any], Store]) -> object:
+        """What the step had done to anything that these reads may have met, before the ``later`` stores."""
         access = self._access
         if not reads.isdisjoint(
             (*access.mutated, *access.sequences.edits, *(part for at in access.varied for part in at))
@@ -123,11 +169,17 @@ class Repeats:
         keys = (key for mapping in edited for key in (*contents(mapping), *access.inputs.before[id(mapping)]))
         if any(type(key) is str and key in reads for key in keys):  # it may be an object's __dict__
             raise _Unlike
-        met = (place for (holder, key), place in access.written.items() if holder in reads or key in reads)
-        held = [(place.identity, self._token(places.get(place.holder, place.key))) for place in met]
+        held = [
+            (at, self._token(later[at].old if at in later else places.get(place.holder, place.key)))
+            for at, place in access.written.items()
+            if (at[0] in reads or (at[1] in reads and self._may_own(place, reads))) and at not in overwrites
+        ]
+        tape = runtime().tape  # to hold it would keep its arrays alive, and a call that looks at it has read its place
+        of_warp = [item is not tape and item for item in process_state()], tape and id(tape) in access.known
         of_torch = _torch.usable() and _torch.modes.state_and_stream()
-        return held, access.unplaced_writes, bool(access.journals), process_state(), noisy_option(), of_torch
+        return held, access.unplaced_writes, bool(access.journals), access.locks_held, of_warp, noisy_option(), of_torch
 
-
-def _is_fixed(value: object) -> bool:
-    return kind_of(value) in (Kind.VALUE, Kind.CONSTANT)
+    def _may_own(self, place: Place, reads: frozenset[object]) -> bool:
+        """Whether a look-up by name on one of the owners that were read may have ended at this place."""
+        is_in_a_dict = place.holder is not place.owner or type(place.holder) is dict
+        return not is_in_a_dict or not reads.isdisjoint(self._access.owners.get(id(place.holder), ()))

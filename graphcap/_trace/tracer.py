@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
@@ -19,7 +18,7 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.statements import Method
-from graphcap._trace import structs
+from graphcap._trace import structs, tapes
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
@@ -29,7 +28,6 @@ from graphcap._trace.observer import (
     current_observer,
     is_entrance,
     needs_python,
-    trust_in,
     visibly,
 )
 from graphcap._trace.repeats import Repeats
@@ -48,6 +46,7 @@ from graphcap.errors import GraphcapError
 
 Expose = Callable[[Entry, int], None]
 MOST_INSTRUCTIONS = 5_000_000
+_SHOW_THEIR_CONTENTS = (*CONTAINERS, Kind.OPAQUE)
 
 
 def current_tracer() -> "Tracer | None":
@@ -90,7 +89,7 @@ class Tracer(Observer):
         self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
-        self._repeats = Repeats(self.access, self.script)
+        self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
         self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
@@ -147,15 +146,6 @@ class Tracer(Observer):
         if self.checks_before_cause is None:
             self.checks_before_cause = len(self.inputs.checks)
         self.stopped, self._expose = self.stopped or stop, expose
-
-    def is_interrupted(self) -> bool:
-        """Whether a signal handler is running that began in code which is not observed."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not self.hook.observes(frame):
-            if trust_in(frame) is Trust.TRACED and is_signal_handler(frames.arguments_in(frame)):
-                return True
-            frame = frame.f_back
-        return False
 
     def rehearse(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
         """Call a body that the device may skip or repeat. If that would not be the same, undo the call and say why."""
@@ -214,17 +204,20 @@ class Tracer(Observer):
             arguments = looked_at = frames.arguments_in(frame)
             if trust is Trust.EDITS_STRUCT:
                 looked_at = (structs.assign if code.co_name == "assign" else structs.store)(self.access, *arguments)
-            self.calls.give_to_warp(looked_at)  # first, as it may find variables in a struct
-            self._passing.trusted(looked_at)
-            self.calls.on_result = None
-            if (option := noisy_option()) is not None:
-                needs_python(Code.CONFIGURED, option, severity=Severity.EAGER)
-            tape = runtime().tape
-            if tape is not None and (id(tape) in self.inputs.known or self.access.journals):
-                needs_python(Code.TAPES)
+            self._take_on_trust(looked_at)
             if trust is Trust.EDITS_SELF:
                 self.access.edit(arguments[0])
         return True
+
+    def _take_on_trust(self, looked_at: list[Any]) -> None:
+        self.calls.give_to_warp(looked_at)  # first, as it may find variables in a struct
+        self._passing.trusted(looked_at)
+        self.calls.on_result = None
+        if (option := noisy_option()) is not None:
+            needs_python(Code.CONFIGURED, option, severity=Severity.EAGER)
+        tape = runtime().tape
+        if tape is not None and (id(tape) in self.inputs.known or self.access.journals):
+            needs_python(Code.TAPES)
 
     def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
         self.inputs.frame = frame.f_back
@@ -235,10 +228,14 @@ class Tracer(Observer):
         if not is_entrance(frame):
             function = frames.function_of(base)
             self.instructions.begin(function, arguments)
-            if self._expose is None and self._repeats.begin(base, function, arguments):
+            if self._expose is None and self._repeats.begin(frame, base, function, arguments):
                 return None
-        elif self._entrance is None:
-            self._entrance = frame
+            if (operands := tapes.operands_of_backward(self.access, function, arguments)) is not None:
+                self._take_on_trust(operands)
+                return None
+        else:
+            self._repeats.enter(base)
+            self._entrance = self._entrance or frame
         return self._events(base, table)
 
     def _events(self, base: int, table: Table) -> Events:
@@ -266,7 +263,7 @@ class Tracer(Observer):
                 afterwards.pop(base)()
             if unsettled and base in unsettled:
                 witness.settle(unsettled.pop(base))
-            entry = table[frame.f_lasti]
+            entry = table[offset := frame.f_lasti]
             if entry is None:
                 return
             self._count += 1
@@ -277,11 +274,11 @@ class Tracer(Observer):
             inputs.frame = frame
             handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
             try:
-                running[id(frame)] = entry, False, frame.f_lasti
+                running[id(frame)] = entry, False, offset
                 if intercept is not None:
-                    is_taken = intercept(takeover, base + top, argument, table.instructions[frame.f_lasti])
+                    is_taken = intercept(takeover, base + top, argument, table.instructions[offset])
                     if passing.moves:
-                        running[id(frame)], passing.moves = (entry, True, frame.f_lasti), False
+                        running[id(frame)], passing.moves = (entry, True, offset), False
                     if passing.after is not None:
                         afterwards[base], passing.after = passing.after, None
                     if is_taken:
@@ -351,11 +348,15 @@ class Tracer(Observer):
             is_computed = not self.hook.observes(parent) or (is_in_c and not is_hook)
             self._passing.returned(value, frame.f_code.co_name, entry and entry[0], is_computed)
         self._running.pop(id(frame), None)
-        if parent is not None and kind_of(value) in (*CONTAINERS, Kind.OPAQUE):
-            into_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
-            if (not self.hook.observes(parent) and not is_entrance(frame)) or into_c:
-                self.calls.read([value])
+        if kind_of(value) in _SHOW_THEIR_CONTENTS and self._returns_to_c(frame):
+            self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)
+
+    def _returns_to_c(self, frame: FrameType) -> bool:
+        if (parent := frame.f_back) is None:
+            return False
+        is_in_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
+        return is_in_c or not (self.hook.observes(parent) or is_entrance(frame))
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""

@@ -1,23 +1,31 @@
 """A function that is called again is traced again only if it might read something else."""
 
+import builtins
 import functools
 import random
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import bump, repeat, twins, value, zeros
+from support import add_array, assert_modes, bump, flag, repeat, twins, value, zeros
 
 from graphcap import captured, stats
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore::graphcap.errors.GraphcapWarning")]
 
 
+class Box:
+    def __init__(self):
+        self.on = False
+
+
 class Solver:
     def __init__(self):
         self.x, self.low, self.high, self.padding = zeros(), 1.0, 100.0, 0.0
         self.on, self.flags, self.items, self.v, self.box = False, {"on": False}, [False], wp.vec2(), None
-        self.other = SimpleNamespace(on=False)
+        self.other, self.twin, self.side, self.last = Box(), Box(), 0, None
+        self.twin.__dict__ = vars(self.other)
 
     def __bool__(self):
         return False
@@ -48,6 +56,8 @@ SWITCHES = {
         lambda s: s.box.on,
         lambda s, on: setattr(s.box, "on", on) if on else setattr(s, "box", SimpleNamespace(on=on)),
     ),
+    "shared dict": (lambda s: s.twin.on, lambda s, on: setattr(s.other, "on", on)),
+    "builtin": (lambda s: IS_ON, lambda s, on: setattr(builtins, "IS_ON", on)),  # noqa: F821
     "special method": (bool, lambda s, on: setattr(type(s), "__bool__", always if on else never)),
 }
 
@@ -61,7 +71,8 @@ def never(_):
 
 
 @pytest.mark.parametrize("name", SWITCHES)
-def test_a_repeat_after_a_write_is_traced(name):
+def test_a_repeat_after_a_write_is_traced(name, monkeypatch):
+    monkeypatch.setattr(builtins, "IS_ON", False, raising=False)
     is_on, switch = SWITCHES[name]
 
     def make():
@@ -82,8 +93,8 @@ def test_a_repeat_after_a_write_is_traced(name):
     twins(make, 20, last=5)
 
 
-def given(s, flag=None, by_name=None):
-    return any(flag or ()) or by_name
+def given(s, flags=None, by_name=None):
+    return any(flags or ()) or by_name
 
 
 @pytest.mark.parametrize("form", ["tuple", "list", "keyword"])
@@ -92,10 +103,10 @@ def test_a_repeat_with_other_arguments_is_traced(form):
         s = Solver()
 
         def step():
-            flag = [False]
-            for flag[0] in (False, False, True):
-                s.substep(given, by_name=flag[0]) if form == "keyword" else s.substep(
-                    given, flag if form == "list" else (*flag,)
+            flags = [False]
+            for flags[0] in (False, False, True):
+                s.substep(given, by_name=flags[0]) if form == "keyword" else s.substep(
+                    given, flags if form == "list" else (*flags,)
                 )
 
         def call(step, number):
@@ -122,22 +133,220 @@ def test_writes_host_calls_and_variables_are_seen_each_time(inside):
             for _ in range(3):
                 s.substep(inside)
 
-        return step, lambda step, number: step(), [s.x, s.other]
+        return step, lambda step, number: step(), [s.x, vars(s.other)]
 
     twins(make, bodies=2)
 
 
-def test_substeps_are_traced_once(monkeypatch):
+def toggle(s):
+    s.side = 1 - s.side
+    return s.side
+
+
+def swap(s):
+    s.other, s.twin = s.twin, s.other
+
+
+def set_and_restore(s):
+    old, s.on = s.on, True
+    s.on = old
+
+
+def keep_a_copy(s):
+    s.last = wp.clone(s.x)
+    wp.launch(add_array, 1, [s.last, s.x])
+
+
+def plainly(s, work):
+    work()
+
+
+def on_a_tape(s, work):
+    with wp.Tape():
+        work()
+
+
+def in_a_body(s, work):
+    wp.capture_if(s.flag, work)
+
+
+@pytest.mark.parametrize(
+    ("inside", "around"),
+    [
+        *((inside, plainly) for inside in (never, toggle, swap, set_and_restore, keep_a_copy)),
+        (never, on_a_tape),
+        (set_and_restore, in_a_body),
+    ],
+)
+def test_substeps_are_traced_once(monkeypatch, inside, around):
     monkeypatch.setattr("graphcap._trace.tracer.MOST_INSTRUCTIONS", 4000)
-    s = Solver()
+
+    def make():
+        s = Solver()
+        s.last, s.flag = zeros(), flag()
+
+        def substeps():
+            for _ in range(200):
+                s.substep(inside)
+
+        def call(step, number):
+            s.high = 100.0 + (number >= 4)
+            step()
+            return s.side, s.on, value(s.last)
+
+        return lambda: around(s, substeps), call, s.x
+
+    twins(make, 9, last=2)
+
+
+def test_another_instance_of_the_class_does_not_get_in_the_way(monkeypatch):
+    monkeypatch.setattr("graphcap._trace.tracer.MOST_INSTRUCTIONS", 4000)
+    writer, reader = Solver(), Solver()
+
+    def has_last(s):
+        return s.last is not None
 
     @captured
     def step():
         for _ in range(200):
-            s.substep(never)
+            writer.substep(keep_a_copy)
+            reader.substep(has_last)
 
     repeat(step, 4)
-    assert (value(s.x), stats(step).replays) == (800, 2)
+    assert_modes(step, eager=1, captures=1, replays=2)
+    assert value(reader.x) == 800
+
+
+def read_then_set(s):
+    was, s.on = s.on, True
+    return was
+
+
+def read_the_dict_then_set(s):
+    was, s.on = vars(s)["on"], True
+    return was
+
+
+def read_a_twin_then_set(s):
+    was, s.other.on = s.twin.on, True
+    return was
+
+
+def read_the_size_then_copy(s):
+    was, s.last = s.last.size, zeros(2)
+    return was > 1
+
+
+def read_in_a_repeat_then_set(s):
+    was, s.on = look(s), True
+    return was
+
+
+def look(s):
+    return [s.on for _ in range(20)][0]  # noqa: RUF015
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [read_then_set, read_the_dict_then_set, read_a_twin_then_set, read_the_size_then_copy, read_in_a_repeat_then_set],
+)
+def test_a_call_that_reads_what_the_last_one_stored_is_traced(inside):
+    def make():
+        s = Solver()
+
+        def step():
+            s.on, s.other.on, s.last = False, False, zeros()
+            look(s)
+            for _ in range(3):
+                s.substep(inside)
+
+        def call(step, number):
+            s.high = 100.0 + (number >= 10)
+            step()
+
+        return step, call, s.x
+
+    twins(make, 20, last=5)
+
+
+def test_the_finalizer_of_an_array_that_a_repeat_would_drop_is_traced():
+    def make():
+        s = Solver()
+
+        def step():
+            s.substep(keep_a_copy)
+            s.substep(keep_a_copy)
+            watcher = weakref.ref(s.last, lambda _: bump(s.x, s.high))
+            s.substep(keep_a_copy)
+            del watcher
+
+        def call(step, number):
+            s.high = 100.0 + (number >= 10)
+            step()
+
+        return step, call, s.x
+
+    twins(make, 20, last=5)
+
+
+def test_an_address_that_a_call_stores_is_never_stale():
+    s = Solver()
+    s.address = 0
+
+    def keep_an_address(s):
+        s.last = zeros()
+        s.address = s.last.ptr
+
+    @captured
+    def step():
+        for _ in range(3):
+            s.substep(keep_an_address)
+
+    for _ in range(6):
+        step()
+        assert s.address == s.last.ptr
+
+
+def test_stores_in_a_body_keep_their_order_with_those_around_it():
+    def make():
+        s, on = Solver(), flag()
+
+        def store_around_a_body(s):
+            s.side = 1
+            wp.capture_if(on, lambda: set_and_restore(s) or setattr(s, "side", 1))
+            s.side = 2
+
+        def step():
+            for _ in range(3):
+                s.substep(store_around_a_body)
+
+        return step, lambda step, number: step(), s.x
+
+    twins(make, 8, last=4)
+
+
+def test_a_call_that_gives_a_container_is_traced_once_unless_c_code_gets_it(monkeypatch):
+    monkeypatch.setattr("graphcap._trace.tracer.MOST_INSTRUCTIONS", 4000)
+
+    def make():
+        s = Solver()
+
+        def items_of(s):
+            look(s)
+            return [s.items for _ in range(20)]
+
+        def step():
+            for _ in range(200):
+                items_of(s)
+            bump(s.x, float([[True]] * 20 in map(items_of, [s])))
+
+        def call(step, number):
+            s.items[0] = number >= 5
+            step()
+
+        return step, call, s.x
+
+    twins(make, 10, last=2)
 
 
 def decorated(method):

@@ -1,0 +1,16 @@
+"""Facts about classes and code objects, worked out once for each and kept no longer than it lives."""
+
+import functools
+import weakref
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+Memo = dict[int, tuple[T, weakref.ref[Any]]]
+"""By ``id``. Unlike a ``WeakKeyDictionary`` it runs no Python on a hit, and hashes no code object, which is slow."""
+
+
+def keep(memo: Memo[T], subject: object, fact: T) -> T:
+    # The callback is all in C, so no interrupt can leave the fact behind for the next object at this address.
+    memo[id(subject)] = fact, weakref.ref(subject, functools.partial(memo.pop, id(subject)))
+    return fact
