@@ -1,4 +1,4 @@
-"""Facts about classes and code objects, worked out once for each and kept no longer than it lives."""
+"""Facts about objects such as classes and code, each kept no longer than its object lives."""
 
 import functools
 import weakref

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Hashable, Sequence
 from threading import get_ident
 from typing import Any, TypeAlias, cast
@@ -11,6 +10,7 @@ import warp as wp
 
 from graphcap._cpython import frames
 from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cpython.memos import Memo, keep
 from graphcap._hooks.expansions import record_expansion
 from graphcap._hooks.patcher import Handler, hook, redirect
 from graphcap._ir.causes import Code, Severity
@@ -27,7 +27,7 @@ Launched: TypeAlias = Kernel | wp.Launch
 
 _LAUNCHES_FOR_A_PACKER = 12
 """Making a packer costs about as much as this many launches of the slow way. A capture waits until it has."""
-_launches: "weakref.WeakKeyDictionary[Kernel, int]" = weakref.WeakKeyDictionary()
+_launches: Memo[int] = {}
 
 
 def _launch(
@@ -81,7 +81,7 @@ def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, b
     if launched is None and command is not None:
         listener.unrecorded(_LAUNCH.original, *head, False, max_blocks, block_dim)
     elif isinstance(launched, Kernel):
-        count = _launches[launched] = _launches.get(launched, 0) + 1
+        count = keep(_launches, launched, _launches.get(id(launched), (0,))[0] + 1)
         if (listener.is_following or count >= _LAUNCHES_FOR_A_PACKER) and (packer := make_packer(launched, arguments)):
             listener.packers[key] = packer
     return launched
