@@ -72,6 +72,9 @@ class StandInDriver:
     def add_work(self, graph, after, work, in_body=False):
         return [self._add(graph, "WORK", after, work=work)]
 
+    def move_upload(self, node, keep):
+        raise AssertionError("only a GPU's grid builds upload from the host")
+
     def add_graph(self, graph, after, child):
         return self._add(graph, "GRAPH", after, body=child)
 

@@ -106,7 +106,7 @@ def repeat(step, times, *args):
 
 def on_graphs(step):
     counts = graphcap.stats(step)
-    return (counts.calls - counts.eager) / counts.calls
+    return (counts.replays + counts.follows + (counts.captures if counts.graphs else 0)) / counts.calls
 
 
 def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None):

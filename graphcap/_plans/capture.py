@@ -149,8 +149,7 @@ def capture_call(
         frozenset(labels),
         Host(recorder, method, log, meetings, len(tree.paths) if tree else 0),
     )
-    with Undoing(tracer.release, recorder.end, functools.partial(gc.set_threshold, *gc.get_threshold())):
-        gc.set_threshold(0)  # even if the step turns the collector on, two traces must keep the same temporaries
+    with Undoing(tracer.release, recorder.end):
         torch_state = _torch.usable() and _torch.modes.state()
         _guard_warp(tracer.inputs)
         recorder.tracer = tracer

@@ -1,6 +1,7 @@
 """Shows an observer each instruction of the user's own Python, and none of the code that is trusted."""
 
 import enum
+import functools
 import gc
 import sys
 import threading
@@ -119,8 +120,9 @@ class Observer:
             self.hook.remove()
             self.stopped, _thread.observer = True, enclosing
 
-        with Undoing(gc.enable if gc.isenabled() else bool, end):
-            gc.disable()  # finalizers of unrelated garbage would look like the step's own work
+        with Undoing(functools.partial(gc.set_threshold, *gc.get_threshold()), end):
+            # Finalizers of unrelated garbage would look like the step's own work. The switch is the step's to use.
+            gc.set_threshold(0)
             _thread.observer = self
             self.hook.install(self._on_start, skims)
             if not self.hook.is_intact:

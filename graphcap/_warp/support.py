@@ -12,7 +12,7 @@ NATIVES = {
     0: "wp_apic_create_state wp_apic_get_recording_state",
     1: "wp_free_host wp_apic_begin_branch wp_apic_cpu_replay_state wp_apic_destroy_state wp_apic_end_recording "
     "wp_cuda_context_get_stream wp_cuda_stream_get_capture_id wp_cuda_stream_is_capturing wp_cuda_stream_synchronize "
-    "wp_cuda_thread_exchange_capture_mode",
+    "wp_cuda_thread_exchange_capture_mode wp_mesh_refit_device wp_bvh_refit_device wp_bvh_rebuild_device",
     2: "wp_alloc_host wp_alloc_pinned wp_free_device_default wp_apic_begin_recording wp_apic_end_branch "
     "wp_cuda_graph_destroy wp_cuda_graph_exec_destroy wp_cuda_graph_launch",
     3: "wp_alloc_device_default wp_free_device_async wp_memcpy_h2h wp_memset_host wp_cuda_context_set_stream "
@@ -20,7 +20,7 @@ NATIVES = {
     4: "wp_alloc_device_async wp_memtile_host wp_array_fill_host wp_apic_register_memory_region_by_ptr "
     "wp_cuda_graph_begin_capture wp_cuda_graph_create_exec wp_cuda_stream_wait_stream",
     5: "wp_memcpy_d2d wp_memcpy_d2h wp_memcpy_h2d wp_memset_device wp_memtile_device wp_array_fill_device "
-    "wp_apic_register_cpu_kernel wp_cpu_launch_kernel",
+    "wp_apic_register_cpu_kernel wp_cpu_launch_kernel wp_hash_grid_update_device",
     6: "wp_array_copy_device wp_apic_record_conditional",
     11: "wp_cuda_launch_kernel",
 }

@@ -103,6 +103,8 @@ def test_every_call_fits(checked):
     checked.kind = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
     assert int(real.add_graph(graph, [node], graph)) == 3
     assert real.is_self_contained(graph)
+    real.move_upload(node, lambda data: 4096)
+    assert checked.calls["cuGraphMemcpyNodeSetParams"]["nodeParams"].srcHost == 4096
 
     assert not real.updater(real.instantiate(graph, None), node, params)()[0]
     assert real.capture(lambda: "result", real.new_stream())[0] == "result"

@@ -149,4 +149,4 @@ def test_a_write_between_a_read_and_the_end_of_the_capture_is_not_vouched_for(de
     monkeypatch.setattr(shortcut.Shortcut, "__init__", late)
     repeat(model.step, 6)
     assert value(model.x) == 6 * PARTS + 4
-    assert_modes(model.step, eager=2, captures=1, replays=3)
+    assert_modes(model.step, eager=1, captures=2, replays=3)

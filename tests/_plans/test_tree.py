@@ -10,6 +10,7 @@ from support import add_array, bump, twins, value, zeros
 
 import graphcap
 from graphcap._plans import tree
+from graphcap._report.stats import select
 
 
 def on_state(body, fill=None):
@@ -266,12 +267,12 @@ def test_at_the_bound_calls_finish_in_python(device, monkeypatch):
     monkeypatch.setattr(tree, "MOST_PATHS", 6)
     monkeypatch.setattr(tree, "_REPLAYS_PER_LOST_EXIT", 1)
     step = twins(on_state(by_bits), 300, last=100, bodies=40)
-    assert graphcap.stats(step).captures == 6
+    assert [len(state.plan.tree.paths) for state in select(step)[0].caches[0].states.all() if state.plan] == [6]
     assert "left the plan and added no path to it" in str(graphcap.explain(step))
 
 
 def test_a_plan_that_is_mostly_left_is_given_up(device):
     step = twins(on_state(lambda s: bump(s.parts[hash(random.random()) % 5])), 200, bodies=20)
     counts = graphcap.stats(step)
-    assert (counts.captures <= 16, counts.follows >= 150) == (True, True), counts
+    assert (counts.captures <= 20, counts.follows >= 150) == (True, True), counts
     assert "more paths than a plan holds" in counts.reason

@@ -212,7 +212,7 @@ def test_cause_in_the_middle_of_a_capture(device):
     mode.peek = False
     repeat(step, 2)
     assert (value(x), seen) == (99, [34, 45, 56, 67])
-    assert (stats(step).captures, stats(step).replays) == (1, 3)
+    assert (stats(step).captures, stats(step).replays) == (2, 3)
 
 
 def test_returned_arrays_are_fresh(device):
@@ -454,7 +454,7 @@ def test_warps_config_is_guarded(device, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(wp.config, "print_launches", True)
         repeat(step, 3)
-        assert_modes(step, eager=4, captures=1, replays=1, reason="wp.config.print_launches is set")
+        assert_modes(step, eager=3, captures=2, replays=1, reason="wp.config.print_launches is set")
     step()
     assert (value(x), stats(step).replays, capsys.readouterr().out.count("kernel: add")) == (7, 2, 3)
 

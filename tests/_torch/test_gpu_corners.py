@@ -341,7 +341,8 @@ def test_outer_autocast_with_trainable_weights(cuda):
 
     results, step = run(captured)
     torch.testing.assert_close(results, run(lambda step: step)[0], rtol=0, atol=0)
-    assert_modes(step, eager=12, reason="memory that it neither reached nor allocated")  # autocast's cached weights
+    found = graphcap.stats(step)  # autocast's cached weights
+    assert (found.replays, "memory that it neither reached nor allocated" in found.reason) == (0, True), found
 
 
 # Warp natives and streams

@@ -51,15 +51,15 @@ def served(step, calls=6, **options):
     for _ in range(calls):
         stage()
     found = graphcap.stats(stage)
-    return x.numpy()[0], found.eager, found.replays, found.follows, found.reason
+    return x.numpy()[0], found.eager + found.captures, found.replays, found.follows, found.reason
 """
 
 STEPS = """
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always", graphcap.GraphcapWarning)
-    assert served(bump) == (6, 1, 4, 0, None)
+    assert served(bump) == (6, 2, 4, 0, None)
     with graphcap.verify():
-        assert served(bump) == (6, 1, 4, 0, None)
+        assert served(bump) == (6, 2, 4, 0, None)
     assert served(lambda: (bump(), bump(), x.numpy(), sys.getswitchinterval()))[3] >= 3
     assert not caught
     assert not {"graphcap._torch.dispatch", "graphcap._torch.calls", "graphcap._torch.tensors"} & sys.modules.keys()

@@ -81,7 +81,7 @@ captures_the_change = like_eager(eager=1, captures=2, replays=13)
 # Tapes
 
 
-@like_eager(eager=3, follows=13, reason="records on a wp.Tape")
+@like_eager(eager=2, captures=1, follows=13, reason="records on a wp.Tape")
 def test_tape_that_outlives_the_step(x):
     tape = wp.Tape()
     a, loss = (wp.full(1, 3.0, requires_grad=True) for _ in range(2))
@@ -128,7 +128,7 @@ def test_property_of_attrgetter(x):
     return lambda: bump(x, model.gain), setter(model, "_gain")
 
 
-@like_eager(eager=2, captures=2, replays=12)
+@like_eager(eager=1, captures=3, replays=12)
 def test_property_of_lru_cache(x):
     class Model(Plain):
         @property
@@ -194,7 +194,7 @@ def test_chain_over_a_generator_in_a_for_loop(x):
     return step, lambda: groups[0].gains.append(5.0)
 
 
-@like_eager(eager=4, follows=12, reason="reads the NumPy array gain.numbers")
+@like_eager(eager=2, captures=2, follows=12, reason="reads the NumPy array gain.numbers")
 def test_array_protocol_under_an_operator(x):
     class Quantity(Plain):
         def __array__(self, dtype=None, copy=None):
@@ -204,7 +204,7 @@ def test_array_protocol_under_an_operator(x):
     return lambda: bump(x, float((np.array([1.0]) * gain)[0])), lambda: gain.numbers.fill(5.0)
 
 
-@like_eager(eager=3, follows=13, reason="calls str.format")
+@like_eager(eager=2, captures=1, follows=13, reason="calls str.format")
 def test_str_format_reads_attributes(x):
     sim = Plain(frame=0)
 
@@ -259,7 +259,7 @@ def test_numpy_view_taken_before_the_first_launch(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
 def test_new_numpy_array_as_an_output(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -269,7 +269,7 @@ def test_new_numpy_array_as_an_output(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
 def test_new_numpy_array_as_an_input(x):
     def step():
         amount = np.zeros(1, np.float32)
@@ -280,7 +280,7 @@ def test_new_numpy_array_as_an_input(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=2, captures=1, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
 def test_new_numpy_array_wrapped_without_a_copy(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -293,14 +293,14 @@ def test_new_numpy_array_wrapped_without_a_copy(x):
 # Conditional bodies
 
 
-@like_eager(eager=2, captures=1, replays=13)
+@like_eager(eager=1, captures=2, replays=13)
 def test_cached_array_first_made_in_a_branch_that_is_not_taken(x):
     taken = flag(0)
     constant = functools.cache(lambda: full(3))
     return lambda: wp.capture_if(taken, lambda: wp.launch(add_array, 1, [x, constant()])), lambda: taken.fill_(1)
 
 
-@like_eager(eager=16, reason="profile.calls|in a conditional body")
+@like_eager(eager=13, captures=3, reason="profile.calls|in a conditional body")
 def test_cleanup_in_an_abandoned_body(x):
     taken, profile = flag(1), Plain(calls=0)
 
@@ -335,7 +335,7 @@ def in_a_loop(make_body):
     return step, None
 
 
-@like_eager(eager=16, reason="advances an iterator in a conditional body")
+@like_eager(eager=15, captures=1, reason="advances an iterator in a conditional body")
 def test_outer_iterator_in_a_body_that_also_enumerates(x):
     def make_body():
         numbers = itertools.count(1)
@@ -349,7 +349,7 @@ def test_outer_iterator_in_a_body_that_also_enumerates(x):
     return in_a_loop(make_body)
 
 
-@like_eager(eager=16, reason="changes a ndarray in a conditional body")
+@like_eager(eager=15, captures=1, reason="changes a ndarray in a conditional body")
 def test_numpy_out_in_a_body(x):
     def make_body():
         t = np.zeros(1)
@@ -361,7 +361,7 @@ def test_numpy_out_in_a_body(x):
 # What the step makes and keeps
 
 
-@like_eager(eager=2, captures=2, replays=12)
+@like_eager(eager=1, captures=3, replays=12)
 def test_address_of_a_new_array(x):
     sim = Plain(buffer=None)
 
@@ -374,7 +374,7 @@ def test_address_of_a_new_array(x):
     return step, setter(sim, "buffer", None), lambda: sim.address == sim.buffer.ptr
 
 
-@like_eager(eager=2, captures=2, replays=12)
+@like_eager(eager=1, captures=3, replays=12)
 def test_id_of_a_new_array_as_a_key(x):
     sim = Plain(buffer=None)
 
@@ -514,7 +514,7 @@ def test_instance_dies(device, name):
     prepare(sim)
     repeat(sim.step, 5)
     if name == "branch_that_would_raise":
-        assert_modes(sim.step, eager=5, reason="raises ValueError in a conditional body")
+        assert_modes(sim.step, eager=4, captures=1, reason="raises ValueError in a conditional body")
     else:
         assert_modes(sim.step, eager=1, captures=1, replays=3)
     alive = weakref.ref(sim)
