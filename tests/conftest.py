@@ -53,6 +53,10 @@ def torch(device, monkeypatch):
         monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
         workshop = importlib.import_module("stand_in_workshop").StandInWorkshop
         monkeypatch.setattr("graphcap._torch.workshop.Workshop", workshop)
+        # Optimisers then choose their foreach forms, as on a GPU.
+        optimisers = sys.modules["torch.optim.optimizer"]
+        devices = [*optimisers._get_foreach_kernels_supported_devices(), "cpu"]
+        monkeypatch.setattr(optimisers, "_get_foreach_kernels_supported_devices", lambda: devices)
     return module
 
 

@@ -48,14 +48,17 @@ class _Capture(TorchDispatchMode):
         made = {at: t for at, t in enumerate(tensors_in(result)) if tensors.storage_span(t) not in older}
         self.memory += [*made.values(), *(args if func is torch.ops.aten.lift_fresh.default else ())]
         for tensor in made.values():
-            tensor.fill_(float("nan") if tensor.is_floating_point() else 0)
+            tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
         if made or written:
             self._add(func, *tree_map_only(torch.Tensor, _frozen, (args, kwargs, made)))
         return result
 
     def _add(self, func, args, kwargs, made):
+        is_training = torch.is_grad_enabled()  # some kernels keep more for a backward pass then
+
         def work():
-            results = tensors_in(func(*args, **kwargs))
+            with torch.set_grad_enabled(is_training):
+                results = tensors_in(func(*args, **kwargs))
             for at, tensor in made.items():
                 tensor.copy_(results[at])
 

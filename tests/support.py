@@ -16,6 +16,7 @@ import pytest
 import warp as wp
 
 import graphcap
+from graphcap._report.stats import select
 
 wp.set_module_options({"enable_backward": True})
 
@@ -107,6 +108,11 @@ def repeat(step, times, *args):
 def on_graphs(step):
     counts = graphcap.stats(step)
     return (counts.replays + counts.follows + (counts.captures if counts.graphs else 0)) / counts.calls
+
+
+def segments_of(step):
+    plans = [state.plan for cache in select(step)[0].caches for state in cache.states.all() if state.plan]
+    return [segment for plan in plans if plan.tree for path in plan.tree.paths for segment in path.segments]
 
 
 def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None):

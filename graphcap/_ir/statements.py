@@ -2,13 +2,18 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Line
 
 Roots = frozenset[int]
 """What a value varies with. Sizes that depend on data have numbers from 0 up, and all else below."""
+
+
+CLEARS_CASTS = "clear_autocast_cache"
+ACCUMULATES = "backward"
+"""The name of a statement that adds to the ``grad`` of tensors which are none of its operands."""
 
 
 class Block(NamedTuple):
@@ -87,6 +92,8 @@ class Statement:
     reads_back: bool = False
     retains: bool = False
     """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
+    casts: bool = False
+    """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
     gives_older: bool = False
     """Its result is an object that the step has already."""
     views_temporary: bool = False
@@ -108,6 +115,8 @@ class Release(NamedTuple):
     """Asks a replay to exchange these results for copies, if they lie in a graph's memory."""
 
     indices: Sequence[int]
+    then: Callable[[list[Any], list[Any]], Exit | None]
+    """The step that needs them."""
 
 
 class Way(NamedTuple):
@@ -144,6 +153,7 @@ class RunFacts(NamedTuple):
     calls: Mapping[int, TorchCall]
     """By statement."""
     schedules: bool
+    uses_library: bool = True
 
 
 class Method(NamedTuple):

@@ -1,7 +1,7 @@
 """From a trace's statements and ops to the steps of a replay: generated functions, and runs that become graphs."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphcap import _torch
@@ -10,7 +10,7 @@ from graphcap._graphs.graph import Program
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Ref, Scope
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import Exit, Release, Role, RunFacts, Slot, Statement, TorchCall
+from graphcap._ir.statements import ACCUMULATES, CLEARS_CASTS, Exit, Release, Role, RunFacts, Slot, Statement, TorchCall
 from graphcap._variables.variables import Variable
 
 Step = Callable[[list[Any], list[Any]], Exit | Release | None]
@@ -21,6 +21,7 @@ _FEWEST_IN_A_GRAPH = 4
 _FEWEST_TO_SCHEDULE = 48
 _MOST_TO_REPEAT = 24
 """So many ops of a fixed size may be repeated in the graph for each size around them, to save a launch."""
+_ASK = (Role.COMPUTE, Role.BRANCH, Role.IDLE)
 
 
 class Run(NamedTuple):
@@ -28,17 +29,42 @@ class Run(NamedTuple):
     roots: frozenset[int] | None
     """What its graphs differ by. None if no graph can stand for it."""
     ops: int
+    retains: bool = False
+    """Autograd records some of it."""
+    is_closed: bool = False
+    """Nothing may follow in its graph."""
 
 
-def runs_of(statements: Sequence[Statement], span: range) -> list[Run]:
+def _roots_of(statement: Statement) -> frozenset[int] | None:
+    """A graph for autograd has memory of its own, so there is none for each size."""
+    is_held = statement.role is Role.TORCH or statement.name == CLEARS_CASTS
+    return statement.roots if is_held and not (statement.retains and statement.roots) else None
+
+
+def _split_casts(statements: Sequence[Statement], span: range) -> set[int]:
+    """The statements that share autocast's cache with another that is not in their run. No graph may hold those."""
+    split, sharing = set[int](), list[int]()
+    for index, statement in enumerate(statements):
+        sharing += [index] if statement.casts or sharing else []
+        if statement.name == CLEARS_CASTS:
+            calls = (statements[at] for at in sharing if statements[at].role not in _ASK)
+            is_whole = bool(sharing) and sharing[0] in span and index in span
+            if not is_whole or any(statements[at].roots for at in sharing) or None in map(_roots_of, calls):
+                split.update([*sharing, index])
+            sharing = []
+    return split.union(sharing)
+
+
+def runs_of(statements: Sequence[Statement], span: range, alone: Container[int] = ()) -> list[Run]:
     """Cut statements into runs. Those that only ask about a run's own tensors stay in it."""
     runs: list[Run] = []
     for index in span:
         statement, last = statements[index], runs[-1] if runs else None
-        roots = statement.roots if statement.role is Role.TORCH else None
-        if last is not None and last.roots is not None and statement.role in (Role.COMPUTE, Role.BRANCH, Role.IDLE):
+        roots = None if index in alone else _roots_of(statement)
+        if last is not None and last.roots is not None and statement.role in _ASK:
             roots = last.roots if statement.roots <= last.roots else None
-        runs.append(Run(range(index, index + 1), roots, statement.role is Role.TORCH))
+        is_call, closes = statement.role is Role.TORCH, statement.name == ACCUMULATES and roots is not None
+        runs.append(Run(range(index, index + 1), roots, is_call, statement.retains, closes))
         _join_last(runs, lambda first, second: first.roots == second.roots)
     merged: list[Run] = []
     for run in runs:
@@ -49,7 +75,7 @@ def runs_of(statements: Sequence[Statement], span: range) -> list[Run]:
 
 
 def _are_better_as_one(first: Run, second: Run) -> bool:
-    if first.roots is None or second.roots is None:
+    if first.roots is None or second.roots is None or first.retains or second.retains:
         return False
     fixed, other = (first, second) if not first.roots else (second, first)
     is_by_sizes = all(root >= 0 for root in other.roots or ())
@@ -57,10 +83,11 @@ def _are_better_as_one(first: Run, second: Run) -> bool:
 
 
 def _join_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
-    if len(runs) < 2 or not belong(*runs[-2:]):
+    if len(runs) < 2 or runs[-2].is_closed or not belong(*runs[-2:]):
         return False
     first, second = runs[-2:]
-    runs[-2:] = [Run(range(first.span.start, second.span.stop), first.roots or second.roots, first.ops + second.ops)]
+    span, roots = range(first.span.start, second.span.stop), first.roots or second.roots
+    runs[-2:] = [Run(span, roots, first.ops + second.ops, first.retains or second.retains, second.is_closed)]
     return True
 
 
@@ -76,6 +103,8 @@ class Compiler:
         self._scope, self._statements, self._packed, self._schedules = scope, statements, packed, schedules
         self._found = {ref.name: (index, ref) for index, ref in enumerate(wanted)}
         self.segments: list[Any] = []
+        self._casts = any(statement.name == CLEARS_CASTS or statement.casts for statement in statements)
+        self._recorded = sum(statement.retains and statement.role is Role.TORCH for statement in statements)
 
     def _loads(self, names: Iterable[str]) -> list[str]:
         return [f" {name} = f[{self._found[name][0]}]" for name in sorted(set(names))]
@@ -91,29 +120,36 @@ class Compiler:
         return self._scope.function("step", ["def step(f, r):", *lines, f" {constant(program)}.launch()"])
 
     def steps_for(self, span: range) -> Iterator[tuple[range, Step]]:
-        runs = runs_of(self._statements, span[1:] if span and self._statements[span.start].role is Role.JOIN else span)
+        span = span[1:] if span and self._statements[span.start].role is Role.JOIN else span
+        runs = runs_of(self._statements, span, _split_casts(self._statements, span) if self._casts else ())
         for is_graph, same in itertools.groupby(runs, self._is_worth_a_graph):
             alike = list(same)
             if is_graph:
                 yield from ((run.span, self._segment(run)) for run in alike)
             else:
                 whole = range(alike[0].span.start, alike[-1].span.stop)
-                yield from ((whole[:0], step) for step in self._releases(whole))
                 if any(self._statements[index].role is not Role.IDLE for index in whole):
-                    yield whole, self._function(whole)
+                    yield whole, self._releasing(whole)
 
-    def _releases(self, span: range) -> Iterator[Step]:
+    def _releasing(self, span: range) -> Step:
+        function, indices = self._function(span), self._released_for(span)
+        release = Release(indices, function)
+        return (lambda found, results: release) if indices else function
+
+    def _released_for(self, span: range) -> list[int]:
         """Autograd may read what it has saved after a graph's next launch, so it must get none of a graph's memory."""
         statements = self._statements
-        if any(statements[index].retains for index in span):
-            read = (statements[at] for index in span for at in statements[index].reads if at < span.start)
-            storages = {statement.storage for statement in read if not statement.retains} - {None}
-            release = Release([at for at in range(span.start) if statements[at].storage in storages])
-            if release.indices:
-                yield lambda found, results: release
+        reads = {at for index in span if statements[index].retains for at in statements[index].reads}
+        for index in reversed(span):  # through the views that the run makes
+            if index in reads:
+                reads |= statements[index].reads
+        storages = {statements[at].storage for at in reads if at < span.start} - {None}
+        return [at for at in range(span.start) if statements[at].storage in storages] if storages else []
 
     def _is_worth_a_graph(self, run: Run) -> bool:
-        return run.roots is not None and run.ops >= _FEWEST_IN_A_GRAPH and _torch.tensors.has_pools()
+        """Calls that autograd records go into graphs all together, or each short run would break them up."""
+        ops = self._recorded if run.retains else run.ops
+        return run.roots is not None and ops >= _FEWEST_IN_A_GRAPH and _torch.tensors.has_pools()
 
     def _function(self, span: range, announces: bool = False) -> Callable[..., Exit | None]:
         """``announces``: it takes a function as well, which it tells of each torch call before it makes it."""
@@ -157,7 +193,7 @@ class Compiler:
             )
             for index, statement in inside.items()
         }
-        schedules = self._schedules and not run.roots and run.ops >= _FEWEST_TO_SCHEDULE
+        schedules = self._schedules and not run.roots and run.ops >= _FEWEST_TO_SCHEDULE and not run.retains
         facts = RunFacts(
             run.span,
             run.ops,
@@ -169,7 +205,14 @@ class Compiler:
             written=[at for at, slot in enumerate(given) if older[slot] in written],
             calls=calls,
             schedules=schedules,
+            uses_library=run.retains or any(call.uses_library for call in calls.values()),
         )
-        segment: Step = _torch.segments.Segment(self._function(run.span, schedules), facts)
+        function = self._function(run.span, schedules)
+        segment: Step
+        if run.retains:
+            casts = any(statement.casts for statement in inside.values())
+            segment = _torch.training.segments.AutogradSegment(function, facts, self._released_for(run.span), casts)
+        else:
+            segment = _torch.segments.Segment(function, facts)
         self.segments.append(segment)
         return segment

@@ -34,9 +34,11 @@ class Tree:
         self.likely: Sequence[int] = ()
         """The paths that the last replay took."""
         self.uses_torch = method.by_calls and _torch.usable() is not None
+        self.differentiates = False
 
     def add(self, path: Path, side: SideExit | None = None) -> None:
         """The way to it comes last, should this be interrupted."""
+        self.differentiates |= self.uses_torch and any(statement.retains for statement in path.statements)
         self.paths.append(path)
         self.labels |= path.labels
         self.meetings.points.update(path.points)
@@ -49,7 +51,10 @@ class Tree:
         is_ordered = not self.uses_torch or device.is_cpu or device.stream.is_blocking
         locks.held.locks.clear()
         try:
-            with _NOTHING if is_ordered else _torch.primitives.on_stream(device, device.stream.cuda_stream):
+            with (
+                _NOTHING if is_ordered else _torch.primitives.on_stream(device, device.stream.cuda_stream),
+                _torch.training.handover.replaying() if self.differentiates else _NOTHING,
+            ):
                 return Walk(self, found, call).run(verifies)
         except BaseException:
             locks.release_all()

@@ -37,6 +37,7 @@ class Paths(Protocol):
     device: wp.Device
     paths: list[Path]
     uses_torch: bool
+    differentiates: bool
     likely: Sequence[int]
     replays: int
 
@@ -87,10 +88,19 @@ class Walk:
         found, results = self._found[path], self._results
         for step in steps:
             if (outcome := step(found, results)) is not None:
-                if not isinstance(outcome, Release):
+                if isinstance(outcome, Release):
+                    self._release(outcome.indices)
+                    outcome = outcome.then(found, results)
+                if outcome is not None:
                     return outcome
-                self._take_out(outcome.indices)
         return None
+
+    def _release(self, indices: Sequence[int]) -> None:
+        values = [self._results[at] for at in indices]
+        if self._tree.differentiates and _torch.training.handover.is_needed(values):
+            self._take_out(range(len(self._results)))
+        elif values:
+            self._exchange(_torch.results.copies_of(values))
 
     def _go_on(self, path: Path, exit: Exit) -> tuple[Way, Exit | None] | SideExit:
         """Take the way that fits, as far as its path goes."""
@@ -141,16 +151,23 @@ class Walk:
             self._results[theirs] = earlier[ours]
 
     def _take_out(self, indices: Collection[int], everywhere: bool = True) -> None:
-        """Exchange these results for copies, where a graph would overwrite them."""
-        results = self._results
-        if not self._tree.uses_torch or not (copies := _torch.results.copies_of([results[at] for at in indices])):
+        """Exchange these results for copies, where a graph would overwrite them. No others are needed any more."""
+        results, tree = self._results, self._tree
+        if not tree.uses_torch:
             return
-        if everywhere:  # a rerun is given each from wherever it first appeared
-            for listed in (results, *(leg.results for leg in self._legs[self._settled :])):
-                listed[:] = map(copies.get, map(id, listed), listed)
+        copies = (_torch.training.handover if tree.differentiates else _torch.results).copies_of(
+            [results[at] for at in indices]
+        )
+        if everywhere:
+            self._exchange(copies)
         else:
-            for at in indices:
+            for at in indices if copies else ():
                 results[at] = copies.get(id(results[at]), results[at])
+
+    def _exchange(self, copies: Mapping[int, Any]) -> None:
+        """A rerun is given each result from wherever it first appeared."""
+        for listed in (self._results, *(leg.results for leg in self._legs[self._settled :])) if copies else ():
+            listed[:] = map(copies.get, map(id, listed), listed)
 
 
 def _moved(view: Any, old: Blocks, new: Blocks) -> Any:

@@ -13,7 +13,8 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = "autograd calls checks dispatch hearing modes primitives remaking results segments tensors tripwire".split()
+_LAZY = """autograd calls checks dispatch hearing modes primitives remaking results segments tensors training
+    tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from graphcap._torch import results as results
     from graphcap._torch import segments as segments
     from graphcap._torch import tensors as tensors
+    from graphcap._torch import training as training
     from graphcap._torch import tripwire as tripwire
 else:
 

@@ -15,9 +15,19 @@ SETTABLE = frozenset({"grad", "_grad", "requires_grad"})
 SETS_FLAGS = frozenset({"requires_grad_", "detach_", "retain_grad"})
 
 
+class OwnFunction(torch.autograd.Function):
+    """One whose backward pass runs none of the user's Python."""
+
+
 def is_backward(function: object) -> bool:
     """``backward`` and ``autograd.grad`` both end in this call."""
     return function is torch.autograd.graph._engine_run_backward
+
+
+def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any) -> bool:
+    """Of that call's arguments. Torch's engine orders the nodes that it makes itself in a way of its own."""
+    operands = (*roots, *seeds, *wanted)
+    return not creates_graph and all(isinstance(t, torch.Tensor) and tensors.is_on_device(t) for t in operands)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:
@@ -32,6 +42,20 @@ def has_joined(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor], writ
     return any(tensor.requires_grad and all(tensor is not old for old in given) for tensor in made)
 
 
+def is_recorded(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> bool:
+    """Whether a call that has joined autograd did so with nodes or as a view of their results, and made no leaf."""
+    if not torch.is_grad_enabled():
+        return any(map(has_graph, given)) and all(tensor._is_view() for tensor in made)
+    leaves = (tensor for tensor in made if tensor.requires_grad and tensor.grad_fn is None)
+    return all(any(leaf is old for old in given) for leaf in leaves)
+
+
+def is_inert_view(tensor: torch.Tensor) -> bool:
+    """One that was taken without gradients says that it requires them, but passes none on."""
+    base = tensor._base
+    return base is not None and base.requires_grad and tensor.requires_grad and tensor.grad_fn is None
+
+
 def python_behind(roots: Iterable[Any]) -> str | None:
     """The name of some Python that a backward pass from these tensors would call.
 
@@ -41,7 +65,7 @@ def python_behind(roots: Iterable[Any]) -> str | None:
         todo = [root.grad_fn or root for root in roots]
     seen = set(todo)
     for node in todo:
-        if isinstance(node, BackwardCFunction):
+        if isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction):  # type: ignore[attr-defined]
             return type(node).__name__
         edges = getattr(node, "next_functions", ())
         leaf = None if edges else getattr(node, "variable", node)

@@ -79,8 +79,10 @@ class Heard:
             self._needs_host or (not made and result is not None) or not all(map(tensors.is_on_device, (*made, *given)))
         ):
             statement.role = Role.HOST
-        elif statement.retains or (torch._C._is_any_autocast_enabled() and any(t.requires_grad for t in given)):
-            statement.role = Role.HOST  # autograd, or autocast's cache, would keep a graph's memory
+        elif statement.retains and not autograd.is_recorded(given, made):
+            statement.role = Role.HOST  # a new leaf must not lie in a graph's memory
+        elif torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):
+            statement.casts = statement.retains = True
         return None
 
     def _has_fixed_size(self, call: Any, made: list[torch.Tensor]) -> bool:

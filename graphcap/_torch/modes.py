@@ -33,7 +33,7 @@ _GETTERS = [getattr(_C, name) for name in (*SCOPED, *_CHOOSE_KERNELS) if hasattr
 _GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
 
 
-def _autocast_nesting() -> int:
+def autocast_nesting() -> int:
     """The outermost scope clears the cache of cast weights."""
     _C.autocast_increment_nesting()
     return int(_C.autocast_decrement_nesting())
@@ -47,7 +47,7 @@ _KINDS = ("cpu", "cuda")
 _OF_AUTOCAST = [
     functools.partial(ask, kind) for kind in _KINDS for ask in (_C.is_autocast_enabled, _C.get_autocast_dtype)
 ]
-_GETTERS += [_has_saved_tensor_hooks, *_OF_AUTOCAST, _autocast_nesting]
+_GETTERS += [_has_saved_tensor_hooks, *_OF_AUTOCAST, autocast_nesting]
 
 
 def state() -> list[Any]:
@@ -101,7 +101,7 @@ class Scopes:
     _AUTOCAST = frozenset(
         map(
             _GETTERS.index,
-            (_C.is_autocast_cache_enabled, _C._is_any_autocast_enabled, *_OF_AUTOCAST, _autocast_nesting),
+            (_C.is_autocast_cache_enabled, _C._is_any_autocast_enabled, *_OF_AUTOCAST, autocast_nesting),
         )
     )
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
@@ -156,7 +156,7 @@ def _autocast_scope(settings: list[Any], work: Callable[[], Any]) -> Any:
 
 def drop_casts() -> None:
     """A replay was cut short, perhaps before it had cleared the cache of cast weights."""
-    if not _autocast_nesting():
+    if not autocast_nesting():
         _C.clear_autocast_cache()
 
 

@@ -45,7 +45,7 @@ def copies_of(results: Iterable[Any]) -> dict[int, Any]:
                 made[id(tensor)] = like(tensor, copy)
                 targets, sources = batches.setdefault(tensor.dtype, ([], []))
                 targets.append(copy)
-                sources.append(tensor)
+                sources.append(tensor.detach() if tensor.requires_grad else tensor)
         for targets, sources in batches.values():
             torch._foreach_copy_(targets, sources)
         for array, tensor in arrays:

@@ -1,5 +1,6 @@
 """A run of torch statements as graphs: one for each set of sizes, made once those sizes have come back."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -23,8 +24,10 @@ Lists = tuple[list[Any], list[Any]]
 """What the guard found, and the statements' results."""
 
 
-class _Graph:
+class Graph:
     launch: Callable[[], object]
+    unfloated: set[int]
+    """The tensors that move, but for which it has no buffer."""
 
     def __init__(self, given: Sequence[torch.Tensor], floating: Iterable[int], written: Iterable[int]) -> None:
         """``floating``: the tensors that come at ever new addresses, and so are copied into buffers."""
@@ -40,18 +43,46 @@ class _Graph:
         """By input: how far a launch moves autograd's count of its writes."""
 
     def _can_float(self, tensor: torch.Tensor) -> bool:
-        return bool(tensor.numel()) and 0 not in tensor.stride() and not self.written.overlaps(tensors.span_of(tensor))
+        return bool(tensor.numel()) and not self.written.overlaps(tensors.span_of(tensor))
 
-    def fill_buffers(self, given: Sequence[torch.Tensor]) -> bool:
-        """False if a copy would not act as the tensor does."""
+    def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What the capture gets in place of each tensor."""
+        buffers = dict(zip(self.floating, self.buffers, strict=True))
+        return [buffers.get(index, tensor) for index, tensor in enumerate(given)]
+
+    def note_view(self, start: int, at: int, index: int, buffer: torch.Tensor | None) -> None:
+        """A result is an input, or looks into its buffer."""
+        self.views.append((start + at, index, _itself if buffer is None else _viewer(self.results[at], buffer)))
+        self.results[at] = None
+
+    def launched(self, given: Sequence[torch.Tensor], results: list[Any]) -> None:
+        for place, index, make in self.views:
+            results[place] = make(given[index])
+        if self.writes:
+            counted = tuple([given[index] for index in self.writes])
+            set_versions(counted, tuple([given[index]._version + count for index, count in self.writes.items()]))
+
+    def admits(self, given: Sequence[torch.Tensor]) -> bool:
+        """Fill the buffers. False if a copy would not act as the tensor does."""
+        if not self.floating:
+            return True
         sources = [given[index] for index in self.floating]
         for buffer, source in zip(self.buffers, sources, strict=True):
             address = source.data_ptr()
             if (address - buffer.data_ptr()) % 16 or self.written.overlaps((address, address + 1)):
                 return False
         for buffer, source in zip(self.buffers, sources, strict=True):
-            buffer.copy_(source.detach() if source.requires_grad else source)
+            _fill(buffer, source)
         return True
+
+
+def _fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    source, strides = source.detach() if source.requires_grad else source, buffer.stride()
+    if 0 in strides:
+        shape = [size if stride else 1 for size, stride in zip(buffer.shape, strides, strict=True)]
+        buffer.as_strided(shape, strides).copy_(source.as_strided(shape, strides))
+        return buffer
+    return buffer.copy_(source)
 
 
 def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,27 +91,31 @@ def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
     offset = start % _ALIGNMENT // tensor.element_size()
     with torch.inference_mode(False):
         flat = torch.empty(offset + (end - start) // tensor.element_size(), dtype=tensor.dtype, device=tensor.device)
-        return like(tensor, flat.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor.detach()))
+        return like(tensor, _fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
 
 
 class Segment:
-    def __init__(self, run: Callable[..., Exit | None], facts: RunFacts) -> None:
-        """``run`` makes the calls one by one."""
+    def __init__(
+        self, run: Callable[..., Exit | None], facts: RunFacts, shop: Callable[[], workshop.Workshop] | None = None
+    ) -> None:
+        """``run`` makes the calls one by one. ``shop`` gives a workshop that it shares with other segments."""
         self._run, self._facts, self._span = run, facts, slice(facts.span.start, facts.span.stop)
-        self.graphs: dict[object, _Graph] = {}
+        self.graphs: dict[object, Graph] = {}
         self.is_full = self._is_futile = False
         self._seen: set[object] = set()
         self._runs, self._last = 0, list[int]()
         self._moved: set[int] = set()
         self._floating: set[int] = set()
         self._moves: Counter[object] = Counter()
-        self._workshop: workshop.Workshop | None = None
+        self._shop = shop or functools.cache(lambda: workshop.Workshop())
 
     def __call__(self, found: list[Any], results: list[Any]) -> Exit | None:
         with tensors.subclasses_disabled():
             key = self._launch(found, results)
-        exit = None if key is None else self._run(found, results)
-        if exit is None and key is not None:
+        return None if key is None else self._one_by_one(key, found, results)
+
+    def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
+        if (exit := self._run(found, results)) is None:
             self._seen.add(key)
         return exit
 
@@ -94,77 +129,96 @@ class Segment:
             *[(given[index].shape, given[index].stride()) for index in facts.varying],
             *[addresses[index] for index in facts.written],
         )
-        graph = self.graphs.get(key)
+        graph = self.graphs.get(variant := self._variant(key, given))
         if graph is not None and [addresses[index] for index in graph.fixed] != graph.addresses:
-            self._note_move(key, given)
+            self._note_move(key, variant, given)
             graph = None
-        is_new = graph is None and self._is_due(key, addresses)
-        graph = self._capture(key, given, lists) if is_new else graph
-        if graph is None or (graph.floating and not graph.fill_buffers(given)):
+        if graph is None and self._is_due(key, variant, addresses) and (graph := self._capture(given, lists)):
+            self.graphs[variant] = graph
+        if graph is None or not graph.admits(given):
             return key
         graph.launch()
         results[self._span] = graph.results
-        for place, index, make in graph.views:
-            results[place] = make(given[index])
-        if graph.writes and not is_new:  # else the capture has counted them
-            counted = tuple([given[index] for index in graph.writes])
-            set_versions(counted, tuple([given[index]._version + count for index, count in graph.writes.items()]))
+        graph.launched(given, results)
         return None
 
-    def _note_move(self, key: object, given: list[torch.Tensor]) -> None:
+    def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
+        """Which of its graphs is meant."""
+        return key
+
+    def _drop(self, variant: object) -> None:
+        del self.graphs[variant]
+
+    def _give_up(self) -> None:
+        self._is_futile = True
+
+    def _note_move(self, key: object, variant: object, given: list[torch.Tensor]) -> None:
         """An input has another address than a graph holds. Those in earlier graphs settle once these are all made."""
-        graph = self.graphs[key]
+        graph = self.graphs[variant]
         moved = {at for at, old in zip(graph.fixed, graph.addresses, strict=True) if given[at].data_ptr() != old}
-        if moved <= self._floating:  # no buffer can stand in, so the graph waits for its addresses
+        if moved <= graph.unfloated:  # no buffer can stand in, so the graph waits for its addresses
             return
         self._moves[key] += 1
         is_settling = self._moves[key] <= _MOVES_BEFORE_FLOATING
         self._floating |= {at for at in moved if not is_settling or storage_of(given[at]) not in owned}
-        del self.graphs[key]
+        self._drop(variant)
         self._seen.discard(key)
 
-    def _is_due(self, key: object, addresses: list[int]) -> bool:
+    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
         self._moved.update(index for index, old in enumerate(self._last) if addresses[index] != old)
         self._runs, self._last = self._runs + 1, addresses
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._moves.clear()
-        is_due = key in self._seen and key not in self.graphs and self._runs > _RUNS_BEFORE_A_GRAPH
+        is_due = key in self._seen and variant not in self.graphs and self._runs > _RUNS_BEFORE_A_GRAPH
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
         return is_due and not self.is_full and not self._is_futile
 
-    def _capture(self, key: object, given: list[torch.Tensor], lists: Lists) -> _Graph | None:
-        facts, shop = self._facts, self._workshop or workshop.Workshop()
+    def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
+        graph = Graph(given, floating, self._facts.written)
+        return graph if self._facts.ops >= 3 + len(graph.floating) else None  # or the copies cost more than it saves
+
+    def _workshop_for_a_graph(self) -> workshop.Workshop:
+        return self._shop()
+
+    def _work(self, graph: Graph, given: Sequence[torch.Tensor], lists: Lists, tell: object) -> object:
+        return self._run(*lists, tell)
+
+    def _capture(self, given: list[torch.Tensor], lists: Lists) -> Graph | None:
+        facts = self._facts
         # Another graph's result has one address for each of its sizes.
         moving = (index for index in self._moved if storage_of(given[index]) not in owned)
-        graph = _Graph(given, sorted({*moving, *self._floating}.difference(facts.written)), facts.written)
-        if facts.ops < 3 + len(graph.floating):  # the copies would cost more than the graph saves
-            self._is_futile = True
+        if (graph := self._new_graph(given, sorted({*moving, *self._floating}.difference(facts.written)))) is None:
+            self._give_up()
             return None
-        copies, self._workshop = (list(lists[0]), list(lists[1])), shop
-        inputs = list(given)
-        for index, buffer in zip(graph.floating, graph.buffers, strict=True):
-            copies[facts.tensors[index][0]][facts.tensors[index][1]] = inputs[index] = buffer
+        graph.unfloated = self._floating.difference(graph.floating)
+        copies, inputs, shop = (list(lists[0]), list(lists[1])), graph.stand_ins(given), self._workshop_for_a_graph()
+        for (which, index), tensor in zip(facts.tensors, inputs, strict=True):
+            copies[which][index] = tensor
         tell = facts.schedules and workshop.Brancher(shop, facts.calls, copies, inputs)
-        uses_library = any(call.uses_library for call in facts.calls.values())
-        before = {index: tensors.version(given[index]) for index in facts.written}
+        before = {index: tensors.version(inputs[index]) for index in facts.written}
         with torch._C._EnableTorchFunction():
-            launch = shop.capture(lambda: self._run(*copies, tell), uses_library)
-        graph.writes = {at: count for at, old in before.items() if (count := tensors.version(given[at]) - old)}
+            launch = shop.capture(functools.partial(self._work, graph, given, copies, tell), facts.uses_library)
+        graph.writes = {at: count for at, old in before.items() if (count := tensors.version(inputs[at]) - old)}
+        # No work has been done yet.
+        uncounted = [at for at in graph.writes if inputs[at] is given[at]]
+        set_versions(tuple([given[at] for at in uncounted]), tuple([before[at] for at in uncounted]))
         if launch is None:
-            self._is_futile = True
+            self._give_up()
             return None
         written = {storage_of(copies[which][at]) for call in facts.calls.values() for which, at in call.written}
         if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in written - {0}} - {*facts.written}:
             # At this size a call gives a view where the trace got a copy.
-            self._facts, self.graphs = facts._replace(written=[*facts.written, *unseen]), {}
+            self._facts = facts._replace(written=[*facts.written, *unseen])
+            for variant in list(self.graphs):
+                self._drop(variant)
             return None
         graph.launch, graph.results = launch, copies[1][self._span]
-        self._sort_results(graph, inputs, shop)
-        self.graphs[key] = graph
-        return graph
+        return graph if self._sort_results(graph, given, inputs, shop) else None
 
-    def _sort_results(self, graph: _Graph, inputs: list[torch.Tensor], shop: workshop.Workshop) -> None:
+    def _sort_results(
+        self, graph: Graph, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop
+    ) -> bool:
         """Into the graph's own, and views of its inputs, which may be other objects next time."""
         by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
         by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
@@ -172,12 +226,11 @@ class Segment:
         for at, result in enumerate(graph.results):
             if not isinstance(result, torch.Tensor):
                 continue
-            place, index = self._span.start + at, by_storage.get(storage := storage_of(result))
+            index = by_storage.get(storage := storage_of(result))
             if id(result) in by_id:
-                graph.views.append((place, by_id[id(result)], _itself))
-                graph.results[at] = None
+                graph.note_view(self._span.start, at, by_id[id(result)], None)
             elif index in graph.floating:
-                graph.views.append((place, index, _viewer(result, inputs[index])))
+                graph.note_view(self._span.start, at, index, inputs[index])
             elif index is None and storage:
                 made[storage] = result
             else:
@@ -185,6 +238,7 @@ class Segment:
         for storage, result in made.items():
             owned[storage] = self
             shop.disown(result)
+        return True
 
 
 def _itself(tensor: torch.Tensor) -> torch.Tensor:

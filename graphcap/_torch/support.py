@@ -46,6 +46,12 @@ INTERNALS = (
     Internal("torch._C._autograd._top_saved_tensors_default_hooks", tried_with=(True,)),
     # autograd.py
     Internal("torch.autograd.graph._engine_run_backward"),
+    # training
+    Internal("torch.autograd.graph.Node", attributes="_input_metadata _sequence_nr next_functions"),
+    Internal("torch._C._autograd._get_current_graph_task_keep_graph", tried_with=()),
+    Internal("torch._C._current_graph_task_id", tried_with=()),
+    Internal("torch._C._will_engine_execute_node"),
+    Internal("torch.Tensor._use_count"),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py

@@ -79,7 +79,8 @@ class Script(Statements):
 
     def _unpacked(self, whole: Variable, items: Sequence[Any]) -> list[Any]:
         self.branch(whole, f"len({whole.source}) != {len(items)}")
-        made, is_guessed = [], self.statements[whole.index].role is not Role.TORCH
+        source = self.statements[whole.index]
+        made, is_guessed = [], source.role is not Role.TORCH or source.retains
         for at, item in enumerate(items):
             variable = self.compute(whole.label, f"{whole.source}[{at}]", [whole])
             item = item if self._log is None else self._log.result(variable.index)
@@ -159,6 +160,8 @@ class Script(Statements):
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
         statement.retains = call.retains
+        if call.retains:
+            self.gradients.clear()
         self.spans += operands.spans
         if (error := self._arrives(index)) is not None:
             stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
@@ -167,7 +170,7 @@ class Script(Statements):
         if self._log is not None:
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
-            statement.retains = old.retains
+            statement.retains, statement.casts = old.retains, old.casts
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:

@@ -36,6 +36,8 @@ class Statements:
         self.statements: list[Statement] = []
         self.refs: dict[str, Ref] = {}
         self._views: list[Variable] = []
+        self.gradients: dict[int, Any] = {}
+        """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
         self.kept_bytes = 0
         self.start = 0
         """The first statement that is not answered from a log."""
@@ -123,6 +125,7 @@ class Statements:
     def join(self, position: Hashable) -> Statement | None:
         """Mark a place at which paths may meet. Returns the statement, unless it repeats one from the log."""
         is_new = self._log is None
+        self.gradients.clear()  # another path may not have read them
         self._stagehand.catch_up()
         self._arrives(index := self._append(Role.JOIN, "a decision", "True", ()))
         if is_new:

@@ -6,15 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import bump, twins, zeros
+from support import bump, segments_of, twins, zeros
 
 import graphcap
-from graphcap._report.stats import select
-
-
-def segments_of(step):
-    plans = [state.plan for cache in select(step)[0].caches for state in cache.states.all() if state.plan]
-    return [segment for plan in plans if plan.tree for path in plan.tree.paths for segment in path.segments]
 
 
 @pytest.fixture

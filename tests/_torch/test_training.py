@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-import sys
 
 import pytest
 from support import plain, twins
+from training_support import Learner, assert_in_graphs, learners, steps
 
 import graphcap
 
@@ -20,55 +20,9 @@ OPTIMISERS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def defaults_of_a_gpu(monkeypatch):
-    """Optimisers then choose their foreach forms on the CPU too."""
-    module = sys.modules["torch.optim.optimizer"]
-    devices = [*module._get_foreach_kernels_supported_devices(), "cpu"]
-    monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: devices)
-
-
-class Learner:
-    def __init__(self, device, optimiser="Adam", net=None, **options):
-        self.device, bias = str(device), optimiser != "Muon"
-        layers = nn.Linear(4, 8, bias), nn.ELU(), nn.Linear(8, 8, bias), nn.Tanh(), nn.Linear(8, 2, bias)
-        self.net = (net or nn.Sequential(*layers)).to(self.device)
-        self.optimiser = getattr(torch.optim, optimiser)(self.net.parameters(), **options)
-
-    def batch(self, number):
-        return torch.arange(24.0, device=self.device).view(6, 4).mul(number + 1).sin()
-
-    def call(self, step, number):
-        return step(self.batch(number))
-
-    def tolist(self):
-        """All that a checkpoint holds, with the gradients and the counts of writes."""
-        weights = [(p, p.grad, p._version, p.requires_grad) for p in self.net.parameters()]
-        return weights, list(self.net.buffers()), self.optimiser.state_dict()
-
-    def update(self, batch):
-        self.optimiser.zero_grad()
-        loss = self.net(batch).square().mean()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
-        self.optimiser.step()
-        return loss.detach()
-
-
-def learners(make, calls=60, **options):
-    """``make()`` gives a learner, and its step if that is not ``update``. Each result comes with the whole state."""
-
-    def twin():
-        made = make()
-        learner, step = made if isinstance(made, tuple) else (made, made.update)
-        return step, lambda step, number: (learner.call(step, number), plain(learner.tolist())), ()
-
-    return twins(twin, calls, **options)
-
-
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_each_optimiser_with_its_defaults(torch, device, name):
-    learners(lambda: Learner(device, name))
+    assert_in_graphs(learners(lambda: Learner(device, name)))
 
 
 @pytest.mark.parametrize(
@@ -122,16 +76,6 @@ def test_a_list_that_a_built_in_picks_is_not_replayed(torch, device):
         twins(make, 20, last=10, bodies=10)
 
 
-def steps(body, calls=60, learner=Learner, **options):
-    """``body(learner, batch)`` is the step."""
-
-    def make():
-        made = learner()
-        return made, lambda batch: body(made, batch)
-
-    return learners(make, calls, **options)
-
-
 SCHEDULES = {
     "steps": lambda optimiser: torch.optim.lr_scheduler.StepLR(optimiser, 3, 0.9),
     "cosine": lambda optimiser: torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 200),
@@ -178,7 +122,7 @@ def test_autocast_with_a_scaler_that_skips_steps(torch, device):
 
         return learner, step
 
-    learners(make, 90, bodies=2)
+    assert_in_graphs(learners(make, 90, bodies=2))
 
 
 def test_gradients_gather_over_calls_and_are_zeroed_in_place(torch, device):
@@ -194,7 +138,7 @@ def test_gradients_gather_over_calls_and_are_zeroed_in_place(torch, device):
 
         return learner, step
 
-    learners(make)
+    assert_in_graphs(learners(make))
 
 
 def test_a_penalty_on_gradients(torch, device):
@@ -222,7 +166,7 @@ def test_a_rate_that_follows_a_read_back_between_forward_and_backward(torch, dev
             out.square().mean().backward()
             learner.optimiser.step()
 
-    steps(body, 200, lambda: Learner(device), bodies=2)
+    assert_in_graphs(steps(body, 200, lambda: Learner(device), bodies=2))
 
 
 def test_weights_that_are_frozen_for_a_while_and_moved_through_data(torch, device):
@@ -314,7 +258,7 @@ NETS = {
 
 @pytest.mark.parametrize("name", NETS)
 def test_policies(torch, device, name):
-    learners(lambda: Learner(device, net=NETS[name]()))
+    assert_in_graphs(learners(lambda: Learner(device, net=NETS[name]())))
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

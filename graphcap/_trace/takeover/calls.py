@@ -90,10 +90,11 @@ class PlannedCalls:
             return copy
         constant = self._inputs.scope.constant
         holes = ["{}"] * len(given) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
-        form = f"{constant(function)}({', '.join(holes)})"
+        is_backward = how.is_torch and _torch.autograd.is_backward(function)
+        form = f"{constant(_torch.training.backward.run if is_backward else function)}({', '.join(holes)})"
         what = Operation(name, form, [*given, *kwargs.values()], work)
-        if how.is_torch and _torch.autograd.is_backward(function):
-            return gradients.backward(self._planner, what._replace(name="backward"))
+        if is_backward:
+            return gradients.backward(self._planner, what, kwargs["accumulate_grad"])
         planned = self._planner.operation(what, how)
         if planned is not None and function is wp.array and how.reads_back and len(args) < 3:
             return uploads.into_a_temporary(self._planner, planned, what.operands, kwargs)

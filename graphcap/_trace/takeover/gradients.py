@@ -6,7 +6,7 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import Role
+from graphcap._ir.statements import ACCUMULATES, Role
 from graphcap._trace.observer import needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 
@@ -17,7 +17,16 @@ def read(planner: Planner, tensor: Any, name: str) -> Work | None:
     """For an attribute that the step's own calls may change, so that no guard can stand for it."""
     role = Role.HOST if name in _torch.autograd.HELD else Role.COMPUTE
     what = Operation(name, f"{{}}.{name}", [tensor], functools.partial(getattr, tensor, name))
-    return planner.operation(what, How(role, only_looks=True))
+    work, script = planner.operation(what, How(role, only_looks=True)), planner.script
+    if work is None or script is None or name != "grad" or id(tensor) not in planner.inputs.known:
+        return work
+
+    def read_once() -> Any:
+        """Clipping and optimisers ask again and again, and each question would end a graph."""
+        known = script.gradients
+        return known[id(tensor)] if id(tensor) in known else known.setdefault(id(tensor), work())
+
+    return read_once
 
 
 def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | None:
@@ -40,10 +49,11 @@ def _pick(lists: Any, groups: list[tuple[Any, list[int]]], with_indices: bool) -
     }
 
 
-def backward(planner: Planner, what: Operation) -> Work | None:
+def backward(planner: Planner, what: Operation, accumulates: bool) -> Work | None:
     roots, script = what.operands[0], planner.script
-    work = planner.operation(what, _RETAINS)
-    check = planner.call("hooks", _torch.autograd.python_behind, roots, how=How(Role.HOST, only_looks=True))
+    role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5]) else Role.HOST
+    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else "grad"), How(role, retains=True))
+    check = planner.call("hooks", _torch.autograd.python_behind, roots, how=How(role, only_looks=True))
     if script is None or work is None or check is None:
         return None
 

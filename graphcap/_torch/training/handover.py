@@ -1,0 +1,176 @@
+"""Gives the caller copies of a graph's differentiable results, behind autograd nodes that launch graphs in turn."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._torch import results, tensors
+from graphcap._torch.autograd import OwnFunction
+from graphcap._torch.remaking import set_versions
+from graphcap._torch.training.engine import Gradient
+from graphcap._torch.training.nodes import Edge, Record, proxy_for
+from graphcap._torch.training.passes import Lease, Open, Pass, Passes, current
+from graphcap._torch.training.pieces import Layout, Piece, PieceBackward, View
+
+_MOST_LAYOUTS = 16
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """Around a replay. However it ends, no ``grad`` is left in a graph's memory."""
+    outer = current.open
+    with Undoing(lambda: setattr(current, "open", outer), lambda: current.open is outer or copies_of(())):
+        current.open = Open()
+        yield
+
+
+def is_needed(values: Sequence[Any]) -> bool:
+    """Whether autograd is about to be given one of these, which it must not see in a graph's memory."""
+    state = current.open
+    owners = {edge[0].record for value in values if (edge := state.edge_of(value)) is not None}
+    for record in owners:
+        record.breaks += 1
+    state.is_broken |= bool(owners)
+    with tensors.subclasses_disabled():
+        gradients = {results.storage_of(leaf.grad) for leaf in state.leaves if leaf.grad is not None}
+        ordinary = (value for value in values if isinstance(value, torch.Tensor) and tensors.is_ordinary(value))
+        return bool(owners) or not gradients.isdisjoint(map(results.storage_of, ordinary))
+
+
+def copies_of(values: Sequence[Any]) -> dict[int, Any]:
+    """As ``results.copies_of``. The values are all that is left of the graphs that have been launched."""
+    state = current.open
+    if not state.passes and not state.leaves:
+        return results.copies_of(values)
+    with tensors.subclasses_disabled():
+        outputs = {edge: value for value in values if (edge := state.edge_of(value)) is not None}
+        differentiable = set(map(id, outputs.values()))
+        layout = _layout_for(outputs, state.passes)
+        bare = {edge: tensor.detach() for edge, tensor in layout.plain.items()} if layout else {}
+        gradients = [leaf.grad for leaf in state.leaves]
+        others = (value for value in values if id(value) not in differentiable)
+        copies = results.copies_of([*bare.values(), *others, *gradients])
+        for leaf, gradient in zip(state.leaves, gradients, strict=True):
+            if (copy := copies.get(id(gradient))) is not None:
+                set_versions((copy,), (gradient._version,))  # type: ignore[union-attr]
+                leaf.grad = copy
+        passes, state.passes, state.leaves = state.passes, {}, []
+        if layout is not None:
+            data = {edge: copies.pop(id(tensor), tensor) for edge, tensor in bare.items()}
+            made = _connect(layout, data, Lease(passes, layout.saving, None), {})
+            copies |= {id(tensor): results.like(tensor, made[edge]) for edge, tensor in outputs.items()}
+    return copies
+
+
+def _layout_for(outputs: Mapping[Edge, torch.Tensor], passes: Passes) -> Layout | None:
+    if not outputs:
+        return None
+    layouts, key = next(reversed(list(passes))).layouts, (*outputs, *passes)
+    if key not in layouts:
+        if len(layouts) >= _MOST_LAYOUTS:
+            del layouts[next(iter(layouts))]
+        layouts[key] = Layout(outputs, list(passes), ())
+    return layouts[key]  # type: ignore[no-any-return]
+
+
+def _connect(
+    layout: Layout, data: Mapping[Edge, torch.Tensor], lease: Lease, known: Mapping[Edge, torch.Tensor]
+) -> dict[Edge, torch.Tensor]:
+    """The tensor of the caller's for each output. ``data``: the values of those that pieces give."""
+    made, passes = dict(known), lease.passes
+
+    def tensor_at(edge: Edge) -> torch.Tensor:
+        node = edge[0]
+        return passes[node.record].given[node.number] if node.function is None else made[edge]
+
+    with torch._C._InferenceMode(False):  # which turns gradients on
+        for step in layout.steps:
+            if isinstance(step, View):
+                made[step.edge] = step.of(tensor_at(step.parent))
+            else:
+                values = [data[edge].detach() if edge in data else step.placeholder(edge) for edge in step.outputs]
+                outputs = _named(step.name).apply((step, lease, values), *map(tensor_at, step.leaving.values()))
+                made.update(zip(step.outputs, outputs, strict=True))
+    lease.outputs = {edge: (weakref.ref(tensor), tensor._version) for edge, tensor in made.items()}
+    lease.review()
+    return made
+
+
+class Replayed(OwnFunction):
+    @staticmethod
+    def forward(context: Any, about: tuple[Piece, Lease, list[torch.Tensor]], *_: torch.Tensor) -> Any:
+        context.piece, context.lease, values = about
+        context.set_materialize_grads(False)
+        return tuple(values)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Gradient) -> Any:
+        lease, seeds = context.lease, [gradient for gradient in gradients if gradient is not None]
+        seeded = tuple([gradient is not None for gradient in gradients])
+        backward = context.piece.backward_for(seeded, tuple([_is_wanted(node) for node, _ in context.next_functions]))
+        is_known = backward.has_run
+        _check(backward, lease)
+        with tensors.subclasses_disabled():
+            if torch.is_grad_enabled():
+                terms = _differentiably(backward, seeds, lease)
+            else:
+                terms = backward.launch(seeds) if _may_launch(seeds) else backward.terms(seeds)
+        if not is_known:
+            _check(backward, lease)
+        if not lease.is_kept and not torch._C._autograd._get_current_graph_task_keep_graph():
+            backward.use.spend(lease.passes)
+            lease.review()
+        return None, *terms
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """A tensor's text shows the class of its node."""
+    function: Any = type(name, (Replayed,), {})
+    function._backward_cls.__name__ = name
+    return function
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that ``autograd.grad`` asks for
+        return True
+
+
+def _check(backward: PieceBackward, lease: Lease) -> None:
+    if (objection := backward.use.objection(lease.passes)) is not None:
+        raise RuntimeError(objection)
+
+
+def _may_launch(seeds: Sequence[torch.Tensor]) -> bool:
+    """Not if anything wants to see each op."""
+    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
+    is_ordinary = bool(seeds) and all(map(tensors.is_ordinary, seeds))
+    return is_ordinary and not is_watched and not (seeds[0].is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _differentiably(backward: PieceBackward, seeds: Sequence[torch.Tensor], lease: Lease) -> list[Gradient]:
+    """For ``create_graph=True``. The terms are a record's results in turn, though no graph has made them."""
+    lease.is_kept = True
+    proxies = list(map(proxy_for, seeds))
+    record = Record(proxies, range(len(proxies)), list(lease.passes))
+    with record.saving():
+        terms = backward.terms(proxies)
+    given = {id(proxy): seed for proxy, seed in zip(proxies, seeds, strict=True)}
+    own = [term for term in terms if term is not None and id(term) not in given]
+    record.conclude(own)
+    if outputs := {edge: term for term in own if (edge := record.made[id(term)]) is not None}:
+        passes = {**lease.passes, record: Pass(record, seeds)}
+        held = ((edge, ref(), version) for edge, (ref, version) in lease.outputs.items())
+        known = {edge: tensor for edge, tensor, version in held if tensor is not None and tensor._version == version}
+        layout = Layout(outputs, list(passes), known)
+        data = {edge: tensor.detach() for edge, tensor in layout.plain.items()}
+        made = _connect(layout, data, Lease(passes, layout.saving, lease), known)
+        given |= {id(term): made[edge] for edge, term in outputs.items()}
+    return list(map(given.get, map(id, terms), terms))

@@ -1,0 +1,171 @@
+"""The autograd graph that a capture has built, kept so that it stands for every launch."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from graphcap._torch import tensors
+from graphcap._torch.autograd import is_inert_view
+
+MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class NoGraph(RuntimeError):
+    """What is being captured has to be done call by call."""
+
+
+class Saved:
+    """A tensor that autograd keeps for a backward pass."""
+
+    def __init__(self, tensor: torch.Tensor, places: Sequence[tuple["Record", int]]) -> None:
+        """``places``: where passes note the versions of the tensors that it is a view of."""
+        self.tensor, self.places, self.version = tensor, places, tensor._version
+        self.is_stale = False
+        """A later call of the same capture overwrites it."""
+
+
+class Node:
+    __slots__ = ("edges", "function", "number", "record", "saved")
+
+    def __init__(self, function: Any, record: "Record", number: int) -> None:
+        """Without a ``function`` it is an *entry*: the record's input of this number."""
+        self.function, self.record, self.number = function, record, number
+        self.edges: list[Edge | None] = []
+        self.saved: list[Saved] | None = None
+        """What it reads, which shows when it first runs."""
+
+    @property
+    def may_save(self) -> bool:
+        if self.saved is not None:
+            return bool(self.saved)
+        cls = type(self.function)
+        is_built_in = cls.__name__[-1].isdigit() and not isinstance(self.function, torch.autograd.function.FunctionCtx)
+        return not is_built_in or any(name.startswith("_raw_saved") for name in vars(cls))
+
+
+Edge = tuple[Node, int]
+"""A node, and the number of one of the tensors that its call made."""
+
+
+class _Unpacked(threading.local):
+    def __init__(self) -> None:
+        self.saved: list[Saved] = []
+
+
+unpacked = _Unpacked()
+
+
+def proxy_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf over the same memory, with a count of writes of its own. So no node refers to the caller's tensors."""
+    leaf = tensor.data.requires_grad_() if tensor.requires_grad else tensor.data
+    if type(tensor) is not torch.Tensor:
+        leaf = tensors.alias_as(type(tensor), leaf)
+        vars(leaf).update(vars(tensor))
+    return leaf
+
+
+class Record:
+    """What autograd has recorded in one capture. Its inputs are proxies, or results of the ``upstream`` records."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor], proxied: Iterable[int], upstream: Sequence["Record"]) -> None:
+        self.upstream: list[Record] = list(
+            dict.fromkeys(each for record in upstream for each in (*record.upstream, record))
+        )
+        self.proxies = {index: inputs[index] for index in proxied}
+        self.entries = {id(proxy): Node(None, self, at) for at, proxy in self.proxies.items() if proxy.requires_grad}
+        self.nodes: dict[Any, Node] = {}
+        self.made: dict[int, Edge | None] = {}
+        """By id: each of its results, with its edge if it is differentiable."""
+        self.counted = [index for index, proxy in self.proxies.items() if not proxy.is_inference()]
+        self.own_saved: list[torch.Tensor] = []
+        """A pass notes the versions of the counted inputs, and then of these."""
+        self.saved_inputs: set[int] = set()
+        self.launches = self.breaks = 0
+        """``breaks``: how often its results had to be handed over before the end of a replay."""
+        self.leases: list[weakref.ref[Any]] = []
+        self.is_dropped = False
+        self.layouts: dict[object, Any] = {}
+        self.shop: Any = None
+        """It owns the memory."""
+        self.backward_shop: Any = None
+        """Gives the workshop for the graphs of the caller's backward passes."""
+        self._saved: list[Saved] = []
+        self._kept: list[torch.Tensor] = []
+        self._spans = [tensors.span_of(self.proxies[index]) for index in self.counted]
+
+    def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """Torch would hold the saved tensors against the versions of the capture."""
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+
+    def _pack(self, tensor: torch.Tensor) -> Saved:
+        with tensors.subclasses_disabled():
+            tensor, (start, end) = tensor.detach(), tensors.span_of(tensor)
+        places = [
+            (record, at)
+            for record in (*self.upstream, self)
+            for at, span in enumerate(record._spans)
+            if span[0] < end and start < span[1]
+        ]
+        self.saved_inputs.update(self.counted[at] for record, at in places if record is self)
+        if not places:
+            places.append((self, len(self.counted) + len(self.own_saved)))
+            self.own_saved.append(tensor)
+        self._saved.append(Saved(tensor, places))
+        return self._saved[-1]
+
+    def edge_of(self, tensor: torch.Tensor) -> Edge:
+        for record in self.upstream:
+            if (edge := record.made.get(id(tensor))) is not None:
+                return edge
+        if tensor.grad_fn is None:
+            return self._entry(tensor), 0
+        todo: list[Node] = []
+        edge = self._node(tensor.grad_fn, todo), tensor.output_nr
+        for node in todo:
+            node.edges = [earlier and (self._node(earlier, todo), at) for earlier, at in node.function.next_functions]
+        return edge
+
+    def edge_by_id(self, key: int) -> Edge | None:
+        return (self.entries[key], 0) if key in self.entries else self.made.get(key)
+
+    def _entry(self, leaf: torch.Tensor) -> Node:
+        for record in (self, *self.upstream):
+            if id(leaf) in record.entries:
+                return record.entries[id(leaf)]
+        raise NoGraph("a leaf is no operand of the calls")
+
+    def _node(self, function: Any, new: list[Node]) -> Node:
+        if type(function).__name__ == "AccumulateGrad":
+            return self._entry(function.variable)
+        for record in (self, *self.upstream):
+            if function in record.nodes:
+                return record.nodes[function]
+        new.append(Node(function, self, len(self.nodes)))
+        return self.nodes.setdefault(function, new[-1])
+
+    def conclude(self, results: Sequence[torch.Tensor]) -> None:
+        if any(proxy.grad_fn is not None for proxy in self.proxies.values()):
+            raise NoGraph("an input joins autograd's graph in place")
+        for saved in self._saved:
+            saved.is_stale = saved.tensor._version != saved.version
+        for result in results:
+            is_differentiable = result.requires_grad and not is_inert_view(result)
+            self.made[id(result)] = self.edge_of(result) if is_differentiable else None
+            if is_differentiable and (base := result._base) is not None and base.grad_fn is not None:
+                self._kept.append(base)
+                self.made.setdefault(id(base), self.edge_of(base))
+        self._kept += results
+
+
+def _unpack(saved: Saved) -> torch.Tensor:
+    unpacked.saved.append(saved)
+    return saved.tensor
+
+
+def layout_at(edge: Edge) -> Any:
+    """Something with the shape and dtype of the gradient that goes there."""
+    node, number = edge
+    return node.record.proxies[node.number] if node.function is None else node.function._input_metadata[number]

@@ -1,0 +1,115 @@
+"""A pass is one launch of a forward graph: its inputs, and how much of it backward passes have used up."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphcap._torch.training.nodes import MODIFIED, Edge, Node, Record
+
+_SPENT = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
+    "been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
+
+
+class Pass:
+    __slots__ = ("_versions", "_watched", "given", "spent")
+
+    def __init__(self, record: Record, given: Sequence[torch.Tensor]) -> None:
+        self.given, self.spent = given, 0
+        """``spent`` has a bit for each node whose saved tensors eager code would have freed."""
+        self._watched = [*[given[index] for index in record.counted], *record.own_saved]
+        self._versions = [tensor._version for tensor in self._watched]
+
+    def has_changed(self, place: int) -> bool:
+        return self._watched[place]._version != self._versions[place]
+
+    def let_go(self) -> None:
+        """No node is left that would read anything."""
+        self.given = self._watched = []
+
+
+Passes = Mapping[Record, Pass]
+"""In the order of their launches."""
+
+
+def masks_of(nodes: Iterable[Node]) -> dict[Record, int]:
+    masks: dict[Record, int] = {}
+    for node in nodes:
+        masks[node.record] = masks.get(node.record, 0) | 1 << node.number
+    return masks
+
+
+class Use:
+    """What a backward pass through some nodes asks of their passes, as far as these nodes have run before."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._all, self._saving = masks_of(nodes), masks_of(node for node in nodes if node.saved)
+        self._places = {place for node in nodes for saved in node.saved or () for place in saved.places}
+        self._is_stale = any(saved.is_stale for node in nodes for saved in node.saved or ())
+
+    def objection(self, passes: Passes) -> str | None:
+        """What torch would raise. A record without a pass is the one that is about to be launched."""
+        if any(record in passes and passes[record].spent & mask for record, mask in self._saving.items()):
+            return _SPENT
+        is_changed = any(record in passes and passes[record].has_changed(at) for record, at in self._places)
+        return MODIFIED if is_changed or self._is_stale else None
+
+    def spend(self, passes: Passes) -> None:
+        for record, mask in self._all.items():
+            passes[record].spent |= mask
+
+
+class Lease:
+    """Keeps graphs from being launched again while a backward pass of the caller's may yet read their memory."""
+
+    def __init__(self, passes: Passes, saving: Mapping[Record, int], within: "Lease | None") -> None:
+        """``saving``: the nodes that would read it. ``within``: that whose backward pass is being differentiated."""
+        self.passes, self._saving, self._within = passes, saving, within
+        self.is_kept = within is not None
+        """Several backward passes may come through one of its nodes where eager code has one, so none is spent."""
+        self.outputs: dict[Edge, tuple[weakref.ref[torch.Tensor], int]] = {}
+        """The caller's tensors, with their first versions."""
+        for record in passes:
+            record.leases.append(weakref.ref(self))
+
+    def review(self) -> None:
+        if not self.is_kept and not any(mask & ~self.passes[record].spent for record, mask in self._saving.items()):
+            for record, each in self.passes.items():
+                each.let_go()
+                record.leases = [ref for ref in record.leases if ref() is not self]
+
+
+class Open:
+    """What a replay has launched since it last handed its results over."""
+
+    def __init__(self) -> None:
+        self.passes: dict[Record, Pass] = {}
+        self.leaves: list[torch.Tensor] = []
+        """Those whose ``grad`` it has set to a graph's own tensor."""
+        self.is_broken = False
+        """Torch's engine will have to run the next backward pass, so more graphs before it would only cost."""
+        self.capturing: Any = None
+        """See ``backward.Captured``."""
+
+    def owner_of(self, tensor: object) -> Record | None:
+        return next((record for record in self.passes if id(tensor) in record.made), None)
+
+    def edge_of(self, tensor: object) -> Edge | None:
+        record = self.owner_of(tensor)
+        return None if record is None else record.made[id(tensor)]
+
+    def is_busy(self, record: Record) -> bool:
+        record.leases = [ref for ref in record.leases if ref() is not None]
+        return record in self.passes or bool(record.leases)
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.open = Open()
+
+
+current = _Current()

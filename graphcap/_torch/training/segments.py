@@ -1,0 +1,152 @@
+"""A run of statements that autograd records, as graphs. One that a backward pass may still read has a twin made."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.statements import Exit, Release, RunFacts
+from graphcap._torch import modes, tensors, workshop
+from graphcap._torch.autograd import is_inert_view
+from graphcap._torch.results import cached, owned, storage_of
+from graphcap._torch.segments import Graph, Segment
+from graphcap._torch.training.backward import Captured
+from graphcap._torch.training.nodes import NoGraph, Record, proxy_for
+from graphcap._torch.training.passes import current
+
+_FREE_BREAKS = 8
+_LAUNCHES_PER_BREAK = 4
+
+
+class _Graph(Graph):
+    record: Record
+    backwards: Captured
+
+    def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        state, inputs = current.open, super().stand_ins(given)
+        owners = list(map(state.owner_of, given))
+        proxied = [index for index, tensor in enumerate(given) if state.edge_of(tensor) is None]
+        proxies: dict[int, torch.Tensor] = {}
+        for index in proxied:
+            if id(given[index]) not in proxies:
+                proxies[id(given[index])] = proxy_for(inputs[index]).requires_grad_(given[index].requires_grad)
+            inputs[index] = proxies[id(given[index])]
+        self.record = Record(inputs, proxied, [record for record in state.passes if record in owners])
+        self.backwards = Captured(self.record)
+        return inputs
+
+    def admits(self, given: Sequence[torch.Tensor]) -> bool:
+        return self.backwards.admits(given) and super().admits(given)
+
+    def launched(self, given: Sequence[torch.Tensor], results: list[Any]) -> None:
+        super().launched(given, results)
+        self.record.launches += 1
+        self.backwards.launched(given)
+
+
+class AutogradSegment(Segment):
+    def __init__(self, run: Callable[..., Exit | None], facts: RunFacts, release: Sequence[int], casts: bool) -> None:
+        """``release``: what must leave the graphs before the calls are made one by one. ``casts``: under autocast."""
+        super().__init__(run, facts)
+        self._release, self._casts = release, casts
+        self._late = [at for at, (is_late, _) in enumerate(facts.tensors) if is_late]
+        self._backward_shop = functools.cache(lambda: workshop.Workshop())
+
+    def __call__(self, found: list[Any], results: list[Any]) -> Exit | Release | None:  # type: ignore[override]
+        if self._is_futile or current.open.is_broken:
+            return Release(self._release, self._run)
+        with tensors.subclasses_disabled():
+            key = self._launch(found, results)
+        return None if key is None else Release(self._release, functools.partial(self._one_by_one, key))
+
+    def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
+        """A graph continues the records of particular earlier graphs, and serves one pass at a time."""
+        state = current.open
+        origins = [state.owner_of(given[at]) for at in self._late] if state.passes else [None] * len(self._late)
+        for twin in itertools.count():
+            graph: Any = self.graphs.get(variant := (key, twin, *origins))
+            if graph is None or not state.is_busy(graph.record):
+                break
+        if graph is not None and graph.record.breaks > _FREE_BREAKS + graph.record.launches // _LAUNCHES_PER_BREAK:
+            self._give_up()  # calls that no graph holds keep building on its results
+        return variant
+
+    def _give_up(self) -> None:
+        super()._give_up()
+        for variant in list(self.graphs):
+            self._drop(variant)
+
+    def _drop(self, variant: object) -> None:
+        graph: Any = self.graphs.pop(variant)
+        graph.record.is_dropped = True
+
+    def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
+        for variant, old in list(self.graphs.items()):
+            if any(record.is_dropped for record in old.record.upstream):  # type: ignore[attr-defined]
+                self._drop(variant)
+        state, written = current.open, self._facts.written
+        if any(state.edge_of(given[index]) is not None for index in written) or any(map(is_inert_view, given)):
+            return None
+        # Autocast keeps its casts of leaves only, and an outer scope has some already.
+        older = (tensor for tensor in given if tensor.requires_grad and state.owner_of(tensor) is None)
+        if self._casts and (modes.autocast_nesting() or any(not t.is_leaf or t._is_view() for t in older)):
+            return None
+        return _Graph(given, [index for index in floating if state.owner_of(given[index]) is None], written)
+
+    def _workshop_for_a_graph(self) -> workshop.Workshop:
+        return workshop.Workshop()  # its results may be in use while another graph runs
+
+    def _work(self, graph: Any, given: Sequence[torch.Tensor], lists: Any, tell: object) -> object:
+        state = current.open
+        with Undoing(lambda: setattr(state, "capturing", None), lambda: setattr(graph.backwards, "given", ())):
+            state.capturing, graph.backwards.given = graph.backwards, given
+            with graph.record.saving():
+                return self._run(*lists, tell)
+
+    def _sort_results(
+        self, graph: Any, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: Any
+    ) -> bool:
+        record = graph.record
+        record.shop, record.backward_shop = shop, self._backward_shop
+        # What autograd saves must last until the backward pass, which the memory of a graph without a record may not.
+        owners = {index: owned.get(storage_of(record.proxies[index])) for index in record.saved_inputs}
+        if foreign := {index for index, owner in owners.items() if owner is not None and owner not in record.upstream}:
+            if foreign <= self._floating:
+                self._give_up()
+            self._floating |= foreign
+            return False
+        own = [graph.results[at] for at in self._sort_views(graph, given, inputs)]
+        try:
+            record.conclude(own)
+        except NoGraph:
+            self._give_up()
+            return False
+        older = {storage_of(tensor) for tensor in inputs}
+        for tensor in (*own, *graph.backwards.delivered()):
+            if storage_of(tensor) and storage_of(tensor) not in older:
+                owned[storage_of(tensor)] = record
+            elif not tensor.requires_grad:
+                cached[id(tensor)] = tensor
+        return True
+
+    def _sort_views(self, graph: Any, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
+        """Put the caller's tensors back behind the views of proxies. Returns the results that stay the graph's own."""
+        by_id, own = {id(tensor): index for index, tensor in enumerate(inputs)}, []
+        by_storage = {storage_of(proxy): index for index, proxy in graph.record.proxies.items() if proxy.numel()}
+        for at, result in enumerate(graph.results):
+            if not isinstance(result, torch.Tensor):
+                continue
+            index = None if result.grad_fn is not None else by_storage.get(storage_of(result))
+            if id(result) in by_id:
+                graph.note_view(self._span.start, at, by_id[id(result)], None)
+            elif index is not None and index in graph.floating:
+                graph.note_view(self._span.start, at, index, inputs[index])
+            else:
+                if index is not None and result.dtype is given[index].dtype and type(result) is torch.Tensor:
+                    layout = result.shape, result.stride(), result.storage_offset()
+                    graph.results[at] = given[index].detach().as_strided(*layout)
+                own.append(at)
+        return own
