@@ -18,8 +18,8 @@ import traceback
 import warnings
 from pathlib import Path
 
-TOPICS = ("overhead", "replay", "loops", "follow", "memory", "torch")
-"""Torch is last, so that the others are measured without it loaded."""
+TOPICS = ("overhead", "replay", "loops", "follow", "memory", "torch", "training")
+"""Those with torch are last, so that the others are measured without it loaded."""
 
 
 def work(pipe, args, seen):

@@ -74,6 +74,8 @@ _SENTENCES = {
     Code.TORCH_LISTED: "it indexes with a list of tensors",
     Code.BACKWARD_CALLS: "its backward pass calls Python ({})",
     Code.BACKWARD_OLDER: "its backward pass may reach the older graph of {}",
+    Code.SEALED_CHANGES: "the Python that torch runs in {} changes an older object",
+    Code.SEALED_READS: "the Python that torch runs in {} reads something that the step has changed",
     Code.SHARES_INPUT: "it uses the memory of a changing tensor where no copy can stand in ({})",
     Code.KEEPS_OBJECT: "it returns or keeps a new {}",
     Code.KEEPS_ADDRESS: "it keeps a new {} whose address it has taken",

@@ -35,6 +35,9 @@ class _Capture(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func.namespace != "aten":  # a custom op, whose own calls are captured
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if way_of(func) is not Way.CAPTURED:
             raise RuntimeError("operation not permitted when stream is capturing")
         written, state = written_by(func, args, kwargs), torch.get_rng_state()
@@ -76,6 +79,7 @@ class StandInWorkshop:
     def capture(self, work, uses_library):
         self.ends = []
         with _Capture(self) as graph:
+            self.graph = graph
             if work() is not None:
                 return None
         self.pool.append(graph)
@@ -90,6 +94,10 @@ class StandInWorkshop:
                     node.work()
 
         return launch
+
+    def issue(self, op):
+        self.graph.nodes.append(_Node(functools.partial(op.primitive.issue, op, None), self.ends))
+        self.ends = self.graph.nodes[-1:]
 
     def disown(self, tensor):
         pass

@@ -30,6 +30,8 @@ class Arena:
         self.held = self.peak = 0
         self.graphs: list[Callable[[], object]] = []
         """Weakly, the step's own graphs. While one lives, it may be launched on blocks whose arrays have died."""
+        self.is_bypassed = False
+        """Arrays that are made now are not the step's temporaries."""
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
         self._live: dict[int, None] = {}
@@ -41,6 +43,8 @@ class Arena:
         self._free = blocks.free
 
     def take(self, space: Space, size: int) -> int | None:
+        if self.is_bypassed:
+            return blocks.allocate(space, size, None)
         size += -size % _GRAIN
         self.peak = max(self.peak, self._in_use + size)
         untouched = self._untouched.get((space, size))

@@ -94,6 +94,8 @@ class Statement:
     """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
     casts: bool = False
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
+    is_sealed: bool = False
+    """It runs Python of the user's, which may give Warp work."""
     gives_older: bool = False
     """Its result is an object that the step has already."""
     views_temporary: bool = False

@@ -131,7 +131,7 @@ def make_plan(
     if not results.kept >= set(escaped):
         raise Unrepeatable(Code.KEEPS_UNSEEN)
 
-    _guard_modules(tracer, ops)
+    _guard_modules(tracer, [*ops, *recorder.sealed_ops])
     inputs.require_distinct(tracer.access.written_owners())
     refs = [item.ref for item in stand_ins]
     if refs:
@@ -164,7 +164,7 @@ def make_plan(
         path.guard, path.apply, path.escaping = guard, effects.apply, results.escaping
         path.ways = {span.stop: [tracer.joins.cut[1]]} if tracer.joins.cut else {}
         program = path.build(
-            Compiler(inputs.scope, script.statements, wanted, variables.packed, schedules), ops, program_of
+            Compiler(inputs.scope, script.statements, wanted, variables.packed, schedules, device), ops, program_of
         )
     else:
         program = program_of(ops)

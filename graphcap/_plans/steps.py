@@ -1,8 +1,11 @@
 """From a trace's statements and ops to the steps of a replay: generated functions, and runs that become graphs."""
 
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import warp as wp
 
 from graphcap import _torch
 from graphcap._cpython.interrupts import is_interrupt
@@ -11,6 +14,7 @@ from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Ref, Scope
 from graphcap._ir.ops import flatten
 from graphcap._ir.statements import ACCUMULATES, CLEARS_CASTS, Exit, Release, Role, RunFacts, Slot, Statement, TorchCall
+from graphcap._record.issuing import Issuing
 from graphcap._variables.variables import Variable
 
 Step = Callable[[list[Any], list[Any]], Exit | Release | None]
@@ -99,12 +103,15 @@ class Compiler:
         wanted: Sequence[Ref],
         packed: Sequence[Variable],
         schedules: bool,
+        device: wp.Device,
     ) -> None:
+        self._device = device
         self._scope, self._statements, self._packed, self._schedules = scope, statements, packed, schedules
         self._found = {ref.name: (index, ref) for index, ref in enumerate(wanted)}
         self.segments: list[Any] = []
         self._casts = any(statement.name == CLEARS_CASTS or statement.casts for statement in statements)
-        self._recorded = sum(statement.retains and statement.role is Role.TORCH for statement in statements)
+        recorded = [statement for statement in statements if statement.retains and statement.role is Role.TORCH]
+        self._recorded = sum(_FEWEST_IN_A_GRAPH if statement.is_sealed else 1 for statement in recorded)
 
     def _loads(self, names: Iterable[str]) -> list[str]:
         return [f" {name} = f[{self._found[name][0]}]" for name in sorted(set(names))]
@@ -172,7 +179,8 @@ class Compiler:
         for index in sorted(statement.reads):
             yield (1, index), self._statements[index].storage
         for index, ref in (self._found[name] for name in sorted(statement.inputs)):
-            yield (0, index), _torch.tensors.storage_span(ref.value)[0] if ref.kind is Kind.TENSOR else None
+            if ref.kind is Kind.TENSOR or ref.varies:  # the guard has settled the rest
+                yield (0, index), _torch.tensors.storage_span(ref.value)[0] if ref.kind is Kind.TENSOR else None
 
     def _segment(self, run: Run) -> Step:
         inside = {index: self._statements[index] for index in run.span if self._statements[index].role is not Role.IDLE}
@@ -211,7 +219,10 @@ class Compiler:
         segment: Step
         if run.retains:
             casts = any(statement.casts for statement in inside.values())
-            segment = _torch.training.segments.AutogradSegment(function, facts, self._released_for(run.span), casts)
+            is_sealed = any(statement.is_sealed for statement in inside.values())
+            issuing = functools.partial(Issuing, self._device) if is_sealed else None
+            released = self._released_for(run.span)
+            segment = _torch.training.segments.AutogradSegment(function, facts, released, casts, issuing)
         else:
             segment = _torch.segments.Segment(function, facts)
         self.segments.append(segment)

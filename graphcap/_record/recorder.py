@@ -39,7 +39,7 @@ claim = Claim()
 """Held by the recorder that is open, or about to be."""
 
 
-class _State(enum.Enum):
+class State(enum.Enum):
     CLOSED = enum.auto()
     RECORDING = enum.auto()
     STOPPED = enum.auto()
@@ -71,7 +71,10 @@ class Recorder:
         self.splits: list[Cause] = []
         """Each point at which the host needed the pending work."""
         self.loops: list[Any] = []
-        self._state = _State.CLOSED
+        self.sealed_ops: list[Op] = []
+        """Those of sealed calls, which are in no graph of the plan's."""
+        self._is_sealed = self._has_passed = False
+        self._state = State.CLOSED
 
     def restart(self, runner: Runner) -> None:
         """Forget a finished call, to record the next."""
@@ -80,7 +83,7 @@ class Recorder:
 
     def open(self, records_torch: bool) -> None:
         """Start recording. The caller has taken ``claim`` for this recorder."""
-        self._state = _State.RECORDING
+        self._state = State.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
             if _torch.usable():
                 self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
@@ -100,11 +103,11 @@ class Recorder:
         """Run what is pending, and stop recording. Called again after an interrupt, it finishes the job."""
         if claim.is_held_by(self):
             try:
-                if self._state is not _State.CLOSED:
+                if self._state is not State.CLOSED:
                     with self.pending.lock:
                         self._stop()
             finally:
-                self._state = _State.CLOSED
+                self._state = State.CLOSED
                 patcher.uninstall()
                 self.arena.end_call()
                 self.pending.release(self._is_unplanned)
@@ -122,7 +125,7 @@ class Recorder:
                 self._mode.leave()
 
     def _stop(self) -> None:
-        self._state, active.thread = _State.STOPPED, 0
+        self._state, active.thread = State.STOPPED, 0
         if self.recording.bodies or self.stand_ins.is_on:
             self.flush()
         self.pending.run()
@@ -140,18 +143,22 @@ class Recorder:
         pending = self.pending
         if pending.device is None:
             pending.adopt(device)
-        if self._state is not _State.RECORDING:
+        if self._state is not State.RECORDING:
             return False
         if device is not pending.device:
             self.interrupt(Code.SECOND_DEVICE, name, str(device), str(pending.device))
             return False
         pending.streams.add(stream)
-        return True
+        self._has_passed |= self._is_sealed
+        return not self._is_sealed
 
     def record(
         self, primitive: Primitive, data: object, stream: int | None, bodies: tuple[tuple[Op, ...], ...] = ()
     ) -> bool:
         """False if the op was not recorded, and must be run by the caller now."""
+        if self._is_sealed and primitive.device is (self.pending.device or primitive.device):
+            self.sealed_ops.append(Op(primitive, data, bodies))
+            return False
         if not self.takes(primitive.device, stream, primitive.name):
             return False
         if not self.is_following and (tracer := current_tracer() or self.tracer) and tracer.is_interrupted():
@@ -166,12 +173,15 @@ class Recorder:
             if recording.bodies and not (primitive.in_graph and self.captures.is_innermost):
                 self.interrupt(Code.ALLOCATES if primitive.in_graph else Code.OUTSIDE_GRAPHS, primitive.name)
                 return False
-        if self._state is _State.RECORDING:
+        if self._state is State.RECORDING:
             recording.ops.append(op)
-        return self._state is _State.RECORDING
+        return self._state is State.RECORDING
 
     def record_conditional(self, device: Device, flag: int, stream: int | None, calls: list[Call | None]) -> bool:
         """The user's own ``wp.capture_while`` (one call) or ``wp.capture_if`` (two)."""
+        if self._is_sealed:
+            self.interrupt(Code.READS_BACK, severity=Severity.EAGER)
+            return False
         if not self.takes(device, stream, "a conditional"):
             self.refuse(
                 Code.SECOND_DEVICE, "a conditional", str(device), str(self.pending.device), severity=Severity.EAGER
@@ -218,7 +228,7 @@ class Recorder:
         try:
             return function(*args)
         finally:
-            if active.listener is self and self._state is _State.RECORDING:
+            if active.listener is self and self._state is State.RECORDING:
                 active.thread = thread
 
     # Causes
@@ -271,7 +281,7 @@ class Recorder:
 
     def expose(self) -> None:
         """Something that passes no hook may be about to look at an array."""
-        if self._state is not _State.RECORDING or self.pending.device is None:
+        if self._state is not State.RECORDING or self.pending.device is None:
             return
         if self.recording.may_leave_bodies:
             self.flush()
@@ -300,15 +310,28 @@ class Recorder:
             return self.unrecorded(work), heard
 
     def unheard(self, work: Callable[[], T]) -> T:
-        """Make a call without the dispatch mode, under which some of torch's derivatives round in another way."""
+        """Make a call at once, and without the dispatch mode, under which some derivatives round in another way."""
+        return self._without_mode(functools.partial(self.unrecorded, work))
+
+    def sealed(self, work: Callable[[], T]) -> tuple[T, list[Op] | None]:
+        """The same, but causes count. Also returns Warp's work, or None if some of that was no op."""
+        first, self._has_passed = len(self.sealed_ops), False
+        with Undoing(functools.partial(self._seal, False)):
+            self._seal(True)
+            return self._without_mode(work), None if self._has_passed else self.sealed_ops[first:]
+
+    def _seal(self, is_on: bool) -> None:
+        self._is_sealed = self.arena.is_bypassed = is_on
+
+    def _without_mode(self, work: Callable[[], T]) -> T:
         if (mode := self.torch) is None:
-            return self.unrecorded(work)
+            return work()
         if mode.outer_mode is not None:
             self.refuse(Code.TORCH_MODE, mode.outer_mode)
         mode.is_used = True
         with Undoing(mode.come_back):
             mode.leave()
-            return self.unrecorded(work)
+            return work()
 
     def take_over(self, temporaries: Blocks) -> None:
         """Fill the temporaries that are alive from those of the replay whose call this one finishes."""

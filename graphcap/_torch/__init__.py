@@ -13,8 +13,8 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls checks dispatch hearing modes primitives remaking results segments tensors training
-    tripwire""".split()
+_LAZY = """autograd calls checks dispatch hearing modes primitives remaking results schemas segments tensors
+    training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from graphcap._torch import primitives as primitives
     from graphcap._torch import remaking as remaking
     from graphcap._torch import results as results
+    from graphcap._torch import schemas as schemas
     from graphcap._torch import segments as segments
     from graphcap._torch import tensors as tensors
     from graphcap._torch import training as training

@@ -1,6 +1,6 @@
 """Autograd in a plan. A replay makes each differentiable call again, so torch builds and walks a graph of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -56,8 +56,8 @@ def is_inert_view(tensor: torch.Tensor) -> bool:
     return base is not None and base.requires_grad and tensor.requires_grad and tensor.grad_fn is None
 
 
-def python_behind(roots: Iterable[Any]) -> str | None:
-    """The name of some Python that a backward pass from these tensors would call.
+def python_behind(roots: Iterable[Any], sealed: Container[type]) -> str | None:
+    """The name of some Python that a backward pass from these tensors would call, beside ``sealed`` nodes.
 
     It would run in the middle of a replay, which has read the step's state already and has yet to write it.
     """
@@ -65,7 +65,8 @@ def python_behind(roots: Iterable[Any]) -> str | None:
         todo = [root.grad_fn or root for root in roots]
     seen = set(todo)
     for node in todo:
-        if isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction):  # type: ignore[attr-defined]
+        is_python = isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction)  # type: ignore[attr-defined]
+        if is_python and type(node) not in sealed:
             return type(node).__name__
         edges = getattr(node, "next_functions", ())
         leaf = None if edges else getattr(node, "variable", node)

@@ -61,6 +61,11 @@ def way_of(func: OpOverload) -> Way:
     return Way.CAPTURED
 
 
+def may_be_captured(name: str) -> bool:
+    """Of a function's name: whether it is safe to try."""
+    return not re.fullmatch(f"{_REISSUED}|{_UNCAPTURABLE}", name) or bool(re.fullmatch(_JUST_ARITHMETIC, name))
+
+
 def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """An op on lists leaves autograd's count of writes to its inner ops, which do not count under a dispatch mode."""
     before = [(tensor, tensors.version(tensor)) for tensor in written_by(func, args, kwargs)]

@@ -181,7 +181,7 @@ class Segment:
     def _workshop_for_a_graph(self) -> workshop.Workshop:
         return self._shop()
 
-    def _work(self, graph: Graph, given: Sequence[torch.Tensor], lists: Lists, tell: object) -> object:
+    def _work(self, graph: Graph, given: Sequence[torch.Tensor], lists: Lists, tell: object, shop: Any) -> object:
         return self._run(*lists, tell)
 
     def _capture(self, given: list[torch.Tensor], lists: Lists) -> Graph | None:
@@ -198,7 +198,7 @@ class Segment:
         tell = facts.schedules and workshop.Brancher(shop, facts.calls, copies, inputs)
         before = {index: tensors.version(inputs[index]) for index in facts.written}
         with torch._C._EnableTorchFunction():
-            launch = shop.capture(functools.partial(self._work, graph, given, copies, tell), facts.uses_library)
+            launch = shop.capture(functools.partial(self._work, graph, given, copies, tell, shop), facts.uses_library)
         graph.writes = {at: count for at, old in before.items() if (count := tensors.version(inputs[at]) - old)}
         # No work has been done yet.
         uncounted = [at for at in graph.writes if inputs[at] is given[at]]

@@ -52,6 +52,8 @@ INTERNALS = (
     Internal("torch._C._current_graph_task_id", tried_with=()),
     Internal("torch._C._will_engine_execute_node"),
     Internal("torch.Tensor._use_count"),
+    Internal("torch._library.custom_ops.OPDEFS"),
+    Internal("torch._library.custom_ops.CustomOpDef"),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py

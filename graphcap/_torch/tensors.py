@@ -261,6 +261,11 @@ def fills_its_storage(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and span_of(tensor) == storage_span(tensor)
 
 
+def host_random_state() -> bytes:
+    with outside_modes():
+        return torch.get_rng_state().numpy().tobytes()
+
+
 def random_state(alias: str) -> Callable[[], None]:
     """A function that puts the device's default generator back where it is now."""
     return functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(alias), alias)

@@ -13,6 +13,7 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Spans
+from graphcap._ir.ops import Op
 from graphcap._ir.statements import Slot, TorchCall
 from graphcap._torch import primitives, tensors
 from graphcap._torch.schemas import tensors_in
@@ -41,6 +42,10 @@ class Workshop:
             logging.getLogger("graphcap").debug("a run of torch calls cannot be a graph: %r", failure)
             return None
         return functools.partial(torch._C._CUDAGraph.replay, graph)
+
+    def issue(self, op: Op) -> None:
+        """Add one of Warp's ops to the capture that is open."""
+        op.primitive.issue(op, self._pool.stream)
 
     def disown(self, tensor: torch.Tensor) -> None:
         """Let later graphs use a result's memory too."""

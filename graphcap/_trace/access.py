@@ -13,6 +13,7 @@ from graphcap._guards.kinds import (
     CONTAINERS,
     WRAPPERS,
     Kind,
+    contents,
     is_hashable,
     is_native,
     kind_of,
@@ -45,6 +46,10 @@ class Access(Reads):
         """By the address of a field: the variable that the step has stored there."""
         self.guarded_structs: set[tuple[int, int]] = set()
         self.stores: list[Store] = []
+        self.edits = 0
+        """How often an older container or struct has been changed in a way that is no write of a place."""
+        self.overwritten: dict[tuple[int, Any], tuple[Place, object]] | None = None
+        """While someone asks: what each place held before it was first written."""
 
     def written_owners(self) -> set[int]:
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
@@ -59,6 +64,25 @@ class Access(Reads):
         """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
         return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.varied)}
+
+    def written_among(self, reads: frozenset[object]) -> list[Place] | None:
+        """The written places that these entries of the log may have met. None if they may have met another edit."""
+        if not reads.isdisjoint((*self.mutated, *self.sequences.edits)):
+            return None
+        edited = (ref.value for ref in self.mutated.values() if ref.kind is Kind.MAPPING)
+        keys = (key for mapping in edited for key in (*contents(mapping), *self.inputs.before[id(mapping)]))
+        if any(type(key) is str and key in reads for key in keys):  # it may be an object's __dict__
+            return None
+        return [
+            place
+            for (holder, key), place in self.written.items()
+            if holder in reads or (key in reads and self._may_own(place, reads))
+        ]
+
+    def _may_own(self, place: Place, reads: frozenset[object]) -> bool:
+        """Whether a look-up by name on one of the owners that were read may have ended at this place."""
+        is_in_a_dict = place.holder is not place.owner or type(place.holder) is dict
+        return not is_in_a_dict or not reads.isdisjoint(self.owners.get(id(place.holder), ()))
 
     def owns(self, owner: object) -> bool:
         """Whether no guard, effect or journal need know of a change to this object or to what it holds directly."""
@@ -127,7 +151,7 @@ class Access(Reads):
         if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
         else:
-            self.upsets += 1
+            self.upsets, self.edits = self.upsets + 1, self.edits + 1
             if name != "append":
                 self._check_locks()
 
@@ -153,6 +177,8 @@ class Access(Reads):
         if not is_known:
             return
         self._list_write(place, value)
+        if self.overwritten is not None:
+            self.overwritten.setdefault(identity, (place, places.get(place.holder, place.key)))
         if self.locks_held and places.get(place.holder, place.key) is not value:
             self._check_locks()
         self.witness.stored(place, UNKNOWN if value is NEW_ARRAY else value)
@@ -215,7 +241,7 @@ class Access(Reads):
                 self.use(container)
                 self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
-                self.mutated[id(container)], self.upsets = ref, self.upsets + 1
+                self.mutated[id(container)], self.upsets, self.edits = ref, self.upsets + 1, self.edits + 1
                 self.sequences.edits.pop(id(container), None)
                 self.witness.unsettled.append(container)
         elif kind is Kind.OPAQUE and self.journals:
@@ -227,5 +253,6 @@ class Access(Reads):
         """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
         ref, self.witness.edits_bytes = self.known.get(id(value)), True
         self.upsets, self.unplaced_writes = self.upsets + (ref is not None), self.unplaced_writes + (ref is not None)
+        self.edits += ref is not None
         for journal in self.journals[-1:]:
             journal.note_raw(value, ref.label if ref else None)

@@ -1,13 +1,14 @@
 """Shows an observer each instruction of the user's own Python, and none of the code that is trusted."""
 
+import contextlib
 import enum
 import functools
 import gc
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from graphcap import _torch
 from graphcap._cpython import frames
@@ -84,6 +85,8 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
 def note_torch_call(function: object, args: Sequence[object] | None) -> None:
     if (observer := current_observer()) is not None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
+        if observer.seen is not None:
+            observer.seen.torch_calls.add(getattr(function, "__name__", ""))
 
 
 def is_traced(function: FunctionType) -> bool:
@@ -92,6 +95,11 @@ def is_traced(function: FunctionType) -> bool:
 
 def is_entrance(frame: FrameType) -> bool:
     return id(frame.f_code) in _entrances
+
+
+class Seen(NamedTuple):
+    code: set[CodeType]
+    torch_calls: set[str]
 
 
 class Observer:
@@ -104,6 +112,15 @@ class Observer:
         self.torch_scopes = 0
         """How many scopes are open that have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
+        self.seen: Seen | None = None
+        self._doors: Container[CodeType] = ()
+
+    @contextlib.contextmanager
+    def opening(self, doors: Container[CodeType]) -> Iterator[Seen]:
+        """Observe these functions too, whoever calls them."""
+        with Undoing(lambda: vars(self).update(seen=None, _doors=())):
+            self.seen, self._doors = Seen(set(), set()), doors
+            yield self.seen
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
         """A trusted function is starting. False if it must be observed all the same."""
@@ -147,7 +164,9 @@ class Observer:
         code, parent = frame.f_code, frame.f_back
         if self.stopped:
             return None
-        if id(code) not in _entrances:
+        if self.seen is not None and code in self._doors:
+            self.seen.code.add(code)
+        elif id(code) not in _entrances:
             trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
             if trust is _FORWARDS:
                 return ENOUGH

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from graphcap import _torch
 from graphcap._cpython.bytecode import RESUMABLE
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, Kind, contents, kind_of
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.places import Place
 from graphcap._trace.access import NEW_ARRAY, Access, Store
 from graphcap._variables.script import Script
@@ -161,25 +161,15 @@ class Repeats:
     def _state(self, reads: frozenset[object], overwrites: Stores, later: dict[tuple[int, Any], Store]) -> object:
         """What the step had done to anything that these reads may have met, before the ``later`` stores."""
         access = self._access
-        if not reads.isdisjoint(
-            (*access.mutated, *access.sequences.edits, *(part for at in access.varied for part in at))
-        ):
-            raise _Unlike
-        edited = (ref.value for ref in access.mutated.values() if ref.kind is Kind.MAPPING)
-        keys = (key for mapping in edited for key in (*contents(mapping), *access.inputs.before[id(mapping)]))
-        if any(type(key) is str and key in reads for key in keys):  # it may be an object's __dict__
+        written = access.written_among(reads)
+        if written is None or not reads.isdisjoint(part for at in access.varied for part in at):
             raise _Unlike
         held = [
             (at, self._token(later[at].old if at in later else places.get(place.holder, place.key)))
-            for at, place in access.written.items()
-            if (at[0] in reads or (at[1] in reads and self._may_own(place, reads))) and at not in overwrites
+            for place in written
+            if (at := place.identity) not in overwrites
         ]
         tape = runtime().tape  # to hold it would keep its arrays alive, and a call that looks at it has read its place
         of_warp = [item is not tape and item for item in process_state()], tape and id(tape) in access.known
         of_torch = _torch.usable() and _torch.modes.state_and_stream()
         return held, access.unplaced_writes, bool(access.journals), access.locks_held, of_warp, noisy_option(), of_torch
-
-    def _may_own(self, place: Place, reads: frozenset[object]) -> bool:
-        """Whether a look-up by name on one of the owners that were read may have ended at this place."""
-        is_in_a_dict = place.holder is not place.owner or type(place.holder) is dict
-        return not is_in_a_dict or not reads.isdisjoint(self._access.owners.get(id(place.holder), ()))

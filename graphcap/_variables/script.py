@@ -28,6 +28,10 @@ _MOST_KEPT_BYTES = 1 << 30
 """A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
 
 
+Seal = Callable[[Statement, Operands, Callable[[], Any]], Any]
+"""Makes a call that runs the user's Python, and fills in its statement."""
+
+
 class Planned(NamedTuple):
     """A call that is about to become a statement."""
 
@@ -43,6 +47,7 @@ class Planned(NamedTuple):
     """Those of its tensors, before it runs."""
     retains: bool = False
     only_looks: bool = False
+    seal: Seal | None = None
 
 
 class Script(Statements):
@@ -73,7 +78,7 @@ class Script(Statements):
         else:
             # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
             if (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
-                self._stagehand.refuse(Code.USES_RESULT, variable.label)
+                self.stagehand.refuse(Code.USES_RESULT, variable.label)
             return
         self._variables.forget(variable)
 
@@ -126,10 +131,10 @@ class Script(Statements):
         elif cls is np.ndarray and not value.dtype.hasobject:
             self.kept_bytes += value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0
         elif cls is np.ndarray or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES):
-            self._stagehand.refuse(Code.USES_RESULT, variable.label)
+            self.stagehand.refuse(Code.USES_RESULT, variable.label)
             return value
         if self.kept_bytes > _MOST_KEPT_BYTES:
-            self._stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+            self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
         return self._variables.add(variable, value)
 
     def _require_class(self, variable: Variable, value: Any) -> None:
@@ -143,7 +148,7 @@ class Script(Statements):
         older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
         was_new = self._log is not None and not self._log.leg.statements[variable.index].gives_older
         if was_new and (older or known) and (type(value) is np.ndarray or kind_of(value) is Kind.TENSOR):
-            return self._stagehand.perform(lambda: value[...], False)[0]  # so it makes the trace's statements
+            return self.stagehand.perform(lambda: value[...], False)[0]  # so it makes the trace's statements
         self.statements[variable.index].gives_older = older is not None or known is not None
         if older is not None:
             self.branch(variable, f"{variable.source} is not {older.source}", older)
@@ -153,7 +158,7 @@ class Script(Statements):
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, or answer it from the log."""
-        stagehand, operands = self._stagehand, call.operands
+        stagehand, operands = self.stagehand, call.operands
         if call.waits:
             stagehand.catch_up()
         self._ask_for_graphs(operands)
@@ -175,9 +180,12 @@ class Script(Statements):
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:
             try:
-                result, heard = (
-                    (stagehand.unheard(work), None) if call.retains else stagehand.perform(work, call.is_torch)
-                )
+                if call.seal is not None:
+                    result, heard = call.seal(statement, operands, work), None
+                elif call.retains:
+                    result, heard = stagehand.unheard(work), None
+                else:
+                    result, heard = stagehand.perform(work, call.is_torch)
             except Exception as failure:
                 stagehand.refuse(Code.RAISES, type(failure).__name__)
                 raise
@@ -208,7 +216,7 @@ class Script(Statements):
         is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
         if type(result) is list:
             self._note_list(call, variable, result)
-        is_guessed = statement.role is Role.HOST or (bool(statement.roots) and not variable.roots)
+        is_guessed = statement.role is Role.HOST or call.retains or (bool(statement.roots) and not variable.roots)
         result = self.adopt(variable, result, is_certain, is_guessed)
         self._note_view(variable, result, operands)
         self._note_moving(statement, variable, operands)
@@ -236,7 +244,7 @@ class Script(Statements):
         held = (operand.value() for operand in call.operands.variables)
         is_given = any(result is given for given in call.operands.sequences) and id(result) not in self._variables.live
         if is_given or call.operands.has_inner_lists:  # it may be one of those, of which a replay has only copies
-            self._stagehand.refuse(Code.USES_RESULT, variable.label)
+            self.stagehand.refuse(Code.USES_RESULT, variable.label)
         elif call.name in ("tolist", "list") or (
             call.role is Role.COMPUTE and not any(type(items) is list and list in map(type, items) for items in held)
         ):

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from graphcap._context.caller import here
+from graphcap._cpython.interrupts import Undoing
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import same_value
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.ops import Op
 from graphcap._ir.statements import Blocks, Point, Role, Statement
 from graphcap._variables.log import Log
 from graphcap._variables.variables import Variable, Variables
@@ -26,18 +28,21 @@ class Stagehand(Protocol):
     def progress(self) -> tuple[int, Blocks]: ...
     def perform(self, work: Callable[[], Any], hears_torch: bool) -> tuple[Any, Any]: ...
     def unheard(self, work: Callable[[], Any]) -> Any: ...
+    def sealed(self, work: Callable[[], Any]) -> tuple[Any, list[Op] | None]: ...
     def take_over(self, temporaries: Blocks) -> None: ...
     def refuse(self, code: Code, *data: object, severity: Severity = ...) -> None: ...
 
 
 class Statements:
     def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
-        self._inputs, self._variables, self._stagehand, self._log = inputs, variables, stagehand, log
+        self._inputs, self._variables, self.stagehand, self._log = inputs, variables, stagehand, log
         self.statements: list[Statement] = []
         self.refs: dict[str, Ref] = {}
         self._views: list[Variable] = []
         self.gradients: dict[int, Any] = {}
         """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
+        self.is_sealed = False
+        """Python is running inside a statement, so what it does can be no statement."""
         self.kept_bytes = 0
         self.start = 0
         """The first statement that is not answered from a log."""
@@ -53,8 +58,12 @@ class Statements:
 
     @property
     def is_open(self) -> bool:
-        cause = self._stagehand.cause
+        cause = self.stagehand.cause
         return self._log is not None or cause is None or cause.severity is Severity.PASSING
+
+    def sealing(self) -> Undoing:
+        self.is_sealed = True
+        return Undoing(lambda: setattr(self, "is_sealed", False))
 
     def _append(
         self, role: Role, name: str, source: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()
@@ -67,7 +76,7 @@ class Statements:
         self.refs.update((ref.name, ref) for ref in refs)
         reads = frozenset(variable.index for variable in variables if variable.ref is None)
         roots = frozenset[int]().union(*(variable.roots for variable in variables))
-        index, (ops, temporaries) = len(self.statements), self._stagehand.progress()
+        index, (ops, temporaries) = len(self.statements), self.stagehand.progress()
         inputs, checks = frozenset(ref.name for ref in refs), len(self._inputs.checks)
         where = None if role is Role.IDLE else here()
         statement = Statement(role, name, source, reads, inputs, roots, where, ops, checks, temporaries)
@@ -77,7 +86,7 @@ class Statements:
             self._log = None  # should it not fit
             statement.point, self._log = log.expect(index, statement).point, log
         elif index == MOST_STATEMENTS:
-            self._stagehand.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
+            self.stagehand.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
         return index
 
     def _turn(self, log: Log) -> None:
@@ -111,22 +120,22 @@ class Statements:
             return None
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
-        self._stagehand.take_over(log.leg.statements[index].temporaries)
+        self.stagehand.take_over(log.leg.statements[index].temporaries)
         if not log.goes_on:
-            self._stagehand.refuse(Code.TOO_MANY_PATHS, severity=Severity.EAGER)
+            self.stagehand.refuse(Code.TOO_MANY_PATHS, severity=Severity.EAGER)
         return log.error
 
     def end(self) -> None:
         """The body has returned. A last statement lets a replay stop here, as it does for ``verify()``."""
         if self.is_catching_up or (self.is_open and any(item.role is not Role.IDLE for item in self.statements)):
-            self._stagehand.catch_up()
+            self.stagehand.catch_up()
             self._arrives(self._append(Role.IDLE, "the end", "None", ()))
 
     def join(self, position: Hashable) -> Statement | None:
         """Mark a place at which paths may meet. Returns the statement, unless it repeats one from the log."""
         is_new = self._log is None
         self.gradients.clear()  # another path may not have read them
-        self._stagehand.catch_up()
+        self.stagehand.catch_up()
         self._arrives(index := self._append(Role.JOIN, "a decision", "True", ()))
         if is_new:
             self.statements[index].point = Point(position)
@@ -147,7 +156,7 @@ class Statements:
         if differs.startswith("type(") or not self._views:
             return
         if any(view is not variable for view in self._views):  # another path would have its temporaries elsewhere
-            self._stagehand.refuse(Code.VIEWS_TEMPORARY)
+            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
 
     def require(self, variable: Variable, value: object) -> None:
         constant, name = self._inputs.scope.constant, variable.source

@@ -334,16 +334,6 @@ def test_the_count_of_writes_of_a_new_argument(torch, device):
     twins(make)
 
 
-class Doubles(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, value):
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 2
-
-
 def with_a_hook(out):
     out.register_hook(lambda grad: grad * 2)
     return out
@@ -357,7 +347,6 @@ def with_other_data(out):
 @pytest.mark.parametrize(
     "through",
     [
-        Doubles.apply,
         with_a_hook,
         with_other_data,
         lambda out: torch.utils.checkpoint.checkpoint(torch.sin, out, use_reentrant=False),

@@ -65,16 +65,17 @@ class Captured:
     """The backward passes of one graph."""
 
     def __init__(self, record: Record) -> None:
-        self._record, self._backwards = record, list[_Backward]()
+        self.record, self._backwards = record, list[_Backward]()
+        self._spent: set[Node] = set()
         self.given: Sequence[torch.Tensor] = ()
         """The graph's inputs, while it is being captured."""
 
     def _leaves(self, entries: Sequence[Node], given: Sequence[torch.Tensor], passes: Passes) -> list[torch.Tensor]:
-        own = self._record
+        own = self.record
         return [(given if entry.record is own else passes[entry.record].given)[entry.number] for entry in entries]
 
     def add(self, roots: Any, seeds: Any, retains: bool, wanted: Any, accumulates: bool) -> Any:
-        record, passes = self._record, current.open.passes
+        record, passes = self.record, current.open.passes
         if torch._C._current_graph_task_id() != -1:
             raise NoGraph("another backward pass is running")
         starts, ends = [record.edge_of(root) for root in roots], [record.edge_of(tensor) for tensor in wanted]
@@ -99,12 +100,17 @@ class Captured:
         if (objection := backward.use.objection(passes)) is not None:
             raise NoGraph(objection)
         self._backwards.append(backward)
+        self._spent.update(() if retains else nodes)
         if not accumulates:
             return tuple(sums.get(totals[edge]) for edge in ends)
         read = (saved.tensor for node in nodes for saved in node.saved or ())
         taken = set(map(storage_of, (*seeds, *read, *record.proxies.values())))
         backward.delivered = {at: _as_gradient(sums.pop(at), leaves[at], taken) for at in list(sums)}
         return None
+
+    def conclude(self) -> None:
+        if any(node.is_python and node not in self._spent for node in self.record.nodes.values()):
+            raise NoGraph("the context of a function would have to serve a later backward pass")
 
     def delivered(self) -> list[torch.Tensor]:
         return [gradient for backward in self._backwards for gradient in backward.delivered.values()]
@@ -118,7 +124,7 @@ class Captured:
 
     def launched(self, given: Sequence[torch.Tensor]) -> None:
         passes = current.open.passes
-        passes[self._record] = Pass(self._record, given)
+        passes[self.record] = Pass(self.record, given)
         for each in self._backwards:
             if not each.retains:
                 each.use.spend(passes)
@@ -134,7 +140,7 @@ def _as_gradient(total: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> to
         ours == theirs if size != 1 else ours
         for size, ours, theirs in zip(total.shape, total.stride(), strides, strict=True)
     )
-    if not fits or storage_of(total) in taken:
+    if not fits or storage_of(total) in taken or not total.untyped_storage().resizable():
         total = total.new_empty_strided(leaf.shape, strides).copy_(total)
     taken.add(storage_of(total))
     return total.data

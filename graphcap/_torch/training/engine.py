@@ -4,12 +4,13 @@ That engine frees the nodes, works in a thread of its own, and gives only the to
 the first two, and a caller whose own pass adds to the same leaves needs each term to get eager's bits.
 """
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from graphcap._torch.training.nodes import Edge, Node, Record, layout_at, unpacked
+from graphcap._torch.training.nodes import Edge, Node, NoGraph, Record, layout_at, unpacked
 
 T = TypeVar("T")
 Gradient = torch.Tensor | None
@@ -80,10 +81,26 @@ def outside_of_tasks(work: Callable[[], T]) -> T:
 def _call(node: Node, gradients: list[Gradient]) -> Sequence[Gradient]:
     unpacked.saved = node.saved = []
     try:
+        if node.is_python:
+            return _call_python(node, gradients)
         terms = node.function(*gradients)
         return terms if type(terms) is tuple else (terms,)
     finally:
         unpacked.saved = []
+
+
+def _call_python(node: Node, gradients: list[Gradient]) -> list[Gradient]:
+    """It gives a term for each argument of its ``forward``, but has an edge only for each tensor."""
+    context, fills = node.function, node.record.fills.get(node.function, ())
+    for at in (at for at, gradient in enumerate(gradients) if gradient is None):
+        if len(fills) != len(gradients):
+            raise NoGraph("it is not known what a function takes for a missing gradient")
+        if fills[at] is not None:
+            shape, _, dtype, device = fills[at]
+            gradients[at] = torch.zeros(shape, dtype=dtype, device=device)
+    terms = context.apply(*gradients)
+    needed = itertools.compress(terms if type(terms) is tuple else (terms,), context.needs_input_grad)
+    return [None if edge is None else next(needed) for edge in node.edges]
 
 
 def _fitted(term: torch.Tensor, layout: Any) -> torch.Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view
@@ -38,11 +39,15 @@ class Node:
         """What it reads, which shows when it first runs."""
 
     @property
+    def is_python(self) -> bool:
+        return isinstance(self.function, BackwardCFunction)
+
+    @property
     def may_save(self) -> bool:
         if self.saved is not None:
             return bool(self.saved)
         cls = type(self.function)
-        is_built_in = cls.__name__[-1].isdigit() and not isinstance(self.function, torch.autograd.function.FunctionCtx)
+        is_built_in = cls.__name__[-1].isdigit() and not self.is_python
         return not is_built_in or any(name.startswith("_raw_saved") for name in vars(cls))
 
 
@@ -83,6 +88,8 @@ class Record:
         self.own_saved: list[torch.Tensor] = []
         """A pass notes the versions of the counted inputs, and then of these."""
         self.saved_inputs: set[int] = set()
+        self.fills: dict[Any, Sequence[Any]] = {}
+        """By a Python node that takes zeros for missing gradients: the extent of each output that is a tensor."""
         self.launches = self.breaks = 0
         """``breaks``: how often its results had to be handed over before the end of a replay."""
         self.leases: list[weakref.ref[Any]] = []
@@ -147,8 +154,8 @@ class Record:
         return self.nodes.setdefault(function, new[-1])
 
     def conclude(self, results: Sequence[torch.Tensor]) -> None:
-        if any(proxy.grad_fn is not None for proxy in self.proxies.values()):
-            raise NoGraph("an input joins autograd's graph in place")
+        if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):
+            raise NoGraph("an input joins autograd's graph in place, or is given a gradient")
         for saved in self._saved:
             saved.is_stale = saved.tensor._version != saved.version
         for result in results:

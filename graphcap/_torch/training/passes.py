@@ -47,7 +47,7 @@ class Use:
     """What a backward pass through some nodes asks of their passes, as far as these nodes have run before."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._all, self._saving = masks_of(nodes), masks_of(node for node in nodes if node.saved)
+        self._all, self._saving = masks_of(nodes), masks_of(node for node in nodes if node.saved or node.is_python)
         self._places = {place for node in nodes for saved in node.saved or () for place in saved.places}
         self._is_stale = any(saved.is_stale for node in nodes for saved in node.saved or ())
 

@@ -24,6 +24,13 @@ _LAUNCHES_PER_BREAK = 4
 class _Graph(Graph):
     record: Record
     backwards: Captured
+    issuer: Any = None
+
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        """Of one that lies in no input. A sealed call may also give a view of an older array of Warp's."""
+        storage = tensor.untyped_storage()
+        is_torchs = self.issuer is None or storage.resizable()
+        return bool(storage.data_ptr()) and (is_torchs or self.issuer.memory.overlaps(tensors.storage_span(tensor)))
 
     def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         state, inputs = current.open, super().stand_ins(given)
@@ -48,10 +55,15 @@ class _Graph(Graph):
 
 
 class AutogradSegment(Segment):
-    def __init__(self, run: Callable[..., Exit | None], facts: RunFacts, release: Sequence[int], casts: bool) -> None:
-        """``release``: what must leave the graphs before the calls are made one by one. ``casts``: under autocast."""
+    def __init__(
+        self, run: Callable[..., Exit | None], facts: RunFacts, release: Sequence[int], casts: bool, issuing: Any
+    ) -> None:
+        """``release``: what must leave the graphs before the calls are made one by one. ``casts``: under autocast.
+
+        ``issuing``: if some of the calls are sealed, what gives Warp's work to a capture. See ``_record/issuing.py``.
+        """
         super().__init__(run, facts)
-        self._release, self._casts = release, casts
+        self._release, self._casts, self._issuing = release, casts, issuing
         self._late = [at for at, (is_late, _) in enumerate(facts.tensors) if is_late]
         self._backward_shop = functools.cache(lambda: workshop.Workshop())
 
@@ -99,12 +111,15 @@ class AutogradSegment(Segment):
     def _workshop_for_a_graph(self) -> workshop.Workshop:
         return workshop.Workshop()  # its results may be in use while another graph runs
 
-    def _work(self, graph: Any, given: Sequence[torch.Tensor], lists: Any, tell: object) -> object:
-        state = current.open
+    def _work(self, graph: Any, given: Sequence[torch.Tensor], lists: Any, tell: object, shop: Any) -> object:
+        state, work = current.open, functools.partial(self._run, *lists, tell)
+        if self._issuing is not None:
+            graph.issuer = self._issuing(shop.issue)
+            work = functools.partial(graph.issuer.run, work)
         with Undoing(lambda: setattr(state, "capturing", None), lambda: setattr(graph.backwards, "given", ())):
             state.capturing, graph.backwards.given = graph.backwards, given
             with graph.record.saving():
-                return self._run(*lists, tell)
+                return work()
 
     def _sort_results(
         self, graph: Any, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: Any
@@ -121,12 +136,13 @@ class AutogradSegment(Segment):
         own = [graph.results[at] for at in self._sort_views(graph, given, inputs)]
         try:
             record.conclude(own)
+            graph.backwards.conclude()
         except NoGraph:
             self._give_up()
             return False
         older = {storage_of(tensor) for tensor in inputs}
         for tensor in (*own, *graph.backwards.delivered()):
-            if storage_of(tensor) and storage_of(tensor) not in older:
+            if storage_of(tensor) not in older and graph.has_made(tensor):
                 owned[storage_of(tensor)] = record
             elif not tensor.requires_grad:
                 cached[id(tensor)] = tensor

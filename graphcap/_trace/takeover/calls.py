@@ -22,6 +22,7 @@ from graphcap._trace.takeover import definitions, gradients, locks, plain_forms,
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
+from graphcap._trace.takeover.sealed import Sealed
 from graphcap._warp.runtime import process_state, runtime
 from graphcap._warp.trusted import Trust
 
@@ -47,15 +48,26 @@ def _defines_a_kernel(callee: object) -> bool:
     return type(callee) is types.FunctionType and trust_of(callee.__code__, callee.__globals__) is Trust.DEFINES_KERNEL
 
 
+def _may_run_python(callee: Any) -> bool:
+    """Whether it is of torch's, and may be the call of an ``autograd.Function`` or of a custom op."""
+    function = split(callee)[0]
+    owner = function if type(function) is types.FunctionType else type(callee)
+    module = getattr(owner, "__module__", None)
+    return module in ("torch.autograd.function", "torch._ops", "torch._library.custom_ops") and bool(_torch.usable())
+
+
 class PlannedCalls:
     def __init__(self, access: Access, planner: Planner) -> None:
         self._access, self._inputs, self._planner = access, access.inputs, planner
+        self._sealed = Sealed(access, planner)
         self._warp_state, self._events = process_state(), Events(access)
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """What to do in place of a call, or None if it is to be left as it is."""
         if type(callee) is types.FunctionType and not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
             return None
+        if _may_run_python(callee) and (sealed := self._sealed.forward(callee, args, kwargs)) is not None:
+            return sealed
         if (
             _defines_a_kernel(callee)
             and id(callee) not in self._inputs.known
@@ -94,7 +106,7 @@ class PlannedCalls:
         form = f"{constant(_torch.training.backward.run if is_backward else function)}({', '.join(holes)})"
         what = Operation(name, form, [*given, *kwargs.values()], work)
         if is_backward:
-            return gradients.backward(self._planner, what, kwargs["accumulate_grad"])
+            return gradients.backward(self._planner, self._sealed, what, kwargs["accumulate_grad"])
         planned = self._planner.operation(what, how)
         if planned is not None and function is wp.array and how.reads_back and len(args) < 3:
             return uploads.into_a_temporary(self._planner, planned, what.operands, kwargs)

@@ -9,6 +9,7 @@ from graphcap._ir.causes import Code
 from graphcap._ir.statements import ACCUMULATES, Role
 from graphcap._trace.observer import needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
+from graphcap._trace.takeover.sealed import Sealed
 
 _RETAINS = How(Role.HOST, retains=True)
 
@@ -49,11 +50,13 @@ def _pick(lists: Any, groups: list[tuple[Any, list[int]]], with_indices: bool) -
     }
 
 
-def backward(planner: Planner, what: Operation, accumulates: bool) -> Work | None:
+def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: bool) -> Work | None:
     roots, script = what.operands[0], planner.script
     role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5]) else Role.HOST
-    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else "grad"), How(role, retains=True))
-    check = planner.call("hooks", _torch.autograd.python_behind, roots, how=How(role, only_looks=True))
+    how = How(role, retains=True, seal=sealed.backward if sealed.contexts else None)
+    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else "grad"), how)
+    python_behind = functools.partial(_torch.autograd.python_behind, sealed=frozenset(sealed.contexts))
+    check = planner.call("hooks", python_behind, roots, how=How(role, only_looks=True))
     if script is None or work is None or check is None:
         return None
 

@@ -14,7 +14,7 @@ from graphcap._ir.listener import own_listener
 from graphcap._ir.statements import Method, Role
 from graphcap._trace.access import Access
 from graphcap._variables.operands import NotPlain, Operands
-from graphcap._variables.script import Planned, Script
+from graphcap._variables.script import Planned, Script, Seal
 from graphcap._variables.variables import is_scalar, is_warp_value
 from graphcap._warp.runtime import runtime
 
@@ -44,6 +44,8 @@ class How(NamedTuple):
     """It is autograd's own, which holds on to its operands."""
     only_looks: bool = False
     """It asks about its tensors, and gives the device no work."""
+    seal: Seal | None = None
+    """For one that runs the user's Python, which may be given any older object."""
 
 
 _PURE = How()
@@ -51,6 +53,12 @@ _PURE = How()
 
 def is_data(value: object) -> bool:
     return type(value) is np.ndarray or kind_of(value) is Kind.TENSOR
+
+
+def _is_kept(operand: object, how: How) -> bool:
+    """Whether a replay is to find this object by its path, whatever it is."""
+    is_object = how.seal is not None and kind_of(operand) in (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES)
+    return is_object or operand is how.receiver
 
 
 class Planner:
@@ -76,6 +84,8 @@ class Planner:
 
     def may_add_statements(self, is_pure: bool = False) -> bool:
         if self.script is None or not self.script.is_open or (listener := own_listener()) is None:
+            return False
+        if self.script.is_sealed:
             return False
         return is_pure or not (listener.recording.bodies or self._access.journals)
 
@@ -106,12 +116,12 @@ class Planner:
         """What to do in place of the operation, or None if it is to be left as it is."""
         operands, role = self.operands(), how.role
         try:
-            sources = [(operands.receiver if item is how.receiver else operands.source)(item) for item in what.operands]
+            sources = [(operands.receiver if _is_kept(item, how) else operands.source)(item) for item in what.operands]
         except NotPlain:
             if any(map(is_data, what.operands)):
                 self.want_calls(what.operands)
             return None
-        source, is_torch = what.form.format(*sources), how.is_torch or bool(operands.tensors)
+        source, is_torch = what.form.format(*sources), how.is_torch or bool(operands.tensors or how.seal)
         is_arrays = is_torch or operands.has_numpy or operands.has_arrays or how.makes_arrays
         is_pure = role is Role.COMPUTE and not is_arrays
         if is_pure and not operands.variables:
@@ -136,7 +146,7 @@ class Planner:
             role = Role.HOST
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
-        facts = how.reads_back, layouts, how.retains, how.only_looks
+        facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal
         planned = Planned(role, what.name, source, operands, waits, is_heard, *facts)
         return functools.partial(self.script.run, planned, what.work)
 

@@ -1,0 +1,59 @@
+"""The calls by which torch runs the user's Python: those of an ``autograd.Function``, and of a custom op."""
+
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._library import custom_ops
+from torch.autograd.function import BackwardCFunction
+
+from graphcap._torch import schemas, tensors
+from graphcap._torch.training.passes import current
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
+
+
+class Parts(NamedTuple):
+    """Where a call's Python is kept."""
+
+    owner: Any
+    forward: Sequence[str]
+    backward: Sequence[str]
+
+    def code_of(self, names: Sequence[str]) -> set[types.CodeType]:
+        functions = (getattr(self.owner, name) for name in names)
+        return {function.__code__ for function in functions if type(function) is types.FunctionType}
+
+
+def parts_of(callee: Any) -> Parts | None:
+    if type(callee) is types.MethodType and callee.__func__ is _APPLY:
+        return Parts(callee.__self__, ("forward", "setup_context"), ("backward", "vjp"))
+    if isinstance(callee, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        callee = custom_ops.OPDEFS.get("::".join(str(callee).split(".")[:2]))
+    if type(callee) is custom_ops.CustomOpDef and len(callee._backend_fns) == 1:
+        return Parts(callee, ("_init_fn", "_setup_context_fn"), ("_backward_fn",))
+    return None
+
+
+class Call:
+    """What a statement calls in place of one of them."""
+
+    def __init__(self, callee: Any) -> None:
+        self._callee = callee
+        self.fills = True
+        """Torch gives its backward pass zeros for the gradients that are missing, as it does unless told otherwise."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._callee(*args, **kwargs)
+        if (capturing := current.open.capturing) is not None and self.fills:
+            outputs = result if type(result) is tuple else (result,)
+            layouts = [tensors.extent(item) if isinstance(item, torch.Tensor) else None for item in outputs]
+            capturing.record.fills.update(dict.fromkeys(contexts_of(result), layouts))
+        return result
+
+
+def contexts_of(result: object) -> Iterator[Any]:
+    with tensors.subclasses_disabled():
+        nodes = [tensor.grad_fn for tensor in schemas.tensors_in(result)]
+    return (node for node in nodes if isinstance(node, BackwardCFunction))

@@ -1,0 +1,161 @@
+"""Sealed calls: statements in which torch runs Python of the user's, such as the passes of an ``autograd.Function``.
+
+That Python is traced, so the guard covers what it reads. A replay runs it again, or launches a graph of its work. That
+is only right if it changes no older object, and reads nothing that the step has changed, as those writes come last.
+"""
+
+import functools
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._cpython.interrupts import Undoing
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
+from graphcap._guards.paths import Ref
+from graphcap._ir.causes import Code
+from graphcap._ir.footprints import Spans
+from graphcap._ir.ops import Op
+from graphcap._ir.statements import Role, Statement
+from graphcap._trace.access import Access
+from graphcap._trace.journal import unchanged
+from graphcap._trace.observer import current_observer, needs_python
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work
+from graphcap._variables.operands import Operands
+from graphcap._warp import warp_types
+
+_DATA = (Kind.VALUE, Kind.TENSOR, Kind.ARRAY)
+
+
+class Sealed:
+    def __init__(self, access: Access, planner: Planner) -> None:
+        self._access, self._planner = access, planner
+        self.contexts: set[type] = set()
+        """The classes of the nodes that its calls have made, and whose backward passes can be sealed too."""
+        self._backward_code: set[types.CodeType] = set()
+
+    def forward(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        planner, functions = self._planner, _torch.training.functions
+        if type(callee) is types.FunctionType and args:  # Python has unbound the method
+            callee, args = types.MethodType(callee, args[0]), args[1:]
+        if (parts := functions.parts_of(callee)) is None:
+            return None
+        planner.want_calls(args)
+        if not planner.by_calls:
+            needs_python(Code.CALLS_LIBRARY, getattr(parts.owner, "__name__", "a custom op"))
+        if not planner.by_calls or not planner.may_add_statements():
+            return None
+        name = parts.owner.__name__ if isinstance(parts.owner, type) else parts.owner._name
+        self._access.inputs.root(parts.owner, name)
+        for part in (*parts.forward, *parts.backward):
+            self._access.attribute(parts.owner, part)
+        operands = [*args, *kwargs.values()]
+        planner.variables.pin_within(operands)
+        constant, call = planner.inputs.scope.constant, functions.Call(callee)
+        holes = ["{}"] * len(args) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
+        what = Operation(name, f"{constant(call)}({', '.join(holes)})", operands, lambda: callee(*args, **kwargs))
+        seal = functools.partial(self._run, parts.code_of(parts.forward), parts.code_of(parts.forward[:1]))
+        if (work := planner.operation(what, How(Role.TORCH, retains=True, seal=seal))) is None:
+            return None
+
+        def run() -> Any:
+            assert planner.script is not None
+            is_traced, first = not planner.script.is_catching_up, len(self._access.log)
+            result = work()
+            call.fills = "set_materialize_grads" not in self._access.log[first:]
+            self._backward_code |= parts.code_of(parts.backward)
+            for context in functions.contexts_of(result):
+                # What an untraced call has put there may be an older object, of which this trace knows nothing.
+                is_known = is_traced or _is_data(list(vars(context).values()))
+                self.contexts.add(type(context)) if is_known else self.contexts.discard(type(context))
+            return result
+
+        return run
+
+    def backward(self, statement: Statement, operands: Operands, work: Work) -> Any:
+        with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
+            return self._run(self._backward_code, set(), statement, operands, work)
+
+    def _run(
+        self, doors: set[types.CodeType], due: set[types.CodeType], statement: Statement, operands: Operands, work: Work
+    ) -> Any:
+        """``doors``: the code to trace, of which ``due`` must run."""
+        access, script, observer, tensors = self._access, self._planner.script, current_observer(), _torch.tensors
+        assert script is not None
+        assert observer is not None
+        reads, progress = len(access.log), (access.edits, len(script.statements))
+        versions, draws = list(map(tensors.version, operands.tensors)), tensors.host_random_state()
+        with script.sealing(), observer.opening(doors) as seen, Undoing(lambda: setattr(access, "overwritten", None)):
+            overwritten = access.overwritten = {}
+            result, ops = script.stagehand.sealed(work)
+        statement.is_sealed, read = True, frozenset(access.log[reads:])
+        has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())
+        if has_changed or progress != (access.edits, len(script.statements)) or not due <= seen.code:
+            needs_python(Code.SEALED_CHANGES, statement.name)
+        elif self._has_read_a_change(read):
+            needs_python(Code.SEALED_READS, statement.name)
+        older = list(self._tensors_among(read))
+        for ref in older:  # its Python finds them by itself, so no buffer can stand in
+            address = access.inputs.scope.constant(tensors.address)
+            access.inputs.require(ref, f"{address}({ref.name}) != {tensors.address(ref.value)}")
+        script.refs.update((ref.name, ref) for ref in older)
+        statement.inputs |= {ref.name for ref in older}
+        in_warp = Spans(span for op in ops or () for span in op.primitive.may_write(op))
+        written = [
+            tensor
+            for tensor, version in zip(operands.tensors, versions, strict=True)
+            if tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
+        ]
+        statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
+        used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
+        needs_host = operands.spans or operands.has_numpy or draws != tensors.host_random_state()
+        needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, seen.torch_calls))
+        if needs_host or not _fit_a_graph(ops) or not all(map(tensors.is_on_device, used)):
+            statement.role = Role.HOST
+        return result
+
+    def _has_read_a_change(self, read: frozenset[object]) -> bool:
+        access = self._access
+        if access.unplaced_writes or (written := access.written_among(read)) is None:
+            return True
+        now = ((place.identity, places.get(place.holder, place.key)) for place in written)
+        return any(at not in access.first_read or not unchanged(access.first_read[at], value) for at, value in now)
+
+    def _tensors_among(self, read: frozenset[object]) -> Iterator[Ref]:
+        """The older ones that these reads may have given."""
+        known, names, found = self._access.known, [name for name in read if type(name) is str], list[object]()
+        for key in (key for key in read if type(key) is int and max(key, ~key) in known):
+            owner = known[max(key, ~key)].value
+            if type(owner) is types.CellType:
+                found.append(places.get(owner, "cell_contents"))
+            elif key > 0:
+                found += places.snapshot(owner) if kind_of(owner) in CONTAINERS else ()
+            else:
+                holder = owner if type(owner) is dict else places.instance_dict(owner) or {}
+                found += (holder.get(name, places.lookup(type(owner), name)) for name in names)
+                found += (places.get(owner, name) for name in names if _is_slot(places.lookup(type(owner), name)))
+        refs = (known.get(id(value)) for value in found if kind_of(value) is Kind.TENSOR)
+        return iter({ref.name: ref for ref in refs if ref is not None and ref.kind is Kind.TENSOR}.values())
+
+
+def _is_slot(descriptor: object) -> bool:
+    return type(descriptor) is types.MemberDescriptorType
+
+
+def _fit_a_graph(ops: Sequence[Op] | None) -> bool:
+    return ops is not None and all(
+        op.primitive.in_body and op.primitive.frozen_state() is None and op.primitive.trial_key(op) is None
+        for op in ops
+    )
+
+
+def _is_data(values: Iterable[Any]) -> bool:
+    return all(
+        kind_of(value) in _DATA
+        or isinstance(value, wp.Tape | warp_types.STRUCT_VALUE)
+        or (type(value) in (list, tuple) and _is_data(value))
+        for value in values
+    )
