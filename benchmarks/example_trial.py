@@ -20,6 +20,8 @@ import graphcap
 
 ROUNDS = 3
 FEWEST_STEPS = 8
+SETTLING_SECONDS = 20
+"""A stage that has not replayed yet gets this long to do so, or to step aside."""
 NOISE_FACTOR = 10
 """Two eager runs give one sample of their difference, so another run is allowed this many times as much."""
 NOT_STATE = ("id", "sim_timers", "tape")
@@ -194,7 +196,11 @@ def trial(name, turns, device, steps, seconds, timers):
         calls.append(in_turn(ours))
     with turns.alone():  # from its first replay on, a stage times its layouts
         calls += [bench.seconds(ours) for _ in range(steps - len(calls))]
-        result = dict(zip(("verdict", "difference"), judge(eager.state(), twin.state(), ours.state()), strict=True))
+    result = dict(zip(("verdict", "difference"), judge(eager.state(), twin.state(), ours.state()), strict=True))
+    ends = time.perf_counter() + SETTLING_SECONDS
+    while bench.device.is_cuda and len(calls) < WARM_CALLS and not replays(ours) and time.perf_counter() < ends:
+        calls.append({label: in_turn(step) for label, step in timed.items()}["graphcap"])
+    with turns.alone():
         result |= measure(bench, timed, calls, seconds)
     held["graphcap"] = (own_device_memory(bench.device) - before) / MIB
     stats = list(map(graphcap.stats, ours.made))
@@ -203,7 +209,7 @@ def trial(name, turns, device, steps, seconds, timers):
         "reason": next((item.reason for item in stats if item.reason), None),
         "explanation": "\n".join(str(graphcap.explain(stage)) for stage in ours.made),
         "calls": sum(item.calls for item in stats),
-        "on_graphs": sum(item.calls - item.eager for item in stats),
+        "on_graphs": sum(item.replays + item.follows for item in stats),
         "call_seconds": calls,
         "slowest_call": max(calls),
         "mebibytes": held,

@@ -161,7 +161,7 @@ def reason_of(stage):
 
 def share_on_graphs(stage):
     stats = graphcap.stats(stage)
-    return 1 - stats.eager / stats.calls
+    return (stats.replays + stats.follows + stats.captures * bool(stats.graphs)) / stats.calls
 
 
 def entries_of(stage):

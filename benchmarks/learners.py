@@ -1,5 +1,6 @@
 """Training updates as people write them, and the hand-written graph that they are held against."""
 
+import itertools
 import math
 
 import torch
@@ -12,7 +13,7 @@ OBSERVATIONS, ACTIONS = 48, 12
 
 
 def mlp(*widths):
-    layers = (layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ELU()))
+    layers = (layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ELU()))
     return nn.Sequential(*layers)[:-1]
 
 
