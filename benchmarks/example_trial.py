@@ -51,7 +51,7 @@ def children(value):
         return value.items()
     if isinstance(value, wp.Mesh):
         return [("points", value.points)]
-    if hasattr(value, "_cls"):  # an instance of a wp.struct
+    if hasattr(value, "_cls") and not callable(value):  # an instance of a wp.struct, and no stand-in for a graph
         return [(field, getattr(value, field)) for field in value._cls.vars]
     if hasattr(type(value), "dof_values"):
         return [("dof_values", value.dof_values)]
