@@ -92,6 +92,8 @@ class Statement:
     reads_back: bool = False
     retains: bool = False
     """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
+    records: bool = False
+    """It adds nodes to autograd's graph."""
     casts: bool = False
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
     is_sealed: bool = False
@@ -119,6 +121,8 @@ class Release(NamedTuple):
     indices: Sequence[int]
     then: Callable[[list[Any], list[Any]], Exit | None]
     """The step that needs them."""
+    records: bool
+    """It adds nodes to autograd's graph, which must come after those of the graphs that have been launched."""
 
 
 class Way(NamedTuple):

@@ -140,8 +140,8 @@ class Compiler:
 
     def _releasing(self, span: range) -> Step:
         function, indices = self._function(span), self._released_for(span)
-        release = Release(indices, function)
-        return (lambda found, results: release) if indices else function
+        release = Release(indices, function, any(self._statements[index].records for index in span))
+        return (lambda found, results: release) if indices or release.records else function
 
     def _released_for(self, span: range) -> list[int]:
         """Autograd may read what it has saved after a graph's next launch, so it must get none of a graph's memory."""

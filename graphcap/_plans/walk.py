@@ -89,15 +89,15 @@ class Walk:
         for step in steps:
             if (outcome := step(found, results)) is not None:
                 if isinstance(outcome, Release):
-                    self._release(outcome.indices)
+                    self._release(outcome)
                     outcome = outcome.then(found, results)
                 if outcome is not None:
                     return outcome
         return None
 
-    def _release(self, indices: Sequence[int]) -> None:
-        values = [self._results[at] for at in indices]
-        if self._tree.differentiates and _torch.training.handover.is_needed(values):
+    def _release(self, release: Release) -> None:
+        values = [self._results[at] for at in release.indices]
+        if self._tree.differentiates and _torch.training.handover.is_needed(values, release.records):
             self._take_out(range(len(self._results)))
         elif values:
             self._exchange(_torch.results.copies_of(values))

@@ -13,6 +13,8 @@ from graphcap._torch import autograd, schemas, tensors
 from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
 
 aten = torch.ops.aten
+_CHECK_ON_HOST = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
+"""They read back the least deviation, where no dispatch mode hears it."""
 
 
 def _has_mask(indices: object) -> bool:
@@ -50,6 +52,10 @@ class Heard:
             on_host = bool(given) and (given[0].is_cuda or given[0].dim() > 0)
         elif name == "fill_":
             on_host = not tensors.is_on_device(args[0])
+        elif func in _CHECK_ON_HOST:
+            on_host = True
+        elif name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
+            way = Way.CAPTURED
         has_generator = kwargs.get("generator") is not None
         self._needs_host |= (
             on_host or has_generator or way is not Way.CAPTURED or not all(map(tensors.is_ordinary, given))
@@ -65,6 +71,7 @@ class Heard:
         statement.written = frozenset(self._written)
         statement.uses_library = any(map(schemas.may_use_a_library, self.ops))
         statement.retains = autograd.has_joined(given, made, bool(self._written))
+        statement.records = statement.retains and torch.is_grad_enabled()
         if call.role is Role.HOST or self._reads_back or self._sizes_by_data:
             statement.role = Role.HOST
             if self._sizes_by_data or not made:

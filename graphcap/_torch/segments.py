@@ -152,6 +152,9 @@ class Segment:
     def _give_up(self) -> None:
         self._is_futile = True
 
+    def _has_failed(self) -> None:
+        self._give_up()
+
     def _note_move(self, key: object, variant: object, given: list[torch.Tensor]) -> None:
         """An input has another address than a graph holds. Those in earlier graphs settle once these are all made."""
         graph = self.graphs[variant]
@@ -172,7 +175,7 @@ class Segment:
             self._moves.clear()
         is_due = key in self._seen and variant not in self.graphs and self._runs > _RUNS_BEFORE_A_GRAPH
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
-        return is_due and not self.is_full and not self._is_futile
+        return is_due and len(self.graphs) < MOST_GRAPHS and not self._is_futile
 
     def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
         graph = Graph(given, floating, self._facts.written)
@@ -204,7 +207,7 @@ class Segment:
         uncounted = [at for at in graph.writes if inputs[at] is given[at]]
         set_versions(tuple([given[at] for at in uncounted]), tuple([before[at] for at in uncounted]))
         if launch is None:
-            self._give_up()
+            self._has_failed()
             return None
         written = {storage_of(copies[which][at]) for call in facts.calls.values() for which, at in call.written}
         if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in written - {0}} - {*facts.written}:

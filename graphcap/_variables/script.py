@@ -175,7 +175,7 @@ class Script(Statements):
         if self._log is not None:
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
-            statement.retains, statement.casts = old.retains, old.casts
+            statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:

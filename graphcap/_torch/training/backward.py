@@ -124,7 +124,7 @@ class Captured:
 
     def launched(self, given: Sequence[torch.Tensor]) -> None:
         passes = current.open.passes
-        passes[self.record] = Pass(self.record, given)
+        passes[self.record] = Pass(self.record, given, passes)
         for each in self._backwards:
             if not each.retains:
                 each.use.spend(passes)

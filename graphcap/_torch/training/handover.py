@@ -29,17 +29,18 @@ def replaying() -> Iterator[None]:
         yield
 
 
-def is_needed(values: Sequence[Any]) -> bool:
-    """Whether autograd is about to be given one of these, which it must not see in a graph's memory."""
+def is_needed(values: Sequence[Any], records: bool) -> bool:
+    """Whether all must be handed over before autograd is given these values, and perhaps ``records`` more nodes."""
     state = current.open
     owners = {edge[0].record for value in values if (edge := state.edge_of(value)) is not None}
+    owners.update(record for record, each in state.passes.items() if records and record.nodes and not each.spent)
     for record in owners:
         record.breaks += 1
     state.is_broken |= bool(owners)
     with tensors.subclasses_disabled():
         gradients = {results.storage_of(leaf.grad) for leaf in state.leaves if leaf.grad is not None}
         ordinary = (value for value in values if isinstance(value, torch.Tensor) and tensors.is_ordinary(value))
-        return bool(owners) or not gradients.isdisjoint(map(results.storage_of, ordinary))
+        return bool(owners or (records and state.passes)) or not gradients.isdisjoint(map(results.storage_of, ordinary))
 
 
 def copies_of(values: Sequence[Any]) -> dict[int, Any]:
@@ -166,7 +167,7 @@ def _differentiably(backward: PieceBackward, seeds: Sequence[torch.Tensor], leas
     own = [term for term in terms if term is not None and id(term) not in given]
     record.conclude(own)
     if outputs := {edge: term for term in own if (edge := record.made[id(term)]) is not None}:
-        passes = {**lease.passes, record: Pass(record, seeds)}
+        passes = {**lease.passes, record: Pass(record, seeds, lease.passes)}
         held = ((edge, ref(), version) for edge, (ref, version) in lease.outputs.items())
         known = {edge: tensor for edge, tensor, version in held if tensor is not None and tensor._version == version}
         layout = Layout(outputs, list(passes), known)

@@ -84,10 +84,9 @@ class Record:
         self.nodes: dict[Any, Node] = {}
         self.made: dict[int, Edge | None] = {}
         """By id: each of its results, with its edge if it is differentiable."""
-        self.counted = [index for index, proxy in self.proxies.items() if not proxy.is_inference()]
+        self.saved_inputs: dict[tuple[Record, int], int] = {}
         self.own_saved: list[torch.Tensor] = []
-        """A pass notes the versions of the counted inputs, and then of these."""
-        self.saved_inputs: set[int] = set()
+        """A pass notes the versions of these two, and finds them by places from 0 up and from -1 down."""
         self.fills: dict[Any, Sequence[Any]] = {}
         """By a Python node that takes zeros for missing gradients: the extent of each output that is a tensor."""
         self.launches = self.breaks = 0
@@ -101,7 +100,7 @@ class Record:
         """Gives the workshop for the graphs of the caller's backward passes."""
         self._saved: list[Saved] = []
         self._kept: list[torch.Tensor] = []
-        self._spans = [tensors.span_of(self.proxies[index]) for index in self.counted]
+        self._spans = {at: tensors.span_of(proxy) for at, proxy in self.proxies.items() if not proxy.is_inference()}
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
         """Torch would hold the saved tensors against the versions of the capture."""
@@ -111,16 +110,15 @@ class Record:
         with tensors.subclasses_disabled():
             tensor, (start, end) = tensor.detach(), tensors.span_of(tensor)
         places = [
-            (record, at)
+            self.saved_inputs.setdefault((record, at), len(self.saved_inputs))
             for record in (*self.upstream, self)
-            for at, span in enumerate(record._spans)
+            for at, span in record._spans.items()
             if span[0] < end and start < span[1]
         ]
-        self.saved_inputs.update(self.counted[at] for record, at in places if record is self)
         if not places:
-            places.append((self, len(self.counted) + len(self.own_saved)))
-            self.own_saved.append(tensor)
-        self._saved.append(Saved(tensor, places))
+            self.own_saved.insert(0, tensor)
+            places.append(-len(self.own_saved))
+        self._saved.append(Saved(tensor, [(self, place) for place in places]))
         return self._saved[-1]
 
     def edge_of(self, tensor: torch.Tensor) -> Edge:

@@ -18,10 +18,11 @@ _SPENT = (
 class Pass:
     __slots__ = ("_versions", "_watched", "given", "spent")
 
-    def __init__(self, record: Record, given: Sequence[torch.Tensor]) -> None:
+    def __init__(self, record: Record, given: Sequence[torch.Tensor], earlier: "Passes") -> None:
         self.given, self.spent = given, 0
         """``spent`` has a bit for each node whose saved tensors eager code would have freed."""
-        self._watched = [*[given[index] for index in record.counted], *record.own_saved]
+        inputs = [(given if owner is record else earlier[owner].given)[at] for owner, at in record.saved_inputs]
+        self._watched = [*inputs, *record.own_saved]
         self._versions = [tensor._version for tensor in self._watched]
 
     def has_changed(self, place: int) -> bool:

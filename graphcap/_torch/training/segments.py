@@ -19,6 +19,7 @@ from graphcap._torch.training.passes import current
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
+_FREE_FAILURES = 2
 
 
 class _Graph(Graph):
@@ -64,19 +65,32 @@ class AutogradSegment(Segment):
         """
         super().__init__(run, facts)
         self._release, self._casts, self._issuing = release, casts, issuing
+        self._failures = 0
         self._late = [at for at, (is_late, _) in enumerate(facts.tensors) if is_late]
         self._backward_shop = functools.cache(lambda: workshop.Workshop())
 
     def __call__(self, found: list[Any], results: list[Any]) -> Exit | Release | None:  # type: ignore[override]
-        if self._is_futile or current.open.is_broken:
-            return Release(self._release, self._run)
+        if self._is_futile:
+            return Release(self._release, self._run, True)
         with tensors.subclasses_disabled():
-            key = self._launch(found, results)
-        return None if key is None else Release(self._release, functools.partial(self._one_by_one, key))
+            if (key := self._launch(found, results)) is None:
+                return None
+        current.open.is_broken = True
+        return Release(self._release, functools.partial(self._one_by_one, key), True)
+
+    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
+        return super()._is_due(key, variant, addresses) and not current.open.is_broken
+
+    def _has_failed(self) -> None:
+        """It may have been for a hook or an input that is not always there."""
+        self._failures += 1
+        if self._failures > _FREE_FAILURES:
+            self._give_up()
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
         """A graph continues the records of particular earlier graphs, and serves one pass at a time."""
-        state = current.open
+        if (state := current.open).is_broken:
+            return None
         origins = [state.owner_of(given[at]) for at in self._late] if state.passes else [None] * len(self._late)
         for twin in itertools.count():
             graph: Any = self.graphs.get(variant := (key, twin, *origins))
@@ -127,7 +141,7 @@ class AutogradSegment(Segment):
         record = graph.record
         record.shop, record.backward_shop = shop, self._backward_shop
         # What autograd saves must last until the backward pass, which the memory of a graph without a record may not.
-        owners = {index: owned.get(storage_of(record.proxies[index])) for index in record.saved_inputs}
+        owners = {at: owned.get(storage_of(record.proxies[at])) for of, at in record.saved_inputs if of is record}
         if foreign := {index for index, owner in owners.items() if owner is not None and owner not in record.upstream}:
             if foreign <= self._floating:
                 self._give_up()

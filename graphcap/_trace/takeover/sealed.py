@@ -110,6 +110,7 @@ class Sealed:
             if tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
         ]
         statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
+        statement.records = any(_torch.training.functions.contexts_of(result))
         used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
         needs_host = operands.spans or operands.has_numpy or draws != tensors.host_random_state()
         needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, seen.torch_calls))
