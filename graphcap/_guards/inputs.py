@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -70,6 +70,10 @@ class Inputs:
         self.holds_arrays = True
         """False: an array's layout is guarded, but not its address."""
         self.holds_tensors = True
+        self.handed_on: set[int] = set()
+        """The ids of the arrays that code which is not traced has been given."""
+        self._placed: dict[Ref, str] = {}
+        self._unplaced: set[Ref] = set()
         self._floats = floats
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
@@ -138,6 +142,8 @@ class Inputs:
         else:
             self.known[id(value)] = ref
             fails = self._mismatch(ref)
+            if ref.kind is Kind.ARRAY:
+                self._placed[ref] = fails
             if fails:
                 self.require(ref, fails)
             if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.loose:
@@ -164,7 +170,7 @@ class Inputs:
                 return f"{name} is not {constant(value)}"
             code, names = constant(value.__code__), constant(value.__globals__)
             return f"{name}.__code__ is not {code} or {name}.__globals__ is not {names}"
-        if ref.kind is Kind.ARRAY and not self.holds_arrays:
+        if ref.kind is Kind.ARRAY and (not self.holds_arrays or ref in self._unplaced):
             return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
         if ref.kind is Kind.ARRAY:
             descriptor = constant(warp_types.descriptor_of(value))
@@ -271,6 +277,13 @@ class Inputs:
             return f"{self.scope.constant(weakref.ref)}({self.key_source(key(), needs)})"
         return self.scope.constant(key)
 
+    def unplace(self, refs: Iterable[Ref]) -> None:
+        """Guard these arrays by their layouts, as the call does nothing with their memory."""
+        self._unplaced.update(refs)
+        for at, check in enumerate(self.checks if self._unplaced else ()):
+            if check.ref in self._unplaced and check.fails == self._placed.get(check.ref):
+                self.checks[at] = check._replace(fails=self._mismatch(check.ref))
+
     def require_distinct(self, changed: set[int]) -> None:
         """Objects that were two must stay two, where a write or a comparison could tell."""
         groups: dict[object, list[Ref]] = {}
@@ -290,7 +303,8 @@ class Inputs:
         if ref.kind is Kind.FUNCTION:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:
-            return (warp_types.array_identity if self.holds_arrays else warp_types.array_layout)(ref.value)
+            is_placed = self.holds_arrays and ref not in self._unplaced
+            return (warp_types.array_identity if is_placed else warp_types.array_layout)(ref.value)
         is_placed = ref.kind is Kind.TENSOR and self.holds_tensors
         return _torch.tensors.identity(ref.value) if is_placed else type(ref.value)
 

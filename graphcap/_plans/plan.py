@@ -28,7 +28,7 @@ from graphcap._record.recorder import Recorder
 from graphcap._record.stand_ins import apart_from, copy_op
 from graphcap._trace.tracer import Tracer
 from graphcap._variables.script import Script
-from graphcap._warp import warp_types
+from graphcap._warp import blocks, warp_types
 from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 
@@ -125,12 +125,14 @@ def make_plan(
     if not all(span[0] >= span[1] or owned.around(span) for span in script.spans):
         raise Unrepeatable(Code.UNOWNED_MEMORY, "a host call")
     changed = changed_places(tracer)
-    memory = (known, Spans(escaped), made)
+    # An array whose memory has been released may be kept, and then points at what it would point at eagerly: junk.
+    memory = (Spans([*known.all(), *recorder.arena.spans()]), Spans(escaped), made)
     results = Results(tracer.access, device, memory, stand_ins, options.outputs == "reuse")
     effects = build_effects(tracer, results, result, changed)
     if not results.kept >= set(escaped):
         raise Unrepeatable(Code.KEEPS_UNSEEN)
 
+    _unplace_idle_arrays(tracer, [*ops, *recorder.sealed_ops], changed)
     _guard_modules(tracer, [*ops, *recorder.sealed_ops])
     inputs.require_distinct(tracer.access.written_owners())
     refs = [item.ref for item in stand_ins]
@@ -186,6 +188,17 @@ def make_plan(
     return Made(
         guard, plan, [ref.value for ref in (effects.wanted if path else wanted)], copies_results, script.results()
     )
+
+
+def _unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -> None:
+    """A step may look at last call's array, say for its size, and put a new one in its place."""
+    inputs, script = tracer.inputs, tracer.script
+    assert script is not None
+    older = [ref for ref in inputs.known.values() if type(ref.value) is wp.array and ref.value.grad is None]
+    unseen = [ref for ref in older if id(ref.value) not in inputs.handed_on and ref.name not in script.refs]
+    if replaced := leading_through(changed, unseen).intersection(unseen):
+        used = Spans([*script.spans, *(span for op in flatten(ops) for span in op.primitive.spans(op))])
+        inputs.unplace(ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value)))
 
 
 def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:

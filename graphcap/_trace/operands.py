@@ -99,6 +99,8 @@ class Operands:
         todo = list(values)[::-1]
         while todo:
             if id(type(value := todo.pop())) in _LEAVES:
+                if type(value) is wp.array:
+                    self.inputs.handed_on.add(id(value))
                 continue
             kind = kind_of(value := self.access.sequences.source_of(value))
             if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:

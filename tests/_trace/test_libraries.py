@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import warp as wp
+import warp.fem
 import warp.optim.linear
 import warp.sparse
 from support import add_array, bump, on_graphs, repeat, square, twins, value, zeros
@@ -282,6 +283,48 @@ def test_a_rebuilt_volume():
         return lambda: (volume.rebuild(points), volume.get_voxels(voxels))[0], call, voxels
 
     twins(make, 10, last=8)
+
+
+def test_a_temporary_that_is_kept_after_its_release():
+    def make():
+        x, kept, store = zeros(), SimpleNamespace(), warp.fem.TemporaryStore()
+
+        def step():
+            kept.scratch = warp.fem.borrow_temporary(store, shape=1, dtype=float)
+            kept.scratch.fill_(2.0)
+            wp.launch(add_array, 1, [x, kept.scratch])
+            kept.scratch.release()
+
+        return step, lambda step, _: step(), x
+
+    twins(make, 12, last=8)
+
+
+@pytest.mark.parametrize(
+    ("use", "bodies"),
+    [
+        (lambda old, x: None, 0),
+        (lambda old, x: wp.launch(add_array, 1, [x, old]), 8),
+        (lambda old, x: wp.copy(x, old[:1]), 8),
+        (lambda old, x: wp.utils.array_scan(old, x), 8),
+        (lambda old, x: wp.copy(x, wp.array(ptr=old.ptr, dtype=float, shape=1)), 8),
+    ],
+    ids=["unused", "launch", "view", "native", "address"],
+)
+def test_last_calls_array_gives_the_size_of_the_next(use, bodies):
+    def make():
+        x, kept = zeros(), SimpleNamespace(array=zeros())
+
+        def step():
+            old, kept.array = kept.array, wp.zeros(kept.array.shape[0])
+            use(old, x)
+            bump(x)
+            wp.launch(add_array, 1, [kept.array, x])
+            return old
+
+        return step, lambda step, _: step(), (x, kept)
+
+    twins(make, 16, last=8, bodies=bodies)
 
 
 def test_streams_that_fork_and_join_by_events_share_one_graph(device):
