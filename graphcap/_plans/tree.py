@@ -49,6 +49,7 @@ class Tree:
         """The call's result, or a ``SideExit``."""
         device = self.device
         is_ordered = not self.uses_torch or device.is_cpu or device.stream.is_blocking
+        grad = self.uses_torch and _torch.loaded().is_grad_enabled()
         locks.held.locks.clear()
         try:
             with (
@@ -59,7 +60,7 @@ class Tree:
         except BaseException:
             locks.release_all()
             if self.uses_torch:
-                _torch.modes.drop_casts()
+                _torch.modes.recover(grad)
             raise
 
     def may_grow(self, side: SideExit) -> bool:

@@ -5,13 +5,24 @@ from collections.abc import Callable
 
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
-from graphcap._ir.listener import T
+from graphcap._ir.listener import T, own_listener
 from graphcap._ir.ops import Op, Primitive
 from graphcap._messages import words_for
 from graphcap._record.recorder import Recorder, State
+from graphcap._warp import internals
+
+
+def _stream_from_torch(stream_or_device: object) -> object:
+    """Every op goes to the capture anyway, and to switch to its stream would make that wait for work outside it."""
+    listener = own_listener()
+    return _STREAM.original(stream_or_device) if listener is None else listener.pending.device.stream
+
+
+_STREAM = patcher.Redirect(internals.stream_from_torch, _stream_from_torch)
 
 
 class Issuing(Recorder):
@@ -26,7 +37,8 @@ class Issuing(Recorder):
         """Afterwards: that of the arrays which were made."""
 
     def run(self, work: Callable[[], T]) -> T:
-        with self.opened(records_torch=False):
+        with self.opened(records_torch=False), Undoing(lambda: setattr(_STREAM.function, "__code__", _STREAM.code)):
+            _STREAM.function.__code__ = _STREAM.detour
             result = work()
             gc.collect()  # an array that only a cycle holds would leave the arena, and be freed under the graph
             self.memory = Spans(self.arena.spans())

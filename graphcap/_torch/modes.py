@@ -119,7 +119,10 @@ class Scopes:
         if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
             return None
         makers: list[Any] = [_without_hooks] if self._HOOKS in differing else []
-        makers += [functools.partial(_autograd_scope, inner[0], inner[1])] if differing & self._AUTOGRAD else []
+        if differing & self._AUTOGRAD == {0}:
+            makers.append(functools.partial(_grad_scope, inner[0]))
+        elif differing & self._AUTOGRAD:
+            makers.append(functools.partial(_autograd_scope, inner[0], inner[1]))
         makers += [functools.partial(_autocast_scope, _autocast())] if differing & self._AUTOCAST else []
         has_stream = stream != self._stream
         if has_stream and not self._stream:  # CUDA keeps a blocking stream in order with the default one
@@ -128,6 +131,16 @@ class Scopes:
         if has_stream:
             makers.append(functools.partial(_stream_scope, torch.cuda.current_stream()))
         return Opened(makers, has_stream)
+
+
+def _grad_scope(grad: bool, work: Callable[[], Any]) -> Any:
+    """An optimiser makes dozens of calls in this one. Should an interrupt leave it open, ``recover`` closes it."""
+    before = _C.is_grad_enabled()
+    try:
+        _C._set_grad_enabled(grad)
+        return work()
+    finally:
+        _C._set_grad_enabled(before)
 
 
 def _autograd_scope(grad: bool, inference: bool, work: Callable[[], Any]) -> Any:
@@ -154,8 +167,9 @@ def _autocast_scope(settings: list[Any], work: Callable[[], Any]) -> Any:
         return work()
 
 
-def drop_casts() -> None:
-    """A replay was cut short, perhaps before it had cleared the cache of cast weights."""
+def recover(grad: bool) -> None:
+    """A replay was cut short, perhaps in a scope or before it had cleared the cache of cast weights."""
+    _C._set_grad_enabled(grad)
     if not autocast_nesting():
         _C.clear_autocast_cache()
 

@@ -36,6 +36,10 @@ class Graph:
         self.fixed = [index for index in range(len(given)) if index not in self.floating and given[index].numel()]
         self.addresses = [given[index].data_ptr() for index in self.fixed]
         self.buffers = [_buffer_for(given[index]) for index in self.floating]
+        self._are_alike = len(self.buffers) > 1 and all(
+            buffer.is_contiguous() and buffer.dtype is self.buffers[0].dtype for buffer in self.buffers
+        )
+        """One kernel can fill them all."""
         self.results: list[Any] = []
         self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         """The results that look into an input: their place, the input's, and how to make them of it."""
@@ -71,8 +75,11 @@ class Graph:
             address = source.data_ptr()
             if (address - buffer.data_ptr()) % 16 or self.written.overlaps((address, address + 1)):
                 return False
-        for buffer, source in zip(self.buffers, sources, strict=True):
-            _fill(buffer, source)
+        if self._are_alike:
+            torch._foreach_copy_(self.buffers, [item.detach() if item.requires_grad else item for item in sources])
+        else:
+            for buffer, source in zip(self.buffers, sources, strict=True):
+                _fill(buffer, source)
         return True
 
 

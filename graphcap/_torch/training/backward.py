@@ -51,7 +51,7 @@ class _Backward:
         set_versions(tuple(self.delivered.values()), (0,) * len(self.delivered))
         for at, gradient in self.delivered.items():
             if (old := leaves[at].grad) is None:
-                current.open.leaves.append(leaves[at])
+                current.open.leaves.append((leaves[at], gradient))
                 leaves[at].grad = gradient
             else:
                 olds.append(old)

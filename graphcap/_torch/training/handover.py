@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._torch import results, tensors
@@ -16,6 +17,7 @@ from graphcap._torch.training.engine import Gradient
 from graphcap._torch.training.nodes import Edge, Record, proxy_for
 from graphcap._torch.training.passes import Lease, Open, Pass, Passes, current
 from graphcap._torch.training.pieces import Layout, Piece, PieceBackward, View
+from graphcap._warp import blocks
 
 _MOST_LAYOUTS = 16
 
@@ -38,9 +40,8 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
         record.breaks += 1
     state.is_broken |= bool(owners)
     with tensors.subclasses_disabled():
-        gradients = {results.storage_of(leaf.grad) for leaf in state.leaves if leaf.grad is not None}
-        ordinary = (value for value in values if isinstance(value, torch.Tensor) and tensors.is_ordinary(value))
-        return bool(owners or (records and state.passes)) or not gradients.isdisjoint(map(results.storage_of, ordinary))
+        has_gradients = not _storages_of(values).isdisjoint(results.storage_of(item) for _, item in state.leaves)
+    return bool(owners or (records and state.passes)) or has_gradients
 
 
 def copies_of(values: Sequence[Any]) -> dict[int, Any]:
@@ -53,19 +54,35 @@ def copies_of(values: Sequence[Any]) -> dict[int, Any]:
         differentiable = set(map(id, outputs.values()))
         layout = _layout_for(outputs, state.passes)
         bare = {edge: tensor.detach() for edge, tensor in layout.plain.items()} if layout else {}
-        gradients = [leaf.grad for leaf in state.leaves]
-        others = (value for value in values if id(value) not in differentiable)
-        copies = results.copies_of([*bare.values(), *others, *gradients])
-        for leaf, gradient in zip(state.leaves, gradients, strict=True):
-            if (copy := copies.get(id(gradient))) is not None:
-                set_versions((copy,), (gradient._version,))  # type: ignore[union-attr]
-                leaf.grad = copy
+        copies = _with_gradients([*bare.values(), *[item for item in values if id(item) not in differentiable]], state)
         passes, state.passes, state.leaves = state.passes, {}, []
         if layout is not None:
             data = {edge: copies.pop(id(tensor), tensor) for edge, tensor in bare.items()}
             made = _connect(layout, data, Lease(passes, layout.saving, None), {})
             copies |= {id(tensor): results.like(tensor, made[edge]) for edge, tensor in outputs.items()}
     return copies
+
+
+def _with_gradients(values: Sequence[Any], state: Open) -> dict[int, Any]:
+    """Copies of the values. The leaves get copies of their gradients, which those may be views of."""
+    leaves = [leaf for leaf, gradient in state.leaves if leaf.grad is gradient]
+    gradients = [gradient for leaf, gradient in state.leaves if leaf.grad is gradient]
+    if not gradients:
+        return results.copies_of(values)
+    if _storages_of(values).isdisjoint(map(results.storage_of, gradients)):
+        copies, fresh = results.copies_of(values), list(torch._foreach_mul(gradients, 1))  # one call makes them all
+    else:
+        copies = results.copies_of([*values, *gradients])
+        fresh = [copies[id(gradient)] for gradient in gradients]
+    set_versions(tuple(fresh), tuple([gradient._version for gradient in gradients]))
+    for leaf, copy in zip(leaves, fresh, strict=True):
+        leaf.grad = copy
+    return copies
+
+
+def _storages_of(values: Sequence[Any]) -> set[int]:
+    held = (blocks.tensor_under(value) if type(value) is wp.array else value for value in values)
+    return {results.storage_of(item) for item in held if isinstance(item, torch.Tensor) and torch._C._has_storage(item)}
 
 
 def _layout_for(outputs: Mapping[Edge, torch.Tensor], passes: Passes) -> Layout | None:

@@ -89,8 +89,8 @@ class Open:
 
     def __init__(self) -> None:
         self.passes: dict[Record, Pass] = {}
-        self.leaves: list[torch.Tensor] = []
-        """Those whose ``grad`` it has set to a graph's own tensor."""
+        self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each whose ``grad`` it has set to a graph's own tensor, with that."""
         self.is_broken = False
         """Torch's engine will have to run the next backward pass, so more graphs before it would only cost."""
         self.capturing: Any = None

@@ -74,6 +74,8 @@ class PlannedCalls:
             and list(map(type, args)) == [type(callee)]
         ):
             return functools.partial(definitions.define, self._access, callee, args[0])
+        if callee is wp.stream_from_torch and self._planner.script is not None and self._planner.script.is_sealed:
+            return functools.partial(callee, *args, **kwargs)  # it is asked again, or a graph has taken its place
         if callee is print and kwargs.get("file") is None:  # the step itself may have set it
             self._access.attribute(sys, "stdout")
             kwargs = kwargs | {"file": sys.stdout}

@@ -196,6 +196,17 @@ def test_python_that_a_replay_could_not_repeat(torch, device, forward, backward,
         simulations(device, body, calls=16, bodies=8)
 
 
+def test_a_function_that_follows_torchs_stream(torch, device):
+    def squares(world, value):
+        out = torch.empty_like(value)
+        with wp.ScopedStream(wp.stream_from_torch(value.device) if value.is_cuda else None):
+            wp.launch(square, value.numel(), [wp.from_torch(value.detach().view(-1))], [wp.from_torch(out.view(-1))])
+        return out
+
+    function = function_of(squares, lambda world, gradient: squares(world, gradient.contiguous()))
+    assert_in_graphs(simulations(device, lambda learner, world, batch: function.apply(learner.net(batch), world).sum()))
+
+
 def test_a_draw_on_the_host_is_made_each_time(torch, device):
     function = function_of(lambda world, value: value * torch.rand((), device="cpu"))
     simulations(device, lambda learner, world, batch: function.apply(learner.net(batch), world).square().sum())
