@@ -20,6 +20,8 @@ import graphcap
 
 ROUNDS = 3
 FEWEST_STEPS = 8
+FEWEST_TO_SETTLE = 20
+"""By then a stage has chosen its layout, and has tried whether plain calls are faster."""
 SETTLING_SECONDS = 20
 """A stage that has not replayed yet gets this long to do so, or to step aside."""
 NOISE_FACTOR = 10
@@ -221,15 +223,17 @@ def measure(bench, timed, calls, seconds):
     """The steady state. The graphs stay level, as a step's cost depends on how far the simulation has come."""
     ours, budget = timed["graphcap"], seconds / 4
     graphs = {label: step for label, step in timed.items() if label != "eager"}
-    ends = time.perf_counter() + budget
-    while bench.device.is_cuda and len(calls) < WARM_CALLS and time.perf_counter() < ends:
+    began = time.perf_counter()
+    while bench.device.is_cuda and len(calls) < WARM_CALLS:
+        if time.perf_counter() - began > (budget if len(calls) >= FEWEST_TO_SETTLE else 4 * seconds):
+            break
         calls.append({label: bench.seconds(step) for label, step in graphs.items()}["graphcap"])
     before, batch = list(map(graphcap.stats, ours.made)), min(max(int(budget / ROUNDS / 8 / min(calls)), 1), 20)
     rounds = [{label: bench.seconds(step, batch) / batch for label, step in graphs.items()} for _ in range(ROUNDS)]
     times = {label: statistics.median(times[label] for times in rounds) for label in graphs}
-    plain = [bench.seconds(timed["eager"])]
+    plain = [bench.seconds(timed["eager"], pair := min(batch, 2)) / pair]  # a step's cost may alternate
     while len(plain) < ROUNDS * batch and sum(plain) < budget / 4:
-        plain.append(bench.seconds(timed["eager"]))
+        plain.append(bench.seconds(timed["eager"], pair) / pair)
     times["eager"] = statistics.median(plain)
     return {
         "mode": mode_between(before, list(map(graphcap.stats, ours.made))),
