@@ -133,5 +133,7 @@ def advice_for(miss: Miss) -> str:
         return "Python depends on it, so each value has its own graph."
     if miss.about.written:
         return "The step changes this itself, so each state has its own graph."
+    if miss.about.numbers:
+        return "If it goes on changing, the stage will treat it as a variable, and serve any value."
     otherwise = "Set it before the first call, or name it in ignore= if the device work does not depend on it."
     return _ADVICE.get(miss.about.kind, otherwise)
