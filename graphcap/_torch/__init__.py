@@ -1,6 +1,6 @@
 """All that touches torch's internals.
 
-What stands here never imports torch. The modules do, so each is loaded when it is first used: ``_torch.tensors``.
+What stands here never imports torch. Most modules do, so each is loaded when it is first used: ``_torch.tensors``.
 """
 
 import importlib

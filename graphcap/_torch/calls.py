@@ -104,6 +104,7 @@ _CALLED_ON_HOST = autograd.SETS_FLAGS | {
     "tensor_split",
     "clear_autocast_cache",
     "is_capturing",
+    "_unsafe_set_version_counter",
 }
 _WAITS = (
     *(

@@ -19,6 +19,7 @@ import warp as wp
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS, Kind, kind_of, package_of
 from graphcap._ir.causes import Code
+from graphcap._torch.distributed import is_reducer
 from graphcap._trace import safe
 from graphcap._warp import warp_types
 from graphcap._warp.runtime import runtime
@@ -60,7 +61,7 @@ _VIEWS = ("flatten", "reshape")
 
 def has_host_methods(value: object) -> bool:
     """Whether looking a method up on an opaque object is harmless, as calling it is judged anyway."""
-    return type(value) is np.ndarray or issubclass(type(value), (*_METHODS, _random.Random))
+    return type(value) is np.ndarray or issubclass(type(value), (*_METHODS, _random.Random)) or is_reducer(value)
 
 
 def is_host_method(receiver: object, name: str, args: Sequence[object] = ()) -> bool:

@@ -88,7 +88,7 @@ def test_a_collective_inside_a_step_is_never_dropped(tmp_path):
         expected = (expected + 1) + (expected + 2) + 10
     for process, (printed, errors) in zip(processes, outputs, strict=True):
         assert process.returncode == 0, errors
-        assert json.loads(printed.splitlines()[-1]) == {"value": expected, "warnings": ["FallbackWarning"]}
+        assert json.loads(printed.splitlines()[-1]) == {"value": expected, "warnings": []}
 
 
 @wp.kernel(enable_backward=False)

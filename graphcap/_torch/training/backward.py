@@ -26,6 +26,12 @@ def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
         return state.capturing.add(roots, seeds, retains, wanted, options["accumulate_grad"])
 
 
+def call_reducer(method: Any, /, *args: Any) -> Any:
+    """From now on C++ may be waiting for the leaves' gradients, on their nodes."""
+    current.open.has_reducer = True
+    return method(*args)
+
+
 class _Backward:
     """One backward pass in a graph."""
 
@@ -47,6 +53,9 @@ class _Backward:
         )
 
     def deliver(self, leaves: Sequence[torch.Tensor]) -> None:
+        if current.open.has_reducer and self.delivered:
+            torch.autograd.backward([leaves[at] for at in self.delivered], list(self.delivered.values()))
+            return
         olds, terms = [], []
         set_versions(tuple(self.delivered.values()), (0,) * len(self.delivered))
         for at, gradient in self.delivered.items():

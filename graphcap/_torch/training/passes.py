@@ -93,6 +93,7 @@ class Open:
         """Each whose ``grad`` it has set to a graph's own tensor, with that."""
         self.is_broken = False
         """Torch's engine will have to run the next backward pass, so more graphs before it would only cost."""
+        self.has_reducer = False
         self.capturing: Any = None
         """See ``backward.Captured``."""
 

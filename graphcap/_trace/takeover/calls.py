@@ -18,7 +18,7 @@ from graphcap._ir.statements import Role
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
-from graphcap._trace.takeover import definitions, gradients, locks, plain_forms, uploads
+from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, uploads
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
@@ -81,6 +81,8 @@ class PlannedCalls:
             kwargs = kwargs | {"file": sys.stdout}
         function, receiver = split(callee)
         given = list(args) if receiver is MISSING else [receiver, *args]
+        if (collective := collectives.work_for(self._planner, function, given, kwargs)) is not None:
+            return collective
         if (plain := plain_forms.of_warp(function)) is not None:
             self._access.upsets += 1
             return functools.partial(plain, *given, **kwargs)
@@ -102,11 +104,9 @@ class PlannedCalls:
             function = getattr(locks, name)
         if how.is_torch and name == "tensor" and (copy := uploads.copy_of(self._planner, work)) is not None:
             return copy
-        constant = self._inputs.scope.constant
-        holes = ["{}"] * len(given) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
         is_backward = how.is_torch and _torch.autograd.is_backward(function)
-        form = f"{constant(_torch.training.backward.run if is_backward else function)}({', '.join(holes)})"
-        what = Operation(name, form, [*given, *kwargs.values()], work)
+        again = _torch.training.backward.run if is_backward else function
+        what = self._planner.operation_of(name, again, given, kwargs)._replace(work=work)
         if is_backward:
             return gradients.backward(self._planner, self._sealed, what, kwargs["accumulate_grad"])
         planned = self._planner.operation(what, how)

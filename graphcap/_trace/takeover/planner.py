@@ -45,7 +45,9 @@ class How(NamedTuple):
     only_looks: bool = False
     """It asks about its tensors, and gives the device no work."""
     seal: Seal | None = None
-    """For one that runs the user's Python, which may be given any older object."""
+    """For one that runs the user's Python."""
+    takes_objects: bool = False
+    """It may be given any older object."""
 
 
 _PURE = How()
@@ -57,8 +59,8 @@ def is_data(value: object) -> bool:
 
 def _is_kept(operand: object, how: How) -> bool:
     """Whether a replay is to find this object by its path, whatever it is."""
-    is_object = how.seal is not None and kind_of(operand) in (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES)
-    return is_object or operand is how.receiver
+    is_object = how.takes_objects and kind_of(operand) in (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES, Kind.OPAQUE)
+    return (is_object and type(operand) is not np.ndarray) or operand is how.receiver
 
 
 class Planner:
@@ -109,8 +111,13 @@ class Planner:
         return self.method.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
 
     def call(self, name: str, function: Any, *operands: object, how: How = _PURE) -> Work | None:
-        form = f"{self.inputs.scope.constant(function)}({', '.join(['{}'] * len(operands))})"
-        return self.operation(Operation(name, form, operands, functools.partial(function, *operands)), how)
+        return self.operation(self.operation_of(name, function, operands, {}), how)
+
+    def operation_of(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation:
+        constant = self.inputs.scope.constant
+        holes = ["{}"] * len(args) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
+        form, work = f"{constant(function)}({', '.join(holes)})", functools.partial(function, *args, **kwargs)
+        return Operation(name, form, [*args, *kwargs.values()], work)
 
     def operation(self, what: Operation, how: How = _PURE) -> Work | None:
         """What to do in place of the operation, or None if it is to be left as it is."""

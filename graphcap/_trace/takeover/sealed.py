@@ -23,7 +23,7 @@ from graphcap._ir.statements import Role, Statement
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
-from graphcap._trace.takeover.planner import How, Operation, Planner, Work
+from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._variables.operands import Operands
 from graphcap._warp import warp_types
 
@@ -52,13 +52,10 @@ class Sealed:
         self._access.inputs.root(parts.owner, name)
         for part in (*parts.forward, *parts.backward):
             self._access.attribute(parts.owner, part)
-        operands = [*args, *kwargs.values()]
-        planner.variables.pin_within(operands)
-        constant, call = planner.inputs.scope.constant, functions.Call(callee)
-        holes = ["{}"] * len(args) + [f"**{{{{{constant(key)}: {{}}}}}}" for key in kwargs]
-        what = Operation(name, f"{constant(call)}({', '.join(holes)})", operands, lambda: callee(*args, **kwargs))
+        planner.variables.pin_within([*args, *kwargs.values()])
+        what = planner.operation_of(name, call := functions.Call(callee), args, kwargs)
         seal = functools.partial(self._run, parts.code_of(parts.forward), parts.code_of(parts.forward[:1]))
-        if (work := planner.operation(what, How(Role.TORCH, retains=True, seal=seal))) is None:
+        if (work := planner.operation(what, How(Role.TORCH, retains=True, seal=seal, takes_objects=True))) is None:
             return None
 
         def run() -> Any:
