@@ -25,7 +25,10 @@ def _frozen(tensor):
     if start == end:
         return tensor.clone()
     flat = torch.frombuffer((ctypes.c_char * (end - start)).from_address(start), dtype=tensor.dtype)
-    return flat.as_strided(tensor.shape, tensor.stride())
+    frozen = flat.as_strided(tensor.shape, tensor.stride())
+    torch._C._set_conj(frozen, tensor.is_conj())
+    torch._C._set_neg(frozen, tensor.is_neg())
+    return frozen
 
 
 class _Capture(TorchDispatchMode):
@@ -38,6 +41,8 @@ class _Capture(TorchDispatchMode):
         if func.namespace != "aten":  # a custom op, whose own calls are captured
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if torch.Tag.inplace_view in func.tags and way_of(func) is Way.CAPTURED:
+            return func(*args, **kwargs)
         if way_of(func) is not Way.CAPTURED:
             raise RuntimeError("operation not permitted when stream is capturing")
         written, state = written_by(func, args, kwargs), torch.get_rng_state()

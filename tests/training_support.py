@@ -78,3 +78,19 @@ def assert_callers_backward_in_graphs(stage):
     backwards = (backward for piece in pieces for backward in getattr(piece, "_backwards", {}).values())
     assert any(backward.segment.graphs for backward in backwards)
     return stage
+
+
+def function_of(forward, backward=lambda world, gradient: gradient):
+    """An ``autograd.Function`` of a tensor and of a world, which both of these are given."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, world):
+            ctx.world = world
+            return forward(world, value)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(ctx.world, gradient), None
+
+    return Function

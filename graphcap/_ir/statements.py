@@ -93,7 +93,7 @@ class Statement:
     retains: bool = False
     """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
     records: bool = False
-    """It adds nodes to autograd's graph."""
+    """It adds nodes to autograd's graph, or changes where later nodes would be attached."""
     casts: bool = False
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
     is_sealed: bool = False

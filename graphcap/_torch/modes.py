@@ -47,7 +47,7 @@ _KINDS = ("cpu", "cuda")
 _OF_AUTOCAST = [
     functools.partial(ask, kind) for kind in _KINDS for ask in (_C.is_autocast_enabled, _C.get_autocast_dtype)
 ]
-_GETTERS += [_has_saved_tensor_hooks, *_OF_AUTOCAST, autocast_nesting]
+_GETTERS += [torch.is_anomaly_enabled, _has_saved_tensor_hooks, *_OF_AUTOCAST, autocast_nesting]
 
 
 def state() -> list[Any]:
@@ -67,6 +67,7 @@ def outer_mode() -> str | None:
         "a torch.func transform": _C._are_functorch_transforms_active(),
         "forward-mode autograd": forward_ad._current_level >= 0,
         "hooks for saved tensors": _has_saved_tensor_hooks() and torch.is_grad_enabled(),
+        "anomaly detection": torch.is_anomaly_enabled(),
         "torch.jit.trace": _C._is_tracing(),
         **{type(mode).__name__: type(mode) is not DeviceContext for mode in modes},
     }

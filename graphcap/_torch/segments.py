@@ -79,11 +79,12 @@ class Graph:
             torch._foreach_copy_(self.buffers, [item.detach() if item.requires_grad else item for item in sources])
         else:
             for buffer, source in zip(self.buffers, sources, strict=True):
-                _fill(buffer, source)
+                fill(buffer, source)
         return True
 
 
-def _fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """``copy_``, also for tensors that are expanded."""
     source, strides = source.detach() if source.requires_grad else source, buffer.stride()
     if 0 in strides:
         shape = [size if stride else 1 for size, stride in zip(buffer.shape, strides, strict=True)]
@@ -98,7 +99,7 @@ def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
     offset = start % _ALIGNMENT // tensor.element_size()
     with torch.inference_mode(False):
         flat = torch.empty(offset + (end - start) // tensor.element_size(), dtype=tensor.dtype, device=tensor.device)
-        return like(tensor, _fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
+        return like(tensor, fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
 
 
 class Segment:
@@ -206,13 +207,19 @@ class Segment:
         for (which, index), tensor in zip(facts.tensors, inputs, strict=True):
             copies[which][index] = tensor
         tell = facts.schedules and workshop.Brancher(shop, facts.calls, copies, inputs)
-        before = {index: tensors.version(inputs[index]) for index in facts.written}
+        # A sealed call may find a tensor by itself, and write that in place of its stand-in.
+        counted = [
+            (at, tensor) for at in facts.written for tensor in {id(t): t for t in (given[at], inputs[at])}.values()
+        ]
+        before = [tensors.version(tensor) for _, tensor in counted]
         with torch._C._EnableTorchFunction():
             launch = shop.capture(functools.partial(self._work, graph, given, copies, tell, shop), facts.uses_library)
-        graph.writes = {at: count for at, old in before.items() if (count := tensors.version(inputs[at]) - old)}
-        # No work has been done yet.
-        uncounted = [at for at in graph.writes if inputs[at] is given[at]]
-        set_versions(tuple([given[at] for at in uncounted]), tuple([before[at] for at in uncounted]))
+        counts = [tensors.version(tensor) - old for (_, tensor), old in zip(counted, before, strict=True)]
+        for (at, tensor), old, count in zip(counted, before, counts, strict=True):
+            if count:
+                graph.writes[at] = graph.writes.get(at, 0) + count
+                if tensor is given[at]:  # no work has been done yet
+                    set_versions((tensor,), (old,))
         if launch is None:
             self._has_failed()
             return None

@@ -51,7 +51,10 @@ INTERNALS = (
     Internal("torch._C._autograd._get_current_graph_task_keep_graph", tried_with=()),
     Internal("torch._C._current_graph_task_id", tried_with=()),
     Internal("torch._C._will_engine_execute_node"),
-    Internal("torch.Tensor._use_count"),
+    Internal("torch.Tensor", attributes="_use_count _view_func_unsafe"),
+    Internal("torch._C._vmapmode_increment_nesting"),
+    Internal("torch._C._vmapmode_decrement_nesting"),
+    Internal("torch._C._DisableFuncTorch"),
     Internal("torch._library.custom_ops.OPDEFS"),
     Internal("torch._library.custom_ops.CustomOpDef"),
     # checks.py

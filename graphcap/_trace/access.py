@@ -115,6 +115,8 @@ class Access(Reads):
             needs_python(Code.SETS_STATE, ref.label, name, severity=severity)
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:
             self.write(places.slot(owner, name), value)
+        elif ref is None and cls is types.FunctionType and name == "__annotations__":  # as functools.wraps sets it
+            self.take_address(owner)  # so it may not be kept
         elif type(descriptor) is types.GetSetDescriptorType:
             is_late = kind is Kind.TENSOR and id(owner) in self.variables.live
             if ref is not None or is_late or id(value) in self.known:  # a new object may take an older dict for its own

@@ -6,9 +6,9 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from graphcap import _torch
 from graphcap._cpython import frames
@@ -18,6 +18,7 @@ from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Abandon, Code, Severity
 from graphcap._ir.listener import T, own_listener
+from graphcap._torch.transforms import is_the_users
 from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -85,8 +86,8 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
 def note_torch_call(function: object, args: Sequence[object] | None) -> None:
     if (observer := current_observer()) is not None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
-        if observer.seen is not None:
-            observer.seen.torch_calls.add(getattr(function, "__name__", ""))
+        if observer.torch_calls is not None:
+            observer.torch_calls.add(getattr(function, "__name__", ""))
 
 
 def is_traced(function: FunctionType) -> bool:
@@ -95,11 +96,6 @@ def is_traced(function: FunctionType) -> bool:
 
 def is_entrance(frame: FrameType) -> bool:
     return id(frame.f_code) in _entrances
-
-
-class Seen(NamedTuple):
-    code: set[CodeType]
-    torch_calls: set[str]
 
 
 class Observer:
@@ -112,15 +108,16 @@ class Observer:
         self.torch_scopes = 0
         """How many scopes are open that have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
-        self.seen: Seen | None = None
-        self._doors: Container[CodeType] = ()
+        self.torch_calls: set[str] | None = None
+        """In a sealed call: the names of those that it has made."""
+        self.doors: set[CodeType] = set()
 
     @contextlib.contextmanager
-    def opening(self, doors: Container[CodeType]) -> Iterator[Seen]:
-        """Observe these functions too, whoever calls them."""
-        with Undoing(lambda: vars(self).update(seen=None, _doors=())):
-            self.seen, self._doors = Seen(set(), set()), doors
-            yield self.seen
+    def opening(self, doors: set[CodeType]) -> Iterator[set[str]]:
+        """Observe these functions and all of the user's, whoever calls them."""
+        with Undoing(lambda: setattr(self, "torch_calls", None)):
+            self.torch_calls, self.doors = set(), set(doors)
+            yield self.torch_calls
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
         """A trusted function is starting. False if it must be observed all the same."""
@@ -160,13 +157,19 @@ class Observer:
             frame = frame.f_back
         return False
 
+    def _is_a_door(self, frame: FrameType) -> bool:
+        """Warp's own code may call anyone's, such as NumPy's, and is trusted all the same."""
+        if frame.f_code in self.doors:
+            return True
+        caller = frame.f_back and frame.f_back.f_globals.get("__name__")
+        is_from_torch = type(caller) is str and caller.startswith(("torch.", "graphcap._trace.", "graphcap._torch."))
+        return is_from_torch and is_the_users(frame.f_globals.get("__name__") or "")
+
     def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
         if self.stopped:
             return None
-        if self.seen is not None and code in self._doors:
-            self.seen.code.add(code)
-        elif id(code) not in _entrances:
+        if id(code) not in _entrances and not (self.torch_calls is not None and self._is_a_door(frame)):
             trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
             if trust is _FORWARDS:
                 return ENOUGH

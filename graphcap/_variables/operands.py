@@ -1,5 +1,6 @@
 """Source for the operands of a call that a guard or a replay will make again."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import warp as wp
 
 from graphcap import _torch
+from graphcap._guards import places
 from graphcap._guards.guards import describe
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of, kind_of_type
@@ -16,6 +18,7 @@ from graphcap._variables.variables import Variable, Variables, is_warp_value
 from graphcap._warp import blocks, warp_types
 
 _MOST_ITEMS = 4096
+_OBJECTS = (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES, Kind.OPAQUE)
 
 
 class NotPlain(Exception):
@@ -60,6 +63,29 @@ class Operands:
             return self.source(value)
         self.refs.append(ref)
         return ref.name
+
+    def anything(self, value: Any, depth: int = 0) -> str:
+        """For a call whose Python is traced: also an older object, or a function that the step has made."""
+        ref, constant = self._inputs.known.get(id(value)), self._inputs.scope.constant
+        if ref is not None and ref.kind in _OBJECTS and type(value) is not np.ndarray:
+            return self.receiver(value)
+        if kind_of(value) is Kind.CONSTANT:
+            return constant(value)
+        if type(value) is not types.FunctionType or depth > 8:
+            return self.source(value)
+        cells = "".join(f"{self._cell(cell, depth + 1)}, " for cell in value.__closure__ or ())
+        defaults = "".join(f"{self.anything(item, depth + 1)}, " for item in value.__defaults__ or ())
+        if value.__kwdefaults__:
+            raise NotPlain
+        parts = constant(value.__code__), constant(value.__globals__), "None", f"({defaults})", f"({cells})"
+        return f"{constant(types.FunctionType)}({', '.join(parts)})"
+
+    def _cell(self, cell: Any, depth: int) -> str:
+        if id(cell) in self._inputs.known:
+            return self.receiver(cell)
+        content = places.get(cell, "cell_contents")
+        given = "" if content is places.MISSING else self.anything(content, depth)
+        return f"{self._inputs.scope.constant(types.CellType)}({given})"
 
     def source(self, value: Any, depth: int = 0) -> str:
         cls, kind, constant = type(value), kind_of(value), self._inputs.scope.constant

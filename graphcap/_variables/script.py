@@ -48,6 +48,7 @@ class Planned(NamedTuple):
     retains: bool = False
     only_looks: bool = False
     seal: Seal | None = None
+    sets_flags: bool = False
 
 
 class Script(Statements):
@@ -95,6 +96,19 @@ class Script(Statements):
                 self._note_view(variable, item, None)
         return made
 
+    def _is_new(self, variable: Variable) -> bool:
+        """Whether a container is a part of a sealed call's result, which no one else holds."""
+        statement = self.statements[variable.index]
+        while statement.role is Role.COMPUTE and len(statement.reads) == 1:
+            statement = self.statements[min(statement.reads)]
+        return statement.is_sealed
+
+    def _unpacked_dict(self, whole: Variable, value: dict[str, Any]) -> dict[str, Any]:
+        self._require_class(whole, value)
+        self.branch(whole, f"list({whole.source}) != {self._inputs.scope.constant(list(value))}")
+        items = self.compute(whole.label, f"tuple({whole.source}.values())", [whole])
+        return dict(zip(value, self._unpacked(items, list(value.values())), strict=True))
+
     def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
         """What the step gets for a statement's result.
 
@@ -108,6 +122,14 @@ class Script(Statements):
             self._require_class(variable, value)
             items = self._unpacked(variable, value)
             return cls._make(items) if hasattr(cls, "_make") else cls(items)
+        if (
+            cls is dict
+            and self._is_new(variable)
+            and id(value) not in self._inputs.known
+            and all(type(key) is str for key in value)
+            and _is_worth_unpacking([*value.values()])
+        ):
+            return self._unpacked_dict(variable, value)
         is_new_range = cls is range and statement.name == "range"
         if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
             if not (is_certain and value is None):
@@ -164,7 +186,7 @@ class Script(Statements):
         self._ask_for_graphs(operands)
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
-        statement.retains = call.retains
+        statement.retains, statement.records = call.retains, call.sets_flags
         if call.retains:
             self.gradients.clear()
         self.spans += operands.spans
@@ -176,6 +198,7 @@ class Script(Statements):
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
+            statement.is_sealed = old.is_sealed
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,6 +77,8 @@ class Captured:
     def __init__(self, record: Record) -> None:
         self.record, self._backwards = record, list[_Backward]()
         self._spent: set[Node] = set()
+        self.borrowed: list[torch.Tensor] = []
+        """The totals of which leaves get copies. Eagerly a leaf might get such a total itself."""
         self.given: Sequence[torch.Tensor] = ()
         """The graph's inputs, while it is being captured."""
 
@@ -102,9 +105,17 @@ class Captured:
             totals = {edge: key for edge, key in totals.items() if key in keys}
             nodes = engine.leading_to(totals, nodes)
         sums: dict[Any, torch.Tensor] = {}
+        due = Counter(totals.get(edge) for edge in (*starts, *(edge for node in nodes for edge in node.edges)) if edge)
+        has_python = any(node.is_python for node in nodes)
         for _, edge, term in engine.differentiate(nodes, zip(starts, seeds, strict=True)):
-            if term is not None and (key := totals.get(edge)) is not None:
+            if (key := totals.get(edge)) is None:
+                continue
+            if term is not None:
                 sums[key] = sums[key] + term if key in sums else term
+            due[key] -= 1
+            if accumulates and has_python and not due[key] and key in sums:  # a later function may overwrite it
+                self.borrowed.append(sums[key])
+                sums[key] = sums[key].clone()
         backward.use = Use(nodes)
         if (objection := backward.use.objection(passes)) is not None:
             raise NoGraph(objection)
@@ -126,10 +137,11 @@ class Captured:
 
     def admits(self, given: Sequence[torch.Tensor]) -> bool:
         passes = current.open.passes
-        return all(
-            each.use.objection(passes) is None and each.admits(self._leaves(each.entries, given, passes))
-            for each in self._backwards
-        )
+        for each in self._backwards:
+            if each.use.objection(passes) is not None or not each.admits(self._leaves(each.entries, given, passes)):
+                return False
+            each.use.refresh(passes)
+        return True
 
     def launched(self, given: Sequence[torch.Tensor]) -> None:
         passes = current.open.passes
@@ -149,7 +161,7 @@ def _as_gradient(total: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> to
         ours == theirs if size != 1 else ours
         for size, ours, theirs in zip(total.shape, total.stride(), strides, strict=True)
     )
-    if not fits or storage_of(total) in taken or not total.untyped_storage().resizable():
+    if not fits or storage_of(total) in taken:
         total = total.new_empty_strided(leaf.shape, strides).copy_(total)
     taken.add(storage_of(total))
     return total.data
@@ -163,8 +175,14 @@ _node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}
 """By the id of a leaf: the dicts in which its node keeps the hooks from Python. They die with that node."""
 
 
+def has_odd_gradients(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
+
+
 def _is_plain_leaf(leaf: torch.Tensor) -> bool:
     if not leaf.is_leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return False
+    if not leaf.requires_grad or has_odd_gradients(leaf):
         return False
     if (old := leaf.grad) is not None and old.layout is not torch.strided:
         return False

@@ -6,10 +6,11 @@ the first two, and a caller whose own pass adds to the same leaves needs each te
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._torch.training.nodes import Edge, Node, NoGraph, Record, layout_at, unpacked
 
 T = TypeVar("T")
@@ -65,16 +66,27 @@ def differentiate(
 
 def outside_of_tasks(work: Callable[[], T]) -> T:
     """During a backward pass, a node makes only the terms which that pass wants. So do this in one that wants all."""
-    done, is_recorded = list[T](), torch.is_grad_enabled()
+    done, is_recorded, native = list[T](), torch.is_grad_enabled(), cast(Any, torch._C)
+    native._vmapmode_increment_nesting()
+    batched = range(native._vmapmode_decrement_nesting())  # torch starts no such pass while gradients are batched
+
+    def nested(enter: Callable[[], object], leave: Callable[[], object]) -> Undoing:
+        for _ in batched:
+            enter()
+        return Undoing(*[leave] * len(batched))
 
     def hook(_: torch.Tensor) -> None:
-        with torch.set_grad_enabled(is_recorded):
+        scope = nested(native._vmapmode_increment_nesting, native._vmapmode_decrement_nesting)
+        with scope, torch.set_grad_enabled(is_recorded):
             done.append(work())
 
-    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    with native._DisableFuncTorch():
+        leaf, seed = torch.empty(0, device="cpu", requires_grad=True), torch.empty(0, device="cpu")
     leaf.register_hook(hook)  # type: ignore[no-untyped-call]
-    with torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.backward(leaf, leaf.detach(), retain_graph=True)
+    scope = nested(native._vmapmode_decrement_nesting, native._vmapmode_increment_nesting)
+    with scope, torch.autograd.set_multithreading_enabled(False):
+        run = torch.autograd.graph._engine_run_backward
+        run((leaf,), (seed,), True, False, (), allow_unreachable=True, accumulate_grad=True)
     return done.pop()
 
 

@@ -1,4 +1,4 @@
-"""The calls by which torch runs the user's Python: those of an ``autograd.Function``, and of a custom op."""
+"""The calls by which torch runs the user's Python: of an ``autograd.Function``, a custom op or a transform."""
 
 import types
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ import torch
 from torch._library import custom_ops
 from torch.autograd.function import BackwardCFunction
 
-from graphcap._torch import schemas, tensors
+from graphcap._cpython.interrupts import Undoing
+from graphcap._torch import autograd, schemas, tensors
 from graphcap._torch.training.passes import current
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__
@@ -41,16 +42,27 @@ class Call:
 
     def __init__(self, callee: Any) -> None:
         self._callee = callee
+        self.records = True
+        """Autograd records it. If not, it is spared the capture's hooks, which ``torch.func.grad`` refuses."""
         self.fills = True
         """Torch gives its backward pass zeros for the gradients that are missing, as it does unless told otherwise."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._callee(*args, **kwargs)
-        if (capturing := current.open.capturing) is not None and self.fills:
+        capturing = current.open.capturing
+        with Undoing() as block:
+            if capturing is not None and not self.records:
+                capturing.record.saving().__exit__()
+                block.undos.append(capturing.record.saving().__enter__)
+            result = self._callee(*args, **kwargs)
+        if capturing is not None and self.fills:
             outputs = result if type(result) is tuple else (result,)
             layouts = [tensors.extent(item) if isinstance(item, torch.Tensor) else None for item in outputs]
             capturing.record.fills.update(dict.fromkeys(contexts_of(result), layouts))
         return result
+
+
+def is_recorded(result: object) -> bool:
+    return any(map(autograd.has_graph, schemas.tensors_in(result)))
 
 
 def contexts_of(result: object) -> Iterator[Any]:

@@ -14,9 +14,10 @@ from graphcap._torch import results, tensors
 from graphcap._torch.autograd import OwnFunction
 from graphcap._torch.remaking import set_versions
 from graphcap._torch.training.engine import Gradient
-from graphcap._torch.training.nodes import Edge, Record, proxy_for
+from graphcap._torch.training.nodes import Edge, Record, proxy_for, unpacked
 from graphcap._torch.training.passes import Lease, Open, Pass, Passes, current
-from graphcap._torch.training.pieces import Layout, Piece, PieceBackward, View
+from graphcap._torch.training.pieces import Layout, Piece, PieceBackward
+from graphcap._torch.training.views import View
 from graphcap._warp import blocks
 
 _MOST_LAYOUTS = 16
@@ -54,13 +55,26 @@ def copies_of(values: Sequence[Any]) -> dict[int, Any]:
         differentiable = set(map(id, outputs.values()))
         layout = _layout_for(outputs, state.passes)
         bare = {edge: tensor.detach() for edge, tensor in layout.plain.items()} if layout else {}
-        copies = _with_gradients([*bare.values(), *[item for item in values if id(item) not in differentiable]], state)
+        values = [*bare.values(), *[item for item in values if id(item) not in differentiable]]
+        saved = _saved_among(values, state.passes) if layout else []
+        copies = _with_gradients([*values, *[tensor for *_, tensor in saved]], state)
         passes, state.passes, state.leaves = state.passes, {}, []
         if layout is not None:
+            fresh = [(copies[id(tensor)], tensor._version) for tensor in bare.values() if id(tensor) in copies]
+            set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
+            for record, place, tensor in saved:
+                passes[record].mirror(place, copies.pop(id(tensor)))
             data = {edge: copies.pop(id(tensor), tensor) for edge, tensor in bare.items()}
-            made = _connect(layout, data, Lease(passes, layout.saving, None), {})
-            copies |= {id(tensor): results.like(tensor, made[edge]) for edge, tensor in outputs.items()}
+            made = _connect(layout, data, Lease(passes, None), {})
+            copies |= {id(tensor): made[edge] for edge, tensor in outputs.items()}
     return copies
+
+
+def _saved_among(values: Sequence[Any], passes: Passes) -> list[tuple[Record, int, torch.Tensor]]:
+    """The saved tensors that the caller is about to get copies of, with their places."""
+    storages = [storage for storage in _storages_of(values) if storage in results.owned]
+    places = ((record, place) for record in passes for at in storages for place in record.places_in.get(at, ()))
+    return [(record, place, record.own_saved[place]) for record, place in places]
 
 
 def _with_gradients(values: Sequence[Any], state: Open) -> dict[int, Any]:
@@ -69,7 +83,8 @@ def _with_gradients(values: Sequence[Any], state: Open) -> dict[int, Any]:
     gradients = [gradient for leaf, gradient in state.leaves if leaf.grad is gradient]
     if not gradients:
         return results.copies_of(values)
-    if _storages_of(values).isdisjoint(map(results.storage_of, gradients)):
+    is_real = not any(gradient.is_complex() for gradient in gradients)
+    if is_real and _storages_of(values).isdisjoint(map(results.storage_of, gradients)):
         copies, fresh = results.copies_of(values), list(torch._foreach_mul(gradients, 1))  # one call makes them all
     else:
         copies = results.copies_of([*values, *gradients])
@@ -106,14 +121,19 @@ def _connect(
         node = edge[0]
         return passes[node.record].given[node.number] if node.function is None else made[edge]
 
+    def note(edge: Edge, tensor: torch.Tensor) -> None:
+        made[edge] = results.like(layout.outputs[edge], tensor) if edge in layout.outputs else tensor
+
+    data = {**data, **{view.edge: view.of(tensor_at(view.parent).detach()) for view in layout.borrowed}}
     with torch._C._InferenceMode(False):  # which turns gradients on
         for step in layout.steps:
             if isinstance(step, View):
-                made[step.edge] = step.of(tensor_at(step.parent))
-            else:
-                values = [data[edge].detach() if edge in data else step.placeholder(edge) for edge in step.outputs]
-                outputs = _named(step.name).apply((step, lease, values), *map(tensor_at, step.leaving.values()))
-                made.update(zip(step.outputs, outputs, strict=True))
+                note(step.edge, step.of(tensor_at(step.parent)))
+                continue
+            values = [data[edge].detach() if edge in data else step.placeholder(edge) for edge in step.outputs]
+            outputs = _named(step.name).apply((step, lease, values), *map(tensor_at, step.leaving.values()))
+            for edge, tensor in zip(step.outputs, outputs, strict=True):
+                note(edge, tensor)
     lease.outputs = {edge: (weakref.ref(tensor), tensor._version) for edge, tensor in made.items()}
     lease.review()
     return made
@@ -123,6 +143,7 @@ class Replayed(OwnFunction):
     @staticmethod
     def forward(context: Any, about: tuple[Piece, Lease, list[torch.Tensor]], *_: torch.Tensor) -> Any:
         context.piece, context.lease, values = about
+        context.lease.readers.append((weakref.ref(context), context.piece.saving))
         context.set_materialize_grads(False)
         return tuple(values)
 
@@ -134,16 +155,27 @@ class Replayed(OwnFunction):
         is_known = backward.has_run
         _check(backward, lease)
         with tensors.subclasses_disabled():
-            if torch.is_grad_enabled():
-                terms = _differentiably(backward, seeds, lease)
-            else:
-                terms = backward.launch(seeds) if _may_launch(seeds) else backward.terms(seeds)
+            terms = _terms_of(backward, seeds, lease)
         if not is_known:
             _check(backward, lease)
         if not lease.is_kept and not torch._C._autograd._get_current_graph_task_keep_graph():
             backward.use.spend(lease.passes)
             lease.review()
         return None, *terms
+
+
+def _terms_of(backward: PieceBackward, seeds: list[torch.Tensor], lease: Lease) -> list[Gradient]:
+    if backward.has_run:
+        backward.use.refresh(lease.passes)
+    else:  # what its nodes read shows only as they run
+        for each in lease.passes.values():
+            each.refresh_all()
+    replaced = {saved: now for record, each in lease.passes.items() for saved, now in each.replaced(record).items()}
+    if not replaced and not torch.is_grad_enabled() and _may_launch(seeds):
+        return backward.launch(seeds)
+    with Undoing(unpacked.replaced.clear):
+        unpacked.replaced.update(replaced)
+        return _differentiably(backward, seeds, lease) if torch.is_grad_enabled() else backward.terms(seeds)
 
 
 @functools.cache
@@ -189,6 +221,6 @@ def _differentiably(backward: PieceBackward, seeds: Sequence[torch.Tensor], leas
         known = {edge: tensor for edge, tensor, version in held if tensor is not None and tensor._version == version}
         layout = Layout(outputs, list(passes), known)
         data = {edge: tensor.detach() for edge, tensor in layout.plain.items()}
-        made = _connect(layout, data, Lease(passes, layout.saving, lease), known)
+        made = _connect(layout, data, Lease(passes, lease), known)
         given |= {id(term): made[edge] for edge, term in outputs.items()}
     return list(map(given.get, map(id, terms), terms))

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -58,6 +58,7 @@ Edge = tuple[Node, int]
 class _Unpacked(threading.local):
     def __init__(self) -> None:
         self.saved: list[Saved] = []
+        self.replaced: dict[Saved, torch.Tensor] = {}
 
 
 unpacked = _Unpacked()
@@ -87,6 +88,14 @@ class Record:
         self.saved_inputs: dict[tuple[Record, int], int] = {}
         self.own_saved: list[torch.Tensor] = []
         """A pass notes the versions of these two, and finds them by places from 0 up and from -1 down."""
+        self.buffers: dict[int, torch.Tensor] = {}
+        """By input: the copy that its graph reads, if it has one."""
+        self.copies: dict[int, torch.Tensor] = {}
+        """The same by place, for those that are saved."""
+        self.saved_whole: list[tuple[int, Saved]] = []
+        """With their places: the inputs that are saved themselves, and not as views."""
+        self.places_in: dict[int, list[int]] = {}
+        """By the address of a storage: the places of the saved tensors in it that are no inputs."""
         self.fills: dict[Any, Sequence[Any]] = {}
         """By a Python node that takes zeros for missing gradients: the extent of each output that is a tensor."""
         self.launches = self.breaks = 0
@@ -107,6 +116,7 @@ class Record:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
     def _pack(self, tensor: torch.Tensor) -> Saved:
+        whole = next((at for at, proxy in self.proxies.items() if proxy is tensor), None)
         with tensors.subclasses_disabled():
             tensor, (start, end) = tensor.detach(), tensors.span_of(tensor)
         places = [
@@ -118,7 +128,10 @@ class Record:
         if not places:
             self.own_saved.insert(0, tensor)
             places.append(-len(self.own_saved))
+            self.places_in.setdefault(tensors.storage_span(tensor)[0], []).extend(places)
         self._saved.append(Saved(tensor, [(self, place) for place in places]))
+        if (self, whole) in self.saved_inputs:
+            self.saved_whole.append((self.saved_inputs[self, cast(int, whole)], self._saved[-1]))
         return self._saved[-1]
 
     def edge_of(self, tensor: torch.Tensor) -> Edge:
@@ -154,6 +167,8 @@ class Record:
     def conclude(self, results: Sequence[torch.Tensor]) -> None:
         if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):
             raise NoGraph("an input joins autograd's graph in place, or is given a gradient")
+        buffers = ((place, owner.buffers.get(at)) for (owner, at), place in self.saved_inputs.items())
+        self.copies = {place: buffer.data for place, buffer in buffers if buffer is not None}
         for saved in self._saved:
             saved.is_stale = saved.tensor._version != saved.version
         for result in results:
@@ -167,7 +182,7 @@ class Record:
 
 def _unpack(saved: Saved) -> torch.Tensor:
     unpacked.saved.append(saved)
-    return saved.tensor
+    return unpacked.replaced.get(saved, saved.tensor)
 
 
 def layout_at(edge: Edge) -> Any:

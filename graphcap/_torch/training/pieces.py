@@ -6,7 +6,7 @@ would have run its nodes, and adds its terms in the same order.
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,11 +17,13 @@ from graphcap._torch.training import engine
 from graphcap._torch.training.engine import Gradient
 from graphcap._torch.training.nodes import Edge, Node, Record, layout_at
 from graphcap._torch.training.passes import Use, masks_of
+from graphcap._torch.training.views import View, sort_out
 
 
 class Piece:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Edge], device: torch.device) -> None:
         self.nodes, self.outputs, self._device, inside = nodes, outputs, device, set(nodes)
+        self.saving = masks_of(node for node in nodes if node.may_save)
         self.name = type(nodes[0].function).__name__
         self.leaving = {
             (node, at): edge
@@ -72,32 +74,13 @@ class PieceBackward:
         return list(map(results.copies_of(terms).get, map(id, terms), terms))
 
 
-class View(NamedTuple):
-    """An output that looks into another tensor of the caller's, which autograd must know."""
-
-    edge: Edge
-    parent: Edge
-    shape: Sequence[int]
-    compact: Sequence[int]
-    """Its shape before it was expanded."""
-    strides: Sequence[int]
-    offset: int
-
-    def of(self, parent: torch.Tensor) -> torch.Tensor:
-        view = parent.as_strided(self.compact, self.strides, int(parent.storage_offset()) + self.offset)
-        return view if self.compact == self.shape else view.expand(self.shape)
-
-
 class Layout:
     def __init__(
         self, outputs: Mapping[Edge, torch.Tensor], records: Sequence[Record], known: Collection[Edge]
     ) -> None:
         """``known``: the edges for which the caller has a tensor already."""
-        self.plain = dict(outputs)
-        """The outputs that pieces give, with the bases that several views share."""
-        views = self._views(outputs, records)
-        for edge in views:
-            del self.plain[edge]
+        self.outputs = outputs
+        self.plain, views, self.borrowed = sort_out(outputs, records)
         stops = {*self.plain, *views, *known}
         nodes = engine.behind(self.plain, records, stops)
         reach = dict.fromkeys(nodes, 0)
@@ -107,27 +90,7 @@ class Layout:
             for target in node.edges:
                 if target is not None and target not in stops and target[0].function is not None:
                     reach[target[0]] |= reach[node]
-        self.saving = masks_of(node for node in nodes if node.may_save)
         self.steps = self._steps(reach, views, records, {*views, *known})[::-1]
-
-    def _views(self, outputs: Mapping[Edge, torch.Tensor], records: Sequence[Record]) -> dict[Edge, View]:
-        sharers: dict[int, list[Edge]] = {}
-        for edge, tensor in outputs.items():
-            if (shared := tensor._base) is not None and shared.requires_grad and shared.dtype is tensor.dtype:
-                sharers.setdefault(id(shared), []).append(edge)
-        views = {}
-        for edges in sharers.values():
-            base: Any = outputs[edges[0]]._base
-            root = next(filter(None, (record.edge_by_id(id(base)) for record in records)))
-            if root[0].function is not None and len(edges) == 1 and root not in outputs:
-                continue
-            self.plain |= {} if root[0].function is None else {root: base}
-            for edge in edges:
-                parent = edge[0].edges[0]
-                while parent is not None and parent != root and parent not in edges:
-                    parent = parent[0].edges[0] if parent[0].edges else None
-                views[edge] = _view(edge, outputs[edge], parent or root, outputs[parent] if parent in edges else base)
-        return views
 
     def _steps(
         self, reach: Mapping[Node, int], views: Mapping[Edge, View], records: Sequence[Record], given: set[Edge]
@@ -147,9 +110,3 @@ class Layout:
                 steps.append(piece := Piece(nodes, outputs, tensors.extent(next(iter(self.plain.values())))[-1]))
                 wanted = {edge: None for edge in (*wanted, *piece.leaving.values()) if edge[0] not in inside}
         return steps
-
-
-def _view(edge: Edge, tensor: torch.Tensor, parent: Edge, source: torch.Tensor) -> View:
-    compact = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    offset = int(tensor.storage_offset() - source.storage_offset())
-    return View(edge, parent, list(tensor.shape), compact, tensor.stride(), offset)

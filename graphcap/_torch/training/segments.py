@@ -13,7 +13,7 @@ from graphcap._torch import modes, tensors, workshop
 from graphcap._torch.autograd import is_inert_view
 from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.segments import Graph, Segment
-from graphcap._torch.training.backward import Captured
+from graphcap._torch.training.backward import Captured, has_odd_gradients
 from graphcap._torch.training.nodes import NoGraph, Record, proxy_for
 from graphcap._torch.training.passes import current
 
@@ -43,6 +43,7 @@ class _Graph(Graph):
                 proxies[id(given[index])] = proxy_for(inputs[index]).requires_grad_(given[index].requires_grad)
             inputs[index] = proxies[id(given[index])]
         self.record = Record(inputs, proxied, [record for record in state.passes if record in owners])
+        self.record.buffers = dict(zip(self.floating, self.buffers, strict=True))
         self.backwards = Captured(self.record)
         return inputs
 
@@ -53,6 +54,11 @@ class _Graph(Graph):
         super().launched(given, results)
         self.record.launches += 1
         self.backwards.launched(given)
+
+
+def _is_odd(tensor: torch.Tensor) -> bool:
+    """Whether it takes gradients in another way than its proxy would."""
+    return is_inert_view(tensor) or has_odd_gradients(tensor)
 
 
 class AutogradSegment(Segment):
@@ -114,7 +120,7 @@ class AutogradSegment(Segment):
             if any(record.is_dropped for record in old.record.upstream):  # type: ignore[attr-defined]
                 self._drop(variant)
         state, written = current.open, self._facts.written
-        if any(state.edge_of(given[index]) is not None for index in written) or any(map(is_inert_view, given)):
+        if any(state.edge_of(given[index]) is not None for index in written) or any(map(_is_odd, given)):
             return None
         # Autocast keeps its casts of leaves only, and an outer scope has some already.
         older = (tensor for tensor in given if tensor.requires_grad and state.owner_of(tensor) is None)
@@ -148,13 +154,16 @@ class AutogradSegment(Segment):
             self._floating |= foreign
             return False
         own = [graph.results[at] for at in self._sort_views(graph, given, inputs)]
+        older, borrowed = {storage_of(tensor) for tensor in inputs}, graph.backwards.borrowed
+        graph.backwards.borrowed = []
         try:
+            if any(storage_of(total) in older or not graph.has_made(total) for total in borrowed):
+                raise NoGraph("a function gives older memory for a gradient")
             record.conclude(own)
             graph.backwards.conclude()
         except NoGraph:
             self._give_up()
             return False
-        older = {storage_of(tensor) for tensor in inputs}
         for tensor in (*own, *graph.backwards.delivered()):
             if storage_of(tensor) not in older and graph.has_made(tensor):
                 owned[storage_of(tensor)] = record

@@ -15,6 +15,7 @@ from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, package_of, recei
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.statements import Role
+from graphcap._torch import transforms
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
@@ -64,6 +65,8 @@ class PlannedCalls:
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """What to do in place of a call, or None if it is to be left as it is."""
+        if (transform := transforms.name_of(callee)) is not None and _torch.usable():
+            return self._sealed.transform(transform, callee, args, kwargs)
         if type(callee) is types.FunctionType and not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
             return None
         if _may_run_python(callee) and (sealed := self._sealed.forward(callee, args, kwargs)) is not None:
@@ -134,7 +137,8 @@ class PlannedCalls:
             if _torch.mismatch() is not None or (role := _torch.calls.role_of(function, given)) is None:
                 return None
             planner.want_calls([*given, *kwargs.values()])
-            return How(role, is_torch=True, retains=name in _torch.autograd.SETS_FLAGS) if planner.by_calls else None
+            sets_flags = name in _torch.autograd.SETS_FLAGS
+            return How(role, is_torch=True, retains=sets_flags, sets_flags=sets_flags) if planner.by_calls else None
         if package == "warp" and (is_python or function is wp.array):
             is_listed, code = host_calls.warp_call(function, receiver, given[receiver is not MISSING :], kwargs)
             if is_listed:

@@ -11,8 +11,6 @@ from graphcap._trace.observer import needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
 
-_RETAINS = How(Role.HOST, retains=True)
-
 
 def read(planner: Planner, tensor: Any, name: str) -> Work | None:
     """For an attribute that the step's own calls may change, so that no guard can stand for it."""
@@ -31,7 +29,8 @@ def read(planner: Planner, tensor: Any, name: str) -> Work | None:
 
 
 def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | None:
-    return planner.call(f"setting {name}", setattr, tensor, name, value, how=_RETAINS)
+    how = How(Role.HOST, retains=True, sets_flags=name == "requires_grad")
+    return planner.call(f"setting {name}", setattr, tensor, name, value, how=how)
 
 
 def grouped(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:

@@ -46,6 +46,8 @@ class How(NamedTuple):
     """It asks about its tensors, and gives the device no work."""
     seal: Seal | None = None
     """For one that runs the user's Python."""
+    sets_flags: bool = False
+    """It changes whether or how a tensor takes part in autograd."""
     takes_objects: bool = False
     """It may be given any older object."""
 
@@ -55,12 +57,6 @@ _PURE = How()
 
 def is_data(value: object) -> bool:
     return type(value) is np.ndarray or kind_of(value) is Kind.TENSOR
-
-
-def _is_kept(operand: object, how: How) -> bool:
-    """Whether a replay is to find this object by its path, whatever it is."""
-    is_object = how.takes_objects and kind_of(operand) in (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES, Kind.OPAQUE)
-    return (is_object and type(operand) is not np.ndarray) or operand is how.receiver
 
 
 class Planner:
@@ -122,8 +118,9 @@ class Planner:
     def operation(self, what: Operation, how: How = _PURE) -> Work | None:
         """What to do in place of the operation, or None if it is to be left as it is."""
         operands, role = self.operands(), how.role
+        source_of = operands.anything if how.takes_objects else operands.source
         try:
-            sources = [(operands.receiver if _is_kept(item, how) else operands.source)(item) for item in what.operands]
+            sources = [operands.receiver(item) if item is how.receiver else source_of(item) for item in what.operands]
         except NotPlain:
             if any(map(is_data, what.operands)):
                 self.want_calls(what.operands)
@@ -153,7 +150,7 @@ class Planner:
             role = Role.HOST
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
-        facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal
+        facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.sets_flags
         planned = Planned(role, what.name, source, operands, waits, is_heard, *facts)
         return functools.partial(self.script.run, planned, what.work)
 

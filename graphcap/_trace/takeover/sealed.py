@@ -4,9 +4,11 @@ That Python is traced, so the guard covers what it reads. A replay runs it again
 is only right if it changes no older object, and reads nothing that the step has changed, as those writes come last.
 """
 
+import collections
 import functools
+import operator
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import warp as wp
@@ -20,6 +22,7 @@ from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op
 from graphcap._ir.statements import Role, Statement
+from graphcap._torch import transforms
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
@@ -27,6 +30,7 @@ from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._variables.operands import Operands
 from graphcap._warp import warp_types
 
+_DEEPEST = 8
 _DATA = (Kind.VALUE, Kind.TENSOR, Kind.ARRAY)
 
 
@@ -35,27 +39,59 @@ class Sealed:
         self._access, self._planner = access, planner
         self.contexts: set[type] = set()
         """The classes of the nodes that its calls have made, and whose backward passes can be sealed too."""
+        self._originals: dict[tuple[int, Any], object] = {}
+        """What the places held which its calls were the first to write."""
         self._backward_code: set[types.CodeType] = set()
 
     def forward(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-        planner, functions = self._planner, _torch.training.functions
+        functions = _torch.training.functions
         if type(callee) is types.FunctionType and args:  # Python has unbound the method
             callee, args = types.MethodType(callee, args[0]), args[1:]
         if (parts := functions.parts_of(callee)) is None:
-            return None
-        planner.want_calls(args)
-        if not planner.by_calls:
-            needs_python(Code.CALLS_LIBRARY, getattr(parts.owner, "__name__", "a custom op"))
-        if not planner.by_calls or not planner.may_add_statements():
             return None
         name = parts.owner.__name__ if isinstance(parts.owner, type) else parts.owner._name
         self._access.inputs.root(parts.owner, name)
         for part in (*parts.forward, *parts.backward):
             self._access.attribute(parts.owner, part)
-        planner.variables.pin_within([*args, *kwargs.values()])
+        self._backward_code |= parts.code_of(parts.backward)
+        return self._work(name, callee, args, kwargs, parts.code_of(parts.forward))
+
+    def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        for value in (function, *args):
+            self._look_into(value, 0)
+        return self._work(name, operator.call, [function, *args], kwargs, set())
+
+    def _look_into(self, value: Any, depth: int) -> None:
+        """Guard what a transform takes from closures and containers, where no tracer sees it."""
+        inputs, kind = self._access.inputs, kind_of(value)
+        if kind in CONTAINERS:
+            self._access.use(value)
+            for item in places.snapshot(value) if depth < _DEEPEST else ():
+                self._look_into(item, depth + 1)
+        elif kind is Kind.FUNCTION and transforms.name_of(value) is not None:
+            for at, cell in enumerate(value.__closure__ or ()):
+                if (ref := inputs.known.get(id(value))) is not None and id(cell) not in inputs.known:
+                    inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)
+                self._access.cell(cell, False)
+                self._look_into(places.get(cell, "cell_contents"), depth + 1)
+
+    def _work(
+        self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], doors: set[types.CodeType]
+    ) -> Work | None:
+        planner, functions = self._planner, _torch.training.functions
+        planner.want_calls(args)
+        if not planner.by_calls or planner.script is None:
+            needs_python(Code.CALLS_LIBRARY, name)
+            return None
+        if planner.script.is_sealed:
+            observer = current_observer()
+            assert observer is not None
+            observer.doors |= doors
+            return functools.partial(callee, *args, **kwargs)
+        planner.variables.pin_within([*args, *kwargs.values(), *_held_by(args, self._access.known)])
         what = planner.operation_of(name, call := functions.Call(callee), args, kwargs)
-        seal = functools.partial(self._run, parts.code_of(parts.forward), parts.code_of(parts.forward[:1]))
-        if (work := planner.operation(what, How(Role.TORCH, retains=True, seal=seal, takes_objects=True))) is None:
+        how = How(Role.TORCH, retains=True, seal=functools.partial(self._run, doors), takes_objects=True)
+        if (work := planner.operation(what, how)) is None:
             return None
 
         def run() -> Any:
@@ -63,7 +99,7 @@ class Sealed:
             is_traced, first = not planner.script.is_catching_up, len(self._access.log)
             result = work()
             call.fills = "set_materialize_grads" not in self._access.log[first:]
-            self._backward_code |= parts.code_of(parts.backward)
+            call.records = functions.is_recorded(result)
             for context in functions.contexts_of(result):
                 # What an untraced call has put there may be an older object, of which this trace knows nothing.
                 is_known = is_traced or _is_data(list(vars(context).values()))
@@ -74,23 +110,27 @@ class Sealed:
 
     def backward(self, statement: Statement, operands: Operands, work: Work) -> Any:
         with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
-            return self._run(self._backward_code, set(), statement, operands, work)
+            return self._run(self._backward_code, statement, operands, work)
 
-    def _run(
-        self, doors: set[types.CodeType], due: set[types.CodeType], statement: Statement, operands: Operands, work: Work
-    ) -> Any:
-        """``doors``: the code to trace, of which ``due`` must run."""
+    def _run(self, doors: set[types.CodeType], statement: Statement, operands: Operands, work: Work) -> Any:
+        """``doors``: code to trace even if it is torch's."""
         access, script, observer, tensors = self._access, self._planner.script, current_observer(), _torch.tensors
         assert script is not None
         assert observer is not None
+        written_before = set(access.written)
         reads, progress = len(access.log), (access.edits, len(script.statements))
         versions, draws = list(map(tensors.version, operands.tensors)), tensors.host_random_state()
-        with script.sealing(), observer.opening(doors) as seen, Undoing(lambda: setattr(access, "overwritten", None)):
+        with (
+            script.sealing(),
+            observer.opening(doors) as torch_calls,
+            Undoing(lambda: setattr(access, "overwritten", None)),
+        ):
             overwritten = access.overwritten = {}
             result, ops = script.stagehand.sealed(work)
         statement.is_sealed, read = True, frozenset(access.log[reads:])
+        self._originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
         has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())
-        if has_changed or progress != (access.edits, len(script.statements)) or not due <= seen.code:
+        if has_changed or progress != (access.edits, len(script.statements)):
             needs_python(Code.SEALED_CHANGES, statement.name)
         elif self._has_read_a_change(read):
             needs_python(Code.SEALED_READS, statement.name)
@@ -106,11 +146,12 @@ class Sealed:
             for tensor, version in zip(operands.tensors, versions, strict=True)
             if tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
         ]
+        written += (ref.value for ref in older)  # how they stood before is not known
         statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
-        statement.records = any(_torch.training.functions.contexts_of(result))
+        statement.records = _torch.training.functions.is_recorded(result)
         used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
         needs_host = operands.spans or operands.has_numpy or draws != tensors.host_random_state()
-        needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, seen.torch_calls))
+        needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, torch_calls))
         if needs_host or not _fit_a_graph(ops) or not all(map(tensors.is_on_device, used)):
             statement.role = Role.HOST
         return result
@@ -119,8 +160,9 @@ class Sealed:
         access = self._access
         if access.unplaced_writes or (written := access.written_among(read)) is None:
             return True
+        firsts = collections.ChainMap(access.first_read, self._originals)
         now = ((place.identity, places.get(place.holder, place.key)) for place in written)
-        return any(at not in access.first_read or not unchanged(access.first_read[at], value) for at, value in now)
+        return any(at not in firsts or not unchanged(firsts[at], value) for at, value in now)
 
     def _tensors_among(self, read: frozenset[object]) -> Iterator[Ref]:
         """The older ones that these reads may have given."""
@@ -137,6 +179,14 @@ class Sealed:
                 found += (places.get(owner, name) for name in names if _is_slot(places.lookup(type(owner), name)))
         refs = (known.get(id(value)) for value in found if kind_of(value) is Kind.TENSOR)
         return iter({ref.name: ref for ref in refs if ref is not None and ref.kind is Kind.TENSOR}.values())
+
+
+def _held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Iterator[Any]:
+    """What the new functions among these hold."""
+    for function in (value for value in values if type(value) is types.FunctionType and id(value) not in known):
+        cells = (cell for cell in function.__closure__ or () if id(cell) not in known)
+        held = [*(places.get(cell, "cell_contents") for cell in cells), *(function.__defaults__ or ())]
+        yield from (*held, *(_held_by(held, known, depth + 1) if depth < _DEEPEST else ()))
 
 
 def _is_slot(descriptor: object) -> bool:

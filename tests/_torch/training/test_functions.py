@@ -5,7 +5,7 @@ import types
 import pytest
 import warp as wp
 from support import plain, square, twins
-from training_support import Learner, assert_in_graphs, launches_of, learners
+from training_support import Learner, assert_in_graphs, function_of, launches_of, learners
 
 import graphcap
 
@@ -143,20 +143,6 @@ def test_missing_gradients_and_a_tensor_that_only_the_backward_pass_reads(torch,
         device, lambda learner, world, batch: Scale.apply(learner.net(batch), world, fills)[0].sum(), change
     )
     assert (launches_of(stage)[1] > 10) == fills
-
-
-def function_of(forward, backward=lambda world, gradient: gradient):
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, value, world):
-            ctx.world = world
-            return forward(world, value)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return backward(ctx.world, gradient), None
-
-    return Function
 
 
 def counts(world, value):

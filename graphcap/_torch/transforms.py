@@ -1,0 +1,24 @@
+"""The functions that ``torch.func`` makes of the user's. This imports no torch."""
+
+import re
+import sys
+import types
+from typing import Any
+
+_MODULES = ("torch._functorch.apis", "torch._functorch.eager_transforms")
+_NAMES = re.compile(r"(vmap|grad|grad_and_value|jacrev|jacfwd)\.<locals>\.wrapp\w+|jvp")
+_PLUMBING = frozenset({"torch", "warp", "graphcap", "optree", *sys.stdlib_module_names}) - {"__main__"}
+
+
+def name_of(function: Any) -> str | None:
+    """That of the transform, if this is one. All that it reads is in its arguments and its closure."""
+    if type(function) is not types.FunctionType or function.__globals__.get("__name__") not in _MODULES:
+        return None
+    qualname = function.__code__.co_qualname
+    return qualname.partition(".")[0] if _NAMES.fullmatch(qualname) else None
+
+
+def is_the_users(module: str) -> bool:
+    """Whether code of this module, which a transform has called, may read the user's objects."""
+    is_of_models = module.startswith(("torch.nn.", "torch.distributions.", "torch._functorch.functional_call"))
+    return is_of_models or module.partition(".")[0] not in _PLUMBING
