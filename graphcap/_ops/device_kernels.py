@@ -17,6 +17,7 @@ from graphcap._warp import internals
 
 MOST_MOVES = 8
 LONGEST_PATTERN = 64
+PAGE = 512
 _BLOCK = 256
 _BYTES_PER_BLOCK = 16 * _BLOCK
 _PREAMBLE = 'extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);'
@@ -81,6 +82,11 @@ _TILE = f"""{_PLACE}
 """
 
 # One kernel counts the pass, reads the flag and sets the node, so that a cap costs no extra launch.
+_GATHER = f"""
+    const wp::uint32* page = (const wp::uint32*)((const wp::uint64*)pages)[tid / {PAGE // 4}];
+    ((wp::uint32*)to)[tid] = page[tid % {PAGE // 4}];
+"""
+
 _DECIDE = """
     bool go = !flag || *(const int*)flag != 0;
     if (cap) {
@@ -117,6 +123,10 @@ def _move(tid: int, moves: _Moves): ...
 def _tile(tid: int, to: wp.uint64, size: wp.uint64, period: wp.uint32, pattern: _Pattern): ...
 
 
+@wp.func_native(_GATHER)
+def _gather(tid: int, to: wp.uint64, pages: wp.uint64): ...
+
+
 @wp.func_native(_DECIDE)
 def _decide(
     flag: wp.uint64, counter: wp.uint64, cap: int, again: int, if_true: wp.uint64, if_false: wp.uint64, use: int
@@ -131,6 +141,11 @@ def move(moves: _Moves):
 @wp.kernel
 def tile(to: wp.uint64, size: wp.uint64, period: wp.uint32, pattern: _Pattern):
     _tile(wp.tid(), to, size, period, pattern)
+
+
+@wp.kernel
+def gather(to: wp.uint64, pages: wp.uint64):
+    _gather(wp.tid(), to, pages)
 
 
 @wp.kernel
@@ -181,6 +196,11 @@ def moves_op(ops: Sequence[Op]) -> Op:
         words += struct.pack("<QQQ8sQ", address, size, source if copied else 0, pattern, blocks)
         blocks += -(-size // _BYTES_PER_BLOCK)
     return _launch(move, device, blocks * _BLOCK, words.ljust(40 * MOST_MOVES, b"\0"))
+
+
+def gather_op(to: int, pages: wp.array) -> Op:
+    """One launch that copies the pages at these addresses, one after the other."""
+    return _launch(gather, pages.device, pages.size * PAGE // 4, struct.pack("QQ", to, pages.ptr))
 
 
 def decide_op(op: Op, again: bool, if_true: int | None = None, if_false: int | None = None) -> Op:

@@ -91,12 +91,13 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         ]
         stores += [f"if not ran: {constant(_torch.remaking.count_writes)}([{', '.join(written)}])"] if written else []
     returned = results.source(result)
+    results.taped.share_a_slab(results.lines, constant)
     wanted = list(results.wanted.values())
     if not stores and result is None:
         return Effects(None, wanted, writes)
     body = [
         f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
-        *results.lines,
+        *(line for line in results.lines if line != "pass"),
         *stores,
     ]
     lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]

@@ -18,6 +18,7 @@ from graphcap._guards.kinds import CONTAINERS, Kind, base_of, contents, is_nativ
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
+from graphcap._plans.slab import Taped
 from graphcap._record.stand_ins import StandIn
 from graphcap._trace.access import Access
 from graphcap._variables.variables import Variable
@@ -59,6 +60,8 @@ class Results:
         self._parts: set[int] = set()
         """The views into new structs, which a copy would not be."""
         self._tensors_in: dict[Span, Tensor] = {}
+        self._met_again: set[str] = set()
+        self.taped = Taped(device, self._warp_blocks)
         self._alive: list[Any] = []  # keeps the ids in _built valid
 
     def name_of(self, ref: Ref) -> str:
@@ -97,9 +100,15 @@ class Results:
             return self._constant(value)
         if id(value) in self._addressed and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
-        if id(value) not in self._built:
+        if id(value) in self._built:
+            self._met_again.add(self._built[id(value)])
+        else:
             self._alive.append(value)
+            self.taped.depth += (is_tape := type(value) is wp.Tape)
             self._build(value, kind)
+            self.taped.depth -= is_tape
+        if kind is Kind.ARRAY:
+            self.taped.meet(value)
         return self._built[id(value)]
 
     def _variable(self, variable: Variable) -> str:
@@ -168,9 +177,9 @@ class Results:
                 if getattr(value, part) not in (None, {}) and getattr(value, part) is not getattr(bare, part):
                     self.lines.append(f"{name}.{part} = {self.source(getattr(value, part))}")
         elif type(value) is list:
-            self.lines += [f"{name} += {self.listing(value)}"] if value else []
+            self._fill_in(name, f"{name} += ", self.listing(value) if value else None)
         elif type(value) is dict:
-            self.lines += [f"{name} |= {self._mapping(value)}"] if value else []
+            self._fill_in(name, f"{name} |= ", self._mapping(value) if value else None)
         elif type(value) in (tuple, weakref.ref):
             pass
         elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
@@ -183,6 +192,14 @@ class Results:
             for key, item in vars(value).items():
                 if not key.startswith("_") and key not in _OF_AN_ARRAY and kind_of(item) is not Kind.VALUE:
                     self.lines.append(f"{name}.__dict__[{self._constant(key)}] = {self.source(item)}")
+
+    def _fill_in(self, name: str, update: str, items: str | None) -> None:
+        """A list or dict that nothing has met meanwhile is made in one go, which is quicker."""
+        if items is not None and items[0] in "[{" and name not in self._met_again:
+            self.lines[int(name[1:])] = "pass"
+            self.lines.append(f"{name} = {items}")
+        elif items is not None:
+            self.lines.append(update + items)
 
     def _maker(self, value: Any, kind: Kind) -> str:
         cls, constant = type(value), self._constant
@@ -288,10 +305,13 @@ class Results:
         if self._reuse:
             return model
         if block is None:
-            return self._call(blocks.view_like, model, array.ptr, model, grad)
+            return self._call(blocks.view_maker(array), array.ptr, model, grad)
+        if block not in self._built:
+            self.taped.begin(block, array.device, len(self.lines))
         owner = self._copy_of(block, array.device, blocks.tensor_under(array))
         address = f"{owner}.ptr" if self._warp_blocks.around(block) else f"{owner}.data_ptr()"
-        return self._call(blocks.view_like, model, f"{address} + {array.ptr - block[0]}", owner, grad)
+        self.taped.add(block, len(self.lines), array, grad)
+        return self._call(blocks.view_maker(array), f"{address} + {array.ptr - block[0]}", owner, grad)
 
     def _tensor(self, tensor: "Tensor") -> str:
         tensors, remaking = _torch.tensors, _torch.remaking
@@ -313,6 +333,7 @@ class Results:
         elif block is None:
             make, source = remaking.alias, self._constant(tensor)
         elif self._warp_blocks.around(block):
+            self.taped.expose(block)
             make = tensors.view_maker(tensor, span[0] - block[0])
             source = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
         elif block not in self._built and tensors.fills_its_storage(tensor):

@@ -69,12 +69,24 @@ def bytes_over(device: wp.Device, span: Span) -> wp.array:
 
 def view_like(array: wp.array, address: int | None, owner: object, grad: wp.array | None) -> wp.array:
     """An array like this one at another address, which keeps ``owner`` alive."""
-    state = dict(array.__dict__, ptr=address, ctype=None, deleter=None, _ref=owner, _grad=grad, _array_interface=None)
-    state.update(_storage_base_ptr=None, _storage_nbytes=None)
-    state.pop("_tensor", None)
-    view = object.__new__(type(array))
-    view.__dict__ = state  # in one step: a half-made view would free the model's memory
-    return view
+    return view_maker(array)(address, owner, grad)
+
+
+def view_maker(array: wp.array) -> Callable[[int | None, object, wp.array | None], wp.array]:
+    """The same for many views of an array that does not change. It keeps that array alive."""
+    model = dict(array.__dict__, ctype=None, deleter=None, _array_interface=None, _ref=array)
+    model.update(_storage_base_ptr=None, _storage_nbytes=None)
+    model.pop("_tensor", None)
+    cls = type(array)
+
+    def make(address: int | None, owner: object, grad: wp.array | None) -> wp.array:
+        state = model.copy()
+        state["ptr"], state["_ref"], state["_grad"] = address, owner, grad
+        view: wp.array = object.__new__(cls)
+        view.__dict__ = state  # in one step: a half-made view would free the model's memory
+        return view
+
+    return make
 
 
 class BlockCopier:

@@ -79,3 +79,32 @@ def test_an_argument_that_is_put_on_the_tape_later_is_guarded():
         return step, call_and_edit, state
 
     twins(make, 10, last=2)
+
+
+def test_the_temporaries_that_only_a_kept_tape_holds_share_one_allocation():
+    def make():
+        m = make_model()
+
+        def step():
+            m.tape, state = wp.Tape(), m.x
+            with m.tape:
+                for size in range(1, 400, 30):
+                    wp.launch(square, 1, [state], [(state := wp.zeros(size, requires_grad=True))[:1]])
+                    bump(m.extra)
+            m.last = state
+            m.tape.backward(grads={state: wp.ones(len(state))})
+
+        def call(step, number):
+            m.x.fill_(1 + number / 65536)
+            step()
+            arrays = [array for launch in m.tape.launches for array in launch[3] + launch[4] if type(array) is wp.array]
+            owners.append(
+                (len({id(array._ref) for array in arrays if array._ref is not None}), m.last._ref is arrays[1]._ref)
+            )
+            return arrays, [array.grad for array in arrays]
+
+        return step, call, ()
+
+    owners = []
+    twins(make, 8, last=5)
+    assert owners[-1] == (2, False)
