@@ -247,7 +247,7 @@ def test_exception_after_writing_a_fresh_action(cuda):
         with pytest.raises(IndexError):
             step(actions[number])
     assert (x.numpy().tolist(), actions.unique().tolist()) == ([18] * 4, [3])
-    assert_modes(step, eager=6)
+    assert graphcap.stats(step).replays == 0
 
 
 # Torch past the dispatcher
