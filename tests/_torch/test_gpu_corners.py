@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, assert_modes, bump, flag, flag_below, full, torch_twins, zeros
+from support import add, add_array, bump, flag, flag_below, full, torch_twins, zeros
 
 import graphcap
 from graphcap import LaunchContext, captured

@@ -1,5 +1,6 @@
 """The autograd graph that a capture has built, kept so that it stands for every launch."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -19,9 +20,9 @@ class NoGraph(RuntimeError):
 
 
 class Saved:
-    """A tensor that autograd keeps for a backward pass."""
+    """A tensor that autograd keeps for a backward pass. The collector cannot see that, so it must not hold a record."""
 
-    def __init__(self, tensor: torch.Tensor, places: Sequence[tuple["Record", int]]) -> None:
+    def __init__(self, tensor: torch.Tensor, places: Sequence[int]) -> None:
         """``places``: where passes note the versions of the tensors that it is a view of."""
         self.tensor, self.places, self.version = tensor, places, tensor._version
         self.is_stale = False
@@ -113,9 +114,9 @@ class Record:
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
         """Torch would hold the saved tensors against the versions of the capture."""
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, weakref.ref(self)), _unpack)
 
-    def _pack(self, tensor: torch.Tensor) -> Saved:
+    def pack(self, tensor: torch.Tensor) -> Saved:
         whole = next((at for at, proxy in self.proxies.items() if proxy is tensor), None)
         with tensors.subclasses_disabled():
             tensor, (start, end) = tensor.detach(), tensors.span_of(tensor)
@@ -129,7 +130,7 @@ class Record:
             self.own_saved.insert(0, tensor)
             places.append(-len(self.own_saved))
             self.places_in.setdefault(tensors.storage_span(tensor)[0], []).extend(places)
-        self._saved.append(Saved(tensor, [(self, place) for place in places]))
+        self._saved.append(Saved(tensor, places))
         if (self, whole) in self.saved_inputs:
             self.saved_whole.append((self.saved_inputs[self, cast(int, whole)], self._saved[-1]))
         return self._saved[-1]
@@ -178,6 +179,10 @@ class Record:
                 self._kept.append(base)
                 self.made.setdefault(id(base), self.edge_of(base))
         self._kept += results
+
+
+def _pack(record: "weakref.ref[Record]", tensor: torch.Tensor) -> Saved:
+    return cast(Record, record()).pack(tensor)
 
 
 def _unpack(saved: Saved) -> torch.Tensor:

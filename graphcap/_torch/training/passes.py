@@ -75,7 +75,7 @@ class Use:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._all, self._saving = masks_of(nodes), masks_of(node for node in nodes if node.saved or node.is_python)
-        self._places = {place for node in nodes for saved in node.saved or () for place in saved.places}
+        self._places = {(node.record, at) for node in nodes for saved in node.saved or () for at in saved.places}
         self._is_stale = any(saved.is_stale for node in nodes for saved in node.saved or ())
 
     def objection(self, passes: Passes) -> str | None:

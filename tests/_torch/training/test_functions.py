@@ -1,11 +1,13 @@
 """Gradients through Python that torch calls: an ``autograd.Function``, a custom op, and Warp's tape in them."""
 
+import gc
 import types
+import weakref
 
 import pytest
 import warp as wp
 from support import plain, square, twins
-from training_support import Learner, assert_in_graphs, function_of, launches_of, learners
+from training_support import Learner, assert_in_graphs, function_of, launches_of, learners, records_of
 
 import graphcap
 
@@ -75,7 +77,11 @@ def simulated_loss(learner, world, batch):
 
 
 def test_a_tape_in_a_function(torch, device):
-    assert_in_graphs(simulations(device, simulated_loss))
+    stage = assert_in_graphs(simulations(device, simulated_loss))
+    records = list(map(weakref.ref, records_of(stage)))
+    graphcap.invalidate(stage)
+    gc.collect()
+    assert [record() for record in records] == [None]
 
 
 @pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")

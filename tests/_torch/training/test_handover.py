@@ -1,8 +1,13 @@
 """Differentiable stages: the caller runs the backward pass."""
 
+import gc
+import weakref
+
 import pytest
 from support import plain, twins
 from training_support import Learner, assert_callers_backward_in_graphs, launches_of, records_of
+
+import graphcap
 
 torch = pytest.importorskip("torch")
 
@@ -174,3 +179,11 @@ def test_third_derivatives_with_respect_to_an_input_and_an_output(torch, device)
         return found
 
     assert launches_of(callers(device, with_hidden, use, dtype=torch.float64))[0] > 20
+
+
+def test_the_graphs_die_with_the_stage(torch, device):
+    stage = callers(device, with_hidden, lambda step, net, batch: step(batch)[1].sum().backward())
+    records = list(map(weakref.ref, records_of(stage)))
+    graphcap.invalidate(stage)
+    gc.collect()
+    assert [record() for record in records] == [None]
