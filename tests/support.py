@@ -110,9 +110,13 @@ def on_graphs(step):
     return (counts.replays + counts.follows + (counts.captures if counts.graphs else 0)) / counts.calls
 
 
-def segments_of(step):
+def paths_of(step):
     plans = [state.plan for cache in select(step)[0].caches for state in cache.states.all() if state.plan]
-    return [segment for plan in plans if plan.tree for path in plan.tree.paths for segment in path.segments]
+    return [path for plan in plans if plan.tree for path in plan.tree.paths]
+
+
+def segments_of(step):
+    return [segment for path in paths_of(step) for segment in path.segments]
 
 
 def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None):

@@ -1,11 +1,41 @@
-"""Which of a function's local variables may still be read from an instruction on."""
+"""What a frame may still read from an instruction on, and the loops that it is in."""
 
 import dis
+import itertools
 import weakref
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FrameType, GeneratorType
+from typing import Any, NamedTuple
 
-from graphcap._cpython.bytecode import ALWAYS_JUMPS, LEAVES, slot_names
+from graphcap._cpython import frames
+from graphcap._cpython.bytecode import ALWAYS_JUMPS, LEAVES, slot_names, table_of
+
+
+class Running(NamedTuple):
+    frame: FrameType
+    offset: int
+    """That of its instruction."""
+    stack: range
+    """The slots of its stack that the instruction does not use up, counted from its first local variable."""
+
+    @classmethod
+    def at(cls, frame: FrameType, used: int = 0) -> "Running":
+        """Before its current instruction, without the ``used`` topmost slots."""
+        table = table_of(frame.f_code)
+        table[frame.f_lasti]  # which decodes it
+        return cls(
+            frame, frame.f_lasti, range(table.first_stack_slot, table.instructions[frame.f_lasti].top + 1 - used)
+        )
+
+    def slots(self) -> list[int]:
+        """Those that may still be read, as indices in ``frames.OBJECTS``."""
+        base = frames.locals_of(self.frame)
+        return [base + slot for slot in (*live_slots(self.frame.f_code, self.offset), *self.stack)]
+
+
+def suspended(generator: "GeneratorType[Any, Any, Any]") -> Running:
+    """The top of its stack has been yielded, or is yet to be sent."""
+    assert generator.gi_frame is not None
+    return Running.at(generator.gi_frame, used=1)
 
 
 class _Step(NamedTuple):
@@ -17,6 +47,15 @@ class _Step(NamedTuple):
 
 
 _live: "weakref.WeakKeyDictionary[CodeType, dict[int, int]]" = weakref.WeakKeyDictionary()
+_loops: "weakref.WeakKeyDictionary[CodeType, list[range]]" = weakref.WeakKeyDictionary()
+
+
+def loops_around(code: CodeType, offset: int) -> list[int]:
+    """For each ``for`` loop that holds the instruction: the offset at which a pass starts."""
+    if code not in _loops:
+        pairs = itertools.pairwise(dis.get_instructions(code))
+        _loops[code] = [range(first.offset, head.argval) for head, first in pairs if head.opname == "FOR_ITER"]
+    return [body.start for body in _loops[code] if offset in body]
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

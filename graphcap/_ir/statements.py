@@ -48,6 +48,14 @@ class Role(enum.Enum):
     """A place just before a decision, at which another path may come in."""
 
 
+class Kept(NamedTuple):
+    """The bytes of the results that a replay holds."""
+
+    fixed: int = 0
+    """In tensors of a fixed size, which the passes of a loop do not add to."""
+    piled: int = 0
+
+
 class Point(NamedTuple):
     """The state of the step at a join. Equal states have the same future, whatever has led to them."""
 
@@ -60,7 +68,7 @@ class Point(NamedTuple):
     numbers: Mapping[Hashable, Hashable] = {}
     """The places in which a loop may keep count, with what they hold."""
     steps: int = 0
-    kept_bytes: int = 0
+    kept: Kept = Kept()
 
 
 @dataclasses.dataclass
@@ -88,6 +96,8 @@ class Statement:
     """For a tensor result: the address of its memory in the trace."""
     written: frozenset[int] = frozenset()
     """Likewise for the tensors that it writes."""
+    bytes: int = 0
+    """For a tensor result that is no view."""
     uses_library: bool = False
     reads_back: bool = False
     retains: bool = False
@@ -175,3 +185,7 @@ class Method(NamedTuple):
     """Work for the CPU is a host call even before the first work for the GPU has come."""
     counts: Mapping[Hashable, frozenset[Hashable]] = {}
     """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""
+    loops: frozenset[tuple[int, int]] = frozenset()
+    """The loops with a join at the start of each pass. See ``_trace/takeover/folding.py``."""
+    folds: bool = True
+    """False once that has been tried in vain."""

@@ -27,7 +27,8 @@ from graphcap._plans.path import Path
 from graphcap._plans.plan import Made, Plan, guard_for_cause, make_plan
 from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
-from graphcap._trace.takeover.joins import Meetings, counts_of_loop
+from graphcap._trace.takeover.counts import counts_of_loop
+from graphcap._trace.takeover.joins import Meetings
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._variables.log import Log
 from graphcap._warp.config import config_check
@@ -158,8 +159,9 @@ def capture_call(
             recorder.torch.records = not by_calls
         before = _surroundings()
         result = tracer.trace(call)
-        if tracer.script is not None:
+        if tracer.script is not None and tracer.joins is not None:
             tracer.script.end()
+            tracer.joins.end()
         if not _is_as_before(before, _surroundings()):
             recorder.refuse(Code.LEAVES_SETTINGS)
         _guard_torch(tracer, recorder, torch_state)
@@ -176,6 +178,7 @@ def capture_call(
         changes.numbers.update(_fed_back(tracer))
         if (better := tracer.planner.better) != method:
             changes.method = better
+            changes.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
         if made is not None and made.plan.path is not None and tracer.joins is not None:
             made.plan.path.points = tracer.joins.points
     if made is not None and made.copies_results and made.plan.apply is not None:

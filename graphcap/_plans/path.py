@@ -8,6 +8,7 @@ from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard
 from graphcap._ir.ops import Op
 from graphcap._ir.statements import Exit, Role, Statement, Way
+from graphcap._plans.spares import bulky
 from graphcap._plans.steps import Compiler, Step
 
 
@@ -32,6 +33,7 @@ class Path:
         """By the statement at which a replay leaves it."""
         self.points: dict[Hashable, tuple[int, int, Statement]] = {}
         """See ``Meetings``."""
+        self.bulky = [index for index in bulky(statements) if index in span]
         self.ends = 0
         """How many replays have ended on it."""
 

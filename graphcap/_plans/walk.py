@@ -13,6 +13,7 @@ from graphcap._ir.listener import Call
 from graphcap._ir.statements import Blocks, Exit, Release, Statement, Way, place_in
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
+from graphcap._plans.spares import Spares
 from graphcap._plans.steps import Step
 from graphcap._variables.log import Leg
 
@@ -43,13 +44,13 @@ class Paths(Protocol):
 
 
 class Walk:
-    __slots__ = ("_call", "_found", "_legs", "_reached", "_results", "_settled", "_stretches", "_tree")
+    __slots__ = ("_call", "_found", "_legs", "_reached", "_results", "_settled", "_spares", "_stretches", "_tree")
 
     def __init__(self, tree: Paths, found: list[Any], call: Call) -> None:
         self._tree, self._call = tree, call
         self._found: dict[int, Any] = {0: found}
         """By path: what its guard gave."""
-        self._results: list[Any] = [None] * len(tree.paths[0].statements)
+        self._results: list[Any] = [None] * tree.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
         """Since the last join: each way that it took, and the statement at which it left that path."""
         self._legs: list[Leg] = []
@@ -57,6 +58,7 @@ class Walk:
         """So many legs hold no living result that a graph could overwrite."""
         self._reached: dict[int, int] = {}
         """By path: the furthest statement that it has come to since then."""
+        self._spares: Spares | None = None
 
     def run(self, verifies: bool) -> Any:
         """The call's result, or a ``SideExit``. ``verifies``: it leaves the plan at the end, for the body to follow."""
@@ -114,13 +116,15 @@ class Walk:
                 continue
             if temporaries := path.statements[exit.at].temporaries:
                 self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries)
-            if self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
+            if comes_back := self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
                 self._take_out(range(exit.at) if way.moves is None else way.moves)
+            if way.moves is not None:
+                self._renumber(way.moves, other.span.stop)
+            if comes_back:
                 self._settled, self._reached = len(self._legs), {}
             if way.moves is not None:
-                self._renumber(way.moves, len(other.statements))
                 return way, self._take(other.steps[other.joins[way.start] :], way.path)
-            self._results += [None] * (len(other.statements) - len(self._results))
+            self._results += [None] * (other.span.stop - len(self._results))
             later = self._take(other.steps, way.path)
             if later is None or later.at != exit.at:
                 return way, later
@@ -146,9 +150,14 @@ class Walk:
             self._legs.append(
                 Leg(path.statements, path.labels, range(way.start, stop), earlier[way.start : stop], way.moves)
             )
+            if path.bulky and length:
+                self._spares = self._spares or Spares()
+                self._spares.note(self._legs[-1], path.bulky)
         self._stretches = []
         for ours, theirs in moves.items():
             self._results[theirs] = earlier[ours]
+        if self._spares is not None and length:
+            self._spares.sweep(map(earlier.__getitem__, moves))
 
     def _take_out(self, indices: Collection[int], everywhere: bool = True) -> None:
         """Exchange these results for copies, where a graph would overwrite them. No others are needed any more."""

@@ -264,4 +264,11 @@ def _itself(tensor: torch.Tensor) -> torch.Tensor:
 
 def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     make = tensors.view_maker(view, view.data_ptr() - buffer.data_ptr())
-    return lambda tensor: like(view, make(tensor))
+
+    def view_of(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_inference() == torch.is_inference_mode_enabled():
+            return like(view, make(tensor))
+        with torch._C._InferenceMode(tensor.is_inference()):  # a view is of its base's kind
+            return like(view, make(tensor))
+
+    return view_of

@@ -12,6 +12,7 @@ from graphcap._cpython import frames, objects
 from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, result_depth, table_of
 from graphcap._cpython.events import Events
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
+from graphcap._cpython.liveness import Running
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
 from graphcap._guards.paths import Ref
@@ -32,7 +33,7 @@ from graphcap._trace.observer import (
 )
 from graphcap._trace.repeats import Repeats
 from graphcap._trace.takeover.call_sites import Takeover
-from graphcap._trace.takeover.joins import Joins, Meetings, Running
+from graphcap._trace.takeover.joins import Joins, Meetings
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Planner
 from graphcap._variables.log import Log
@@ -240,7 +241,7 @@ class Tracer(Observer):
 
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
-        witness, unsettled = self.access.witness, self._unsettled
+        witness, unsettled, starts = self.access.witness, self._unsettled, self.planner.loops
         takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
 
         def trace(frame: FrameType, event: str, arg: Any) -> None:
@@ -264,6 +265,8 @@ class Tracer(Observer):
             if unsettled and base in unsettled:
                 witness.settle(unsettled.pop(base))
             entry = table[offset := frame.f_lasti]
+            if starts and (id(frame.f_code), offset) in starts and not self.stopped:
+                self._begin_pass(frame)
             if entry is None:
                 return
             self._count += 1
@@ -303,24 +306,35 @@ class Tracer(Observer):
         return trace
 
     def _arrive(self) -> None:
-        """A decision comes next. Paths can join here if all of the step's state is in frames that are traced."""
-        frame, chain = self.inputs.frame, list[Running]()
-        if self.joins is None or not self.planner.may_add_statements():
-            return
+        """A decision comes next."""
+        if self.joins is not None and (chain := self._chain(self.inputs.frame, [])):
+            self.joins.arrive(chain)
+
+    def _begin_pass(self, frame: FrameType) -> None:
+        self.inputs.frame = frame
+        is_plain = not frame.f_code.co_flags & RESUMABLE
+        if self.joins is not None and is_plain and (chain := self._chain(frame.f_back, [Running.at(frame)])):
+            self.joins.begin_pass(chain)
+
+    def _chain(self, frame: FrameType | None, chain: list[Running]) -> list[Running]:
+        """The step's frames, if paths can join here: all of its state must be in frames that are traced."""
+        if not self.planner.may_add_statements():
+            return []
         while frame is not None and not is_entrance(frame):
             if id(frame) not in self._running or frame.f_code.co_flags & RESUMABLE:
-                return
+                return []
             (name, top, argument), _, offset = self._running[id(frame)]
             if chain:
                 below = result_depth(name, argument)
                 if below is None or self.instructions.last_c_call.get(id(frame)) == frame.f_lasti:
-                    return
+                    return []
                 top -= below + 1
             chain.append(Running(frame, offset, range(table_of(frame.f_code).first_stack_slot, top + 1)))
             frame = frame.f_back
-        if frame is self._entrance:
-            self._passing.packed.clear()
-            self.joins.arrive(chain)
+        if frame is not self._entrance:
+            return []
+        self._passing.packed.clear()
+        return chain
 
     def _give_up_on(self, frame: FrameType, error: Exception) -> None:
         """An odd object has broken the tracer, which must not break the step."""

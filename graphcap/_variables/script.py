@@ -12,7 +12,7 @@ from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
-from graphcap._ir.statements import Role, Roots, Statement, place_in
+from graphcap._ir.statements import Kept, Role, Roots, Statement, place_in
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
 from graphcap._variables.statements import Stagehand, Statements
@@ -143,7 +143,8 @@ class Script(Statements):
         if not is_certain:
             self._require_class(variable, value)
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            self.kept_bytes += _torch.tensors.own_bytes(value)
+            statement.bytes = _torch.tensors.own_bytes(value)
+            self._keep(statement.bytes, is_fixed=not variable.roots)
             if is_guessed:
                 facts, constant = (
                     _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape,
@@ -151,13 +152,16 @@ class Script(Statements):
                 )
                 self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(value))}")
         elif cls is np.ndarray and not value.dtype.hasobject:
-            self.kept_bytes += value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0
+            self._keep(value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0, is_fixed=False)
         elif cls is np.ndarray or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES):
             self.stagehand.refuse(Code.USES_RESULT, variable.label)
             return value
-        if self.kept_bytes > _MOST_KEPT_BYTES:
-            self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
         return self._variables.add(variable, value)
+
+    def _keep(self, size: int, is_fixed: bool) -> None:
+        self.kept = Kept(self.kept.fixed + size * is_fixed, self.kept.piled + size * (not is_fixed))
+        if sum(self.kept) > _MOST_KEPT_BYTES and not self.is_catching_up:
+            self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
 
     def _require_class(self, variable: Variable, value: Any) -> None:
         differs = f"type({variable.source}) is not {self._inputs.scope.constant(type(value))}"

@@ -11,7 +11,7 @@ from graphcap._guards.kinds import same_value
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.ops import Op
-from graphcap._ir.statements import Blocks, Point, Role, Statement
+from graphcap._ir.statements import Blocks, Kept, Point, Role, Statement
 from graphcap._variables.log import Log
 from graphcap._variables.variables import Variable, Variables
 
@@ -43,7 +43,9 @@ class Statements:
         """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
         """Python is running inside a statement, so what it does can be no statement."""
-        self.kept_bytes = 0
+        self.kept = Kept()
+        self.required: list[Statement] = []
+        """The branches that pin a variable to a value."""
         self.start = 0
         """The first statement that is not answered from a log."""
         self.shared_checks: int | None = None
@@ -106,7 +108,7 @@ class Statements:
                 storage, variable.index = self.statements[variable.index].storage, leg.moves[variable.index]
                 statements[variable.index] = dataclasses.replace(statements[variable.index], storage=storage)
                 variable.roots = roots[variable.index]
-        self.statements[:], variables.steps, self.kept_bytes = statements, point.steps, point.kept_bytes
+        self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
         self._inputs.make_room()
 
     def _leave_first_path(self) -> None:
@@ -139,7 +141,16 @@ class Statements:
         self._arrives(index := self._append(Role.JOIN, "a decision", "True", ()))
         if is_new:
             self.statements[index].point = Point(position)
+        elif (point := self.statements[index].point) is not None and point.state is not None:
+            self.keep_only(point)
         return self.statements[index] if is_new else None
+
+    def keep_only(self, point: Point) -> None:
+        """A path that comes in has no other variables. The step may meet one again, as it does a ``grad``."""
+        live, kept = self._variables.live, dict(point.slots)
+        for key, variable in list(live.items()):
+            if variable.ref is None and variable.index not in kept:
+                live.pop(key, None)
 
     def compute(self, name: str, source: str, variables: Sequence[Variable]) -> Variable:
         """A statement that stands for no call of the step's."""
@@ -164,3 +175,4 @@ class Statements:
             self.branch(variable, f"{name} is not {value}")
         else:
             self.branch(variable, f"not {constant(same_value)}({name}, {constant(value)})")
+            self.required += self.statements[-1:] if self._log is None else ()

@@ -211,6 +211,21 @@ def loop_with_a_branch_and_temporaries(s):
     wp.copy(s.x, total)
 
 
+def counted_in_a_generator(s):
+    def amounts(rounds):
+        for lap in range(rounds):
+            yield 0.5 * lap
+
+    def forwarded():
+        yield from amounts(160)
+
+    for amount in forwarded():
+        bump(s.x, amount)
+        bump(s.y, -1.0)
+        if value(s.y) <= 0:
+            break
+
+
 def nested_loops(s):
     while value(s.y) > 0:
         bump(s.y, -20.0)
@@ -222,7 +237,7 @@ def nested_loops(s):
     "body",
     [
         *(while_loop, counted_in_a_local, counted_in_an_attribute, for_with_a_break, range_of_a_read_back),
-        *(decided_in_a_callee, loop_with_a_branch_and_temporaries, nested_loops),
+        *(decided_in_a_callee, loop_with_a_branch_and_temporaries, nested_loops, counted_in_a_generator),
     ],
 )
 def test_a_loop_of_any_trip_count_is_one_body(device, body):

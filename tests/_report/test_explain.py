@@ -124,7 +124,7 @@ def test_a_miss_has_its_path_values_line_and_fix(device):
     old, sim.gain = sim.gain, full(2)
     repeat(sim.step, 4)
     text = text_of(sim.step)
-    assert re.search(r"self\.dt was 0\.5 and is 0\.25 \(test_explain\.py:\d+ reads it\)\. .*device array", text)
+    assert re.search(r"self\.dt was 0\.5 and is 0\.25 \(test_explain\.py:\d+ reads it\)\. .*as a variable", text)
     assert re.search(rf"self\.gain was .*{old.ptr:#x} and is .*{sim.gain.ptr:#x} .*\.assign\(", text)
 
 

@@ -6,12 +6,15 @@ Older objects go by their paths and variables by their order, so the fingerprint
 import collections
 import gc
 import types
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import warp as wp
 
 from graphcap import _torch
+from graphcap._cpython.frames import ADDRESSES, OBJECTS
+from graphcap._cpython.liveness import Running, suspended
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.paths import NAMES, Ref, in_order
@@ -107,6 +110,10 @@ class Fingerprint:
         self._seen[id(value)] = len(self._seen), value
         return Same(type(value)), self._insides(value, kind) if variable is None else self._late(variable, value)
 
+    def of_frame(self, link: Running) -> Hashable:
+        values = (OBJECTS[slot] if ADDRESSES[slot] else places.MISSING for slot in link.slots())
+        return Same(link.frame.f_globals), self._all(values)
+
     def _all(self, values: Any) -> Hashable:
         return tuple([self.of(value) for value in values])
 
@@ -133,12 +140,15 @@ class Fingerprint:
             return value.__length_hint__(), self._all(item for item in gc.get_referents(value) if type(item) is dict)
         if cls in _REFER:
             return getattr(value, "__name__", None), self._all(gc.get_referents(value))
+        if cls is weakref.ref:
+            return self._all((value(), value.__callback__))
         if cls is types.FunctionType:
             parts = value.__code__, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
             return Same(value.__globals__), self._all(parts)
         if cls is types.GeneratorType and value.gi_suspended:
-            frame = value.gi_frame
-            return frame.f_lasti, self._all(item for item in gc.get_referents(value) if item is not frame)
+            if any(isinstance(item, BaseException) for item in gc.get_referents(value)):  # it may be handling one
+                raise Unknown
+            return Same(value.gi_code), value.gi_frame.f_lasti, self.of_frame(suspended(value))
         return self._object(value, kind)
 
     def _object(self, value: Any, kind: Kind) -> Hashable:

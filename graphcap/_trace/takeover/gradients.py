@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from graphcap import _torch
+from graphcap._cpython.liveness import loops_around
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import ACCUMULATES, Role
-from graphcap._trace.observer import needs_python, traced
+from graphcap._trace.observer import is_entrance, needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
 
@@ -58,6 +59,11 @@ def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: boo
     check = planner.call("hooks", python_behind, roots, how=How(role, only_looks=True))
     if script is None or work is None or check is None:
         return None
+
+    frame = planner.inputs.frame
+    while planner.method.folds and frame is not None and not is_entrance(frame):
+        planner.loops.update((id(frame.f_code), start) for start in loops_around(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
 
     def run() -> Any:
         name = check()

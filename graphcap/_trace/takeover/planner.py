@@ -70,6 +70,8 @@ class Planner:
         """The step uses torch or NumPy."""
         self.has_sized = False
         """It has allocated a Warp array whose size is a variable."""
+        self.loops = set(method.loops)
+        """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
         self._scopes = _torch.modes.Scopes() if self.by_calls and _torch.usable() else None
 
     def operands(self) -> Operands:

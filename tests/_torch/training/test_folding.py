@@ -1,0 +1,149 @@
+"""A loop over minibatches is one body, whatever its passes branch on."""
+
+import weakref
+
+import pytest
+from support import paths_of
+from training_support import Learner, assert_in_graphs, records_of, steps
+
+import graphcap
+from graphcap._plans.spares import Spares
+
+
+def learn(learner, batch):
+    learner.optimiser.zero_grad()
+    loss = learner.net(batch).square().mean()
+    loss.backward()
+    learner.optimiser.step()
+    return loss
+
+
+def plain_learner(device):
+    return lambda: Learner(device, "SGD", lr=0.01)
+
+
+def windows(learner, batch):
+    total = 0
+    for start in range(0, 6, 1):
+        total += learn(learner, batch.repeat(2, 1)[start : start + 3]).item()
+    return total
+
+
+def epochs(learner, batch):
+    for epoch in range(3):
+        order = batch.new_empty(6).uniform_().argsort()
+        for start in range(0, 6, 2):
+            last = learn(learner, batch[order[start : start + 2]])
+        print(epoch, last.item())
+    return last.detach()
+
+
+def minibatches(batch):
+    order = batch.new_empty(6).uniform_().argsort()
+    for _ in range(4):
+        for number in range(2):
+            yield batch[order[number * 3 : (number + 1) * 3]]
+
+
+def from_a_generator(learner, batch):
+    for part in minibatches(batch):
+        learn(learner, part)
+
+
+def with_an_adaptive_rate(learner, batch):
+    group = learner.optimiser.param_groups[0]
+    for part in minibatches(batch):
+        learner.optimiser.zero_grad()
+        out = learner.net(part)
+        if part.sum() > 0.5:
+            group["lr"] = max(1e-4, group["lr"] / 1.5)
+        elif part.sum() < -0.5:
+            group["lr"] = min(1e-1, group["lr"] * 1.5)
+        out.square().mean().backward()
+        learner.optimiser.step()
+    return group["lr"]
+
+
+def stopping_early(learner, batch):
+    for number in range(8):
+        if learn(learner, batch * (number + 1)) > 1e9 or batch[0, 1] * number > 4:
+            return number
+    return None
+
+
+def accumulating(learner, batch):
+    learner.optimiser.zero_grad()
+    for row in range(6):
+        learner.net(batch[row]).square().mean().backward()
+    learner.optimiser.step()
+
+
+@pytest.mark.parametrize(
+    "body", [windows, epochs, from_a_generator, with_an_adaptive_rate, stopping_early, accumulating]
+)
+def test_the_passes_share_their_graphs(device, torch, body):
+    stage = assert_in_graphs(steps(body, 50, plain_learner(device), last=10))
+    assert max(record.launches for record in records_of(stage)) > 1.5 * graphcap.stats(stage).replays
+    assert graphcap.stats(stage).captures <= 20
+
+
+def keeps_a_list(learner, batch):
+    return [learn(learner, batch * number).item() for number in range(5)]
+
+
+def looks_its_number_up(learner, batch):
+    for number in range(20):
+        learn(learner, batch * {at: at / 9 for at in range(20)}[number])
+
+
+def over_tensors(learner, batch):
+    for part in batch.split(1):
+        learn(learner, part)
+
+
+@pytest.mark.parametrize("body", [keeps_a_list, looks_its_number_up, over_tensors])
+def test_passes_that_are_not_alike_stay_unrolled(device, torch, body):
+    stage = steps(body, 16, plain_learner(device), last=8)
+    assert len(paths_of(stage)) == 1
+
+
+def test_an_exception_in_a_late_pass_leaves_eagers_state(device, torch):
+    def body(learner, batch):
+        learner.passes = 0
+        for part in minibatches(batch):
+            learn(learner, part)
+            learner.passes += 1
+            if learner.passes == 6 and batch[0, 1] > 0.99:
+                raise ValueError(part.sum().item(), learner.passes)
+
+    assert_in_graphs(steps(body, 60, plain_learner(device), last=20, bodies=1))
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, leaves):
+    """Without graphs, each pass has tensors of its own. A side exit must still get those that are alive."""
+    monkeypatch.setattr("graphcap._torch.tensors.has_pools", lambda: False)
+    monkeypatch.setattr("graphcap._variables.script._MOST_KEPT_BYTES", 1 << 18)
+    made, alive = [], []
+
+    def body(learner, batch):
+        before = batch.tile(200, 1)
+        for number in range(30):
+            now = batch.tile(200, 1) * number
+            learn(learner, now)
+            if leaves and number == 25 and batch[0, 1] > 0.98:
+                return before.sum()
+            before = now
+        return before.sum()
+
+    sweep = Spares.sweep
+
+    def watch(spares, living):
+        made.extend(weakref.ref(leg.results[at - leg.span.start]) for leg, at in spares._living)
+        sweep(spares, living)
+        alive.append(len({id(ref()) for ref in made if ref() is not None}))
+
+    monkeypatch.setattr(Spares, "sweep", watch)
+    steps(body, 16, plain_learner(device), last=4, bodies=1)
+    assert len(alive) > 100
+    assert max(alive) < 50
