@@ -7,6 +7,8 @@ import graphcap
 torch = pytest.importorskip("torch")
 pytest.importorskip("mjlab")
 rl_tasks = pytest.importorskip("rl_tasks")
+rl_training = pytest.importorskip("rl_training")
+records_of = pytest.importorskip("training_support").records_of
 
 STEPS = 60
 
@@ -36,3 +38,28 @@ def test_a_step_equals_its_stock_twin_across_resets(device, task):
         assert mine == stock, f"step {number}"
     assert "Episode_Termination/time_out': 2" in ours[14]
     assert graphcap.stats(env.step).replays >= STEPS - 10
+
+
+def training(decorates):
+    runner, history = rl_training.make("Mjlab-Velocity-Flat-Unitree-Go1", 4, 0, decorates), []
+    runner.alg.num_learning_epochs = 2
+    for number in range(16):
+        runner.learn(1, number == 0)
+        weights = [*runner.alg.actor.parameters(), *runner.alg.critic.parameters()]
+        held = [*weights, *(weight.grad for weight in weights), runner.alg.storage.rewards]
+        history.append(([tensor.detach().numpy().tobytes() for tensor in held], runner.alg.learning_rate))
+    return history, runner
+
+
+@pytest.mark.usefixtures("torch")
+def test_whole_training_iterations_equal_their_stock_twins(device):
+    if torch.cuda.is_available():
+        pytest.skip("the runner takes the GPU, where contacts are summed in no fixed order")
+    roll_out("Mjlab-Velocity-Flat-Unitree-Go1", device, lambda step: step)
+    (ours, runner), (theirs, _) = training(True), training(False)
+    assert [mine == stock for mine, stock in zip(ours, theirs, strict=True)] == [True] * len(ours)
+    ppo = runner.alg
+    for stage in (runner.env.unwrapped.step, ppo.act, ppo.process_env_step, ppo.compute_returns):
+        assert graphcap.stats(stage).replays >= 0.8 * graphcap.stats(stage).calls
+    assert graphcap.stats(ppo.update).replays >= 4
+    assert max(record.launches for record in records_of(ppo.update)) > 2 * graphcap.stats(ppo.update).replays
