@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from graphcap._ir.causes import Line
 from graphcap._warp import internals
 
-_LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_module_names})
+_LIBRARIES = frozenset({"graphcap", "torch", "triton", "numpy", "wrapt", *sys.stdlib_module_names})
 
 Position = tuple[CodeType, int]
 """A code object and an offset in it: cheaper to take than a line number."""

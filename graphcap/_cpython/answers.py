@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphcap._cpython import frames
+from graphcap._cpython.events import called_back
 
 _ASKED = """call getitem setitem neg pos invert bool iter format contains lt le eq ne gt ge add sub mul matmul truediv
     floordiv mod pow lshift rshift and or xor getattribute setattr""".split()
@@ -14,6 +15,7 @@ class _Answer:
     work: Callable[[], Any]
 
 
+@called_back
 def _answer(self: _Answer, *_: object, **__: object) -> Any:
     return object.__getattribute__(self, "work")()
 

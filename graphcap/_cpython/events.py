@@ -11,10 +11,12 @@ import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from graphcap._cpython.frames import VERSION
 from graphcap._cpython.interrupts import unlocking
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -26,6 +28,28 @@ Events = Callable[[FrameType, str, Any], object]
 
 OnStart = Callable[[FrameType], Any]
 """Gets each frame that starts or resumes in the thread, and returns its ``Events``, None or ``ENOUGH``."""
+
+
+CALLED_BACK: list[CodeType] = []
+"""The code that starts in the midst of the step's, though the step does not call it."""
+
+
+def called_back(function: F) -> F:
+    """Of the function itself, or of those that it defines."""
+    code = function.__code__
+    CALLED_BACK.extend([code, *(constant for constant in code.co_consts if type(constant) is CodeType)])
+    return function
+
+
+def heard_again(work: Callable[[], Any]) -> Any:
+    """Within a callback, where the interpreter sends no events: do some work for which it does."""
+
+    def resume() -> Any:
+        if _monitoring is None:
+            sys.settrace(sys.gettrace())  # only this makes Python 3.11 notice
+        return work()
+
+    return sys.call_tracing(resume, ())
 
 
 def is_debugged() -> bool:
@@ -65,6 +89,7 @@ class _TraceFunction:
         """A callback is about to raise on purpose, and wants to go on hearing."""
         frame.f_trace = _Rearm(self._on_call, frame)
 
+    @called_back
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         outer = None
         if self._outer is not None:  # a debugger or a coverage tool goes on seeing every line
@@ -79,6 +104,7 @@ class _TraceFunction:
         return events
 
 
+@called_back
 def _beside(outer: Events, events: Events) -> Events:
     def both(frame: FrameType, event: str, arg: object) -> None:
         if event != "opcode":
@@ -179,6 +205,7 @@ class _Monitor:
         self.is_intact, self._expects_error = self.is_intact and self._expects_error, False
 
 
+@called_back
 def _on_start(code: CodeType, offset: int, *_: object) -> Any:
     monitor = _innermost.get(threading.get_ident())
     if monitor is None or monitor.on_start is None:
@@ -195,6 +222,7 @@ def _on_start(code: CodeType, offset: int, *_: object) -> Any:
     return None
 
 
+@called_back
 def _on_throw(code: CodeType, offset: int, error: BaseException) -> None:
     monitor, frame = _innermost.get(threading.get_ident()), sys._getframe(1)
     if monitor is not None and monitor.on_start is not None and callable(events := monitor.on_start(frame)):
@@ -202,6 +230,7 @@ def _on_throw(code: CodeType, offset: int, error: BaseException) -> None:
         _frames[frame] = events, monitor
 
 
+@called_back
 def _on_instruction(code: CodeType, offset: int) -> Any:
     if (found := _frames.get(frame := sys._getframe(1))) is None:
         return None
@@ -215,6 +244,7 @@ def _on_instruction(code: CodeType, offset: int) -> Any:
     return ENOUGH
 
 
+@called_back
 def _on_return(code: CodeType, offset: int, value: object) -> None:
     if (found := _frames.pop(frame := sys._getframe(1), None)) is not None:
         try:
@@ -224,11 +254,13 @@ def _on_return(code: CodeType, offset: int, value: object) -> None:
             raise
 
 
+@called_back
 def _on_unwind(code: CodeType, offset: int, error: BaseException) -> None:
     if (found := _frames.pop(frame := sys._getframe(1), None)) is not None:
         found[0](frame, "return", None)
 
 
+@called_back
 def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
     if (found := _frames.get(frame := sys._getframe(1))) is not None:
         found[0](frame, "exception", (type(error), error, error.__traceback__))

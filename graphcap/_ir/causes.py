@@ -21,7 +21,7 @@ Code = enum.Enum(
 
     TORCH_OP TORCH_ON_CPU TORCH_UNCAPTURABLE TORCH_AUTOGRAD TORCH_READS_BACK TORCH_RESHAPES TORCH_DRAWS TORCH_PRINTS
     TORCH_GRAPH TORCH_LISTED BACKWARD_CALLS BACKWARD_OLDER SEALED_CHANGES SEALED_READS CALLS_LIBRARY
-    SHARES_INPUT
+    SHARES_INPUT COMPILES COMPILED_BREAKS COMPILED_READS COMPILED_TAKES
 
     KEEPS_OBJECT KEEPS_ADDRESS KEEPS_ODD_TENSOR KEEPS_FOREIGN_MEMORY KEEPS_UNSEEN KEEPS_TOO_DEEP UNOWNED_MEMORY
 
@@ -66,7 +66,7 @@ class Cause(NamedTuple):
     @property
     def may_pass(self) -> bool:
         """Whether another try is worth it. An interrupt that a finalizer swallows also ends a trace function."""
-        return self.severity is Severity.PASSING or self.code is Code.REPLACES_TRACER
+        return self.severity is Severity.PASSING or self.code in (Code.REPLACES_TRACER, Code.COMPILES)
 
 
 def worst(before: Cause | None, new: Cause) -> Cause:

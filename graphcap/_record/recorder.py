@@ -329,9 +329,12 @@ class Recorder:
         if mode.outer_mode is not None:
             self.refuse(Code.TORCH_MODE, mode.outer_mode)
         mode.is_used = True
-        with Undoing(mode.come_back):
+        with Undoing(mode.come_back) as block:
             mode.leave()
-            return work()
+            result = work()
+            if self._state is State.CLOSED and self.tracer is not None and not self.tracer.torch_scopes:
+                block.undos.clear()  # the call has met a cause, and the rest of the step is eager's
+            return result
 
     def take_over(self, temporaries: Blocks) -> None:
         """Fill the temporaries that are alive from those of the replay whose call this one finishes."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from graphcap._torch import tensors
+from graphcap._torch import schemas, tensors
 
 HELD = frozenset({"grad", "_grad", "grad_fn", "output_nr", "_base", "_version"})
 """Attributes of a tensor that a backward pass or an op may change. They are read in order with those calls."""
@@ -54,6 +54,19 @@ def is_inert_view(tensor: torch.Tensor) -> bool:
     """One that was taken without gradients says that it requires them, but passes none on."""
     base = tensor._base
     return base is not None and base.requires_grad and tensor.requires_grad and tensor.grad_fn is None
+
+
+def compiled_behind(result: object) -> set[type]:
+    """The classes of the nodes that ``torch.compile`` has made, at the ends of a call's graph or in it."""
+    with tensors.subclasses_disabled():
+        todo: list[Any] = list({tensor.grad_fn for tensor in schemas.tensors_in(result)} - {None})
+    seen = set(todo)
+    for node in todo:
+        earlier = {edge for edge, _ in node.next_functions} - seen - {None}
+        seen |= earlier
+        todo += earlier
+    functions = {type(node): node._forward_cls for node in todo if hasattr(node, "_forward_cls")}
+    return {cls for cls, function in functions.items() if function.__module__.startswith("torch._functorch._aot_")}
 
 
 def python_behind(roots: Iterable[Any], sealed: Container[type]) -> str | None:

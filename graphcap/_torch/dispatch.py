@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from graphcap._cpython.events import called_back
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cuda.driver import driver_of
 from graphcap._hooks.patcher import split_at
@@ -82,6 +83,10 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import all of dynamo
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or dynamo would leave a function that it meets under this mode uncompiled, for good
+
     def enter(self) -> None:
         if not self.listener.is_following:
             primitives.release_retired_pools()
@@ -101,6 +106,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             for mode in above:
                 torch._C._push_on_torch_dispatch_stack(mode)
 
+    @called_back
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:

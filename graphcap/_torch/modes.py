@@ -10,6 +10,7 @@ import warp as wp
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from graphcap._cpython.events import CALLED_BACK
 from graphcap._cpython.interrupts import Undoing
 
 _C: Any = torch._C
@@ -78,6 +79,12 @@ def keep_from_compiler(code: CodeType) -> None:
     """Have ``torch.compile`` leave this code, and all that it calls, as it is."""
     frames = _C._dynamo.eval_frame
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+
+
+def keep_callbacks_from_compiler() -> None:
+    """Within a compiled call, dynamo is offered each frame that starts."""
+    for code in CALLED_BACK:
+        keep_from_compiler(code)
 
 
 def _stream() -> int:

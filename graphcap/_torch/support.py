@@ -88,6 +88,20 @@ CUDA_INTERNALS = tuple(
 )
 """Those that only a build for CUDA has."""
 
+COMPILER_INTERNALS = (
+    Internal("torch._dynamo.eval_frame._stance.stance"),
+    Internal("torch._dynamo.eval_frame._debug_get_cache_entry_list", "code"),
+    Internal("torch._dynamo.convert_frame._compile"),
+    Internal("torch._dynamo.utils.dynamo_timed"),
+    Internal("torch._dynamo.utils.orig_code_map.get"),
+    Internal("torch._dynamo.guards._get_closure_vars", ""),
+    Internal("torch._C._dynamo.eval_frame._CacheEntry", attributes="code guard_manager"),
+    Internal("torch._C._dynamo.guards.GuardManager", attributes="get_source get_child_managers get_leaf_guards"),
+    Internal("torch._C._dynamo.guards.DictGuardManager", attributes="get_key_value_managers"),
+    Internal("torch._C._dynamo.guards.LeafGuard", attributes="verbose_code_parts"),
+)
+"""Those that only a step with a compiled call needs. See ``compiled.py`` and ``compiled_reads.py``."""
+
 TRIPWIRE_INTERNALS = (
     Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="__enter__ __exit__"),
     Internal("torch.utils._python_dispatch._get_current_dispatch_mode", ""),
@@ -104,6 +118,16 @@ def has_tripwire() -> bool:
 def mismatch() -> Mismatch | None:
     """None if steps that use torch may use graphs. Torch must have been imported to the end."""
     torch = importlib.import_module("torch")
-    wanted = TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ())
+    return _mismatch_of(TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ()))
+
+
+@functools.cache
+def compiler_mismatch() -> Mismatch | None:
+    """None if compiled calls may be replayed. The program must have made one, or this would import the compiler."""
+    return _mismatch_of(COMPILER_INTERNALS)
+
+
+def _mismatch_of(wanted: tuple[Internal, ...]) -> Mismatch | None:
+    torch = importlib.import_module("torch")
     differences = tuple(dict.fromkeys(text for _, text in map(examine, wanted) if text is not None))
     return Mismatch("torch", str(torch.__version__), differences) if differences else None

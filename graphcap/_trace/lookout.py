@@ -17,7 +17,7 @@ from typing import Any, cast
 from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Entry, Table, result_depth
-from graphcap._cpython.events import ENOUGH, Events
+from graphcap._cpython.events import ENOUGH, Events, called_back
 from graphcap._guards import places
 from graphcap._guards.kinds import (
     C_FUNCTIONS,
@@ -190,6 +190,7 @@ class Lookout(Observer):
             self._harmless.clear()
         return self.observe(lambda: visibly(*call), self._skims)
 
+    @called_back
     def events_of(self, frame: FrameType, base: int, table: Table) -> Events:
         harmless = self._harmless.get(id(table)) or self._harmless.setdefault(id(table), set())
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from graphcap import _torch
 from graphcap._cpython import frames
@@ -18,6 +18,7 @@ from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Abandon, Code, Severity
 from graphcap._ir.listener import T, own_listener
+from graphcap._torch.compiled import is_of_wrapper
 from graphcap._torch.transforms import is_the_users
 from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
@@ -98,6 +99,16 @@ def is_entrance(frame: FrameType) -> bool:
     return id(frame.f_code) in _entrances
 
 
+class Gate(Protocol):
+    """Picks the frames to observe within a call of compiled code. See ``takeover/compiled.py``."""
+
+    def admits(self, frame: FrameType, observer: "Observer") -> bool | None:
+        """None leaves it to the usual rules."""
+
+    def begins(self, frame: FrameType) -> None:
+        """A frame that it has admitted is about to run."""
+
+
 class Observer:
     """Observes one call. A frame is observed if it is an entrance, or if its caller is and it is not trusted."""
 
@@ -111,6 +122,12 @@ class Observer:
         self.torch_calls: set[str] | None = None
         """In a sealed call: the names of those that it has made."""
         self.doors: set[CodeType] = set()
+        self.gate: Gate | None = None
+
+    def step_aside(self) -> None:
+        """Once it has stopped: let the rest of the call run at full speed."""
+        if self.stopped:
+            self.hook.remove()
 
     @contextlib.contextmanager
     def opening(self, doors: set[CodeType]) -> Iterator[set[str]]:
@@ -165,11 +182,22 @@ class Observer:
         is_from_torch = type(caller) is str and caller.startswith(("torch.", "graphcap._trace.", "graphcap._torch."))
         return is_from_torch and is_the_users(frame.f_globals.get("__name__") or "")
 
+    def _let_in(self, frame: FrameType, gate: Gate) -> Events | None:
+        events = self.events_of(frame, frames.locals_of(frame), table_of(frame.f_code))
+        gate.begins(frame)
+        return events
+
     def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
         if self.stopped:
             return None
-        if id(code) not in _entrances and not (self.torch_calls is not None and self._is_a_door(frame)):
+        is_open = id(code) in _entrances
+        if not is_open and (gate := self.gate) is not None and code not in self.doors:
+            if (is_admitted := gate.admits(frame, self)) is not None:
+                return self._let_in(frame, gate) if is_admitted else None
+        elif not is_open:
+            is_open = self.torch_calls is not None and self._is_a_door(frame)
+        if not is_open:
             trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
             if trust is _FORWARDS:
                 return ENOUGH
@@ -180,6 +208,9 @@ class Observer:
             try:
                 if trust is not Trust.TRACED and self.skips(frame, trust):
                     return None
+                if is_of_wrapper(code, frame.f_globals) and _torch.usable():  # no statement stands for it
+                    _torch.modes.keep_callbacks_from_compiler()
+                    needs_python(Code.CALLS_LIBRARY, "torch.compile", severity=Severity.EAGER)
             except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
                 self.hook.will_raise(frame)
                 raise

@@ -330,7 +330,7 @@ class Reads:
                     needs_python(Code.USES_LIBRARY)
                 return
             elif not self._make_variable(place, value, counts and not self.journals):
-                self._guard(place, value)
+                self.guard(place, value)
             self.witness.saw(place, value)
         if place.is_attribute or self.known[id(place.owner)].label == "":
             self._resolved.add((id(place.owner), place.key))
@@ -352,7 +352,7 @@ class Reads:
             self.varied.add(place.identity)
         return made is not None
 
-    def _guard(self, place: Place, value: Any) -> None:
+    def guard(self, place: Place, value: Any) -> None:
         self.first_read[place.identity] = value
         source, needs, label = self.source_of(place, absent=value is MISSING)
         learnt = self.inputs.learn(value, source, needs, label, place.identity)

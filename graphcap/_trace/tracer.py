@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphcap._context.caller import here
 from graphcap._cpython import frames, objects
 from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, result_depth, table_of
-from graphcap._cpython.events import Events
+from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
@@ -238,6 +238,7 @@ class Tracer(Observer):
             self._entrance = self._entrance or frame
         return self._events(base, table)
 
+    @called_back
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
         witness, unsettled = self.access.witness, self._unsettled

@@ -145,11 +145,9 @@ class Script(Statements):
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             self.kept_bytes += _torch.tensors.own_bytes(value)
             if is_guessed:
-                facts, constant = (
-                    _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape,
-                    self._inputs.scope.constant,
+                self.require_facts(
+                    variable, _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape, value
                 )
-                self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(value))}")
         elif cls is np.ndarray and not value.dtype.hasobject:
             self.kept_bytes += value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0
         elif cls is np.ndarray or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES):
@@ -158,6 +156,10 @@ class Script(Statements):
         if self.kept_bytes > _MOST_KEPT_BYTES:
             self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
         return self._variables.add(variable, value)
+
+    def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
+        constant = self._inputs.scope.constant
+        self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}")
 
     def _require_class(self, variable: Variable, value: Any) -> None:
         differs = f"type({variable.source}) is not {self._inputs.scope.constant(type(value))}"
@@ -205,6 +207,7 @@ class Script(Statements):
             try:
                 if call.seal is not None:
                     result, heard = call.seal(statement, operands, work), None
+                    self._ask_for_graphs(operands)  # its Python may have found more
                 elif call.retains:
                     result, heard = stagehand.unheard(work), None
                 else:

@@ -15,11 +15,12 @@ from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, package_of, recei
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.statements import Role
-from graphcap._torch import transforms
+from graphcap._torch import compiled, transforms, triton_kernels
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
 from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, uploads
+from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
@@ -61,10 +62,17 @@ class PlannedCalls:
     def __init__(self, access: Access, planner: Planner) -> None:
         self._access, self._inputs, self._planner = access, access.inputs, planner
         self._sealed = Sealed(access, planner)
+        self._compiled = Compiled(access, planner, self._sealed)
         self._warp_state, self._events = process_state(), Events(access)
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """What to do in place of a call, or None if it is to be left as it is."""
+        if compiled.is_wrapper(callee) and _torch.usable():
+            return self._compiled.call(callee, args, kwargs)
+        if type(callee) is types.MethodType and triton_kernels.is_launch(callee.__func__):
+            return self.work_for(callee.__func__, [callee.__self__, *args], kwargs)
+        if triton_kernels.is_launch(callee) and args and _torch.usable():
+            return self._compiled.launch(args[0], args[1:], kwargs)
         if (transform := transforms.name_of(callee)) is not None and _torch.usable():
             return self._sealed.transform(transform, callee, args, kwargs)
         if type(callee) is types.FunctionType and not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):

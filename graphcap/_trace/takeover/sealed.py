@@ -8,7 +8,7 @@ import collections
 import functools
 import operator
 import types
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import warp as wp
@@ -30,6 +30,8 @@ from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._variables.operands import Operands
 from graphcap._warp import warp_types
 
+Around = Callable[[Work], Any]
+
 _DEEPEST = 8
 _DATA = (Kind.VALUE, Kind.TENSOR, Kind.ARRAY)
 
@@ -42,6 +44,10 @@ class Sealed:
         self._originals: dict[tuple[int, Any], object] = {}
         """What the places held which its calls were the first to write."""
         self._backward_code: set[types.CodeType] = set()
+        self.around_backward: Around | None = None
+        """Set once a backward pass may run compiled code."""
+        self._is_on_host = False
+        """The call that is being made runs code that no graph is known to hold."""
 
     def forward(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         functions = _torch.training.functions
@@ -60,6 +66,35 @@ class Sealed:
         for value in (function, *args):
             self._look_into(value, 0)
         return self._work(name, operator.call, [function, *args], kwargs, set())
+
+    def on_host(
+        self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], around: Around, pins: bool = True
+    ) -> Work | None:
+        """For compiled code. In a trace ``around`` makes the call. ``pins``: Python may decide by its operands."""
+        planner, script, values = self._planner, self._planner.script, [*args, *kwargs.values()]
+        planner.want_calls(values)
+        if not planner.by_calls or script is None:
+            return None
+        if script.is_sealed:
+            return functools.partial(self._on_host, around, functools.partial(callee, *args, **kwargs))
+        known = self._access.known  # what is read of an older object is pinned then
+        new = [value for value in values if kind_of(value) is not Kind.OBJECT or id(value) not in known]
+        for variable in planner.variables.within([*new, *_held_by(values, known)] if pins else ()):
+            if kind_of(value := variable.value()) is not Kind.TENSOR:
+                planner.variables.pin(variable)
+            elif variable.roots:
+                script.require_facts(variable, _torch.tensors.kind_and_shape, value)
+                variable.roots = frozenset()
+
+        def seal(statement: Statement, operands: Operands, work: Work) -> Any:
+            return self._run(set(), statement, operands, functools.partial(self._on_host, around, work))
+
+        how = How(Role.HOST, retains=True, seal=seal, takes_objects=True)
+        return planner.operation(planner.operation_of(name, callee, args, kwargs), how)
+
+    def _on_host(self, around: Around, work: Work) -> Any:
+        self._is_on_host = True
+        return around(work)
 
     def _look_into(self, value: Any, depth: int) -> None:
         """Guard what a transform takes from closures and containers, where no tracer sees it."""
@@ -109,6 +144,8 @@ class Sealed:
         return run
 
     def backward(self, statement: Statement, operands: Operands, work: Work) -> Any:
+        if self.around_backward is not None:
+            work = functools.partial(self._on_host, self.around_backward, work)
         with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
             return self._run(self._backward_code, statement, operands, work)
 
@@ -117,7 +154,7 @@ class Sealed:
         access, script, observer, tensors = self._access, self._planner.script, current_observer(), _torch.tensors
         assert script is not None
         assert observer is not None
-        written_before = set(access.written)
+        written_before, self._is_on_host = set(access.written), False
         reads, progress = len(access.log), (access.edits, len(script.statements))
         versions, draws = list(map(tensors.version, operands.tensors)), tensors.host_random_state()
         with (
@@ -135,22 +172,23 @@ class Sealed:
         elif self._has_read_a_change(read):
             needs_python(Code.SEALED_READS, statement.name)
         older = list(self._tensors_among(read))
-        for ref in older:  # its Python finds them by itself, so no buffer can stand in
+        for ref in () if self._is_on_host else older:  # its Python finds them by itself, so no buffer can stand in
             address = access.inputs.scope.constant(tensors.address)
             access.inputs.require(ref, f"{address}({ref.name}) != {tensors.address(ref.value)}")
         script.refs.update((ref.name, ref) for ref in older)
         statement.inputs |= {ref.name for ref in older}
+        operands.refs += older
         in_warp = Spans(span for op in ops or () for span in op.primitive.may_write(op))
         written = [
             tensor
             for tensor, version in zip(operands.tensors, versions, strict=True)
-            if tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
+            if self._is_on_host or tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
         ]
         written += (ref.value for ref in older)  # how they stood before is not known
         statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
         statement.records = _torch.training.functions.is_recorded(result)
         used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
-        needs_host = operands.spans or operands.has_numpy or draws != tensors.host_random_state()
+        needs_host = self._is_on_host or operands.spans or operands.has_numpy or draws != tensors.host_random_state()
         needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, torch_calls))
         if needs_host or not _fit_a_graph(ops) or not all(map(tensors.is_on_device, used)):
             statement.role = Role.HOST
@@ -160,9 +198,21 @@ class Sealed:
         access = self._access
         if access.unplaced_writes or (written := access.written_among(read)) is None:
             return True
+        for place in written:
+            self._guard_a_flag(place)
         firsts = collections.ChainMap(access.first_read, self._originals)
         now = ((place.identity, places.get(place.holder, place.key)) for place in written)
         return any(at not in firsts or not unchanged(firsts[at], value) for at, value in now)
+
+    def _guard_a_flag(self, place: places.Place) -> None:
+        """``net.train()`` sets flags without reading them, mostly to what they are already."""
+        access = self._access
+        if type(place.holder) is not dict or place.identity in access.first_read or place.identity in self._originals:
+            return
+        before = access.inputs.before[id(place.holder)]
+        olds = dict(zip(before[: len(before) // 2], before[len(before) // 2 :], strict=True))
+        if type(old := olds.get(place.key)) is bool:
+            access.guard(place, old)
 
     def _tensors_among(self, read: frozenset[object]) -> Iterator[Ref]:
         """The older ones that these reads may have given."""

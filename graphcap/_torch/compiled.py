@@ -1,0 +1,121 @@
+"""What ``torch.compile`` makes, and what runs inside a call of it. This imports none of torch's compiler."""
+
+import enum
+import sys
+import types
+from types import CodeType, FrameType
+from typing import Any
+
+from graphcap._cpython import frames
+from graphcap._torch.transforms import is_the_users
+
+_EVAL_FRAME, _MODULE = "torch._dynamo.eval_frame", "torch.nn.modules.module"
+_COMPILERS = frozenset(
+    {
+        ("torch._dynamo.convert_frame", "_compile"),
+        ("torch._dynamo.utils", "dynamo_timed"),  # also a backward pass, which is compiled when it first runs
+        ("triton.compiler.compiler", "compile"),
+        ("triton.runtime.autotuner", "_bench"),
+    }
+)
+_BEFORE_THE_GRAPH = frozenset(
+    "call_size call_stride call_storage_offset record_pregraph_bytecode_enter record_pregraph_bytecode_exit".split()
+)
+_ASKED_BY_GUARDS = frozenset("__getattr__ __getattribute__ __getitem__ __len__ __eq__ __hash__".split())
+
+
+class Part(enum.Enum):
+    """What a frame is to the compiled call in which it starts."""
+
+    COMPILER = enum.auto()
+    CUDA_GRAPHS = enum.auto()
+    REWRITTEN = enum.auto()
+    """Dynamo's code for a function: it loads the graph's inputs, calls that, and makes the function's writes."""
+    UNCOMPILED = enum.auto()
+    """Code that dynamo has left to Python, whose way may depend on what tensors hold."""
+    USERS = enum.auto()
+    """Python that runs in the graph or around it, such as a custom op's."""
+    PLUMBING = enum.auto()
+
+
+def is_wrapper(function: Any) -> bool:
+    """Whether ``torch.compile`` has made it. A compiled module calls one of these."""
+    return type(function) is types.FunctionType and is_of_wrapper(function.__code__, function.__globals__)
+
+
+def is_of_wrapper(code: CodeType, names: dict[str, Any]) -> bool:
+    return code.co_name == "compile_wrapper" and names.get("__name__") == _EVAL_FRAME
+
+
+def place_of_function(wrapper: types.FunctionType) -> int:
+    """The number of the cell that holds what is compiled."""
+    return wrapper.__code__.co_freevars.index("fn")
+
+
+def stance() -> tuple[Any, ...]:
+    return tuple(vars(sys.modules[_EVAL_FRAME]._stance).values())
+
+
+def original_of(code: CodeType) -> CodeType | None:
+    """The function's own code, if this is what dynamo has made of it."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return None if utils is None else utils.orig_code_map.get(code)
+
+
+def entry_of(original: CodeType, rewritten: CodeType) -> Any:
+    """In dynamo's cache, or None if it has been dropped."""
+    entries = sys.modules[_EVAL_FRAME]._debug_get_cache_entry_list(original)
+    return next((entry for entry in entries if entry.code is rewritten), None)
+
+
+def is_cached(original: CodeType, rewritten: CodeType) -> bool:
+    return entry_of(original, rewritten) is not None
+
+
+def module_of(frame: FrameType | None) -> str:
+    """Generated code has none."""
+    name = frame and frame.f_globals.get("__name__")
+    return name if type(name) is str else ""
+
+
+def is_of_a_model(module: str) -> bool:
+    """Whether the user may have written it."""
+    return bool(module) and module.partition(".")[0] not in ("torch", "triton") and is_the_users(module)
+
+
+def is_compiler(frame: FrameType) -> bool:
+    return (module_of(frame), frame.f_code.co_name) in _COMPILERS
+
+
+def part_of(frame: FrameType, is_called_by_users: bool) -> Part:
+    code, module, caller = frame.f_code, module_of(frame), frame.f_back
+    assert caller is not None
+    if is_compiler(frame):
+        return Part.COMPILER
+    if module == "torch._inductor.cudagraph_trees":
+        return Part.CUDA_GRAPHS
+    if original_of(code) is not None:
+        return Part.UNCOMPILED if _has_a_break(code) else Part.REWRITTEN
+    if is_of_wrapper(caller.f_code, caller.f_globals) or (is_called_by_users and module_of(caller) == _MODULE):
+        if module == _MODULE or (code.co_name in _ASKED_BY_GUARDS and is_of_a_model(module)):
+            return Part.USERS
+        is_a_shell = module == "torch._dynamo.external_utils" or is_of_wrapper(code, frame.f_globals)
+        return Part.UNCOMPILED if is_a_shell or (module and is_the_users(module)) else Part.PLUMBING
+    if is_called_by_users:
+        return Part.PLUMBING if _is_the_graph(frame, caller) else Part.USERS
+    is_from_torch = module_of(caller).partition(".")[0] in ("torch", "graphcap", "")
+    return Part.USERS if is_from_torch and is_of_a_model(module) else Part.PLUMBING
+
+
+def _has_a_break(rewritten: CodeType) -> bool:
+    """The rest of the function is then one of its own, which this loads, or makes if it has a closure."""
+    made = (constant.co_name for constant in rewritten.co_consts if type(constant) is CodeType)
+    return any(name.startswith(("__resume_at", "torch_dynamo_resume_in")) for name in (*rewritten.co_names, *made))
+
+
+def _is_the_graph(frame: FrameType, caller: FrameType) -> bool:
+    """Or one of the helpers for loading its inputs."""
+    function, names = frames.function_of(frames.locals_of(frame)), caller.f_globals
+    if function.__module__ == "torch._dynamo.utils" and function.__name__ in _BEFORE_THE_GRAPH:
+        return True
+    return any(name.startswith("__compiled_fn") and names.get(name) is function for name in caller.f_code.co_names)

@@ -1,0 +1,94 @@
+"""What a compiled function reads of Python's state.
+
+Dynamo has run its Python once, and has kept a tree of guards in its place. Each names its value by an expression, so a
+function that evaluates those under the tracer reads what the Python would.
+"""
+
+import ast
+import builtins
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_OF_THE_VALUE_ALONE = frozenset(
+    """TYPE_MATCH ID_MATCH NONE_MATCH TRUE_MATCH FALSE_MATCH NOT_NONE TENSOR_MATCH NO_TENSOR_ALIASING OBJECT_ALIASING
+    STORAGE_OVERLAPPING DIMENSION_DYNAMIC_MARKING_GUARD""".split()
+)
+"""The guards that look at nothing which their value holds."""
+_ASKS_FOR_A_NAME = re.compile(r"(?:not )?___dict_contains\('(\w+)', |hasattr\(.*?, '(\w+)'\)")
+_CONVERSIONS = ("___as_tensor", "___from_numpy")
+_LOCALS = "<locals>"
+
+
+class Read(NamedTuple):
+    source: str
+    names: list[str]
+    """The attributes of which a guard asks whether the value has them."""
+    is_whole: bool
+    """A guard may look at all that the value holds."""
+
+
+def reads_of(entry: Any) -> list[Read]:
+    return list(_reads_below(entry.guard_manager.root))
+
+
+def _reads_below(manager: Any) -> Iterator[Read]:
+    is_by_position = hasattr(manager, "get_key_value_managers")
+    pairs = manager.get_key_value_managers().values() if is_by_position else ()
+    children = [item for pair in pairs for item in pair if item is not None]
+    if (source := manager.get_source()) not in ("L", "G"):
+        names, is_whole = [], is_by_position
+        for guard in manager.get_leaf_guards():
+            kind, asked = type(guard).__name__, _ASKS_FOR_A_NAME.match("".join(guard.verbose_code_parts()[:1]))
+            if asked and (kind == "NO_HASATTR" or (kind == "DICT_CONTAINS" and source.endswith(".__dict__"))):
+                names.append(asked[1] or asked[2])
+            else:
+                is_whole |= kind not in _OF_THE_VALUE_ALONE
+        # An object's attributes are read one by one, so that the step may write its others.
+        yield Read(source if is_whole else source.removesuffix(".__dict__"), names, is_whole)
+    for child in (*children, *manager.get_child_managers()):
+        yield from _reads_below(child)
+
+
+class _Plain(ast.NodeTransformer):
+    """Turns dynamo's expression into Python's own."""
+
+    def __init__(self) -> None:
+        self.helpers: dict[str, object] = {}
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        key = node.slice.value if isinstance(node.slice, ast.Constant) else None
+        if isinstance(node.value, ast.Name) and node.value.id == "G" and type(key) is str:
+            return ast.Name(key, ast.Load())
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_conversion = isinstance(node.func, ast.Name) and node.func.id in _CONVERSIONS
+        visited: ast.AST = self.visit(node.args[0]) if is_conversion else self.generic_visit(node)
+        return visited
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id == "L":
+            return ast.Name(_LOCALS, ast.Load())
+        known = vars(builtins) | sys.modules["torch._dynamo.guards"]._get_closure_vars()
+        self.helpers[f"<{node.id}>"] = known[node.id]
+        return ast.Name(f"<{node.id}>", ast.Load())
+
+
+def reader_of(reads: list[Read], frame: types.FrameType) -> tuple[types.FunctionType, list[object]] | None:
+    """A function that lists their values, and what it takes after a dict of the frame's variables.
+
+    None if an expression is of an unknown kind.
+    """
+    plain = _Plain()
+    try:
+        values = [plain.visit(ast.parse(read.source, mode="eval").body) for read in reads]
+    except (SyntaxError, KeyError):
+        return None
+    parameters = ast.arguments([], [ast.arg(name) for name in (_LOCALS, *plain.helpers)], None, [], [], None, [])
+    tree = ast.Expression(ast.Lambda(parameters, ast.List(values, ast.Load())))
+    for node in ast.walk(tree):
+        vars(node).update(lineno=frame.f_code.co_firstlineno, end_lineno=None, col_offset=0, end_col_offset=None)
+    return eval(compile(tree, frame.f_code.co_filename, "eval"), frame.f_globals), list(plain.helpers.values())

@@ -1,0 +1,191 @@
+"""Calls of compiled code: of what ``torch.compile`` has made, and of Triton's kernels.
+
+Each is a sealed call that a replay makes again on the host, so its own checks, caches and compilers stay in charge.
+"""
+
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+from graphcap import _torch
+from graphcap._cpython import frames
+from graphcap._cpython.events import heard_again
+from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._ir.causes import Code, Severity
+from graphcap._torch import compiled, compiled_reads, support, triton_kernels
+from graphcap._torch.compiled import Part
+from graphcap._trace.access import Access
+from graphcap._trace.observer import Observer, current_observer, needs_python, visibly
+from graphcap._trace.takeover.planner import Planner, Work
+from graphcap._trace.takeover.sealed import Sealed
+
+
+def _fall_back(code: Code, *data: object) -> None:
+    """Following would hear the ops inside, and some then round in another way."""
+    needs_python(code, *data, severity=Severity.EAGER)
+
+
+class _Gate:
+    """Implements ``Gate`` for one call."""
+
+    def __init__(self, name: str, part_of: Callable[[FrameType, bool], Part], access: Access) -> None:
+        self._name, self._part_of, self._access = name, part_of, access
+        self.has_run_a_graph = False
+        self._unheard: types.CodeType | None = None
+
+    def admits(self, frame: FrameType, observer: Observer) -> bool | None:
+        is_called_by_users = frame.f_back is not None and observer.hook.observes(frame.f_back)
+        if frame.f_code is self._unheard:
+            self._unheard = None
+        part = self._part_of(frame, is_called_by_users)
+        if part is Part.COMPILER:
+            _fall_back(Code.COMPILES, self._name)
+            observer.step_aside()
+        elif part is Part.CUDA_GRAPHS:
+            _fall_back(Code.TORCH_GRAPH)
+        elif part is Part.UNCOMPILED:
+            _fall_back(Code.COMPILED_BREAKS, self._name)
+        elif part is Part.USERS and is_called_by_users:
+            return None
+        return part in (Part.USERS, Part.REWRITTEN)
+
+    def begins(self, frame: FrameType) -> None:
+        if (original := compiled.original_of(code := frame.f_code)) is None:
+            return
+        self.has_run_a_graph, inputs = True, self._access.inputs
+        if (entry := compiled.entry_of(original, code)) is None or not self._read(frame, entry):
+            _fall_back(Code.COMPILED_READS, self._name)
+            return
+        ask = inputs.scope.constant(functools.partial(compiled.is_cached, original, code))
+        inputs.learn(True, f"{ask}()", (), f"whether torch.compile still has its code for {self._name}")
+
+    def _read(self, frame: FrameType, entry: Any) -> bool:
+        """Have the tracer see what dynamo's guards have just read."""
+        access, code, reads = self._access, frame.f_code, compiled_reads.reads_of(entry)
+        if (made := compiled_reads.reader_of(reads, frame)) is None:
+            return False
+        reader, helpers = made
+        variables = dict(zip(code.co_varnames, frames.arguments_in(frame), strict=False))
+        cells = frames.function_of(frames.locals_of(frame)).__closure__ or ()
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            if any(read.source == f"L[{name!r}]" for read in reads):
+                access.cell(cell, False)
+                variables[name] = places.get(cell, "cell_contents")
+        access.made_code.add(reader.__code__)
+        self._unheard = reader.__code__
+        try:
+            values = heard_again(functools.partial(visibly, reader, [variables, *helpers], {}))
+        except (LookupError, AttributeError, TypeError, NameError) as error:
+            if is_interrupt(error):
+                raise
+            return False
+        access.inputs.frame = frame
+        for read, value in zip(reads, values, strict=True):
+            for name in read.names:
+                access.attribute(value, name)
+            if kind_of(value) is not Kind.TENSOR:
+                access.variables.pin_itself(value)
+                access.use(value if read.is_whole else None)
+        return self._unheard is None
+
+
+class Compiled:
+    def __init__(self, access: Access, planner: Planner, sealed: Sealed) -> None:
+        self._access, self._planner, self._sealed = access, planner, sealed
+
+    def call(self, wrapper: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Of a function that ``torch.compile`` has made."""
+        access, inputs, at = self._access, self._access.inputs, compiled.place_of_function(wrapper)
+        cell = wrapper.__closure__[at]
+        name = _name_of(cell.cell_contents)
+        _torch.modes.keep_callbacks_from_compiler()
+        if (mismatch := support.compiler_mismatch()) is not None:
+            _fall_back(Code.UNSUPPORTED, mismatch)
+            return None
+        if not self._require_itself(wrapper, name):
+            return None
+        ref, stance = inputs.known[id(wrapper)], compiled.stance()
+        asked = inputs.path(stance, f"{inputs.scope.constant(compiled.stance)}()", (), "torch.compile's stance")
+        inputs.require(asked, f"{asked.name} != {inputs.scope.constant(stance)}")
+        if id(cell) not in inputs.known:
+            inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)
+        access.cell(cell, False)
+        gate = _Gate(name, compiled.part_of, access)
+
+        def around(work: Work) -> Any:
+            result = _within(gate, work)
+            if not gate.has_run_a_graph:
+                _fall_back(Code.COMPILED_BREAKS, name)
+            return result
+
+        if (work := self._sealed.on_host(name, operator.call, [wrapper, *args], kwargs, around)) is None:
+            self._refuse(name)
+            return None
+
+        def run() -> Any:
+            result = work()
+            if contexts := _torch.autograd.compiled_behind(result):
+                self._sealed.contexts |= contexts
+                self._sealed.around_backward = functools.partial(_within, _Gate("backward", compiled.part_of, access))
+            return result
+
+        return run
+
+    def launch(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Of a Triton kernel."""
+        access, layers = self._access, list(triton_kernels.layers_of(kernel))
+        function, hooks = layers[-1], triton_kernels.hooks_of(kernel)
+        name = getattr(function, "__name__", type(function).__name__)
+        hooks += [kwargs["grid"]] if callable(kwargs.get("grid")) else []
+        if not self._require_itself(kernel, name):
+            return None
+
+        def around(work: Work) -> Any:
+            observer = current_observer()
+            assert observer is not None
+            observer.doors |= {hook.__code__ for hook in hooks}
+            for used in function.__code__.co_names if type(function) is types.FunctionType else ():
+                if used in function.__globals__:
+                    access.global_name(function.__globals__, {}, used, False)
+            return _within(_Gate(name, triton_kernels.part_of, access), work)
+
+        given, runs_python = [kernel, *args], bool(hooks) or len(layers) > 2
+        are_seen = all(type(hook) is types.FunctionType for hook in hooks)
+        work = are_seen and self._sealed.on_host(name, triton_kernels.launch, given, kwargs, around, runs_python)
+        if not work:
+            self._refuse(name)
+            return None
+        return lambda: (box := work()) and access.inputs.root(box.__func__, f"the binary of {name}").value
+
+    def _refuse(self, name: str) -> None:
+        is_for_operands = self._planner.by_calls and self._planner.may_add_statements()
+        _fall_back(Code.COMPILED_TAKES if is_for_operands else Code.CALLS_LIBRARY, name)
+
+    def _require_itself(self, callee: object, name: str) -> bool:
+        """It has state that no tracer sees."""
+        inputs = self._access.inputs
+        if (ref := inputs.known.get(id(callee))) is None:
+            _fall_back(Code.CALLS, name)
+            return False
+        inputs.require(ref, f"{ref.name} is not {inputs.scope.constant(weakref.ref(callee))}()")
+        return True
+
+
+def _within(gate: _Gate, work: Work) -> Any:
+    if (observer := current_observer()) is None:
+        return work()
+    with Undoing(functools.partial(setattr, observer, "gate", observer.gate)):
+        observer.gate = gate
+        return work()
+
+
+def _name_of(function: Any) -> str:
+    inner = getattr(function, "__wrapped__", function)
+    inner = inner.__self__ if type(inner) is types.MethodType and inner.__name__.endswith("_call_impl") else inner
+    return getattr(inner, "__name__", None) or type(inner).__name__
