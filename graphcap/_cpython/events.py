@@ -41,6 +41,7 @@ def called_back(function: F) -> F:
     return function
 
 
+@called_back
 def heard_again(work: Callable[[], Any]) -> Any:
     """Within a callback, where the interpreter sends no events: do some work for which it does."""
 

@@ -18,6 +18,8 @@ _COMPILERS = frozenset(
         ("triton.runtime.autotuner", "_bench"),
     }
 )
+_CALLED_BY_DYNAMO = ("torch._dynamo.convert_frame", "torch._dynamo.guards")
+"""As any frame starts, so they look as if its caller had called them."""
 _BEFORE_THE_GRAPH = frozenset(
     "call_size call_stride call_storage_offset record_pregraph_bytecode_enter record_pregraph_bytecode_exit".split()
 )
@@ -94,6 +96,8 @@ def part_of(frame: FrameType, is_called_by_users: bool) -> Part:
         return Part.COMPILER
     if module == "torch._inductor.cudagraph_trees":
         return Part.CUDA_GRAPHS
+    if module in _CALLED_BY_DYNAMO:
+        return Part.PLUMBING
     if original_of(code) is not None:
         return Part.UNCOMPILED if _has_a_break(code) else Part.REWRITTEN
     if is_of_wrapper(caller.f_code, caller.f_globals) or (is_called_by_users and module_of(caller) == _MODULE):

@@ -65,16 +65,23 @@ class _Plain(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_conversion = isinstance(node.func, ast.Name) and node.func.id in _CONVERSIONS
-        visited: ast.AST = self.visit(node.args[0]) if is_conversion else self.generic_visit(node)
+        name = node.func.id if isinstance(node.func, ast.Name) else None
+        if name == "__import__":
+            package = ast.literal_eval(node.args[0]).partition(".")[0]
+            return self._helper(package, sys.modules[package])
+        visited: ast.AST = self.visit(node.args[0]) if name in _CONVERSIONS else self.generic_visit(node)
         return visited
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id == "L":
             return ast.Name(_LOCALS, ast.Load())
         known = vars(builtins) | sys.modules["torch._dynamo.guards"]._get_closure_vars()
-        self.helpers[f"<{node.id}>"] = known[node.id]
-        return ast.Name(f"<{node.id}>", ast.Load())
+        return self._helper(node.id, known[node.id])
+
+    def _helper(self, name: str, value: object) -> ast.Name:
+        """A parameter, under a name that none of the user's globals can have."""
+        self.helpers[f"<{name}>"] = value
+        return ast.Name(f"<{name}>", ast.Load())
 
 
 def reader_of(reads: list[Read], frame: types.FrameType) -> tuple[types.FunctionType, list[object]] | None:
@@ -85,7 +92,7 @@ def reader_of(reads: list[Read], frame: types.FrameType) -> tuple[types.Function
     plain = _Plain()
     try:
         values = [plain.visit(ast.parse(read.source, mode="eval").body) for read in reads]
-    except (SyntaxError, KeyError):
+    except (SyntaxError, KeyError, ValueError):
         return None
     parameters = ast.arguments([], [ast.arg(name) for name in (_LOCALS, *plain.helpers)], None, [], [], None, [])
     tree = ast.Expression(ast.Lambda(parameters, ast.List(values, ast.Load())))

@@ -145,6 +145,8 @@ class Compiled:
         hooks += [kwargs["grid"]] if callable(kwargs.get("grid")) else []
         if not self._require_itself(kernel, name):
             return None
+        for layer in layers[:-1]:
+            access.attribute(layer, "fn")
 
         def around(work: Work) -> Any:
             observer = current_observer()
