@@ -46,6 +46,7 @@ _SENTENCES = {
     Code.WAITS: "it waits for the device",
     Code.WAITS_IN_WARP: "it waits for the device with wp.{}()",
     Code.RECORDS_EVENT: "it records an event",
+    Code.HOST_CALL: "it calls {}()",
     Code.USES_HOST: "it uses ctx.host()",
     Code.CALLS_HOST_STAGE: "it calls the HOST stage {!r}",
     Code.POLLS: "it polls the flag of loop {!r} on the host",
@@ -117,8 +118,9 @@ def placed(text: str, where: Line | str | None) -> str:
 
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor"}
 _ADVICE = {
-    Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph.",
-    Kind.TENSOR: "Write into the old one with .copy_(...) to keep the graph.",
+    Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph. "
+    "If a library makes it, copy it into an array of your own before the step.",
+    Kind.TENSOR: "A tensor that keeps moving is soon taken at any address, but each shape has its own graph.",
     **dict.fromkeys((Kind.VALUE, Kind.BYTES), "Keep a value that changes in a device array, to keep the graph."),
 }
 

@@ -1,13 +1,16 @@
 """Where in the user's own code a call is."""
 
 import functools
+import re
 import sys
 from types import CodeType, FrameType
 
 from graphcap._ir.causes import Line
+from graphcap._ir.remarks import Site
 from graphcap._warp import internals
 
 _LIBRARIES = frozenset({"graphcap", "torch", "triton", "numpy", "wrapt", *sys.stdlib_module_names})
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 Position = tuple[CodeType, int]
 """A code object and an offset in it: cheaper to take than a line number."""
@@ -43,6 +46,25 @@ def here() -> Line | None:
     """The innermost line of the user's code that is running."""
     frame, _ = _user_frame(sys._getframe(1))
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def site() -> Site:
+    """Like ``here``, but other installed packages are libraries too. With their innermost line, and the very last."""
+    frame, lines = sys._getframe(1), list[Line]()
+    nearest: Line | None = None
+    while True:
+        module, line = frame.f_globals.get("__name__") or "", Line(frame.f_code.co_filename, frame.f_lineno)
+        if module.partition(".")[0] in ("graphcap", "wrapt"):
+            pass
+        elif _is_of_a_library(module):
+            lines = lines or [line]
+        elif not _INSTALLED.search(line.file) or module == "__main__":
+            return tuple(dict.fromkeys(filter(None, (line, nearest, *lines))))
+        else:
+            lines, nearest = lines or [line], nearest or line
+        if frame.f_back is None:
+            return tuple(dict.fromkeys(filter(None, (nearest, *lines))))
+        frame = frame.f_back
 
 
 def user_stack_level() -> int:

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     outputs: str = "fresh"
     capture_class: CaptureClass | None = None
     schedule: str = "auto"
+    trust: tuple[Any, ...] = ()
 
 
 def checked_options(**given: Any) -> Options:
@@ -44,5 +45,12 @@ def checked_options(**given: Any) -> Options:
     paths = (paths,) if isinstance(paths, str) or not isinstance(paths, Iterable) else tuple(paths)
     if not all(isinstance(path, str) and path for path in paths):
         raise TypeError(f"ignore must hold paths such as 'self.viewer', not {options.ignore!r}")
+    trust: Any = options.trust
+    trust = (
+        tuple(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) and not callable(trust) else (trust,)
+    )
+    for item in trust:
+        if not callable(item):
+            raise TypeError(f"trust must hold the callables themselves, such as lib.lookup, not {item!r}")
     device = getattr(options.device, "alias", options.device)  # a name can be pickled
-    return options._replace(ignore=paths, device=device)
+    return options._replace(ignore=paths, device=device, trust=trust)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Line
+from graphcap._ir.remarks import Remark
 
 Roots = frozenset[int]
 """What a value varies with. Sizes that depend on data have numbers from 0 up, and all else below."""
@@ -113,6 +114,10 @@ class Statement:
     views_temporary: bool = False
     """Its result is a NumPy array over one of Warp's temporaries, as ``numpy()`` gives on the CPU."""
     point: Point | None = None
+    remark: Remark | None = None
+    """For a host call that the user could do something about."""
+    spent: list[float] | None = None
+    """For the same: one item, to which replays add the seconds that it takes."""
     names: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """The constants of its source."""
 

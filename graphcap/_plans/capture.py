@@ -21,6 +21,7 @@ from graphcap._guards.paths import Check, Ref
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
+from graphcap._ir.remarks import Remark
 from graphcap._ir.statements import Method
 from graphcap._plans.effects import changed_places
 from graphcap._plans.path import Path
@@ -29,6 +30,7 @@ from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._trace.takeover.counts import counts_of_loop
 from graphcap._trace.takeover.joins import Meetings
+from graphcap._trace.takeover.trust import Vouched
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._variables.log import Log
 from graphcap._warp.config import config_check
@@ -68,6 +70,8 @@ class Changes:
         self._floating: set[str] = set()
         self.fixed: set[str] = set()
         """The paths of tensors for which a stand-in has not worked."""
+        self.surveyed: object = None
+        """The first cause of the last trace that had one."""
         self._addresses: dict[str, int] = {}
         self.moved: Counter[str] = Counter()
         """By path: how often a capture in vain was followed by one that met the tensor at another address."""
@@ -119,6 +123,9 @@ class Trace(NamedTuple):
     capture_class: CaptureClass
     follows: bool | None
     """Whether following would gain anything. None if the call had no device work to tell by."""
+    remarks: Sequence[Remark] | None = None
+    """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
+    vouched: frozenset[Vouched] = frozenset()
 
 
 def capture_call(
@@ -144,11 +151,21 @@ def capture_call(
     def floats(ref: Ref) -> bool:
         return tree is None and changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref)
 
-    tracer = Tracer(
+    def surveys(cause: Cause) -> bool:
+        """Not if the next trace will be by calls, or if the last survey began in the same way."""
+        is_repeated, changes.surveyed = (
+            changes.surveyed == (cause.code, cause.where, by_calls),
+            (cause.code, cause.where, by_calls),
+        )
+        uses_torch = recorder.torch is not None and (recorder.torch.is_used or tracer.planner.wants_calls)
+        return not is_repeated and (by_calls or not uses_torch or not _is_spared_by_calls(cause))
+
+    tracer: Tracer = Tracer(
         options.ignore,
         floats,
         frozenset(labels),
-        Host(recorder, method, log, meetings, len(tree.paths) if tree else 0),
+        Host(recorder, method, log, meetings, len(tree.paths) if tree else 0, surveys),
+        options.trust,
     )
     with Undoing(tracer.release, recorder.end):
         torch_state = _torch.usable() and _torch.modes.state()
@@ -181,6 +198,7 @@ def capture_call(
             changes.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
         if made is not None and made.plan.path is not None and tracer.joins is not None:
             made.plan.path.points = tracer.joins.points
+        remarks = _remarks(tracer) if made is None else None
     if made is not None and made.copies_results and made.plan.apply is not None:
         result = made.plan.apply(made.found, True, made.results)
     if made is not None and made.plan.path is not None and tree is None:
@@ -199,7 +217,13 @@ def capture_call(
     elif cause is None and changes.keeps_moving({item.ref.label for item in stand_ins.items}):
         changes.method = changes.method._replace(by_calls=True)  # statements take a tensor at any address
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
-    return Trace(guard, made.plan if made else None, cause, *findings), result
+    return Trace(guard, made.plan if made else None, cause, *findings, remarks, frozenset(tracer.trusted.calls)), result
+
+
+def _remarks(tracer: Tracer) -> list[Remark] | None:
+    assert tracer.script is not None
+    made = [statement.remark for statement in tracer.script.statements if statement.remark is not None]
+    return None if tracer.survey.remarks_are_new is False else [*tracer.survey.remarks, *made]
 
 
 def _is_spared_by_calls(cause: Cause) -> bool:

@@ -1,7 +1,8 @@
 """A path: the steps that a replay takes for one trace with host work."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from graphcap._graphs.graph import Program
@@ -36,6 +37,15 @@ class Path:
         self.bulky = [index for index in bulky(statements) if index in span]
         self.ends = 0
         """How many replays have ended on it."""
+        self.entries, self.exits = Counter[int](), Counter[int]()
+        """By statement: how often a replay has come in there, and how often one has left there."""
+
+    def visits(self) -> Iterator[tuple[Statement, int]]:
+        """Each of its own statements, and how often replays have got past it."""
+        passing = 0
+        for index in self.span:
+            passing += self.entries[index] - self.exits[index]
+            yield self.statements[index], passing
 
     def build(self, compiler: Compiler, ops: Sequence[Op], program_of: Callable[[Sequence[Op]], Program]) -> Program:
         """Returns all of its device work as one program, for reports."""

@@ -26,6 +26,7 @@ from graphcap._plans.steps import Compiler
 from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._record.stand_ins import apart_from, copy_op
+from graphcap._trace.takeover.trust import Vouched
 from graphcap._trace.tracer import Tracer
 from graphcap._variables.script import Script
 from graphcap._warp import blocks, warp_types
@@ -59,6 +60,8 @@ class Plan:
         self.numbers: Numbers | None = None
         self.changing: Sequence[str] = ()
         """The paths of the numbers for which it serves any value."""
+        self.vouched: set[Vouched] = set()
+        """The trusted calls that it leaves out."""
         self.path: Path | None = None
         """Its steps, if it has host work."""
         self.tree: Tree | None = None
@@ -171,7 +174,7 @@ def make_plan(
     else:
         program = program_of(ops)
     plan = Plan(program, effects, recorder.arena, arrays, results.model(result))
-    plan.path, plan.changing = path, variables.changing
+    plan.path, plan.changing, plan.vouched = path, variables.changing, tracer.trusted.calls
     if packed and path is None:
         plan.numbers = Numbers(program, len(effects.wanted), len(packed))
     if stand_ins:

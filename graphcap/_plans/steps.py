@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -167,6 +168,9 @@ class Compiler:
         for index, statement in live:
             if statement.role is Role.BRANCH:
                 lines.append(f"  if {statement.source}: return {constant(Exit(index))}")
+            elif statement.spent is not None:
+                spent, clock = constant(statement.spent), constant(perf_counter)
+                lines.append(f"  began = {clock}(); r[{index}] = {statement.source}; {spent}[0] += {clock}() - began")
             else:
                 told = f"tell and tell({index}); " if announces and statement.role is Role.TORCH else ""
                 lines.append(f"  {told}r[{index}] = {statement.source}")

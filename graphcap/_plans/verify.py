@@ -1,11 +1,12 @@
 """``verify()``: each launch of a graph is tried first and undone, and then eager execution does the call for real."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphcap import _torch
+from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.guards import describe
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, same_value
@@ -16,6 +17,8 @@ from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten, issue_all
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Difference, Named, Snapshot, named, writer_of, writes
 from graphcap._record.recorder import Recorder
+from graphcap._trace.takeover.trust import Vouched
+from graphcap._trace.tracer import Tracer
 from graphcap.errors import VerificationError
 
 
@@ -40,7 +43,7 @@ class _Logbook(Recorder):
         """Nothing is pending, so nothing is at risk."""
 
 
-def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
+def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
     device = plan.program.device
     changing = found[len(found) - len(plan.stand_ins) :]
     arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
@@ -54,7 +57,7 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
 
     logbook = _Logbook(device)
     with logbook.opened(records_torch=False):
-        result = call[0](*call[1], **call[2])
+        result = _with_trusted_calls(name, plan, call, trust) if plan.vouched else call[0](*call[1], **call[2])
 
     lasting = Spans(array.span for array in plan.arrays)
     values = [] if plan.numbers is None else found[plan.numbers.packed]
@@ -77,11 +80,32 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call) -> Any:
     return result
 
 
+def _with_trusted_calls(name: str, plan: Plan, call: Call, trust: Sequence[Any]) -> Any:
+    """Only a tracer can tell what they give."""
+    tracer = Tracer(trust=trust)
+    with Undoing(tracer.release):
+        result = tracer.trace(call)
+    check_trust(name, [plan], tracer.trusted.calls)
+    return result
+
+
+def check_trust(name: str, plans: Sequence[Plan], calls: Iterable[Vouched]) -> None:
+    skipped = {call._replace(writes=False) for plan in plans for call in plan.vouched}
+    for call in sorted(set(calls) - skipped, key=str):
+        old = next((old.result for old in skipped if (old.name, old.where) == (call.name, call.where)), None)
+        if call.writes or old is not None:
+            wrong = "writes to an array that it is given" if call.writes else f"gave {old}, and now gives {call.result}"
+            raise VerificationError(
+                f"stage {name!r} differs from eager execution: the trusted {call.name}() {wrong} ({call.where}). "
+                "Take it out of trust=."
+            )
+
+
 def _message(name: str, difference: Difference, kernel: str) -> str:
     return (
         f"stage {name!r} differs from eager execution: number {difference.position} of {difference.label} is "
         f"{difference.ours} on the graph and {difference.theirs} eagerly{kernel}. "
-        "Check its frozen= and ignore= settings. The arrays now hold the eager result."
+        "Check its frozen=, ignore= and trust= settings. The arrays now hold the eager result."
     )
 
 

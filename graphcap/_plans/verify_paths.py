@@ -43,5 +43,5 @@ def compare(
     if stale:
         raise VerificationError(
             f"stage {name!r} differs from eager execution: {stale[0][0]} would get other arguments ({stale[0][1]}). "
-            "Check its frozen= and ignore= settings."
+            "Check its frozen=, ignore= and trust= settings."
         )

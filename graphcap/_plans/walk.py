@@ -64,6 +64,7 @@ class Walk:
         """The call's result, or a ``SideExit``. ``verifies``: it leaves the plan at the end, for the body to follow."""
         tree, way, taken = self._tree, _START, set[int]()
         path = tree.paths[0]
+        path.entries[0] += 1
         exit = self._take(path.steps[: path.first_wait], 0)
         if exit is None:
             for number in tree.likely:  # a guard reads only what was there at the start, so let it overlap the device
@@ -107,6 +108,7 @@ class Walk:
     def _go_on(self, path: Path, exit: Exit) -> tuple[Way, Exit | None] | SideExit:
         """Take the way that fits, as far as its path goes."""
         misses = []
+        path.exits[exit.at] += 1
         for way in path.ways.get(exit.at, ()) if exit.error is None else ():
             other = self._tree.paths[way.path]
             if way.path not in self._found:
@@ -122,12 +124,14 @@ class Walk:
                 self._renumber(way.moves, other.span.stop)
             if comes_back:
                 self._settled, self._reached = len(self._legs), {}
+            other.entries[way.start] += 1
             if way.moves is not None:
                 return way, self._take(other.steps[other.joins[way.start] :], way.path)
             self._results += [None] * (other.span.stop - len(self._results))
             later = self._take(other.steps, way.path)
             if later is None or later.at != exit.at:
                 return way, later
+            other.entries[way.start] -= 1  # its first test has failed too
         return self._leave(path, exit, misses)
 
     def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks) -> None:

@@ -256,7 +256,13 @@ class Recorder:
                     raise NotCapturableError(f"A conditional body cannot be recorded: {words_for(cause)}.")
                 return
             cause, stops = cause._replace(severity=Severity.EAGER), True
-        self.cause = worst(self.cause, cause)
+        survey = self.tracer and self.tracer.survey
+        if survey and survey.excused is not None and self.cause is not None and not cause.in_body:
+            self.cause = self.cause._replace(severity=max(self.cause.severity, cause.severity))  # it only follows
+        else:
+            self.cause = worst(self.cause, cause)
+        if survey:
+            survey.note(cause)
         if lasting and isinstance(observer, Tracer):
             observer.note_cause(stops, self._look_out)
         if splits:

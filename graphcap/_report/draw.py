@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from graphcap._report.branches import Branch
 from graphcap._report.outline import Box, Outline
 
 if TYPE_CHECKING:
@@ -27,30 +28,58 @@ def _graphviz() -> Any:
     return importlib.import_module("graphviz")  # only a picture needs it
 
 
-def draw(title: str, outlines: Sequence[Outline]) -> Any:
-    """A ``graphviz.Digraph`` of one call's graphs and of what runs between them, in order."""
-    notes = [f"Layout: {outlines[0].layout}."] if len(outlines) == 1 else []
+def _picture(*caption: str) -> Any:
     picture = _graphviz().Digraph(
         "graphcap",
         graph_attr={**_FONT, "compound": "true", "labelloc": "t", "nodesep": "0.18", "ranksep": "0.28", "pad": "0.2"},
         node_attr={**_FONT, "shape": "box", "color": "#64748b", "height": "0.3", "margin": "0.09,0.04"},
         edge_attr={"color": "#94a3b8", "arrowsize": "0.6"},
     )
-    picture.attr(label=_text(title, *notes, _LEGEND if outlines else "", " "))
+    picture.attr(label=_text(*caption, " "))
+    return picture
+
+
+def draw(title: str, outlines: Sequence[Outline]) -> Any:
+    """A ``graphviz.Digraph`` of one call's graphs and of what runs between them, in order."""
+    notes = [f"Layout: {outlines[0].layout}."] if len(outlines) == 1 else []
+    picture = _picture(title, *notes, _LEGEND if outlines else "")
     if len(outlines) == 1:
         _add_nodes(picture, outlines[0].nodes, "n")
-        return picture
+    else:
+        _add_parts(picture, outlines, "")
+    return picture
+
+
+def draw_tree(title: str, branches: Sequence[Branch]) -> Any:
+    """The same for a plan with host work: a box for each path, which starts with its host calls."""
+    picture = _picture(title, _LEGEND, "Dashed arrow: a join.")
+    for branch in branches:
+        name = f"path{branch.number}"
+        with picture.subgraph(name=f"cluster_{name}") as box:
+            box.attr(label="", color="#cbd5e1")
+            head = [f"Path {branch.number}", branch.taken if branch.parent is None else "", *branch.work, branch.end]
+            box.node(name, _text(*head), shape="note")
+            for part in _add_parts(box, branch.outlines, f"{name}_")[:1]:
+                box.edge(name, part.first, lhead=part.box, minlen="2")
+        if branch.parent is not None:
+            picture.edge(f"path{branch.parent}", name, _text(*branch.taken.rsplit(", ", 1)), color="#2563eb", **_FONT)
+        if branch.joins is not None:
+            picture.edge(name, f"path{branch.joins}", style="dashed", color="#2563eb", constraint="false")
+    return picture
+
+
+def _add_parts(picture: "Digraph", outlines: Sequence[Outline], prefix: str) -> list[_Ends]:
     parts = []
     for number, outline in enumerate(outlines):
-        box = f"cluster_part{number}"
+        box = f"cluster_part{prefix}{number}"
         with picture.subgraph(name=box) as part:
             label = f"graph: {outline.layout}" if outline.in_graph else "between graphs"
             part.attr(label=_text(label), style="rounded" if outline.in_graph else "dashed", color="#64748b")
-            ends = _add_nodes(part, outline.nodes, f"p{number}")
+            ends = _add_nodes(part, outline.nodes, f"{prefix}p{number}")
         parts.append(_Ends(ends[0].first, ends[_exit_of(outline.nodes)].last, box))
     for before, after in itertools.pairwise(parts):
         picture.edge(before.last, after.first, ltail=before.box, lhead=after.box, minlen="2", **_CRITICAL)
-    return picture
+    return parts
 
 
 def _text(*lines: str) -> Any:

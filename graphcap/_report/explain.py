@@ -14,16 +14,18 @@ from rich.text import Text
 
 from graphcap._guards.guards import Guard
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import Role
 from graphcap._loops.loop import LoopRecord
 from graphcap._messages import advice_for, placed, words_for, words_for_miss
-from graphcap._plans.tree import MOST_PATHS, Tree
 from graphcap._report import guarded
-from graphcap._report.draw import draw
-from graphcap._report.guarded import count
+from graphcap._report.advice import advice
+from graphcap._report.branches import Branch, as_text, bounds_of, branches_of
+from graphcap._report.draw import draw, draw_tree
+from graphcap._report.guarded import count, duration
 from graphcap._report.outline import Outline, outline_of, outlines_of_plan
-from graphcap._report.stats import Stats, select, summarise
+from graphcap._report.stats import Selection, Stats, select, summarise
 from graphcap._stage.cache import Cache
+from graphcap._stage.counts import typical
+from graphcap._stage.remains import remarks_of
 from graphcap._stage.states import State
 
 _MOST_INSTANCES = 4
@@ -38,6 +40,7 @@ class Drawing(NamedTuple):
 
     title: str
     outlines: Sequence[Outline]
+    branches: Sequence[Branch] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -63,8 +66,9 @@ class Explanation:
             return draw(f"{self.stats.stage} has no graph" + (f": {why}" if (why := self.stats.reason) else ""), ())
         if not 0 <= graph < len(self._drawings):
             raise IndexError(f"stage {self.stats.stage!r} has no graph {graph}: it has {len(self._drawings)}, from 0")
-        title, outlines = self._drawings[graph]
-        return draw(f"{self.stats.stage}: {title}", outlines)
+        title, outlines, branches = self._drawings[graph]
+        title = f"{self.stats.stage}: {title}"
+        return draw_tree(title, branches) if branches else draw(title, outlines)
 
     def __repr__(self) -> str:
         return self._text
@@ -74,7 +78,8 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         text = f"<pre>{html.escape(self._text)}</pre>"
-        nodes = sum(1 for first in self._drawings[:1] for outline in first.outlines for _ in flatten(outline.nodes))
+        drawn = [[b.outlines for b in first.branches] or [first.outlines] for first in self._drawings[:1]]
+        nodes = sum(1 for parts in drawn for outlines in parts for part in outlines for _ in flatten(part.nodes))
         if not 0 < nodes <= _MOST_NODES_IN_A_NOTEBOOK or shutil.which("dot") is None:
             return text
         picture = self.svg()
@@ -91,7 +96,7 @@ def explain(stage: str | Callable[..., object]) -> Explanation:
     drawings: list[Drawing] = []
     lines = [f"Stage {total.stage!r}", *_indented(_totals(total))]
     if not caches:
-        lines += _indented(_without_instances(total))
+        lines += _indented([*_without_instances(total), *advice_on(selections)])
     for number, cache in enumerate(caches[:_MOST_INSTANCES], 1):
         if len(caches) > 1:
             lines += ["", f"Instance {number} of {len(caches)}, {count(cache.counts.calls, 'call')}"]
@@ -104,6 +109,15 @@ def explain(stage: str | Callable[..., object]) -> Explanation:
     guards = [state.trace.guard for cache in caches for state in _states(cache)]
     paths = dict.fromkeys(guarded.line_for(about) for guard in guards for about in guarded.state_of(guard.about))
     return Explanation(total, tuple(paths), "\n".join(lines), tuple(drawings))
+
+
+def advice_on(selections: Sequence[Selection]) -> Iterator[str]:
+    """For the busiest instance, or else the last that has died."""
+    caches = [cache for selection in selections for cache in selection.caches if cache.counts.calls]
+    if busiest := max(caches, key=lambda cache: cache.counts.calls, default=None):
+        return advice(remarks_of(busiest), typical(busiest.counts.latest))
+    remains = max((selection.remains for selection in selections), key=lambda remains: remains.counts.calls)
+    return advice(remains.remarks, typical(remains.counts.latest))
 
 
 def _states(cache: Cache) -> list[State]:
@@ -127,6 +141,12 @@ def _totals(total: Stats) -> Iterator[str]:
         f"{total.eager:,} eager, {total.captures:,} captured, {total.replays:,} replayed, {total.follows:,} followed"
     )
     yield f"Calls: {total.calls:,} ({modes})"
+    plain = (
+        (total.plain_seconds, "a plain one") if total.plain_seconds else (total.first_seconds, "the first, with set-up")
+    )
+    times = (total.seconds, "a call"), plain, (total.capture_seconds, "capturing")
+    if shown := [f"{duration(seconds)} for {what}" for seconds, what in times if seconds]:
+        yield f"Host time: {'; '.join(shown)}"
     yield f"Holds: {count(total.graphs, 'graph')}, {decimal(total.bytes_held)}"
     if total.capture_class is not None:
         yield f"Capture class: {total.capture_class.name}"
@@ -156,11 +176,11 @@ def _mode(cache: Cache) -> Iterator[str]:
 
 def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
     yield from _mode(cache)
+    yield from advice(remarks_of(cache), typical(cache.counts.latest))
     misses = (
         f"{words_for_miss(miss, with_addresses=True)}. {advice_for(miss)}" for miss in reversed(cache.misses.latest)
     )
     yield from _section("Misses, latest first, against the nearest old state", misses)
-    yield from _section("Splits, where the host steps in", map(words_for, cache.findings.splits))
     states = _states(cache)
     for state in states:
         yield ""
@@ -170,7 +190,8 @@ def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
             outlines = []
         else:
             outlines = outlines_of_plan(plan)
-            drawings.append(Drawing(f"graph {len(drawings)}", outlines))
+            branches = () if plan.tree is None else branches_of(plan)
+            drawings.append(Drawing(f"graph {len(drawings)}", outlines, branches))
             use = f"for any {', '.join(plan.changing)}, replayed" if plan.changing else "replayed"
             yield f"Graph {len(drawings) - 1}, {use} {count(state.hits, 'time')}"
         yield from _indented(_guards(state.trace.guard, states[0].trace.guard, cache.frozen_writes is not None))
@@ -179,7 +200,7 @@ def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
         yield from _indented(_section("Loops", map(_loop, state.trace.loops)))
         yield from _indented(_parts(outlines))
         if plan is not None and plan.tree is not None:
-            yield from _indented(_tree(plan.tree))
+            yield from _indented([*as_text(drawings[-1].branches), *bounds_of(plan.tree)])
     for followed in list(cache.follower.matcher.graphs.values()) if cache.follower is not None else ():
         outline = outline_of(followed.graph)
         drawings.append(Drawing(f"graph {len(drawings)}, a piece of a followed call", [outline]))
@@ -195,26 +216,6 @@ def _guards(guard: Guard, first: Guard, frozen: bool) -> list[str]:
     rest = f"and {count(len(guard.about) - len(state), 'check')} of modules, functions, classes and the call"
     heading = "Guarded (it is frozen, so only what the step itself changes):" if frozen else "Guarded:"
     return [heading, *_indented([*guarded.summary_of(state), rest])]
-
-
-def _tree(tree: Tree) -> Iterator[str]:
-    for number, path in enumerate(tree.paths):
-        first, own = path.statements[path.span.start], [path.statements[index] for index in path.span]
-        title = placed(f"Path {number}, which parts at {first.name}", first.where) if number else "Path 0"
-        graphs = sum(len(segment.graphs) for segment in path.segments)
-        calls = sum(statement.role is Role.TORCH for statement in own)
-        in_graphs = f", with {count(calls, 'torch call')} in {count(graphs, 'graph')}" if calls else ""
-        if path.span.stop < len(path.statements):
-            end = placed(f"joins path {path.ways[path.span.stop][0].path}", path.statements[path.span.stop].where)
-        else:
-            end = f"taken to its end {count(path.ends, 'time')}"
-        yield f"{title}, {end}{in_graphs}"
-        yield from _indented(_section("Host calls", (placed(s.name, s.where) for s in own if s.role is Role.HOST)))
-    if any(segment.is_full for path in tree.paths for segment in path.segments):
-        yield "A run of torch calls has as many graphs as it may. For further sizes its calls are made one by one."
-    if tree.lost_exits:
-        bound = f", as a plan holds at most {MOST_PATHS}" if len(tree.paths) >= MOST_PATHS else ""
-        yield f"{count(tree.lost_exits, 'call')} left the plan and added no path to it{bound}."
 
 
 def _loop(loop: LoopRecord) -> str:

@@ -25,6 +25,13 @@ _ABOUT_CODE = re.compile(r"^hasattr\(\w+, |\.__\w+__\b|\._self_")
 _OWNER = re.compile(r"(?:the keys of |len\()?((?:self\.)?[^.\[)]*)")
 
 
+def duration(seconds: float | None) -> str:
+    if not seconds:
+        return ""
+    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * factor:,.0f} {unit}" if seconds * factor >= 99.95 else f"{seconds * factor:.3g} {unit}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -12,12 +12,14 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from graphcap._report.guarded import duration
 from graphcap._report.stats import Selection, Stats, select, summarise
 
 _COUNTS = ("calls", "eager", "captures", "replays", "follows", "graphs")
-_HEADINGS = ("stage", *_COUNTS, "memory", "why not replayed")
+_HEADINGS = ("stage", *_COUNTS, "memory", "a call", "plain", "capturing", "why not replayed")
 _NO_STAGES = "graphcap has no stages."
-_LEAST_WIDTH = 120
+_LEAST_WIDTH = 160
+_OF_THE_FIRST = "* The first call, which may have compiled kernels. With warmup=3 there are plain calls to compare."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,11 +29,14 @@ class Report:
     stages: Sequence[Stats]
 
     def to_data(self) -> list[dict[str, Any]]:
-        """One dict for each stage, of strings, integers and None."""
+        """One dict for each stage, of strings, numbers and None."""
         return [
             {**vars(row), "calls": row.calls, "capture_class": row.capture_class and row.capture_class.name}
             for row in self.stages
         ]
+
+    def _note(self) -> str | None:
+        return _OF_THE_FIRST if any(row.plain_seconds is None and row.first_seconds for row in self.stages) else None
 
     def __rich__(self) -> Table | Text:
         if not self.stages:
@@ -43,6 +48,8 @@ class Report:
             Column(last, overflow="fold"),
             box=None,
             pad_edge=False,
+            caption=self._note(),
+            caption_justify="left",
         )
         for row in self.stages:
             table.add_row(*map(Text, _cells(row)))
@@ -58,12 +65,15 @@ class Report:
         if not self.stages:
             return f"<p>{_NO_STAGES}</p>"
         rows = "".join(_html_row("td", _cells(row)) for row in self.stages)
-        return f"<table><thead>{_html_row('th', _HEADINGS)}</thead><tbody>{rows}</tbody></table>"
+        note = f"<p>{text}</p>" if (text := self._note()) else ""
+        return f"<table><thead>{_html_row('th', _HEADINGS)}</thead><tbody>{rows}</tbody></table>{note}"
 
 
 def _cells(row: Stats) -> list[str]:
     reason = row.reason or ("it is warming up" if 0 < row.eager == row.calls else "")
-    return [row.stage, *(f"{getattr(row, name):,}" for name in _COUNTS), decimal(row.bytes_held), reason]
+    plain = duration(row.plain_seconds) or (duration(row.first_seconds) + "*" * bool(row.first_seconds))
+    times = duration(row.seconds), plain, duration(row.capture_seconds)
+    return [row.stage, *(f"{getattr(row, name):,}" for name in _COUNTS), decimal(row.bytes_held), *times, reason]
 
 
 def _html_row(tag: str, cells: Sequence[str]) -> str:
@@ -71,8 +81,8 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
 
 
 def report() -> Report:
-    """All stages by label: their calls by mode, graphs, memory held, and why any is not replayed."""
+    """All stages by label: their calls by mode, graphs, memory held, times, and why any is not replayed."""
     by_label: dict[str, list[Selection]] = {}
     for selection in select(None):
-        by_label.setdefault(selection.stage.name, []).append(selection)
+        by_label.setdefault(selection.name, []).append(selection)
     return Report(tuple(summarise(by_label[label]) for label in sorted(by_label)))

@@ -8,8 +8,10 @@ from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import handler_of
 from graphcap._ir.causes import Code
 from graphcap._messages import words_for
-from graphcap._stage.cache import Cache, Counts
-from graphcap._stage.stage import Stage, stages
+from graphcap._stage.cache import Cache
+from graphcap._stage.counts import Counts, typical
+from graphcap._stage.remains import Remains
+from graphcap._stage.stage import Stage, departed, stages
 from graphcap._trace.observer import needs_python
 
 
@@ -31,6 +33,14 @@ class Stats:
     """The memory that the graphs own for temporaries and results."""
     peak_bytes: int
     """The most that the temporaries of one eager call need at once."""
+    seconds: float | None = dataclasses.field(default=None, compare=False)
+    """The host's time for one of the latest calls."""
+    plain_seconds: float | None = dataclasses.field(default=None, compare=False)
+    """The same for the plain calls, other than an instance's first."""
+    first_seconds: float | None = dataclasses.field(default=None, compare=False)
+    """That of the first call, which is plain but may have compiled kernels."""
+    capture_seconds: float = dataclasses.field(default=0.0, compare=False)
+    """What all captures have taken together."""
 
     @property
     def calls(self) -> int:
@@ -38,49 +48,61 @@ class Stats:
 
 
 class Selection(NamedTuple):
-    """A stage, and the one instance that is meant, if only one is."""
+    """The instances of one stage that are meant, and what is left of those that have died."""
 
-    stage: Stage
-    only: Cache | None
+    name: str
+    caches: Sequence[Cache]
+    remains: Remains
+    stage: Stage | None = None
+    """None if it has died itself."""
 
-    @property
-    def caches(self) -> list[Cache]:
-        return list(self.stage.caches.values()) if self.only is None else [self.only]
+    @classmethod
+    def of(cls, stage: Stage) -> "Selection":
+        return cls(stage.name, list(stage.caches.values()), stage.remains, stage)
 
 
-def select(target: object, missing_ok: bool = False) -> list[Selection]:
+def select(target: object) -> list[Selection]:
     """The stages with this label, this decorated callable's stage, or with None all of them."""
     needs_python(Code.ASKS_GRAPHCAP)
     if target is None or isinstance(target, str):
-        found = [Selection(stage, None) for stage in list(stages) if target in (None, stage.name)]
-        if not found and target is not None and not missing_ok:
-            known = ", ".join(sorted({repr(stage.name) for stage in list(stages)})) or "none"
+        living = list(map(Selection.of, list(stages)))
+        every = [*living, *(Selection(name, (), remains) for name, remains in departed.copy().items())]
+        found = [selection for selection in every if target in (None, selection.name)]
+        if not found and target is not None:
+            known = ", ".join(sorted({repr(selection.name) for selection in every})) or "none"
             raise ValueError(f"there is no stage {target!r}; the stages are: {known}")
         return found
     stage, instance = handler_of(target)
     if not isinstance(stage, Stage):
         raise TypeError(f"expected a stage's name or a function decorated with @captured, not {target!r}")
-    return [Selection(stage, None if instance is None else stage.cache_of(instance))]
+    return [
+        Selection.of(stage) if instance is None else Selection(stage.name, [stage.cache_of(instance)], Remains(), stage)
+    ]
 
 
 def summarise(selections: Sequence[Selection]) -> Stats:
     total = Counts()
     caches = [cache for selection in selections for cache in selection.caches]
-    for counts in (*(c.counts for c in caches), *(s.stage.retired for s in selections if s.only is None)):
+    for counts in (*(s.remains.counts for s in selections), *(cache.counts for cache in caches)):
         total.add(counts)
-    causes = [cache.cause for cache in caches] or [selection.stage.last_cause for selection in selections]
-    classes = [cache.findings.capture_class for cache in caches] + [s.stage.options.capture_class for s in selections]
+    causes = [cache.cause for cache in caches] or [selection.remains.cause for selection in selections]
+    classes = [cache.findings.capture_class for cache in caches]
+    classes += [selection.stage.options.capture_class for selection in selections if selection.stage is not None]
     plans = [state.plan for cache in caches for state in cache.states.all() if state.plan is not None]
     plans += [other for plan in plans if plan.tree is not None for other in plan.tree.plans]
     followed = [cache.follower.recorder.arena for cache in caches if cache.follower is not None]
     return Stats(
-        selections[0].stage.name,
+        selections[0].name,
         *(total.eager, total.captures, total.replays, total.follows),
         graphs=sum(cache.graphs for cache in caches),
         reason=next((words_for(cause) for cause in reversed(causes) if cause), None),
         capture_class=max((found for found in classes if found), key=list(CaptureClass).index, default=None),
         bytes_held=sum(plan.arena.held + plan.extra_bytes for plan in plans) + sum(arena.held for arena in followed),
         peak_bytes=max((arena.peak for arena in (*followed, *(plan.arena for plan in plans))), default=0),
+        seconds=typical(total.latest),
+        plain_seconds=typical(total.plain),
+        first_seconds=total.first,
+        capture_seconds=total.capturing,
     )
 
 
@@ -94,4 +116,5 @@ def stats(stage: str | Callable[..., object] | None) -> Stats:
 def invalidate(stage: str | Callable[..., object] | None = None) -> None:
     """Drop the graphs of a stage, or of all. The next calls warm up and capture again. Counts are kept."""
     for selection in select(stage):
-        selection.stage.invalidate(selection.only)
+        for cache in selection.caches:
+            cache.reset()

@@ -10,28 +10,15 @@ from graphcap._context.scopes import CaptureClass, settings
 from graphcap._cpython.interrupts import Claim
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
+from graphcap._ir.remarks import Remark
 from graphcap._plans.capture import Changes, Trace
 from graphcap._plans.follow import Follower
 from graphcap._stage import modes
+from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding
 from graphcap._stage.modes import Decision, Facts, History, Mode
 from graphcap._stage.pace import Pace
 from graphcap._stage.states import Misses, State, States
-
-
-class Counts:
-    __slots__ = ("captures", "eager", "follows", "replays")
-
-    def __init__(self) -> None:
-        self.eager = self.captures = self.replays = self.follows = 0
-
-    @property
-    def calls(self) -> int:
-        return self.eager + self.captures + self.replays + self.follows
-
-    def add(self, other: "Counts") -> None:
-        for name in Counts.__slots__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
 class Findings(NamedTuple):
@@ -44,6 +31,8 @@ class Findings(NamedTuple):
     """Following gains something."""
     stuck: Cause | None = None
     """Why following has been given up."""
+    remarks: Sequence[Remark] = ()
+    """Those of the last trace that had a cause."""
 
 
 class Cache:
@@ -120,8 +109,9 @@ class Cache:
         before = self.findings
         # With variables, this may have been a rare branch, which says nothing about the other calls.
         follows = trace.follows or (before.follows and (trace.follows is None or bool(self.changes.numbers)))
+        remarks = before.remarks if trace.remarks is None else trace.remarks
         self.findings = Findings(
-            trace.device or before.device, trace.capture_class, trace.splits, follows, before.stuck
+            trace.device or before.device, trace.capture_class, trace.splits, follows, before.stuck, remarks
         )
         self.cause = trace.cause
 

@@ -27,6 +27,7 @@ class _Settings(TypedDict, total=False):
     outputs: Literal["fresh", "reuse"]
     capture_class: CaptureClass | None
     schedule: Literal["auto", "serial"]
+    trust: Iterable[Callable[..., Any]]
 
 
 @overload
@@ -49,6 +50,7 @@ def captured(
     outputs: Literal["fresh", "reuse"] = "fresh",
     capture_class: CaptureClass | None = None,
     schedule: Literal["auto", "serial"] = "auto",
+    trust: Iterable[Callable[..., Any]] = (),
 ) -> Any:
     """Run a step on graphs, with the arrays, Python state, return values and exceptions of plain calls.
 
@@ -67,6 +69,8 @@ def captured(
         outputs: With "reuse", the arrays that the step makes are overwritten by the next call.
         capture_class: Makes it an error for the step to do more than this class allows.
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
+        trust: Callables that the caller vouches for: each gives the same result for the same arguments, and has no
+            effect that matters. A replay skips them.
     """
     given = {name: value for name, value in locals().items() if name != "fn"}
     options = checked_options(**given)

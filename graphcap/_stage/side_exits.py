@@ -1,6 +1,7 @@
 """Finishes a call that has left its plan: the body runs from the top, with what is done already answered from a log."""
 
 import logging
+from time import perf_counter
 from typing import Any
 
 import warp as wp
@@ -10,7 +11,7 @@ from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
 from graphcap._messages import words_for
-from graphcap._plans import verify_paths
+from graphcap._plans import verify, verify_paths
 from graphcap._plans.capture import Trace, capture_call
 from graphcap._plans.tree import Tree
 from graphcap._plans.walk import SideExit
@@ -38,16 +39,21 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     assert tree is not None
     if side.is_at_end:
         log = Log(side.legs, None, goes_on=False, verifies=True)
-        recorder, _, result = _rerun(cache, tree, log, call)
+        recorder, trace, result = _rerun(cache, tree, log, call)
+        verify.check_trust(name, [state.plan, *tree.plans], trace.vouched)
         verify_paths.compare(name, [state.plan, *tree.plans], recorder.recording.top, log.repeated)
         return result
     counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1
     tree.labels.update(label for about in side.misses for label in about.numbers)
     cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].where)
     goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
+    began = perf_counter()
     try:
         _, trace, result = _rerun(cache, tree, Log(side.legs, side.exit.error, goes_on, verifies=False), call)
-        cache.cause = trace.cause
+        cache.cause, cache.findings = (
+            trace.cause,
+            cache.findings._replace(remarks=trace.remarks or cache.findings.remarks),
+        )
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
         if trace.plan is not None and trace.plan.path is not None:
             tree.plans.append(trace.plan)
@@ -56,6 +62,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
             tree.lost_exits -= 1
         return result
     finally:
+        counts.capturing += (perf_counter() - began) * (state.hits > 1)  # a first replay counts as a whole
         if changes.method != tree.method:
             cache.forget(state)
         elif tree.is_a_loss:

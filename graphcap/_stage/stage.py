@@ -27,8 +27,10 @@ from graphcap._plans.capture import Trace, capture_call
 from graphcap._plans.follow import Follower
 from graphcap._record.recorder import Recorder, claim
 from graphcap._stage import modes
-from graphcap._stage.cache import Cache, Counts
+from graphcap._stage.cache import Cache
+from graphcap._stage.counts import Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
+from graphcap._stage.remains import Remains
 from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
@@ -38,7 +40,11 @@ from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarnin
 log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
 retained: list[list["Stage"]] = []
-"""While it holds a list, new stages are added to that list, so that a report can outlive them."""
+departed: dict[str, Remains] = {}
+"""By label: what is left of the stages that have died."""
+_MOST_DEPARTED = 1024
+_ALWAYS_TIMED, _TIMED_EVERY = 32, 61
+"""Of a graph's replays. The period is prime, so that it does not keep meeting one phase of a cycle."""
 _said_unsupported: set[object] = set()
 """A version that graphcap does not support is the same news for every stage, so it is told once."""
 
@@ -48,20 +54,32 @@ def is_timed(device: wp.Device | None) -> bool:
     return device is not None and bool(device.is_cuda)
 
 
+def _note_time(counts: Counts, mode: Mode, state: State | None, began: float) -> None:
+    if mode is Mode.CAPTURE or (mode is Mode.REPLAY and state is not None and state.hits == 1):
+        counts.capturing += perf_counter() - began
+    elif mode in (Mode.REPLAY, Mode.FOLLOW, Mode.FALL_BACK, Mode.EAGER) and not is_verifying():
+        counts.latest.append(perf_counter() - began)
+
+
 class Stage:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.caches: dict[int, Cache] = {}
-        self.retired = Counts()
-        """The calls of instances that have died."""
-        self.last_cause: Cause | None = None
-        """That of the instance that died last."""
+        self.remains = Remains()
+        """Of the instances that have died."""
         self._instances: dict[int, weakref.ref[Any]] = {}
         self._said: set[type[Warning]] = set()
         self._usual: Settings | None = None
         stages.add(self)
-        for listing in retained:
-            listing.append(self)
+
+    def __del__(self) -> None:
+        for cache in self.caches.values():
+            self.remains.add(cache)
+        if self.remains.counts.calls:
+            self.remains.counts.add(departed.pop(self.name, Remains()).counts)
+            departed[self.name] = self.remains
+            if len(departed) > _MOST_DEPARTED:
+                del departed[next(iter(departed))]
 
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """While nothing is unusual, a call is served as the last ones were. Anything else is for ``_decide``."""
@@ -72,15 +90,19 @@ class Stage:
         try:
             if is_usual and is_undisturbed(cache.findings.device) and lock.setdefault(0, call) is call:
                 if state is None:  # Python has had to run for a long time, and running it is always right
-                    cache.resting -= 1
+                    cache.resting, began = cache.resting - 1, perf_counter()
                     result = (self._follow if cache.rests_following else self._eager)(cache, call)
+                    cache.counts.latest.append(perf_counter() - began)
                     del lock[0]
                     return result
+                began = perf_counter() if state.hits < _ALWAYS_TIMED or not state.hits % _TIMED_EVERY else 0
                 if type(found := state.check(function, args, kwargs)) is list:
                     state.hits += 1
                     if state is not states.last:
                         states.note_use(state)
                     result = self._replay(cache, state, found, call)
+                    if began:
+                        cache.counts.latest.append(perf_counter() - began)
                     del lock[0]
                     return result
                 del lock[0]
@@ -96,7 +118,8 @@ class Stage:
             raise
 
     def _decide(self, cache: Cache, call: Call) -> object:
-        with entering(self.name, cache) as around:
+        began = perf_counter()
+        with entering(self.name, cache) as around, Undoing() as block:
             found: Any  # what the state's guard found, or without a state the miss
             facts, state, found = (Facts(around.forced), None, None) if around.forced else cache.look_up(call)
             decision = pick(facts, self.options.max_graphs)
@@ -104,6 +127,7 @@ class Stage:
                 self._usual = usual_settings(self.options)
                 if decision.mode is not Mode.REPLAY:
                     cache.embedding.warn_if_rebound(self.name, call)
+            block.undos.append(functools.partial(_note_time, cache.counts, decision.mode, state, began))
             match decision.mode, state:
                 case Mode.REPLAY, State():
                     return self._replay(cache, state, found, call, is_verifying())
@@ -137,7 +161,7 @@ class Stage:
         if plan.numbers is not None:
             plan.numbers.update(found)
         if verifies:
-            return verify.replay(self.name, plan, found, call)
+            return verify.replay(self.name, plan, found, call, self.options.trust)
         plan.launch(found)
         return None if plan.apply is None else plan.apply(found, False)
 
@@ -220,7 +244,10 @@ class Stage:
         cache.counts.eager += 1
         if obstacle is not None:
             cache.cause, cache.states.expected = Cause(obstacle), None
-        return visibly(*call)
+        began = perf_counter()
+        result = visibly(*call)
+        cache.counts.note_plain(perf_counter() - began)
+        return result
 
     def _embed(self, cache: Cache, call: Call, around: Surroundings) -> object:
         if CaptureClass.HOST in (self.options.capture_class, cache.findings.capture_class):
@@ -296,8 +323,8 @@ class Stage:
                 self._instances[key] = weakref.ref(instance, functools.partial(_forget, weakref.ref(self), key))
         return cache
 
-    def invalidate(self, only: Cache | None = None) -> None:
-        for cache in list(self.caches.values()) if only is None else [only]:
+    def invalidate(self) -> None:
+        for cache in list(self.caches.values()):
             cache.reset()
 
     def reset(self) -> None:
@@ -305,12 +332,11 @@ class Stage:
         self._instances.clear()
         self.caches.clear()
         self._said.clear()
-        self.retired, self.last_cause = Counts(), None
+        self.remains = Remains()
 
 
 def _forget(owner: "weakref.ref[Stage]", key: int, _: object) -> None:
     """Drop an instance's cache when it dies. The instance must not keep the stage alive."""
     if (stage := owner()) is not None and (cache := stage.caches.pop(key, None)) is not None:
         del stage._instances[key]
-        stage.retired.add(cache.counts)
-        stage.last_cause = cache.cause
+        stage.remains.add(cache)

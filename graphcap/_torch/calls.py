@@ -117,6 +117,8 @@ _WAITS = (
     *(torch.cuda.Event.elapsed_time, torch.cuda.current_stream, torch.accelerator.current_stream),
 )
 
+READ_BACK = frozenset({"item", "tolist", "cpu", "numpy", "nonzero"})
+
 
 def role_of(function: Any, args: Sequence[Any]) -> Role | None:
     """How a replay can make this call again, if it can."""

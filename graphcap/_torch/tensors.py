@@ -46,6 +46,10 @@ def is_on_device(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or holds_cpu_ops()
 
 
+def makes_graphs() -> bool:
+    return holds_cpu_ops() or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+
+
 def has_pools() -> bool:
     """Whether torch's allocator can keep memory apart for a graph."""
     return holds_cpu_ops() or torch.cuda.get_allocator_backend() == "native"

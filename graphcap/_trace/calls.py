@@ -93,22 +93,30 @@ class Calls(Operands):
                 self.move((args or ())[: len(args or ()) - len(names)])
             return self._construct(function, args or ())
         if not (id(function) in safe.POINTS and self.access.is_in_warp()) and not self._is_safe(function, args, names):
-            self._refuse(function)
+            self._refuse(function, args)
         return True
 
-    def _refuse(self, function: Any) -> None:
+    def _as_written(self, function: Any, args: Sequence[Any] | None) -> str | None:
+        """How the user would name it."""
+        is_unbound = type(function) is types.MethodDescriptorType and args
+        receiver = args[0] if args and is_unbound else receiver_of(function) if type(function) in C_FUNCTIONS else None
+        if (owner := self.known.get(id(receiver))) is not None and receiver is not None:
+            return f"{owner.label}.{function.__name__}"
+        return ref.label if (ref := self.known.get(id(function))) is not None else None
+
+    def _refuse(self, function: Any, args: Sequence[Any] | None = None) -> None:
         name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
         package = package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
+        code, written = (
+            Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS,
+            self._as_written(function, args),
+        )
         if package == "torch" and _torch.calls.is_seen(function):
-            needs_host(Code.CALLS_LIBRARY, name)
+            needs_host(code, name, written or name)
         else:
-            needs_python(
-                Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS,
-                name,
-                severity=severity_of(function),
-            )
+            needs_python(code, name, written or name, severity=severity_of(function))
 
     def _construct(self, cls: type, args: Sequence[Any]) -> bool:
         kind = kind_of_type(cls)

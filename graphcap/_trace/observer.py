@@ -16,7 +16,7 @@ from graphcap._cpython.bytecode import Table, table_of
 from graphcap._cpython.events import ENOUGH, Events, Hook
 from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
-from graphcap._ir.causes import Abandon, Code, Severity
+from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import T, own_listener
 from graphcap._torch.compiled import is_of_wrapper
 from graphcap._torch.transforms import is_the_users
@@ -76,12 +76,18 @@ def current_observer() -> "Observer | None":
     return None if observer is None or observer.stopped else observer
 
 
+def is_innermost(observer: "Observer") -> bool:
+    return getattr(_thread, "observer", None) is observer
+
+
 def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) -> None:
     """Say that the running step does something which a replay would not."""
     if (observer := current_observer()) is not None:
         observer.is_complete = False
     if (listener := own_listener()) is not None:
         listener.refuse(code, *data, severity=severity)
+    elif (observer := getattr(_thread, "observer", None)) is not None and observer.stopped and observer.looks_on():
+        observer.overhear(Cause(code, data, None, severity))
 
 
 def note_torch_call(function: object, args: Sequence[object] | None) -> None:
@@ -123,6 +129,13 @@ class Observer:
         """In a sealed call: the names of those that it has made."""
         self.doors: set[CodeType] = set()
         self.gate: Gate | None = None
+
+    def looks_on(self) -> bool:
+        """Once it has stopped: whether it still wants to see the functions that start."""
+        return False
+
+    def overhear(self, cause: Cause) -> None:
+        """It is looking on, and no recorder is left to take this cause."""
 
     def step_aside(self) -> None:
         """Once it has stopped: let the rest of the call run at full speed."""
@@ -189,7 +202,7 @@ class Observer:
 
     def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
-        if self.stopped:
+        if self.stopped and not self.looks_on():
             return None
         is_open = id(code) in _entrances
         if not is_open and (gate := self.gate) is not None and code not in self.doors:

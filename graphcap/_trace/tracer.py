@@ -1,26 +1,25 @@
 """The tracer: observes one call instruction by instruction, to learn exactly what it reads and writes."""
 
-import functools
 import inspect
-import types
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
-from graphcap._cpython import frames, objects
+from graphcap._cpython import frames
 from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, result_depth, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
-from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.statements import Method
 from graphcap._trace import structs, tapes
 from graphcap._trace.access import Access
+from graphcap._trace.arguments import learn_call
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
 from graphcap._trace.journal import Journal
@@ -28,18 +27,21 @@ from graphcap._trace.observer import (
     Observer,
     current_observer,
     is_entrance,
+    is_innermost,
     needs_python,
     visibly,
 )
 from graphcap._trace.repeats import Repeats
+from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
 from graphcap._trace.takeover.joins import Joins, Meetings
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Planner
+from graphcap._trace.takeover.trust import Trusted
 from graphcap._variables.log import Log
 from graphcap._variables.script import Script
 from graphcap._variables.statements import Stagehand
-from graphcap._variables.variables import Variables
+from graphcap._variables.variables import MOST_STEPS, Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust
@@ -67,6 +69,8 @@ class Host(NamedTuple):
     log: Log | None
     meetings: Meetings
     path: int
+    surveys: Callable[[Cause], bool]
+    """Of the first cause: whether to look for the others."""
 
 
 class Tracer(Observer):
@@ -76,6 +80,7 @@ class Tracer(Observer):
         floats: Callable[[Ref], bool] | None = None,
         varying: frozenset[str] = frozenset(),
         host: Host | None = None,
+        trust: Sequence[Any] = (),
     ) -> None:
         """``varying``: the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
@@ -90,6 +95,8 @@ class Tracer(Observer):
         self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
+        self.trusted = self.takeover.trusted = Trusted(self.access, trust)
+        self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
@@ -104,49 +111,25 @@ class Tracer(Observer):
 
     def trace(self, roots: Call, work: Callable[[], Any] | None = None) -> Any:
         """Make a call, or do some ``work`` that includes it. Its callable and arguments are the roots of every path."""
-        self._learn_arguments(*roots)
+        learn_call(self.inputs, self.variables, roots)
         try:
             return self.observe(work or (lambda: visibly(*roots)))
         finally:
             self.inputs.frame = self._entrance = None
             self.hook.release()
 
-    def _learn_arguments(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = self.inputs
-        names, inner, source = _parameter_names(function), function, "fn"
-        while issubclass(type(inner), WRAPPERS):
-            inner, source = inner.__wrapped__, f"{source}.__wrapped__"
-        if type(inner) is types.MethodType:
-            inputs.learn(inner.__self__, f"{source}.__self__", (), names.pop(0) if names else "self")
-        if inner is function and type(inner) is types.MethodType:
-            inputs.learn(inner.__func__, "fn.__func__", (), "the step")
-        else:
-            inputs.learn(function, "fn", (), "the step" if inspect.isroutine(inner) else "self")
-        inputs.require(inputs.given(args, "args", "the number of arguments"), f"len(args) != {len(args)}")
-        same_keywords = f"list(kwargs) != {inputs.scope.constant(list(kwargs))}" if kwargs else "kwargs"
-        inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
-        for index, value in enumerate(args):
-            made = self._learn_argument(
-                value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]"
-            )
-            if made is not None:
-                frames.replace(objects.item_slot(args, index), made)
-        for name, value in kwargs.items():
-            if (made := self._learn_argument(value, f"kwargs[{inputs.scope.constant(name)}]", name)) is not None:
-                kwargs[name] = made
-
-    def _learn_argument(self, value: Any, source: str, label: str) -> Any:
-        """For a variable, the equal number that the step must be given."""
-        made = self.variables.root(value, source, (), label)
-        if made is None:
-            self.inputs.learn(value, source, (), label)
-        return made
-
     def note_cause(self, stop: bool, expose: Expose) -> None:
         """The call cannot be replayed. From this instruction on, ``expose`` is shown each before it runs."""
         if self.checks_before_cause is None:
             self.checks_before_cause = len(self.inputs.checks)
         self.stopped, self._expose = self.stopped or stop, expose
+        self.variables.steps += MOST_STEPS * stop  # nothing would look after further ones
+
+    def looks_on(self) -> bool:
+        return self.survey.is_on and self.survey.excused is None and is_innermost(self)
+
+    def overhear(self, cause: Cause) -> None:
+        self.survey.note(cause)
 
     def rehearse(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
         """Call a body that the device may skip or repeat. If that would not be the same, undo the call and say why."""
@@ -242,6 +225,7 @@ class Tracer(Observer):
     @called_back
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
+        survey = self.survey
         witness, unsettled, starts = self.access.witness, self._unsettled, self.planner.loops
         takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
 
@@ -271,7 +255,7 @@ class Tracer(Observer):
             if entry is None:
                 return
             self._count += 1
-            if self.stopped or (not self._count & 0xFFF and self._too_long()):
+            if (self.stopped or (not self._count & 0xFFF and self._too_long())) and not survey.is_on:
                 self.hook.mute(frame)
                 return
             name, top, argument = entry
@@ -279,7 +263,9 @@ class Tracer(Observer):
             handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
             try:
                 running[id(frame)] = entry, False, offset
-                if intercept is not None:
+                if survey.is_on and survey.before(frame, entry, base) and self.stopped:
+                    return
+                if intercept is not None and not self.stopped:
                     is_taken = intercept(takeover, base + top, argument, table.instructions[offset])
                     if passing.moves:
                         running[id(frame)], passing.moves = (entry, True, offset), False
@@ -288,7 +274,7 @@ class Tracer(Observer):
                     if is_taken:
                         return
                 handler(self.instructions, frame, base + top, argument)
-                if self._expose is not None:
+                if self._expose is not None and not self.stopped:
                     self._expose(entry, base)
             except Abandon:
                 self.hook.will_raise(frame)
@@ -379,7 +365,9 @@ class Tracer(Observer):
         for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
         parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
-        for part in filter(None, (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins)):
+        for part in filter(
+            None, (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins, self.survey)
+        ):
             vars(part).clear()
         self._expose = None
         self._afterwards.clear()
@@ -388,11 +376,3 @@ class Tracer(Observer):
 
 def _handlers_of(name: str) -> tuple[Any, Any]:
     return getattr(Instructions, name), getattr(Takeover, name, None)
-
-
-def _parameter_names(function: Any) -> list[str]:
-    """Names for the positional arguments, with the receiver's first if ``function`` is a bound method."""
-    while not isinstance(function, functools.partial) and hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    code = getattr(function, "__code__", None)
-    return list(code.co_varnames[: code.co_argcount]) if isinstance(code, CodeType) else []

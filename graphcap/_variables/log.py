@@ -59,7 +59,8 @@ class Log:
         if not is_alike or (old.where, old.ops + self._offset) != (statement.where, statement.ops):
             raise (VerificationError if self.verifies else GraphcapError)(
                 f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish "
-                "a replay. Check its ignore= and frozen= settings, and that no other thread changes what it reads."
+                "a replay. Check its ignore=, frozen= and trust= settings, and that no other thread changes what it "
+                "reads."
             )
         self.repeated += [(statement, old)] if self.verifies else []
         return old

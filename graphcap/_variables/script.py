@@ -1,17 +1,20 @@
 """Makes the calls of a trace that are statements, and variables of their results."""
 
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import warp as wp
 
 from graphcap import _torch
+from graphcap._context.caller import site
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
+from graphcap._ir.remarks import Remark
 from graphcap._ir.statements import Kept, Role, Roots, Statement, place_in
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
@@ -199,7 +202,7 @@ class Script(Statements):
         if (error := self._arrives(index)) is not None:
             stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
             raise error
-        reads_back = call.reads_back
+        reads_back, seconds = call.reads_back, perf_counter()
         if self._log is not None:
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
@@ -219,11 +222,15 @@ class Script(Statements):
             except Exception as failure:
                 stagehand.refuse(Code.RAISES, type(failure).__name__)
                 raise
+            seconds = perf_counter() - seconds
             is_new = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
             statement.result_roots = statement.roots | {-1 - index} if is_new else statement.roots
             if heard is not None:
                 with _torch.tensors.subclasses_disabled():
                     reads_back = heard.conclude(statement, index, call, result, stagehand.refuse) or reads_back
+            if statement.role is Role.HOST and (reads_back or not _is_torch_for_the_cpu(call)):
+                cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.where)
+                statement.remark, statement.spent = Remark(cause, site(), True, 1, seconds), [0.0]
         on_host = (
             tensor for tensor, layout in zip(operands.tensors, call.layouts, strict=True) if layout[-1].type == "cpu"
         )
@@ -317,6 +324,11 @@ class Script(Statements):
             if variable.ref is None:
                 results[variable.index] = variable.value()
         return results
+
+
+def _is_torch_for_the_cpu(call: Planned) -> bool:
+    """No graph holds such a call, whatever the user writes."""
+    return (call.is_torch or call.retains or call.only_looks) and not _torch.tensors.makes_graphs()
 
 
 def _is_worth_unpacking(items: Sequence[Any]) -> bool:

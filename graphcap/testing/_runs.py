@@ -53,7 +53,7 @@ class Run:
 
 
 def _all_stats() -> dict[Stage, Stats]:
-    return {stage: summarise([Selection(stage, None)]) for stage in list(stages)}
+    return {stage: summarise([Selection.of(stage)]) for stage in list(stages)}
 
 
 def _step_and_roots(made: Any) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -192,7 +192,7 @@ def test_a_barrier_has_its_cause(device):
     assert re.search(r"Barriers:\s+array_scan\w* \(test_explain\.py:\d+\) may write any memory", text_of(step))
 
 
-def test_a_followed_stage_shows_its_splits_and_graphs(device):
+def test_a_followed_stage_shows_its_read_backs_and_graphs(device):
     @graphcap.captured
     def step(x):
         keep_python()
@@ -205,7 +205,7 @@ def test_a_followed_stage_shows_its_splits_and_graphs(device):
     text = str(explanation)
     assert "Mode: follow" in text
     assert f"Reason: {graphcap.stats(step).reason}" in text
-    assert re.search(r"Splits.*:\s+it .*test_explain\.py:\d+", text)
+    assert re.search(r"\[read-back\] host call: numpy\s+at test_explain\.py:\d+", text)
     assert text.count(" of a followed call") == 2
     assert "plus_one" in explanation.dot(0) + explanation.dot(1)
 

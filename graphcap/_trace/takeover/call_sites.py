@@ -10,14 +10,28 @@ from graphcap._cpython.bytecode import Instruction
 from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
+from graphcap._ir.causes import Cause
 from graphcap._trace.takeover import plain_forms
 from graphcap._trace.takeover.instructions import Operators
 from graphcap._trace.takeover.planner import Work, is_data
+from graphcap._trace.takeover.trust import Trusted
 
 
 class Takeover(Operators):
+    trusted: Trusted
+
+    def forecast(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Cause | bool:
+        """See ``survey.Forecast``."""
+        return self.trusted.covers(callee, args) or self._calls.forecast(callee, args, kwargs)
+
+    def load_attribute(self, top: int, argument: tuple[str, bool], instruction: Instruction) -> bool:
+        owner = OBJECTS[top]
+        if kind_of(owner) is Kind.OPAQUE and self.trusted.covers(places.lookup(type(owner), argument[0]), [owner]):
+            return True
+        return super().load_attribute(top, argument, instruction)
+
     def call(self, top: int, argument: tuple[int, tuple[str, ...], bool], _: Instruction) -> bool:
-        count, names = argument[:2]
+        count, names, uses_result = argument
         bottom = top - count - 1
         if id(OBJECTS[bottom + (not ADDRESSES[bottom])]) in (id(zip), id(enumerate)):
             for slot in range(top + 1 - count, top + 1 - len(names)):
@@ -25,7 +39,9 @@ class Takeover(Operators):
                     frames.replace(slot, cursor)
         function, *given = frames.present(bottom, top)
         split_at = len(given) - len(names)
-        return self._call(bottom, function, given[:split_at], dict(zip(names, given[split_at:], strict=True)))
+        return self._call(
+            bottom, function, given[:split_at], dict(zip(names, given[split_at:], strict=True)), uses_result
+        )
 
     def call_keywords(self, top: int, count: int, instruction: Instruction) -> bool:
         return self.call(top - 1, (count, OBJECTS[top], True), instruction)
@@ -48,9 +64,13 @@ class Takeover(Operators):
             self._pin([positional, *rest])
         return False
 
-    def _call(self, bottom: int, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    def _call(
+        self, bottom: int, callee: Any, args: list[Any], kwargs: dict[str, Any], uses_result: bool = True
+    ) -> bool:
         self._passing.moves = False
         slot = bottom if ADDRESSES[bottom] else bottom + 1
+        if self._take(slot, self.trusted.work_for(callee, args, kwargs, uses_result)):
+            return True
         if callee is getattr and len(args) > 1 and type(args[1]) is str and self._attribute(slot, args[0], args[1]):
             return True
         if type(callee) is types.MethodWrapperType and callee.__name__ == "__get__" and args and is_data(args[0]):

@@ -13,7 +13,7 @@ from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, package_of, receiver_of
 from graphcap._guards.places import MISSING
-from graphcap._ir.causes import Code, Severity
+from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.statements import Role
 from graphcap._torch import compiled, transforms, triton_kernels
 from graphcap._trace import host_calls
@@ -56,6 +56,17 @@ def _may_run_python(callee: Any) -> bool:
     owner = function if type(function) is types.FunctionType else type(callee)
     module = getattr(owner, "__module__", None)
     return module in ("torch.autograd.function", "torch._ops", "torch._library.custom_ops") and bool(_torch.usable())
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
+
+
+def _receiver_among(function: Any, receiver: Any, given: list[Any]) -> Any:
+    """Python calls a method that it has just looked up unbound."""
+    is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
+    is_unbound = receiver is MISSING and given and is_method and not isinstance(function, types.BuiltinFunctionType)
+    return given[0] if is_unbound else receiver
 
 
 class PlannedCalls:
@@ -101,10 +112,7 @@ class PlannedCalls:
             return None if type(function) is types.FunctionType else lambda: gradients.grouped(callee, *args, **kwargs)
         if (ordering := self._events.work_for(function, given, kwargs)) is not None:
             return ordering
-        is_method = hasattr(function, "__objclass__") or "." in getattr(function, "__qualname__", "")
-        if receiver is MISSING and given and is_method and not isinstance(function, types.BuiltinFunctionType):
-            receiver = given[0]
-        name = getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
+        name, receiver = _name_of(function), _receiver_among(function, receiver, given)
         if (how := self._how(function, name, receiver, given, kwargs)) is None:
             return None
         work = functools.partial(callee, *args, **kwargs)
@@ -127,6 +135,33 @@ class PlannedCalls:
             {"acquire": 1, "release": -1}.get(name, 0) if type(how.receiver) in locks.TYPES else 0
         )
         return planned
+
+    def forecast(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Cause | bool:
+        """What a call would be in a trace that had met no cause. See ``survey.Forecast``."""
+        function, receiver = split(callee)
+        if compiled.is_wrapper(callee) and _torch.usable():
+            _torch.modes.keep_callbacks_from_compiler()
+            return True
+        if triton_kernels.is_launch(function) or transforms.name_of(callee) is not None or _may_run_python(callee):
+            return True
+        is_python, given = (
+            type(function) is types.FunctionType,
+            list(args) if receiver is MISSING else [receiver, *args],
+        )
+        if is_python and not (function.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
+            return False
+        name = _name_of(function)
+        if (function.__module__ if is_python else package_of(function)).partition(".")[0] == "torch":
+            if not _torch.usable() or (role := _torch.calls.role_of(function, given)) is None:
+                return False
+            if name in _torch.calls.READ_BACK:
+                return Cause(Code.TORCH_READS_BACK, (name,))
+            return role is not Role.HOST or _torch.autograd.is_backward(function) or Cause(Code.HOST_CALL, (name,))
+        receiver = _receiver_among(function, receiver, given)
+        if function is print or type(receiver) in locks.TYPES:
+            return Cause(Code.HOST_CALL, (name,))
+        how = self._how(function, name, receiver, given, kwargs)
+        return how is not None and (how.role is not Role.HOST or Cause(how.reads_back or Code.HOST_CALL, (name,)))
 
     def _how(self, function: Any, name: str, receiver: Any, given: list[Any], kwargs: dict[str, Any]) -> How | None:
         planner, is_python = self._planner, type(function) is types.FunctionType

@@ -1,0 +1,18 @@
+"""What a step does that keeps it from replaying, or that costs a replay time, as plain data for ``explain``."""
+
+from typing import NamedTuple
+
+from graphcap._ir.causes import Cause, Line
+
+Site = tuple[Line, ...]
+"""The innermost line of the user's own code, and then those in the libraries that it has called."""
+
+
+class Remark(NamedTuple):
+    cause: Cause
+    site: Site
+    is_host_call: bool = False
+    """A replay makes it again, so it rules nothing out."""
+    times: float = 1
+    seconds: float = 0
+    """Like ``times``, for one call of the step."""

@@ -1,0 +1,93 @@
+"""What to do next about a stage: its causes and host calls, dearest first. Pure, but for reading source lines."""
+
+import linecache
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from graphcap._guards.guards import Miss
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.remarks import Remark, Site
+from graphcap._messages import advice_for, words_for
+from graphcap._report.guarded import duration
+from graphcap._report.topics import Topic, topic_of
+
+_MOST_ENTRIES = 40
+_MOST_NAMES = 4
+_WIDTH = 112
+
+
+class Entry(NamedTuple):
+    topic: Topic
+    remarks: Sequence[Remark]
+    """One cause, or the host calls of one topic on one line."""
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        first = self.remarks[0]
+        return first.is_host_call, 0 if first.is_host_call else -first.cause.severity, -self.seconds
+
+    @property
+    def seconds(self) -> float:
+        return sum(remark.seconds for remark in self.remarks)
+
+
+def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
+    """A cause costs the whole of the step's Python, so causes come first, and of those the ones that stop graphs."""
+    groups: dict[object, list[Remark]] = {}
+    calling = {remark.site for remark in remarks if remark.cause.code is Code.CALLS}
+    for remark in remarks:
+        if remark.cause.code is Code.USES_OBJECT and remark.site in calling:  # it has looked the method up
+            continue
+        key = remark.site[:2] if remark.is_host_call else (remark.site, words_for(remark.cause._replace(where=None)))
+        groups.setdefault((topic_of(remark), key), []).append(remark)
+    return sorted((Entry(topic_of(group[0]), group) for group in groups.values()), key=lambda entry: entry.rank)
+
+
+def advice(remarks: Sequence[Remark], seconds: float | None) -> Iterator[str]:
+    """``seconds``: what a call takes now."""
+    entries = entries_of(remarks)
+    if entries:
+        yield "What to change, dearest first (docs/errors.md has each code):"
+    for number, entry in enumerate(entries[:_MOST_ENTRIES], 1):
+        yield f"  {number}. [{entry.topic.code}] {_title(entry)}"
+        prose = textwrap.wrap(_cost(entry, seconds), _WIDTH) + textwrap.wrap(_remedy(entry), _WIDTH)
+        yield from (f"     {line}" for line in (*_source(entry.remarks[0].site), *prose))
+    if len(entries) > _MOST_ENTRIES:
+        yield f"  and {len(entries) - _MOST_ENTRIES} cheaper ones"
+
+
+def _title(entry: Entry) -> str:
+    first = entry.remarks[0]
+    if not first.is_host_call:
+        return words_for(first.cause._replace(where=None))
+    names = list(dict.fromkeys(_name(remark.cause) for remark in entry.remarks))
+    return "host call: " + ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+
+
+def _name(cause: Cause) -> str:
+    return str(cause.data[0]) if cause.data else words_for(cause._replace(where=None))
+
+
+def _source(site: Site) -> Iterator[str]:
+    for depth, line in enumerate(site):
+        text = textwrap.shorten(linecache.getline(line.file, line.number), 100, placeholder=" ...")
+        yield f"{'  in ' if depth else 'at '}{line}" + (f": {text}" if text else "")
+
+
+def _cost(entry: Entry, seconds: float | None) -> str:
+    first = entry.remarks[0]
+    if first.is_host_call:
+        times = sum(remark.times for remark in entry.remarks)
+        often = "once" if times == 1 else f"{times:,.0f} times" if times >= 10 else f"{times:.2g} times"
+        return f"It is made {often} a call" + (f", for about {duration(entry.seconds)}." if entry.seconds else ".")
+    whole = f", {duration(seconds)} a call" if seconds else ""
+    if first.cause.code is Code.SLOWER:
+        return f"It runs plainly{whole}."
+    lost = "graphs and the replay" if first.cause.severity is Severity.EAGER else "replay"
+    return f"It costs the {lost}: all of the step's Python runs{whole}."
+
+
+def _remedy(entry: Entry) -> str:
+    data = entry.remarks[0].cause.data
+    return advice_for(data[0]) if data and isinstance(data[0], Miss) else entry.topic.advice.format(*data[-1:])

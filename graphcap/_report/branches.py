@@ -1,0 +1,83 @@
+"""A plan with host work as a tree of plain records, with how often replays have taken each branch."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from graphcap._ir.statements import Role
+from graphcap._messages import placed
+from graphcap._plans.path import Path
+from graphcap._plans.plan import Plan
+from graphcap._plans.tree import MOST_PATHS, Tree
+from graphcap._report.guarded import count
+from graphcap._report.outline import Outline, outlines_of_plan
+
+_MOST_CALLS = 12
+
+
+class Branch(NamedTuple):
+    number: int
+    parent: int | None
+    taken: str
+    """Where it parts from its parent, and how often."""
+    end: str
+    joins: int | None
+    work: Sequence[str]
+    outlines: Sequence[Outline]
+
+
+def branches_of(plan: Plan) -> list[Branch]:
+    assert plan.tree is not None
+    paths, plans = plan.tree.paths, [plan, *plan.tree.plans]
+    ways = ((number, way) for number, path in enumerate(paths) for ways in path.ways.values() for way in ways)
+    parents = {way.path: number for number, way in ways if way.moves is None}
+    return [
+        _branch(number, path, parents.get(number), paths, outlines_of_plan(own))
+        for number, (path, own) in enumerate(zip(paths, plans, strict=False))
+    ]
+
+
+def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], outlines: list[Outline]) -> Branch:
+    start, stop = path.span.start, path.span.stop
+    taken = f"taken {count(path.entries[start], 'time')}"
+    if parent is not None:
+        older, first = paths[parent], path.statements[start]
+        came = sum(older.entries[at] - older.exits[at] for at in range(older.span.start, start)) + older.entries[start]
+        test = placed(f"on another outcome of {first.name.removeprefix('the result of ')}", first.where)
+        taken = f"{test}, taken {path.entries[start]:,} of {count(came, 'time')}"
+    joins = path.ways[stop][0].path if stop < len(path.statements) else None
+    if joins is None:
+        end = f"ends the call {count(path.ends, 'time')}"
+    else:
+        end = placed(f"joins path {joins}", path.statements[stop].where)
+    return Branch(number, parent, taken, end, joins, list(_work(path)), outlines)
+
+
+def _work(path: Path) -> Iterator[str]:
+    own = [path.statements[index] for index in path.span]
+    if calls := sum(statement.role is Role.TORCH for statement in own):
+        graphs = sum(len(segment.graphs) for segment in path.segments)
+        yield f"{count(calls, 'torch call')} in {count(graphs, 'graph')}"
+    on_host = Counter(placed(statement.name, statement.where) for statement in own if statement.role is Role.HOST)
+    for call, times in list(on_host.items())[:_MOST_CALLS]:
+        yield f"host call {call}" + (f" [{times} times]" if times > 1 else "")
+    if len(on_host) > _MOST_CALLS:
+        yield f"and {len(on_host) - _MOST_CALLS} more host calls"
+
+
+def as_text(branches: Sequence[Branch], number: int = 0) -> Iterator[str]:
+    branch, children = branches[number], [other.number for other in branches if other.parent == number]
+    yield f"Path {number}, {branch.taken}; {branch.end}"
+    yield from (f"{'|' if children else ' '}   {line}" for line in branch.work)
+    for child in children:
+        first, *rest = as_text(branches, child)
+        yield f"+-- {first}"
+        yield from (f"{' ' if child == children[-1] else '|'}   {line}" for line in rest)
+
+
+def bounds_of(tree: Tree) -> Iterator[str]:
+    if any(segment.is_full for path in tree.paths for segment in path.segments):
+        yield "A run of torch calls has as many graphs as it may. For further sizes its calls are made one by one."
+    if tree.lost_exits:
+        bound = f", as a plan holds at most {MOST_PATHS}" if len(tree.paths) >= MOST_PATHS else ""
+        yield f"{count(tree.lost_exits, 'call')} left the plan and added no path to it{bound}."

@@ -1,0 +1,139 @@
+"""Causes by what to do about them. Each topic's code heads an entry in ``docs/errors.md``."""
+
+from pathlib import PurePath
+from typing import NamedTuple
+
+from graphcap._ir.causes import Code
+from graphcap._ir.remarks import Remark
+
+
+class Topic(NamedTuple):
+    code: str
+    advice: str
+    """With ``{}`` for the last of the cause's data."""
+    causes: str = ""
+    """The names of their codes."""
+
+
+_IN_A_BODY = Topic(
+    "loop-body",
+    "Move this line out of the body of the loop or conditional, and keep what changes there in a device array.",
+    "CHANGES CHANGES_OBJECT POLLS",
+)
+_CAUSES = (
+    Topic(
+        "unknown-call",
+        "If it always gives the same result and has no effect that matters, write captured(trust=[{}]). "
+        "Otherwise call it before the step, and pass its result in.",
+        "CALLS CALLS_LIBRARY",
+    ),
+    Topic(
+        "opaque-object",
+        "Read or set it outside the step, and pass numbers, arrays or tensors in and out.",
+        "USES_OBJECT READS_NUMPY READS_STATE SETS_STATE GIVES_OBJECT UNTRACEABLE DROPS_OBJECT",
+    ),
+    Topic("iterator", "Call next() before the step, and pass the item in.", "ADVANCES_ITERATOR"),
+    _IN_A_BODY,
+    Topic("raises", "Test for the condition, so that no call in the step raises in the usual course.", "RAISES"),
+    Topic(
+        "host-result",
+        "Take plain numbers out of it first, with float() or int(), or return it and use it after the step.",
+        "USES_RESULT VIEWS_TEMPORARY TORCH_LISTED",
+    ),
+    Topic(
+        "many-paths",
+        "Decide on the device, with a mask or an index array, or return the value and decide after the step.",
+        "TOO_MANY_PATHS",
+    ),
+    Topic(
+        "too-large",
+        "Decorate a smaller function, such as the body of its outermost loop.",
+        "TOO_MANY_CALLS TOO_MANY_INSTRUCTIONS TOO_MANY_READS KEEPS_TOO_MANY_BYTES KEEPS_TOO_MUCH KEEPS_TOO_DEEP",
+    ),
+    Topic("lock", "Take the lock around the call of the step, and not inside it.", "WRITES_UNDER_LOCK"),
+    Topic(
+        "set-up",
+        "Do this once, before the first call. If it happens only at the start, there is nothing to change.",
+        "DEFINES FILLS_CACHE COMPILES",
+    ),
+    Topic(
+        "settings",
+        "Change such settings outside the step, and turn debugging modes off.",
+        """CONFIGURED LEAVES_SETTINGS TORCH_MODE TORCH_ALLOCATOR REPLACES_TRACER UNKNOWN_INSTRUCTION ASKS_GRAPHCAP""",
+    ),
+    Topic("tape", "Make the wp.Tape inside the step, and run its backward pass there too.", "TAPES TAPE_OPEN"),
+    Topic(
+        "outside-graphs",
+        "Move this line out of the step, and decorate what comes before and after it.",
+        """USES_LIBRARY CALLS_NATIVE EXPANDED_LAUNCH OPENS_CAPTURE SECOND_DEVICE ALLOCATES OUTSIDE_GRAPHS GRAPH_REFUSED
+        USES_HOST CALLS_HOST_STAGE TORCH_GRAPH TORCH_OP TORCH_ON_CPU TORCH_UNCAPTURABLE TORCH_AUTOGRAD TORCH_DRAWS
+        MIXES_TORCH READS_ARRAY READS_BACK UPLOADS WAITS WAITS_IN_WARP RECORDS_EVENT TORCH_READS_BACK TORCH_PRINTS
+        HOST_CALL""",
+    ),
+    Topic(
+        "foreign-memory",
+        "Make a Warp array or a tensor over that memory once, before the first call, and let the step use it.",
+        "GIVES_FOREIGN_ARRAY KEEPS_FOREIGN_MEMORY UNOWNED_MEMORY SHARES_INPUT RELEASES_BUFFER",
+    ),
+    Topic(
+        "new-object",
+        "Return numbers, arrays, tensors or plain objects of them, and make this object after the step.",
+        "KEEPS_OBJECT KEEPS_ADDRESS KEEPS_ODD_TENSOR KEEPS_UNSEEN",
+    ),
+    Topic(
+        "reshape", "Use the form that gives a new tensor: x = x.unsqueeze(0), not x.unsqueeze_(0).", "TORCH_RESHAPES"
+    ),
+    Topic(
+        "backward-hook",
+        "Remove the hook or the checkpoint, and change the gradients after backward() instead.",
+        "BACKWARD_CALLS",
+    ),
+    Topic("older-graph", "Compute {} inside the step, or pass it in with .detach().", "BACKWARD_OLDER"),
+    Topic(
+        "function-state",
+        "Pass what it reads as an argument, and change Python state outside it.",
+        "SEALED_CHANGES SEALED_READS",
+    ),
+    Topic(
+        "compiled",
+        "Compile only what torch.compile(fullgraph=True) takes, and give it tensors and numbers.",
+        "COMPILED_BREAKS COMPILED_READS COMPILED_TAKES",
+    ),
+    Topic(
+        "changing-input",
+        "Keep the arrays, the shapes and the launches the same from call to call.",
+        "KEEPS_MISSING KEEPS_CHANGING NEVER_REPEATS",
+    ),
+    Topic("no-gain", "Remove the other causes and the dearest host calls, or the decorator.", "SLOWER MOSTLY_PYTHON"),
+    Topic(
+        "surroundings",
+        "Nothing in the step needs to change. It replays once this is no longer so.",
+        "DISABLED DECLARED_HOST RUNNING OTHER_CAPTURE OTHER_THREAD DEBUGGER INTERRUPTED CHANGED_MEANWHILE",
+    ),
+    Topic("unsupported", "Run graphcap doctor, and install a version that it supports.", "UNSUPPORTED"),
+)
+_OF_AN_OPTIMISER = Topic("optimiser", "Make the optimiser with fused=True, which keeps its step counts on the device.")
+_HOST_CALLS = (
+    Topic(
+        "read-back",
+        "The host waits for the device here. Keep the value in an array or a tensor, and read it after the step.",
+        "READS_ARRAY READS_BACK TORCH_READS_BACK TORCH_PRINTS",
+    ),
+    Topic("upload", "Upload it once before the first call, or give a kernel its numbers as arguments.", "UPLOADS"),
+    Topic("wait", "Remove it, as the step's work keeps its order anyway.", "WAITS WAITS_IN_WARP RECORDS_EVENT"),
+    Topic("host-call", "If its time matters, make this call outside the step, or less often.", "HOST_CALL"),
+)
+TOPICS = (*_CAUSES, *_HOST_CALLS, _OF_AN_OPTIMISER)
+_BY_CODE = [
+    {Code[name]: topic for topic in topics for name in topic.causes.split()} for topics in (_CAUSES, _HOST_CALLS)
+]
+
+
+def topic_of(remark: Remark) -> Topic:
+    cause = remark.cause
+    if not remark.is_host_call:
+        return _IN_A_BODY if cause.in_body else _BY_CODE[0][cause.code]
+    is_in_an_optimiser = bool(remark.site) and PurePath(remark.site[-1].file).parts[-3:-1] == ("torch", "optim")
+    if is_in_an_optimiser and cause.code is Code.TORCH_READS_BACK:
+        return _OF_AN_OPTIMISER
+    return _BY_CODE[1].get(cause.code, _HOST_CALLS[-1])

@@ -1,0 +1,49 @@
+"""What reports need of an instance, in a form that can outlive it."""
+
+from collections.abc import Iterator, Sequence
+
+from graphcap._ir.causes import Cause
+from graphcap._ir.remarks import Remark
+from graphcap._plans.tree import Tree
+from graphcap._stage.cache import Cache
+from graphcap._stage.counts import Counts
+
+
+class Remains:
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.cause: Cause | None = None
+        """That of the instance that died last, as the remarks are."""
+        self.remarks: Sequence[Remark] = ()
+
+    def add(self, cache: Cache) -> None:
+        self.counts.add(cache.counts)
+        if cache.counts.calls:
+            self.cause, self.remarks = cache.cause, remarks_of(cache)
+
+
+def remarks_of(cache: Cache) -> list[Remark]:
+    states = cache.states.all()
+    trees = [state.plan.tree for state in states if state.plan is not None and state.plan.tree is not None]
+    calls = sum(tree.paths[0].entries[0] for tree in trees) + sum(s.hits for s in states if s.plan and not s.plan.tree)
+    remarks = [remark for tree in trees for remark in _host_calls(tree, calls)]
+    if cache.cause is None:
+        return remarks
+    if any(state.plan is None for state in states) or not states:
+        remarks += cache.findings.remarks
+    known = {remark.cause.code for remark in remarks if not remark.is_host_call}
+    for cause in dict.fromkeys(filter(None, (cache.cause, cache.findings.stuck))):
+        if cause.code not in known and not (cause.earlier and known):
+            remarks.append(Remark(cause._replace(earlier=None), (cause.where,) if cause.where else ()))
+    return remarks
+
+
+def _host_calls(tree: Tree, calls: int) -> Iterator[Remark]:
+    for path in tree.paths:
+        for statement, visits in path.visits():
+            if statement.remark is None or statement.spent is None:
+                continue
+            if not calls:
+                yield statement.remark
+            elif visits:
+                yield statement.remark._replace(times=visits / calls, seconds=statement.spent[0] / calls)

@@ -1,0 +1,51 @@
+"""The roots of a trace's paths: the step and its arguments."""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+from graphcap._cpython import frames, objects
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import WRAPPERS
+from graphcap._ir.listener import Call
+from graphcap._variables.variables import Variables
+
+
+def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
+    """An argument that is a variable is exchanged for the equal number that stands for it."""
+    function, args, kwargs = call
+    names, inner, source = _parameter_names(function), function, "fn"
+    while issubclass(type(inner), WRAPPERS):
+        inner, source = inner.__wrapped__, f"{source}.__wrapped__"
+    if type(inner) is types.MethodType:
+        inputs.learn(inner.__self__, f"{source}.__self__", (), names.pop(0) if names else "self")
+    if inner is function and type(inner) is types.MethodType:
+        inputs.learn(inner.__func__, "fn.__func__", (), "the step")
+    else:
+        inputs.learn(function, "fn", (), "the step" if inspect.isroutine(inner) else "self")
+    inputs.require(inputs.given(args, "args", "the number of arguments"), f"len(args) != {len(args)}")
+    same_keywords = f"list(kwargs) != {inputs.scope.constant(list(kwargs))}" if kwargs else "kwargs"
+    inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
+
+    def learn(value: Any, source: str, label: str) -> Any:
+        if (made := variables.root(value, source, (), label)) is None:
+            inputs.learn(value, source, (), label)
+        return made
+
+    for index, value in enumerate(args):
+        if (
+            made := learn(value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]")
+        ) is not None:
+            frames.replace(objects.item_slot(args, index), made)
+    for name, value in kwargs.items():
+        if (made := learn(value, f"kwargs[{inputs.scope.constant(name)}]", name)) is not None:
+            kwargs[name] = made
+
+
+def _parameter_names(function: Any) -> list[str]:
+    """Names for the positional arguments, with the receiver's first if ``function`` is a bound method."""
+    while not isinstance(function, functools.partial) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    code = getattr(function, "__code__", None)
+    return list(code.co_varnames[: code.co_argcount]) if isinstance(code, types.CodeType) else []

@@ -1,0 +1,128 @@
+"""Lists all that rules out a replay, where a plan needs only the first.
+
+After a cause no statements are made, so each host call would look like one more cause: the survey tells them apart.
+After unknown native code nothing is recorded either, and the tracer only looks on.
+"""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from graphcap import _torch
+from graphcap._context.caller import here, site
+from graphcap._cpython import frames
+from graphcap._cpython.bytecode import Entry
+from graphcap._cpython.frames import OBJECTS
+from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.remarks import Remark
+from graphcap._trace import host_calls
+from graphcap._trace.access import Access
+from graphcap._trace.takeover import locks
+from graphcap._trace.takeover.iterators import is_self_contained
+
+_MOST_REMARKS = 256
+_MOST_INSTRUCTIONS = 1_000_000
+_OF_NATIVE_CODE = frozenset(
+    {Code.CALLS, Code.CALLS_LIBRARY, Code.USES_OBJECT, Code.READS_STATE, Code.SETS_STATE, Code.GIVES_OBJECT}
+    | {Code.READS_NUMPY, Code.READS_BACK, Code.READS_ARRAY, Code.CHANGES, Code.TORCH_AUTOGRAD, Code.TORCH_MODE}
+)
+"""The causes that end the recording, but not the survey."""
+_HOST_CALLS = frozenset(
+    {Code.READS_ARRAY, Code.READS_BACK, Code.UPLOADS, Code.WAITS, Code.WAITS_IN_WARP, Code.RECORDS_EVENT}
+    | {Code.TORCH_READS_BACK, Code.TORCH_PRINTS}
+)
+_STATEMENTS = frozenset(
+    {Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE, Code.TORCH_AUTOGRAD, Code.TORCH_DRAWS}
+    | {Code.READS_NUMPY, Code.GIVES_FOREIGN_ARRAY}
+)
+
+Forecast = Callable[[Any, list[Any], dict[str, Any]], Cause | bool]
+"""Of a call: the host call that it would be, True if it would be another statement, and else False."""
+
+
+class Survey:
+    def __init__(self, access: Access, forecast: Forecast, is_wanted: Callable[[Cause], bool]) -> None:
+        """``is_wanted`` is asked about the first cause."""
+        self._access, self._forecast, self._is_wanted = access, forecast, is_wanted
+        self._remarks: dict[object, Remark] = {}
+        self.is_on = False
+        self.remarks_are_new: bool | None = None
+        """None until there is a cause."""
+        self.excused: int | None = None
+        """The id of a frame whose instruction would be a statement."""
+        self._timing: tuple[object, float] | None = None
+        self._iterators: set[int] = set()
+        self._count = 0
+
+    @property
+    def remarks(self) -> list[Remark]:
+        return list(self._remarks.values())
+
+    def note(self, cause: Cause) -> None:
+        if cause.severity is Severity.PASSING:
+            return
+        if is_first := self.remarks_are_new is None:
+            self.is_on = self.remarks_are_new = self._is_wanted(cause)
+        is_certain = is_first or cause.in_body
+        if self.is_on and (is_certain or (self.excused is None and cause.code not in _STATEMENTS)):
+            self._add(cause, not is_certain and cause.code in _HOST_CALLS)
+        self.is_on &= cause.severity is not Severity.EAGER or cause.code in _OF_NATIVE_CODE or cause.in_body
+        self.excused = self.excused if self.is_on else None
+
+    def _add(self, cause: Cause, is_host_call: bool) -> object:
+        lines = site() if cause.where in (None, here()) else (cause.where,)
+        key = cause.code, repr(cause.data), lines
+        if (old := self._remarks.get(key)) is not None:
+            self._remarks[key] = old._replace(times=old.times + 1)
+        elif len(self._remarks) < _MOST_REMARKS:
+            self._remarks[key] = Remark(cause._replace(earlier=None, error=None), lines, is_host_call)
+        return key
+
+    def before(self, frame: FrameType, entry: Entry, base: int) -> bool:
+        """An instruction is about to run. True if it, or one that has led to it, would be a statement."""
+        self._count += 1
+        self.is_on &= self._count < _MOST_INSTRUCTIONS
+        if self.excused is not None and any(id(outer) == self.excused for outer in _callers(frame)):
+            return True
+        if self._timing is not None and (old := self._remarks.get(self._timing[0])) is not None:
+            self._remarks[self._timing[0]] = old._replace(seconds=old.seconds + perf_counter() - self._timing[1])
+        self.excused = self._timing = None
+        if found := self._statement_at(entry[0], base + entry[1], entry[2]):
+            self.excused = id(frame)
+            self._timing = None if found is True else (self._add(found, True), perf_counter())
+        return bool(found)
+
+    def _statement_at(self, name: str, top: int, argument: Any) -> Cause | bool:
+        if name.startswith("call"):
+            return self._forecast(*_call_at(name, top, argument))
+        if name == "load_attribute" and kind_of(owner := OBJECTS[top]) is Kind.OPAQUE:
+            return host_calls.is_getter(owner, places.lookup(type(owner), argument[0]))
+        if name in ("load_attribute", "store_attribute") and kind_of(OBJECTS[top]) is Kind.TENSOR:
+            attribute = argument if name == "store_attribute" else argument[0]
+            return bool(_torch.usable()) and attribute in (*_torch.autograd.HELD, *_torch.autograd.SETTABLE)
+        if name in ("enter", "load_special") and type(OBJECTS[top]) in locks.TYPES:
+            return Cause(Code.HOST_CALL, ("acquire",))
+        if name == "get_iterator" and is_self_contained(self._access, OBJECTS[top]):
+            self._iterators.add(id(OBJECTS[top]))
+            return True
+        return name == "advance" and id(OBJECTS[top]) in self._iterators and Cause(Code.HOST_CALL, ("next",))
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while (frame := frame and frame.f_back) is not None:
+        yield frame
+
+
+def _call_at(name: str, top: int, argument: Any) -> tuple[Any, list[Any], dict[str, Any]]:
+    if name == "call_unpacked":
+        function, positional, *rest = frames.present(top - 2 - argument, top)
+        keywords = rest[0] if rest and type(rest[0]) is dict else {}
+        return function, list(positional) if type(positional) in (list, tuple) else [], keywords
+    count, names = argument[:2] if name == "call" else (argument, OBJECTS[top])
+    top -= name == "call_keywords"
+    function, *given = frames.present(top - count - 1, top)
+    split_at = len(given) - len(names)
+    return function, given[:split_at], dict(zip(names, given[split_at:], strict=True))
