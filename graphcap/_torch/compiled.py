@@ -9,7 +9,9 @@ from typing import Any
 from graphcap._cpython import frames
 from graphcap._torch.transforms import is_the_users
 
-_EVAL_FRAME, _MODULE = "torch._dynamo.eval_frame", "torch.nn.modules.module"
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_LAYERS = ("torch.nn.modules.", "torch.nn.functional")
+"""Dynamo starts no graph in these, so they run as they are, unless a function that it compiles has called them."""
 _COMPILERS = frozenset(
     {
         ("torch._dynamo.convert_frame", "_compile"),
@@ -47,6 +49,10 @@ def is_wrapper(function: Any) -> bool:
 
 def is_of_wrapper(code: CodeType, names: dict[str, Any]) -> bool:
     return code.co_name == "compile_wrapper" and names.get("__name__") == _EVAL_FRAME
+
+
+def is_in_wrapper(frame: FrameType | None) -> bool:
+    return frame is not None and is_of_wrapper(frame.f_code, frame.f_globals)
 
 
 def place_of_function(wrapper: types.FunctionType) -> int:
@@ -100,11 +106,14 @@ def part_of(frame: FrameType, is_called_by_users: bool) -> Part:
         return Part.PLUMBING
     if original_of(code) is not None:
         return Part.UNCOMPILED if _has_a_break(code) else Part.REWRITTEN
-    if is_of_wrapper(caller.f_code, caller.f_globals) or (is_called_by_users and module_of(caller) == _MODULE):
-        if module == _MODULE or (code.co_name in _ASKED_BY_GUARDS and is_of_a_model(module)):
+    if is_in_wrapper(caller) or (is_called_by_users and module_of(caller).startswith(_LAYERS)):
+        if module.startswith(_LAYERS) or (code.co_name in _ASKED_BY_GUARDS and is_of_a_model(module)):
             return Part.USERS
-        is_a_shell = module == "torch._dynamo.external_utils" or is_of_wrapper(code, frame.f_globals)
-        return Part.UNCOMPILED if is_a_shell or (module and is_the_users(module)) else Part.PLUMBING
+        if is_of_a_model(module) or is_in_wrapper(frame) or module == "torch._dynamo.external_utils":
+            return Part.UNCOMPILED
+        if not module:  # dynamo generates one such function, for its guards on sizes
+            return Part.PLUMBING if code.co_name == "guard" else Part.UNCOMPILED
+        return Part.PLUMBING if is_in_wrapper(caller) else Part.USERS
     if is_called_by_users:
         return Part.PLUMBING if _is_the_graph(frame, caller) else Part.USERS
     is_from_torch = module_of(caller).partition(".")[0] in ("torch", "graphcap", "")

@@ -18,7 +18,7 @@ _OF_THE_VALUE_ALONE = frozenset(
 )
 """The guards that look at nothing which their value holds."""
 _ASKS_FOR_A_NAME = re.compile(r"(?:not )?___dict_contains\('(\w+)', |hasattr\(.*?, '(\w+)'\)")
-_CONVERSIONS = ("___as_tensor", "___from_numpy")
+_CONVERSIONS = ("___as_tensor", "___from_numpy", "dict")
 _LOCALS = "<locals>"
 
 
@@ -32,6 +32,14 @@ class Read(NamedTuple):
 
 def reads_of(entry: Any) -> list[Read]:
     return list(_reads_below(entry.guard_manager.root))
+
+
+def depends_on_data(entry: Any) -> bool:
+    """Whether dynamo has taken a tensor's value for a constant, so that another value may lead to other Python."""
+    root = entry.guard_manager.root
+    guards = (*root.get_leaf_guards(), *root.get_epilogue_lambda_guards())
+    tests = (part.partition("#")[0] for guard in guards for part in guard.verbose_code_parts())
+    return any(test.count(".item()") > test.count("___as_tensor(") for test in tests)
 
 
 def _reads_below(manager: Any) -> Iterator[Read]:

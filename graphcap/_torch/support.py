@@ -97,6 +97,7 @@ COMPILER_INTERNALS = (
     Internal("torch._dynamo.guards._get_closure_vars", ""),
     Internal("torch._C._dynamo.eval_frame._CacheEntry", attributes="code guard_manager"),
     Internal("torch._C._dynamo.guards.GuardManager", attributes="get_source get_child_managers get_leaf_guards"),
+    Internal("torch._C._dynamo.guards.RootGuardManager", attributes="get_epilogue_lambda_guards"),
     Internal("torch._C._dynamo.guards.DictGuardManager", attributes="get_key_value_managers"),
     Internal("torch._C._dynamo.guards.LeafGuard", attributes="verbose_code_parts"),
 )

@@ -3,6 +3,7 @@
 import gc
 import random
 import types
+import warnings
 import weakref
 
 import pytest
@@ -49,12 +50,19 @@ def in_place(net, backend):
     return net
 
 
+def hooked(net):
+    net.layers[0].register_forward_hook(lambda layer, given, result: result * net.scale)
+    return net
+
+
 WAYS = {
     "module": compiled,
     "in place": in_place,
     "method": lambda net, backend: compiled(net.forward, backend),
     "function": lambda net, backend: compiled(lambda x: net(x), backend, fullgraph=True),
     "torch's own": lambda net, backend: compiled(net.layers, backend),
+    "torch's own in place": lambda net, backend: in_place(nn.Sequential(net, nn.Tanh()), backend),
+    "with a hook": lambda net, backend: compiled(hooked(net), backend),
 }
 
 
@@ -226,17 +234,30 @@ def decides_in_a_loop(net, x):
     return net(x)
 
 
+def picks(net, x):
+    return net(x)[net.choice]
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(counts, "changes an older object"), (decides, "graph break"), (decides_in_a_loop, "graph break")],
+    [
+        (counts, "changes an older object"),
+        (decides, "graph break"),
+        (decides_in_a_loop, "graph break"),
+        (picks, "cannot be told what the compiled picks reads"),
+    ],
 )
 def test_python_that_a_replay_could_not_repeat(torch, device, function, reason):
     def body(world, x):
         with torch.no_grad():
             return world.policy(world.net, x) + world.net.calls
 
+    def way(net, backend):
+        net.choice = torch.tensor(0)
+        return compiled(function)
+
     with falls_back(reason):
-        policies(device, body, way=lambda net, backend: compiled(function), calls=10, bodies=5)
+        policies(device, body, way=way, calls=10, bodies=5)
 
 
 def set_gain(number):
@@ -300,6 +321,19 @@ def test_it_first_compiles_in_a_trace(torch, device, scope):
             return world.policy[1](world.policy[0](x)) if world.net.is_on else x.cos()
 
     policies(device, body, lambda world, number: setattr(world.net, "is_on", number > 6), way)
+
+
+def test_a_followed_step_meets_it_later(torch, device):
+    def body(world, x):
+        keep_python()
+        for _ in range(4):
+            wp.launch(add, 1, [world.x, 1.0])
+        world.calls += 1
+        return world.policy(wp.to_torch(world.x)) if world.calls > 8 else None
+
+    with warnings.catch_warnings(action="ignore", category=graphcap.FallbackWarning):
+        stage = policies(device, body, way=lambda net, backend: compiled(lambda x: x.sin()), calls=14, bodies=5)
+    assert graphcap.stats(stage).follows >= 4
 
 
 def test_within_a_function_of_autograd(torch, device):

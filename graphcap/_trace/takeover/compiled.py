@@ -36,7 +36,8 @@ class _Gate:
 
     def __init__(self, name: str, part_of: Callable[[FrameType, bool], Part], access: Access) -> None:
         self._name, self._part_of, self._access = name, part_of, access
-        self.has_run_a_graph = False
+        self.has_entered = False
+        """What is compiled has been traced itself, and not just something that it has called."""
         self._unheard: types.CodeType | None = None
 
     def admits(self, frame: FrameType, observer: Observer) -> bool | None:
@@ -56,9 +57,10 @@ class _Gate:
         return part in (Part.USERS, Part.REWRITTEN)
 
     def begins(self, frame: FrameType) -> None:
+        self.has_entered |= compiled.is_in_wrapper(frame.f_back)
         if (original := compiled.original_of(code := frame.f_code)) is None:
             return
-        self.has_run_a_graph, inputs = True, self._access.inputs
+        inputs = self._access.inputs
         if (entry := compiled.entry_of(original, code)) is None or not self._read(frame, entry):
             _fall_back(Code.COMPILED_READS, self._name)
             return
@@ -68,7 +70,7 @@ class _Gate:
     def _read(self, frame: FrameType, entry: Any) -> bool:
         """Have the tracer see what dynamo's guards have just read."""
         access, code, reads = self._access, frame.f_code, compiled_reads.reads_of(entry)
-        if (made := compiled_reads.reader_of(reads, frame)) is None:
+        if compiled_reads.depends_on_data(entry) or (made := compiled_reads.reader_of(reads, frame)) is None:
             return False
         reader, helpers = made
         variables = dict(zip(code.co_varnames, frames.arguments_in(frame), strict=False))
@@ -120,7 +122,7 @@ class Compiled:
 
         def around(work: Work) -> Any:
             result = _within(gate, work)
-            if not gate.has_run_a_graph:
+            if not gate.has_entered:
                 _fall_back(Code.COMPILED_BREAKS, name)
             return result
 
