@@ -106,7 +106,8 @@ def part_of(frame: FrameType, is_called_by_users: bool) -> Part:
         return Part.PLUMBING
     if original_of(code) is not None:
         return Part.UNCOMPILED if _has_a_break(code) else Part.REWRITTEN
-    if is_in_wrapper(caller) or (is_called_by_users and module_of(caller).startswith(_LAYERS)):
+    is_from_a_layer = is_called_by_users and module_of(caller).startswith(_LAYERS) and not _is_under_a_graph(caller)
+    if is_in_wrapper(caller) or is_from_a_layer:
         if module.startswith(_LAYERS) or (code.co_name in _ASKED_BY_GUARDS and is_of_a_model(module)):
             return Part.USERS
         if is_of_a_model(module) or is_in_wrapper(frame) or module == "torch._dynamo.external_utils":
@@ -118,6 +119,12 @@ def part_of(frame: FrameType, is_called_by_users: bool) -> Part:
         return Part.PLUMBING if _is_the_graph(frame, caller) else Part.USERS
     is_from_torch = module_of(caller).partition(".")[0] in ("torch", "graphcap", "")
     return Part.USERS if is_from_torch and is_of_a_model(module) else Part.PLUMBING
+
+
+def _is_under_a_graph(frame: FrameType | None) -> bool:
+    while frame is not None and not is_in_wrapper(frame) and original_of(frame.f_code) is None:
+        frame = frame.f_back
+    return frame is not None and not is_in_wrapper(frame)
 
 
 def _has_a_break(rewritten: CodeType) -> bool:

@@ -26,9 +26,19 @@ def fresh_compiler():
     torch.compiler.set_stance("default")
 
 
-def marked(graph, inputs):
+def marked(module, inputs):
     """A backend whose results show that the compiled code has run, as inductor's do by their rounding."""
-    return lambda *args: [out + 0.125 if torch.is_tensor(out) else out for out in graph(*args)]
+    graph, output = module.graph, module.graph.output_node()
+    with graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            if torch.is_tensor(node.meta["example_value"]):
+                output.replace_input_with(node, graph.call_function(torch.add, (node, 0.125)))
+    module.recompile()
+    return module.forward
+
+
+def in_python(module, inputs):
+    return lambda *args: [result + GAIN for result in module(*args)]
 
 
 def compiled(function, backend=marked, **options):
@@ -62,6 +72,7 @@ WAYS = {
     "function": lambda net, backend: compiled(lambda x: net(x), backend, fullgraph=True),
     "torch's own": lambda net, backend: compiled(net.layers, backend),
     "torch's own in place": lambda net, backend: in_place(nn.Sequential(net, nn.Tanh()), backend),
+    "a backend in Python": lambda net, backend: compiled(net, in_python),
     "with a hook": lambda net, backend: compiled(hooked(net), backend),
 }
 
