@@ -6,34 +6,53 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphcap._cli.doctor import doctor
-from graphcap._cli.run import run_script
+from graphcap._cli.program import UsageError, prepare
+from graphcap._cli.run import Status, run, suggest
 
 # graphcap does not watch its own modules, so the demo runs as a script, like any user's code.
 _DEMO = Path(__file__).parent / "_cli" / "demo.py"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> Status:
+    """Returns what to give to ``sys.exit``."""
     parser = argparse.ArgumentParser(prog="graphcap", description="CUDA graphs for unchanged Warp steps.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run a small simulation eagerly and captured, and compare the two")
     commands.add_parser("doctor", help="print versions, devices and what each supports")
-    run = commands.add_parser(
-        "run", help="run a script as python would, then print the report", usage="%(prog)s [-h] script.py [args ...]"
+    runner = commands.add_parser(
+        "run",
+        help="run a program as python would, then print the report",
+        usage="%(prog)s [-h] [--suggest | [--capture TARGET]... [--verify]] (script.py | -m module) [args ...]",
+        allow_abbrev=False,
     )
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+    runner.add_argument(
+        "--capture",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help="decorate module:function or module:Class.method; the script is __main__; may be repeated",
+    )
+    runner.add_argument("--verify", action="store_true", help="check every replay against eager execution")
+    runner.add_argument("--suggest", action="store_true", help="profile the program, and name what to capture")
+    runner.add_argument("-m", action="store_true", help="run a module, as python -m does")
+    runner.add_argument("script", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
     given = parser.parse_args(argv)
     if given.command == "doctor":
         return doctor()
     if given.command == "demo":
-        return run_script(str(_DEMO), _DEMO.read_bytes(), [])
-    if not given.script:
-        run.error("name the script to run")
-    script, *arguments = given.script
+        return run(prepare(str(_DEMO), []))
+    words = given.script[1:] if given.script[:1] == ["--"] else given.script
+    if not words:
+        runner.error(f"name the {'module' if given.m else 'script'} to run")
+    if given.suggest and (given.capture or given.verify):
+        runner.error("--suggest profiles a plain run, so it does not go with --capture or --verify")
     try:
-        source = Path(script).read_bytes()
-    except OSError as error:
-        run.error(f"cannot open {script!r}: {error.strerror}")
-    return run_script(script, source, arguments)
+        program = prepare(words[0], words[1:], given.m)
+        if given.suggest:
+            return suggest(program, [sys.orig_argv[0], "-m", "graphcap"] if __name__ == "__main__" else ["graphcap"])
+        return run(program, given.capture, given.verify)
+    except UsageError as error:
+        runner.error(str(error))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,218 @@
+"""``--capture``: decorates functions of a program that has not been edited."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from graphcap._cli import sources, targets
+from graphcap._cli.checkpoints import Finder, compile_with_checkpoints
+from graphcap._cli.program import Program, UsageError, compile_plainly
+from graphcap._cli.targets import Place, Target, TargetError, did_you_mean
+from graphcap._report.stats import stats
+from graphcap._stage.decorator import captured
+from graphcap._trace.observer import traced
+
+
+@dataclasses.dataclass
+class _Wish:
+    """A target, and what has become of it."""
+
+    target: Target
+    label: str
+    names: dict[str, Any] | None = None
+    """The globals of its module, once that has started."""
+    stages: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By id. A module that runs twice, or defines the name again, makes several."""
+    is_told: bool = False
+
+
+class Captures:
+    def __init__(self, program: Program, spellings: Sequence[str]) -> None:
+        """Raises ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
+        self._program = program
+        self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
+        wanted, refusals = {}, []
+        for spelling in spellings:
+            try:
+                wanted[self._checked(targets.parse(spelling))] = None
+            except TargetError as error:
+                refusals.append(f"--capture {spelling}: {error}")
+        if refusals:
+            raise UsageError("\n".join(refusals))
+        uses = collections.Counter(target.name for target in wanted)
+        self._wishes = [_Wish(target, target.name if uses[target.name] == 1 else str(target)) for target in wanted]
+
+    def _is_main(self, target: Target) -> bool:
+        return target.module in ("__main__", self._program.name)
+
+    def _checked(self, target: Target) -> Target:
+        own_functions = sources.functions_of(self._source.tree) if self._source else []
+        if self._program.is_module and target.module == self._program.given and target.path in own_functions:
+            target = target._replace(module=self._program.name)  # a package stands for its __main__
+        if self._is_main(target):
+            if self._source is not None:
+                sources.check(target, self._source)
+        elif (module := sys.modules.get(target.module)) is not None:
+            targets.resolve(target, _with_lazy_name(vars(module), target.path[0]))
+        elif sources.locate(target.module) is None:
+            self._doubt_module(target)
+        elif (source := sources.source_of(target.module)) is not None:
+            try:
+                sources.check(target, source)
+            except TargetError:
+                if b"sys.path.insert" not in self._program.text:  # or another module of that name may come first
+                    raise
+        return target
+
+    def _doubt_module(self, target: Target) -> None:
+        """The program may yet add to ``sys.path``, so only a plain slip of the pen is refused."""
+        meant = [target._replace(module=name) for name in sources.near_modules(target.module, [self._program.name])]
+        fitting = [other for other in meant if self._defines(other)]
+        words = f"there is no module {target.module!r} on the path.{did_you_mean(fitting or meant)}"
+        if fitting and not re.search(rf"sys\.path|\b{re.escape(target.module)}\b".encode(), self._program.text):
+            raise TargetError(words)
+        _tell(target, f"{words} The program starts, as it may add one.")
+
+    def _defines(self, target: Target) -> bool:
+        source = self._source if self._is_main(target) else sources.source_of(target.module)
+        return source is not None and target.path in sources.functions_of(source.tree)
+
+    def install(self) -> None:
+        for module in dict.fromkeys(wish.target.module for wish in self._wishes if wish.target.module != "__main__"):
+            wishes = [wish for wish in self._wishes if wish.target.module == module]
+            sys.meta_path.insert(0, Finder(module, functools.partial(_look, wishes), _names_of(wishes)))
+            if module in sys.modules and not self._is_main(wishes[0].target):
+                _look(wishes, vars(sys.modules[module]), True)
+
+    def compile_main(self, source: bytes, path: str) -> CodeType:
+        if wishes := [wish for wish in self._wishes if self._is_main(wish.target)]:
+            return compile_with_checkpoints(source, path, functools.partial(_look, wishes), _names_of(wishes))
+        return compile_plainly(source, path)
+
+    @property
+    def has_failed(self) -> bool:
+        return not all(wish.stages for wish in self._wishes)
+
+    def tell_of_unused(self) -> None:
+        for wish in self._wishes:
+            if wish.names is None:
+                _tell(wish.target, self._never_imported(wish.target))
+            elif not wish.stages:
+                _tell(wish.target, _why_not(wish.target, wish.names))
+            elif not any(stats(stage).calls for stage in wish.stages.values()):
+                others = _overrides(wish.target, wish.names) or targets.near(
+                    wish.target, targets.functions_in(wish.names)
+                )
+                _tell(wish.target, f"it was never called.{did_you_mean(others)} --suggest names what is called often.")
+
+    def _never_imported(self, target: Target) -> str:
+        if self._is_main(target):
+            return "the program ended before it was defined."
+        loaded = {
+            name: vars(module) for name, module in list(sys.modules.items()) if issubclass(type(module), ModuleType)
+        }
+        close = [name for name in sources.near_modules(target.module, list(loaded)) if name in loaded]
+        homes = [name for name, names in loaded.items() if _is_home_of(names.get(target.path[0]), name)]
+        meant = [target._replace(module=name) for name in dict.fromkeys(homes + close) if name != target.module]
+        return f"the program never imported {target.module!r}.{did_you_mean(meant[:3])}"
+
+
+def _is_home_of(value: object, module: str) -> bool:
+    return issubclass(type(value), type | FunctionType) and value.__module__ == module
+
+
+def _names_of(wishes: Sequence[_Wish]) -> set[str]:
+    return {wish.target.name for wish in wishes}
+
+
+def _tell(target: Target, words: str) -> None:
+    print(f"graphcap: --capture {target}: {words}", file=sys.stderr)
+
+
+def _why_not(target: Target, names: dict[str, Any]) -> str:
+    try:
+        targets.resolve(target, names)
+    except TargetError as error:
+        return str(error)
+    return "it was defined too late to be decorated. Write @graphcap.captured above it."
+
+
+def _overrides(target: Target, names: dict[str, Any]) -> list[Target]:
+    owner = functools.reduce(
+        lambda found, name: getattr(found, name, None), target.path[1:-1], names.get(target.path[0])
+    )
+    found, heirs = [], type.__subclasses__(owner) if inspect.isclass(owner) else []
+    while heirs:
+        heir = heirs.pop()
+        heirs += type.__subclasses__(heir)
+        if target.path[-1] in vars(heir) and "<locals>" not in heir.__qualname__:
+            found.append(Target(heir.__module__, (*heir.__qualname__.split("."), target.path[-1])))
+    return found[:3]
+
+
+def _with_lazy_name(names: dict[str, Any], name: str) -> dict[str, Any]:
+    """A module's ``__getattr__`` may stand for the name."""
+    if name not in names and "__getattr__" in names:
+        try:
+            names[name] = names["__getattr__"](name)
+        except (AttributeError, ImportError):
+            return names
+    return names
+
+
+def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool) -> None:
+    """Decorate whatever exists by now. A mistake is told once, and the program goes on."""
+    for wish in wishes:
+        wish.names, head = names, wish.target.path[0]
+        if not has_ended and not callable(names.get(head)) and not inspect.ismodule(names.get(head)):
+            continue
+        try:
+            place = targets.resolve(wish.target, _with_lazy_name(names, head))
+            stage = targets.stage_in(place.value)
+            stage = _decorate(place, names, wish.label) if stage is None else stage
+            wish.stages[id(stage)] = stage
+        except TargetError as error:
+            # The end of the program's own module is the end of the run, when all is told anyway.
+            is_news = has_ended != (names.get("__name__") == "__main__")
+            if is_news and not wish.is_told and not wish.stages:
+                wish.is_told = True
+                _tell(wish.target, f"{error} The program goes on.")
+
+
+def _decorate(place: Place, names: dict[str, Any], label: str) -> Any:
+    owner, name, plain = place
+    if inspect.isclass(owner):
+        is_inherited = name not in vars(owner) and type(plain) is FunctionType
+        if not hasattr(type(plain), "__get__"):  # a wrapper would bind where this does not
+            plain = staticmethod(plain)
+        stage = captured(_heir(owner, name, plain) if is_inherited else plain, stage=label)
+        try:
+            type.__setattr__(owner, name, stage)
+        except TypeError:
+            raise TargetError(f"{owner.__name__} cannot be changed. Name the function that calls it.") from None
+        return stage
+    stage = (names if owner is None else vars(owner))[name] = captured(plain, stage=label)
+    for module_name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and module_name.partition(".")[0] != "graphcap":
+            others = object.__getattribute__(module, "__dict__")  # a lazy module stays asleep
+            if others.get(name) is plain:
+                others[name] = stage
+    return stage
+
+
+def _heir(owner: type, name: str, inherited: Callable[..., object]) -> Callable[..., object]:
+    """A copy of an inherited method in ``owner`` would hide the overrides that a subclass mixes in after it."""
+
+    @functools.wraps(inherited)
+    @traced
+    def method(self: object, /, *args: object, **kwargs: object) -> object:
+        return getattr(super(owner, self), name)(*args, **kwargs)  # type: ignore[arg-type]
+
+    method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    return method

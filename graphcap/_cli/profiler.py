@@ -1,0 +1,216 @@
+"""Counts a program's launches by the functions that were running, and times those functions.
+
+It is a trace function that hears only of calls. A function is timed once it has been on the stack of a launch, so all
+other code, such as imports and Warp's code generation, costs one look-up for each call.
+"""
+
+import collections
+import dataclasses
+import importlib
+import inspect
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._stage.stage import Stage
+from graphcap._warp import internals
+
+SMALL = 1 << 20
+"""Up to so many threads or elements, a GPU finishes simple work about as fast as Python can ask for it."""
+
+_LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_module_names})
+_COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
+
+Size = Callable[[Mapping[str, Any]], int | None]
+"""From a launcher's arguments, its threads or elements. None if it launches nothing."""
+
+
+def _threads(arguments: Mapping[str, Any]) -> int | None:
+    dim = arguments.get("dim")
+    extents = dim if isinstance(dim, list | tuple) else [dim]
+    threads = math.prod(int(each) for each in extents if isinstance(each, int | np.integer))
+    return None if arguments.get("record_cmd") else threads
+
+
+def _elements_of(name: str) -> Size:
+    return lambda arguments: arguments.get("count") or getattr(arguments.get(name), "size", 0)
+
+
+_LAUNCHERS: dict[Any, Size] = {
+    internals.launch: _threads,
+    internals.launch_command: lambda arguments: getattr(arguments["self"].bounds, "size", 0),
+    wp.copy: _elements_of("src"),
+    wp.array.fill_: _elements_of("self"),
+    wp.array.zero_: _elements_of("self"),
+    **dict.fromkeys(
+        (internals.capture_launch, internals.refit_mesh, internals.refit_bvh, internals.build_hash_grid), lambda _: 0
+    ),
+}
+
+
+class Sample(NamedTuple):
+    launches: int
+    seconds: float
+    seconds_between_launches: float
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    """The calls of one function in which it launched anything."""
+
+    code: CodeType
+    names: dict[str, Any]
+    is_stage: bool = False
+    calls: int = 0
+    latest: collections.deque[Sample] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=256))
+
+
+class Profile(NamedTuple):
+    launches: Mapping[tuple[tuple[Record, ...], int, bool], int]
+    """By the stack from the inside out, the line in its innermost function, and whether they are small."""
+    imported: frozenset[str]
+    """The modules that came through the import system, where ``--capture`` would meet them."""
+    is_whole: bool
+    has_gpu: bool
+
+
+class _Call:
+    """The local trace function of one frame."""
+
+    __slots__ = ("began", "launches", "launching", "record")
+
+    def __init__(self, record: Record, frame: FrameType) -> None:
+        self.record, self.launches, self.launching, self.began = record, 0, 0.0, perf_counter()
+        frame.f_trace, frame.f_trace_lines = self, False
+
+    def __call__(self, frame: FrameType, event: str, arg: object) -> "_Call":
+        if event == "return" and self.launches:
+            seconds = perf_counter() - self.began
+            self.record.latest.append(Sample(self.launches, seconds, seconds - self.launching))
+        return self
+
+
+class _OnReturn:
+    def __init__(self, frame: FrameType, act: Callable[[], object], is_launch: bool = False) -> None:
+        self.act, self.is_launch = act, is_launch
+        frame.f_trace_lines = False
+
+    def __call__(self, frame: FrameType, event: str, arg: object) -> "_OnReturn":
+        if event == "return":
+            self.act()
+        return self
+
+
+class Profiler:
+    def __init__(self) -> None:
+        self._launches: collections.Counter[tuple[tuple[Record, ...], int, bool]] = collections.Counter()
+        self._imported = set(sys.modules)
+        self._sizes = {id(inspect.unwrap(function).__code__): size for function, size in _LAUNCHERS.items()}
+        # Code goes by its id, which is far quicker to hash. `_kept` keeps an id from being used again.
+        self._starts: dict[int, Callable[[FrameType], Any]] = dict.fromkeys(self._sizes, self._on_launch)
+        self._records: dict[int, Record | None] = {}
+        self._kept: list[CodeType] = []
+        self._torch_counter: Any = None
+        self._awaits_torch, self._uses_warp = True, False
+
+    def start(self) -> None:
+        for outer, _ in traceback.walk_stack(sys._getframe()):  # these have started graphcap, and not the program
+            self._records[id(outer.f_code)] = None
+            self._kept.append(outer.f_code)
+        sys.meta_path.insert(0, self)
+        threading.settrace(self._on_thread)
+        self._hear_torch()
+        sys.settrace(self._on_call)
+
+    def stop(self) -> Profile:
+        is_whole = sys.gettrace() == self._on_call
+        sys.settrace(None)
+        threading.settrace(None)  # type: ignore[arg-type]
+        if self._torch_counter is not None:
+            self._torch_counter.leave()
+        has_gpu = _torch.uses_cuda() or (self._uses_warp and wp.is_cuda_available())
+        return Profile(dict(self._launches), frozenset(self._imported), is_whole, has_gpu)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        """As an entry of ``sys.meta_path`` it only listens."""
+        self._imported.add(name)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        if (start := self._starts.get(id(frame.f_code))) is not None:
+            return start(frame)
+        if self._awaits_torch and frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "torch":
+            self._awaits_torch = False
+            return _OnReturn(frame, self._hear_torch)
+        return None
+
+    def _on_thread(self, frame: FrameType, event: str, arg: object) -> Any:
+        sys.settrace(self._on_call)
+        counter = self._new_torch_counter()
+        return None if counter is None else _OnReturn(frame, counter.leave)
+
+    def _hear_torch(self) -> None:
+        counter = self._new_torch_counter()
+        if threading.current_thread() is threading.main_thread():
+            self._torch_counter = counter
+
+    def _new_torch_counter(self) -> Any:
+        if not hasattr(_torch.loaded(), "compile") or not _torch.support.has_tripwire():
+            return None
+        counter = importlib.import_module("graphcap._torch.counting").Counter(self._note)
+        counter.enter()
+        return counter
+
+    def _on_launch(self, frame: FrameType) -> _OnReturn | None:
+        size = self._sizes[id(frame.f_code)](frame.f_locals)
+        caller, began, self._uses_warp = frame.f_back, perf_counter(), True
+        if not isinstance(size, int):
+            return None
+        return _OnReturn(frame, lambda: self._note(caller, size, perf_counter() - began), is_launch=True)
+
+    def _note(self, frame: FrameType | None, size: int, seconds: float) -> None:
+        calls: list[_Call] = []
+        line = 0
+        while frame is not None:
+            call = frame.f_trace
+            if type(call) is _OnReturn and call.is_launch:
+                return  # a part of another launch
+            if type(call) is not _Call and (record := self._record_of(frame)) is not None:
+                call = _Call(record, frame)
+                call.began -= seconds
+            if type(call) is _Call:
+                calls.append(call)
+                line = line or frame.f_lineno
+            elif calls and frame.f_code is Stage.serve.__code__:
+                calls[-1].record.is_stage = True
+            frame = frame.f_back
+        for call in calls:
+            call.record.calls += not call.launches
+            call.launches += 1
+            call.launching += seconds
+        self._launches[tuple([call.record for call in calls]), line, size <= SMALL] += 1
+
+    def _record_of(self, frame: FrameType) -> Record | None:
+        code = frame.f_code
+        if id(code) not in self._records:
+            self._kept.append(code)
+            record = self._records[id(code)] = Record(code, frame.f_globals) if _is_the_programs(frame) else None
+            if record is not None:
+                self._starts[id(code)] = lambda frame: _Call(record, frame)
+        return self._records[id(code)]
+
+
+def _is_the_programs(frame: FrameType) -> bool:
+    """Any library counts but Warp, torch and those that graphcap itself is made of. Warp's examples are programs."""
+    module = str(frame.f_globals.get("__name__"))
+    package = module.partition(".")[0]
+    is_warps = package == "warp" and not module.startswith("warp.examples.")
+    return not is_warps and package not in _LIBRARIES and frame.f_code.co_name not in _COMPREHENSIONS

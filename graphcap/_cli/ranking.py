@@ -1,0 +1,110 @@
+"""Which functions of a profile are worth a stage. Pure."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+LEAST_CALLS = 3
+"""The third call is the first that can be a replay."""
+MANY = 20
+MOST_LAUNCHES = 20_000
+"""A call with more takes very long to trace, so a function within it is the better stage."""
+MOST_SECONDS_PER_LAUNCH = 1e-3
+"""A function that takes longer between its launches spends its time on something else."""
+LEAST_SHARE, LEAST_SHARE_TO_REMARK = 0.01, 0.1
+MOST_ROWS = 8
+
+
+class Function(NamedTuple):
+    """A function, or the body of a module, that was running during a launch. The times are those of a typical call."""
+
+    name: str
+    where: str
+    calls: int
+    launches_per_call: int
+    seconds: float
+    seconds_between_launches: float
+    target: str | None = None
+    """How ``--capture`` names it, if it can."""
+    objection: str = ""
+    """Why it cannot, and what to write instead."""
+    is_stage: bool = False
+
+
+class Site(NamedTuple):
+    stack: tuple[Function, ...]
+    """Outermost first."""
+    line: str
+    """Where the innermost of them was."""
+    is_small: bool
+
+
+class Ranking(NamedTuple):
+    """Each list has the most launches first."""
+
+    suggested: list[tuple[Function, int]]
+    stages: list[Function]
+    """They are decorated already."""
+    unnamed: list[Function]
+    """They would be suggested if ``--capture`` could name them."""
+    loops: list[tuple[Function, str]]
+    """They run too rarely for a stage, and launch again and again at this line."""
+    large: list[Function]
+    """They would be suggested if their launches were small."""
+
+
+def rank(launches: Mapping[Site, int]) -> Ranking:
+    total = sum(launches.values())
+    within = _tally((function, count) for site, count in launches.items() for function in set(site.stack))
+    small = _tally((each, count) for site, count in launches.items() if site.is_small for each in set(site.stack))
+    often = {function for function in within if _is_hot(function)}
+    hot = {function for function in often if 2 * small[function] >= within[function]}
+    named = {function for function in hot if function.target is not None}
+    named -= {function for function in named if _only_drives(function, named, launches)}
+    stages = {function for function in within if function.is_stage}
+
+    served = _by_outermost(launches, named | stages)
+    rest = {site: count for site, count in launches.items() if (named | stages).isdisjoint(site.stack)}
+    suggested = [(each, count) for each, count in served if each in named - stages and count >= LEAST_SHARE * total]
+
+    def notable(counts: Iterable[tuple[Function, int]]) -> list[Function]:
+        return [function for function, count in counts if count >= LEAST_SHARE_TO_REMARK * total]
+
+    unnamed = {function for function in hot if function.target is None and function.objection}
+    repeated = {site: count for site, count in rest.items() if site.is_small and count >= LEAST_CALLS and site.stack}
+    repeated = {site: count for site, count in repeated.items() if often.isdisjoint(site.stack)}
+    drivers = notable(_tally((site.stack[-1], count) for site, count in repeated.items()).most_common())
+    lines = {site.stack[-1]: site.line for site in reversed(repeated)}
+    return Ranking(
+        suggested[:MOST_ROWS],
+        [function for function, _ in _by_outermost(launches, stages)],
+        notable(_by_outermost(rest, unnamed)),
+        [(function, lines[function]) for function in drivers if function.calls < LEAST_CALLS],
+        notable(_by_outermost(rest, often - hot)),
+    )
+
+
+def _tally(counts: Iterable[tuple[Function, int]]) -> collections.Counter[Function]:
+    tally: collections.Counter[Function] = collections.Counter()
+    for function, count in counts:
+        tally[function] += count
+    return tally
+
+
+def _by_outermost(launches: Mapping[Site, int], among: set[Function]) -> Sequence[tuple[Function, int]]:
+    firsts = ((next((each for each in site.stack if each in among), None), count) for site, count in launches.items())
+    return _tally((function, count) for function, count in firsts if function is not None).most_common()
+
+
+def _is_hot(function: Function) -> bool:
+    is_busy = function.seconds_between_launches <= MOST_SECONDS_PER_LAUNCH * function.launches_per_call
+    return function.calls >= LEAST_CALLS and is_busy
+
+
+def _only_drives(outer: Function, named: set[Function], launches: Mapping[Site, int]) -> bool:
+    """Like an epoch: it is rare or very long, and nearly all its launches are in far more frequent calls."""
+    if outer.calls >= MANY and outer.launches_per_call <= MOST_LAUNCHES:
+        return False
+    steps = {function for function in named if function.calls >= MANY * outer.calls}
+    inner = [(site.stack[site.stack.index(outer) :], count) for site, count in launches.items() if outer in site.stack]
+    return sum(count for stack, count in inner if not steps.isdisjoint(stack)) >= 0.9 * sum(count for _, count in inner)

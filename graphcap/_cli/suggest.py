@@ -1,0 +1,118 @@
+"""``--suggest``: from a profile to the ``--capture`` options to try."""
+
+import collections
+import inspect
+import os
+import shlex
+import statistics
+import sys
+from collections.abc import Sequence
+
+from graphcap._cli import ranking, targets
+from graphcap._cli.profiler import SMALL, Profile, Record, Sample
+from graphcap._cli.program import Program
+from graphcap._cli.ranking import Function, Ranking, Site
+from graphcap._cli.targets import Target, TargetError
+
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
+_HEADINGS = ("calls", "launches a call", "time a call", "of all launches")
+
+
+def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> str:
+    records = {record for stack, _, _ in profile.launches for record in stack}
+    functions = {record: _described(record, profile.imported) for record in records}
+    launches: collections.Counter[Site] = collections.Counter()
+    for (stack, line, is_small), count in profile.launches.items():
+        where = _where(stack[0].code.co_filename, line) if stack else ""
+        launches[Site(tuple(functions[record] for record in reversed(stack)), where, is_small)] += count
+    remarks = []
+    if not profile.is_whole:
+        remarks.append("The profile ends early: an interrupt, a debugger or another tracer has switched it off.")
+    if launches and not profile.has_gpu:
+        remarks.append("The program ran on the CPU. Graphs save time only on a GPU, and torch replays only there.")
+    return words_for(ranking.rank(launches), launches.total(), remarks, [*command, "run"], program.words)
+
+
+def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequence[str], after: Sequence[str]) -> str:
+    """It ends with the command to try, if there is one: ``before``, the options, and ``after``."""
+    notes = [
+        *(f"{each.name} ({each.where}) is a stage already." for each in found.stages),
+        *(f"{_summary(each)}, but {each.objection}" for each in found.unnamed),
+        *(
+            f"{line} launches in a loop {_place_of(each)}, which --capture cannot name. Move the loop's body into a "
+            "function at the top level of its module, and capture that."
+            for each, line in found.loops
+        ),
+        *(f"{_summary(each)}, but most are over {SMALL:,} elements, where graphs gain little." for each in found.large),
+    ]
+    if not found.suggested:
+        why = f"{total:,} launches, but not in a function that is called {ranking.LEAST_CALLS} times or more and spends"
+        why = f" The program made {why} its time on them." if total else " The program launched no device work."
+        return "\n".join([f"graphcap has nothing to suggest.{'' if notes else why}", *notes, *remarks])
+    options = [["--capture", str(function.target)] for function, _ in found.suggested]
+    rows = [
+        (f"{each.calls:,}", f"{each.launches_per_call:,}", _duration(each.seconds), f"{count / total:.0%}")
+        for each, count in found.suggested
+    ]
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    table = [
+        "  ".join([*map(str.rjust, row, widths), last])
+        for row, last in zip((_HEADINGS, *rows), ("try", *map(shlex.join, options)), strict=True)
+    ]
+    paragraphs = (
+        "These functions are called often, and launch small device work:",
+        "\n".join(table),
+        "\n".join([*notes, *remarks]),
+        "Run this, and once with --verify after 'run' to check it against eager execution:",
+        shlex.join([*before, *(word for option in options for word in option), *after]),
+    )
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _summary(function: Function) -> str:
+    counts = f"{function.calls:,} calls, launches a call: {function.launches_per_call:,}"
+    return f"{function.name} ({function.where}) is called often ({counts})"
+
+
+def _place_of(function: Function) -> str:
+    return "at module level" if function.name == "<module>" else f"within one call of {function.name}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+
+def _where(path: str, line: int) -> str:
+    return f"{os.path.basename(path)}:{line}"
+
+
+def _described(record: Record, imported: frozenset[str]) -> Function:
+    """Medians leave out the call that compiled the kernels."""
+    code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
+    launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
+    where = _where(code.co_filename, code.co_firstlineno)
+    function = Function(code.co_qualname, where, record.calls, launches, seconds, between, is_stage=record.is_stage)
+    if code.co_name == "<module>" or code.co_name in _CONSTRUCTORS:
+        return function
+    try:
+        return function._replace(target=str(_target_of(record, imported)))
+    except TargetError as error:
+        return function._replace(objection=str(error))
+
+
+def _target_of(record: Record, imported: frozenset[str]) -> Target:
+    """It goes through the checks of ``--capture`` itself, so that no suggestion is refused."""
+    code, names = record.code, record.names
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise TargetError("it is a generator or a coroutine. Move its work into a plain function, and capture that.")
+    if code.co_name == "<lambda>":
+        raise TargetError("--capture cannot name a lambda. Wrap it in graphcap.captured(...).")
+    if "<locals>" in code.co_qualname:
+        raise TargetError(targets.IS_LOCAL.format("it"))
+    is_main = names is getattr(sys.modules.get("__main__"), "__dict__", None)
+    module = "__main__" if is_main else getattr(names.get("__spec__"), "name", None)
+    if module not in imported:
+        raise TargetError("its file is not imported by name, as --capture needs. Write @graphcap.captured above it.")
+    target = targets.parse(f"{module}:{code.co_qualname}")
+    targets.resolve(target, names)
+    return target
