@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,6 +17,9 @@ from graphcap._cli.targets import Place, Target, TargetError, did_you_mean
 from graphcap._report.stats import stats
 from graphcap._stage.decorator import captured
 from graphcap._trace.observer import traced
+
+WARMUP = 3
+"""The first call compiles kernels, so it takes more to give the report a plain call's time."""
 
 
 @dataclasses.dataclass
@@ -37,7 +40,8 @@ class Captures:
         """Raises ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
         self._program = program
         self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
-        wanted, refusals = {}, []
+        wanted: dict[Target, None] = {}
+        refusals = []
         for spelling in spellings:
             try:
                 wanted[self._checked(targets.parse(spelling))] = None
@@ -86,13 +90,13 @@ class Captures:
     def install(self) -> None:
         for module in dict.fromkeys(wish.target.module for wish in self._wishes if wish.target.module != "__main__"):
             wishes = [wish for wish in self._wishes if wish.target.module == module]
-            sys.meta_path.insert(0, Finder(module, functools.partial(_look, wishes), _names_of(wishes)))
+            sys.meta_path.insert(0, Finder(module, functools.partial(_look, wishes)))
             if module in sys.modules and not self._is_main(wishes[0].target):
-                _look(wishes, vars(sys.modules[module]), True)
+                _look(wishes, vars(sys.modules[module]), True, ())
 
     def compile_main(self, source: bytes, path: str) -> CodeType:
         if wishes := [wish for wish in self._wishes if self._is_main(wish.target)]:
-            return compile_with_checkpoints(source, path, functools.partial(_look, wishes), _names_of(wishes))
+            return compile_with_checkpoints(source, path, functools.partial(_look, wishes))
         return compile_plainly(source, path)
 
     @property
@@ -125,10 +129,6 @@ class Captures:
 
 def _is_home_of(value: object, module: str) -> bool:
     return issubclass(type(value), type | FunctionType) and value.__module__ == module
-
-
-def _names_of(wishes: Sequence[_Wish]) -> set[str]:
-    return {wish.target.name for wish in wishes}
 
 
 def _tell(target: Target, words: str) -> None:
@@ -166,11 +166,12 @@ def _with_lazy_name(names: dict[str, Any], name: str) -> dict[str, Any]:
     return names
 
 
-def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool) -> None:
+def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool, later: Collection[str]) -> None:
     """Decorate whatever exists by now. A mistake is told once, and the program goes on."""
     for wish in wishes:
         wish.names, head = names, wish.target.path[0]
-        if not has_ended and not callable(names.get(head)) and not inspect.ismodule(names.get(head)):
+        is_defined = callable(names.get(head)) or inspect.ismodule(names.get(head))
+        if wish.target.name in later or not (has_ended or is_defined):
             continue
         try:
             place = targets.resolve(wish.target, _with_lazy_name(names, head))
@@ -191,13 +192,13 @@ def _decorate(place: Place, names: dict[str, Any], label: str) -> Any:
         is_inherited = name not in vars(owner) and type(plain) is FunctionType
         if not hasattr(type(plain), "__get__"):  # a wrapper would bind where this does not
             plain = staticmethod(plain)
-        stage = captured(_heir(owner, name, plain) if is_inherited else plain, stage=label)
+        stage = captured(_heir(owner, name, plain) if is_inherited else plain, stage=label, warmup=WARMUP)
         try:
             type.__setattr__(owner, name, stage)
         except TypeError:
             raise TargetError(f"{owner.__name__} cannot be changed. Name the function that calls it.") from None
         return stage
-    stage = (names if owner is None else vars(owner))[name] = captured(plain, stage=label)
+    stage = (names if owner is None else vars(owner))[name] = captured(plain, stage=label, warmup=WARMUP)
     for module_name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and module_name.partition(".")[0] != "graphcap":
             others = object.__getattribute__(module, "__dict__")  # a lazy module stays asleep
@@ -212,7 +213,7 @@ def _heir(owner: type, name: str, inherited: Callable[..., object]) -> Callable[
     @functools.wraps(inherited)
     @traced
     def method(self: object, /, *args: object, **kwargs: object) -> object:
-        return getattr(super(owner, self), name)(*args, **kwargs)  # type: ignore[arg-type]
+        return getattr(super(owner, self), name)(*args, **kwargs)
 
     method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     return method

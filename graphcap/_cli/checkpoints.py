@@ -10,35 +10,31 @@ from typing import Any
 
 import wrapt
 
-Look = Callable[[dict[str, Any], bool], None]
-"""Gets a module's globals, and whether its body has ended."""
+Look = Callable[[dict[str, Any], bool, Collection[str]], None]
+"""Gets a module's globals, whether its body has ended, and the names that it is yet to decorate itself."""
 
 _PLACEHOLDER = "\0graphcap's checkpoint"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def compile_with_checkpoints(source: bytes, path: str, look: Look, names: Collection[str]) -> CodeType:
-    """A module's code that calls ``look`` after its statements. It has the same lines, and no new globals.
-
-    If the module itself decorates one of ``names`` by an assignment, ``look`` waits for that.
-    """
+def compile_with_checkpoints(source: bytes, path: str, look: Look) -> CodeType:
+    """A module's code that calls ``look`` after its statements. It has the same lines, and no new globals."""
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
-    first_line = max((getattr(node, "lineno", 0) for node in ast.walk(tree) if _must_precede(node, names)), default=0)
-    _add_checkpoints(tree, first_line, in_loop=False)
+    futures = [node.lineno for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    assignments = (node for node in ast.walk(tree) if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call))
+    own = {ast.unparse(node.targets[0]): node.lineno for node in assignments if "captured" in ast.unparse(node.value)}
+    _add_checkpoints(tree, max(futures, default=0), in_loop=False)
     tree.body.append(_checkpoint(tree.body[-1].lineno if tree.body else 1, has_ended=True))
     code = compile(tree, path, "exec", dont_inherit=True)
 
     def arrive(has_ended: bool) -> None:
-        look(sys._getframe(1).f_globals, has_ended)
+        frame = sys._getframe(1)
+        look(
+            frame.f_globals, has_ended, [name for name, line in own.items() if frame.f_lineno < line and not has_ended]
+        )
 
     return code.replace(co_consts=tuple(arrive if each == _PLACEHOLDER else each for each in code.co_consts))
-
-
-def _must_precede(node: ast.AST, names: Collection[str]) -> bool:
-    if isinstance(node, ast.Assign):
-        return ast.unparse(node.targets[0]) in names and "captured" in ast.unparse(node.value)
-    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
 
 
 def _add_checkpoints(node: ast.AST, first_line: int, in_loop: bool) -> None:
@@ -80,14 +76,14 @@ class _OtherLoader(wrapt.ObjectProxy):  # type: ignore[misc]
 
     def exec_module(self, module: ModuleType) -> None:
         self.__wrapped__.exec_module(module)
-        self._self_look(vars(module), True)
+        self._self_look(vars(module), True, ())
 
 
 class Finder:
     """For ``sys.meta_path``: gives one module checkpoints, whenever the program imports it."""
 
-    def __init__(self, module: str, look: Look, names: Collection[str]) -> None:
-        self._module, self._look, self._names = module, look, names
+    def __init__(self, module: str, look: Look) -> None:
+        self._module, self._look = module, look
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._module:
@@ -96,7 +92,7 @@ class Finder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and type(spec.loader) is SourceFileLoader:
             spec.loader = loader = _SourceLoader(name, spec.loader.path)
-            loader.compiler = functools.partial(compile_with_checkpoints, look=self._look, names=self._names)
+            loader.compiler = functools.partial(compile_with_checkpoints, look=self._look)
         elif spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _OtherLoader(spec.loader, self._look)
         return spec

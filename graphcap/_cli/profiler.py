@@ -134,7 +134,7 @@ class Profiler:
     def stop(self) -> Profile:
         is_whole = sys.gettrace() == self._on_call
         sys.settrace(None)
-        threading.settrace(None)  # type: ignore[arg-type]
+        threading.settrace(None)
         if self._torch_counter is not None:
             self._torch_counter.leave()
         has_gpu = _torch.uses_cuda() or (self._uses_warp and wp.is_cuda_available())

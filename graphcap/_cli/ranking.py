@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-LEAST_CALLS = 3
-"""The third call is the first that can be a replay."""
+LEAST_CALLS = 5
+"""With ``--capture``, the fifth call is the first that can be a replay."""
 MANY = 20
 MOST_LAUNCHES = 20_000
 """A call with more takes very long to trace, so a function within it is the better stage."""

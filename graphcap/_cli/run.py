@@ -10,8 +10,9 @@ from graphcap._cli.capture import Captures
 from graphcap._cli.profiler import Profiler
 from graphcap._cli.program import Program, UsageError, execute
 from graphcap._cli.suggest import suggestions
+from graphcap._report.explain import advice_on
 from graphcap._report.report import report
-from graphcap._stage import stage
+from graphcap._report.stats import select
 
 Status = str | int | None
 
@@ -20,7 +21,6 @@ def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False)
     """A program that succeeds still fails with 1 for a difference, and with 2 for a target that was not decorated."""
     captures = Captures(program, spellings)
     differences = verification.start() if verifies else []
-    stage.retained.append([])
     captures.install()
     status: Status = 1
 
@@ -53,7 +53,10 @@ def suggest(program: Program, command: Sequence[str]) -> Status:
 
 
 def _print_report() -> None:
-    print(f"\n{report()}")
+    print(f"\n{(table := report())}")
+    for row in table.stages:
+        if lines := list(advice_on(select(row.stage))):
+            print(f"\nStage {row.stage!r}", *lines, sep="\n  ")
 
 
 def _execute_then(start: Callable[[], Status], finish: Callable[[], None]) -> Status:

@@ -108,8 +108,18 @@ def may_bind_unseen(tree: ast.Module, name: str) -> bool:
             return True
         if isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Store):
             return True
+        if (
+            isinstance(node, ast.Call)
+            and getattr(node.func, "id", "") in ("globals", "setattr")
+            and not _is_on_self(node)
+        ):
+            return True
     used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in _in_scope(tree)}
     return bool(used & _MAKE_NAMES or _bindings(tree, "__getattr__"))
+
+
+def _is_on_self(call: ast.Call) -> bool:
+    return bool(call.args) and getattr(call.args[0], "id", "") == "self"
 
 
 def _decorators(node: _Function | ast.ClassDef) -> set[str]:

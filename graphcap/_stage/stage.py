@@ -39,7 +39,6 @@ from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarnin
 
 log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
-retained: list[list["Stage"]] = []
 departed: dict[str, Remains] = {}
 """By label: what is left of the stages that have died."""
 _MOST_DEPARTED = 1024

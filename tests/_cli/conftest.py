@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,7 +21,9 @@ def write(tmp_path):
 @pytest.fixture
 def plainly(tmp_path):
     def run(*arguments):
-        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)
+        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)
+        done.stderr = re.sub(r"(?m)^Warp CUDA (warning|error).*\n", "", done.stderr)  # it has found no driver
+        return done
 
     return run
 

@@ -83,8 +83,8 @@ def test_every_kind_of_target_replays(write, graphcap_run, tmp_path):
                 from compiled import step
 
                 x, sim, inner, diamond = wp.zeros(1), Sim(), Sim.Inner(), Diamond()
-                for _ in range(5):
-                    for each in (TABLE[0], exported, decorated, assigned, step, sim, sim.step, sim.static, Sim.of_class):
+                for _ in range(7):
+                    for each in TABLE[0], exported, decorated, assigned, step, sim, sim.step, sim.static, Sim.of_class:
                         each(x)
                     sim.inherited(x), inner.step(x), diamond.inherited(x)
                 print(x.numpy(), pkg.sim.__doc__)
@@ -98,7 +98,7 @@ def test_every_kind_of_target_replays(write, graphcap_run, tmp_path):
     done = graphcap_run(*capturing(*(f"pkg.sim:{name}" for name in names), "pkg:exported", "compiled:step"), "main.py")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("main starts\npkg is imported\n")
-    assert "[555.] Its docstring." in done.stdout
+    assert "[777.] Its docstring." in done.stdout
     stages = ["free", "exported", "own", "by_hand", "step", *methods]
     assert replays(done) == dict.fromkeys(stages, 3) | {"Sim.inherited": 6}
 
@@ -121,7 +121,7 @@ if __name__ == "__main__":
         wp.launch(bump, dim=1, inputs=[x])
 
     x, sim = wp.zeros(1), pickle.loads(pickle.dumps(Sim()))
-    for _ in range(5):
+    for _ in range(7):
         sim.step(x), step(x)
     assert pickle.loads(pickle.dumps(step)) is step
     names = sorted(set(globals()) - {"__annotations__"})
@@ -143,7 +143,7 @@ def test_the_programs_own_functions_replay_and_it_sees_no_change(write, plainly,
     command = [*command, "--capture", "x", "--ver", "-m", "--", "-h"]
     plain, ours = plainly(*command), graphcap_run(*capturing("__main__:Sim.step", f"{module}:step"), *command)
     assert (ours.returncode, ours.stderr) == (7, "")
-    assert re.search("saw .*", ours.stdout)[0] == re.search(r"saw \[10.\].*", plain.stdout)[0]
+    assert re.search("saw .*", ours.stdout)[0] == re.search(r"saw \[14.\].*", plain.stdout)[0]
     assert replays(ours) == {"Sim.step": 3, "step": 3}
 
 
@@ -166,7 +166,7 @@ def test_a_module_that_is_imported_already_is_decorated(write, plainly):
     write(
         {
             "user.py": "from kernels import launch",
-            "main.py": "import user, warp as wp\nx = wp.zeros(1)\nfor _ in range(5): user.launch(x)",
+            "main.py": "import user, warp as wp\nx = wp.zeros(1)\nfor _ in range(7): user.launch(x)",
         }
     )
     done = plainly("-c", "import user, graphcap.__main__ as m; m.main('run --capture kernels:launch main.py'.split())")
@@ -218,11 +218,11 @@ def test_a_missing_module_to_run_is_explained(graphcap_run):
 
 
 def test_verify_says_what_it_has_checked(write, graphcap_run):
-    script = "from kernels import *\ndef idle(): ...\nx = wp.zeros(1)\nfor _ in range(5): launch(x)\nprint(x.numpy())"
+    script = "from kernels import *\ndef idle(): ...\nx = wp.zeros(1)\nfor _ in range(7): launch(x)\nprint(x.numpy())"
     write({"main.py": script})
     done = graphcap_run("--verify", *capturing("kernels:launch", "main:idle"), "main.py")
     assert done.returncode == 0
-    assert "[5.]" in done.stdout
+    assert "[7.]" in done.stdout
     assert "Verified launch: 3 replayed calls matched eager execution." in done.stdout
     assert "Not verified idle" in done.stdout
 

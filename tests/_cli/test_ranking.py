@@ -27,10 +27,10 @@ def ranked(launches, is_small=True):
         pytest.param({(STEP, STEP): 1000}, {"suggested": ["step"]}, id="recursion"),
         pytest.param({(STEP, SOLVE): 90, (SOLVE,): 900}, {"suggested": ["solve", "step"]}, id="a callee on its own"),
         pytest.param({(STEP,): 1000, (function("add", 5),): 5}, {"suggested": ["step"]}, id="set-up"),
-        pytest.param({(function("epoch", 4), STEP): 1000}, {"suggested": ["step"]}, id="a rare driver"),
+        pytest.param({(function("epoch", 5), STEP): 1000}, {"suggested": ["step"]}, id="a rare driver"),
         pytest.param({(function("episode", 50, 10**5), SOLVE): 10**6}, {"suggested": ["solve"]}, id="a long driver"),
         pytest.param(
-            {(function("update", 4), STEP): 500, (function("update", 4),): 500},
+            {(function("update", 5), STEP): 500, (function("update", 5),): 500},
             {"suggested": ["update"]},
             id="rare, with work of its own",
         ),

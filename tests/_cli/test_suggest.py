@@ -72,8 +72,8 @@ def test_the_suggested_command_replays(write, graphcap_run, tmp_path, command, e
     followed = follow(done, tmp_path)
     assert followed.returncode == code
     assert "['[/red] $HOME', '--verify'] [40. 40. 40. 40.]" in followed.stdout
-    assert re.search(r"^Sim.step +10 +1 +1 +8 ", followed.stdout, re.MULTILINE)
-    assert re.search(r"^clear +6 +1 +1 +4 ", followed.stdout, re.MULTILINE)
+    assert re.search(r"^Sim.step +10 +3 +1 +6 ", followed.stdout, re.MULTILINE)
+    assert re.search(r"^clear +6 +3 +1 +2 ", followed.stdout, re.MULTILINE)
 
 
 def test_a_module_that_the_program_runs_as_main_is_named(write, graphcap_run, tmp_path):
@@ -81,7 +81,7 @@ def test_a_module_that_the_program_runs_as_main_is_named(write, graphcap_run, tm
     write({"sim.py": sim, "main.py": "import runpy\nrunpy.run_module('sim', run_name='__main__')"})
     done = graphcap_run("--suggest", "main.py")
     assert rows(done) == {"sim:Sim.step": (5, 6)}
-    assert re.search(r"^Sim.step +5 +1 +1 +3 ", follow(done, tmp_path).stdout, re.MULTILINE)
+    assert re.search(r"^Sim.step +5 +3 +1 +1 ", follow(done, tmp_path).stdout, re.MULTILINE)
 
 
 def test_what_cannot_be_named_is_explained_after_ctrl_c(write, graphcap_run):
