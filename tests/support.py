@@ -6,6 +6,7 @@ import gc
 import io
 import random
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,8 @@ import graphcap
 from graphcap._report.stats import select
 
 wp.set_module_options({"enable_backward": True})
+
+needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot program")
 
 
 @wp.kernel

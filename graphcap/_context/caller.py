@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import traceback
 from types import CodeType, FrameType
 
 from graphcap._ir.causes import Line
@@ -46,6 +47,13 @@ def here() -> Line | None:
     """The innermost line of the user's code that is running."""
     frame, _ = _user_frame(sys._getframe(1))
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def origin_of(error: BaseException) -> Line | None:
+    """The innermost line of the user's code that it has come through."""
+    passed = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = ((frame, number) for frame, number in passed if not _is_of_a_library(frame.f_globals.get("__name__")))
+    return next((Line(frame.f_code.co_filename, number) for frame, number in own), None)
 
 
 def site() -> Site:

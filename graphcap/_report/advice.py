@@ -10,7 +10,7 @@ from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.remarks import Remark, Site
 from graphcap._messages import advice_for, words_for
 from graphcap._report.guarded import duration
-from graphcap._report.topics import Topic, topic_of
+from graphcap._report.topics import NO_GAIN, Topic, topic_of
 
 _MOST_ENTRIES = 40
 _MOST_NAMES = 4
@@ -25,7 +25,8 @@ class Entry(NamedTuple):
     @property
     def rank(self) -> tuple[bool, int, float]:
         first = self.remarks[0]
-        return first.is_host_call, 0 if first.is_host_call else -first.cause.severity, -self.seconds
+        gravity = 0 if first.is_host_call or self.topic is NO_GAIN else first.cause.severity
+        return first.is_host_call, -gravity, -self.seconds
 
     @property
     def seconds(self) -> float:

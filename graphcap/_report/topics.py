@@ -20,6 +20,10 @@ _IN_A_BODY = Topic(
     "Move this line out of the body of the loop or conditional, and keep what changes there in a device array.",
     "CHANGES CHANGES_OBJECT POLLS",
 )
+_ITERATOR = Topic("iterator", "Call next() before the step, and pass the item in.", "ADVANCES_ITERATOR")
+NO_GAIN = Topic(
+    "no-gain", "Remove the other causes and the dearest host calls, or the decorator.", "SLOWER MOSTLY_PYTHON"
+)
 _CAUSES = (
     Topic(
         "unknown-call",
@@ -32,7 +36,7 @@ _CAUSES = (
         "Read or set it outside the step, and pass numbers, arrays or tensors in and out.",
         "USES_OBJECT READS_NUMPY READS_STATE SETS_STATE GIVES_OBJECT UNTRACEABLE DROPS_OBJECT",
     ),
-    Topic("iterator", "Call next() before the step, and pass the item in.", "ADVANCES_ITERATOR"),
+    _ITERATOR,
     _IN_A_BODY,
     Topic("raises", "Test for the condition, so that no call in the step raises in the usual course.", "RAISES"),
     Topic(
@@ -104,7 +108,7 @@ _CAUSES = (
         "Keep the arrays, the shapes and the launches the same from call to call.",
         "KEEPS_MISSING KEEPS_CHANGING NEVER_REPEATS",
     ),
-    Topic("no-gain", "Remove the other causes and the dearest host calls, or the decorator.", "SLOWER MOSTLY_PYTHON"),
+    NO_GAIN,
     Topic(
         "surroundings",
         "Nothing in the step needs to change. It replays once this is no longer so.",
@@ -131,6 +135,8 @@ _BY_CODE = [
 
 def topic_of(remark: Remark) -> Topic:
     cause = remark.cause
+    if cause.code is Code.USES_OBJECT and cause.data[0].endswith(("generator", "iterator")) and not cause.in_body:
+        return _ITERATOR
     if not remark.is_host_call:
         return _IN_A_BODY if cause.in_body else _BY_CODE[0][cause.code]
     is_in_an_optimiser = bool(remark.site) and PurePath(remark.site[-1].file).parts[-3:-1] == ("torch", "optim")

@@ -32,8 +32,9 @@ def remarks_of(cache: Cache) -> list[Remark]:
     if any(state.plan is None for state in states) or not states:
         remarks += cache.findings.remarks
     known = {remark.cause.code for remark in remarks if not remark.is_host_call}
-    for cause in dict.fromkeys(filter(None, (cache.cause, cache.findings.stuck))):
+    for cause in filter(None, (*(state.trace.cause for state in states), cache.cause, cache.findings.stuck)):
         if cause.code not in known and not (cause.earlier and known):
+            known.add(cause.code)
             remarks.append(Remark(cause._replace(earlier=None), (cause.where,) if cause.where else ()))
     return remarks
 

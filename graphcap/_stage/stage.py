@@ -10,7 +10,7 @@ from typing import Any
 
 import warp as wp
 
-from graphcap._context.caller import user_stack_level
+from graphcap._context.caller import origin_of, user_stack_level
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass, Settings, is_verifying, settings
 from graphcap._context.wrappers import as_method
@@ -174,9 +174,13 @@ class Stage:
             cache.prepare(decision)
             was_settled, method = cache.history.unpaid == 1, cache.changes.method
             cache.counts.captures += 1
-            trace, result = capture_call(
-                recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
-            )
+            try:
+                trace, result = capture_call(
+                    recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
+                )
+            except Exception as error:
+                cache.cause = Cause(Code.RAISES, (type(error).__name__,), origin_of(error))
+                raise
         follows = cache.findings.follows if trace.follows is None else trace.follows
         cache.learn(trace)
         why = f", as {words_for_miss(miss)}" if miss else ""

@@ -31,7 +31,7 @@ def replays(done):
     """By stage."""
     heading, *rows = done.stdout[done.stdout.rindex("\nstage ") + 1 :].split("\n\n")[0].splitlines()
     column = heading.split().index("replays")
-    return {row.split()[0]: int(row.split()[column]) for row in rows if not row.startswith(" ")}
+    return {row.split()[0]: int(row.split()[column]) for row in rows if not row.startswith((" ", "*"))}
 
 
 def test_every_kind_of_target_replays(write, graphcap_run, tmp_path):

@@ -18,6 +18,7 @@ from support import (
     flag,
     full,
     keep_python,
+    needs_dot,
     plus_one,
     repeat,
     zeros,
@@ -28,7 +29,6 @@ from graphcap._report import outline
 from graphcap._report.draw import draw
 from graphcap._report.stats import select
 
-needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot program")
 AWKWARD = ['say "hi"', "ends with \\", 'both \\"', r"\N \l \n", "<b>bold</b>", "<", "a &amp; b", "{x|y}", "a:b", "é"]
 
 

@@ -1,0 +1,417 @@
+"""Each case is a program in two forms: as it gets a topic's advice, and after following it to the letter."""
+
+import collections
+import contextlib
+import random
+import re
+import resource
+import threading
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import warp as wp
+from support import add_array, bump, flag, full, square, value, zeros
+
+import graphcap
+from graphcap._ir.causes import Code
+from graphcap._report.topics import _CAUSES, TOPICS
+
+CASES = {}
+
+
+def case(code):
+    return lambda make: CASES.setdefault(code, make)
+
+
+def codes_in(step):
+    return re.findall(r"^ +\d+\. \[([a-z-]+)\]", str(graphcap.explain(step)), re.MULTILINE)
+
+
+@case("unknown-call")
+def unknown_call(follows, x):
+    def step():
+        bump(x, float(resource.getpagesize()))
+
+    return graphcap.captured(step, trust=[resource.getpagesize] * follows), lambda step: step()
+
+
+@case("opaque-object")
+def opaque_object(follows, x):
+    settings = memoryview(bytearray([2]))
+
+    def step(amount):
+        bump(x, float(settings[0]) if amount is None else amount)
+
+    return step, lambda step: step(float(settings[0]) if follows else None)
+
+
+@case("iterator")
+def iterator(follows, x):
+    state = types.SimpleNamespace(amount=1.0)
+
+    def amounts():
+        while True:
+            yield state.amount
+
+    items = amounts()
+
+    def step(amount):
+        bump(x, next(items) if amount is None else amount)
+
+    return step, lambda step: step(next(items) if follows else None)
+
+
+@case("loop-body")
+def loop_body(follows, x):
+    active, seen = flag(), []
+
+    @graphcap.bounded_loop(4, active="active")
+    def iterate(active):
+        bump(x)
+        if not follows:
+            seen.append(value(x))
+
+    def step():
+        iterate(active)
+        if follows:
+            seen.append(value(x))
+
+    return step, lambda step: step()
+
+
+@case("raises")
+def raises(follows, x):
+    table = {}
+
+    def step():
+        bump(x)
+        return table["gain"] if not follows or "gain" in table else None
+
+    def call(step):
+        with contextlib.suppress(KeyError):
+            step()
+
+    return step, call
+
+
+@case("host-result")
+def host_result(follows, x):
+    def step():
+        bump(x)
+        first = x.numpy()[:1]
+        return {float(first[0]) > 0: 1} if follows else hash(first.data.tobytes()) > 0
+
+    return step, lambda step: step()
+
+
+@case("many-paths")
+def many_paths(follows, x):
+    draws, table = random.Random(0), dict.fromkeys(range(1000), 1.0)
+
+    def step():
+        bump(x)
+        key = draws.randrange(1000)
+        return key if follows else table[key]
+
+    return step, lambda step: step()
+
+
+@case("too-large")
+def too_large(follows, x):
+    def body():
+        bump(x)
+
+    def step():
+        gains = [[number] for number in range(200_001)]
+        body()
+        return gains
+
+    return (body if follows else step), lambda step: step()
+
+
+@case("lock")
+def lock(follows, x):
+    guard, state = threading.Lock(), types.SimpleNamespace(count=0)
+
+    def step(guard):
+        with guard:
+            state.count += 1
+            bump(x)
+
+    def around(step):
+        with guard:
+            step(contextlib.nullcontext())
+
+    return step, around if follows else lambda step: step(guard)
+
+
+@case("set-up")
+def set_up(follows, x):
+    def make():
+        @wp.struct
+        class Gains:
+            gain: float
+
+        return Gains
+
+    made = make()
+
+    def step():
+        bump(x)
+        return made if follows else make()
+
+    return step, lambda step: step()
+
+
+@case("settings")
+def settings(follows, x):
+    def call(step):
+        wp.config.print_launches = not follows
+        try:
+            step()
+        finally:
+            wp.config.print_launches = False
+
+    return lambda: bump(x), call
+
+
+@case("tape")
+def tape(follows, x):
+    x.requires_grad = True
+    loss = wp.zeros(1, requires_grad=True)
+
+    def forward():
+        wp.launch(square, 1, [x, loss])
+
+    def learn(forward):
+        with wp.Tape() as tape:
+            forward()
+        tape.backward(loss)
+
+    return (lambda: learn(forward), lambda step: step()) if follows else (forward, learn)
+
+
+@case("outside-graphs")
+def outside_graphs(follows, x):
+    context = graphcap.LaunchContext.for_call()
+
+    def before():
+        bump(x)
+
+    def step():
+        before()
+        context.host().read(x)
+
+    return (before if follows else step), lambda step: step()
+
+
+@case("foreign-memory")
+def foreign_memory(follows, x):
+    memory = full(1)
+    pointer = memory.ptr
+    made = wp.array(ptr=pointer, shape=1, dtype=float)
+
+    def step():
+        wp.launch(add_array, 1, [x, made if follows else wp.array(ptr=pointer, shape=1, dtype=float)])
+
+    return step, lambda step: (step(), memory)
+
+
+@case("new-object")
+def new_object(follows, x):
+    def step():
+        bump(x)
+        return [1, 2] if follows else (number for number in [1, 2])
+
+    return step, lambda step: iter(step())
+
+
+@case("changing-input")
+def changing_input(follows, x):
+    own, made = zeros(), collections.deque(maxlen=200)
+
+    def call(step):
+        made.append(full(1))
+        if follows:
+            own.assign(made[-1])
+        step(own if follows else made[-1])
+
+    return lambda gain: wp.launch(add_array, 1, [x, gain]), call
+
+
+@case("surroundings")
+def surroundings(follows, x):
+    def call(step):
+        with contextlib.nullcontext() if follows else graphcap.disabled():
+            step()
+
+    return lambda: bump(x), call
+
+
+@case("read-back")
+def read_back(follows, x):
+    def step():
+        bump(x)
+        return x if follows else value(x)
+
+    return step, lambda step: step()
+
+
+@case("upload")
+def upload(follows, x):
+    gain, numbers = full(2), np.full(1, 2, np.float32)
+
+    def step():
+        if not follows:
+            gain.assign(numbers)
+        wp.launch(add_array, 1, [x, gain])
+
+    return step, lambda step: step()
+
+
+@case("wait")
+def wait(follows, x):
+    def step():
+        bump(x)
+        if not follows:
+            wp.synchronize()
+
+    return step, lambda step: step()
+
+
+@case("host-call")
+def host_call(follows, x):
+    def step():
+        bump(x)
+        if not follows:
+            print("stepped")
+
+    return step, lambda step: step()
+
+
+TORCH_CASES = {}
+
+
+def torch_case(code):
+    return lambda make: TORCH_CASES.setdefault(code, make)
+
+
+@torch_case("reshape")
+def reshape(follows, torch, weight):
+    def step():
+        made = weight.detach() * 2
+        return made.unsqueeze(0) if follows else made.unsqueeze_(0)
+
+    return step, lambda step: step()
+
+
+@torch_case("backward-hook")
+def backward_hook(follows, torch, weight):
+    if not follows:
+        weight.register_hook(lambda grad: grad * 2)
+
+    def step():
+        weight.grad = None
+        weight.square().sum().backward()
+        return weight.grad.mul_(2) if follows else weight.grad
+
+    return step, lambda step: step()
+
+
+@torch_case("older-graph")
+def older_graph(follows, torch, weight):
+    def step(hidden):
+        weight.grad = None
+        (hidden * weight).sum().backward()
+
+    return step, lambda step: step((weight * 2).detach() if follows else weight * 2)
+
+
+@torch_case("function-state")
+def function_state(follows, torch, weight):
+    state = types.SimpleNamespace(uses=0)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, given):
+            if not follows:
+                state.uses += 1
+            return given * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def step():
+        weight.grad = None
+        Double.apply(weight).sum().backward()
+        if follows:
+            state.uses += 1
+
+    return step, lambda step: step()
+
+
+@torch_case("compiled")
+def compiled(follows, torch, weight):
+    def whole(given):
+        return (given * 2).sin()
+
+    def broken(given):
+        doubled = given * 2
+        torch._dynamo.graph_break()
+        return doubled.sin()
+
+    policy = torch.compile(whole if follows else broken, backend="eager", fullgraph=follows)
+    return lambda: policy(weight.detach()), lambda step: step()
+
+
+@torch_case("optimiser")
+def optimiser(follows, torch, weight):
+    adam = torch.optim.Adam([weight], fused=follows or None)
+
+    def step():
+        adam.zero_grad()
+        weight.square().sum().backward()
+        adam.step()
+
+    return step, lambda step: step()
+
+
+def check(code, make, calls):
+    for follows in (False, True):
+        step, call = make(follows)
+        step = step if hasattr(step, "__wrapped__") else graphcap.captured(step)
+        with warnings.catch_warnings(action="ignore", category=graphcap.GraphcapWarning):
+            for _ in range(calls):
+                call(step)
+            replays = graphcap.stats(step).replays
+            call(step)
+        assert (code in codes_in(step)) != follows, graphcap.explain(step)
+    assert graphcap.stats(step).replays == replays + 1, graphcap.explain(step)
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_the_advice_works(code, device):
+    check(code, lambda follows: CASES[code](follows, zeros()), {"many-paths": 150, "changing-input": 12}.get(code, 5))
+
+
+@pytest.mark.parametrize("code", TORCH_CASES)
+def test_the_advice_on_torch_works(code, torch, device):
+    weight = lambda: torch.ones(4, device=wp.device_to_torch(device), requires_grad=True)  # noqa: E731
+    check(code, lambda follows: TORCH_CASES[code](follows, torch, weight()), 10)
+
+
+def test_every_topic_that_a_step_can_act_on_has_a_case():
+    assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {"no-gain", "unsupported"}
+
+
+def test_every_cause_has_one_topic():
+    assert sorted(name for topic in _CAUSES for name in topic.causes.split()) == sorted(code.name for code in Code)
+
+
+def test_every_topic_has_an_entry_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "errors.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == sorted(topic.code for topic in TOPICS)
