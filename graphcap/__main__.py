@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> Status:
     runner = commands.add_parser(
         "run",
         help="run a program as python would, then print the report",
-        usage="%(prog)s [-h] [--suggest | [--capture TARGET]... [--verify]] (script.py | -m module) [args ...]",
+        usage="%(prog)s [-h] [--suggest | [--capture TARGET]... [--trust NAME]... [--verify]] PROGRAM [args ...]",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -32,10 +32,13 @@ def main(argv: Sequence[str] | None = None) -> Status:
         metavar="TARGET",
         help="decorate module:function or module:Class.method; the script is __main__; may be repeated",
     )
+    runner.add_argument(
+        "--trust", action="append", default=[], metavar="NAME", help="give the targets trust=[NAME]; may be repeated"
+    )
     runner.add_argument("--verify", action="store_true", help="check every replay against eager execution")
     runner.add_argument("--suggest", action="store_true", help="profile the program, and name what to capture")
     runner.add_argument("-m", action="store_true", help="run a module, as python -m does")
-    runner.add_argument("script", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    runner.add_argument("script", nargs=argparse.REMAINDER, help="script.py or, with -m, a module; then its arguments")
     given = parser.parse_args(argv)
     if given.command == "doctor":
         return doctor()
@@ -46,11 +49,13 @@ def main(argv: Sequence[str] | None = None) -> Status:
         runner.error(f"name the {'module' if given.m else 'script'} to run")
     if given.suggest and (given.capture or given.verify):
         runner.error("--suggest profiles a plain run, so it does not go with --capture or --verify")
+    if given.trust and not given.capture:
+        runner.error("--trust applies to the targets of --capture, so name one")
     try:
         program = prepare(words[0], words[1:], given.m)
         if given.suggest:
             return suggest(program, [sys.orig_argv[0], "-m", "graphcap"] if __name__ == "__main__" else ["graphcap"])
-        return run(program, given.capture, given.verify)
+        return run(program, given.capture, given.verify, given.trust)
     except UsageError as error:
         runner.error(str(error))
 

@@ -40,6 +40,7 @@ _SENTENCES = {
     Code.TOO_MANY_READS: "it reads over {:,} values",
     Code.ASKS_GRAPHCAP: "it asks graphcap about its stages",
     Code.LEAVES_SETTINGS: "it leaves the current device, stream, tape or a torch mode changed",
+    Code.TRUSTED_MAKES: "the trusted {}() returns a new {}",
     Code.READS_ARRAY: "it reads an array on the host with .{}()",
     Code.READS_BACK: "it reads device data on the host",
     Code.UPLOADS: "it uploads host data",
@@ -136,9 +137,9 @@ def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
 
 def advice_for(miss: Miss) -> str:
     if miss.about.of_variable:
-        return "Python depends on it, so each value has its own graph."
+        return "Python depends on it, so each value has its own graph. Raise max_graphs, or decide outside the step."
     if miss.about.written:
-        return "The step changes this itself, so each state has its own graph."
+        return "The step changes this itself, so each state has its own graph. Raise max_graphs, or change it outside."
     if miss.about.numbers:
         return "If it goes on changing, the stage will treat it as a variable, and serve any value."
     otherwise = "Set it before the first call, or name it in ignore= if the device work does not depend on it."

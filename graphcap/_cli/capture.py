@@ -28,6 +28,7 @@ class _Wish:
 
     target: Target
     label: str
+    trust: Sequence[str]
     names: dict[str, Any] | None = None
     """The globals of its module, once that has started."""
     stages: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -36,7 +37,7 @@ class _Wish:
 
 
 class Captures:
-    def __init__(self, program: Program, spellings: Sequence[str]) -> None:
+    def __init__(self, program: Program, spellings: Sequence[str], trust: Sequence[str] = ()) -> None:
         """Raises ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
         self._program = program
         self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
@@ -50,14 +51,14 @@ class Captures:
         if refusals:
             raise UsageError("\n".join(refusals))
         uses = collections.Counter(target.name for target in wanted)
-        self._wishes = [_Wish(target, target.name if uses[target.name] == 1 else str(target)) for target in wanted]
+        self._wishes = [_Wish(each, each.name if uses[each.name] == 1 else str(each), trust) for each in wanted]
 
     def _is_main(self, target: Target) -> bool:
         return target.module in ("__main__", self._program.name)
 
     def _checked(self, target: Target) -> Target:
-        own_functions = sources.functions_of(self._source.tree) if self._source else []
-        if self._program.is_module and target.module == self._program.given and target.path in own_functions:
+        is_own = self._source is not None and sources.defines(self._source.tree, target.path[0])
+        if self._program.is_module and target.module == self._program.given and is_own:
             target = target._replace(module=self._program.name)  # a package stands for its __main__
         if self._is_main(target):
             if self._source is not None:
@@ -108,7 +109,7 @@ class Captures:
             if wish.names is None:
                 _tell(wish.target, self._never_imported(wish.target))
             elif not wish.stages:
-                _tell(wish.target, _why_not(wish.target, wish.names))
+                _tell(wish.target, _why_not(wish, wish.names))
             elif not any(stats(stage).calls for stage in wish.stages.values()):
                 others = _overrides(wish.target, wish.names) or targets.near(
                     wish.target, targets.functions_in(wish.names)
@@ -135,9 +136,11 @@ def _tell(target: Target, words: str) -> None:
     print(f"graphcap: --capture {target}: {words}", file=sys.stderr)
 
 
-def _why_not(target: Target, names: dict[str, Any]) -> str:
+def _why_not(wish: _Wish, names: dict[str, Any]) -> str:
     try:
-        targets.resolve(target, names)
+        targets.resolve(wish.target, names)
+        for name in wish.trust:
+            targets.trusted(name, names)
     except TargetError as error:
         return str(error)
     return "it was defined too late to be decorated. Write @graphcap.captured above it."
@@ -176,7 +179,7 @@ def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool, later
         try:
             place = targets.resolve(wish.target, _with_lazy_name(names, head))
             stage = targets.stage_in(place.value)
-            stage = _decorate(place, names, wish.label) if stage is None else stage
+            stage = _decorate(place, names, wish) if stage is None else stage
             wish.stages[id(stage)] = stage
         except TargetError as error:
             # The end of the program's own module is the end of the run, when all is told anyway.
@@ -186,19 +189,21 @@ def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool, later
                 _tell(wish.target, f"{error} The program goes on.")
 
 
-def _decorate(place: Place, names: dict[str, Any], label: str) -> Any:
+def _decorate(place: Place, names: dict[str, Any], wish: _Wish) -> Any:
+    trust = [targets.trusted(name, names) for name in wish.trust]
+    decorate = captured(stage=wish.label, warmup=WARMUP, trust=trust)
     owner, name, plain = place
     if inspect.isclass(owner):
         is_inherited = name not in vars(owner) and type(plain) is FunctionType
         if not hasattr(type(plain), "__get__"):  # a wrapper would bind where this does not
             plain = staticmethod(plain)
-        stage = captured(_heir(owner, name, plain) if is_inherited else plain, stage=label, warmup=WARMUP)
+        stage = decorate(_heir(owner, name, plain) if is_inherited else plain)
         try:
             type.__setattr__(owner, name, stage)
         except TypeError:
             raise TargetError(f"{owner.__name__} cannot be changed. Name the function that calls it.") from None
         return stage
-    stage = (names if owner is None else vars(owner))[name] = captured(plain, stage=label, warmup=WARMUP)
+    stage = (names if owner is None else vars(owner))[name] = decorate(plain)
     for module_name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and module_name.partition(".")[0] != "graphcap":
             others = object.__getattribute__(module, "__dict__")  # a lazy module stays asleep

@@ -64,7 +64,7 @@ def execute(program: Program, compiler: Compiler = compile_plainly) -> str | int
     """Returns what to give to ``sys.exit``."""
     # runpy would put the old __main__ back before the program's threads and exit handlers have run.
     module = sys.modules["__main__"] = ModuleType("__main__")
-    vars(module).update(__builtins__=builtins)
+    vars(module).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
     try:
         exec((_load_module if program.is_module else _load_script)(program, compiler, vars(module)), vars(module))
     except SystemExit as ending:

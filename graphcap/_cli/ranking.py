@@ -11,7 +11,7 @@ MOST_LAUNCHES = 20_000
 """A call with more takes very long to trace, so a function within it is the better stage."""
 MOST_SECONDS_PER_LAUNCH = 1e-3
 """A function that takes longer between its launches spends its time on something else."""
-LEAST_SHARE, LEAST_SHARE_TO_REMARK = 0.01, 0.1
+LEAST_SHARE, LEAST_SHARE_TO_REMARK = 0.05, 0.1
 MOST_ROWS = 8
 
 

@@ -1,6 +1,7 @@
 """``graphcap run``: this process becomes the program's, and says at its exit what graphcap did."""
 
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -17,18 +18,17 @@ from graphcap._report.stats import select
 Status = str | int | None
 
 
-def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False) -> Status:
+def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False, trust: Sequence[str] = ()) -> Status:
     """A program that succeeds still fails with 1 for a difference, and with 2 for a target that was not decorated."""
-    captures = Captures(program, spellings)
+    captures = Captures(program, spellings, trust)
     differences = verification.start() if verifies else []
     captures.install()
     status: Status = 1
 
-    def finish() -> None:
-        _print_report()
+    def finish(say: Callable[[str], None]) -> None:
+        say(_report(bool(spellings)))
         if verifies:
-            print(f"\n{verification.verdict(report().stages, differences)}")
-        sys.stdout.flush()
+            say(verification.verdict(report().stages, differences))
         captures.tell_of_unused()
         if differences and not status:  # it came in a thread or an exit handler, after the status was given
             os._exit(1)
@@ -49,23 +49,32 @@ def suggest(program: Program, command: Sequence[str]) -> Status:
         profiler.start()
         return execute(program)
 
-    return _execute_then(profiled, lambda: print(f"\n{suggestions(profiler.stop(), program, command)}"))
+    return _execute_then(profiled, lambda say: say(suggestions(profiler.stop(), program, command)))
 
 
-def _print_report() -> None:
-    print(f"\n{(table := report())}")
-    for row in table.stages:
-        if lines := list(advice_on(select(row.stage))):
-            print(f"\nStage {row.stage!r}", *lines, sep="\n  ")
+def _report(has_targets: bool) -> str:
+    table = report()
+    advice = {row.stage: "\n  ".join(advice_on(select(row.stage))) for row in table.stages}
+    parts = [str(table), *(f"Stage {name!r}\n  {text}" for name, text in advice.items() if text)]
+    if has_targets and any("trust=[" in text for text in advice.values()):
+        parts.append("With --capture, write --trust NAME for trust=[NAME].")
+    return "\n\n".join(parts)
 
 
-def _execute_then(start: Callable[[], Status], finish: Callable[[], None]) -> Status:
-    """``finish`` comes after the program's threads and exit handlers, however it ends."""
-    process = os.getpid()
+def _execute_then(start: Callable[[], Status], finish: Callable[[Callable[[str], None]], None]) -> Status:
+    """``finish`` comes after the program's threads and exit handlers, however it ends. It is given a way to print."""
+    process, first = os.getpid(), sys.stdout
+    descriptor = os.dup(first.fileno())  # the program may close its output, or send it to a file
+
+    def say(text: str) -> None:
+        with contextlib.suppress(ValueError):
+            first.flush()
+        with open(descriptor, "w", encoding=first.encoding, errors="replace", closefd=False) as output:
+            print(f"\n{text}", file=output)
 
     def at_exit() -> None:
         if os.getpid() == process:  # a forked child inherits the handler
-            finish()
+            finish(say)
 
     atexit.register(at_exit)
     try:

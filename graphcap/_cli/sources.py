@@ -91,6 +91,10 @@ def _bindings(scope: ast.AST, name: str) -> list[ast.AST]:
     return list(filter(binds, _in_scope(scope)))
 
 
+def defines(scope: ast.AST, name: str) -> bool:
+    return any(isinstance(node, _Function | ast.ClassDef) for node in _bindings(scope, name))
+
+
 def functions_of(scope: ast.AST) -> list[tuple[str, ...]]:
     paths: list[tuple[str, ...]] = []
     for node in _in_scope(scope):

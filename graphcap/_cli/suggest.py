@@ -15,7 +15,7 @@ from graphcap._cli.ranking import Function, Ranking, Site
 from graphcap._cli.targets import Target, TargetError
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
-_HEADINGS = ("calls", "launches a call", "time a call", "of all launches")
+_HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 
 def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> str:
@@ -29,7 +29,7 @@ def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> s
     if not profile.is_whole:
         remarks.append("The profile ends early: an interrupt, a debugger or another tracer has switched it off.")
     if launches and not profile.has_gpu:
-        remarks.append("The program ran on the CPU. Graphs save time only on a GPU, and torch replays only there.")
+        remarks.append("The program ran on the CPU. A replay saves its Python there, but launches only on a GPU.")
     return words_for(ranking.rank(launches), launches.total(), remarks, [*command, "run"], program.words)
 
 

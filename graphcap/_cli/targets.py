@@ -1,7 +1,10 @@
 """What ``--capture`` names: its spelling, what it stands for in a live module, and why that may be no stage."""
 
+import builtins
 import difflib
+import functools
 import inspect
+import pkgutil
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -140,3 +143,16 @@ def stage_in(value: Any, deep: bool = True) -> Any:
 
     found = inspect.unwrap(value, stop=is_a_stage) if deep else value
     return found if is_a_stage(found) else None
+
+
+def trusted(name: str, names: dict[str, Any]) -> Any:
+    """As the target's module would spell it, or with the full name of a module in front."""
+    head, *rest = name.split(".")
+    scope = vars(builtins) | names
+    try:
+        found = functools.reduce(getattr, rest, scope[head]) if head in scope else pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise TargetError(f"--trust {name} names nothing: {error}.") from None
+    if not callable(found):
+        raise TargetError(f"--trust {name} is of type {type(found).__name__}, and cannot be called.")
+    return found

@@ -1,9 +1,11 @@
 """Where in the user's own code a call is."""
 
 import functools
+import inspect
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 from graphcap._ir.causes import Line
@@ -54,6 +56,23 @@ def origin_of(error: BaseException) -> Line | None:
     passed = reversed(list(traceback.walk_tb(error.__traceback__)))
     own = ((frame, number) for frame, number in passed if not _is_of_a_library(frame.f_globals.get("__name__")))
     return next((Line(frame.f_code.co_filename, number) for frame, number in own), None)
+
+
+def definition_of(function: Callable[..., object]) -> Line | None:
+    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isroutine(function) else None
+    return None if code is None else Line(code.co_filename, code.co_firstlineno)
+
+
+def entry_of_library() -> str | None:
+    """The full name of the function by which the user's code has entered the standard library, NumPy or torch."""
+    frame: FrameType | None = sys._getframe(1)
+    name = None
+    while frame is not None and _is_of_a_library(module := frame.f_globals.get("__name__") or ""):
+        if module.partition(".")[0] not in ("graphcap", "wrapt"):
+            name = f"{module}.{frame.f_code.co_qualname}"
+            name = None if "<" in name or name.rpartition(".")[2].startswith("_") else name
+        frame = frame.f_back
+    return name
 
 
 def site() -> Site:

@@ -1,6 +1,7 @@
 """Places that hold one value (an item, an attribute, a cell), read and written without running the user's code."""
 
 import collections
+import contextlib
 import gc
 import itertools
 import threading
@@ -44,6 +45,14 @@ def lookup(cls: type, name: str) -> Any:
         if name in (names := base.__dict__):
             return names[name]
     return MISSING
+
+
+def name_of(function: Any) -> str:
+    """It does not ask a ``__getattr__`` of the user's."""
+    for attribute in ("__qualname__", "__name__"):
+        with contextlib.suppress(AttributeError):
+            return str(lookup(type(function), "__getattribute__")(function, attribute))
+    return type(function).__name__
 
 
 def instance_dict(owner: Any) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from graphcap import _torch
+from graphcap._context.caller import definition_of
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
 from graphcap._cpython.interrupts import Undoing
@@ -30,7 +31,7 @@ from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._trace.takeover.counts import counts_of_loop
 from graphcap._trace.takeover.joins import Meetings
-from graphcap._trace.takeover.trust import Vouched
+from graphcap._trace.takeover.vouched import Vouched
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._variables.log import Log
 from graphcap._warp.config import config_check
@@ -125,7 +126,7 @@ class Trace(NamedTuple):
     """Whether following would gain anything. None if the call had no device work to tell by."""
     remarks: Sequence[Remark] | None = None
     """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
-    vouched: frozenset[Vouched] = frozenset()
+    vouched: Vouched | None = None
 
 
 def capture_call(
@@ -167,6 +168,7 @@ def capture_call(
         Host(recorder, method, log, meetings, len(tree.paths) if tree else 0, surveys),
         options.trust,
     )
+    tracer.trusted.before = {} if tree is None else tree.vouched
     with Undoing(tracer.release, recorder.end):
         torch_state = _torch.usable() and _torch.modes.state()
         _guard_warp(tracer.inputs)
@@ -179,7 +181,8 @@ def capture_call(
         if tracer.script is not None and tracer.joins is not None:
             tracer.script.end()
             tracer.joins.end()
-        if not _is_as_before(before, _surroundings()):
+        is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode has been left
+        if is_recorded and not _is_as_before(before, _surroundings()):
             recorder.refuse(Code.LEAVES_SETTINGS)
         _guard_torch(tracer, recorder, torch_state)
         if recorder.cause is None:
@@ -198,12 +201,14 @@ def capture_call(
             changes.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
         if made is not None and made.plan.path is not None and tracer.joins is not None:
             made.plan.path.points = tracer.joins.points
-        remarks = _remarks(tracer) if made is None else None
+        remarks = _remarks(tracer, recorder.cause, call) if made is None else None
     if made is not None and made.copies_results and made.plan.apply is not None:
         result = made.plan.apply(made.found, True, made.results)
     if made is not None and made.plan.path is not None and tree is None:
         made.plan.tree = Tree(made.plan.program.device, meetings, method)
         made.plan.tree.add(made.plan.path)
+    if made is not None and (whole := tree or made.plan.tree) is not None:
+        whole.vouched = made.plan.vouched | whole.vouched
     cause = recorder.cause
     if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
         changes.fixed.update(item.ref.label for item in stand_ins.items)
@@ -217,12 +222,14 @@ def capture_call(
     elif cause is None and changes.keeps_moving({item.ref.label for item in stand_ins.items}):
         changes.method = changes.method._replace(by_calls=True)  # statements take a tensor at any address
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
-    return Trace(guard, made.plan if made else None, cause, *findings, remarks, frozenset(tracer.trusted.calls)), result
+    return Trace(guard, made.plan if made else None, cause, *findings, remarks, tracer.trusted.calls), result
 
 
-def _remarks(tracer: Tracer) -> list[Remark] | None:
+def _remarks(tracer: Tracer, cause: Cause | None, call: Call) -> list[Remark] | None:
     assert tracer.script is not None
     made = [statement.remark for statement in tracer.script.statements if statement.remark is not None]
+    if cause is not None and tracer.survey.remarks_are_new is None:  # it is about what the call has left behind
+        made.append(Remark(cause, tuple(filter(None, [cause.where or definition_of(call[0])]))))
     return None if tracer.survey.remarks_are_new is False else [*tracer.survey.remarks, *made]
 
 

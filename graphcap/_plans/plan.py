@@ -26,7 +26,7 @@ from graphcap._plans.steps import Compiler
 from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._record.stand_ins import apart_from, copy_op
-from graphcap._trace.takeover.trust import Vouched
+from graphcap._trace.takeover.vouched import Vouched
 from graphcap._trace.tracer import Tracer
 from graphcap._variables.script import Script
 from graphcap._warp import blocks, warp_types
@@ -60,7 +60,7 @@ class Plan:
         self.numbers: Numbers | None = None
         self.changing: Sequence[str] = ()
         """The paths of the numbers for which it serves any value."""
-        self.vouched: set[Vouched] = set()
+        self.vouched: Vouched = {}
         """The trusted calls that it leaves out."""
         self.path: Path | None = None
         """Its steps, if it has host work."""

@@ -13,6 +13,7 @@ from graphcap._plans.path import Path
 from graphcap._plans.walk import SideExit, Walk
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import Meetings
+from graphcap._trace.takeover.vouched import Vouched
 
 MOST_PATHS = 64
 _MOST_OUTCOMES = 16
@@ -35,6 +36,7 @@ class Tree:
         """The paths that the last replay took."""
         self.uses_torch = method.by_calls and _torch.usable() is not None
         self.differentiates = False
+        self.vouched: Vouched = {}
 
     def add(self, path: Path, side: SideExit | None = None) -> None:
         """The way to it comes last, should this be interrupted."""

@@ -1,6 +1,6 @@
 """``verify()``: each launch of a graph is tried first and undone, and then eager execution does the call for real."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten, issue_all
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Difference, Named, Snapshot, named, writer_of, writes
 from graphcap._record.recorder import Recorder
-from graphcap._trace.takeover.trust import Vouched
+from graphcap._trace.takeover.vouched import Vouched, first_breach
 from graphcap._trace.tracer import Tracer
 from graphcap.errors import VerificationError
 
@@ -85,20 +85,17 @@ def _with_trusted_calls(name: str, plan: Plan, call: Call, trust: Sequence[Any])
     tracer = Tracer(trust=trust)
     with Undoing(tracer.release):
         result = tracer.trace(call)
-    check_trust(name, [plan], tracer.trusted.calls)
+    check_trust(name, plan.vouched, tracer.trusted.calls)
     return result
 
 
-def check_trust(name: str, plans: Sequence[Plan], calls: Iterable[Vouched]) -> None:
-    skipped = {call._replace(writes=False) for plan in plans for call in plan.vouched}
-    for call in sorted(set(calls) - skipped, key=str):
-        old = next((old.result for old in skipped if (old.name, old.where) == (call.name, call.where)), None)
-        if call.writes or old is not None:
-            wrong = "writes to an array that it is given" if call.writes else f"gave {old}, and now gives {call.result}"
-            raise VerificationError(
-                f"stage {name!r} differs from eager execution: the trusted {call.name}() {wrong} ({call.where}). "
-                "Take it out of trust=."
-            )
+def check_trust(name: str, before: Vouched, now: Vouched) -> None:
+    if (breach := first_breach(before, now)) is not None:
+        call, wrong = breach
+        raise VerificationError(
+            f"stage {name!r} differs from eager execution: the trusted {call.name}() {wrong} ({call.where}). "
+            "Take it out of trust=."
+        )
 
 
 def _message(name: str, difference: Difference, kernel: str) -> str:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from graphcap._guards.guards import Miss
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.remarks import Remark, Site
-from graphcap._messages import advice_for, words_for
+from graphcap._messages import advice_for, placed, words_for
 from graphcap._report.guarded import duration
 from graphcap._report.topics import NO_GAIN, Topic, topic_of
 
-_MOST_ENTRIES = 40
+_MOST_ENTRIES = 100
+_IN_FULL = 3
+"""Later host calls get one line, unless they are the first of their topic."""
 _MOST_NAMES = 4
 _WIDTH = 112
 
@@ -20,7 +22,7 @@ _WIDTH = 112
 class Entry(NamedTuple):
     topic: Topic
     remarks: Sequence[Remark]
-    """One cause, or the host calls of one topic on one line."""
+    """One cause, those within one call of a library, or the host calls of one topic on one line."""
 
     @property
     def rank(self) -> tuple[bool, int, float]:
@@ -40,8 +42,12 @@ def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
     for remark in remarks:
         if remark.cause.code is Code.USES_OBJECT and remark.site in calling:  # it has looked the method up
             continue
-        key = remark.site[:2] if remark.is_host_call else (remark.site, words_for(remark.cause._replace(where=None)))
-        groups.setdefault((topic_of(remark), key), []).append(remark)
+        topic = topic_of(remark)
+        # Within one call of a library, causes with the same remedy are one thing to change.
+        key = remark.site[:2] if remark.is_host_call else (remark.site[:1], _remedy(Entry(topic, [remark])))
+        is_own_line = not remark.is_host_call and len(remark.site) < 2
+        words = words_for(remark.cause._replace(where=None)) * is_own_line
+        groups.setdefault((topic, key, words), []).append(remark)
     return sorted((Entry(topic_of(group[0]), group) for group in groups.values()), key=lambda entry: entry.rank)
 
 
@@ -50,10 +56,14 @@ def advice(remarks: Sequence[Remark], seconds: float | None) -> Iterator[str]:
     entries = entries_of(remarks)
     if entries:
         yield "What to change, dearest first (docs/errors.md has each code):"
+    causes = sum(not entry.remarks[0].is_host_call for entry in entries)
     for number, entry in enumerate(entries[:_MOST_ENTRIES], 1):
-        yield f"  {number}. [{entry.topic.code}] {_title(entry)}"
-        prose = textwrap.wrap(_cost(entry, seconds), _WIDTH) + textwrap.wrap(_remedy(entry), _WIDTH)
-        yield from (f"     {line}" for line in (*_source(entry.remarks[0].site), *prose))
+        heading = f"  {number}. [{entry.topic.code}] {_title(entry)}"
+        if number > causes + _IN_FULL and any(other.topic is entry.topic for other in entries[causes : number - 1]):
+            yield f"{placed(heading, next(iter(entry.remarks[0].site), None))}, {_frequency(entry)}"
+            continue
+        prose = textwrap.wrap(_cost(entry, seconds, bool(causes)), _WIDTH) + textwrap.wrap(_remedy(entry), _WIDTH)
+        yield from (heading, *(f"     {line}" for line in (*_source(entry.remarks[0].site), *prose)))
     if len(entries) > _MOST_ENTRIES:
         yield f"  and {len(entries) - _MOST_ENTRIES} cheaper ones"
 
@@ -76,12 +86,16 @@ def _source(site: Site) -> Iterator[str]:
         yield f"{'  in ' if depth else 'at '}{line}" + (f": {text}" if text else "")
 
 
-def _cost(entry: Entry, seconds: float | None) -> str:
+def _frequency(entry: Entry) -> str:
+    times = sum(remark.times for remark in entry.remarks)
+    often = "once" if times == 1 else f"{times:,.0f} times" if times >= 10 else f"{times:.2g} times"
+    return f"{often} a call" + (f", for about {duration(entry.seconds)}" if entry.seconds else "")
+
+
+def _cost(entry: Entry, seconds: float | None, is_from_a_trace: bool) -> str:
     first = entry.remarks[0]
     if first.is_host_call:
-        times = sum(remark.times for remark in entry.remarks)
-        often = "once" if times == 1 else f"{times:,.0f} times" if times >= 10 else f"{times:.2g} times"
-        return f"It is made {often} a call" + (f", for about {duration(entry.seconds)}." if entry.seconds else ".")
+        return f"It is made {_frequency(entry)}{' under the tracer' * (is_from_a_trace and bool(entry.seconds))}."
     whole = f", {duration(seconds)} a call" if seconds else ""
     if first.cause.code is Code.SLOWER:
         return f"It runs plainly{whole}."

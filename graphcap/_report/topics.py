@@ -58,7 +58,7 @@ _CAUSES = (
     Topic(
         "set-up",
         "Do this once, before the first call. If it happens only at the start, there is nothing to change.",
-        "DEFINES FILLS_CACHE COMPILES",
+        "DEFINES FILLS_CACHE COMPILES TRUSTED_MAKES",
     ),
     Topic(
         "settings",
@@ -142,4 +142,5 @@ def topic_of(remark: Remark) -> Topic:
     is_in_an_optimiser = bool(remark.site) and PurePath(remark.site[-1].file).parts[-3:-1] == ("torch", "optim")
     if is_in_an_optimiser and cause.code is Code.TORCH_READS_BACK:
         return _OF_AN_OPTIMISER
-    return _BY_CODE[1].get(cause.code, _HOST_CALLS[-1])
+    is_an_upload = cause.data[:1] in (("tensor",), ("as_tensor",), ("asarray",), ("new_tensor",), ("cuda",))
+    return _BY_CODE[1].get(Code.UPLOADS if is_an_upload else cause.code, _HOST_CALLS[-1])

@@ -79,7 +79,8 @@ class Cache:
         self.states.lose_track()
         if found is not None:
             about, value = found
-            may_vary = not self.changes.numbers.issuperset(about.numbers) and bool(findings.device)
+            has_work = bool(findings.device) or self.changes.method.by_calls
+            may_vary = has_work and not self.changes.numbers.issuperset(about.numbers)
             missed, found = self.misses.note(about, value, may_vary, self.options.strict), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
         facts = Facts(None, None, self.history, missed, findings.follows, findings.stuck is not None, is_frozen)

@@ -35,6 +35,7 @@ from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
 from graphcap._trace.observer import visibly
+from graphcap._trace.takeover.trust import trusting
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")
@@ -148,7 +149,8 @@ class Stage:
                 case _:
                     if self.options.capture_class is CaptureClass.HOST:
                         needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
-                    return visibly(*call)
+                    with trusting(self.options.trust):
+                        return visibly(*call)
 
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
@@ -270,7 +272,8 @@ class Stage:
             if cache.history.misses == modes.REST_AFTER:
                 cache.drop_unused(keep=1)
             if miss is not None:
-                cache.cause = Cause(Code.KEEPS_MISSING, (miss,))
+                kept = [state.trace.cause for state in cache.states.all()]
+                cache.cause = kept[-1] if kept and all(kept) else Cause(Code.KEEPS_MISSING, (miss,))
                 if cache.findings.follows and miss.about.kind is Kind.ARRAY:
                     self._warn_of_miss("now runs its Python on every call", miss)
         cache.cause = cache.findings.stuck or cache.cause

@@ -132,6 +132,8 @@ def role_of(function: Any, args: Sequence[Any]) -> Role | None:
         return Role.TORCH if isinstance(function, torch.ScriptFunction) else Role.HOST  # its weights are no operands
     if isinstance(function, types.FunctionType):
         return Role.HOST if function in _WAITS or autograd.is_backward(function) else None
+    if args and type(args[0]) is torch.Generator and name in ("get_state", "set_state", "manual_seed", "initial_seed"):
+        return Role.HOST
     if name in _CALLED_ON_HOST or re.fullmatch(r"range(Push|Pop|Start|End)A?|markA", name):
         return Role.HOST
     if (

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
+from graphcap._context.caller import entry_of_library
 from graphcap._guards import places
 from graphcap._guards.kinds import (
     C_FUNCTIONS,
@@ -102,17 +103,16 @@ class Calls(Operands):
         receiver = args[0] if args and is_unbound else receiver_of(function) if type(function) in C_FUNCTIONS else None
         if (owner := self.known.get(id(receiver))) is not None and receiver is not None:
             return f"{owner.label}.{function.__name__}"
+        if receiver is not None and not isinstance(receiver, type):
+            return f"{type(receiver).__module__}.{function.__qualname__}".removeprefix("builtins.")
         return ref.label if (ref := self.known.get(id(function))) is not None else None
 
     def _refuse(self, function: Any, args: Sequence[Any] | None = None) -> None:
-        name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
-        package = package_of(function)
+        name, package = places.name_of(function), package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
-        code, written = (
-            Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS,
-            self._as_written(function, args),
-        )
+        code = Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS
+        written = entry_of_library() or self._as_written(function, args)
         if package == "torch" and _torch.calls.is_seen(function):
             needs_host(code, name, written or name)
         else:

@@ -32,7 +32,7 @@ _FUNCTIONS = frozenset(
 _DRAWS = """random getrandbits uniform triangular randint randrange gauss normalvariate lognormvariate expovariate
     vonmisesvariate gammavariate betavariate paretovariate weibullvariate""".split()
 _METHODS: dict[type, Sequence[str] | None] = {
-    random.Random: _DRAWS,
+    random.Random: (*_DRAWS, "getstate", "setstate"),
     np.random.Generator: None,
     np.random.RandomState: None,
     io.TextIOWrapper: ("write", "flush"),

@@ -44,11 +44,13 @@ Forecast = Callable[[Any, list[Any], dict[str, Any]], Cause | bool]
 
 
 class Survey:
+    is_on = False
+    """Also once it is released, as a generator that was traced may run again."""
+
     def __init__(self, access: Access, forecast: Forecast, is_wanted: Callable[[Cause], bool]) -> None:
         """``is_wanted`` is asked about the first cause."""
         self._access, self._forecast, self._is_wanted = access, forecast, is_wanted
         self._remarks: dict[object, Remark] = {}
-        self.is_on = False
         self.remarks_are_new: bool | None = None
         """None until there is a cause."""
         self.excused: int | None = None
@@ -103,6 +105,8 @@ class Survey:
         if name in ("load_attribute", "store_attribute") and kind_of(OBJECTS[top]) is Kind.TENSOR:
             attribute = argument if name == "store_attribute" else argument[0]
             return bool(_torch.usable()) and attribute in (*_torch.autograd.HELD, *_torch.autograd.SETTABLE)
+        if name == "truth" and kind_of(OBJECTS[top]) is Kind.TENSOR:
+            return Cause(Code.TORCH_READS_BACK, ("bool",))
         if name in ("enter", "load_special") and type(OBJECTS[top]) in locks.TYPES:
             return Cause(Code.HOST_CALL, ("acquire",))
         if name == "get_iterator" and is_self_contained(self._access, OBJECTS[top]):

@@ -95,7 +95,7 @@ class Tracer(Observer):
         self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
-        self.trusted = self.takeover.trusted = Trusted(self.access, trust)
+        self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self.checks_before_cause: int | None = None

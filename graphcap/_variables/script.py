@@ -121,6 +121,7 @@ class Script(Statements):
         if not self.is_open:
             return value
         is_record = issubclass(cls, tuple) and getattr(cls, "n_fields", len(value)) != len(value)  # as time.localtime's
+        is_record |= cls is tuple and kind is Kind.SEQUENCE and set(map(type, value)) == {int}  # a generator's state
         if issubclass(cls, tuple) and _is_worth_unpacking(value) and not is_record:
             self._require_class(variable, value)
             items = self._unpacked(variable, value)

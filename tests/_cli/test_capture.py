@@ -100,7 +100,7 @@ def test_every_kind_of_target_replays(write, graphcap_run, tmp_path):
     assert done.stdout.startswith("main starts\npkg is imported\n")
     assert "[777.] Its docstring." in done.stdout
     stages = ["free", "exported", "own", "by_hand", "step", *methods]
-    assert replays(done) == dict.fromkeys(stages, 3) | {"Sim.inherited": 6}
+    assert replays(done) == dict.fromkeys(stages, 3) | {"Sim.inherited": 6, "own": 5, "by_hand": 5}
 
 
 SCRIPT = """\
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     for _ in range(7):
         sim.step(x), step(x)
     assert pickle.loads(pickle.dumps(step)) is step
-    names = sorted(set(globals()) - {"__annotations__"})
+    names = sorted(set(globals()))
     print("saw", x.numpy(), sys.argv, sys.path[0], __file__, __package__, __spec__ and __spec__.name, names)
     sys.exit(7)
 """
@@ -252,3 +252,29 @@ def test_verify_fails_on_a_difference_that_the_program_survives(write, graphcap_
     done = graphcap_run("--verify", "main.py")
     assert done.returncode == 1
     assert "Verification FAILED in 1 call. The first: stage 'Sim.step' differs" in done.stdout
+
+
+def test_the_printed_advice_can_be_followed_without_an_edit(write, graphcap_run):
+    script = """
+        import json, resource
+        from kernels import *
+        def step(x): launch(x, float(resource.getpagesize() > len(json.dumps({"a": 1}))))
+        x = wp.zeros(1)
+        for _ in range(7): step(x)
+    """
+    write({"main.py": script})
+    first = graphcap_run("--capture", "main:step", "main.py")
+    names = re.findall(r"captured\(trust=\[(.*?)\]\)", first.stdout)
+    assert (replays(first), sorted(names)) == ({"step": 0}, ["json.dumps", "resource.getpagesize"])
+    assert "write --trust NAME" in first.stdout
+    second = graphcap_run("--verify", "--capture", "main:step", *(f"--trust={name}" for name in names), "main.py")
+    assert "Verified step: 3 replayed calls" in second.stdout
+    wrong = graphcap_run("--capture", "main:step", "--trust", "json.dumsp", "main.py")
+    assert (wrong.returncode, "--trust json.dumsp names nothing" in wrong.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("ending", ["sys.stdout = open('out.txt', 'w')", "sys.stdout.close()"])
+def test_the_report_goes_to_the_first_output(write, graphcap_run, tmp_path, ending):
+    write({"main.py": f"import sys\nfrom kernels import *\nlaunch(wp.zeros(1))\n{ending}", "out.txt": ""})
+    done = graphcap_run("--capture", "kernels:launch", "main.py")
+    assert (done.stderr, replays(done), (tmp_path / "out.txt").read_text()) == ("", {"launch": 0}, "")

@@ -99,6 +99,7 @@ def test_what_cannot_be_named_is_explained_after_ctrl_c(write, graphcap_run):
         for _ in range(10):
             x.zero_()
             own(), big(), by_path(x)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.raise_signal(signal.SIGINT)
     """
     write({"main.py": script, "other.py": "def by_path(x): x.zero_()"})

@@ -65,7 +65,7 @@ def test_stages_that_share_a_label_share_a_row(device):
 def test_anything_but_replay_has_a_reason(settings, reason):
     step = graphcap.captured(**settings)(bump)
     step(zeros())
-    assert str(Report([graphcap.stats(step)])).endswith(reason)
+    assert str(Report([graphcap.stats(step)])).splitlines()[1].endswith(reason)
 
 
 def test_a_report_is_a_snapshot():

@@ -14,16 +14,16 @@ from graphcap._stage import stage
 
 @pytest.fixture
 def clock(device, monkeypatch):
-    clock, eager = SimpleNamespace(now=0.0, served=3.0, plain=1.0, is_plain=False), stage.Stage._eager
+    clock, eager = SimpleNamespace(now=0.0, served=3.0, plain=1.0), stage.Stage._eager
 
     def read():
-        clock.now += clock.plain if clock.is_plain else clock.served
-        clock.is_plain = False
+        clock.now += clock.served
         return clock.now
 
     def noted(*args):
-        clock.is_plain = True
-        return eager(*args)
+        began, result = clock.now, eager(*args)
+        clock.now = began + clock.plain - clock.served  # the next reading ends the call
+        return result
 
     monkeypatch.setattr("graphcap._stage.pace.SECONDS_BEFORE_A_TRIAL", 0.1)
     monkeypatch.setattr(stage, "perf_counter", read)

@@ -1,14 +1,17 @@
 """What a replay returns cannot be told from eager's, and torch's own state is left as eager leaves it."""
 
+import collections
 import contextlib
 import gc
 import os
+import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import warp as wp
-from support import assert_modes, bump, repeat, value, zeros
+from support import assert_modes, bump, repeat, twins, value, zeros
 
 from graphcap import captured, stats
 
@@ -329,3 +332,48 @@ def test_a_plan_keeps_no_view_of_an_input(device, torch):
     assert_modes(step, eager=1, captures=1, replays=2)
     torch.utils.swap_tensors(a, b)
     assert step()[0].tolist() == [1]
+
+
+def test_a_step_may_keep_random_streams_of_its_own(torch, device):
+    def make():
+        x, own = torch.zeros(2, device=wp.device_to_torch(device)), [torch.get_rng_state(), random.getstate()]
+
+        def step():
+            outer = torch.get_rng_state(), random.getstate()
+            torch.set_rng_state(own[0]), random.setstate(outer[1])
+            x.add_(torch.rand(2).to(x.device) + random.random())
+            own[0] = torch.get_rng_state()
+            torch.set_rng_state(outer[0])
+
+        return step, lambda step, _: (step(), torch.rand(1), random.random()), x
+
+    twins(make)
+
+
+def test_a_sample_passes_through_map_and_a_named_tuple(torch, device):
+    sample_type = collections.namedtuple("Sample", "states rewards")
+
+    def make():
+        table = np.arange(20.0).reshape(10, 2)
+
+        def to_torch(rows):
+            return torch.tensor(rows, device=wp.device_to_torch(device))
+
+        def step():
+            picks = np.random.randint(0, 10, size=3)
+            sample = sample_type(*tuple(map(to_torch, (table[picks], table[picks, 0]))))
+            return sample.states.sum(1) * sample.rewards
+
+        return step, lambda step, _: step(), table
+
+    twins(make)
+
+
+def test_a_number_becomes_a_variable_in_a_step_with_only_torch_on_the_cpu():
+    torch = pytest.importorskip("torch")
+
+    def make():
+        x = torch.zeros(2)
+        return lambda amount: x.add_(amount).sum(), lambda step, number: step(number / 7), x
+
+    twins(make)

@@ -1,5 +1,9 @@
+import contextlib
 import ctypes
+import dataclasses
 import gc
+import itertools
+import math
 import os
 import pickle
 import resource
@@ -109,7 +113,11 @@ def test_verify_finds_a_write(device):
     def count(numbers):
         numbers += 1
 
-    step = graphcap.captured(lambda: (count(history), bump(x))[1], trust=[count])
+    @graphcap.captured(trust=[count])
+    def step():
+        count(history)
+        bump(x)
+
     with graphcap.verify(), pytest.raises(graphcap.VerificationError, match=r"count\(\) writes to an array"):
         repeat(step, 4)
 
@@ -127,3 +135,132 @@ def at_the_top(x):
 
 def test_a_stage_with_trust_can_be_pickled():
     assert pickle.loads(pickle.dumps(at_the_top)) is at_the_top
+
+
+@dataclasses.dataclass
+class Gain:
+    amount: float
+
+    def get(self):
+        return self.amount
+
+
+GAINS = [Gain(1.0), Gain(2.0)]
+
+
+@pytest.mark.parametrize(
+    ("trusted", "argument"),
+    [
+        pytest.param(Gain.get, lambda k: GAINS[k], id="an older object"),
+        pytest.param(Gain.get, lambda k: Gain(k), id="a new object"),
+        pytest.param(lambda v: v[0][0][0][0][0], lambda k: [[[[[k]]]]], id="deep data"),
+        pytest.param(lambda v: v.sum(), lambda k: np.full(2, k), id="a NumPy array"),
+        pytest.param(lambda v: v(), lambda k: lambda: k, id="a closure"),
+        pytest.param(math.fsum, lambda k: (k for _ in range(2)), id="a generator"),
+    ],
+)
+@pytest.mark.parametrize("source", ["an argument", "a read-back"])
+def test_the_result_keeps_up_with_what_the_call_is_given(device, trusted, argument, source):
+    def make():
+        x, given = zeros(), zeros()
+
+        def step(k):
+            bump(x, float(trusted(argument(int(value(given)) if k is None else k))))
+
+        def call(step, number):
+            given.fill_(k := number // 10 % 2)
+            step(k if source == "an argument" else None)
+
+        return step, call, x
+
+    twins(make, trust=[trusted], bodies=20 * (trusted is math.fsum))
+
+
+def test_a_new_result_may_hold_older_objects_and_the_steps_own(device):
+    def wrap(given):
+        shared = []
+        return types.SimpleNamespace(state=states[-1], given=given, pair=(shared, shared))
+
+    def make():
+        x = zeros()
+        states.append(state := types.SimpleNamespace(amount=1.0))
+
+        def step():
+            made = wrap([])
+            made.given.append(1), made.pair[0].append(2)
+            bump(x, made.state.amount)
+            return made.given, made.pair[1]
+
+        def call(step, number):
+            state.amount = float(number // 30)
+            return [items.append(number) or items for items in step()]
+
+        return step, call, x
+
+    states = []
+    twins(make, trust=[wrap])
+
+
+@pytest.mark.parametrize("verifies", [False, True])
+def test_a_side_exit_does_not_ask_again_about_arrays_that_have_moved_on(device, verifies):
+    def make():
+        x, scratch = zeros(), zeros()
+
+        def step():
+            scratch.fill_(1.0)
+            start = value(scratch)
+            scratch.fill_(2.0), bump(x)
+            if x.numpy()[0] > 6:
+                x.fill_(start)
+
+        def call(step, _):
+            with graphcap.verify() if verifies else contextlib.nullcontext():
+                step()
+
+        return step, call, x
+
+    twins(make, 30, last=10, trust=[value])
+
+
+def test_an_inner_stages_trust_holds_in_the_outer(device):
+    x = zeros()
+    step = graphcap.captured(lambda: at_the_top(x))
+    repeat(step, 5)
+    assert value(x) == 5 * resource.getpagesize()
+    assert_modes(step, eager=1, captures=1, replays=3)
+
+
+@pytest.mark.parametrize(
+    "gives",
+    [lambda n: wp.vec3(float(n)), Gain, lambda n: (1, 2, 2, 1)[n % 4], lambda n: 1 // (n < 6)],
+    ids=["a vector", "an object", "in another order", "an exception"],
+)
+def test_verify_finds_any_other_result(device, gives):
+    x, numbers = zeros(), itertools.count()
+
+    def ask():
+        return gives(next(numbers))
+
+    @graphcap.captured(trust=[ask])
+    def step():
+        bump(x)
+        for _ in range(2):
+            with contextlib.suppress(ZeroDivisionError):
+                _ = ask()
+
+    with graphcap.verify(), pytest.raises(graphcap.VerificationError, match="now gives"):
+        repeat(step, 6)
+
+
+def test_a_callable_object_is_not_asked_for_attributes(device):
+    class Tree(dict):
+        def __getattr__(self, name):
+            return self.setdefault(name, Tree())
+
+        def __call__(self):
+            return 1.0
+
+    x, tree = zeros(), Tree()
+    for trust in ([], [tree]):
+        repeat(step := graphcap.captured(lambda: bump(x, tree()), trust=trust), 4)
+        assert (graphcap.stats(step).replays, list(tree)) == (2, [])

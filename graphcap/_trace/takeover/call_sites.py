@@ -12,6 +12,7 @@ from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
 from graphcap._trace.takeover import plain_forms
+from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.instructions import Operators
 from graphcap._trace.takeover.planner import Work, is_data
 from graphcap._trace.takeover.trust import Trusted
@@ -89,6 +90,9 @@ class Takeover(Operators):
 
     def _consumer(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Work | None:
         """For a built-in that takes a new generator's items, which may be variables."""
+        if callee is map and len(args) == 2 and not kwargs and type(split(args[0])[0]) is types.FunctionType:
+            has_data = type(args[1]) in (list, tuple) and any(is_data(item) for item in args[1])
+            return functools.partial(plain_forms.Map, *args) if has_data and self._planner.by_calls else None
         if callee is str.join and type(args[0]) is str:
             callee, args = args[0].join, args[1:]
         if not args or type(args[0]) is not types.GeneratorType or id(args[0]) in self._access.known:

@@ -58,6 +58,15 @@ def _may_run_python(callee: Any) -> bool:
     return module in ("torch.autograd.function", "torch._ops", "torch._library.custom_ops") and bool(_torch.usable())
 
 
+def _is_only_traced(callee: Any) -> bool:
+    """Its ``__getattr__`` must not be asked what it is."""
+    if type(callee) is types.FunctionType:
+        return not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON)
+    cls = type(callee)
+    is_python = places.is_overridden(cls, "__call__") and places.lookup(cls, "__getattr__") is not MISSING
+    return is_python and package_of(callee) not in _HAVE_PLANNED_PYTHON
+
+
 def _name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
 
@@ -86,7 +95,7 @@ class PlannedCalls:
             return self._compiled.launch(args[0], args[1:], kwargs)
         if (transform := transforms.name_of(callee)) is not None and _torch.usable():
             return self._sealed.transform(transform, callee, args, kwargs)
-        if type(callee) is types.FunctionType and not (callee.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
+        if _is_only_traced(callee):
             return None
         if _may_run_python(callee) and (sealed := self._sealed.forward(callee, args, kwargs)) is not None:
             return sealed
@@ -144,13 +153,12 @@ class PlannedCalls:
             return True
         if triton_kernels.is_launch(function) or transforms.name_of(callee) is not None or _may_run_python(callee):
             return True
-        is_python, given = (
-            type(function) is types.FunctionType,
-            list(args) if receiver is MISSING else [receiver, *args],
-        )
-        if is_python and not (function.__module__ or "").startswith(_HAVE_PLANNED_PYTHON):
+        if _is_only_traced(function):
             return False
-        name = _name_of(function)
+        is_python, name = type(function) is types.FunctionType, _name_of(function)
+        given = list(args) if receiver is MISSING else [receiver, *args]
+        if id(function) in map(id, (float, int, bool)) and given and kind_of(given[0]) is Kind.TENSOR:
+            return Cause(Code.TORCH_READS_BACK, (name,))
         if (function.__module__ if is_python else package_of(function)).partition(".")[0] == "torch":
             if not _torch.usable() or (role := _torch.calls.role_of(function, given)) is None:
                 return False

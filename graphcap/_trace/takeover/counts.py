@@ -1,6 +1,7 @@
 """Where a loop keeps count. Its passes are only alike once those places hold variables."""
 
 import functools
+import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -60,7 +61,7 @@ class Counts:
             value, place = OBJECTS[slot] if ADDRESSES[slot] else None, (*name, slot - base)
             if type(value) is Cursor and value.index is not None:
                 yield _Count(place, value.index, functools.partial(setattr, value, "index"))
-            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot - base in link.stack):
+            elif type(value) in NUMBERS or (slot - base in link.stack and _is_the_loops_own(slot)):
                 yield _Count(place, value, functools.partial(frames.replace, slot))
             elif id(value) in self._access.known:
                 continue
@@ -91,6 +92,12 @@ class Counts:
             script.statements[made.index].result_roots = made.roots = frozenset({-1 - made.index})
             self.roots |= made.roots
             count.put(variables.add(made, value))
+
+
+def _is_the_loops_own(slot: int) -> bool:
+    """Whether a slot has a range's iterator that nothing else holds, but for one local of the caller's."""
+    is_range = ADDRESSES[slot] and type(OBJECTS[slot]) is _RANGE_ITERATOR
+    return bool(is_range) and sys.getrefcount(OBJECTS[slot]) == 3
 
 
 def differing(visits: Iterable[Numbers]) -> frozenset[Hashable]:

@@ -120,7 +120,7 @@ class Fingerprint:
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
         if kind_of(value) is not Kind.TENSOR:
-            return variable.is_own
+            return "late", variable.is_own  # a bare False would equal the constant 0
         cls, shape, strides, *rest = _torch.tensors.layout(value)
         return cls, *rest, self.of(vars(value)), len(shape), None if variable.roots else (shape, strides)
 

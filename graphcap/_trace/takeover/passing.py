@@ -55,7 +55,7 @@ class Passing:
 
     def give(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         function, receiver = split(callee)
-        cls, name, values = type(function), getattr(function, "__name__", ""), [*args, *kwargs.values()]
+        cls, name, values = type(function), places.name_of(function).rpartition(".")[2], [*args, *kwargs.values()]
         if receiver is MISSING and args and cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
             receiver, values = args[0], values[1:]
         if function is wp.launch or function is wp.launch_tiled:
@@ -70,6 +70,7 @@ class Passing:
             or _goes_to_python(function, [receiver, *values])
         ):
             self._pin(values[1:] if function is hasattr else ())
+            self.moves = _is_a_named_tuple(function)
         elif (looked_at := _looked_at_by(function, args, values)) is not None:
             self.moves = True
             for value in looked_at:
@@ -171,6 +172,10 @@ def _looked_at_by(function: object, args: list[Any], values: list[Any]) -> list[
     return args if function is dict or function is collections.OrderedDict else None
 
 
+def _is_a_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_make")
+
+
 def _goes_to_python(function: Any, values: list[Any]) -> bool:
     if package_of(function) == "torch" and _torch.usable():
         flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
@@ -181,4 +186,4 @@ def _goes_to_python(function: Any, values: list[Any]) -> bool:
         return is_traced(hook)
     if not isinstance(function, type) or issubclass(function, BaseException):
         return False
-    return kind_of_type(function) is Kind.OBJECT or (issubclass(function, tuple) and hasattr(function, "_make"))
+    return kind_of_type(function) is Kind.OBJECT or _is_a_named_tuple(function)

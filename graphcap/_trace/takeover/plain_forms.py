@@ -48,6 +48,21 @@ def _all(items: Iterable[Any], /) -> bool:
     return True
 
 
+class Map:
+    """For a function in Python, and one list or tuple."""
+
+    @traced
+    def __init__(self, function: Any, items: Iterable[Any]) -> None:
+        self.function, self.items = function, iter(items)
+
+    def __iter__(self) -> "Map":
+        return self
+
+    @traced
+    def __next__(self) -> Any:
+        return self.function(next(self.items))
+
+
 OF_A_GENERATOR: dict[int, Callable[..., Any]] = {id(sum): _sum, id(any): _any, id(all): _all}
 
 

@@ -1,36 +1,50 @@
 """The calls that the user has vouched for with ``trust=``. A trace makes them unseen, and a replay leaves them out."""
 
-import hashlib
+import contextlib
 import sys
+import threading
 import types
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import warp as wp
 
-from graphcap import _torch
 from graphcap._context.caller import here
 from graphcap._context.scopes import is_verifying
 from graphcap._cpython.frames import untraced
+from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, kind_of, receiver_of
 from graphcap._guards.places import MISSING
-from graphcap._ir.causes import Line
+from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._trace.access import Access
+from graphcap._trace.observer import needs_python
+from graphcap._trace.takeover import vouched
 from graphcap._trace.takeover.planner import Work
+from graphcap._trace.takeover.vouched import Answer, Question, Vouched
+from graphcap._variables.script import Script
+from graphcap._variables.variables import is_scalar, is_warp_value
 
-_DEEPEST = 4
+_GUARDED_ALREADY = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES, Kind.ARRAY, Kind.TENSOR)
 
 
-class Vouched(NamedTuple):
-    """What one call did, for ``verify()`` to compare."""
+class _Inner(threading.local):
+    callables: tuple[tuple[Any, Any], ...] = ()
 
-    name: str
-    where: Line | None
-    result: str
-    writes: bool = False
+
+_inner = _Inner()
+
+
+@contextlib.contextmanager
+def trusting(callables: Sequence[Any]) -> Iterator[None]:
+    """For a stage that runs inline in another's trace."""
+    before = _inner.callables
+    with Undoing(lambda: setattr(_inner, "callables", before)):
+        _inner.callables = (*before, *map(_parts, callables))
+        yield
 
 
 def _parts(function: Any) -> tuple[Any, Any]:
@@ -42,83 +56,131 @@ def _parts(function: Any) -> tuple[Any, Any]:
 
 
 class Trusted:
-    def __init__(self, access: Access, callables: Sequence[Any]) -> None:
-        self._access, self._callables = access, list(map(_parts, callables))
-        self.calls: set[Vouched] = set()
+    def __init__(self, access: Access, script: Script | None, callables: Sequence[Any]) -> None:
+        self._access, self._script, self._callables = access, script, list(map(_parts, callables))
+        self.calls: Vouched = {}
+        self.before: Vouched = {}
+        """Those of the plan whose replay this trace repeats."""
 
     def _match(self, callee: Any, args: Sequence[Any]) -> tuple[Any, Any] | None:
+        if not self._callables and not _inner.callables:
+            return None
         function, receiver = _parts(callee)
         receiver = args[0] if receiver is MISSING and args else receiver
-        same = (parts for parts in self._callables if parts[0] is function)
+        same = (parts for parts in (*self._callables, *_inner.callables) if parts[0] is function)
         return next((parts for parts in same if parts[1] is MISSING or parts[1] is receiver), None)
 
     def covers(self, callee: Any, args: Sequence[Any]) -> bool:
-        return bool(self._callables) and self._match(callee, args) is not None
+        return self._match(callee, args) is not None
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], uses_result: bool) -> Work | None:
-        if not self._callables or (parts := self._match(callee, args)) is None:
+        """None leaves the call as if it were not trusted, which is always right."""
+        if (parts := self._match(callee, args)) is None:
             return None
-        inputs = self._access.inputs
+        inputs, receiver = self._access.inputs, _parts(callee)[1]
+        given = [*([] if receiver is MISSING else [receiver]), *args, *kwargs.values()]
+        if uses_result and not self._guard(given):
+            return None
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
             inputs.require(ref, f"{ref.name} is not {inputs.scope.constant(ref.value)}")
-        given, where = [*args, *kwargs.values()], here()
-        name = getattr(callee, "__qualname__", None) or getattr(callee, "__name__", type(callee).__name__)
-        for value in given if uses_result else ():
-            self._guard(value, 0)
+        question = Question(places.name_of(callee), here(), vouched.text_of(given, inputs.known) * uses_result)
         self._access.upsets += 1
 
         def run() -> Any:
             listener = own_listener()
             if listener is not None and not listener.recording.bodies:
                 listener.catch_up()
-            before = _digest(given) if is_verifying() else None
-            result = [callee(*args, **kwargs)]
-            writes = before is not None and before != _digest(given)
-            self.calls.add(Vouched(name, where, _text(result[0], 0) if uses_result else "", writes))
-            if uses_result:
-                self._adopt(result, f"{name}()", 0)
+            if self._script is not None and self._script.is_catching_up and self._is_answered(question, given):
+                return self.before[question][0].value
+            before, answers = is_verifying() and vouched.digest(given), self.calls.setdefault(question, [])
+            try:
+                result = [callee(*args, **kwargs)]
+            except Exception as error:
+                answers.append(Answer(f"the exception {type(error).__name__}"))
+                raise
+            writes = bool(before) and before != vouched.digest(given)
+            if not uses_result:
+                answers.append(Answer("no exception", None, writes))
+                return None
+            if (made := self._adopt(result, given, question.name)) is not None:
+                refusals.append(made)
+            value = result[0] if kind_of(result[0]) is Kind.VALUE else MISSING
+            answers.append(Answer(vouched.text_of(result, inputs.known), value, writes))
             return result.pop()
 
-        return lambda: untraced(run) if (listener := own_listener()) is None else untraced(listener.unrecorded, run)
+        def work() -> Any:
+            result = untraced(run) if (listener := own_listener()) is None else untraced(listener.unrecorded, run)
+            for made in refusals:
+                needs_python(Code.TRUSTED_MAKES, question.name, made)
+            return result
 
-    def _guard(self, value: Any, depth: int) -> None:
-        """The result may follow from the plain data that the call is given."""
-        if kind_of(value) is Kind.VALUE:
-            self._access.variables.pin_within([value])
-        elif kind_of(value) in CONTAINERS and depth < _DEEPEST:
-            self._access.variables.pin_itself(value)
-            self._access.use(value)
-            for item in places.snapshot(value):
-                self._guard(item, depth + 1)
+        refusals: list[str] = []
+        return work
 
-    def _adopt(self, holder: Any, label: str, depth: int) -> None:
-        """An object that something else holds too is an older one, so what the step reads of it is guarded."""
-        items = places.snapshot(holder)
-        for at in range(len(items)):
-            if kind_of(items[at]) is Kind.VALUE or id(items[at]) in self._access.known:
+    def _is_answered(self, question: Question, given: Sequence[Any]) -> bool:
+        """The replay has gone past this call, so the arrays no longer hold what it would have met."""
+        answers = self.before.get(question, [])
+        is_certain = len({answer.text for answer in answers}) == 1 and answers[0].value is not MISSING
+        return is_certain and (not is_verifying() or vouched.has_device_data(given))
+
+    def _guard(self, given: Sequence[Any]) -> bool:
+        """The result may follow from what the call is given: data by its value, and an older object by its identity."""
+        access, known = self._access, self._access.known
+        parts, todo = dict[int, Any](), list(given)
+        for value in todo:
+            kind, variable = kind_of(value), access.variables.live.get(id(value))
+            is_fixed_tensor = kind is Kind.TENSOR and variable is not None and not variable.roots
+            if variable is not None and not (is_scalar(value) or is_warp_value(value) or is_fixed_tensor):
+                return False
+            if id(value) in parts:
                 continue
-            if sys.getrefcount(items[at]) > 3:  # the holder, the listing and the argument
-                self._access.inputs.root(items[at], label)
-            elif kind_of(items[at]) in CONTAINERS and depth < _DEEPEST:
-                self._adopt(items[at], f"an item of {label}", depth + 1)
+            parts[id(value)] = value
+            if kind in CONTAINERS or (kind not in _GUARDED_ALREADY and id(value) not in known):
+                if (inside := vouched.insides(value)) is None:
+                    return False
+                access.use(value)
+                todo += inside
+            elif type(value) in (np.ndarray, bytearray):
+                return False
+        for value in parts.values():
+            kind, ref = kind_of(value), known.get(id(value))
+            if kind in (Kind.VALUE, Kind.BYTES):
+                access.variables.pin_within([value])
+            elif ref is not None and kind not in (*_GUARDED_ALREADY, *CONTAINERS):
+                holder = weakref.ref(value) if type(value).__weakrefoffset__ else lambda value=value: value
+                access.inputs.require(ref, f"{ref.name} is not {access.inputs.scope.constant(holder)}()")
+        return True
+
+    def _adopt(self, result: list[Any], given: Sequence[Any], name: str) -> str | None:
+        """An object that something else holds too is an older one, so what the step reads of it is guarded.
+
+        Returns the kind of a new object that no replay could stand in for.
+        """
+        own = {id(part) for part in vouched.parts_of(given, self._access.known)}
+        probe = [object()]
+        found: dict[int, Any] = {id(probe[0]): probe[0]}
+        unheld, holders, new = _references(found, id(probe[0])) - 1, Counter[int](), [result]
+        found.clear()
+        for holder in new:
+            keys = _note_insides(holder, found)
+            holders.update(keys)
+            for key in set(keys):
+                if key in own or key in self._access.known:
+                    del found[key]
+                elif _references(found, key) - unheld == holders[key]:
+                    new.append(found.pop(key))
+        for value in found.values():
+            self._access.inputs.root(value, f"{name}()" if value is result[0] else f"a part of {name}()")
+        hiding = (part for part in new if kind_of(part) in (Kind.TENSOR, Kind.FUNCTION, Kind.OBJECT))
+        return next((type(part).__name__ for part in hiding if vouched.insides(part) is None), None)
 
 
-def _text(value: Any, depth: int) -> str:
-    kind = kind_of(value)
-    if kind is Kind.VALUE:
-        return repr(value)
-    if kind in CONTAINERS and depth < _DEEPEST:
-        return f"[{', '.join(_text(item, depth + 1) for item in places.snapshot(value))}]"
-    if type(value) is np.ndarray:
-        return f"an array with the hash {_digest([value])[:8]}"
-    return f"the array at {value.ptr or 0:#x}" if type(value) is wp.array else f"a {type(value).__name__}"
+def _note_insides(holder: Any, found: dict[int, Any]) -> list[int]:
+    """Only ``found`` keeps them, so that their references can be counted."""
+    items = [item for item in vouched.insides(holder) or () if kind_of(item) is not Kind.VALUE]
+    found.update(zip(map(id, items), items, strict=True))
+    return list(map(id, items))
 
 
-def _digest(values: Sequence[Any]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        if kind_of(value) is Kind.TENSOR and _torch.usable() and _torch.tensors.is_ordinary(value):
-            digest.update(repr(value.tolist()).encode())
-        elif type(value) is wp.array or type(value) is np.ndarray:
-            digest.update((value if type(value) is np.ndarray else value.numpy()).tobytes())
-    return digest.hexdigest()
+def _references(found: dict[int, Any], key: int) -> int:
+    return sys.getrefcount(found[key])

@@ -38,6 +38,23 @@ def epochs(learner, batch):
     return last.detach()
 
 
+def shared_iterator(learner, batch):
+    starts = iter(range(12))
+    for start in starts:
+        learn(learner, batch * start)
+        if start == 5:
+            break
+    return list(starts)
+
+
+def counts_in_a_tuple(learner, batch):
+    last = (0, 0)
+    for number in range(6):
+        learn(learner, batch * (last[1] + 1))
+        last = (number, last[0])
+    return last
+
+
 def minibatches(batch):
     order = batch.new_empty(6).uniform_().argsort()
     for _ in range(4):
@@ -105,6 +122,11 @@ def over_tensors(learner, batch):
 def test_passes_that_are_not_alike_stay_unrolled(device, torch, body):
     stage = steps(body, 16, plain_learner(device), last=8)
     assert len(paths_of(stage)) == 1
+
+
+@pytest.mark.parametrize("body", [shared_iterator, counts_in_a_tuple])
+def test_counts_that_something_else_holds_too_stay_right(device, torch, body):
+    assert graphcap.stats(steps(body, 20, plain_learner(device), last=8)).replays >= 8
 
 
 def test_an_exception_in_a_late_pass_leaves_eagers_state(device, torch):

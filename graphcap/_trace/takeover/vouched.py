@@ -1,0 +1,98 @@
+"""What the trusted calls of a trace were given and gave, as text that two traces can compare."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
+from graphcap._guards.paths import Ref
+from graphcap._ir.causes import Line
+from graphcap._warp import warp_types
+
+_MOST_PARTS = 4096
+
+
+class Question(NamedTuple):
+    name: str
+    where: Line | None
+    given: str
+
+
+class Answer(NamedTuple):
+    text: str
+    value: Any = places.MISSING
+    """The result itself, if it cannot change."""
+    writes: bool = False
+
+
+Vouched = dict[Question, list[Answer]]
+
+
+def insides(value: Any) -> list[Any] | None:
+    """All that a container or a plain object holds. None if that cannot be told."""
+    kind = kind_of(value)
+    if kind not in (*CONTAINERS, Kind.OBJECT):
+        return None
+    is_plain = places.instance_dict(value) is not None and not hasattr(type(value), "__slots__")
+    if kind is Kind.OBJECT and (not is_plain or callable(value) or isinstance(value, BaseException)):
+        return None
+    items = places.snapshot(value) if kind in CONTAINERS else []
+    return [*items, *(places.instance_dict(value) or {}).values()]
+
+
+def parts_of(values: Sequence[Any], closed: Mapping[int, object]) -> Iterator[Any]:
+    """Breadth first, and not into the objects with these ids."""
+    todo, seen = list(values), set[int]()
+    for value in todo:
+        if kind_of(value) is Kind.VALUE or id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            if len(todo) < _MOST_PARTS and (kind_of(value) in CONTAINERS or id(value) not in closed):
+                todo += insides(value) or ()
+
+
+def text_of(values: Sequence[Any], known: Mapping[int, Ref]) -> str:
+    def word(value: Any) -> str:
+        kind = kind_of(value)
+        if kind is Kind.VALUE:
+            return repr(value)
+        if kind is Kind.BYTES:
+            return repr(warp_types.raw_value(value))
+        if kind not in CONTAINERS and id(value) in known:
+            return known[id(value)].label
+        return f"an array with the hash {digest([value])[:8]}" if type(value) is np.ndarray else type(value).__name__
+
+    return " ".join(map(word, parts_of(values, known)))
+
+
+def has_device_data(values: Sequence[Any]) -> bool:
+    return any(kind_of(part) in (Kind.ARRAY, Kind.TENSOR) for part in parts_of(values, {}))
+
+
+def digest(values: Sequence[Any]) -> str:
+    """Of the arrays and tensors in them."""
+    found = hashlib.sha256()
+    for value in parts_of(values, {}):
+        if kind_of(value) is Kind.TENSOR and _torch.usable() and _torch.tensors.is_ordinary(value):
+            found.update(repr(value.tolist()).encode())
+        elif type(value) is wp.array or type(value) is np.ndarray:
+            found.update((value if type(value) is np.ndarray else value.numpy()).tobytes())
+    return found.hexdigest()
+
+
+def first_breach(before: Vouched, now: Vouched) -> tuple[Question, str] | None:
+    """A call that has not kept the user's word, and how. A loop may make a call more often than before."""
+    for question, answers in (*before.items(), *now.items()):
+        if any(answer.writes for answer in answers):
+            return question, "writes to an array that it is given"
+    for question in filter(before.__contains__, now):
+        old, new = ([answer.text for answer in calls[question]] for calls in (before, now))
+        pairs = zip(old, new, strict=True) if len(old) == len(new) else ((old[0], t) for t in new if t not in old)
+        if changed := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            return question, "gave {}, and now gives {}".format(*changed)
+    return None
