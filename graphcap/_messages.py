@@ -138,6 +138,8 @@ def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
 def advice_for(miss: Miss) -> str:
     if miss.about.of_variable:
         return "Python depends on it, so each value has its own graph. Raise max_graphs, or decide outside the step."
+    if miss.about.written and miss.about.kind is Kind.ARRAY:
+        return "The step rebinds this itself, so each array has its own graph. Copy a new one in with .assign(...)."
     if miss.about.written:
         return "The step changes this itself, so each state has its own graph. Raise max_graphs, or change it outside."
     if miss.about.numbers:

@@ -105,6 +105,8 @@ class Statement:
     """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
     records: bool = False
     """It adds nodes to autograd's graph, or changes where later nodes would be attached."""
+    fixes_layout: bool = False
+    """It is a host call only for its device, so its operands' layouts decide its result's, as in a graph."""
     casts: bool = False
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
     is_sealed: bool = False

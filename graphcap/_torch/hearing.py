@@ -26,7 +26,7 @@ class Heard:
         self.ops: list[OpOverload] = []
         self._written: set[int] = set()
         self._reads_back = self._sizes_by_data = False
-        self._needs_host = False
+        self._needs_host = self._is_odd = False
 
     def note(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         self.ops.append(func)
@@ -57,9 +57,9 @@ class Heard:
         elif name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
             way = Way.CAPTURED
         has_generator = kwargs.get("generator") is not None
-        self._needs_host |= (
-            on_host or has_generator or way is not Way.CAPTURED or not all(map(tensors.is_ordinary, given))
-        )
+        is_odd = way is not Way.CAPTURED or not all(map(tensors.is_ordinary, given))
+        self._needs_host |= on_host or has_generator or is_odd
+        self._is_odd |= is_odd or name == "lift_fresh"
 
     def conclude(
         self, statement: Statement, index: int, call: Any, result: Any, refuse: Callable[..., None]
@@ -85,7 +85,7 @@ class Heard:
         elif (
             self._needs_host or (not made and result is not None) or not all(map(tensors.is_on_device, (*made, *given)))
         ):
-            statement.role = Role.HOST
+            statement.role, statement.fixes_layout = Role.HOST, bool(self.ops) and not self._is_odd
         elif statement.retains and not autograd.is_recorded(given, made):
             statement.role = Role.HOST  # a new leaf must not lie in a graph's memory
         elif torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):

@@ -208,7 +208,7 @@ class Script(Statements):
             old = self._log.leg.statements[index]
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
-            statement.is_sealed = old.is_sealed
+            statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:
@@ -254,7 +254,8 @@ class Script(Statements):
         is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
         if type(result) is list:
             self._note_list(call, variable, result)
-        is_guessed = statement.role is Role.HOST or call.retains or (bool(statement.roots) and not variable.roots)
+        is_free = statement.role is Role.HOST and not statement.fixes_layout
+        is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
         result = self.adopt(variable, result, is_certain, is_guessed)
         self._note_view(variable, result, operands)
         self._note_moving(statement, variable, operands)

@@ -109,7 +109,7 @@ def test_writes_and_both_states_of_a_swap_are_shown(device):
     explanation = graphcap.explain(sim.swap)
     assert re.search(r"A replay writes:\s+self\.cur\s+self\.nxt\s+self\.frame", str(explanation))
     assert "Graph 1, replayed" in str(explanation)
-    assert "The step changes this itself" in str(explanation)
+    assert "The step rebinds this itself" in str(explanation)
     assert "plus_one" in explanation.dot(1)
     with pytest.raises(IndexError, match="has no graph 2"):
         explanation.dot(2)

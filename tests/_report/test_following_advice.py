@@ -404,6 +404,25 @@ def test_the_advice_on_torch_works(code, torch, device):
     check(code, lambda follows: TORCH_CASES[code](follows, torch, weight()), 10)
 
 
+def test_the_advice_on_an_array_that_the_step_renews_works(device):
+    def make(follows):
+        state, kept = types.SimpleNamespace(force=zeros()), []
+
+        def step():
+            wp.launch(add_array, 1, [made := full(1), state.force])
+            if follows:
+                state.force.assign(made)
+            else:
+                state.force = made
+
+        stages.append(stage := graphcap.captured(step))
+        return stage, lambda step: (kept.append(state.force), step())
+
+    stages = []
+    check("changing-input", make, 12)
+    assert "rebinds this itself" in str(graphcap.explain(stages[0]))
+
+
 def test_every_topic_that_a_step_can_act_on_has_a_case():
     assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {"no-gain", "unsupported"}
 
