@@ -106,7 +106,8 @@ class Captures:
 
     def tell_of_unused(self) -> None:
         for wish in self._wishes:
-            if wish.names is None:
+            is_unreached = self._is_main(wish.target) and wish.target.path[0] not in (wish.names or ())
+            if wish.names is None or (is_unreached and self._defines(wish.target)):
                 _tell(wish.target, self._never_imported(wish.target))
             elif not wish.stages:
                 _tell(wish.target, _why_not(wish, wish.names))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from graphcap._ir.causes import Cause
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.remarks import Remark
 from graphcap._plans.tree import Tree
 from graphcap._stage.cache import Cache
@@ -32,7 +32,10 @@ def remarks_of(cache: Cache) -> list[Remark]:
     if any(state.plan is None for state in states) or not states:
         remarks += cache.findings.remarks
     known = {remark.cause.code for remark in remarks if not remark.is_host_call}
-    for cause in filter(None, (*(state.trace.cause for state in states), cache.cause, cache.findings.stuck)):
+    causes = [state.trace.cause for state in states]
+    if cache.findings.stuck and cache.history.misses and cache.misses.latest and not any(causes):
+        causes.append(Cause(Code.KEEPS_MISSING, (cache.misses.latest[-1],)))
+    for cause in filter(None, (*causes, cache.cause, cache.findings.stuck)):
         if cause.code not in known and not (cause.earlier and known):
             known.add(cause.code)
             remarks.append(Remark(cause._replace(earlier=None), (cause.where,) if cause.where else ()))

@@ -278,3 +278,9 @@ def test_the_report_goes_to_the_first_output(write, graphcap_run, tmp_path, endi
     write({"main.py": f"import sys\nfrom kernels import *\nlaunch(wp.zeros(1))\n{ending}", "out.txt": ""})
     done = graphcap_run("--capture", "kernels:launch", "main.py")
     assert (done.stderr, replays(done), (tmp_path / "out.txt").read_text()) == ("", {"launch": 0}, "")
+
+
+def test_a_program_that_fails_early_is_not_said_to_lack_its_target(write, graphcap_run):
+    write({"main.py": "import sys\n1 / 0\ndef step(): ..."})
+    done = graphcap_run("--capture", "main:step", "main.py")
+    assert (done.returncode, "the program ended before it was defined" in done.stderr) == (1, True)

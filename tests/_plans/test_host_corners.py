@@ -1,6 +1,7 @@
 """Corners of host work: results that change size, alias or are edited, and variables that meet C code."""
 
 import contextlib
+import inspect
 import io
 import itertools
 import random
@@ -412,3 +413,15 @@ ORDINARY = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_replays(name):
     same(ORDINARY[name], bodies=2)
+
+
+def test_a_variable_passes_through_the_binding_of_a_signature():
+    signature = inspect.signature(bump)
+
+    def body(s):
+        bound = signature.bind(s.x, random.random())
+        bound.apply_defaults()
+        bump(**bound.arguments)
+        return dict([(random.randrange(2), 1)])
+
+    same(body, bodies=0)

@@ -76,7 +76,7 @@ class Passing:
             for value in looked_at:
                 self._pin_itself(value)
             if function is dict or function is collections.OrderedDict:  # it hashes the keys of pairs
-                self._pin([item for item in args if type(item) is not dict])
+                self._pin([self._keys_among(item) for item in args if type(item) is not dict])
         elif (kind_of(receiver) in CONTAINERS or name == "__setattr__") and name in _STORE_LAST | _PASS_ALL:
             self.moves = True
             self._pin_itself(receiver)
@@ -86,6 +86,12 @@ class Passing:
                 self._pin_itself(value) if is_moved and kind_of(receiver) is not Kind.SET else self._pin([value])
         else:
             self._pin([receiver, *values])
+
+    def _keys_among(self, pairs: Any) -> Any:
+        """All of it, unless it is plainly a list of pairs."""
+        is_listed = type(pairs) in (list, tuple) and id(pairs) not in self._variables.live
+        is_plain = is_listed and all(type(pair) is tuple and len(pair) == 2 for pair in pairs)
+        return [key for key, _ in pairs] if is_plain else pairs
 
     def trusted(self, arguments: list[Any]) -> None:
         """A function that is not traced is about to read these."""
