@@ -117,5 +117,5 @@ def wheel(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Run the benchmarks."""
     forget_old_builds()
-    session.install(".", TORCH, *SOLVERS, "matplotlib")
+    session.install(".", TORCH, *SOLVERS)
     session.run("python", "benchmarks/run.py", *session.posargs)

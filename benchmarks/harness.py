@@ -37,8 +37,6 @@ class Row:
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     """The microseconds that the figure comes from."""
     note: str = ""
-    plot: str = ""
-    """The label under which ``times`` appears in the speed plot, if it does."""
 
     @property
     def met(self):

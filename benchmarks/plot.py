@@ -1,82 +1,77 @@
-"""Draw eager, hand capture and graphcap from the JSON of run.py.
+"""Draw the README's plot from the first two tables of docs/benchmarks.md.
 
-python benchmarks/plot.py results.json [more.json ...] [--output docs/speed.svg]
+python benchmarks/plot.py [--output docs/speed.svg]
 """
 
 import argparse
-import json
-import textwrap
+import re
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.patches import Patch
 
+DOCS = Path(__file__).parents[1] / "docs"
 SERIES = {
-    "eager": ("Eager", "#a3abb5"),
-    "hand": ("Hand-written capture", "#e69f00"),
-    "graphcap": ("graphcap", "#0072b2"),
+    "Eager": "#a3abb5",
+    "Stock": "#5d6670",
+    "torch.compile": "#cc79a7",
+    "Hand": "#e69f00",
+    "graphcap": "#0072b2",
 }
+NAMES = {"Stock": "Stock mjlab", "Hand": "Hand-written capture"}
 INK, FAINT, PAPER = "#1f2328", "#59636e", "#ffffff"
 """The picture brings its own paper, since no one ink is easy to read on both light and dark pages."""
-BAR = 0.27
+LEFT = 0.4
 
 
-def microseconds(value):
-    return f"{value:,.0f} µs" if value >= 10 else f"{value:.1f} µs"
+def tables(page):
+    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
+        heading, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        yield [dict(zip(heading, row, strict=True)) for row in rows]
 
 
-def label(series, times):
-    if series != "graphcap":
-        return microseconds(times[series])
-    speeds = [f"{times[other] / times[series]:.3g}x {other}" for other in ("eager", "hand") if other in times]
-    return f"{microseconds(times[series])}  (speed: {', '.join(speeds)})"
+def workloads(page):
+    """Each one's name, and by series its time in graphcap's with the bar's label."""
+    steps, families, *_ = tables(page)
+    for row in steps:
+        times = {series: row[series] for series in SERIES if row[series]}
+        yield row["Workload"], {name: (float(ms) / float(row["graphcap"]), f"{ms} ms") for name, ms in times.items()}
+    for row in families[:2]:
+        ratios = {"Eager": 1 / float(row["Against eager"]), "Hand": 1 / float(row["Against hand"]), "graphcap": 1}
+        name = f"{row['Examples']}, {row['Measured']} examples\n({row['Have a hand capture']} with a hand capture)"
+        yield name, {series: (ratio, f"{ratio:.2g}x") for series, ratio in ratios.items()}
 
 
-def draw(steps, hardware):
-    """``steps`` maps a label to its microseconds in each series."""
-    figure = Figure(figsize=(9, 1.3 + 0.62 * len(steps)), layout="constrained", facecolor=PAPER)
-    axes = figure.subplots()
-    drawn = [times[series] for times in steps.values() for series in SERIES if series in times]
-    left, right = min(drawn) / 3, max(drawn) * 4
-    right = max(right, max(times["graphcap"] for times in steps.values()) * (right / left) ** 0.6)
-    bars = {}
-    for position, times in enumerate(steps.values()):
-        for offset, (series, (_, colour)) in enumerate(SERIES.items(), -1):
-            y, style = position + offset * BAR, {"va": "center", "fontsize": 8.5, "textcoords": "offset points"}
-            if series in times:
-                bars[series] = axes.barh(y, times[series] - left, 0.9 * BAR, left=left, color=colour)
-                weight = "bold" if series == "graphcap" else "normal"
-                axes.annotate(label(series, times), (times[series], y), (4, 0), color=INK, weight=weight, **style)
-            else:
-                note = "none: a fixed graph would freeze values that change"
-                axes.annotate(note, (left, y), (4, 0), color=FAINT, style="italic", **style)
-    axes.set(xscale="log", xlim=(left, right), ylim=(len(steps) - 0.5, -0.5), axisbelow=True, facecolor=PAPER)
-    axes.set_yticks(range(len(steps)), list(steps))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}" if value < 4 * max(drawn) else ""))
-    axes.set_xlabel("Microseconds per step (log scale; shorter is faster)", color=INK)
+def draw(found):
+    figure = Figure(figsize=(9, 0.9 + 0.155 * sum(len(bars) + 1 for _, bars in found)), layout="constrained")
+    axes, top, ticks = figure.subplots(), 0, []
+    for _, bars in found:
+        for y, (series, (ratio, label)) in enumerate(bars.items(), top):
+            axes.barh(y, ratio - LEFT, 0.9, left=LEFT, color=SERIES[series])
+            style = {"va": "center", "fontsize": 8, "weight": "bold" if series == "graphcap" else "normal"}
+            axes.annotate(label, (ratio, y), (4, 0), textcoords="offset points", color=INK, **style)
+        ticks.append(top + (len(bars) - 1) / 2)
+        top += len(bars) + 1
+    axes.set(xscale="log", xlim=(LEFT, 50), ylim=(top - 1, -1), axisbelow=True)
+    axes.set_yticks(ticks, [name for name, _ in found], fontsize=9)
+    axes.set_xticks((1, 2, 5, 10, 20), ("1x", "2x", "5x", "10x", "20x"))
+    axes.set_xlabel("Time as a multiple of graphcap's (log scale; shorter is faster; H200 unless noted)", color=FAINT)
     axes.tick_params(which="both", length=0, colors=INK)
     axes.grid(axis="x", color="#e6e9ed")
     axes.spines[:].set_visible(False)
-    shown = [series for series in SERIES if series in bars]
-    handles, names = [bars[series] for series in shown], [SERIES[series][0] for series in shown]
-    figure.legend(handles, names, loc="outside upper center", ncols=3, frameon=False, labelcolor=INK)
-    figure.supxlabel(textwrap.fill(hardware, 140), color=FAINT, fontsize=8)
+    handles = [Patch(color=colour, label=NAMES.get(series, series)) for series, colour in SERIES.items()]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False, labelcolor=INK)
     return figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", nargs="+", type=Path, help="where two files measure one step, the later counts")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "speed.svg")
+    parser.add_argument("--output", type=Path, default=DOCS / "speed.svg")
     args = parser.parse_args()
-    runs = [json.loads(path.read_text()) for path in args.results]
-    steps = {row["plot"]: row["times"] for run in runs for row in run["rows"] if row["plot"]}
-    if not steps:
-        parser.error("these results hold no step to draw; run the replay topic")
-    hardware = "; ".join(dict.fromkeys(run["hardware"] + (" (quick run)" if run["quick"] else "") for run in runs))
-    with matplotlib.rc_context({"svg.hashsalt": "graphcap"}):  # with no date either, equal results give equal files
-        draw(steps, hardware).savefig(args.output, dpi=120, metadata={"Date": None})
+    figure = draw(list(workloads((DOCS / "benchmarks.md").read_text(encoding="utf-8"))))
+    with matplotlib.rc_context({"svg.hashsalt": "graphcap"}):  # with no date either, equal figures give equal files
+        figure.savefig(args.output, dpi=120, facecolor=PAPER, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Python blocks of each page run in order, as one script."""
+"""The Python blocks of each page run in order, as one script, and its links lead somewhere."""
 
 import ast
 import importlib.util
@@ -31,7 +31,8 @@ def packages_of(script):
     return {"torch" if module == "graphcap.torch" else module.partition(".")[0] for module in modules}
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page)]
+MANUAL = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [page for page in MANUAL if script_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,3 +44,18 @@ def test_the_page_runs(page, tmp_path):
     path.write_text(script, encoding="utf-8")
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_links_lead_somewhere():
+    broken = []
+    for page in MANUAL:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []

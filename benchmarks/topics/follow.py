@@ -85,14 +85,14 @@ def with_python(step):
     return graphcap.captured(counting)
 
 
-def against_eager(bench, label, make, result, calls, target, share=None, plot=False, rounds=7):
+def against_eager(bench, label, make, result, calls, target, share=None, rounds=7):
     eager, ours, running = make(), make(), make()
     stage = graphcap.captured(ours.step)
     steps = {"eager": eager.step, "graphcap": stage, "Python runs": with_python(running.step)}
     times = bench.compare(steps, calls, rounds=rounds)
     note = joined(agreement([getattr(ours, result).numpy()], [getattr(eager, result).numpy()]), reason_of(stage))
     name, ratio = f"{label}: faster than eager", times["eager"] / times["graphcap"]
-    yield Row(name, ratio, "x", target, mode_of(stage), times, note, label if plot else "")
+    yield Row(name, ratio, "x", target, mode_of(stage), times, note)
     if share is not None:
         yield Row(f"{label}: calls on graphs", 100 * share_on_graphs(stage), "%", bench.on_gpu(">=", share))
 
@@ -105,7 +105,7 @@ def fluid_without_its_graph():
 
 def fluid(bench):
     target = bench.on_gpu(">=", 8)
-    yield from against_eager(bench, "Fluid example", fluid_without_its_graph, "rho0", 20, target, 70, plot=True)
+    yield from against_eager(bench, "Fluid example", fluid_without_its_graph, "rho0", 20, target, 70)
 
 
 def fluid_with_its_graph(bench):
@@ -116,7 +116,7 @@ def wave(bench):
     def make():
         return example_wave.Example(stage_path=None)
 
-    yield from against_eager(bench, "Wave example", make, "sim_verts", 30, bench.on_gpu(">=", 5), 70, plot=True)
+    yield from against_eager(bench, "Wave example", make, "sim_verts", 30, bench.on_gpu(">=", 5), 70)
 
 
 def wave_with_its_timer(bench):
@@ -131,7 +131,7 @@ def wave_with_its_timer(bench):
 
 
 def adam(bench):
-    yield from against_eager(bench, "Tape and Adam", Training, "weights", 100, bench.on_gpu(">=", 2), 70, plot=True)
+    yield from against_eager(bench, "Tape and Adam", Training, "weights", 100, bench.on_gpu(">=", 2), 70)
 
 
 def cg_on_the_device(bench):

@@ -155,7 +155,7 @@ def stops_early(bench):
         yield Row(f"{far} / at {bound}", times[far] / times[ours], "x", bench.on_gpu("<=", 1.15), mode_of(stages[far]))
 
 
-def against_while(bench, label, loop, target, plot=""):
+def against_while(bench, label, loop, target):
     loop.eager()
     stage = graphcap.captured(loop.bounded)
     steps = {"eager": loop.eager, "unrolled": hand_capture(loop.unrolled), "hand": hand_capture(loop.uncapped_while)}
@@ -163,7 +163,7 @@ def against_while(bench, label, loop, target, plot=""):
     times = bench.compare({**steps, "graphcap": stage}, 10, state)
     note = joined(f"{loop.count.numpy()[0]} of {loop.bound} iterations", state.agreement("graphcap"), reason_of(stage))
     ratio = times["graphcap"] / times["hand"]
-    yield Row(f"{label}: default / hand while", ratio, "x", target, mode_of(stage), times, note, plot)
+    yield Row(f"{label}: default / hand while", ratio, "x", target, mode_of(stage), times, note)
 
 
 def runs_to_the_bound(bench):
@@ -172,7 +172,7 @@ def runs_to_the_bound(bench):
 
 
 def jacobi(bench):
-    yield from against_while(bench, "Jacobi", Jacobi(200, bench.size(64, 8)), None, plot="Jacobi solver")
+    yield from against_while(bench, "Jacobi", Jacobi(200, bench.size(64, 8)), None)
 
 
 BENCHMARKS = (stops_early, runs_to_the_bound, jacobi)

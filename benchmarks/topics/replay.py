@@ -29,7 +29,6 @@ def against_hand(bench, label, sim, calls, speed_up, also_reset=(), cpu_target=N
         mode_of(auto),
         times,
         joined(state.agreement("hand", "graphcap"), reason_of(auto)),
-        plot=label,
     )
     target = bench.on_gpu("<=", 1.05) or cpu_target
     yield Row(f"{label}: serial / hand", times["serial"] / times["hand"], "x", target, mode_of(serial))

@@ -50,7 +50,7 @@ def rows(bench, label, cls, most, with_compile):
     if "hand" not in times:
         yield Row(f"{label}: faster than eager", times["eager"] / times["graphcap"], "x", None, mode, times, note)
         return
-    yield Row(f"{label} / hand graph", times["graphcap"] / times["hand"], "x", ("<=", most), mode, times, note, label)
+    yield Row(f"{label} / hand graph", times["graphcap"] / times["hand"], "x", ("<=", most), mode, times, note)
     yield Row("The same with default Adam", times["graphcap, default Adam"] / times["hand"], "x", ("<=", 1.2))
     note = ", ".join(f"{name} {memory[name] / MIB:.0f} MiB" for name in ("hand", "graphcap"))
     yield Row("Its memory / the hand graph's", memory["graphcap"] / memory["hand"], "x", ("<=", 1.25), note=note)
