@@ -40,7 +40,7 @@ def workloads(page):
     for row in families[:2]:
         ratios = {"Eager": 1 / float(row["Against eager"]), "Hand": 1 / float(row["Against hand"]), "graphcap": 1}
         name = f"{row['Examples']}, {row['Measured']} examples\n({row['Have a hand capture']} with a hand capture)"
-        yield name, {series: (ratio, f"{ratio:.2g}x") for series, ratio in ratios.items()}
+        yield name, {series: (ratio, f"{ratio:.2f}x") for series, ratio in ratios.items()}
 
 
 def draw(found):
