@@ -99,7 +99,8 @@ def _cost(entry: Entry, seconds: float | None, is_from_a_trace: bool) -> str:
     whole = f", {duration(seconds)} a call" if seconds else ""
     if first.cause.code is Code.SLOWER:
         return f"It runs plainly{whole}."
-    lost = "graphs and the replay" if first.cause.severity is Severity.EAGER else "replay"
+    is_eager = first.cause.severity is Severity.EAGER and first.cause.code is not Code.TOO_MANY_PATHS
+    lost = "graphs and the replay" if is_eager else "replay"
     return f"It costs the {lost}: all of the step's Python runs{whole}."
 
 

@@ -45,6 +45,8 @@ class Counts:
         """Each place gets one of its own, as two may hold the same in one pass and not in the next."""
         seen = set[int]()
         for count in [count for count in self._all(chain) if count.place in wanted]:
+            if type(count.value) is _RANGE_ITERATOR and sys.getrefcount(count.value) > 3:
+                continue  # something holds it beside its slot, the count and this call, and would see it stand still
             self._make_variable(count, is_shared=id(count.value) in seen)
             seen.add(id(count.value))
 
@@ -61,7 +63,7 @@ class Counts:
             value, place = OBJECTS[slot] if ADDRESSES[slot] else None, (*name, slot - base)
             if type(value) is Cursor and value.index is not None:
                 yield _Count(place, value.index, functools.partial(setattr, value, "index"))
-            elif type(value) in NUMBERS or (slot - base in link.stack and _is_the_loops_own(slot)):
+            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot - base in link.stack):
                 yield _Count(place, value, functools.partial(frames.replace, slot))
             elif id(value) in self._access.known:
                 continue
@@ -92,12 +94,6 @@ class Counts:
             script.statements[made.index].result_roots = made.roots = frozenset({-1 - made.index})
             self.roots |= made.roots
             count.put(variables.add(made, value))
-
-
-def _is_the_loops_own(slot: int) -> bool:
-    """Whether a slot has a range's iterator that nothing else holds, but for one local of the caller's."""
-    is_range = ADDRESSES[slot] and type(OBJECTS[slot]) is _RANGE_ITERATOR
-    return bool(is_range) and sys.getrefcount(OBJECTS[slot]) == 3
 
 
 def differing(visits: Iterable[Numbers]) -> frozenset[Hashable]:
