@@ -52,6 +52,12 @@ def slot_names(code: CodeType) -> tuple[str, ...]:
     return (*names, *(name for name in code.co_cellvars if name not in names), *code.co_freevars)
 
 
+def is_only_argument(code: CodeType, call: Instruction) -> bool:
+    """Whether the very next thing after this call is another, with its result alone."""
+    after = call.offsets[-1] + _WIDTHS[code.co_code[call.offsets[-1]]]
+    return dis.opname[code.co_code[after]] in ("PRECALL", "CALL") and code.co_code[after + 1] == 1
+
+
 class Decoder:
     """Decodes a function one straight run of instructions at a time, as a call executes only a small part of it."""
 

@@ -31,7 +31,7 @@ from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
 from graphcap._trace.takeover.counts import counts_of_loop
 from graphcap._trace.takeover.joins import Meetings
-from graphcap._trace.takeover.vouched import Vouched
+from graphcap._trace.takeover.vouched import Vouched, merged
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._variables.log import Log
 from graphcap._warp.config import config_check
@@ -208,7 +208,7 @@ def capture_call(
         made.plan.tree = Tree(made.plan.program.device, meetings, method)
         made.plan.tree.add(made.plan.path)
     if made is not None and (whole := tree or made.plan.tree) is not None:
-        whole.vouched = made.plan.vouched | whole.vouched
+        whole.vouched = merged(whole.vouched, made.plan.vouched)
     cause = recorder.cause
     if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
         changes.fixed.update(item.ref.label for item in stand_ins.items)

@@ -89,8 +89,8 @@ def _with_trusted_calls(name: str, plan: Plan, call: Call, trust: Sequence[Any])
     return result
 
 
-def check_trust(name: str, before: Vouched, now: Vouched) -> None:
-    if (breach := first_breach(before, now)) is not None:
+def check_trust(name: str, before: Vouched, now: Vouched, in_order: bool = True) -> None:
+    if (breach := first_breach(before, now, in_order)) is not None:
         call, wrong = breach
         raise VerificationError(
             f"stage {name!r} differs from eager execution: the trusted {call.name}() {wrong} ({call.where}). "

@@ -40,7 +40,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     if side.is_at_end:
         log = Log(side.legs, None, goes_on=False, verifies=True)
         recorder, trace, result = _rerun(cache, tree, log, call)
-        verify.check_trust(name, tree.vouched, trace.vouched or {})
+        verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
         verify_paths.compare(name, [state.plan, *tree.plans], recorder.recording.top, log.repeated)
         return result
     counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1

@@ -40,6 +40,8 @@ _OF_THE_LAYOUT = frozenset(
     "T H mT mH data real imag requires_grad shape dtype layout device ndim nbytes itemsize".split()
 )
 _MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)|nuclear_norm")
+SIZE_BY_DATA_UNHEARD = frozenset({"tensor_split", "_reshape_from_tensor", "_pad_packed_sequence"})
+"""They take sizes from a tensor on the CPU, and the dispatcher hears only the ops that follow."""
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _SCOPES: Any = (torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass)
 _SAFE_TYPES = (torch.device, torch.Size, torch.finfo, torch.iinfo, *_SCOPES)
@@ -59,7 +61,7 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
         return False  # its compiled graph may fuse ops into kernels that bypass the dispatcher
     if _READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name) or _PASSES_THE_DISPATCHER.fullmatch(name):
         return False
-    if minds_modes(function, args):
+    if minds_modes(function, args) or name in SIZE_BY_DATA_UNHEARD:
         return False
     if name == "set_eval_frame":  # torch keeps its compiler away from optimisers in this way
         return args is not None and args[0] is None
@@ -96,12 +98,11 @@ def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
     return step if args and isinstance(args[0], torch._C._InferenceMode) else 0
 
 
-_CALLED_ON_HOST = autograd.SETS_FLAGS | {
+_CALLED_ON_HOST = {*autograd.SETS_FLAGS, *SIZE_BY_DATA_UNHEARD} | {
     "item",
     "tolist",
     "numpy",
     "from_numpy",
-    "tensor_split",
     "clear_autocast_cache",
     "is_capturing",
     "_unsafe_set_version_counter",
@@ -187,4 +188,4 @@ def follows_from_layout(attribute: str) -> bool:
 def is_seen(function: Any) -> bool:
     """Whether a call that a replay cannot repeat at least gives the device no work behind the dispatcher's back."""
     name = getattr(function, "__name__", "")
-    return bool(_READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name))
+    return bool(_READS_ON_HOST.fullmatch(name) or _CHANGES_TENSOR.fullmatch(name)) or name in SIZE_BY_DATA_UNHEARD

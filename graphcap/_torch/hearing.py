@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role, Statement
 from graphcap._torch import autograd, schemas, tensors
+from graphcap._torch.calls import SIZE_BY_DATA_UNHEARD
 from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
 
 aten = torch.ops.aten
@@ -68,6 +69,7 @@ class Heard:
         made, given = tensors_in(result), call.operands.tensors
         if call.layouts != [tensors.extent(tensor) for tensor in given]:
             refuse(Code.TORCH_RESHAPES, call.name)
+        self._sizes_by_data |= call.name in SIZE_BY_DATA_UNHEARD and len(given) > 1
         statement.written = frozenset(self._written)
         statement.uses_library = any(map(schemas.may_use_a_library, self.ops))
         statement.retains = autograd.has_joined(given, made, bool(self._written))

@@ -15,6 +15,7 @@ from graphcap._ir.causes import Code
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
 from graphcap._trace.observer import needs_python
+from graphcap._trace.operands import looks_at_items
 
 
 class Instructions:
@@ -160,9 +161,7 @@ class Instructions:
         iterator = OBJECTS[top]
         if not self.access.sequences.advance(iterator):
             self.access.use(iterator)
-        if (
-            type(iterator) in (filter, map) or type(iterator).__module__ == "itertools"
-        ):  # they look at what they are given
+        if looks_at_items(iterator) or type(iterator).__module__ == "itertools":
             self.last_c_call[id(frame)] = frame.f_lasti
 
     def identical(self, frame: FrameType, top: int, _: int) -> None:

@@ -1,5 +1,7 @@
 """What C code can see of the values that it is given, and the guards that follow from that."""
 
+import gc
+import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,6 +28,14 @@ from graphcap._trace.observer import needs_python
 from graphcap._warp import warp_types
 
 _LEAVES = frozenset(map(id, (*SIMPLE, wp.array)))
+
+
+def looks_at_items(iterator: object, depth: int = 0) -> bool:
+    """Whether C code in it, or in an iterator that it draws from, computes with what passes through."""
+    cls = type(iterator)
+    if cls in (zip, enumerate, itertools.chain, itertools.islice) or (cls is tuple and depth):
+        return depth > 8 or any(looks_at_items(inner, depth + 1) for inner in gc.get_referents(iterator))
+    return cls is filter or cls is map or cls.__module__ == "itertools"
 
 
 class Operands:

@@ -425,3 +425,42 @@ def test_a_variable_passes_through_the_binding_of_a_signature():
         return dict([(random.randrange(2), 1)])
 
     same(body, bodies=0)
+
+
+CONSUMERS = {
+    "sum": sum,
+    "sorted": sorted,
+    "list": list,
+    "its class": lambda items: isinstance(items, map),
+    "a list of sums": lambda items: list(itertools.accumulate(items)),
+    "a loop over texts": lambda items: [pair for pair in zip(map(str, items), "ab", strict=True)],
+    "a set": lambda items: ((made := {1.0}).update(items), len(made)),
+    "keys": lambda items: 1.0 in dict((item, 0) for item in items),
+}
+
+
+@pytest.mark.parametrize("consume", CONSUMERS.values(), ids=CONSUMERS)
+def test_a_map_over_tensors_is_right_whatever_consumes_it(torch, consume):
+    def body(s):
+        s.t[0] += 1.0
+        return consume(map(lambda part: part.sum().item() % 5, [s.t[:1], s.t[1:]]))
+
+    same(body, lambda s: setattr(s, "t", torch.arange(3.0)))
+
+
+def test_a_tuple_class_that_only_looks_named():
+    class Pair(tuple):
+        _make = None
+
+    same(lambda s: tuple(Pair([random.randrange(2), s.rare.numpy().tolist()[0]])), bodies=4)
+
+
+@pytest.mark.parametrize("name", ["tensor_split", "_reshape_from_tensor"])
+def test_sizes_that_torch_reads_from_an_older_tensor(torch, name):
+    def setup(s):
+        s.sizes, s.all = torch.tensor([2, 12]), torch.arange(24.0)
+
+    def before(s, number):
+        s.sizes.copy_(torch.tensor([(2, 12), (3, 8)][number // 10 % 2]))
+
+    same(lambda s: len(getattr(torch, name)(s.all, s.sizes)[0]), setup, before, bodies=0)

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import pickle
+import random
 import resource
 import types
 
@@ -212,6 +213,8 @@ def test_a_side_exit_does_not_ask_again_about_arrays_that_have_moved_on(device, 
             scratch.fill_(2.0), bump(x)
             if x.numpy()[0] > 6:
                 x.fill_(start)
+                value(x)
+            bump(scratch, random.random())
 
         def call(step, _):
             with graphcap.verify() if verifies else contextlib.nullcontext():
@@ -264,3 +267,68 @@ def test_a_callable_object_is_not_asked_for_attributes(device):
     for trust in ([], [tree]):
         repeat(step := graphcap.captured(lambda: bump(x, tree()), trust=trust), 4)
         assert (graphcap.stats(step).replays, list(tree)) == (2, [])
+
+
+@pytest.mark.parametrize("verifies", [False, True])
+@pytest.mark.parametrize("differs", ["shape", "keyword", "callee"])
+def test_a_side_exit_tells_the_calls_on_one_line_apart(device, differs, verifies):
+    first, second = (lambda a=0, b=0: len(a) if isinstance(a, wp.array) else a - b), (lambda a: a + 5)
+
+    def make():
+        x, total = zeros(), zeros()
+
+        def ask(odd):
+            args, kwargs = (
+                ([zeros(2 + odd)], {}) if differs == "shape" else ([], {"ab"[odd and differs == "keyword"]: 1})
+            )
+            return (second if odd and differs == "callee" else first)(*args, **kwargs)
+
+        def step():
+            bump(x)
+            amount = ask(1 if value(x) % 2 else 0)
+            bump(total, float(amount) * (2 if value(x) % 7 == 0 else 1))
+
+        def call(step, _):
+            with graphcap.verify() if verifies else contextlib.nullcontext():
+                step()
+
+        return step, call, total
+
+    twins(make, 40, last=10, trust=[first, second])
+
+
+def test_a_new_result_with_a_cycle_is_new_on_each_call(device):
+    def tree():
+        root = types.SimpleNamespace(count=0)
+        root.child = types.SimpleNamespace(parent=root)
+        return root
+
+    x = zeros()
+
+    @graphcap.captured(trust=[tree])
+    def step():
+        bump(x)
+        root = tree()
+        root.count += 1
+        return root.child.parent.count
+
+    assert repeat(step, 6) == [1] * 6
+    assert graphcap.stats(step).replays >= 3
+
+
+@pytest.mark.parametrize(
+    ("older", "view"),
+    [(wp.vec3, lambda v: v), (lambda: np.zeros(3), lambda v: v[:1]), (lambda: {0: 0.0}, types.MappingProxyType)],
+    ids=["a vector", "a NumPy view", "a proxy"],
+)
+def test_a_result_that_shows_older_data_keeps_up_with_it(device, older, view):
+    data, x = older(), zeros()
+
+    def look():
+        return view(data)
+
+    step = graphcap.captured(lambda: bump(x, float(look()[0])), trust=[look])
+    for data[0] in [1.0] * 4 + [2.0] * 4:
+        step()
+    assert value(x) == 12
+    assert graphcap.stats(step).replays >= 4 or "returns a new" in graphcap.stats(step).reason

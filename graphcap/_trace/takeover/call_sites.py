@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Instruction
+from graphcap._cpython.bytecode import Instruction, is_only_argument
 from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
@@ -31,7 +31,7 @@ class Takeover(Operators):
             return True
         return super().load_attribute(top, argument, instruction)
 
-    def call(self, top: int, argument: tuple[int, tuple[str, ...], bool], _: Instruction) -> bool:
+    def call(self, top: int, argument: tuple[int, tuple[str, ...], bool], instruction: Instruction) -> bool:
         count, names, uses_result = argument
         bottom = top - count - 1
         if id(OBJECTS[bottom + (not ADDRESSES[bottom])]) in (id(zip), id(enumerate)):
@@ -39,10 +39,24 @@ class Takeover(Operators):
                 if is_data(OBJECTS[slot]) and (cursor := self._cursor_over(OBJECTS[slot])) is not None:
                     frames.replace(slot, cursor)
         function, *given = frames.present(bottom, top)
+        if function is map and not names and self._is_listed_at_once(bottom, given, instruction):
+            slot = bottom + (not ADDRESSES[bottom])
+            return self._take(slot, functools.partial(plain_forms.mapped, *given))
         split_at = len(given) - len(names)
         return self._call(
             bottom, function, given[:split_at], dict(zip(names, given[split_at:], strict=True)), uses_result
         )
+
+    def _is_listed_at_once(self, bottom: int, given: list[Any], instruction: Instruction) -> bool:
+        """As in ``tuple(map(function, arrays))``, which would otherwise show variables to C code."""
+        if len(given) != 2 or type(split(given[0])[0]) is not types.FunctionType or not self._planner.by_calls:
+            return False
+        if type(given[1]) not in (list, tuple) or not any(map(is_data, given[1])):
+            return False
+        frame = self._access.inputs.frame
+        if frame is None or not is_only_argument(frame.f_code, instruction):
+            return False
+        return [id(callee) for callee in frames.present(bottom - 2, bottom - 1)] in ([id(list)], [id(tuple)])
 
     def call_keywords(self, top: int, count: int, instruction: Instruction) -> bool:
         return self.call(top - 1, (count, OBJECTS[top], True), instruction)
@@ -90,9 +104,6 @@ class Takeover(Operators):
 
     def _consumer(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Work | None:
         """For a built-in that takes a new generator's items, which may be variables."""
-        if callee is map and len(args) == 2 and not kwargs and type(split(args[0])[0]) is types.FunctionType:
-            has_data = type(args[1]) in (list, tuple) and any(is_data(item) for item in args[1])
-            return functools.partial(plain_forms.Map, *args) if has_data and self._planner.by_calls else None
         if callee is str.join and type(args[0]) is str:
             callee, args = args[0].join, args[1:]
         if not args or type(args[0]) is not types.GeneratorType or id(args[0]) in self._access.known:

@@ -22,6 +22,7 @@ from graphcap._ops.packers import PACKING_ERRORS, Field, value_parameter
 from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced
+from graphcap._trace.operands import looks_at_items
 from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.planner import Planner, is_data
 from graphcap._variables.variables import Variable
@@ -72,13 +73,13 @@ class Passing:
             self._pin(values[1:] if function is hasattr else ())
             self.moves = _is_a_named_tuple(function)
         elif (looked_at := _looked_at_by(function, args, values)) is not None:
-            self.moves = True
+            self.moves = _stay_unseen(values, function is dict or function is collections.OrderedDict)
             for value in looked_at:
                 self._pin_itself(value)
             if function is dict or function is collections.OrderedDict:  # it hashes the keys of pairs
                 self._pin([self._keys_among(item) for item in args if type(item) is not dict])
         elif (kind_of(receiver) in CONTAINERS or name == "__setattr__") and name in _STORE_LAST | _PASS_ALL:
-            self.moves = True
+            self.moves = _stay_unseen(values, kind_of(receiver) is not Kind.SEQUENCE and name in _PASS_ALL)
             self._pin_itself(receiver)
             self._pin(values[:1] if name in _STORE_LAST and not name.startswith("append") else [])
             for value in values if name in _PASS_ALL else ():
@@ -167,6 +168,12 @@ class Passing:
         return Binding(where.start, where.stop, slot) if op.data[where] == packed else None
 
 
+def _stay_unseen(values: list[Any], hashes: bool) -> bool:
+    """Whether the items that Python gives to the iterators among these are only passed on."""
+    is_lazy = (kind_of(value) in (Kind.OPAQUE, Kind.OBJECT) for value in values)
+    return not any(map(looks_at_items, values)) and not (hashes and any(is_lazy))
+
+
 def _looked_at_by(function: object, args: list[Any], values: list[Any]) -> list[Any] | None:
     """For a built-in that only moves items and attributes: the arguments that it does more with than to keep them."""
     if id(function) in _KEEP_ALL:
@@ -179,7 +186,8 @@ def _looked_at_by(function: object, args: list[Any], values: list[Any]) -> list[
 
 
 def _is_a_named_tuple(cls: object) -> bool:
-    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_make")
+    is_a_tuple = isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_make")
+    return is_a_tuple and type(cls.__new__) is types.FunctionType
 
 
 def _goes_to_python(function: Any, values: list[Any]) -> bool:

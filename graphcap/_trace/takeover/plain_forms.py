@@ -48,19 +48,16 @@ def _all(items: Iterable[Any], /) -> bool:
     return True
 
 
-class Map:
-    """For a function in Python, and one list or tuple."""
-
-    @traced
-    def __init__(self, function: Any, items: Iterable[Any]) -> None:
-        self.function, self.items = function, iter(items)
-
-    def __iter__(self) -> "Map":
-        return self
-
-    @traced
-    def __next__(self) -> Any:
-        return self.function(next(self.items))
+@traced
+def mapped(function: Any, items: Iterable[Any]) -> list[Any]:
+    """For a ``map`` that is made into a list or a tuple at once."""
+    results = []
+    for item in items:
+        try:
+            results.append(function(item))
+        except StopIteration:
+            break
+    return results
 
 
 OF_A_GENERATOR: dict[int, Callable[..., Any]] = {id(sum): _sum, id(any): _any, id(all): _all}

@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from graphcap._trace.takeover.vouched import Answer, Question, Vouched
 from graphcap._variables.script import Script
 from graphcap._variables.variables import is_scalar, is_warp_value
 
+_MOST_PARTS = 20_000
 _GUARDED_ALREADY = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES, Kind.ARRAY, Kind.TENSOR)
 
 
@@ -83,13 +84,11 @@ class Trusted:
             return None
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
             inputs.require(ref, f"{ref.name} is not {inputs.scope.constant(ref.value)}")
-        question = Question(places.name_of(callee), here(), vouched.text_of(given, inputs.known) * uses_result)
+        text = f"{vouched.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
+        question = Question(places.name_of(callee), here(), text, id(parts[0]))
         self._access.upsets += 1
 
         def run() -> Any:
-            listener = own_listener()
-            if listener is not None and not listener.recording.bodies:
-                listener.catch_up()
             if self._script is not None and self._script.is_catching_up and self._is_answered(question, given):
                 return self.before[question][0].value
             before, answers = is_verifying() and vouched.digest(given), self.calls.setdefault(question, [])
@@ -109,7 +108,9 @@ class Trusted:
             return result.pop()
 
         def work() -> Any:
-            result = untraced(run) if (listener := own_listener()) is None else untraced(listener.unrecorded, run)
+            if (listener := own_listener()) is not None and not listener.recording.bodies:
+                untraced(listener.catch_up)
+            result = untraced(run) if listener is None else untraced(listener.unrecorded, run)
             for made in refusals:
                 needs_python(Code.TRUSTED_MAKES, question.name, made)
             return result
@@ -156,31 +157,48 @@ class Trusted:
 
         Returns the kind of a new object that no replay could stand in for.
         """
-        own = {id(part) for part in vouched.parts_of(given, self._access.known)}
-        probe = [object()]
-        found: dict[int, Any] = {id(probe[0]): probe[0]}
-        unheld, holders, new = _references(found, id(probe[0])) - 1, Counter[int](), [result]
-        found.clear()
-        for holder in new:
-            keys = _note_insides(holder, found)
-            holders.update(keys)
-            for key in set(keys):
-                if key in own or key in self._access.known:
-                    del found[key]
-                elif _references(found, key) - unheld == holders[key]:
-                    new.append(found.pop(key))
-        for value in found.values():
-            self._access.inputs.root(value, f"{name}()" if value is result[0] else f"a part of {name}()")
-        hiding = (part for part in new if kind_of(part) in (Kind.TENSOR, Kind.FUNCTION, Kind.OBJECT))
-        return next((type(part).__name__ for part in hiding if vouched.insides(part) is None), None)
+        inputs = self._access.inputs
+        own = {id(part) for part in vouched.parts_of(given, inputs.known)}
+        new, older = _sorted_by_age(result, lambda key: key in own or key in inputs.known)
+        for value in older:
+            label = f"{name}()" if value is result[0] else f"a part of {name}()"
+            if kind_of(value) is Kind.BYTES:
+                inputs.learn(value, inputs.scope.constant(value), (), label)
+            else:
+                inputs.root(value, label)
+        return next((type(part).__name__ for part in new if not _shows_all(part)), None)
 
 
-def _note_insides(holder: Any, found: dict[int, Any]) -> list[int]:
+def _shows_all(value: Any) -> bool:
+    """Whether a new object is known to be no view of anything older."""
+    if type(value) is np.ndarray:
+        return value.base is None and not value.dtype.hasobject
+    is_plain = vouched.insides(value) is not None and type(value) is not types.MappingProxyType
+    return is_plain or kind_of(value) is Kind.ARRAY or is_warp_value(value)
+
+
+def _sorted_by_age(result: list[Any], is_known: Callable[[int], bool]) -> tuple[list[Any], list[Any]]:
+    """What only the result holds, cycles included; and the older objects that those hold."""
+    found: dict[int, Any] = {0: object()}  # it shows what the count is for an object that only this dict holds
+    edges, todo = {id(result): _note_insides(result, found, is_known)}, [key for key in found if key]
+    for key in todo:
+        if key not in edges and len(edges) < _MOST_PARTS:
+            edges[key] = _note_insides(found[key], found, is_known)
+            todo += edges[key]
+    holders = Counter(key for keys in edges.values() for key in keys)
+    held = [key for key in holders if sys.getrefcount(found[key]) - sys.getrefcount(found[0]) > holders[key]]
+    old = set[int]()
+    for key in held:
+        if key not in old:
+            old.add(key)
+            held += edges.get(key, ())
+    new = [key for key in holders if key not in old]
+    border = dict.fromkeys(key for holder in (id(result), *new) for key in edges.get(holder, ()) if key in old)
+    return [found[key] for key in new], [found[key] for key in border]
+
+
+def _note_insides(holder: Any, found: dict[int, Any], is_known: Callable[[int], bool]) -> list[int]:
     """Only ``found`` keeps them, so that their references can be counted."""
-    items = [item for item in vouched.insides(holder) or () if kind_of(item) is not Kind.VALUE]
-    found.update(zip(map(id, items), items, strict=True))
-    return list(map(id, items))
-
-
-def _references(found: dict[int, Any], key: int) -> int:
-    return sys.getrefcount(found[key])
+    items = [item for item in vouched.insides(holder) or () if kind_of(item) not in (Kind.VALUE, Kind.CONSTANT)]
+    found.update((id(item), item) for item in items if not is_known(id(item)))
+    return [id(item) for item in items if id(item) in found]

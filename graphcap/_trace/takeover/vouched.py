@@ -21,6 +21,8 @@ class Question(NamedTuple):
     name: str
     where: Line | None
     given: str
+    callee: int
+    """The id of its function, which the stage's options keep alive."""
 
 
 class Answer(NamedTuple):
@@ -65,7 +67,14 @@ def text_of(values: Sequence[Any], known: Mapping[int, Ref]) -> str:
             return repr(warp_types.raw_value(value))
         if kind not in CONTAINERS and id(value) in known:
             return known[id(value)].label
-        return f"an array with the hash {digest([value])[:8]}" if type(value) is np.ndarray else type(value).__name__
+        if type(value) is np.ndarray:
+            return f"an array with the hash {digest([value])[:8]}"
+        if kind in (Kind.ARRAY, Kind.TENSOR):
+            return f"a new array of {value.dtype} and shape {tuple(value.shape)}"
+        if kind is Kind.CONSTANT:
+            return f"{type(value).__name__} at {id(value):#x}"
+        fields = list(places.instance_dict(value) or ()) if kind is Kind.OBJECT else ""
+        return f"{type(value).__name__}{fields}" + (f"[{len(places.snapshot(value))}]" if kind in CONTAINERS else "")
 
     return " ".join(map(word, parts_of(values, known)))
 
@@ -85,14 +94,24 @@ def digest(values: Sequence[Any]) -> str:
     return found.hexdigest()
 
 
-def first_breach(before: Vouched, now: Vouched) -> tuple[Question, str] | None:
-    """A call that has not kept the user's word, and how. A loop may make a call more often than before."""
+def merged(one: Vouched, other: Vouched) -> Vouched:
+    """For the paths of a plan: each different answer once."""
+    both = ((question, [*one.get(question, ()), *other.get(question, ())]) for question in one | other)
+    return {question: list({(each.text, each.writes): each for each in answers}.values()) for question, answers in both}
+
+
+def first_breach(before: Vouched, now: Vouched, in_order: bool) -> tuple[Question, str] | None:
+    """A call that has not kept the user's word, and how. ``in_order``: both have taken the same path."""
     for question, answers in (*before.items(), *now.items()):
         if any(answer.writes for answer in answers):
             return question, "writes to an array that it is given"
     for question in filter(before.__contains__, now):
         old, new = ([answer.text for answer in calls[question]] for calls in (before, now))
-        pairs = zip(old, new, strict=True) if len(old) == len(new) else ((old[0], t) for t in new if t not in old)
+        pairs = (
+            zip(old, new, strict=True)
+            if in_order and len(old) == len(new)
+            else ((old[0], t) for t in new if t not in old)
+        )
         if changed := next((pair for pair in pairs if pair[0] != pair[1]), None):
             return question, "gave {}, and now gives {}".format(*changed)
     return None
