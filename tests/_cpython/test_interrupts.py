@@ -149,7 +149,7 @@ def test_an_interrupt_at_each_line_leaves_torch_usable(device, torch):
 def alarm():
     def arm(handler, seconds):
         signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_REAL, seconds, 5.0)  # again, as a finalizer swallows what a handler raises
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals go to the main thread")
