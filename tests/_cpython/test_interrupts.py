@@ -149,7 +149,7 @@ def test_an_interrupt_at_each_line_leaves_torch_usable(device, torch):
 def alarm():
     def arm(handler, seconds):
         signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, seconds, 5.0)  # again, as a finalizer swallows what a handler raises
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals go to the main thread")
@@ -159,7 +159,9 @@ def alarm():
     signal.signal(signal.SIGALRM, before)
 
 
-def test_a_signal_leaves_no_lock_taken(alarm):
+def test_a_signal_leaves_no_lock_taken(alarm, request):
+    gc.disable()  # a callback of the collector, such as Hypothesis has, would swallow the exception
+    request.addfinalizer(gc.enable)
     lock = threading.RLock()
 
     def handler(number, frame):
