@@ -2,7 +2,6 @@
 
 import collections
 import inspect
-import os
 import shlex
 import statistics
 import sys
@@ -13,6 +12,7 @@ from graphcap._cli.profiler import SMALL, Profile, Record, Sample
 from graphcap._cli.program import Program
 from graphcap._cli.ranking import Function, Ranking, Site
 from graphcap._cli.targets import Target, TargetError
+from graphcap._ir.causes import Line
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
@@ -23,7 +23,7 @@ def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> s
     functions = {record: _described(record, profile.imported) for record in records}
     launches: collections.Counter[Site] = collections.Counter()
     for (stack, line, is_small), count in profile.launches.items():
-        where = _where(stack[0].code.co_filename, line) if stack else ""
+        where = str(Line(stack[0].code.co_filename, line)) if stack else ""
         launches[Site(tuple(functions[record] for record in reversed(stack)), where, is_small)] += count
     remarks = []
     if not profile.is_whole:
@@ -82,15 +82,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
 
 
-def _where(path: str, line: int) -> str:
-    return f"{os.path.basename(path)}:{line}"
-
-
 def _described(record: Record, imported: frozenset[str]) -> Function:
     """Medians leave out the call that compiled the kernels."""
     code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
     launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
-    where = _where(code.co_filename, code.co_firstlineno)
+    where = str(Line(code.co_filename, code.co_firstlineno))
     function = Function(code.co_qualname, where, record.calls, launches, seconds, between, is_stage=record.is_stage)
     if code.co_name == "<module>" or code.co_name in _CONSTRUCTORS:
         return function

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from graphcap._report.guarded import count
 from graphcap._report.stats import Stats
 from graphcap.errors import VerificationError
 
@@ -22,17 +23,13 @@ def start() -> list[str]:
 
 def verdict(stages: Sequence[Stats], differences: Sequence[str]) -> str:
     if differences:
-        return f"Verification FAILED in {_calls(len(differences))}. The first: {differences[0]}"
+        return f"Verification FAILED in {count(len(differences), 'call')}. The first: {differences[0]}"
     lines = []
     for row in stages:
         if row.replays:
-            lines.append(f"Verified {row.stage}: {_calls(row.replays, 'replayed')} matched eager execution.")
+            lines.append(f"Verified {row.stage}: {count(row.replays, 'replayed call')} matched eager execution.")
         if row.follows:
-            lines.append(f"Spot-checked {row.stage}: no difference in {_calls(row.follows, 'followed')}.")
+            lines.append(f"Spot-checked {row.stage}: no difference in {count(row.follows, 'followed call')}.")
         if not row.replays and not row.follows:
             lines.append(f"Not verified {row.stage}: no call was replayed or followed.")
     return "\n".join(lines) or "Nothing was verified, as there are no stages. Name one with --capture."
-
-
-def _calls(count: int, kind: str = "") -> str:
-    return " ".join(filter(None, (f"{count:,}", kind, "call" if count == 1 else "calls")))

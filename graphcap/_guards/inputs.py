@@ -126,6 +126,12 @@ class Inputs:
         if not ref.loose and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
 
+    def require_itself(self, ref: Ref) -> None:
+        """The very same object, which the guard keeps alive only if it cannot be held weakly."""
+        value = ref.value
+        holder = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+        self.require(ref, f"{ref.name} is not {self.scope.constant(holder)}()")
+
     def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> Ref:
         """The step has read ``value`` from ``source``."""
         ref = self.path(value, source, needs, label)

@@ -154,10 +154,8 @@ def capture_call(
 
     def surveys(cause: Cause) -> bool:
         """Not if the next trace will be by calls, or if the last survey began in the same way."""
-        is_repeated, changes.surveyed = (
-            changes.surveyed == (cause.code, cause.where, by_calls),
-            (cause.code, cause.where, by_calls),
-        )
+        beginning = cause.code, cause.where, by_calls
+        is_repeated, changes.surveyed = changes.surveyed == beginning, beginning
         uses_torch = recorder.torch is not None and (recorder.torch.is_used or tracer.planner.wants_calls)
         return not is_repeated and (by_calls or not uses_torch or not _is_spared_by_calls(cause))
 

@@ -50,10 +50,9 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     began = perf_counter()
     try:
         _, trace, result = _rerun(cache, tree, Log(side.legs, side.exit.error, goes_on, verifies=False), call)
-        cache.cause, cache.findings = (
-            trace.cause,
-            cache.findings._replace(remarks=trace.remarks or cache.findings.remarks),
-        )
+        cache.cause = trace.cause
+        if trace.remarks:
+            cache.findings = cache.findings._replace(remarks=trace.remarks)
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
         if trace.plan is not None and trace.plan.path is not None:
             tree.plans.append(trace.plan)

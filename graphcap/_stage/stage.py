@@ -149,6 +149,8 @@ class Stage:
                 case _:
                     if self.options.capture_class is CaptureClass.HOST:
                         needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
+                    if not self.options.trust:
+                        return visibly(*call)
                     with trusting(self.options.trust):
                         return visibly(*call)
 

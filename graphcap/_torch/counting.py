@@ -9,9 +9,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from graphcap import _torch
+from graphcap._torch.tripwire import LightMode
 
 Note = Callable[[FrameType | None, int, float], None]
 """Gets the frame that asked for an op, the elements of its largest tensor, and the seconds that it took."""
@@ -23,7 +23,7 @@ def _does_work(func: Any) -> bool:
     return not getattr(func, "is_view", False) and "empty" not in name and "_unsafe_view" not in name
 
 
-class Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Counter(LightMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     def __init__(self, note: Note) -> None:
@@ -31,19 +31,8 @@ class Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._note, self._thread = note, get_ident()
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first op would import all of dynamo
-
-    @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would not compile
-
-    def enter(self) -> None:
-        self.__enter__()  # type: ignore[no-untyped-call]
-
-    def leave(self) -> None:
-        if _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -12,7 +12,9 @@ from graphcap import _torch
 from graphcap._ir.listener import run_in_order
 
 
-class Tripwire(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class LightMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A mode that needs no other internal of torch's."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import all of dynamo
@@ -25,6 +27,8 @@ class Tripwire(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if _get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
+
+class Tripwire(LightMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -6,7 +6,6 @@ Each is a sealed call that a replay makes again on the host, so its own checks, 
 import functools
 import operator
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -177,7 +176,7 @@ class Compiled:
         if (ref := inputs.known.get(id(callee))) is None:
             _fall_back(Code.CALLS, name)
             return False
-        inputs.require(ref, f"{ref.name} is not {inputs.scope.constant(weakref.ref(callee))}()")
+        inputs.require_itself(ref)
         return True
 
 

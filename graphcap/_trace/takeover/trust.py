@@ -4,7 +4,6 @@ import contextlib
 import sys
 import threading
 import types
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -83,7 +82,7 @@ class Trusted:
         if uses_result and not self._guard(given):
             return None
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
-            inputs.require(ref, f"{ref.name} is not {inputs.scope.constant(ref.value)}")
+            inputs.require_itself(ref)
         text = f"{vouched.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
         question = Question(places.name_of(callee), here(), text, id(parts[0]))
         self._access.upsets += 1
@@ -148,8 +147,7 @@ class Trusted:
             if kind in (Kind.VALUE, Kind.BYTES):
                 access.variables.pin_within([value])
             elif ref is not None and kind not in (*_GUARDED_ALREADY, *CONTAINERS):
-                holder = weakref.ref(value) if type(value).__weakrefoffset__ else lambda value=value: value
-                access.inputs.require(ref, f"{ref.name} is not {access.inputs.scope.constant(holder)}()")
+                access.inputs.require_itself(ref)
         return True
 
     def _adopt(self, result: list[Any], given: Sequence[Any], name: str) -> str | None:
