@@ -41,6 +41,7 @@ _SENTENCES = {
     Code.ASKS_GRAPHCAP: "it asks graphcap about its stages",
     Code.LEAVES_SETTINGS: "it leaves the current device, stream, tape or a torch mode changed",
     Code.TRUSTED_MAKES: "the trusted {}() returns a new {}",
+    Code.COMPARES_IDENTITY: "it compares a changing value with an equal one by identity",
     Code.READS_ARRAY: "it reads an array on the host with .{}()",
     Code.READS_BACK: "it reads device data on the host",
     Code.UPLOADS: "it uploads host data",

@@ -255,8 +255,10 @@ def _mentioned_attributes_key(value: Any, names: tuple[str, ...], depth: int) ->
     slots = getattr(type(value), "__slots__", ())
     found = [(name, attributes[name]) for name in names if name in attributes]
     found = found + [(name, getattr(value, name, None)) for name in names if name in slots]
-    # The class stands for its class attributes and properties.
+    # The class's name stands for its methods and properties, but not for its constants, inherited ones included.
     owner = value if isinstance(value, type) else type(value)
+    inherited = [(name, vars(base)[name]) for base in owner.__mro__[:-1] for name in names if name in vars(base)]
+    found = found + [(name, item) for name, item in inherited if not hasattr(type(item), "__get__")]
     # Larger steps, because objects branch and refer back to each other.
     return (owner.__qualname__, tuple([(name, _key(item, None, names, depth + 2)) for name, item in found]))
 

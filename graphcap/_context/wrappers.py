@@ -11,14 +11,12 @@ from typing import Any, SupportsIndex
 
 import wrapt
 
-from graphcap import _torch
+from graphcap._torch.uncompiled import uncompiled
 
 
+@uncompiled
 def _uncompilable(*args: object, **kwargs: object) -> None:
     """``torch.compile`` would take a wrapper for the function in it. Shown this instead, it leaves the call alone."""
-
-
-vars(_uncompilable)["_torchdynamo_disable"] = True
 
 
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
@@ -51,8 +49,6 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
     @property
     def _torchdynamo_inline(self) -> Any:
-        handler = self._self_wrapper
-        _torch.modes.keep_from_compiler(getattr(handler, "__func__", type(handler).__call__).__code__)
         return _uncompilable
 
     @classmethod

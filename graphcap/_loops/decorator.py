@@ -12,6 +12,7 @@ from graphcap._loops.choice import Shape, checked_count
 from graphcap._loops.context import LaunchContext
 from graphcap._loops.loop import Loop, check_flag
 from graphcap._loops.run import run_loop
+from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import traced, visibly
 from graphcap._trace.tracer import current_tracer
 
@@ -46,6 +47,7 @@ class _BoundedLoop:
                 error = TypeError if option in Shape._fields else ValueError
                 raise error(f"{option}={value!r} names no parameter of {self._name} (its parameters: {listed})")
 
+    @uncompiled
     def __call__(self, body: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         body = as_method(body, instance)
         given = args if instance is None else (instance, *args)

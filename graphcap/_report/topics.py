@@ -54,6 +54,7 @@ _CAUSES = (
         "Decorate a smaller function, such as the body of its outermost loop.",
         "TOO_MANY_CALLS TOO_MANY_INSTRUCTIONS TOO_MANY_READS KEEPS_TOO_MANY_BYTES KEEPS_TOO_MUCH KEEPS_TOO_DEEP",
     ),
+    Topic("identity", "Compare numbers and strings with == in place of is.", "COMPARES_IDENTITY"),
     Topic("lock", "Take the lock around the call of the step, and not inside it.", "WRITES_UNDER_LOCK"),
     Topic(
         "set-up",

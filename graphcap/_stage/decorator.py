@@ -10,6 +10,7 @@ from graphcap._context.options import Options, checked_options
 from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import Wrapper
 from graphcap._stage.stage import Stage
+from graphcap._torch.uncompiled import uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -98,6 +99,7 @@ class GraphCache:
         self._options = checked_options(**settings)
         self._stages: dict[str, Stage] = {}
 
+    @uncompiled
     def capture_or_replay(
         self, stage: str, fn: Callable[..., R], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> R:

@@ -34,6 +34,7 @@ from graphcap._stage.remains import Remains
 from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
+from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import visibly
 from graphcap._trace.takeover.trust import trusting
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
@@ -81,6 +82,7 @@ class Stage:
             if len(departed) > _MOST_DEPARTED:
                 del departed[next(iter(departed))]
 
+    @uncompiled
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """While nothing is unusual, a call is served as the last ones were. Anything else is for ``_decide``."""
         cache = self.caches.get(id(instance)) or self.cache_of(instance)

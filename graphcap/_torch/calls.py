@@ -40,6 +40,7 @@ _OF_THE_LAYOUT = frozenset(
     "T H mT mH data real imag requires_grad shape dtype layout device ndim nbytes itemsize".split()
 )
 _MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)|nuclear_norm")
+_PRODUCTS = re.compile(r"(linalg_|i|__[ri]?)?matmul(__)?|_?scaled_dot_product_attention(_math)?")
 SIZE_BY_DATA_UNHEARD = frozenset({"tensor_split", "_reshape_from_tensor", "_pad_packed_sequence"})
 """They take sizes from a tensor on the CPU, and the dispatcher hears only the ops that follow."""
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
@@ -82,8 +83,13 @@ def is_safe(function: Any, args: Sequence[Any] | None = None) -> bool:
 
 
 def minds_modes(function: object, args: Sequence[Any] | None) -> bool:
-    """Whether it computes in another way, with other rounding, while any dispatch mode is open."""
+    """Whether it computes in another way, with other rounding or fewer checks, while any dispatch mode is open."""
     name = getattr(function, "__name__", "")
+    if _PRODUCTS.fullmatch(name) or name.endswith("quantile"):
+        with tensors.subclasses_disabled():
+            shapes = [arg.shape for arg in args or () if isinstance(arg, torch.Tensor) and not arg.is_nested]
+        batches = {shape[0] for shape in shapes[:3] if len(shape) == 3}  # under a mode, a batch of one is folded away
+        return len(shapes) > 1 if name.endswith("quantile") else 1 in batches and len(batches) > 1
     if name not in ("linalg_norm", "linalg_matrix_norm") or not args:
         return _MINDS_MODES.fullmatch(name) is not None
     # These do when they take singular values: for a matrix, and an order of "nuc", 2 or -2.

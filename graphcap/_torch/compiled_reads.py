@@ -17,7 +17,7 @@ _OF_THE_VALUE_ALONE = frozenset(
     STORAGE_OVERLAPPING DIMENSION_DYNAMIC_MARKING_GUARD""".split()
 )
 """The guards that look at nothing which their value holds."""
-_ASKS_FOR_A_NAME = re.compile(r"(?:not )?___dict_contains\('(\w+)', |hasattr\(.*?, '(\w+)'\)")
+_ASKS_FOR_A_NAME = re.compile(r"(?:not )?(?:___dict_contains\('(\w+)', |hasattr\(.*?, '(\w+)'\))")
 _CONVERSIONS = ("___as_tensor", "___from_numpy", "dict")
 _LOCALS = "<locals>"
 

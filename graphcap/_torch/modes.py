@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,6 @@ import warp as wp
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from graphcap._cpython.events import CALLED_BACK
 from graphcap._cpython.interrupts import Undoing
 
 _C: Any = torch._C
@@ -73,18 +71,6 @@ def outer_mode() -> str | None:
         **{type(mode).__name__: type(mode) is not DeviceContext for mode in modes},
     }
     return next((name for name, is_open in named.items() if is_open), None)
-
-
-def keep_from_compiler(code: CodeType) -> None:
-    """Have ``torch.compile`` leave this code, and all that it calls, as it is."""
-    frames = _C._dynamo.eval_frame
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
-
-
-def keep_callbacks_from_compiler() -> None:
-    """Within a compiled call, dynamo is offered each frame that starts."""
-    for code in CALLED_BACK:
-        keep_from_compiler(code)
 
 
 def _stream() -> int:

@@ -35,9 +35,6 @@ INTERNALS = (
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
     # modes.py
-    Internal("torch._C._dynamo.eval_frame.set_code_exec_strategy"),
-    Internal("torch._C._dynamo.eval_frame._FrameExecStrategy"),
-    Internal("torch._C._dynamo.eval_frame._FrameAction.SKIP"),
     Internal("torch.utils._device.DeviceContext"),
     Internal("torch.autograd.forward_ad._current_level"),
     Internal("torch._C._get_function_stack_at"),
@@ -109,6 +106,18 @@ TRIPWIRE_INTERNALS = (
 )
 """What it takes to notice that a step uses torch. Every version since 2.0 has these."""
 
+SKIPPING_INTERNALS = (
+    Internal("torch._C._dynamo.eval_frame.set_code_exec_strategy"),
+    Internal("torch._C._dynamo.eval_frame._FrameExecStrategy"),
+    Internal("torch._C._dynamo.eval_frame._FrameAction.SKIP"),
+)
+"""What it takes to keep ``torch.compile`` out of a stage, which one that runs eagerly needs too."""
+
+
+@functools.cache
+def can_skip_frames() -> bool:
+    return not _differences(SKIPPING_INTERNALS)
+
 
 @functools.cache
 def has_tripwire() -> bool:
@@ -132,3 +141,7 @@ def _mismatch_of(wanted: tuple[Internal, ...]) -> Mismatch | None:
     torch = importlib.import_module("torch")
     differences = tuple(dict.fromkeys(text for _, text in map(examine, wanted) if text is not None))
     return Mismatch("torch", str(torch.__version__), differences) if differences else None
+
+
+def _differences(wanted: tuple[Internal, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text for _, text in map(examine, wanted) if text is not None))

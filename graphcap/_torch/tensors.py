@@ -117,7 +117,13 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a plain strided view of memory."""
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is torch.strided and not wrapped and not special and torch._C._has_storage(tensor)
+    if tensor.layout is not torch.strided or wrapped or special:
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # a transform such as vmap or functionalize has wrapped it
+        return False
+    return True
 
 
 def runs_no_hook(tensor: torch.Tensor) -> bool:

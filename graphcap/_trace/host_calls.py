@@ -79,6 +79,18 @@ def is_host_method(receiver: object, name: str, args: Sequence[object] = ()) -> 
     )
 
 
+def writes_natively(file: Any) -> bool:
+    """Whether C code alone writes and flushes a text file. It may wrap a stream that is written in Python."""
+    while not any(places.is_overridden(type(file), name) for name in ("write", "flush")):
+        if isinstance(file, io.TextIOWrapper):
+            file = io.TextIOWrapper.buffer.__get__(file)
+        elif isinstance(file, io.BufferedWriter | io.BufferedRandom):
+            file = file.raw
+        else:
+            return isinstance(file, io.FileIO | io.BytesIO | io.StringIO) or type(file).__name__ == "_WindowsConsoleIO"
+    return False
+
+
 def is_host_function(function: object) -> bool:
     if type(function) is types.BuiltinFunctionType and function.__self__ is datetime.datetime:
         return function.__name__ == "now"
@@ -88,7 +100,8 @@ def is_host_function(function: object) -> bool:
 
 def is_getter(owner: object, descriptor: object) -> bool:
     """Whether an attribute of an opaque object is read by C code alone."""
-    if type(owner) is np.ndarray or package_of(owner) in ("builtins", "torch", "weakref"):
+    is_of_a_device = type(owner).__name__ == "_CudaDeviceProperties"  # autocast asks it whether bfloat16 works
+    if type(owner) is np.ndarray or (package_of(owner) in ("builtins", "torch", "weakref") and not is_of_a_device):
         return False
     if type(descriptor) is property:
         return descriptor.fget is not None and type(descriptor.fget) is not types.FunctionType

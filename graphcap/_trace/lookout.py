@@ -145,6 +145,8 @@ def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
             args = [item for part in args for item in (part.values() if type(part) is dict else part)]
         return not _is_quiet(function, args)
     operands = frames.present(top + 1 - _OPERANDS.get(name, _COMPUTES.get(name, 1)), top)
+    if name == "binary" and argument in ("@", "@=") and kind_of(operands[0]) is Kind.TENSOR:
+        return not _is_quiet(_torch.loaded().matmul, operands)
     if name == "enter":
         return not _is_quiet(places.lookup(type(operands[0]), "__enter__"), operands)
     if name.endswith("_item") and kind_of(operands[-2]) is Kind.TENSOR:

@@ -20,6 +20,7 @@ from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import T, own_listener
 from graphcap._torch.compiled import is_of_wrapper
 from graphcap._torch.transforms import is_the_users
+from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -222,7 +223,7 @@ class Observer:
                 if trust is not Trust.TRACED and self.skips(frame, trust):
                     return None
                 if is_of_wrapper(code, frame.f_globals) and _torch.usable():  # no statement stands for it
-                    _torch.modes.keep_callbacks_from_compiler()
+                    keep_callbacks_from_compiler()
                     needs_python(Code.CALLS_LIBRARY, "torch.compile", severity=Severity.EAGER)
             except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
                 self.hook.will_raise(frame)

@@ -238,6 +238,8 @@ class Script(Statements):
         self.writes_host_memory |= any(call.retains or _storage_of(tensor) in statement.written for tensor in on_host)
         self.writes_host_memory |= operands.has_numpy and call.name != "getitem"
         self.writes_host_memory |= operands.has_arrays and call.name not in _ONLY_LOOK
+        if call.name == "next" and _torch.usable() and _torch.training.functions.is_recorded(result):
+            self.older_graph = "what an iterator gives"
         if statement.retains:
             self.older_graph = next((ref.label for ref in operands.refs if self._has_graph.get(ref)), self.older_graph)
         if reads_back is not None:

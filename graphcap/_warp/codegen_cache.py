@@ -74,8 +74,18 @@ def argument_struct_for(key: Hashable, fields: Mapping[str, Any]) -> Any:
 
 
 def function_parts(function: wp.Function) -> tuple[str, Any]:
-    """The name of a Warp function and, unless that name says everything, the Python function behind it."""
-    return function.key, None if function.key in _names else function.func
+    """The name of a Warp function and, unless that name says everything, all the source that Warp compiles for it."""
+    if function.key in _names:
+        return function.key, None
+    overloads = (*getattr(function, "user_overloads", {}).values(), *getattr(function, "user_templates", {}).values())
+    # Warp adds an overload for each set of types with which a generic function is called. Those share its source.
+    return function.key, tuple(dict.fromkeys(map(_sources_of, (function, *overloads))))
+
+
+def _sources_of(function: wp.Function) -> tuple[Any, ...]:
+    customs = (function.custom_grad_func, function.custom_replay_func)
+    snippets = (function.native_snippet, function.adj_native_snippet, function.replay_snippet)
+    return function.func, *snippets, *(custom and custom.func for custom in customs)
 
 
 def as_struct_instance(struct: Any) -> Any:

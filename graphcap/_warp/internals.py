@@ -118,7 +118,11 @@ internal("context.Graph.__init__", "self device")
 internal("context.Launch", attributes="hooks params bounds module_exec grid_stride fwd_args")
 internal("context.Launch.__init__", "self kernel device hooks params params_addr bounds max_blocks block_dim adjoint")
 internal("context.Kernel", attributes="adj hash generic_parent")
-internal("context.Function", attributes="_has_external_builtin_contract user_overloads user_templates native_snippet")
+internal(
+    "context.Function",
+    attributes="""_has_external_builtin_contract user_overloads user_templates native_snippet adj_native_snippet
+    replay_snippet custom_grad_func custom_replay_func""",
+)
 internal("context.Module", attributes="hashers")
 internal("context.Module.get_module_hash", "self block_dim")
 internal("context.ModuleHasher", attributes="function_hashes unique_kernels")

@@ -1,6 +1,7 @@
 """The calls that become statements: host calls, pure functions of variables, and torch's and Warp's own."""
 
 import functools
+import io
 import sys
 import types
 from collections.abc import Sequence
@@ -12,17 +13,19 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, package_of, receiver_of
+from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.statements import Role
 from graphcap._torch import compiled, transforms, triton_kernels
+from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python, trust_of
 from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, uploads
 from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
-from graphcap._trace.takeover.iterators import is_self_contained
+from graphcap._trace.takeover.iterators import advancing, is_self_contained
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
 from graphcap._trace.takeover.sealed import Sealed
 from graphcap._warp.runtime import process_state, runtime
@@ -84,6 +87,7 @@ class PlannedCalls:
         self._sealed = Sealed(access, planner)
         self._compiled = Compiled(access, planner, self._sealed)
         self._warp_state, self._events = process_state(), Events(access)
+        self._files: set[Ref] = set()
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """What to do in place of a call, or None if it is to be left as it is."""
@@ -149,7 +153,7 @@ class PlannedCalls:
         """What a call would be in a trace that had met no cause. See ``survey.Forecast``."""
         function, receiver = split(callee)
         if compiled.is_wrapper(callee) and _torch.usable():
-            _torch.modes.keep_callbacks_from_compiler()
+            keep_callbacks_from_compiler()
             return True
         if triton_kernels.is_launch(function) or transforms.name_of(callee) is not None or _may_run_python(callee):
             return True
@@ -175,17 +179,21 @@ class PlannedCalls:
         planner, is_python = self._planner, type(function) is types.FunctionType
         package = (function.__module__ or "").partition(".")[0] if is_python else package_of(function)
         if receiver is not MISSING and host_calls.is_host_method(receiver, name, given):
+            if not self._runs_no_python(receiver):
+                return None
             waits = type(receiver) in locks.TYPES or (name == "write" and planner.is_on_cpu)
             return How(Role.HOST, waits, receiver=receiver)
         if function is print:
-            is_native = host_calls.is_host_method(kwargs["file"], "write")
+            is_native = host_calls.is_host_method(kwargs["file"], "write") and self._runs_no_python(kwargs["file"])
             return How(Role.HOST, planner.is_on_cpu, receiver=kwargs["file"]) if is_native else None
         if not is_python and host_calls.is_host_function(function):
             return How(Role.HOST, waits=name == "sleep")
         if function is next and given:
-            return How(Role.HOST, True, receiver=given[0]) if is_self_contained(self._access, given[0]) else None
+            return advancing(given[0]) if is_self_contained(self._access, given[0]) else None
         if package == "torch":
             if _torch.mismatch() is not None or (role := _torch.calls.role_of(function, given)) is None:
+                return None
+            if _torch.calls.minds_modes(function, [*given, *kwargs.values()]):
                 return None
             planner.want_calls([*given, *kwargs.values()])
             sets_flags = name in _torch.autograd.SETS_FLAGS
@@ -199,6 +207,17 @@ class PlannedCalls:
             planner.wants_calls |= makes_arrays
             return How(makes_arrays=makes_arrays and planner.by_calls)
         return None
+
+    def _runs_no_python(self, receiver: Any) -> bool:
+        """The guard asks again for a file, as it takes any other of the same class in its place."""
+        if not isinstance(receiver, io.IOBase):
+            return True
+        is_native, ref = host_calls.writes_natively(receiver), self._inputs.known.get(id(receiver))
+        if ref is not None and ref not in self._files:
+            self._files.add(ref)
+            source = f"{self._inputs.scope.constant(host_calls.writes_natively)}({ref.name})"
+            self._inputs.learn(is_native, source, [ref], f"whether C code alone writes {ref.label}").is_live = True
+        return is_native
 
     def _of_warp(self, function: Any, code: Code | None, given: list[Any], kwargs: dict[str, Any]) -> How | None:
         is_as_before = (old is None or old == new for old, new in zip(self._warp_state, process_state(), strict=True))

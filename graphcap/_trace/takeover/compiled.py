@@ -19,6 +19,7 @@ from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code, Severity
 from graphcap._torch import compiled, compiled_reads, support, triton_kernels
 from graphcap._torch.compiled import Part
+from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._trace.access import Access
 from graphcap._trace.observer import Observer, current_observer, needs_python, visibly
 from graphcap._trace.takeover.planner import Planner, Work
@@ -93,6 +94,9 @@ class _Gate:
             if kind_of(value) is not Kind.TENSOR:
                 access.variables.pin_itself(value)
                 access.use(value if read.is_whole else None)
+            if read.is_whole and kind_of(value) is Kind.OBJECT and (own := places.instance_dict(value)) is not None:
+                access.attribute(value, "__dict__")  # a guard of an unknown kind may look at any attribute
+                access.use(own)
         return self._unheard is None
 
 
@@ -105,7 +109,7 @@ class Compiled:
         access, inputs, at = self._access, self._access.inputs, compiled.place_of_function(wrapper)
         cell = wrapper.__closure__[at]
         name = _name_of(cell.cell_contents)
-        _torch.modes.keep_callbacks_from_compiler()
+        keep_callbacks_from_compiler()
         if (mismatch := support.compiler_mismatch()) is not None:
             _fall_back(Code.UNSUPPORTED, mismatch)
             return None

@@ -1,5 +1,7 @@
 """A step may define a kernel on each call and get the old one back. That needs a guard on what its source names."""
 
+import enum
+import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -32,9 +34,9 @@ def _guard_names(access: Access, first: types.FunctionType) -> bool:
     functions, seen = [first], set[int]()
     for function in functions:
         names, values = set(_names_in(function.__code__)), []
-        for name in sorted(names & function.__globals__.keys()):
+        for name in sorted(names):  # a global that is missing now may hide a built-in later
             access.global_name(function.__globals__, {}, name, False)
-            values.append(function.__globals__[name])
+            values += [function.__globals__[name]] if name in function.__globals__ else []
         for cell in function.__closure__ or ():
             if function is not first:
                 access.inputs.root(cell, "a variable of a wp.func")
@@ -45,9 +47,14 @@ def _guard_names(access: Access, first: types.FunctionType) -> bool:
         for value in values:
             if isinstance(value, types.ModuleType | type) and value is not wp and id(value) not in owners:
                 owners.add(id(value))
-                for name in sorted(names & vars(value).keys()):
-                    access.attribute(value, name)
-                    values.append(vars(value)[name])
+                for name in sorted(names):
+                    if (found := inspect.getattr_static(value, name, places.MISSING)) is not places.MISSING:
+                        access.attribute(value, name)
+                        values.append(found.__func__ if type(found) in (staticmethod, classmethod) else found)
+                    elif places.is_overridden(type(value), "__getattr__") and not isinstance(value, enum.EnumType):
+                        return False
+            elif type(value) is property:
+                return False
             elif isinstance(value, wp.Function) and id(value) not in seen:
                 seen.add(id(value))
                 functions += [

@@ -14,10 +14,12 @@ from graphcap._cpython.answers import answer
 from graphcap._cpython.bytecode import Instruction, comparison_of
 from graphcap._cpython.frames import OBJECTS
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of
+from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
 from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Code, Severity
 from graphcap._trace.access import Access
 from graphcap._trace.host_calls import is_getter
+from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import NUMPY_LAYOUT
 from graphcap._trace.takeover import gradients, locks, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
@@ -177,6 +179,9 @@ class Operators:
                 self._pin_itself(item)
             return False
         function = getattr(operator, f"i{_BINARY[plain].rstrip('_')}" if in_place else _BINARY[plain])
+        if plain == "@" and Kind.TENSOR in map(kind_of, operands) and _torch.calls.minds_modes(function, operands):
+            needs_python(Code.CALLS_LIBRARY, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
+            return False
         if in_place and not is_scalar(left) and type(left) is not bool and not is_data(left):
             self._pin([] if kind_of(left) is Kind.OBJECT else operands)
             return False
@@ -323,11 +328,15 @@ class Operators:
             if (work := self._planner.call("is", operator.is_, *pair)) is not None and work():
                 frames.replace(top, pair[0])
             return work is not None
-        if is_scalar(OBJECTS[top - 1]) and is_scalar(OBJECTS[top]):
-            self._pin([OBJECTS[top - 1], OBJECTS[top]])
-            for slot in (top - 1, top):  # it is the shared small number again, as it would be eagerly
-                if type(OBJECTS[slot]) is int and -5 <= OBJECTS[slot] <= 256:
-                    frames.replace(slot, OBJECTS[slot] + 0)
+        if all(map(is_scalar, pair)) and pair[0] is not pair[1]:
+            self._pin(pair)
+            originals = list(map(self._variables.original_of, pair))
+            is_shared = type(pair[0]) is int and -5 <= pair[0] <= 256
+            is_replaced = originals[0] is not pair[0] or originals[1] is not pair[1]
+            if is_replaced and not is_shared and same_value(*pair):  # a guard compares only their values
+                needs_python(Code.COMPARES_IDENTITY)
+            frames.replace(top - 1, originals[0])
+            frames.replace(top, originals[1])
         return False
 
     def match_class(self, top: int, *_: object) -> bool:

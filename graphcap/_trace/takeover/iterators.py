@@ -48,6 +48,10 @@ def is_self_contained(access: Access, iterator: object) -> bool:
     return True
 
 
+def advancing(iterator: object) -> How:
+    return How(Role.HOST, waits=True, receiver=iterator, may_use_torch=True)
+
+
 def _reaches_nothing(access: Access, iterator: object) -> bool:
     todo, seen, is_harmless = [iterator], set[int](), True
     while todo:
@@ -112,7 +116,7 @@ class Cursor(Source):
 
     def __next__(self) -> Any:
         if self.index is None:
-            item = self._do("next", next, self.source, StopIteration, how=How(Role.HOST, True, receiver=self.source))
+            item = self._do("next", next, self.source, StopIteration, how=advancing(self.source))
             if item is StopIteration:
                 raise StopIteration
             return item

@@ -50,6 +50,8 @@ class How(NamedTuple):
     """It changes whether or how a tensor takes part in autograd."""
     takes_objects: bool = False
     """It may be given any older object."""
+    may_use_torch: bool = False
+    """It runs Python that is not traced, as a generator's is, so a replay must open torch's scopes around it."""
 
 
 _PURE = How()
@@ -72,7 +74,7 @@ class Planner:
         """It has allocated a Warp array whose size is a variable."""
         self.loops = set(method.loops)
         """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
-        self._scopes = _torch.modes.Scopes() if self.by_calls and _torch.usable() else None
+        self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
         return Operands(self.inputs, self.variables, self.use)
@@ -140,8 +142,8 @@ class Planner:
             if not self.by_calls:
                 return None
             is_torch = is_arrays = False
-        elif is_torch:
-            if self._scopes is None or (scopes := self._scopes.now()) is None:
+        elif is_torch or (how.may_use_torch and self._scopes is not None):
+            if self._scopes is None or (is_torch and not self.by_calls) or (scopes := self._scopes.now()) is None:
                 return None
             for scope in scopes.makers:
                 source = f"{self.inputs.scope.constant(scope)}(lambda: {source})"
