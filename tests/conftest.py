@@ -6,7 +6,7 @@ import warp as wp
 from hypothesis import HealthCheck, settings
 from stand_in_driver import StandInDriver
 
-from graphcap._graphs import graph
+from graphcap._graphs import cuda_graph, graph
 from graphcap._ir.listener import active
 from graphcap._record.recorder import claim
 from graphcap._warp.runtime import any_warp_capture, core, runtime
@@ -53,6 +53,7 @@ def torch(device, monkeypatch):
         monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
         workshop = importlib.import_module("stand_in_workshop").StandInWorkshop
         monkeypatch.setattr("graphcap._torch.workshop.Workshop", workshop)
+        monkeypatch.setattr(cuda_graph, "append_to_capture", lambda device, shop, nodes: shop.append(nodes))
         # Optimisers then choose their foreach forms, as on a GPU.
         optimisers = sys.modules["torch.optim.optimizer"]
         devices = [*optimisers._get_foreach_kernels_supported_devices(), "cpu"]

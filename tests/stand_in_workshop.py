@@ -78,15 +78,16 @@ class _Capture(TorchDispatchMode):
 
 
 class StandInWorkshop:
-    def __init__(self):
-        self.pool = []
+    device = torch.device("cpu")
 
-    def capture(self, work, uses_library):
+    def __init__(self, beside=None):
+        self.pool, self.stream = [], self
+
+    def capture(self, work, uses_library, differentiates):
         self.ends = []
         with _Capture(self) as graph:
             self.graph = graph
-            if work() is not None:
-                return None
+            work()
         self.pool.append(graph)
         order = []
         while len(order) < len(graph.nodes):  # the latest that is ready, so that a missing edge shows
@@ -100,9 +101,13 @@ class StandInWorkshop:
 
         return launch
 
-    def issue(self, op):
-        self.graph.nodes.append(_Node(functools.partial(op.primitive.issue, op, None), self.ends))
-        self.ends = self.graph.nodes[-1:]
+    def append(self, nodes):
+        for op in (op for node in nodes for op in node.ops):
+            self.graph.nodes.append(_Node(functools.partial(op.primitive.issue, op, None), self.ends))
+            self.ends = self.graph.nodes[-1:]
+
+    def lend_stream(self):
+        pass
 
     def disown(self, tensor):
         pass

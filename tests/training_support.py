@@ -63,7 +63,7 @@ def records_of(stage):
 def launches_of(stage):
     """Of forward graphs, and of those backward passes that are in graphs of the stage's."""
     graphs = [graph for segment in segments_of(stage) for graph in segment.graphs.values() if hasattr(graph, "record")]
-    whole = (graph for graph in graphs if graph.backwards._backwards)
+    whole = (graph for graph in graphs if graph.backwards.passes)
     return sum(graph.record.launches for graph in graphs), sum(graph.record.launches for graph in whole)
 
 
@@ -74,9 +74,7 @@ def assert_in_graphs(stage):
 
 
 def assert_callers_backward_in_graphs(stage):
-    pieces = (step for record in records_of(stage) for layout in record.layouts.values() for step in layout.steps)
-    backwards = (backward for piece in pieces for backward in getattr(piece, "_backwards", {}).values())
-    assert any(backward.segment.graphs for backward in backwards)
+    assert any(other.graphs for segment in segments_of(stage) for other in segment.family()[1:])
     return stage
 
 

@@ -1,5 +1,6 @@
 """CUDA graphs, built node by node from ops, so that no capture is open while the user's Python runs."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -9,11 +10,12 @@ import warp as wp
 
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver, Handle
-from graphcap._ir.ops import Node, Op
+from graphcap._ir.ops import Node, Op, flatten
 from graphcap._ops.basic import Captured, Conditional, Copy, Fill, Native, While
 from graphcap._ops.device_kernels import decide_op, moves_op
 from graphcap._ops.kernels import Kernel
 from graphcap._ops.spatial import GridBuild
+from graphcap._torch.exclusive import alone
 from graphcap._warp.runtime import check, relaxed
 from graphcap.errors import CaptureError
 
@@ -136,7 +138,9 @@ class CudaGraph:
         self._driver = driver
         self._nodes = nodes  # their primitives keep the compiled kernels loaded
         builder = _Builder(driver)
-        with driver.current():
+        # A native call is captured, which another thread's wait for the device would break.
+        captures = any(isinstance(node.ops[0].primitive, Native) for node in flatten(nodes))
+        with driver.current(), alone() if captures else contextlib.nullcontext():
             self.handle = driver.new_graph()
             builder.add(self.handle, nodes, builder.root(self.handle, nodes))
             self._executable = driver.instantiate(self.handle, stream)

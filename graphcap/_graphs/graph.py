@@ -11,10 +11,14 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver
 from graphcap._graphs import layout
+from graphcap._graphs.checks import Check, Temporaries, checkable_runs, has_torch
 from graphcap._graphs.cpu_graph import CpuGraph, PatchableCpuGraph, can_record
 from graphcap._graphs.cuda_graph import CudaGraph, Patch
 from graphcap._graphs.race import Race
+from graphcap._ir.causes import Cause
+from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node, Op, Primitive, bound, flatten, issue_all
+from graphcap._torch.exclusive import alone
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
 from graphcap.errors import CaptureError
 
@@ -27,16 +31,28 @@ class Graph:
     """It starts as one chain. Once reused, it times several layouts on the calls that come, and keeps the fastest."""
 
     def __init__(
-        self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
+        self,
+        device: wp.Device,
+        ops: Sequence[Op],
+        stream: int | None,
+        schedules: bool,
+        follows: bool = False,
+        check: Check | None = None,
     ) -> None:
-        """``follows``: any op's operands may be patched, so each needs a node of its own."""
+        """``follows``: any op's operands may be patched, so each needs a node of its own.
+
+        ``check``: what each layout must pass on its first launch.
+        """
+        self._check, self._unchecked = check, list[CudaGraph]()
+        self._proved: tuple[tuple[Node, ...], CudaGraph] | None = None
+        """The first layout that has passed."""
         self.ops, self.driver, self._follows = ops, driver_for(device), follows
         self.layouts, self.chosen = [layout.serial(ops)], 0
         self.times: list[float] = []
         """Once a race between layouts is decided, each one's median time in seconds."""
         self.built: list[CudaGraph | CpuGraph | PatchableCpuGraph] = []
         self.refusal: str | None = None
-        """What CUDA said, if it refused a graph in the middle of a replay."""
+        """Why it has no graph, if it has lost that in the middle of a replay."""
         self._race: Race | None = None
         self._launches_to_wait = int(not follows) if schedules and self.driver else None
         """Before it is scheduled, which a graph that is used only once need not pay for."""
@@ -62,6 +78,7 @@ class Graph:
                 for graph in built.values():
                     graph.patches[at](self._held[at].data)
         self.layouts, self._race = layouts, Race(self.driver, len(built)) if len(built) > 1 else None
+        self._unchecked = list(built.values()) if self._check else []
         self._keep(built)
 
     def _keep(self, built: Mapping[int, "CudaGraph | CpuGraph | PatchableCpuGraph"]) -> None:
@@ -79,7 +96,7 @@ class Graph:
         ]
         if values is not None:
             self.bind(values)
-        if len(built) == 1 and self._launches_to_wait is None and not self._watched:
+        if len(built) == 1 and self._launches_to_wait is None and not self._watched and not self._unchecked:
             self.launch = self.built[0].launch  # type: ignore[method-assign]
 
     def bind(self, values: list[bytes]) -> None:
@@ -109,19 +126,46 @@ class Graph:
     def launch(self, stream: int | None) -> None:
         """Once nothing is left to decide or to watch, the winner's own ``launch`` hides this method."""
         try:
-            if self.refusal is None:
+            if self.refusal is None and not self._unchecked:
                 self._bring_up_to_date(stream)
         except CaptureError as error:
             if self._follows:  # the matcher has a way of its own
                 raise
-            self.refusal = str(error)
+            self.refusal = f"CUDA has refused its graph: {error}"
         if self.refusal is not None and (self._watched or not self.built):
-            issue_all([bound(op, self._values or ()) for op in self.ops], stream)
+            issue_all(self.current_ops(), stream)
+        elif self._unchecked:
+            self._launch_checked(stream)
         elif self._race is None:
             self.built[0].launch(stream)
         elif (won := self._race.launch([graph.launch for graph in self.built], stream)) is not None:
             self.times, self._race = self._race.times, None
             self._keep({won: self.built[won]})
+
+    def current_ops(self) -> Sequence[Op]:
+        """With the values that the variables have for the next launch."""
+        return self.ops if self._values is None else [bound(op, self._values) for op in self.ops]
+
+    def _launch_checked(self, stream: int | None) -> None:
+        assert self._check is not None
+        graph, ops = self._unchecked[0], self.current_ops()
+        with alone() as is_alone:
+            failure = self._check(graph.launch, ops, stream) if is_alone else None
+        if is_alone and failure is None:
+            self._proved = self._proved or (self.layouts[0], graph)
+            del self._unchecked[0]
+            if len(self.built) == 1:
+                self._keep({0: graph})
+            return
+        if failure is not None:
+            self._unchecked, self._race, self._launches_to_wait = [], None, None
+            if self._proved is None:
+                self.built, self._bound, self.refusal = [], [], "its graph has failed the self-check"
+                self._check.failures.append(failure)
+            else:
+                self.layouts = [self._proved[0]]
+                self._keep({0: self._proved[1]})
+        issue_all(ops, stream)
 
     def _bring_up_to_date(self, stream: int | None) -> None:
         frozen = [primitive.frozen_state() for primitive in self._watched]
@@ -156,7 +200,7 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
         return op.primitive.in_graph and not is_first
 
     for in_graph, stretch in itertools.groupby(ordered, is_held):
-        yield in_graph, list(stretch)
+        yield from checkable_runs(list(stretch)) if in_graph else [(False, list(stretch))]
     if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
         yield False, list(afterwards)
 
@@ -168,17 +212,32 @@ class Between:
         self.ops, self.launch = ops, functools.partial(issue_all, ops)
 
 
+_NO_TEMPORARIES = Temporaries(Spans(()), ())
+
+
 class Program:
     _stream: wp.Stream | None = None
 
-    def __init__(self, device: wp.Device, ops: Sequence[Op], streams: Collection[int | None], schedules: bool) -> None:
+    def __init__(
+        self,
+        device: wp.Device,
+        ops: Sequence[Op],
+        streams: Collection[int | None],
+        schedules: bool,
+        temporaries: Temporaries = _NO_TEMPORARIES,
+    ) -> None:
         self.device, self.ops = device, ops
         self._stream, self._streams = current_stream(device), tuple(streams)
         self._handle = handle_of(self._stream)
-        self.parts = [
-            Graph(device, run, self._handle, schedules) if in_graph else Between(run)
-            for in_graph, run in stretches(ops)
-        ]
+        self.failures: list[Cause] = []
+        """Why graphs have been dropped. Their ops run one by one, which is right but slower than eager."""
+        self.parts: list[Graph | Between] = []
+        runs = list(stretches(ops))
+        for at, (in_graph, run) in enumerate(runs):
+            check = None
+            if in_graph and has_torch(run):
+                check = Check(device, [op for _, later in runs[at + 1 :] for op in later], temporaries, self.failures)
+            self.parts.append(Graph(device, run, self._handle, schedules, check=check) if in_graph else Between(run))
         self.graphs = [part for part in self.parts if isinstance(part, Graph)]
         self._one_stream = set(streams) <= {self._handle}
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphcap._ir.causes import Line
-from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.footprints import CONSOLE, Footprint, Span
 
 
 class Device(Protocol):
@@ -65,6 +65,8 @@ class Primitive:
     in_body = True
     """False: the op cannot stand inside a conditional node."""
     patchable = True
+    is_torch = False
+    """True: it is an op of torch's, so a graph that holds it must pass the self-check."""
     hoisted = False
     """True: the op depends on no other, so it may run ahead of all graphs."""
     deferred = False
@@ -147,6 +149,12 @@ def whole_footprint(op: Op) -> Footprint:
         next((part.reads_all for part in parts if part.reads_all), None),
         next((part.writes_all for part in parts if part.writes_all), None),
     )
+
+
+def can_be_undone(op: Op) -> bool:
+    """Whether all that an op and its bodies do is to write memory that is known."""
+    footprints = (inner.primitive.footprint(inner) for inner in flatten([op]) if not inner.primitive.is_torch)
+    return all(footprint.writes_all is None and CONSOLE not in footprint.writes for footprint in footprints)
 
 
 class Body(enum.Enum):

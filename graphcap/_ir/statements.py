@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Line
+from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
 
 Roots = frozenset[int]
@@ -15,6 +16,8 @@ Roots = frozenset[int]
 CLEARS_CASTS = "clear_autocast_cache"
 ACCUMULATES = "backward"
 """The name of a statement that adds to the ``grad`` of tensors which are none of its operands."""
+DIFFERENTIATES = "autograd.grad"
+BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
 
 
 class Block(NamedTuple):
@@ -109,6 +112,14 @@ class Statement:
     """It is a host call only for its device, so its operands' layouts decide its result's, as in a graph."""
     casts: bool = False
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
+    cast: frozenset[int] = frozenset()
+    """The addresses of the weights that it reads only through that cache."""
+    draws: bool = False
+    """It may draw random numbers."""
+    is_blank: bool = False
+    """Its result is new memory that nothing has written, as that of ``torch.empty`` is."""
+    arrays: Sequence[Span] = ()
+    """For a sealed call: the memory of the older Warp arrays that it writes."""
     is_sealed: bool = False
     """It runs Python of the user's, which may give Warp work."""
     gives_older: bool = False
@@ -159,7 +170,8 @@ Slot = tuple[int, int]
 class TorchCall(NamedTuple):
     tensors: Sequence[Slot]
     written: Sequence[Slot]
-    uses_library: bool
+    cast: Sequence[Slot]
+    statement: Statement
 
 
 class RunFacts(NamedTuple):
@@ -177,6 +189,8 @@ class RunFacts(NamedTuple):
     """By statement."""
     schedules: bool
     uses_library: bool = True
+    differentiates: bool = False
+    """It runs a backward pass, which torch may do in a thread of its own."""
 
 
 class Method(NamedTuple):

@@ -9,6 +9,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._context.arena import Arena
 from graphcap._context.options import Options
+from graphcap._graphs.checks import Temporaries
 from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import Kind
@@ -110,6 +111,8 @@ def make_plan(
     if has_host_work:
         _check_host_work(tracer, recorder)
     inputs, variables, torch_ops = tracer.inputs, tracer.variables, recorder.torch
+    if torch_ops and torch_ops.is_used and inputs.holds_tensors and _torch.casts.outlasts_the_call():
+        _check_casts(tracer)
     device: wp.Device = recorder.pending.device or runtime().default_device
     stand_ins, escaped = recorder.stand_ins.items, recorder.arena.end_call()
     floating = {item.ref.label for item in stand_ins}
@@ -172,7 +175,7 @@ def make_plan(
             Compiler(inputs.scope, script.statements, wanted, variables.packed, schedules, device), ops, program_of
         )
     else:
-        program = program_of(ops)
+        program = program_of(ops, temporaries=Temporaries(Spans(made), results.kept))
     plan = Plan(program, effects, recorder.arena, arrays, results.model(result))
     plan.path, plan.changing, plan.vouched = path, variables.changing, tracer.trusted.calls
     if packed and path is None:
@@ -202,6 +205,12 @@ def _unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -
     if replaced := leading_through(changed, unseen).intersection(unseen):
         used = Spans([*script.spans, *(span for op in flatten(ops) for span in op.primitive.spans(op))])
         inputs.unplace(ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value)))
+
+
+def _check_casts(tracer: Tracer) -> None:
+    """Ops alone do not show which of their operands are autocast's cached copies of weights. Statements do."""
+    if any(ref.kind is Kind.TENSOR and _torch.tensors.needs_grad(ref.value) for ref in tracer.inputs.known.values()):
+        raise Unrepeatable(Code.TORCH_AUTOGRAD, "autocast's cache")
 
 
 def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:

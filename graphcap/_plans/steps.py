@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,7 +14,18 @@ from graphcap._graphs.graph import Program
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Ref, Scope
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import ACCUMULATES, CLEARS_CASTS, Exit, Release, Role, RunFacts, Slot, Statement, TorchCall
+from graphcap._ir.statements import (
+    ACCUMULATES,
+    BACKWARD_PASSES,
+    CLEARS_CASTS,
+    Exit,
+    Release,
+    Role,
+    RunFacts,
+    Slot,
+    Statement,
+    TorchCall,
+)
 from graphcap._record.issuing import Issuing
 from graphcap._variables.variables import Variable
 
@@ -46,8 +57,14 @@ def _roots_of(statement: Statement) -> frozenset[int] | None:
     return statement.roots if is_held and not (statement.retains and statement.roots) else None
 
 
-def _split_casts(statements: Sequence[Statement], span: range) -> set[int]:
-    """The statements that share autocast's cache with another that is not in their run. No graph may hold those."""
+def _split_casts(statements: Sequence[Statement], span: range, outlasts: bool) -> set[int]:
+    """The statements that share autocast's cache with another that is not in their run. No graph may hold those.
+
+    ``outlasts``: the caller's own scope keeps the cache. A graph can then read it, if autograd has no part in that.
+    """
+    if outlasts:
+        users = (at for at in span if statements[at].casts and (statements[at].records or statements[at].is_sealed))
+        return {*users, *(at for at in span if statements[at].name == CLEARS_CASTS)}
     split, sharing = set[int](), list[int]()
     for index, statement in enumerate(statements):
         sharing += [index] if statement.casts or sharing else []
@@ -125,11 +142,16 @@ class Compiler:
             packed[index].source if index in used else "b''" for index in range(max(used, default=-1) + 1)
         )
         lines += [f" {constant(graph)}.bind([{values}])" for graph in program.graphs if used]
-        return self._scope.function("step", ["def step(f, r):", *lines, f" {constant(program)}.launch()"])
+        step = self._scope.function(
+            "step", [f"def step(f, r, program={constant(program)}):", *lines, " program.launch()"]
+        )
+        vars(step)["program"] = program
+        return step
 
     def steps_for(self, span: range) -> Iterator[tuple[range, Step]]:
         span = span[1:] if span and self._statements[span.start].role is Role.JOIN else span
-        runs = runs_of(self._statements, span, _split_casts(self._statements, span) if self._casts else ())
+        alone = _split_casts(self._statements, span, _torch.casts.outlasts_the_call()) if self._casts else ()
+        runs = runs_of(self._statements, span, alone)
         for is_graph, same in itertools.groupby(runs, self._is_worth_a_graph):
             alike = list(same)
             if is_graph:
@@ -141,7 +163,8 @@ class Compiler:
 
     def _releasing(self, span: range) -> Step:
         function, indices = self._function(span), self._released_for(span)
-        release = Release(indices, function, any(self._statements[index].records for index in span))
+        statements = (self._statements[index] for index in span)
+        release = Release(indices, function, any(item.records or item.name in BACKWARD_PASSES for item in statements))
         return (lambda found, results: release) if indices or release.records else function
 
     def _released_for(self, span: range) -> list[int]:
@@ -161,6 +184,9 @@ class Compiler:
 
     def _function(self, span: range, announces: bool = False) -> Callable[..., Exit | None]:
         """``announces``: it takes a function as well, which it tells of each torch call before it makes it."""
+        return self._scope.function("step", self._lines(span, announces))
+
+    def _lines(self, span: range, announces: bool = False) -> list[str]:
         constant = self._scope.constant
         live = [(index, self._statements[index]) for index in span if self._statements[index].role is not Role.IDLE]
         lines = ["def step(f, r, tell=None):", *self._loads(name for _, item in live for name in item.inputs), " try:"]
@@ -176,7 +202,7 @@ class Compiler:
                 lines.append(f"  {told}r[{index}] = {statement.source}")
         lines += ["  pass", " except Exception as error:", f"  if {constant(is_interrupt)}(error): raise"]
         lines.append(f"  return {constant(Exit)}({constant(at_line)}[error.__traceback__.tb_lineno], error)")
-        return self._scope.function("step", lines)
+        return lines
 
     def _operands(self, statement: Statement) -> Iterator[tuple[Slot, int | None]]:
         """Where each is found, and for a tensor the address that its memory had in the trace."""
@@ -201,7 +227,8 @@ class Compiler:
             index: TorchCall(
                 [slot for slot, storage in operands[index].items() if storage is not None],
                 [slot for slot, storage in operands[index].items() if storage in statement.written],
-                statement.uses_library,
+                [slot for slot, storage in operands[index].items() if storage in statement.cast],
+                statement,
             )
             for index, statement in inside.items()
         }
@@ -217,17 +244,23 @@ class Compiler:
             written=[at for at, slot in enumerate(given) if older[slot] in written],
             calls=calls,
             schedules=schedules,
-            uses_library=run.retains or any(call.uses_library for call in calls.values()),
+            uses_library=run.retains or any(statement.uses_library for statement in inside.values()),
+            differentiates=any(statement.name in BACKWARD_PASSES for statement in inside.values()),
         )
-        function = self._function(run.span, schedules)
+        function = self._function(run.span, announces=True)
         segment: Step
         if run.retains:
-            casts = any(statement.casts for statement in inside.values())
             is_sealed = any(statement.is_sealed for statement in inside.values())
             issuing = functools.partial(Issuing, self._device) if is_sealed else None
             released = self._released_for(run.span)
-            segment = _torch.training.segments.AutogradSegment(function, facts, released, casts, issuing)
+            sources = {at: self._lines(range(at, at + 1)) for at, statement in inside.items() if statement.records}
+            alone = functools.cache(functools.partial(_compile, self._scope, sources))
+            segment = _torch.training.segments.AutogradSegment(function, facts, released, alone, issuing)
         else:
             segment = _torch.segments.Segment(function, facts)
         self.segments.append(segment)
         return segment
+
+
+def _compile(scope: Scope, sources: Mapping[int, Sequence[str]], index: int) -> Callable[..., Exit | None]:
+    return scope.function("step", sources[index])

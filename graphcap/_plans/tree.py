@@ -10,6 +10,7 @@ from graphcap import _torch
 from graphcap._ir.listener import Call
 from graphcap._ir.statements import Method, Way
 from graphcap._plans.path import Path
+from graphcap._plans.verify_steps import Verifier
 from graphcap._plans.walk import SideExit, Walk
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import Meetings
@@ -36,18 +37,21 @@ class Tree:
         """The paths that the last replay took."""
         self.uses_torch = method.by_calls and _torch.usable() is not None
         self.differentiates = False
+        self._caller: Any = None
         self.vouched: Vouched = {}
 
     def add(self, path: Path, side: SideExit | None = None) -> None:
         """The way to it comes last, should this be interrupted."""
         self.differentiates |= self.uses_torch and any(statement.retains for statement in path.statements)
+        if self.differentiates and self._caller is None:
+            self._caller = _torch.training.passes.Caller()
         self.paths.append(path)
         self.labels |= path.labels
         self.meetings.points.update(path.points)
         if side is not None:
             side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))
 
-    def replay(self, found: list[Any], call: Call, verifies: bool) -> Any:
+    def replay(self, found: list[Any], call: Call, verifier: Verifier | None) -> Any:
         """The call's result, or a ``SideExit``."""
         device = self.device
         is_ordered = not self.uses_torch or device.is_cpu or device.stream.is_blocking
@@ -56,9 +60,11 @@ class Tree:
         try:
             with (
                 _NOTHING if is_ordered else _torch.primitives.on_stream(device, device.stream.cuda_stream),
-                _torch.training.handover.replaying() if self.differentiates else _NOTHING,
+                _torch.training.handover.replaying(self._caller, verifier and verifier.faults)
+                if self.differentiates
+                else _NOTHING,
             ):
-                return Walk(self, found, call).run(verifies)
+                return Walk(self, found, call, verifier).run()
         except BaseException:
             locks.release_all()
             if self.uses_torch:

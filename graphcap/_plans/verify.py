@@ -1,5 +1,6 @@
 """``verify()``: each launch of a graph is tried first and undone, and then eager execution does the call for real."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, same_value
 from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import Call
-from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten, issue_all
+from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten
+from graphcap._messages import words_for
 from graphcap._plans.plan import Plan
-from graphcap._plans.snapshots import Difference, Named, Snapshot, named, writer_of, writes
+from graphcap._plans.snapshots import Difference, Snapshot, named, writer_of, writes
+from graphcap._plans.verify_steps import checked_launch
 from graphcap._record.recorder import Recorder
 from graphcap._trace.takeover.vouched import Vouched, first_breach
 from graphcap._trace.tracer import Tracer
@@ -49,9 +52,9 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[
     arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
     before = Snapshot(arrays)
     draws = device.is_cuda and _torch.uses_cuda() and _torch.usable()
-    rewind = _torch.tensors.random_state(device.alias) if draws else lambda: None
+    rewind = _torch.generators.rewinder(_torch.loaded().device(device.alias)) if draws else lambda: None
     plan.launch(found)
-    on_graph, returned = Snapshot(arrays), _returned(plan.result)
+    on_graph, returned = Snapshot(arrays), leaves_of(plan.result)
     before.restore()
     rewind()
 
@@ -74,10 +77,14 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[
             else ""
         )
         raise VerificationError(_message(name, first, culprit or writer_of(ops, first.span)))
-    for (label, ours), (_, theirs) in zip(returned, _returned(result), strict=False):
+    check_result(name, returned, leaves_of(result))
+    return result
+
+
+def check_result(name: str, planned: Sequence[tuple[str, Any]], real: Sequence[tuple[str, Any]]) -> None:
+    for (label, ours), (_, theirs) in zip(planned, real, strict=False):
         if not _agree(ours, theirs):
             raise VerificationError(f"stage {name!r} differs from eager execution: {label} would have been stale.")
-    return result
 
 
 def _with_trusted_calls(name: str, plan: Plan, call: Call, trust: Sequence[Any]) -> Any:
@@ -114,13 +121,15 @@ def fingerprint(op: Op, lasting: Spans) -> tuple[str, str]:
     return op.primitive.name, repr(data)
 
 
-def _returned(value: Any, label: str = "the result") -> list[tuple[str, Any]]:
+def leaves_of(value: Any, reads_arrays: bool = True, label: str = "the result") -> list[tuple[str, Any]]:
     kind = kind_of(value)
-    if value is places.MISSING:
-        return [(label, value)]
+    if value is places.MISSING or (kind in (Kind.ARRAY, Kind.TENSOR) and not reads_arrays):
+        return [(label, places.MISSING)]
     if kind in CONTAINERS:
         return [
-            leaf for i, item in enumerate(places.snapshot(value)) for leaf in _returned(item, f"item {i} of {label}")
+            leaf
+            for i, item in enumerate(places.snapshot(value))
+            for leaf in leaves_of(item, reads_arrays, f"item {i} of {label}")
         ]
     if kind in (Kind.ARRAY, Kind.TENSOR):
         array = named(label, value)
@@ -138,20 +147,13 @@ def _agree(ours: Any, theirs: object) -> bool:
 
 def run_checked(name: str, run: Runner, ops: Sequence[Op], stream: int | None) -> None:
     """Hold a followed call's patched graph against its ops launched one by one."""
-    flat = list(flatten(ops))
-    if any(not op.primitive.patchable or op.primitive.footprint(op).writes_all for op in flat):
-        run(ops, stream)  # what they write cannot be known, so it could not be undone
-        return
-    spans = Spans(span for op in flat for span in op.primitive.footprint(op).writes if span[0] > 4)
-    arrays = [
-        Named("an array", ops[0].primitive.device, span, np.uint8 if (span[1] - span[0]) % 4 else np.float32)
-        for span in spans.all()
-    ]
-    before = Snapshot(arrays)
-    run(ops, stream)
-    on_graph = Snapshot(arrays)
-    before.restore()
-    issue_all(ops, stream)
-    for difference in on_graph.differences(Snapshot(arrays)):
-        if not difference.is_rounding:
-            raise VerificationError(_message(name, difference, writer_of(flat, difference.span)))
+    if not all(op.primitive.patchable for op in flatten(ops)):
+        run(ops, stream)
+    elif (fault := checked_launch(functools.partial(run, ops), ops, stream, None)) is not None:
+        raise error_for(name, fault)
+
+
+def error_for(name: str, fault: Cause) -> VerificationError:
+    return VerificationError(
+        f"stage {name!r} differs from eager execution: {words_for(fault)}. The arrays now hold the eager result."
+    )

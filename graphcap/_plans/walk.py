@@ -1,7 +1,7 @@
 """One replay's way through the paths of a plan."""
 
 import types
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -44,10 +44,11 @@ class Paths(Protocol):
 
 
 class Walk:
-    __slots__ = ("_call", "_found", "_legs", "_reached", "_results", "_settled", "_spares", "_stretches", "_tree")
+    __slots__ = "_call _checked _found _legs _reached _results _settled _spares _stretches _tree".split()
 
-    def __init__(self, tree: Paths, found: list[Any], call: Call) -> None:
-        self._tree, self._call = tree, call
+    def __init__(self, tree: Paths, found: list[Any], call: Call, checked: Callable[[Step], Step] | None) -> None:
+        """``checked``: under ``verify()``, what to run for each step. The body then follows, from the plan's end."""
+        self._tree, self._call, self._checked = tree, call, checked
         self._found: dict[int, Any] = {0: found}
         """By path: what its guard gave."""
         self._results: list[Any] = [None] * tree.paths[0].span.stop
@@ -60,8 +61,8 @@ class Walk:
         """By path: the furthest statement that it has come to since then."""
         self._spares: Spares | None = None
 
-    def run(self, verifies: bool) -> Any:
-        """The call's result, or a ``SideExit``. ``verifies``: it leaves the plan at the end, for the body to follow."""
+    def run(self) -> Any:
+        """The call's result, or a ``SideExit``."""
         tree, way, taken = self._tree, _START, set[int]()
         path = tree.paths[0]
         path.entries[0] += 1
@@ -79,7 +80,7 @@ class Walk:
             way, exit = outcome
             taken.add(way.path)
         path, tree.likely = tree.paths[way.path], list(taken - {0})
-        if verifies:
+        if self._checked is not None:
             self._stretches.append((way, len(path.statements) - 1))
             return self._leave(path, Exit(len(path.statements) - 1), ())
         path.ends += 1
@@ -89,7 +90,7 @@ class Walk:
 
     def _take(self, steps: Sequence[Step], path: int) -> Exit | None:
         found, results = self._found[path], self._results
-        for step in steps:
+        for step in steps if self._checked is None else map(self._checked, steps):
             if (outcome := step(found, results)) is not None:
                 if isinstance(outcome, Release):
                     self._release(outcome)
@@ -143,7 +144,7 @@ class Walk:
                     self._results[index] = _moved(self._results[index], old, new)
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
-        self._take_out(range(exit.at))
+        self._take_out(range(exit.at), leaves_the_plan=True)
         self._renumber({}, 0)
         return SideExit(path, exit, self._legs, misses)
 
@@ -163,14 +164,16 @@ class Walk:
         if self._spares is not None and length:
             self._spares.sweep(map(earlier.__getitem__, moves))
 
-    def _take_out(self, indices: Collection[int], everywhere: bool = True) -> None:
+    def _take_out(self, indices: Collection[int], everywhere: bool = True, leaves_the_plan: bool = False) -> None:
         """Exchange these results for copies, where a graph would overwrite them. No others are needed any more."""
         results, tree = self._results, self._tree
         if not tree.uses_torch:
             return
-        copies = (_torch.training.handover if tree.differentiates else _torch.results).copies_of(
-            [results[at] for at in indices]
-        )
+        values = [results[at] for at in indices]
+        if tree.differentiates:
+            copies = _torch.training.handover.copies_of(values, leaves_the_plan)
+        else:
+            copies = _torch.results.copies_of(values)
         if everywhere:
             self._exchange(copies)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._graphs import cuda_graph, layout
 from graphcap._hooks import patcher
 from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
@@ -30,9 +31,10 @@ class Issuing(Recorder):
 
     defers = False
 
-    def __init__(self, device: wp.Device, issue: Callable[[Op], object]) -> None:
+    def __init__(self, device: wp.Device, stream: int) -> None:
+        """``stream``: the one that is capturing."""
         super().__init__(device, beside_capture=True)
-        self._issue, self._ops = issue, list[Op]()
+        self._stream, self._ops = stream, list[Op]()
         self.memory = Spans(())
         """Afterwards: that of the arrays which were made."""
 
@@ -52,7 +54,8 @@ class Issuing(Recorder):
         self, primitive: Primitive, data: object, stream: int | None, bodies: tuple[tuple[Op, ...], ...] = ()
     ) -> bool:
         self._ops.append(op := Op(primitive, data, bodies))
-        self.unrecorded(self._issue, op)
+        # As a node, since some ops can be issued only on Warp's current stream, which is not the capture's.
+        self.unrecorded(cuda_graph.append_to_capture, self.pending.device, self._stream, layout.serial([op]))
         return True
 
     def _meet(self, cause: Cause, splits: bool) -> None:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import warp as wp
 
 from graphcap._graphs import cpu_graph, cuda_graph, layout
+from graphcap._graphs.checks import Temporaries
 from graphcap._graphs.graph import Program
+from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Body
 from graphcap._record.recorder import Recorder, claim, own_recorder
 from graphcap._warp.runtime import joined, keep_with, open_capture
@@ -40,7 +42,8 @@ def once(device: wp.Device) -> Iterator[Recorder]:
     """Outside any capture: build a graph of what is recorded, and launch it once."""
     with aside(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
         yield recorder
-    Program(device, ops, recorder.pending.streams, schedules=False).launch()
+    temporaries = Temporaries(Spans(recorder.torch.made if recorder.torch else ()), ())
+    Program(device, ops, recorder.pending.streams, False, temporaries).launch()
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphcap._ir.statements import Role
-from graphcap._messages import placed
+from graphcap._messages import placed, words_for
 from graphcap._plans.path import Path
 from graphcap._plans.plan import Plan
 from graphcap._plans.tree import MOST_PATHS, Tree
@@ -78,6 +78,9 @@ def as_text(branches: Sequence[Branch], number: int = 0) -> Iterator[str]:
 def bounds_of(tree: Tree) -> Iterator[str]:
     if any(segment.is_full for path in tree.paths for segment in path.segments):
         yield "A run of torch calls has as many graphs as it may. For further sizes its calls are made one by one."
+    segments = (segment for path in tree.paths for outer in path.segments for segment in outer.family())
+    for words in dict.fromkeys(words_for(segment.refusal) for segment in segments if segment.refusal is not None):
+        yield f"A run of torch calls has been made one by one, as {words}."
     if tree.lost_exits:
         bound = f", as a plan holds at most {MOST_PATHS}" if len(tree.paths) >= MOST_PATHS else ""
         yield f"{count(tree.lost_exits, 'call')} left the plan and added no path to it{bound}."

@@ -49,7 +49,7 @@ def outline_of(graph: Graph, arrays: Sequence[Named] = ()) -> Outline:
         return Outline(_boxes(_dependencies(graph.ops), arrays), True, _ON_CPU)
     nodes = graph.layouts[graph.chosen]
     racing = f"; {len(graph.built)} layouts are being timed" if len(graph.built) > 1 else ""
-    racing += "" if graph.refusal is None else f"; CUDA has refused its graph: {graph.refusal}"
+    racing += "" if graph.refusal is None else f"; {graph.refusal}"
     race = tuple(
         f"{_shape(other)}: {seconds * 1e6:,.1f} us{' (chosen)' if other is nodes else ''}"
         for other, seconds in zip(graph.layouts, graph.times, strict=False)

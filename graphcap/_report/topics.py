@@ -76,6 +76,11 @@ _CAUSES = (
         HOST_CALL""",
     ),
     Topic(
+        "dropped-graph",
+        "The results are eager's. Free some device memory, or move this line out of the step and report it as a bug.",
+        "GRAPH_DIFFERS NO_ROOM NO_GRAPH",
+    ),
+    Topic(
         "foreign-memory",
         "Make a Warp array or a tensor over that memory once, before the first call, and let the step use it.",
         "GIVES_FOREIGN_ARRAY KEEPS_FOREIGN_MEMORY UNOWNED_MEMORY SHARES_INPUT RELEASES_BUFFER",

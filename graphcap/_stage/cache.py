@@ -55,6 +55,7 @@ class Cache:
         """How many more calls are served as the last was, without asking a guard."""
         self.rests_following = False
         self.pace = Pace()
+        self.failed_checks = 0
         self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
         """The paths that every call has written, or None if the guards are not frozen."""
 

@@ -29,8 +29,12 @@ def walk(name: str, cache: Cache, state: State, found: list[Any], call: Call, ve
     assert state.plan.tree is not None
     cache.counts.replays += 1
     cache.cause = None
-    result = state.plan.tree.replay(found, call, verifies)
-    return _finish(name, cache, state, result, call) if type(result) is SideExit else result
+    verifier = verify_paths.verifier_for([state.plan, *state.plan.tree.plans]) if verifies else None
+    result = state.plan.tree.replay(found, call, verifier)
+    result = _finish(name, cache, state, result, call) if type(result) is SideExit else result
+    if verifier is not None and verifier.faults:
+        raise verify.error_for(name, verifier.faults[0])
+    return result
 
 
 def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
@@ -41,7 +45,9 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         log = Log(side.legs, None, goes_on=False, verifies=True)
         recorder, trace, result = _rerun(cache, tree, log, call)
         verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
-        verify_paths.compare(name, [state.plan, *tree.plans], recorder.recording.top, log.repeated)
+        plans = [state.plan, *tree.plans]
+        verify_paths.compare(name, plans, recorder.recording.top, log.repeated)
+        verify_paths.compare_results(name, next(plan for plan in plans if plan.path is side.path).result, result)
         return result
     counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1
     tree.labels.update(label for about in side.misses for label in about.numbers)

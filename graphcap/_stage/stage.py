@@ -161,6 +161,8 @@ class Stage:
         assert plan is not None
         if plan.tree is not None:
             return self._paced(cache, call, functools.partial(walk, self.name, cache, state, found, call, verifies))
+        if plan.program.failures:
+            return self._drop(cache, state, plan.program.failures[0], call)
         cache.counts.replays += 1
         cache.cause = None
         if plan.numbers is not None:
@@ -169,6 +171,16 @@ class Stage:
             return verify.replay(self.name, plan, found, call, self.options.trust)
         plan.launch(found)
         return None if plan.apply is None else plan.apply(found, False)
+
+    def _drop(self, cache: Cache, state: State, failure: Cause, call: Call) -> object:
+        """A graph has failed the self-check. That may have been chance, so the first few are captured again."""
+        log.debug("stage %r: %s", self.name, words_for(failure))
+        cache.cause, cache.failed_checks = failure, cache.failed_checks + 1
+        if cache.failed_checks < modes.PATIENCE:
+            cache.forget(state)
+        else:
+            cache.give_up_on(state, failure)
+        return self._eager(cache, call)
 
     def _capture(self, cache: Cache, call: Call, decision: Decision, miss: Miss | None) -> object:
         if is_debugged():

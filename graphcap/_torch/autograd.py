@@ -1,5 +1,6 @@
-"""Autograd in a plan. A replay makes each differentiable call again, so torch builds and walks a graph of its own."""
+"""Autograd in a plan. Which calls take part in it, and which Python a backward pass would run."""
 
+import weakref
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -33,6 +34,38 @@ def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: A
 def has_graph(tensor: torch.Tensor) -> bool:
     with tensors.subclasses_disabled():
         return not tensor.is_leaf
+
+
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether a backward pass that reaches an input may run Python there: in its graph, or hooked to its node."""
+    with tensors.subclasses_disabled():
+        return not tensor.is_leaf or _has_node_hooks(tensor)
+
+
+_node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}
+"""By the id of a leaf: the dicts in which its node keeps the hooks from Python. They die with that node."""
+
+
+def _has_node_hooks(leaf: torch.Tensor) -> bool:
+    if leaf._use_count() == 1 or not leaf.requires_grad:  # type: ignore[attr-defined]  # so it has no node
+        return False
+    hooks = [ref() for ref in _node_hooks.get(id(leaf), ())]
+    if not hooks or None in hooks:
+        with torch._C._InferenceMode(False):
+            node = torch.autograd.graph.get_gradient_edge(leaf).node
+        with node.register_prehook(_nothing) as before, node.register_hook(_nothing) as after:
+            hooks = [before.hooks_dict_ref(), after.hooks_dict_ref()]
+        key = id(leaf)
+        _node_hooks[key] = tuple(weakref.ref(each, lambda _: _node_hooks.pop(key, None)) for each in hooks)
+    return any(hooks)
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+def has_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or _has_node_hooks(leaf)
 
 
 def has_joined(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor], writes: bool) -> bool:

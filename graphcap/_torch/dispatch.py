@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from graphcap._cpython.events import called_back
-from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cpython.interrupts import Undoing, is_interrupt, unlocking
 from graphcap._cuda.driver import driver_of
 from graphcap._hooks.patcher import split_at
 from graphcap._ir.causes import Code, Unrepeatable
@@ -21,9 +21,10 @@ from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Listener, own_listener, run_in_order
 from graphcap._ir.ops import Body, Op
 from graphcap._ops.basic import Copy, primitive_of
-from graphcap._torch import modes, primitives, side_stream, tensors
+from graphcap._torch import modes, pools, side_stream, tensors
+from graphcap._torch.exclusive import capture_streams
 from graphcap._torch.hearing import Heard
-from graphcap._torch.primitives import Memory, Reissued, TorchOp, on_stream
+from graphcap._torch.primitives import Call, Memory, Reissued, TorchOp, on_stream
 from graphcap._torch.schemas import (
     Arguments,
     Keywords,
@@ -34,7 +35,7 @@ from graphcap._torch.schemas import (
     is_pure_view,
     may_use_a_library,
     tensors_in,
-    way_of,
+    way_of_call,
     written_by,
 )
 from graphcap._warp.runtime import current_stream, handle_of, runtime
@@ -50,6 +51,7 @@ _DRAWS_IN_PLACE = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal
 # These reach the device, or read from it, without passing the dispatcher.
 split_at(torch._tensor_str._str, Code.TORCH_PRINTS)
 split_at(torch.cuda.synchronize, Code.WAITS)
+split_at(torch.accelerator.synchronize, Code.WAITS)
 split_at(torch.cuda.Stream.synchronize, Code.WAITS)
 split_at(torch.cuda.Event.record, Code.RECORDS_EVENT)
 split_at(torch.cuda.CUDAGraph.replay, Code.TORCH_GRAPH)
@@ -69,7 +71,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.heard: Heard | None = None
         """While a statement runs: what has been heard of it."""
         self.outer_mode: str | None = None
-        self.pool: primitives.Pool | None = None
+        self.pool: pools.Pool | None = None
         self.made: list[Span] = []
         """The storage of every tensor that a recorded op made."""
         self.constants: list[torch.Tensor] = []
@@ -89,7 +91,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def enter(self) -> None:
         if not self.listener.is_following:
-            primitives.release_retired_pools()
+            pools.release_retired_pools()
             self.outer_mode = modes.outer_mode()
         torch._C._push_on_torch_dispatch_stack(self)
 
@@ -150,7 +152,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _record(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """The op's result, which its recorded work will fill in. Raises ``Unrepeatable`` if it must run now."""
-        given, name, way = tensors_in(args, kwargs), func.overloadpacket.__name__, way_of(func)
+        given, name, way = tensors_in(args, kwargs), func.overloadpacket.__name__, way_of_call(func, args, kwargs)
         if _needs_grad(given):
             raise Unrepeatable(Code.TORCH_AUTOGRAD)
         if func is aten.lift_fresh.default:
@@ -174,8 +176,10 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         recording = self.listener.recording
         if device.is_cpu or (way is Way.REISSUED and not recording.is_in(Body.CAPTURED)):
             return self._reissue(device, func, args, kwargs)
-        if (backend := torch.cuda.get_allocator_backend()) != "native":
-            raise Unrepeatable(Code.TORCH_ALLOCATOR, backend)
+        if self.pool is None:
+            if not tensors.has_pools() or not (pool := pools.Pool(device)).is_private():
+                raise Unrepeatable(Code.TORCH_ALLOCATOR)
+            self.pool = pool
         if seeded and not recording.is_in(Body.CAPTURED) and not self._is_capturable(device, func, args, kwargs):
             return self._draw(device, func, args, kwargs)
         if seeded and recording.is_in(Body.REHEARSED) and "attention" not in name and recording.is_in(Body.CAPTURED):
@@ -224,22 +228,26 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False
 
     def _try(self, device: wp.Device, func: OpOverload, args: Arguments, kwargs: Keywords) -> tuple[Any, TorchOp]:
-        self.pool = self.pool or primitives.Pool(device)
-        frees = self.pool.frees()
+        pool, listener = self.pool, self.listener
+        assert pool is not None
+        frees = pool.frees()
         try:
-            result, graph = self.listener.unrecorded(
-                self.pool.capture, functools.partial(func, *args, **kwargs), may_use_a_library(func)
-            )
+            # Another thread's wait for the device would break the capture. Its hook takes the lock.
+            with unlocking(listener.pending.lock), listener.pending.lock, capture_streams():
+                if may_use_a_library(func):
+                    listener.unrecorded(pool.make_workspaces)
+                result, graph = listener.unrecorded(pool.capture, functools.partial(func, *args, **kwargs))
         except RuntimeError as error:  # it needs the host, or it is wrong; run eagerly, it shows which
             if is_interrupt(error):
                 raise
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE) from None
-        primitive = TorchOp(func.overloadpacket.__name__, self.pool, graph, _memory_of(device, func, args, kwargs))
+        memory, call = _memory_of(device, func, args, kwargs), Call(func, args, kwargs, result)
+        primitive = TorchOp(func.overloadpacket.__name__, pool, graph, memory, call)
         if not driver_of(device).is_self_contained(graph) or not all(
             t.is_cuda or not t.dim() or not t.numel() for t in tensors_in(result)
         ):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
-        if frees == self.pool.frees():  # else its own temporaries may be memory that any other op uses
+        if frees == pool.frees():  # else its own temporaries may be memory that any other op uses
             primitive.certain = footprint_of(func, args, kwargs, result)
         return result, primitive
 

@@ -26,14 +26,21 @@ class Heard:
     def __init__(self) -> None:
         self.ops: list[OpOverload] = []
         self._written: set[int] = set()
+        self._used: set[int] = set()
+        """The ids of the tensors that ops other than casts have been given."""
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
 
     def note(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         self.ops.append(func)
-        given, written, way = tensors_in(args, kwargs), schemas.written_by(func, args, kwargs), schemas.way_of(func)
+        given, written, way = (
+            tensors_in(args, kwargs),
+            schemas.written_by(func, args, kwargs),
+            schemas.way_of_call(func, args, kwargs),
+        )
         self._written.update(tensors.storage_span(tensor)[0] for tensor in written if tensors.is_ordinary(tensor))
         name = func.overloadpacket.__name__
+        self._used.update(id(tensor) for tensor in given if name != "_to_copy")
         if func is aten.index.Tensor:
             self._sizes_by_data |= _has_mask(args[1])
         else:
@@ -72,6 +79,8 @@ class Heard:
         self._sizes_by_data |= call.name in SIZE_BY_DATA_UNHEARD and len(given) > 1
         statement.written = frozenset(self._written)
         statement.uses_library = any(map(schemas.may_use_a_library, self.ops))
+        statement.draws = any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops)
+        statement.is_blank = any("empty" in func.__name__ for func in self.ops[-1:])
         statement.retains = autograd.has_joined(given, made, bool(self._written))
         statement.records = statement.retains and torch.is_grad_enabled()
         if call.role is Role.HOST or self._reads_back or self._sizes_by_data:
@@ -92,6 +101,8 @@ class Heard:
             statement.role = Role.HOST  # a new leaf must not lie in a graph's memory
         elif torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):
             statement.casts = statement.retains = True
+            weights = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in self._used)
+            statement.cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
         return None
 
     def _has_fixed_size(self, call: Any, made: list[torch.Tensor]) -> bool:

@@ -1,24 +1,22 @@
 """Torch ops in the op record: each is captured by itself into a small graph, or else kept as a call."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import warp as wp
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
-from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, Primitive
 from graphcap._ops.basic import Captured
-from graphcap._torch import side_stream
-from graphcap._warp.runtime import any_warp_capture, check
-
-_retired: list[Any] = []
-_failed: list[torch.cuda.CUDAGraph] = []
+from graphcap._torch import side_stream, tensors
+from graphcap._torch.pools import Pool, torch_stream
+from graphcap._torch.schemas import Arguments, Keywords, tensors_in
 
 
 class Memory(NamedTuple):
@@ -26,118 +24,61 @@ class Memory(NamedTuple):
     written: Sequence[Span]
 
 
-@functools.cache
-def _workshop(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, Any]:
-    """A stream to capture on, and a pool for its libraries' workspaces, for all graphs that run in one stream's order.
+class _Borrowed:
+    """Describes a tensor without keeping its memory, which later ops may then use."""
 
-    Torch keeps a workspace for each stream, and anyone may have it freed. This pool then keeps the memory.
-    """
-    with torch.cuda.device(ordinal):
-        return driver_of(wp.get_cuda_device(ordinal)).new_stream(), torch.cuda.MemPool()
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.span, self._storage = tensors.span_of(tensor), tensors.storage_span(tensor)
+        self.dtype, self._device, self._needs_grad = tensors.kind(tensor)
+        self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
-
-class Pool:
-    """Memory for torch's temporaries that no tensor outside the graph is ever given."""
-
-    def __init__(self, device: wp.Device) -> None:
-        self.device, self._retire = device, _retired.append
-        self._stream, self._workspaces = _workshop(device.ordinal, device.stream.cuda_stream)
-        self.stream: int = self._stream.cuda_stream
-        self._first: torch.cuda.CUDAGraph | None = None
-        """Once the last of its graphs has died, torch would refuse to capture into the pool again."""
-        with torch.cuda.device(device.ordinal):
-            self.pool = torch.cuda.MemPool()
-
-    def frees(self) -> int:
-        """How many blocks torch has freed on the device so far. An op that raises this had temporaries of its own."""
-        return int(torch._C._cuda_memoryStats(self.device.ordinal)["allocation"]["all"]["freed"])
-
-    def _enter(self, pool: Any, block: Undoing) -> None:
-        ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
-        block.undos += [functools.partial(torch.cuda.set_device, torch.cuda.current_device())]
-        block.undos += [functools.partial(torch.cuda.set_stream, before)]
-        torch.cuda.set_stream(torch_stream(ordinal, self._stream.cuda_stream))
-        block.undos.append(functools.partial(_leave_pool, ordinal, pool.id))
-        torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool.id)
-
-    def capture(self, work: Callable[[], object], may_use_blas: bool) -> tuple[Any, Handle]:
-        """The result of a torch call, and the graph of the work that would fill it in."""
-        driver = driver_of(self.device)
-        if may_use_blas:
-            self._make_workspaces()
-        with driver.current(), Undoing() as block:
-            self._enter(self.pool, block)
-            return driver.capture(work, self._stream)
-
-    def capture_whole(self, work: Callable[[], object], may_use_blas: bool) -> tuple[Any, torch.cuda.CUDAGraph]:
-        """The same as a graph of torch's own, which can hold random draws."""
-        ordinal = self.device.ordinal
-        if may_use_blas:
-            self._make_workspaces()
-        graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream(ordinal)
-        side = torch_stream(ordinal, self.stream)
-        with torch.inference_mode(False):  # all graphs share the tensors that this makes for the seed
-            graph.register_generator_state(torch.cuda.default_generators[ordinal])
-
-        def end() -> None:
-            if torch.cuda.is_current_stream_capturing():
-                graph.capture_end()
-
-        # A capture begins by resetting the generator's offset on the device, which earlier graphs may yet read.
-        side.wait_stream(before)
-        try:
-            with Undoing(functools.partial(before.wait_stream, side), functools.partial(torch.cuda.set_stream, before)):
-                torch.cuda.set_stream(side)
-                with Undoing(end):
-                    graph.capture_begin(cast(Any, self.pool.id), "relaxed")
-                    return work(), graph
-        except BaseException:
-            _failed.append(graph)  # torch may have left its allocators pointing at it
-            _leave_pool(ordinal, self.pool.id)
-            raise
-        finally:
-            self._first = self._first or graph
-
-    def _make_workspaces(self) -> None:
-        """cuBLAS and cuBLASLt each take theirs at the first product, and a capture does not run it."""
-        with (driver := driver_of(self.device)).current(), Undoing() as block:
-            self._enter(self._workspaces, block)
-            square = torch.empty(16, 16, device=self.device.alias)
-            _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
-            driver.destroy(graph)
-
-    def __del__(self) -> None:
-        # Destroying a pool frees at once, which would break a capture that the collector happened to interrupt.
-        if "pool" in vars(self):
-            self._retire((self.device, self.pool, self._first))
+    def tensor(self) -> torch.Tensor:
+        made = torch.empty(0, dtype=self.dtype, device=self._device)
+        if self._storage[0]:
+            made.set_(tensors.storage_at(self._device, self._storage), *self._layout)
+        return (made if self._storage[0] else made.as_strided(*self._layout[1:])).requires_grad_(self._needs_grad)
 
 
-def _leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
-    with contextlib.suppress(RuntimeError):  # it has not been entered, or has been left
-        torch._C._cuda_endAllocateToPool(ordinal, pool)
-        torch._C._cuda_releasePool(ordinal, pool)
+class Call:
+    """An op as the dispatcher was given it, which can be made again on the same memory."""
 
+    def __init__(self, func: OpOverload, args: Arguments, kwargs: Keywords, result: object) -> None:
+        with tensors.subclasses_disabled():
+            given = {id(tensor): _Borrowed(tensor) for tensor in tensors_in(args, kwargs) if tensor.is_cuda}
+            older = set(map(tensors.storage_span, tensors_in(args, kwargs)))
+            made = ((at, tensor) for at, tensor in enumerate(tensors_in(result)) if tensor.is_cuda and tensor.numel())
+            self._results = {at: _Borrowed(tensor) for at, tensor in made if tensors.storage_span(tensor) not in older}
+        self._func, self._given = func, list(given.values())
+        self._arguments = tree_map_only(torch.Tensor, lambda tensor: given.get(id(tensor), tensor), (args, kwargs))
+        # It was heard below autograd and autocast, so those must not see it again.
+        self._excluded, self._has_grad = torch._C._dispatch_tls_local_exclude_set(), torch.is_grad_enabled()
+        self.results = [result.span for result in self._results.values()]
+        self.dtypes = {tensor.span: tensor.dtype for tensor in (*self._given, *self._results.values())}
 
-def release_retired_pools() -> None:
-    if _retired and not any_warp_capture() and not side_stream(torch.cuda.current_device()):
-        for ordinal in {device.ordinal for device, *_ in _retired}:
-            torch.cuda.synchronize(ordinal)  # expandable segments are unmapped without waiting for their last launch
-        _retired.clear()
+    def __call__(self) -> None:
+        with tensors.outside_modes():
+            given = {id(borrowed): borrowed.tensor() for borrowed in self._given}
+            args, kwargs = tree_map_only(_Borrowed, lambda borrowed: given[id(borrowed)], self._arguments)
+            with torch._C._ExcludeDispatchKeyGuard(self._excluded), torch.set_grad_enabled(self._has_grad):
+                results = tensors_in(self._func(*args, **kwargs))
+            for at, target in self._results.items():
+                if results[at].is_cuda:  # attention keeps its seed on the device only in a capture
+                    target.tensor().detach().copy_(results[at].detach())
 
 
 class TorchOp(Captured):
-    def __init__(self, name: str, pool: Pool, graph: Handle, memory: Memory) -> None:
+    is_torch = True
+
+    def __init__(self, name: str, pool: Pool, graph: Handle, memory: Memory, call: Call) -> None:
         super().__init__(pool.device)
         self._driver = driver_of(pool.device)
-        self.name, self.pool, self.graph, self._memory = name, pool, graph, memory
+        self.name, self.pool, self.graph, self._memory, self.call = name, pool, graph, memory, call
         self.is_empty = not self._driver.nodes_of(graph)
         self.certain: Footprint | None = None
 
     def issue(self, op: Op, stream: int | None) -> None:
-        executable = self._driver.instantiate(self.graph, stream)
-        launched = self._driver.launcher(executable)(stream)
-        self._driver.destroy(None, executable)
-        check(launched, self.name)
+        with on_stream(self.device, stream):
+            self.call()
 
     def footprint(self, op: Op) -> Footprint:
         return self.certain or Footprint(writes_all=f"torch op {self.name}")
@@ -188,10 +129,3 @@ def on_stream(device: wp.Device, stream: int | None) -> contextlib.AbstractConte
     if device.is_cpu or current == (stream or 0) or (not current and device.stream.is_blocking):
         return contextlib.nullcontext()
     return torch.cuda.stream(torch_stream(device.ordinal, stream))
-
-
-@functools.lru_cache(maxsize=64)
-def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
-    if not handle:
-        return torch.cuda.default_stream(ordinal)
-    return torch.cuda.ExternalStream(handle, device=ordinal)  # type: ignore[no-untyped-call]

@@ -1,11 +1,13 @@
 """Tensors for a replay that cannot be told from those of the traced call, and autograd's counts of writes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._torch import tensors
 
 set_versions = torch._C._autograd._unsafe_set_version_counter
@@ -13,6 +15,12 @@ count_writes = torch._C._increment_version
 clone, alias = torch.Tensor.clone, torch.Tensor.detach
 
 Maker = Callable[[torch.Tensor], torch.Tensor]
+
+
+def keeping_versions(written: Sequence[torch.Tensor]) -> Undoing:
+    """A block whose writes to these tensors autograd does not count."""
+    counted = tuple([tensor for tensor in written if not tensor.is_inference()])
+    return Undoing(functools.partial(set_versions, counted, tuple([tensor._version for tensor in counted])))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -14,16 +14,22 @@ owned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 """By the address of a storage: the segment that overwrites it."""
 cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 """By id: the views of other memory that a graph gives for each of its launches."""
+_COPIED_TOGETHER = frozenset(
+    getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+)
 
 
 def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def copies_of(results: Iterable[Any]) -> dict[int, Any]:
-    """By the id of each result that a graph would overwrite, or give again: a tensor to take its place."""
+def copies_of(results: Iterable[Any], bases: dict[int, torch.Tensor] | None = None) -> dict[int, Any]:
+    """By the id of each result that a graph would overwrite, or give again: a tensor to take its place.
+
+    ``bases``: by the address of a graph's storage, a tensor at the start of its copy. New copies are added.
+    """
     made: dict[int, Any] = {}
-    bases: dict[int, torch.Tensor] = {}
+    bases = {} if bases is None else bases
     batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     arrays: list[tuple[wp.array, torch.Tensor]] = []
     is_inference = torch.is_inference_mode_enabled()
@@ -47,11 +53,20 @@ def copies_of(results: Iterable[Any]) -> dict[int, Any]:
                 targets.append(copy)
                 sources.append(tensor.detach() if tensor.requires_grad else tensor)
         for targets, sources in batches.values():
-            torch._foreach_copy_(targets, sources)
+            copy_all(targets, sources)
         for array, tensor in arrays:
             if (copy := made.get(id(tensor), tensor)).data_ptr() != tensor.data_ptr():
                 made[id(array)] = blocks.view_like(array, copy.data_ptr() + array.ptr - tensor.data_ptr(), copy, None)
     return made
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Of one dtype. For most dtypes one kernel does that, and for the rest torch has none."""
+    if targets[0].dtype in _COPIED_TOGETHER:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def _fills(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:

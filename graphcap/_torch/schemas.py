@@ -40,6 +40,9 @@ _UNCAPTURABLE = (
     r"_?linalg_\w+|_?cholesky\w*|_?lu_\w+|geqrf|or[gm]qr|triangular_solve|svd|qr|inverse|pinverse|s?logdet|det"
     r"|nuclear_norm|matrix_(exp|power)|resize\w*|set_|\w*sparse\w*|_cudnn_init_dropout_state|_cudnn_ctc_loss|_chunk_cat"
 )
+_RECURRENT = r"_cudnn_rnn|lstm|gru|rnn_(tanh|relu)"
+OWN_GENERATOR = "generator"
+"""Stands for a call that draws from a generator of the user's, which no graph knows and no check could rewind."""
 _WITHOUT_A_LIBRARY = re.compile(
     r"_?(to_copy|copy_|fill_|zero_|cat|stack|index\w*|gather|scatter\w*|masked_fill_?|where|clone|softmax|cumsum|roll"
     r"|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean|a?max|a?min|any|all|arg(max|min)|std|var|repeat|flip"
@@ -61,9 +64,23 @@ def way_of(func: OpOverload) -> Way:
     return Way.CAPTURED
 
 
+def way_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> Way:
+    """cuDNN keeps the state of a recurrent layer's dropout in a buffer, which torch replaces after each new seed."""
+    if re.fullmatch(_RECURRENT, func.overloadpacket.__name__):
+        given = _by_name(func, args, kwargs)
+        if given.get("dropout") and given.get("train"):
+            return Way.UNCAPTURABLE
+    return way_of(func)
+
+
 def may_be_captured(name: str) -> bool:
-    """Of a function's name: whether it is safe to try."""
-    return not re.fullmatch(f"{_REISSUED}|{_UNCAPTURABLE}", name) or bool(re.fullmatch(_JUST_ARITHMETIC, name))
+    """Of a function's name: whether it is safe to try, whatever its arguments."""
+    is_risky = re.fullmatch(f"{_REISSUED}|{_UNCAPTURABLE}|{_RECURRENT}|{OWN_GENERATOR}", name)
+    return not is_risky or bool(re.fullmatch(_JUST_ARITHMETIC, name))
+
+
+def _by_name(func: OpOverload, args: Arguments, kwargs: Keywords) -> Keywords:
+    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
 
 
 def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
@@ -99,7 +116,7 @@ def tensors_in(*trees: object) -> list[torch.Tensor]:
 
 
 def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    given = _by_name(func, args, kwargs)
     writes = [a.name for a in func._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     if re.search("batch_norm|instance_norm", func.__name__):  # their schemas do not admit to updating the statistics
         writes += ["running_mean", "running_var"]

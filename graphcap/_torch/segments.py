@@ -1,133 +1,61 @@
 """A run of torch statements as graphs: one for each set of sizes, made once those sizes have come back."""
 
-import functools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from graphcap._ir.footprints import Spans
+from graphcap._cpython.interrupts import is_interrupt
+from graphcap._ir.causes import Cause, Code, Unrepeatable
+from graphcap._ir.listener import active
 from graphcap._ir.statements import Exit, RunFacts
-from graphcap._torch import tensors, workshop
-from graphcap._torch.remaking import set_versions
-from graphcap._torch.results import cached, like, owned, storage_of
+from graphcap._torch import pools, tensors, workshop
+from graphcap._torch.exclusive import alone
+from graphcap._torch.results import owned, storage_of
+from graphcap._torch.run_graph import Calls, Graph, Lists, WritesMore
 
 MOST_GRAPHS = 256
 _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
 _MOVES_BEFORE_FLOATING = 2
-_ALIGNMENT = 64
-
-Lists = tuple[list[Any], list[Any]]
-"""What the guard found, and the statements' results."""
-
-
-class Graph:
-    launch: Callable[[], object]
-    unfloated: set[int]
-    """The tensors that move, but for which it has no buffer."""
-
-    def __init__(self, given: Sequence[torch.Tensor], floating: Iterable[int], written: Iterable[int]) -> None:
-        """``floating``: the tensors that come at ever new addresses, and so are copied into buffers."""
-        self.written = Spans(tensors.storage_span(given[index]) for index in written)
-        self.floating = [index for index in floating if self._can_float(given[index])]
-        self.fixed = [index for index in range(len(given)) if index not in self.floating and given[index].numel()]
-        self.addresses = [given[index].data_ptr() for index in self.fixed]
-        self.buffers = [_buffer_for(given[index]) for index in self.floating]
-        self._are_alike = len(self.buffers) > 1 and all(
-            buffer.is_contiguous() and buffer.dtype is self.buffers[0].dtype for buffer in self.buffers
-        )
-        """One kernel can fill them all."""
-        self.results: list[Any] = []
-        self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
-        """The results that look into an input: their place, the input's, and how to make them of it."""
-        self.writes: dict[int, int] = {}
-        """By input: how far a launch moves autograd's count of its writes."""
-
-    def _can_float(self, tensor: torch.Tensor) -> bool:
-        return bool(tensor.numel()) and not self.written.overlaps(tensors.span_of(tensor))
-
-    def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """What the capture gets in place of each tensor."""
-        buffers = dict(zip(self.floating, self.buffers, strict=True))
-        return [buffers.get(index, tensor) for index, tensor in enumerate(given)]
-
-    def note_view(self, start: int, at: int, index: int, buffer: torch.Tensor | None) -> None:
-        """A result is an input, or looks into its buffer."""
-        self.views.append((start + at, index, _itself if buffer is None else _viewer(self.results[at], buffer)))
-        self.results[at] = None
-
-    def launched(self, given: Sequence[torch.Tensor], results: list[Any]) -> None:
-        for place, index, make in self.views:
-            results[place] = make(given[index])
-        if self.writes:
-            counted = tuple([given[index] for index in self.writes])
-            set_versions(counted, tuple([given[index]._version + count for index, count in self.writes.items()]))
-
-    def admits(self, given: Sequence[torch.Tensor]) -> bool:
-        """Fill the buffers. False if a copy would not act as the tensor does."""
-        if not self.floating:
-            return True
-        sources = [given[index] for index in self.floating]
-        for buffer, source in zip(self.buffers, sources, strict=True):
-            address = source.data_ptr()
-            if (address - buffer.data_ptr()) % 16 or self.written.overlaps((address, address + 1)):
-                return False
-        if self._are_alike:
-            torch._foreach_copy_(self.buffers, [item.detach() if item.requires_grad else item for item in sources])
-        else:
-            for buffer, source in zip(self.buffers, sources, strict=True):
-                fill(buffer, source)
-        return True
-
-
-def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """``copy_``, also for tensors that are expanded."""
-    source, strides = source.detach() if source.requires_grad else source, buffer.stride()
-    if 0 in strides:
-        shape = [size if stride else 1 for size, stride in zip(buffer.shape, strides, strict=True)]
-        buffer.as_strided(shape, strides).copy_(source.as_strided(shape, strides))
-        return buffer
-    return buffer.copy_(source)
-
-
-def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    """Laid out and aligned alike, as that decides the order in which a kernel adds."""
-    start, end = tensors.span_of(tensor)
-    offset = start % _ALIGNMENT // tensor.element_size()
-    with torch.inference_mode(False):
-        flat = torch.empty(offset + (end - start) // tensor.element_size(), dtype=tensor.dtype, device=tensor.device)
-        return like(tensor, fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
+_FREE_FAILURES = 2
+"""A graph may fail by chance, or for something that is not always there, such as a hook."""
 
 
 class Segment:
-    def __init__(
-        self, run: Callable[..., Exit | None], facts: RunFacts, shop: Callable[[], workshop.Workshop] | None = None
-    ) -> None:
-        """``run`` makes the calls one by one. ``shop`` gives a workshop that it shares with other segments."""
-        self._run, self._facts, self._span = run, facts, slice(facts.span.start, facts.span.stop)
+    def __init__(self, run: Calls, facts: RunFacts, shop: Callable[[], workshop.Workshop] | None = None) -> None:
+        """``shop`` makes the workshop for its graphs."""
+        self._run, self._facts = run, facts
         self.graphs: dict[object, Graph] = {}
-        self.is_full = self._is_futile = False
+        self.is_full = self.is_futile = False
+        self.refusal: Cause | None = None
+        """Why it has last had to do without a graph."""
         self._seen: set[object] = set()
-        self._runs, self._last = 0, list[int]()
+        self._runs, self._failures, self._last = 0, 0, list[int]()
         self._moved: set[int] = set()
         self._floating: set[int] = set()
         self._moves: Counter[object] = Counter()
-        self._shop = shop or functools.cache(lambda: workshop.Workshop())
+        self._new_shop, self._shop = shop or workshop.Workshop, None
 
-    def __call__(self, found: list[Any], results: list[Any]) -> Exit | None:
+    def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
+        """With ``faults``, a graph is checked once more, and a difference is added to that list."""
         with tensors.subclasses_disabled():
-            key = self._launch(found, results)
+            key = self._launch(found, results, faults)
         return None if key is None else self._one_by_one(key, found, results)
+
+    def family(self) -> list["Segment"]:
+        """Itself, and those that serve the caller's backward passes through its graphs."""
+        return [self]
 
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
         if (exit := self._run(found, results)) is None:
             self._seen.add(key)
         return exit
 
-    def _launch(self, found: list[Any], results: list[Any]) -> object:
+    def _launch(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         """None if a graph has done the work, and else what sets this run apart."""
         lists, facts = (found, results), self._facts
         given = [lists[which][index] for which, index in facts.tensors]
@@ -141,13 +69,16 @@ class Segment:
         if graph is not None and [addresses[index] for index in graph.fixed] != graph.addresses:
             self._note_move(key, variant, given)
             graph = None
-        if graph is None and self._is_due(key, variant, addresses) and (graph := self._capture(given, lists)):
-            self.graphs[variant] = graph
-        if graph is None or not graph.admits(given):
+        if graph is None or faults is not None:
+            if graph is None and not self._is_due(key, variant, addresses):
+                return key
+            if (graph := self._launch_checked(variant, given, lists, faults)) is None:
+                return key
+        elif graph.admits(given):
+            graph.launch()
+        else:
             return key
-        graph.launch()
-        results[self._span] = graph.results
-        graph.launched(given, results)
+        graph.launched(given, found, results)
         return None
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
@@ -155,13 +86,19 @@ class Segment:
         return key
 
     def _drop(self, variant: object) -> None:
-        del self.graphs[variant]
+        if (graph := self.graphs.pop(variant, None)) is not None:
+            graph.drop()
 
-    def _give_up(self) -> None:
-        self._is_futile = True
+    def _give_up(self, cause: Cause | None) -> None:
+        self.is_futile, self.refusal = True, cause
 
-    def _has_failed(self) -> None:
-        self._give_up()
+    def _note_failure(self, cause: Cause) -> None:
+        logging.getLogger("graphcap").debug(
+            "a run of torch calls cannot be a graph: %s %s", cause.code.name, cause.data
+        )
+        self.refusal, self._failures = cause, self._failures + 1
+        if self._failures > _FREE_FAILURES or cause.code is Code.NO_ROOM:
+            self._give_up(cause)
 
     def _note_move(self, key: object, variant: object, given: list[torch.Tensor]) -> None:
         """An input has another address than a graph holds. Those in earlier graphs settle once these are all made."""
@@ -183,92 +120,69 @@ class Segment:
             self._moves.clear()
         is_due = key in self._seen and variant not in self.graphs and self._runs > _RUNS_BEFORE_A_GRAPH
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
-        return is_due and len(self.graphs) < MOST_GRAPHS and not self._is_futile
+        return is_due and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+
+    def _launch_checked(
+        self, variant: object, given: list[torch.Tensor], lists: Lists, faults: list[Cause] | None
+    ) -> Graph | None:
+        """The graph that has done the work and passed the self-check, which is captured first if need be."""
+        is_new, failure = variant not in self.graphs, None
+        try:
+            with alone() as is_alone:
+                if not is_alone or active.listener is not None:
+                    return None
+                if is_new and not self._capture(variant, given, lists):
+                    return None
+                if self.graphs[variant].admits(given):
+                    self.graphs[variant].launch_checked(given, lists, self._workshop().device)
+                    is_new = False
+                    return self.graphs[variant]
+                return None
+        except Exception as error:  # whatever it was, no work has been done, so the calls can be made one by one
+            if is_interrupt(error):
+                raise
+            failure = _cause_of(error)
+        finally:
+            if is_new or failure is not None:
+                self._drop(variant)
+        self._note_failure(failure)
+        if faults is not None and failure.code is Code.GRAPH_DIFFERS:
+            faults.append(failure)
+        if not self.graphs:
+            self._shop = None
+        pools.release_retired_pools()
+        return None
+
+    def _workshop(self) -> workshop.Workshop:
+        self._shop = self._shop or self._new_shop()
+        return self._shop
 
     def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
-        graph = Graph(given, floating, self._facts.written)
+        graph = Graph(self._run, self._facts, given, floating)
         return graph if self._facts.ops >= 3 + len(graph.floating) else None  # or the copies cost more than it saves
 
-    def _workshop_for_a_graph(self) -> workshop.Workshop:
-        return self._shop()
-
-    def _work(self, graph: Graph, given: Sequence[torch.Tensor], lists: Lists, tell: object, shop: Any) -> object:
-        return self._run(*lists, tell)
-
-    def _capture(self, given: list[torch.Tensor], lists: Lists) -> Graph | None:
-        facts = self._facts
+    def _capture(self, variant: object, given: list[torch.Tensor], lists: Lists) -> bool:
         # Another graph's result has one address for each of its sizes.
         moving = (index for index in self._moved if storage_of(given[index]) not in owned)
-        if (graph := self._new_graph(given, sorted({*moving, *self._floating}.difference(facts.written)))) is None:
-            self._give_up()
-            return None
+        graph = self._new_graph(given, sorted({*moving, *self._floating}.difference(self._facts.written)))
+        if graph is None:
+            self._give_up(None)
+            return False
         graph.unfloated = self._floating.difference(graph.floating)
-        copies, inputs, shop = (list(lists[0]), list(lists[1])), graph.stand_ins(given), self._workshop_for_a_graph()
-        for (which, index), tensor in zip(facts.tensors, inputs, strict=True):
-            copies[which][index] = tensor
-        tell = facts.schedules and workshop.Brancher(shop, facts.calls, copies, inputs)
-        # A sealed call may find a tensor by itself, and write that in place of its stand-in.
-        counted = [
-            (at, tensor) for at in facts.written for tensor in {id(t): t for t in (given[at], inputs[at])}.values()
-        ]
-        before = [tensors.version(tensor) for _, tensor in counted]
-        with torch._C._EnableTorchFunction():
-            launch = shop.capture(functools.partial(self._work, graph, given, copies, tell, shop), facts.uses_library)
-        counts = [tensors.version(tensor) - old for (_, tensor), old in zip(counted, before, strict=True)]
-        for (at, tensor), old, count in zip(counted, before, counts, strict=True):
-            if count:
-                graph.writes[at] = graph.writes.get(at, 0) + count
-                if tensor is given[at]:  # no work has been done yet
-                    set_versions((tensor,), (old,))
-        if launch is None:
-            self._has_failed()
-            return None
-        written = {storage_of(copies[which][at]) for call in facts.calls.values() for which, at in call.written}
-        if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in written - {0}} - {*facts.written}:
-            # At this size a call gives a view where the trace got a copy.
-            self._facts = facts._replace(written=[*facts.written, *unseen])
-            for variant in list(self.graphs):
-                self._drop(variant)
-            return None
-        graph.launch, graph.results = launch, copies[1][self._span]
-        return graph if self._sort_results(graph, given, inputs, shop) else None
-
-    def _sort_results(
-        self, graph: Graph, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop
-    ) -> bool:
-        """Into the graph's own, and views of its inputs, which may be other objects next time."""
-        by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
-        by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
-        made: dict[int, torch.Tensor] = {}
-        for at, result in enumerate(graph.results):
-            if not isinstance(result, torch.Tensor):
-                continue
-            index = by_storage.get(storage := storage_of(result))
-            if id(result) in by_id:
-                graph.note_view(self._span.start, at, by_id[id(result)], None)
-            elif index in graph.floating:
-                graph.note_view(self._span.start, at, index, inputs[index])
-            elif index is None and storage:
-                made[storage] = result
-            else:
-                cached[id(result)] = result
-        for storage, result in made.items():
-            owned[storage] = self
-            shop.disown(result)
+        try:
+            graph.capture(given, lists, self._workshop(), self)
+        except WritesMore as more:
+            self._facts = self._facts._replace(written=[*self._facts.written, *more.inputs])
+            for other in list(self.graphs):
+                self._drop(other)
+            return False
+        self.graphs[variant] = graph
         return True
 
 
-def _itself(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
-def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    make = tensors.view_maker(view, view.data_ptr() - buffer.data_ptr())
-
-    def view_of(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_inference() == torch.is_inference_mode_enabled():
-            return like(view, make(tensor))
-        with torch._C._InferenceMode(tensor.is_inference()):  # a view is of its base's kind
-            return like(view, make(tensor))
-
-    return view_of
+def _cause_of(error: Exception) -> Cause:
+    if isinstance(error, Unrepeatable):
+        return error.cause
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return Cause(Code.NO_ROOM)
+    return Cause(Code.NO_GRAPH, ("a run of torch calls", f"{type(error).__name__}: {error}".partition("\n")[0]))

@@ -243,6 +243,16 @@ def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
         return torch.as_tensor(_Bytes(owner), device=owner.device.alias)
 
 
+def storage_at(device: torch.device, span: Span) -> torch.UntypedStorage:
+    """A storage over memory that something else keeps alive."""
+    return torch._C._construct_storage_from_data_pointer(span[0], device, span[1] - span[0])
+
+
+def bytes_at(device: torch.device, span: Span) -> torch.Tensor:
+    """The same as a tensor of bytes. Autograd does not count a write through it."""
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage_at(device, span))
+
+
 class _Bytes:
     def __init__(self, array: wp.array) -> None:
         self.array = array
@@ -274,8 +284,3 @@ def fills_its_storage(tensor: torch.Tensor) -> bool:
 def host_random_state() -> bytes:
     with outside_modes():
         return torch.get_rng_state().numpy().tobytes()
-
-
-def random_state(alias: str) -> Callable[[], None]:
-    """A function that puts the device's default generator back where it is now."""
-    return functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(alias), alias)

@@ -1,9 +1,6 @@
 """Captures a run of torch calls into one graph of torch's own, which can hold random draws."""
 
 import contextlib
-import functools
-import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +10,10 @@ import warp as wp
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Spans
-from graphcap._ir.ops import Op
 from graphcap._ir.statements import Slot, TorchCall
-from graphcap._torch import primitives, tensors
+from graphcap._torch import generators, pools, tensors
 from graphcap._torch.schemas import tensors_in
 
-Tell = Callable[[int], None]
 _LIBRARY = -1
 """Stands for the workspace that all products share."""
 
@@ -26,26 +21,31 @@ _LIBRARY = -1
 class Workshop:
     """Its graphs share their memory, as only one of them is ever in use."""
 
-    def __init__(self) -> None:
-        self._pool = primitives.Pool(wp.get_cuda_device(torch.cuda.current_device()))
+    def __init__(self, beside: "Workshop | None" = None) -> None:
+        """``beside``: the one in which the autograd nodes were made that this one is to capture."""
+        self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
+        self._pool: pools.Pool = pools.Pool(wp.get_cuda_device(self.device.index), beside and beside._pool)
+        self.stream = self._pool.stream
 
-    def capture(self, work: Callable[[], object], uses_library: bool) -> Callable[[], object] | None:
-        """A function that launches what ``work`` gives the device. None if that fails, or returns anything."""
-        with warnings.catch_warnings(action="ignore"):  # the calls have given theirs, and a graph may be empty
-            try:
-                failure, graph = self._pool.capture_whole(work, uses_library)
-            except RuntimeError as error:
-                failure = error
-                with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
-                    primitives.Pool(self._pool.device).capture_whole(bool, False)
-        if failure is not None:
-            logging.getLogger("graphcap").debug("a run of torch calls cannot be a graph: %r", failure)
-            return None
-        return functools.partial(torch._C._CUDAGraph.replay, graph)
+    def capture(self, work: Callable[[], object], uses_library: bool, differentiates: bool) -> Callable[[], object]:
+        """A function that launches what ``work`` gives the device. The caller is ``alone``."""
+        if not self._pool.is_private():
+            raise RuntimeError("torch's allocator keeps no memory apart for graphs")
+        if uses_library:
+            self._pool.make_workspaces()
+        if differentiates:
+            _in_autograds_thread(self._pool.make_workspaces, self.device)
+        try:
+            return generators.Launcher(self._pool.capture_whole(work)[1], self.device)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
+                pools.Pool(self._pool.device).capture_whole(bool)
+            raise
 
-    def issue(self, op: Op) -> None:
-        """Add one of Warp's ops to the capture that is open."""
-        op.primitive.issue(op, self._pool.stream)
+    def lend_stream(self) -> None:
+        """Get ready for a backward pass without a graph through nodes that were made here, which use its stream."""
+        if not torch.cuda.is_current_stream_capturing():
+            self._pool.make_workspaces()
 
     def disown(self, tensor: torch.Tensor) -> None:
         """Let later graphs use a result's memory too."""
@@ -59,6 +59,14 @@ class Workshop:
 
     def frees(self) -> int:
         return self._pool.frees()
+
+
+def _in_autograds_thread(work: Callable[[], None], device: torch.device) -> None:
+    """Torch runs a device's backward passes in a thread of its own, which has library handles of its own."""
+    with tensors.outside_modes():
+        leaf = torch.empty(1, device=device, requires_grad=True)
+        leaf.register_hook(lambda _: work())  # type: ignore[no-untyped-call]
+        torch.autograd.grad(leaf, leaf, leaf.detach())
 
 
 class Brancher:
@@ -92,7 +100,7 @@ class Brancher:
         self._note_last()
         call = self._calls[index]
         reads, writes = self._memories(call.tensors), self._memories(call.written)
-        writes |= {_LIBRARY} if call.uses_library else set()
+        writes |= {_LIBRARY} if call.statement.uses_library else set()
         after = [*self._floor, *(node for memory in reads | writes for node in self._writers.get(memory, ()))]
         after += (node for memory in writes for node in self._readers.get(memory, ()))
         if self._floor:

@@ -96,6 +96,8 @@ def note_torch_call(function: object, args: Sequence[object] | None) -> None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
         if observer.torch_calls is not None:
             observer.torch_calls.add(getattr(function, "__name__", ""))
+            if any(isinstance(arg, _torch.loaded().Generator) for arg in args or ()):
+                observer.torch_calls.add(_torch.schemas.OWN_GENERATOR)
 
 
 def is_traced(function: FunctionType) -> bool:

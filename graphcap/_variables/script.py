@@ -209,6 +209,7 @@ class Script(Statements):
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
             statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
+            statement.cast, statement.arrays = old.cast, old.arrays
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:
@@ -273,13 +274,15 @@ class Script(Statements):
         return call.is_torch and any(result is first for first in call.operands.sequences[:1])
 
     def _ask_for_graphs(self, operands: Operands) -> None:
-        """Guard whether each input that needs a gradient brings an autograd graph with it."""
+        """Guard whether each input that needs a gradient brings an autograd graph, or hooks on its node, with it."""
         for ref in operands.refs:
             if ref.kind is Kind.TENSOR and ref not in self._has_graph and _torch.loaded().is_grad_enabled():
-                has_graph = self._has_graph[ref] = _torch.autograd.has_graph(ref.value)
+                has_graph = self._has_graph[ref] = _torch.autograd.has_history(ref.value)
                 if _torch.tensors.needs_grad(ref.value):
-                    source = f"{self._inputs.scope.constant(_torch.autograd.has_graph)}({ref.name})"
-                    self._inputs.learn(has_graph, source, [ref], f"whether {ref.label} has a grad_fn")
+                    source = f"{self._inputs.scope.constant(_torch.autograd.has_history)}({ref.name})"
+                    self._inputs.learn(
+                        has_graph, source, [ref], f"whether {ref.label} has a grad_fn or a hooked node"
+                    ).is_live = True
 
     def _note_list(self, call: Planned, variable: Variable, result: object) -> None:
         held = (operand.value() for operand in call.operands.variables)

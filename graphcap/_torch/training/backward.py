@@ -1,68 +1,66 @@
-"""A backward pass as a statement, which a graph can hold if the whole forward pass came from graphs."""
+"""A backward pass as a statement. If the whole forward pass came from graphs, torch's engine runs it in a capture."""
 
-import math
-import weakref
-from collections import Counter
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from graphcap._torch import tensors
+from graphcap._torch.autograd import OwnFunction
 from graphcap._torch.remaking import set_versions
-from graphcap._torch.results import storage_of
-from graphcap._torch.training import engine
-from graphcap._torch.training.nodes import Edge, Node, NoGraph, Record
-from graphcap._torch.training.passes import Pass, Passes, Use, current
+from graphcap._torch.training.passes import MODIFIED, Pass, current, places_of
+from graphcap._torch.training.records import NoGraph, Record, Saved, reading
 
 
 def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
     """For ``_engine_run_backward``."""
-    state = current.open
-    if state.capturing is None:
-        state.is_broken = False
+    replay = current.replay
+    if replay.recording is None:
+        replay.is_broken = False
         return torch.autograd.graph._engine_run_backward(roots, seeds, *args, **options)
-    retains, _, wanted = args[:3]
-    with tensors.subclasses_disabled(), torch.no_grad():
-        return state.capturing.add(roots, seeds, retains, wanted, options["accumulate_grad"])
-
-
-def call_reducer(method: Any, /, *args: Any) -> Any:
-    """From now on C++ may be waiting for the leaves' gradients, on their nodes."""
-    current.open.has_reducer = True
-    return method(*args)
+    return replay.recording.add(roots, seeds, *args, **options)
 
 
 class _Backward:
     """One backward pass in a graph."""
 
-    def __init__(self, entries: Sequence[Node], leaves: Sequence[torch.Tensor], retains: bool) -> None:
-        """``leaves``: the tensors that the entries stand for in the capture."""
-        self.entries, self.retains = entries, retains
-        firsts = {id(leaf): at for at, leaf in reversed(list(enumerate(leaves)))}
-        self._twins = [(at, firsts[id(leaf)]) for at, leaf in enumerate(leaves) if firsts[id(leaf)] != at]
-        self.use = Use(())
-        self.delivered: dict[int, torch.Tensor] = {}
-        """By the number of an entry: what is added to its leaf's ``grad``."""
+    def __init__(self, leaves: Sequence[int], read: Sequence[Saved], record: Record, retains: bool) -> None:
+        """``leaves``: the numbers of the inputs behind its roots."""
+        self.leaves, self.read = leaves, sum({1 << item.number for item in read})
+        self.frees = 0 if retains else self.read & ~record.contexts
+        self.retains = retains
+        self.earlier = self.read & (1 << record.first_saved) - 1
+        """What it reads of the graphs before its own."""
+        self.earlier_places = places_of(item for item in read if item.number < record.first_saved)
+        self.gradients: dict[int, torch.Tensor] = {}
+        """By the number of an input: what is added to its ``grad``."""
+        self.versions: tuple[int, ...] = ()
 
-    def admits(self, leaves: Sequence[torch.Tensor]) -> bool:
-        """Whether they are leaves, the same ones are one tensor, and nothing waits for their gradients."""
-        return (
-            len(set(map(id, leaves))) == len(leaves) - len(self._twins)
-            and all(leaves[at] is leaves[first] for at, first in self._twins)
-            and all(map(_is_plain_leaf, leaves))
-        )
+    def admits(self, forward: Pass, inputs: Sequence[torch.Tensor]) -> bool:
+        if self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)):
+            return False
+        return all(_is_plain_leaf(inputs[at]) for at in self.leaves)
 
-    def deliver(self, leaves: Sequence[torch.Tensor]) -> None:
-        if current.open.has_reducer and self.delivered:
-            torch.autograd.backward([leaves[at] for at in self.delivered], list(self.delivered.values()))
+    def deliver(self, inputs: Sequence[torch.Tensor]) -> None:
+        set_versions(tuple(self.gradients.values()), self.versions)
+        pairs, lent = [(inputs[at], gradient) for at, gradient in self.gradients.items()], current.replay.leaves
+        if any(leaf._use_count() > 1 for leaf, _ in pairs):  # type: ignore[attr-defined]
+            # Something holds a leaf's node, and may have hooked it from C++, as DistributedDataParallel does.
+            _accumulate(pairs)
+            grads = ((leaf, leaf.grad, gradient) for leaf, gradient in pairs)
+            lent += [
+                (leaf, now)
+                for leaf, now, gradient in grads
+                if now is not None and now.data_ptr() == gradient.data_ptr()
+            ]
             return
         olds, terms = [], []
-        set_versions(tuple(self.delivered.values()), (0,) * len(self.delivered))
-        for at, gradient in self.delivered.items():
-            if (old := leaves[at].grad) is None:
-                current.open.leaves.append((leaves[at], gradient))
-                leaves[at].grad = gradient
+        for leaf, gradient in pairs:
+            if (old := leaf.grad) is None:
+                lent.append((leaf, gradient))
+                leaf.grad = gradient
             else:
                 olds.append(old)
                 terms.append(gradient)
@@ -71,108 +69,106 @@ class _Backward:
                 torch._foreach_add_(olds, terms)
 
 
-class Captured:
+class _Delivery(OwnFunction):
+    @staticmethod
+    def forward(context: Any, gradients: Sequence[torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
+        context.gradients = gradients
+        return torch.empty((), device="cpu")
+
+    @staticmethod
+    def backward(context: Any, _: torch.Tensor) -> Any:
+        return None, *[gradient.detach() for gradient in context.gradients]  # torch copies one that anyone else holds
+
+
+def _accumulate(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    with torch._C._InferenceMode(False), torch.autograd.set_multithreading_enabled(False):
+        root = _Delivery.apply([gradient for _, gradient in pairs], *[leaf for leaf, _ in pairs])  # type: ignore[no-untyped-call]
+        torch.autograd.backward(root, root.detach())
+
+
+class Backwards:
     """The backward passes of one graph."""
 
-    def __init__(self, record: Record) -> None:
-        self.record, self._backwards = record, list[_Backward]()
-        self._spent: set[Node] = set()
-        self.borrowed: list[torch.Tensor] = []
-        """The totals of which leaves get copies. Eagerly a leaf might get such a total itself."""
-        self.given: Sequence[torch.Tensor] = ()
-        """The graph's inputs, while it is being captured."""
+    def __init__(self, record: Record, given: Sequence[torch.Tensor], is_sealed: bool) -> None:
+        """``is_sealed``: nodes may give Warp work, which only this thread's recorder hears."""
+        self.record, self.passes = record, list[_Backward]()
+        self.given, self._is_sealed = given, is_sealed
+        """The graph's inputs, until its calls have been made."""
+        self._freed = 0
 
-    def _leaves(self, entries: Sequence[Node], given: Sequence[torch.Tensor], passes: Passes) -> list[torch.Tensor]:
-        own = self.record
-        return [(given if entry.record is own else passes[entry.record].given)[entry.number] for entry in entries]
-
-    def add(self, roots: Any, seeds: Any, retains: bool, wanted: Any, accumulates: bool) -> Any:
-        record, passes = self.record, current.open.passes
-        if torch._C._current_graph_task_id() != -1:
-            raise NoGraph("another backward pass is running")
-        starts, ends = [record.edge_of(root) for root in roots], [record.edge_of(tensor) for tensor in wanted]
-        nodes = engine.behind(starts, [*passes, record])
-        edges = dict.fromkeys([*ends, *starts, *(edge for node in nodes for edge in node.edges if edge is not None)])
-        entries = [node for node, _ in edges if node.function is None]
-        leaves = self._leaves(entries, self.given, passes)
-        backward = _Backward(entries, leaves, retains)
-        if not backward.admits(leaves) or (accumulates and any(node.function for node, _ in ends)):
-            raise NoGraph("the backward pass goes on beyond the graphs")
-        numbers = {id(leaf): at for at, leaf in enumerate(leaves)}
-        totals: dict[Edge, Any] = {(entry, 0): numbers[id(leaf)] for entry, leaf in zip(entries, leaves, strict=True)}
-        if ends:
-            keys = [totals.setdefault(edge, edge) for edge in ends]
-            totals = {edge: key for edge, key in totals.items() if key in keys}
-            nodes = engine.leading_to(totals, nodes)
-        sums: dict[Any, torch.Tensor] = {}
-        due = Counter(totals.get(edge) for edge in (*starts, *(edge for node in nodes for edge in node.edges)) if edge)
-        has_python = any(node.is_python for node in nodes)
-        for _, edge, term in engine.differentiate(nodes, zip(starts, seeds, strict=True)):
-            if (key := totals.get(edge)) is None:
-                continue
-            if term is not None:
-                sums[key] = sums[key] + term if key in sums else term
-            due[key] -= 1
-            if accumulates and has_python and not due[key] and key in sums:  # a later function may overwrite it
-                self.borrowed.append(sums[key])
-                sums[key] = sums[key].clone()
-        backward.use = Use(nodes)
-        if (objection := backward.use.objection(passes)) is not None:
-            raise NoGraph(objection)
-        self._backwards.append(backward)
-        self._spent.update(() if retains else nodes)
-        if not accumulates:
-            return tuple(sums.get(totals[edge]) for edge in ends)
-        read = (saved.tensor for node in nodes for saved in node.saved or ())
-        taken = set(map(storage_of, (*seeds, *read, *record.proxies.values())))
-        backward.delivered = {at: _as_gradient(sums.pop(at), leaves[at], taken) for at in list(sums)}
-        return None
+    def add(self, roots: Any, seeds: Any, retains: bool, creates_graph: bool, wanted: Any, **options: Any) -> Any:
+        record, forward, read = self.record, current.replay.forward, list[Saved]()
+        inputs, numbers = [*forward.given, *self.given], record.leaves()
+        with tensors.subclasses_disabled():
+            if torch._C._current_graph_task_id() != -1:
+                raise NoGraph("another backward pass is running")
+            record.new_nodes(roots)
+            proxies = {numbers[id(leaf)]: leaf for leaf in _leaves_behind([*roots, *wanted])}
+            if not all(_is_plain_leaf(inputs[at]) for at in proxies):
+                raise NoGraph("the backward pass goes on beyond the graphs")
+            if options["accumulate_grad"] and not all(tensor.is_leaf for tensor in wanted):
+                raise NoGraph("a result is to keep its gradient")
+        has_threads = torch.autograd.is_multithreading_enabled() and not self._is_sealed
+        try:
+            with reading(read.append), torch.autograd.set_multithreading_enabled(has_threads):
+                # The nodes must stay, as other graphs and the caller may run them too.
+                result = torch.autograd.graph._engine_run_backward(roots, seeds, True, creates_graph, wanted, **options)
+            with tensors.subclasses_disabled():
+                gradients = {at: proxy.grad for at, proxy in proxies.items() if proxy.grad is not None}
+        finally:
+            for proxy in proxies.values():
+                proxy.grad = None
+        backward = _Backward(list(proxies), read, record, retains)
+        backward.gradients, backward.versions = gradients, tuple([item._version for item in gradients.values()])
+        is_overwritten = any(
+            item.tensor._version != item.version
+            for item in read
+            if item.tensor is not None and item.number >= record.first_saved
+        )
+        if is_overwritten or backward.read & self._freed or not backward.admits(forward, inputs):
+            raise NoGraph(f"a saved tensor has been freed, or {MODIFIED}")
+        if any(gradient.layout is not torch.strided for gradient in gradients.values()):
+            raise NoGraph("a gradient is sparse")
+        self.passes.append(backward)
+        self._freed |= backward.frees
+        return result
 
     def conclude(self) -> None:
-        if any(node.is_python and node not in self._spent for node in self.record.nodes.values()):
+        self.given, record = (), self.record
+        finished = functools.reduce(operator.or_, (each.read for each in self.passes if not each.retains), 0)
+        if (record.contexts & ~finished) >> record.first_saved:
             raise NoGraph("the context of a function would have to serve a later backward pass")
 
-    def delivered(self) -> list[torch.Tensor]:
-        return [gradient for backward in self._backwards for gradient in backward.delivered.values()]
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for each in self.passes for gradient in each.gradients.values()]
 
     def admits(self, given: Sequence[torch.Tensor]) -> bool:
-        passes = current.open.passes
-        for each in self._backwards:
-            if each.use.objection(passes) is not None or not each.admits(self._leaves(each.entries, given, passes)):
+        forward = current.replay.forward
+        for each in self.passes:
+            if not each.admits(forward, forward.given + list(given)):
                 return False
-            each.use.refresh(passes)
+            forward.refresh(each.earlier_places)
         return True
 
-    def launched(self, given: Sequence[torch.Tensor]) -> None:
-        passes = current.open.passes
-        passes[self.record] = Pass(self.record, given, passes)
-        for each in self._backwards:
-            if not each.retains:
-                each.use.spend(passes)
-            each.deliver(self._leaves(each.entries, given, passes))
+    def launched(self) -> None:
+        forward = current.replay.forward
+        for each in self.passes:
+            forward.freed |= each.frees
+            forward.awaits_backward = False
+            each.deliver(forward.given)
 
 
-def _as_gradient(total: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> torch.Tensor:
-    """Laid out as torch lays out a leaf's ``grad``, in memory of its own."""
-    if total.layout is not torch.strided:
-        raise NoGraph("a gradient is sparse")
-    strides = leaf.stride() if _is_dense(leaf) else [math.prod(leaf.shape[at + 1 :]) for at in range(leaf.dim())]
-    fits = all(
-        ours == theirs if size != 1 else ours
-        for size, ours, theirs in zip(total.shape, total.stride(), strides, strict=True)
-    )
-    if not fits or storage_of(total) in taken:
-        total = total.new_empty_strided(leaf.shape, strides).copy_(total)
-    taken.add(storage_of(total))
-    return total.data
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
-
-
-_node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}
-"""By the id of a leaf: the dicts in which its node keeps the hooks from Python. They die with that node."""
+def _leaves_behind(roots: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
+    yield from (root for root in roots if root.is_leaf and root.requires_grad)
+    nodes: list[Any] = list({root.grad_fn: None for root in roots if not root.is_leaf})
+    seen = set(nodes)
+    for node in nodes:
+        if type(node).__name__ == "AccumulateGrad":
+            yield node.variable
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
 
 
 def has_odd_gradients(tensor: torch.Tensor) -> bool:
@@ -184,19 +180,4 @@ def _is_plain_leaf(leaf: torch.Tensor) -> bool:
         return False
     if not leaf.requires_grad or has_odd_gradients(leaf):
         return False
-    if (old := leaf.grad) is not None and old.layout is not torch.strided:
-        return False
-    if leaf._use_count() == 1:  # type: ignore[attr-defined]  # so it has no node
-        return True
-    hooks = [ref() for ref in _node_hooks.get(id(leaf), ())]
-    if not hooks or None in hooks:
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
-        with node.register_prehook(_nothing) as before, node.register_hook(_nothing) as after:
-            hooks = [before.hooks_dict_ref(), after.hooks_dict_ref()]
-        key = id(leaf)
-        _node_hooks[key] = tuple(weakref.ref(each, lambda _: _node_hooks.pop(key, None)) for each in hooks)
-    return not any(hooks)
-
-
-def _nothing(*_: object) -> None:
-    pass
+    return (old := leaf.grad) is None or old.layout is torch.strided

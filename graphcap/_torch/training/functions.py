@@ -12,8 +12,6 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._torch import autograd, schemas, tensors
 from graphcap._torch.training.passes import current
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
-
 
 class Parts(NamedTuple):
     """Where a call's Python is kept."""
@@ -27,8 +25,17 @@ class Parts(NamedTuple):
         return {function.__code__ for function in functions if type(function) is types.FunctionType}
 
 
+def _is_apply(callee: Any) -> bool:
+    """It is written in Python up to torch 2.13, and in C from then on."""
+    if type(callee) not in (types.MethodType, types.BuiltinMethodType) or not isinstance(cls := callee.__self__, type):
+        return False
+    return issubclass(cls, torch.autograd.Function) and callee == vars(torch.autograd.Function)["apply"].__get__(
+        None, cls
+    )
+
+
 def parts_of(callee: Any) -> Parts | None:
-    if type(callee) is types.MethodType and callee.__func__ is _APPLY:
+    if _is_apply(callee):
         return Parts(callee.__self__, ("forward", "setup_context"), ("backward", "vjp"))
     if isinstance(callee, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         callee = custom_ops.OPDEFS.get("::".join(str(callee).split(".")[:2]))
@@ -44,21 +51,14 @@ class Call:
         self._callee = callee
         self.records = True
         """Autograd records it. If not, it is spared the capture's hooks, which ``torch.func.grad`` refuses."""
-        self.fills = True
-        """Torch gives its backward pass zeros for the gradients that are missing, as it does unless told otherwise."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        capturing = current.open.capturing
+        recording = current.replay.recording
         with Undoing() as block:
-            if capturing is not None and not self.records:
-                capturing.record.saving().__exit__()
-                block.undos.append(capturing.record.saving().__enter__)
-            result = self._callee(*args, **kwargs)
-        if capturing is not None and self.fills:
-            outputs = result if type(result) is tuple else (result,)
-            layouts = [tensors.extent(item) if isinstance(item, torch.Tensor) else None for item in outputs]
-            capturing.record.fills.update(dict.fromkeys(contexts_of(result), layouts))
-        return result
+            if recording is not None and not self.records:
+                recording.record.saving().__exit__()
+                block.undos.append(recording.record.saving().__enter__)
+            return self._callee(*args, **kwargs)
 
 
 def is_recorded(result: object) -> bool:

@@ -1,8 +1,12 @@
-"""Gives the caller copies of a graph's differentiable results, behind autograd nodes that launch graphs in turn."""
+"""Gives the caller, or a call that no graph holds, tensors of its own in place of the graphs' results.
+
+A differentiable result needs autograd nodes too. Most get eager's own, by ``rebuilding``. A node of graphcap's serves
+only where that would cost the gain: for a stage's one differentiable result, and for those whose graph is spent.
+"""
 
 import contextlib
 import functools
-import weakref
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,85 +14,194 @@ import torch
 import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
-from graphcap._torch import results, tensors
-from graphcap._torch.autograd import OwnFunction
+from graphcap._ir.causes import Cause
+from graphcap._torch import autograd, results, tensors
 from graphcap._torch.remaking import set_versions
-from graphcap._torch.training.engine import Gradient
-from graphcap._torch.training.nodes import Edge, Record, proxy_for, unpacked
-from graphcap._torch.training.passes import Lease, Open, Pass, Passes, current
-from graphcap._torch.training.pieces import Layout, Piece, PieceBackward
-from graphcap._torch.training.views import View
+from graphcap._torch.results import owned, storage_of
+from graphcap._torch.training.leases import Lease
+from graphcap._torch.training.nodes import Route, attach
+from graphcap._torch.training.passes import Caller, Pass, Replay, current, places_of
+from graphcap._torch.training.rebuilding import rebuild
 from graphcap._warp import blocks
 
 _MOST_LAYOUTS = 16
+_FEWEST_STEPS = 3
+"""Fewer calls cost less to make again than a node of graphcap's does."""
 
 
 @contextlib.contextmanager
-def replaying() -> Iterator[None]:
+def replaying(caller: Caller, faults: list[Cause] | None) -> Iterator[None]:
     """Around a replay. However it ends, no ``grad`` is left in a graph's memory."""
-    outer = current.open
-    with Undoing(lambda: setattr(current, "open", outer), lambda: current.open is outer or copies_of(())):
-        current.open = Open()
+    outer, replay = current.replay, Replay(caller, faults)
+    with Undoing(lambda: setattr(current, "replay", outer), replay.release, lambda: _hand_over(replay, (), False)):
+        current.replay = replay
         yield
 
 
 def is_needed(values: Sequence[Any], records: bool) -> bool:
     """Whether all must be handed over before autograd is given these values, and perhaps ``records`` more nodes."""
-    state = current.open
-    owners = {edge[0].record for value in values if (edge := state.edge_of(value)) is not None}
-    owners.update(record for record, each in state.passes.items() if records and record.nodes and not each.spent)
-    for record in owners:
-        record.breaks += 1
-    state.is_broken |= bool(owners)
+    replay = current.replay
+    forward = replay.forward
+    is_used = any(id(value) in forward.origins for value in values)
+    replay.is_broken |= is_used or (records and forward.awaits_backward)
     with tensors.subclasses_disabled():
-        has_gradients = not _storages_of(values).isdisjoint(results.storage_of(item) for _, item in state.leaves)
-    return bool(owners or (records and state.passes)) or has_gradients
+        has_gradients = not _storages_of(values).isdisjoint(storage_of(item) for _, item in replay.leaves)
+    return is_used or bool(records and forward.records) or has_gradients
 
 
-def copies_of(values: Sequence[Any]) -> dict[int, Any]:
+def copies_of(values: Sequence[Any], leaves_the_plan: bool = False) -> dict[int, Any]:
     """As ``results.copies_of``. The values are all that is left of the graphs that have been launched."""
-    state = current.open
-    if not state.passes and not state.leaves:
+    replay = current.replay
+    if replay.is_broken and not replay.caller.takes_second_derivatives:
+        _watch(values, replay.caller)
+    return _hand_over(replay, values, leaves_the_plan)
+
+
+def _watch(values: Sequence[Any], caller: Caller) -> None:
+    """Learn from the calls that are made one by one whether the caller differentiates their backward pass."""
+
+    def note(_: object) -> None:
+        caller.takes_second_derivatives |= torch.is_grad_enabled()
+
+    with tensors.subclasses_disabled():
+        for value in values:
+            if (
+                isinstance(value, torch.Tensor)
+                and value.grad_fn is not None
+                and id(value) not in current.replay.forward.origins
+            ):
+                value.grad_fn.register_prehook(note)
+
+
+class Layout:
+    """How the differentiable ones among some results are handed over."""
+
+    def __init__(self, outputs: Mapping[int, torch.Tensor], forward: Pass, unusable: int, may_attach: bool) -> None:
+        origins, contexts = forward.origins, forward.records[-1].contexts
+        spent = [key for key in outputs if origins[key].saved & (unusable | contexts)]
+        live = [key for key in outputs if key not in spent]
+        self.live = live if may_attach and len(live) == 1 and _suits_a_node(outputs[live[0]], forward) else []
+        self.steps = _union(origins[key].steps for key in live if key not in self.live)
+        """The calls that are made again."""
+        self.broken = [
+            record
+            for record in forward.records
+            if (count := (self.steps >> record.first_step & (1 << len(record.steps)) - 1).bit_count()) >= _FEWEST_STEPS
+            and 4 * count > len(record.steps)
+        ]
+        """The records of whose calls those are a good part."""
+        self.proxies = {at: p for record in forward.records for at, p in record.proxies.items() if p.requires_grad}
+        ends = [*self.proxies.values(), *outputs.values()]
+        routes = [Route(outputs[key], ends, origins[key].saved) for key in (*self.live, *spent)]
+        self.routes = _ends_first(routes)
+        self.saved = _union(route.saved for route in routes)
+        self.contexts = _union(origins[key].saved for key in spent if not origins[key].saved & unusable) & contexts
+
+
+def _union(masks: Any) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
+def _suits_a_node(output: torch.Tensor, forward: Pass) -> bool:
+    is_in_an_input = any(
+        storage_of(p) == storage_of(output) for record in forward.records for p in record.proxies.values()
+    )
+    return not is_in_an_input and forward.origins[id(output)].steps.bit_count() >= _FEWEST_STEPS
+
+
+def _ends_first(routes: Sequence[Route]) -> list[Route]:
+    by_output, ordered = {id(route.output): route for route in routes}, dict[int, Route]()
+    todo = list(reversed(routes))
+    while todo:
+        earlier = (by_output[id(end)] for end in todo[-1].ends if id(end) in by_output)
+        if waiting := [route for route in earlier if id(route.output) not in ordered]:
+            todo += waiting
+        else:
+            ordered[id(todo[-1].output)] = todo.pop()
+    return list(ordered.values())
+
+
+def _may_attach(forward: Pass) -> bool:
+    """One node would run the leaves' hooks in another order, and would fix the order of a second derivative's terms."""
+    leaves = (tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf)
+    return torch.autograd.is_multithreading_enabled() and not any(map(autograd.has_hooks, leaves))
+
+
+def _layout_for(outputs: Mapping[int, torch.Tensor], forward: Pass, may_attach: bool) -> Layout:
+    origins = forward.origins
+    unusable = forward.unusable(_union(origins[key].saved for key in outputs))
+    may_attach = may_attach and any(not origins[key].saved & unusable for key in outputs) and _may_attach(forward)
+    layouts, key = forward.records[-1].layouts, (*outputs, unusable, may_attach)
+    if key not in layouts:
+        if len(layouts) >= _MOST_LAYOUTS:
+            del layouts[next(iter(layouts))]
+        layouts[key] = Layout(outputs, forward, unusable, may_attach)
+    return layouts[key]  # type: ignore[no-any-return]
+
+
+def _hand_over(replay: Replay, values: Sequence[Any], leaves_the_plan: bool) -> dict[int, Any]:
+    forward = replay.forward
+    if not forward.records and not replay.leaves:
         return results.copies_of(values)
     with tensors.subclasses_disabled():
-        outputs = {edge: value for value in values if (edge := state.edge_of(value)) is not None}
-        differentiable = set(map(id, outputs.values()))
-        layout = _layout_for(outputs, state.passes)
-        bare = {edge: tensor.detach() for edge, tensor in layout.plain.items()} if layout else {}
-        values = [*bare.values(), *[item for item in values if id(item) not in differentiable]]
-        saved = _saved_among(values, state.passes) if layout else []
-        copies = _with_gradients([*values, *[tensor for *_, tensor in saved]], state)
-        passes, state.passes, state.leaves = state.passes, {}, []
-        if layout is not None:
-            fresh = [(copies[id(tensor)], tensor._version) for tensor in bare.values() if id(tensor) in copies]
-            set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
-            for record, place, tensor in saved:
-                passes[record].mirror(place, copies.pop(id(tensor)))
-            data = {edge: copies.pop(id(tensor), tensor) for edge, tensor in bare.items()}
-            made = _connect(layout, data, Lease(passes, None), {})
-            copies |= {id(tensor): made[edge] for edge, tensor in outputs.items()}
+        outputs = {id(value): value for value in values if id(value) in forward.origins}
+        if outputs:
+            layout = _layout_for(outputs, forward, not leaves_the_plan)
+            for record in () if leaves_the_plan else layout.broken:
+                record.breaks += 1
+            copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs])
+        else:
+            copies = _with_gradients(values, replay, {})
+    replay.forward, replay.leaves = Pass(), []
+    replay.release()
     return copies
 
 
-def _saved_among(values: Sequence[Any], passes: Passes) -> list[tuple[Record, int, torch.Tensor]]:
-    """The saved tensors that the caller is about to get copies of, with their places."""
-    storages = [storage for storage in _storages_of(values) if storage in results.owned]
-    places = ((record, place) for record in passes for at in storages for place in record.places_in.get(at, ()))
-    return [(record, place, record.own_saved[place]) for record, place in places]
+def _with_nodes(replay: Replay, layout: Layout, others: list[Any]) -> dict[int, Any]:
+    forward, bases = replay.forward, dict[int, torch.Tensor]()
+    made = rebuild(forward, layout.steps, bases) if layout.steps else {}
+    bare = [route.output.detach() for route in layout.routes]
+    values = [*bare, *[value for value in others if id(value) not in made]]
+    mirrored = _saved_among(values, bases, forward, layout.saved)
+    sources = [forward.sources[at] for at in mirrored]
+    copies = _with_gradients([*values, *sources], replay, bases)
+    fresh = [(copies[id(tensor)], tensor._version) for tensor in bare if id(tensor) in copies]
+    set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
+    for at, source in zip(mirrored, sources, strict=True):
+        forward.sources[at], forward.versions[at] = copies[id(source)], copies[id(source)]._version
+        forward.places[at] = forward.places[at]._replace(is_buffer=True)
+    if layout.routes:
+        real = {id(proxy): forward.given[at] for at, proxy in layout.proxies.items()} | made
+        lease = Lease(forward, replay.caller, replay.faults)
+        with torch._C._InferenceMode(False):  # which turns gradients on
+            for route, tensor in zip(layout.routes, bare, strict=True):
+                value, key = copies.pop(id(tensor), tensor).detach(), id(route.output)
+                real[key] = made[key] = attach(route, lease, value, real, key in layout.live)
+        lease.begin(layout.saved, layout.contexts)
+    return copies | made
 
 
-def _with_gradients(values: Sequence[Any], state: Open) -> dict[int, Any]:
+def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Pass, saved: int) -> list[int]:
+    """The places of the saved tensors that the caller is about to get copies of, and may then change."""
+    if not (places := places_of(forward.items(saved & ~forward.freed))):
+        return []
+    storages = {storage for storage in _storages_of(values) if storage in owned} | bases.keys()
+    return [at for at in places if storage_of(forward.sources[at]) in storages]
+
+
+def _with_gradients(values: Sequence[Any], replay: Replay, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
     """Copies of the values. The leaves get copies of their gradients, which those may be views of."""
-    leaves = [leaf for leaf, gradient in state.leaves if leaf.grad is gradient]
-    gradients = [gradient for leaf, gradient in state.leaves if leaf.grad is gradient]
+    leaves = [leaf for leaf, gradient in replay.leaves if leaf.grad is gradient]
+    gradients = [gradient for leaf, gradient in replay.leaves if leaf.grad is gradient]
     if not gradients:
-        return results.copies_of(values)
-    is_real = not any(gradient.is_complex() for gradient in gradients)
-    if is_real and _storages_of(values).isdisjoint(map(results.storage_of, gradients)):
-        copies, fresh = results.copies_of(values), list(torch._foreach_mul(gradients, 1))  # one call makes them all
+        return results.copies_of(values, bases)
+    storages = set(map(storage_of, gradients))
+    are_apart = len(storages) == len(gradients) and storages.isdisjoint([*_storages_of(values), *bases])
+    if are_apart and not any(gradient.is_complex() for gradient in gradients):
+        copies, fresh = results.copies_of(values, bases), list(torch._foreach_mul(gradients, 1))  # all in one call
     else:
-        copies = results.copies_of([*values, *gradients])
-        fresh = [copies[id(gradient)] for gradient in gradients]
+        copies = results.copies_of([*values, *gradients], bases)
+        fresh = [copies.get(id(gradient), gradient) for gradient in gradients]
     set_versions(tuple(fresh), tuple([gradient._version for gradient in gradients]))
     for leaf, copy in zip(leaves, fresh, strict=True):
         leaf.grad = copy
@@ -97,130 +210,4 @@ def _with_gradients(values: Sequence[Any], state: Open) -> dict[int, Any]:
 
 def _storages_of(values: Sequence[Any]) -> set[int]:
     held = (blocks.tensor_under(value) if type(value) is wp.array else value for value in values)
-    return {results.storage_of(item) for item in held if isinstance(item, torch.Tensor) and torch._C._has_storage(item)}
-
-
-def _layout_for(outputs: Mapping[Edge, torch.Tensor], passes: Passes) -> Layout | None:
-    if not outputs:
-        return None
-    layouts, key = next(reversed(list(passes))).layouts, (*outputs, *passes)
-    if key not in layouts:
-        if len(layouts) >= _MOST_LAYOUTS:
-            del layouts[next(iter(layouts))]
-        layouts[key] = Layout(outputs, list(passes), ())
-    return layouts[key]  # type: ignore[no-any-return]
-
-
-def _connect(
-    layout: Layout, data: Mapping[Edge, torch.Tensor], lease: Lease, known: Mapping[Edge, torch.Tensor]
-) -> dict[Edge, torch.Tensor]:
-    """The tensor of the caller's for each output. ``data``: the values of those that pieces give."""
-    made, passes = dict(known), lease.passes
-
-    def tensor_at(edge: Edge) -> torch.Tensor:
-        node = edge[0]
-        return passes[node.record].given[node.number] if node.function is None else made[edge]
-
-    def note(edge: Edge, tensor: torch.Tensor) -> None:
-        made[edge] = results.like(layout.outputs[edge], tensor) if edge in layout.outputs else tensor
-
-    data = {**data, **{view.edge: view.of(tensor_at(view.parent).detach()) for view in layout.borrowed}}
-    with torch._C._InferenceMode(False):  # which turns gradients on
-        for step in layout.steps:
-            if isinstance(step, View):
-                note(step.edge, step.of(tensor_at(step.parent)))
-                continue
-            values = [data[edge].detach() if edge in data else step.placeholder(edge) for edge in step.outputs]
-            outputs = _named(step.name).apply((step, lease, values), *map(tensor_at, step.leaving.values()))
-            for edge, tensor in zip(step.outputs, outputs, strict=True):
-                note(edge, tensor)
-    lease.outputs = {edge: (weakref.ref(tensor), tensor._version) for edge, tensor in made.items()}
-    lease.review()
-    return made
-
-
-class Replayed(OwnFunction):
-    @staticmethod
-    def forward(context: Any, about: tuple[Piece, Lease, list[torch.Tensor]], *_: torch.Tensor) -> Any:
-        context.piece, context.lease, values = about
-        context.lease.readers.append((weakref.ref(context), context.piece.saving))
-        context.set_materialize_grads(False)
-        return tuple(values)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Gradient) -> Any:
-        lease, seeds = context.lease, [gradient for gradient in gradients if gradient is not None]
-        seeded = tuple([gradient is not None for gradient in gradients])
-        backward = context.piece.backward_for(seeded, tuple([_is_wanted(node) for node, _ in context.next_functions]))
-        is_known = backward.has_run
-        _check(backward, lease)
-        with tensors.subclasses_disabled():
-            terms = _terms_of(backward, seeds, lease)
-        if not is_known:
-            _check(backward, lease)
-        if not lease.is_kept and not torch._C._autograd._get_current_graph_task_keep_graph():
-            backward.use.spend(lease.passes)
-            lease.review()
-        return None, *terms
-
-
-def _terms_of(backward: PieceBackward, seeds: list[torch.Tensor], lease: Lease) -> list[Gradient]:
-    if backward.has_run:
-        backward.use.refresh(lease.passes)
-    else:  # what its nodes read shows only as they run
-        for each in lease.passes.values():
-            each.refresh_all()
-    replaced = {saved: now for record, each in lease.passes.items() for saved, now in each.replaced(record).items()}
-    if not replaced and not torch.is_grad_enabled() and _may_launch(seeds):
-        return backward.launch(seeds)
-    with Undoing(unpacked.replaced.clear):
-        unpacked.replaced.update(replaced)
-        return _differentiably(backward, seeds, lease) if torch.is_grad_enabled() else backward.terms(seeds)
-
-
-@functools.cache
-def _named(name: str) -> Any:
-    """A tensor's text shows the class of its node."""
-    function: Any = type(name, (Replayed,), {})
-    function._backward_cls.__name__ = name
-    return function
-
-
-def _is_wanted(node: Any) -> bool:
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # it is a leaf that ``autograd.grad`` asks for
-        return True
-
-
-def _check(backward: PieceBackward, lease: Lease) -> None:
-    if (objection := backward.use.objection(lease.passes)) is not None:
-        raise RuntimeError(objection)
-
-
-def _may_launch(seeds: Sequence[torch.Tensor]) -> bool:
-    """Not if anything wants to see each op."""
-    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
-    is_ordinary = bool(seeds) and all(map(tensors.is_ordinary, seeds))
-    return is_ordinary and not is_watched and not (seeds[0].is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _differentiably(backward: PieceBackward, seeds: Sequence[torch.Tensor], lease: Lease) -> list[Gradient]:
-    """For ``create_graph=True``. The terms are a record's results in turn, though no graph has made them."""
-    lease.is_kept = True
-    proxies = list(map(proxy_for, seeds))
-    record = Record(proxies, range(len(proxies)), list(lease.passes))
-    with record.saving():
-        terms = backward.terms(proxies)
-    given = {id(proxy): seed for proxy, seed in zip(proxies, seeds, strict=True)}
-    own = [term for term in terms if term is not None and id(term) not in given]
-    record.conclude(own)
-    if outputs := {edge: term for term in own if (edge := record.made[id(term)]) is not None}:
-        passes = {**lease.passes, record: Pass(record, seeds, lease.passes)}
-        held = ((edge, ref(), version) for edge, (ref, version) in lease.outputs.items())
-        known = {edge: tensor for edge, tensor, version in held if tensor is not None and tensor._version == version}
-        layout = Layout(outputs, list(passes), known)
-        data = {edge: tensor.detach() for edge, tensor in layout.plain.items()}
-        made = _connect(layout, data, Lease(passes, lease), known)
-        given |= {id(term): made[edge] for edge, term in outputs.items()}
-    return list(map(given.get, map(id, terms), terms))
+    return {storage_of(item) for item in held if isinstance(item, torch.Tensor) and torch._C._has_storage(item)}

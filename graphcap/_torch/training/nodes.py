@@ -1,196 +1,246 @@
-"""The autograd graph that a capture has built, kept so that it stands for every launch."""
+"""graphcap's own autograd node, behind a result whose backward pass is left to the caller.
+
+It stands for the captured nodes between that result and the stage's inputs, which torch's engine runs in a backward
+pass of their own. It has an edge for each term that they send out, so the caller's pass adds those in eager's order.
+"""
 
 import functools
-import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
-from graphcap._torch import tensors
-from graphcap._torch.autograd import is_inert_view
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.causes import Cause
+from graphcap._ir.statements import RunFacts
+from graphcap._torch import casts, modes, results, tensors, workshop
+from graphcap._torch.autograd import OwnFunction
+from graphcap._torch.exclusive import capture_streams
+from graphcap._torch.segments import Segment
+from graphcap._torch.training.leases import Lease
+from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
+from graphcap._torch.training.records import Saved, reading
+from graphcap.errors import VerificationError
 
-MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
-
-
-class NoGraph(RuntimeError):
-    """What is being captured has to be done call by call."""
-
-
-class Saved:
-    """A tensor that autograd keeps for a backward pass. The collector cannot see that, so it must not hold a record."""
-
-    def __init__(self, tensor: torch.Tensor, places: Sequence[int]) -> None:
-        """``places``: where passes note the versions of the tensors that it is a view of."""
-        self.tensor, self.places, self.version = tensor, places, tensor._version
-        self.is_stale = False
-        """A later call of the same capture overwrites it."""
+Gradient = torch.Tensor | None
+_MOST_VARIANTS = 8
+_DEFAULT_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
-class Node:
-    __slots__ = ("edges", "function", "number", "record", "saved")
-
-    def __init__(self, function: Any, record: "Record", number: int) -> None:
-        """Without a ``function`` it is an *entry*: the record's input of this number."""
-        self.function, self.record, self.number = function, record, number
-        self.edges: list[Edge | None] = []
-        self.saved: list[Saved] | None = None
-        """What it reads, which shows when it first runs."""
-
-    @property
-    def is_python(self) -> bool:
-        return isinstance(self.function, BackwardCFunction)
-
-    @property
-    def may_save(self) -> bool:
-        if self.saved is not None:
-            return bool(self.saved)
-        cls = type(self.function)
-        is_built_in = cls.__name__[-1].isdigit() and not self.is_python
-        return not is_built_in or any(name.startswith("_raw_saved") for name in vars(cls))
+def _end_of(tensor: torch.Tensor) -> Hashable:
+    """What the edges that lead to a tensor have in common."""
+    return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
-Edge = tuple[Node, int]
-"""A node, and the number of one of the tensors that its call made."""
+class Route:
+    """The captured nodes from one tensor back to the first ones that the caller has tensors for."""
+
+    def __init__(self, output: torch.Tensor, ends: Sequence[torch.Tensor], saved: int) -> None:
+        """``ends``: all the captured tensors at which it may stop. ``saved``: what its nodes may read."""
+        self.output, self.saved = output, saved
+        self.ends: list[torch.Tensor] = []
+        """Where each term goes."""
+        self._senders: dict[Any, list[tuple[int, torch.Tensor]]] = {}
+        """By node: which of its terms leave the route, and for where."""
+        known, nodes = {_end_of(end): end for end in ends}, list[Any]([output.grad_fn])
+        seen = set(nodes)
+        for node in nodes:
+            for at, (earlier, number) in enumerate(node.next_functions):
+                is_leaf = type(earlier).__name__ == "AccumulateGrad"
+                if (end := known.get(id(earlier.variable) if is_leaf else (earlier, number))) is not None:
+                    self.ends.append(end)
+                    self._senders.setdefault(node, []).append((at, end))
+                elif earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    nodes.append(earlier)
+        self.size = len(nodes)
+        self.variants: list[_Variant] = []
+
+    def run(self, seed: torch.Tensor, wanted: Sequence[bool], terms: list[Gradient], creates_graph: bool) -> None:
+        """Fill in ``terms``. Those for one end get its places in the order in which they are sent."""
+        places: dict[int, list[int]] = {}
+        for at in reversed(range(len(self.ends))):
+            if wanted[at]:
+                places.setdefault(id(self.ends[at]), []).append(at)
+
+        def take(sent: list[tuple[int, torch.Tensor]], made: Sequence[Gradient], _: object) -> tuple[Gradient, ...]:
+            rest = list(made)
+            for at, end in sent:
+                if places.get(id(end)):
+                    terms[places[id(end)].pop()] = made[at]
+                rest[at] = None
+            return tuple(rest)
+
+        inputs = list({id(end): end for end in self.ends if id(end) in places}.values())
+        with Undoing() as block:
+            for node, sent in self._senders.items():
+                block.undos.append(node.register_hook(functools.partial(take, sent)).remove)
+            if inputs:
+                torch.autograd.grad(self.output, inputs, seed, True, creates_graph, allow_unused=True)
 
 
-class _Unpacked(threading.local):
-    def __init__(self) -> None:
-        self.saved: list[Saved] = []
-        self.replaced: dict[Saved, torch.Tensor] = {}
+class _Variant:
+    """A route's backward pass towards some of its ends, under some of torch's settings, as a graph."""
+
+    def __init__(self, route: Route, key: Sequence[Any], shop: Any) -> None:
+        self.key, self.read, self.places = key, -1, list[int]()
+        """``read``: the saved tensors, which show when it first runs."""
+        self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
+        facts = RunFacts(range(len(route.ends)), 2 * route.size, [(0, 0)], [], [0], [], {}, False)
+        self.segment = Segment(self._run, facts, lambda: workshop.Workshop(shop))
+
+    def _run(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
+        assert self._work is not None
+        terms[:] = self._work(seeds[0])
+
+    def launch(
+        self, seed: torch.Tensor, work: Callable[[torch.Tensor], list[Gradient]], count: int, verifies: bool
+    ) -> list[Gradient]:
+        terms: list[Any] = [None] * count
+        faults: list[Cause] = []
+        with Undoing(lambda: setattr(self, "_work", None)):
+            self._work = work
+            self.segment([seed], terms, faults if verifies else None)
+        if faults:
+            raise VerificationError(
+                "a stage differs from eager execution: the graph of its backward pass gives other gradients."
+            )
+        return list(map(results.copies_of(terms).get, map(id, terms), terms))
 
 
-unpacked = _Unpacked()
+class _Node(OwnFunction):
+    @staticmethod
+    def forward(context: Any, about: tuple[Route, Lease, torch.Tensor, bool], *inputs: torch.Tensor) -> torch.Tensor:
+        context.route, context.lease, value, context.is_live = about
+        context.lease.readers.append((weakref.ref(context), context.route.saved))
+        context.set_materialize_grads(False)
+        if context.is_live:  # a second derivative needs edges to them, and no version is checked before
+            context.save_for_backward(*inputs, value)
+        return value
+
+    @staticmethod
+    def backward(context: Any, seed: Gradient) -> Any:
+        route, lease = context.route, context.lease
+        with tensors.subclasses_disabled(), Undoing() as block:
+            terms, read = [None] * len(route.ends), route.saved
+            if seed is not None:
+                lease.moved_in(block)
+                terms, read = _terms_of(context, seed)
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                lease.free(read)
+        return None, *terms
 
 
-def proxy_for(tensor: torch.Tensor) -> torch.Tensor:
-    """A leaf over the same memory, with a count of writes of its own. So no node refers to the caller's tensors."""
-    leaf = tensor.data.requires_grad_() if tensor.requires_grad else tensor.data
-    if type(tensor) is not torch.Tensor:
-        leaf = tensors.alias_as(type(tensor), leaf)
-        vars(leaf).update(vars(tensor))
-    return leaf
+def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
+    """With the saved tensors that were read for them."""
+    route, lease, wanted = context.route, context.lease, _wanted(context)
+    forward, read = lease.forward, list[Saved]()
+    last, creates_graph = forward.records[-1], torch.is_grad_enabled()
+
+    def one_by_one(seed: torch.Tensor) -> list[Gradient]:
+        terms: list[Gradient] = [None] * len(route.ends)
+        try:
+            with capture_streams(), reading(lease.reader(read)):
+                last.shop.lend_stream()
+                route.run(seed, wanted, terms, creates_graph)
+        except RuntimeError as error:
+            if str(error).startswith((SPENT, MODIFIED)) and torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+                _accumulate_what_is_complete(context, terms)
+            raise
+        return terms
+
+    forward.refresh(places_of(forward.items(route.saved & ~forward.freed)))
+    if creates_graph:
+        return _differentiably(context, seed, one_by_one), 0
+    if not context.is_live or lease.is_kept or not _may_launch(seed) or forward.replaced(route.saved):
+        last.breaks += context.is_live
+        return one_by_one(seed), sum({1 << saved.number for saved in read})
+    key = wanted, modes.state()
+    if (variant := next((other for other in route.variants if other.key == key), None)) is None:
+        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.shop)]
+    if variant.read < 0 or lease.objection(variant.read) is not None:
+        terms = one_by_one(seed)
+        variant.read = sum({1 << saved.number for saved in read})
+        return terms, variant.read
+    last.breaks += variant.segment.refusal is not None and variant.segment.is_futile
+    return variant.launch(seed, one_by_one, len(route.ends), lease.verifies), variant.read
 
 
-class Record:
-    """What autograd has recorded in one capture. Its inputs are proxies, or results of the ``upstream`` records."""
-
-    def __init__(self, inputs: Sequence[torch.Tensor], proxied: Iterable[int], upstream: Sequence["Record"]) -> None:
-        self.upstream: list[Record] = list(
-            dict.fromkeys(each for record in upstream for each in (*record.upstream, record))
-        )
-        self.proxies = {index: inputs[index] for index in proxied}
-        self.entries = {id(proxy): Node(None, self, at) for at, proxy in self.proxies.items() if proxy.requires_grad}
-        self.nodes: dict[Any, Node] = {}
-        self.made: dict[int, Edge | None] = {}
-        """By id: each of its results, with its edge if it is differentiable."""
-        self.saved_inputs: dict[tuple[Record, int], int] = {}
-        self.own_saved: list[torch.Tensor] = []
-        """A pass notes the versions of these two, and finds them by places from 0 up and from -1 down."""
-        self.buffers: dict[int, torch.Tensor] = {}
-        """By input: the copy that its graph reads, if it has one."""
-        self.copies: dict[int, torch.Tensor] = {}
-        """The same by place, for those that are saved."""
-        self.saved_whole: list[tuple[int, Saved]] = []
-        """With their places: the inputs that are saved themselves, and not as views."""
-        self.places_in: dict[int, list[int]] = {}
-        """By the address of a storage: the places of the saved tensors in it that are no inputs."""
-        self.fills: dict[Any, Sequence[Any]] = {}
-        """By a Python node that takes zeros for missing gradients: the extent of each output that is a tensor."""
-        self.launches = self.breaks = 0
-        """``breaks``: how often its results had to be handed over before the end of a replay."""
-        self.leases: list[weakref.ref[Any]] = []
-        self.is_dropped = False
-        self.layouts: dict[object, Any] = {}
-        self.shop: Any = None
-        """It owns the memory."""
-        self.backward_shop: Any = None
-        """Gives the workshop for the graphs of the caller's backward passes."""
-        self._saved: list[Saved] = []
-        self._kept: list[torch.Tensor] = []
-        self._spans = {at: tensors.span_of(proxy) for at, proxy in self.proxies.items() if not proxy.is_inference()}
-
-    def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
-        """Torch would hold the saved tensors against the versions of the capture."""
-        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, weakref.ref(self)), _unpack)
-
-    def pack(self, tensor: torch.Tensor) -> Saved:
-        whole = next((at for at, proxy in self.proxies.items() if proxy is tensor), None)
-        with tensors.subclasses_disabled():
-            tensor, (start, end) = tensor.detach(), tensors.span_of(tensor)
-        places = [
-            self.saved_inputs.setdefault((record, at), len(self.saved_inputs))
-            for record in (*self.upstream, self)
-            for at, span in record._spans.items()
-            if span[0] < end and start < span[1]
-        ]
-        if not places:
-            self.own_saved.insert(0, tensor)
-            places.append(-len(self.own_saved))
-            self.places_in.setdefault(tensors.storage_span(tensor)[0], []).extend(places)
-        self._saved.append(Saved(tensor, places))
-        if (self, whole) in self.saved_inputs:
-            self.saved_whole.append((self.saved_inputs[self, cast(int, whole)], self._saved[-1]))
-        return self._saved[-1]
-
-    def edge_of(self, tensor: torch.Tensor) -> Edge:
-        for record in self.upstream:
-            if (edge := record.made.get(id(tensor))) is not None:
-                return edge
-        if tensor.grad_fn is None:
-            return self._entry(tensor), 0
-        todo: list[Node] = []
-        edge = self._node(tensor.grad_fn, todo), tensor.output_nr
-        for node in todo:
-            node.edges = [earlier and (self._node(earlier, todo), at) for earlier, at in node.function.next_functions]
-        return edge
-
-    def edge_by_id(self, key: int) -> Edge | None:
-        return (self.entries[key], 0) if key in self.entries else self.made.get(key)
-
-    def _entry(self, leaf: torch.Tensor) -> Node:
-        for record in (self, *self.upstream):
-            if id(leaf) in record.entries:
-                return record.entries[id(leaf)]
-        raise NoGraph("a leaf is no operand of the calls")
-
-    def _node(self, function: Any, new: list[Node]) -> Node:
-        if type(function).__name__ == "AccumulateGrad":
-            return self._entry(function.variable)
-        for record in (self, *self.upstream):
-            if function in record.nodes:
-                return record.nodes[function]
-        new.append(Node(function, self, len(self.nodes)))
-        return self.nodes.setdefault(function, new[-1])
-
-    def conclude(self, results: Sequence[torch.Tensor]) -> None:
-        if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):
-            raise NoGraph("an input joins autograd's graph in place, or is given a gradient")
-        buffers = ((place, owner.buffers.get(at)) for (owner, at), place in self.saved_inputs.items())
-        self.copies = {place: buffer.data for place, buffer in buffers if buffer is not None}
-        for saved in self._saved:
-            saved.is_stale = saved.tensor._version != saved.version
-        for result in results:
-            is_differentiable = result.requires_grad and not is_inert_view(result)
-            self.made[id(result)] = self.edge_of(result) if is_differentiable else None
-            if is_differentiable and (base := result._base) is not None and base.grad_fn is not None:
-                self._kept.append(base)
-                self.made.setdefault(id(base), self.edge_of(base))
-        self._kept += results
+def _wanted(context: Any) -> list[bool]:
+    """For each edge: whether the running backward pass goes along it."""
+    nodes = [node for node, _ in context.next_functions]
+    if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it has no list of inputs
+        return [node is not None for node in nodes]
+    return list(map(_will_run, nodes))
 
 
-def _pack(record: "weakref.ref[Record]", tensor: torch.Tensor) -> Saved:
-    return cast(Record, record()).pack(tensor)
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that ``autograd.grad`` asks for
+        return True
 
 
-def _unpack(saved: Saved) -> torch.Tensor:
-    unpacked.saved.append(saved)
-    return unpacked.replaced.get(saved, saved.tensor)
+def _may_launch(seed: torch.Tensor) -> bool:
+    """Not if anything wants to see each op."""
+    is_watched = torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled() or casts.is_on()
+    return (
+        tensors.is_ordinary(seed) and not is_watched and not (seed.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
 
 
-def layout_at(edge: Edge) -> Any:
-    """Something with the shape and dtype of the gradient that goes there."""
-    node, number = edge
-    return node.record.proxies[node.number] if node.function is None else node.function._input_metadata[number]
+def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> None:
+    """When eager's backward pass raises, the leaves that have had all their terms by then have their gradients."""
+    nodes = [node for node, _ in context.next_functions]
+    lacking = {node for node, term in zip(nodes, terms, strict=True) if term is None}
+    pairs = [
+        (n.variable, term) for n, term in zip(nodes, terms, strict=True) if n not in lacking and hasattr(n, "variable")
+    ]
+    if pairs:
+        torch.autograd.backward([leaf for leaf, _ in pairs], [term for _, term in pairs])
+
+
+def _differentiably(
+    context: Any, seed: torch.Tensor, one_by_one: Callable[[torch.Tensor], list[Gradient]]
+) -> list[Gradient]:
+    """For ``create_graph=True``. Each term gets a node in turn, and the stage makes its calls one by one from now on."""
+    route, lease = context.route, context.lease
+    if not context.is_live:
+        raise RuntimeError(SPENT)
+    lease.is_kept = lease.caller.takes_second_derivatives = True
+    *inputs, output = context.saved_tensors
+    stand_in = seed.detach().requires_grad_() if seed.requires_grad else seed
+    ends = [*route.ends, route.output, stand_in]
+    real = dict(zip(map(id, ends), (*inputs, output, seed), strict=True))
+    terms = one_by_one(stand_in)
+    for at, term in enumerate(terms):
+        if term is not None and term.requires_grad:
+            is_known = id(term) in real
+            terms[at] = (
+                real[id(term)] if is_known else attach(Route(term, ends, route.saved), lease, term.detach(), real, True)
+            )
+    return terms
+
+
+def attach(
+    route: Route, lease: Lease, value: torch.Tensor, real: Mapping[int, torch.Tensor], is_live: bool
+) -> torch.Tensor:
+    """The caller's tensor for a route's output. ``real``: by id, the caller's for each of its ends.
+
+    ``is_live``: nothing behind it has been freed or overwritten.
+    """
+    model, inputs = route.output, [real[id(end)] for end in route.ends]
+    output: torch.Tensor = _named(type(model.grad_fn).__name__).apply((route, lease, value, is_live), *inputs)
+    if model._is_view() and (kind := torch._C._autograd._get_creation_meta(model)) != _DEFAULT_VIEW:
+        output = torch.ops.aten.alias.default(output)  # torch refuses to change such a view in place
+        torch._C._autograd._set_creation_meta(output, kind)
+    return results.like(model, output)
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """A tensor's text shows the class of its node."""
+    function: Any = type(name, (_Node,), {})
+    function._backward_cls.__name__ = name
+    return function

@@ -1,59 +1,241 @@
-"""A run of statements that autograd records, as graphs. One that a backward pass may still read has a twin made."""
+"""A run of statements that autograd records, as graphs."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.statements import Exit, Release, RunFacts
-from graphcap._torch import modes, tensors, workshop
+from graphcap._torch import casts, tensors, workshop
 from graphcap._torch.autograd import is_inert_view
 from graphcap._torch.results import cached, owned, storage_of
-from graphcap._torch.segments import Graph, Segment
-from graphcap._torch.training.backward import Captured, has_odd_gradients
-from graphcap._torch.training.nodes import NoGraph, Record, proxy_for
-from graphcap._torch.training.passes import current
+from graphcap._torch.run_graph import BlankMarker, Calls, Graph, Lists, Tell, covers
+from graphcap._torch.segments import Segment
+from graphcap._torch.training.backward import Backwards, has_odd_gradients
+from graphcap._torch.training.passes import Pass, current
+from graphcap._torch.training.records import NoGraph, Record, proxy_for
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
-_FREE_FAILURES = 2
 
 
-class _Graph(Graph):
+class _Foreign(Exception):
+    """Autograd saves these inputs, which lie in a graph that may be launched again before the backward pass."""
+
+    def __init__(self, inputs: set[int]) -> None:
+        self.inputs = inputs
+
+
+def _sources_of(given: Sequence[torch.Tensor], forward: Pass) -> tuple[int, ...]:
+    """For each input: the id of the chain's result that it is, or the number of the first input that it is, or -1.
+
+    All uses of one leaf share a proxy, so that torch adds its terms in eager's order.
+    """
+    first, origins, numbers = len(forward.given), forward.origins, dict(forward.numbers())
+    return tuple(
+        [
+            -1 if not tensor.requires_grad else key if (key := id(tensor)) in origins else numbers.setdefault(key, at)
+            for at, tensor in enumerate(given, first)
+        ]
+    )
+
+
+class AutogradGraph(Graph):
     record: Record
-    backwards: Captured
-    issuer: Any = None
+    backwards: Backwards
+
+    def __init__(
+        self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], floating: Iterable[int], issuing: Any
+    ) -> None:
+        forward = current.replay.forward
+        self._issuing, self._issuer = issuing, None
+        self._sources, self._shared = _sources_of(given, forward), dict[int, torch.Tensor]()
+        """``_shared``: by input, the proxy that an earlier graph has for it."""
+        proxies = {at: proxy for record in forward.records for at, proxy in record.proxies.items()}
+        buffered = {at for record in forward.records for at in record.buffered}
+        self._shared = {at: proxies[source] for at, source in enumerate(self._sources) if source in proxies}
+        is_own = [at not in self._shared and not _is_of_the_chain(tensor, forward) for at, tensor in enumerate(given)]
+        lent = [at for at in self._shared if self._sources[at] in buffered]
+        super().__init__(calls, facts, given, sorted({*lent, *(at for at in floating if is_own[at])}))
+        if not set(lent) <= set(self.floating):
+            raise self.refusal("it writes a leaf of which an earlier graph has a copy")
+        self._casts: casts.HeldCasts | None = None
+
+    def _buffer_for(self, given: Sequence[torch.Tensor], index: int) -> torch.Tensor:
+        return self._shared[index].data if index in self._shared else super()._buffer_for(given, index)
 
     def has_made(self, tensor: torch.Tensor) -> bool:
         """Of one that lies in no input. A sealed call may also give a view of an older array of Warp's."""
-        storage = tensor.untyped_storage()
-        is_torchs = self.issuer is None or storage.resizable()
-        return bool(storage.data_ptr()) and (is_torchs or self.issuer.memory.overlaps(tensors.storage_span(tensor)))
+        storage, issuer = tensor.untyped_storage(), self._issuer
+        is_torchs = issuer is None or storage.resizable()
+        return bool(storage.data_ptr()) and (is_torchs or issuer.memory.overlaps(tensors.storage_span(tensor)))  # type: ignore[attr-defined]
 
-    def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        state, inputs = current.open, super().stand_ins(given)
-        owners = list(map(state.owner_of, given))
-        proxied = [index for index, tensor in enumerate(given) if state.edge_of(tensor) is None]
-        proxies: dict[int, torch.Tensor] = {}
-        for index in proxied:
-            if id(given[index]) not in proxies:
-                proxies[id(given[index])] = proxy_for(inputs[index]).requires_grad_(given[index].requires_grad)
-            inputs[index] = proxies[id(given[index])]
-        self.record = Record(inputs, proxied, [record for record in state.passes if record in owners])
-        self.record.buffers = dict(zip(self.floating, self.buffers, strict=True))
-        self.backwards = Captured(self.record)
-        return inputs
+    # Launching
 
     def admits(self, given: Sequence[torch.Tensor]) -> bool:
-        return self.backwards.admits(given) and super().admits(given)
+        replay, record = current.replay, self.record
+        if not self.backwards.admits(given):
+            return False
+        replay.claimed.append(record)
+        if record.claim.take(replay) and self._vacate() and super().admits(given):
+            if self._casts is not None:
+                self._casts.refresh(given)
+            return True
+        record.claim.release(replay)
+        return False
 
-    def launched(self, given: Sequence[torch.Tensor], results: list[Any]) -> None:
-        super().launched(given, results)
+    def _vacate(self) -> bool:
+        """A backward pass of the caller's may yet need what the last launch has saved."""
+        lease = self.record.tenant()
+        self.record.is_dropped |= lease is not None and not lease.move_out()
+        return not self.record.is_dropped
+
+    def launched(self, given: Sequence[torch.Tensor], found: list[Any], results: list[Any]) -> None:
+        super().launched(given, found, results)
         self.record.launches += 1
-        self.backwards.launched(given)
+        current.replay.forward.add(self.record, given, (found, results))
+        self.backwards.launched()
+
+    def drop(self) -> None:
+        self.record.is_dropped = True
+        if self.record not in current.replay.forward.records:
+            self.record.claim.release(current.replay)
+            current.replay.claimed[:] = [other for other in current.replay.claimed if other is not self.record]
+
+    # Capturing
+
+    def _stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self.backwards = self._prepare(given, inputs := super()._stand_ins(given), self.floating)
+        self.record = self.backwards.record
+        if weights := self._cast_weights(given):
+            self._casts = casts.HeldCasts({at: inputs[at] for at in weights})
+        return inputs
+
+    def _cast_weights(self, given: Sequence[torch.Tensor]) -> list[int]:
+        """The inputs whose casts autocast keeps beyond the call."""
+        if not casts.outlasts_the_call():
+            return []
+        slots = {slot for call in self.facts.calls.values() for slot in call.cast}
+        return [
+            at
+            for at, slot in enumerate(self.facts.tensors)
+            if slot in slots and given[at].is_leaf and not given[at]._is_view()
+        ]
+
+    def _prepare(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], floating: Sequence[int]) -> Backwards:
+        """Exchange the inputs for proxies, and start a record."""
+        forward, proxied = current.replay.forward, []
+        first = len(forward.given)
+        for at, source in enumerate(self._sources):
+            if at in self._shared:
+                inputs[at] = self._shared[at]
+            elif first <= source < first + at:
+                inputs[at] = inputs[source - first]
+            elif source not in forward.origins:
+                inputs[at] = proxy_for(inputs[at], given[at].requires_grad)
+                proxied.append(at)
+        record = Record(forward.records, inputs, proxied, floating)
+        return Backwards(record, given, self._issuing is not None)
+
+    def _capture_calls(self, given: Sequence[torch.Tensor], lists: Lists, tell: Tell | None, shop: Any) -> None:
+        work = functools.partial(self._record_calls, self.backwards, lists, tell)
+        if self._issuing is not None:
+            self._issuer = issuer = self._issuing(shop.stream)
+            work = functools.partial(issuer.run, work)
+        work()
+
+    def _record_calls(self, backwards: Backwards, lists: Lists, tell: Tell | None) -> None:
+        replay, record = current.replay, backwards.record
+
+        def turn_to(index: int) -> None:
+            record.turn_to(index, self.facts, lists)
+            if tell is not None:
+                tell(index)
+
+        with Undoing(lambda: setattr(replay, "recording", None)), record.saving():
+            replay.recording = backwards
+            self._make_calls(lists, turn_to)
+            record.turn_to(None, self.facts, lists)
+
+    def _sort_results(
+        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop, owner: object
+    ) -> None:
+        record, chain = self.record, self.record.chain()
+        record.shop = shop
+        saved = (place.input - record.first_input for place in record.places if place.input in record.proxies)  # type: ignore[operator]
+        if foreign := {at for at in saved if owned.get(storage_of(inputs[at]), record) not in chain}:
+            raise _Foreign(foreign)
+        older, made = {storage_of(tensor) for tensor in inputs}, dict[int, torch.Tensor]()
+        kept = self._sort_views(given, inputs)
+        try:
+            if any(
+                storage_of(item) in older or not self.has_made(item)
+                for item in self.backwards.gradients()
+                if item.numel()
+            ):
+                raise NoGraph("older memory is given for a gradient")
+            record.conclude([self.results[at] for at in kept], self.facts)
+            self.backwards.conclude()
+        except NoGraph as why:
+            raise self.refusal(why) from None
+        for at in kept:
+            if (storage := storage_of(result := self.results[at])) not in older and self.has_made(result):
+                self.own += [] if covers(made.get(storage)) else [at]
+                made.setdefault(storage, result)
+            elif not result.requires_grad:
+                cached[id(result)] = result
+        own_buffers = (buffer for at, buffer in zip(self.floating, self.buffers, strict=True) if at not in self._shared)
+        for storage in {*made, *map(storage_of, (*self.backwards.gradients(), *own_buffers))} - {0}:
+            owned[storage] = record
+
+    def _sort_views(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
+        """Put the caller's tensors back behind the views of proxies. Returns the results that stay the graph's own."""
+        by_id, own, forward = {id(tensor): index for index, tensor in enumerate(inputs)}, [], current.replay.forward
+        proxied = ((at, tensor) for at, tensor in enumerate(inputs) if id(tensor) not in forward.origins)
+        by_storage = {storage_of(proxy): index for index, proxy in proxied if proxy.numel()}
+        for at, result in enumerate(self.results):
+            if not isinstance(result, torch.Tensor):
+                continue
+            index = None if result.grad_fn is not None else by_storage.get(storage_of(result))
+            if id(result) in by_id:
+                self._note_view(at, by_id[id(result)], None)
+            elif index is not None and index in self.floating:
+                self._note_view(at, index, inputs[index])
+            else:
+                if index is not None and result.dtype is given[index].dtype and type(result) is torch.Tensor:
+                    layout = result.shape, result.stride(), result.storage_offset()
+                    self.results[at] = given[index].detach().as_strided(*layout)
+                own.append(at)
+        return own
+
+    # Checking
+
+    def _compared(self, results: Sequence[Any]) -> list[torch.Tensor]:
+        return [*super()._compared(results), *self.backwards.gradients()]
+
+    def _reference(self, given: Sequence[torch.Tensor], lists: Lists, blank: set[int]) -> list[torch.Tensor]:
+        """Its leaves are proxies too, so that no gradient is delivered and no hook runs."""
+        backwards = self._prepare(given, inputs := list(given), ())
+        for at in self._casts.casts if self._casts else ():
+            inputs[at] = given[at]
+        if self.record.previous is not None and self.facts.differentiates:
+            self.record.shop.lend_stream()
+        copies = self._lists_with(inputs, lists)
+        self._record_calls(backwards, copies, marker := BlankMarker(copies[1], blank))
+        marker(self._span.stop)
+        if len(backwards.record.saved) != len(self.record.saved):
+            raise self.refusal("autograd saves other tensors in a capture")
+        for ours, theirs in zip(self.record.saved, backwards.record.saved, strict=True):
+            if ours.tensor is not None and theirs.tensor is not None:
+                ours.is_on_host = ours.tensor.is_cuda and not theirs.tensor.is_cuda
+        return [*super()._compared(copies[1][self._span]), *backwards.gradients()]
+
+
+def _is_of_the_chain(tensor: torch.Tensor, forward: Pass) -> bool:
+    return id(tensor) in forward.origins or owned.get(storage_of(tensor)) in forward.records
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:
@@ -63,129 +245,86 @@ def _is_odd(tensor: torch.Tensor) -> bool:
 
 class AutogradSegment(Segment):
     def __init__(
-        self, run: Callable[..., Exit | None], facts: RunFacts, release: Sequence[int], casts: bool, issuing: Any
+        self, run: Calls, facts: RunFacts, release: Sequence[int], alone: Callable[[int], Calls], issuing: Any
     ) -> None:
-        """``release``: what must leave the graphs before the calls are made one by one. ``casts``: under autocast.
+        """``release``: what must leave the graphs before the calls are made one by one. ``alone``: makes one of them.
 
         ``issuing``: if some of the calls are sealed, what gives Warp's work to a capture. See ``_record/issuing.py``.
         """
         super().__init__(run, facts)
-        self._release, self._casts, self._issuing = release, casts, issuing
-        self._failures = 0
-        self._late = [at for at, (is_late, _) in enumerate(facts.tensors) if is_late]
-        self._backward_shop = functools.cache(lambda: workshop.Workshop())
+        self._release, self._alone, self._issuing = release, alone, issuing
 
-    def __call__(self, found: list[Any], results: list[Any]) -> Exit | Release | None:  # type: ignore[override]
-        if self._is_futile:
+    def __call__(
+        self, found: list[Any], results: list[Any], faults: list[Cause] | None = None
+    ) -> Exit | Release | None:  # type: ignore[override]
+        if self.is_futile:
             return Release(self._release, self._run, True)
         with tensors.subclasses_disabled():
-            if (key := self._launch(found, results)) is None:
+            if (key := self._launch(found, results, faults)) is None:
                 return None
-        current.open.is_broken = True
+        current.replay.is_broken = True
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
-    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
-        return super()._is_due(key, variant, addresses) and not current.open.is_broken
+    def family(self) -> list[Segment]:
+        records = [graph.record for graph in self.graphs.values()]  # type: ignore[attr-defined]
+        routes = (route for record in records for layout in record.layouts.values() for route in layout.routes)
+        return [self, *(variant.segment for route in routes for variant in route.variants)]
 
-    def _has_failed(self) -> None:
-        """It may have been for a hook or an input that is not always there."""
-        self._failures += 1
-        if self._failures > _FREE_FAILURES:
-            self._give_up()
+    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
+        return super()._is_due(key, variant, addresses) and not current.replay.is_broken
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
-        """A graph continues the records of particular earlier graphs, and serves one pass at a time."""
-        if (state := current.open).is_broken:
+        """A graph continues one particular chain."""
+        if (replay := current.replay).is_broken:
             return None
-        origins = [state.owner_of(given[at]) for at in self._late] if state.passes else [None] * len(self._late)
-        for twin in itertools.count():
-            graph: Any = self.graphs.get(variant := (key, twin, *origins))
-            if graph is None or not state.is_busy(graph.record):
-                break
-        if graph is not None and graph.record.breaks > _FREE_BREAKS + graph.record.launches // _LAUNCHES_PER_BREAK:
-            self._give_up()  # calls that no graph holds keep building on its results
+        forward = replay.forward
+        graph: Any = self.graphs.get(variant := (key, *forward.records[-1:], _sources_of(given, forward)))
+        if replay.caller.takes_second_derivatives:
+            self._refuse("the caller takes second derivatives through them")
+        elif graph is not None and graph.record.is_dropped:
+            self._drop(variant)
+            self._note_failure(graph.refusal("a result that is kept holds on to a function's context").cause)
+        elif graph is not None and graph.record.breaks > _FREE_BREAKS + graph.record.launches // _LAUNCHES_PER_BREAK:
+            self._refuse("their differentiable results keep being needed outside the graphs")
         return variant
 
-    def _give_up(self) -> None:
-        super()._give_up()
+    def _refuse(self, why: str) -> None:
+        first = next(iter(self._facts.calls.values())).statement
+        self._give_up(Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.where))
+
+    def _give_up(self, cause: Cause | None) -> None:
+        super()._give_up(cause)
         for variant in list(self.graphs):
             self._drop(variant)
 
-    def _drop(self, variant: object) -> None:
-        graph: Any = self.graphs.pop(variant)
-        graph.record.is_dropped = True
-
     def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
         for variant, old in list(self.graphs.items()):
-            if any(record.is_dropped for record in old.record.upstream):  # type: ignore[attr-defined]
+            if any(record.is_dropped for record in old.record.chain()):  # type: ignore[attr-defined]
                 self._drop(variant)
-        state, written = current.open, self._facts.written
-        if any(state.edge_of(given[index]) is not None for index in written) or any(map(_is_odd, given)):
+        forward, statements = current.replay.forward, [call.statement for call in self._facts.calls.values()]
+        if any(id(given[index]) in forward.origins for index in self._facts.written) or any(map(_is_odd, given)):
             return None
-        # Autocast keeps its casts of leaves only, and an outer scope has some already.
-        older = (tensor for tensor in given if tensor.requires_grad and state.owner_of(tensor) is None)
-        if self._casts and (modes.autocast_nesting() or any(not t.is_leaf or t._is_view() for t in older)):
-            return None
-        return _Graph(given, [index for index in floating if state.owner_of(given[index]) is None], written)
+        if any(statement.casts for statement in statements):
+            # Autocast keeps its casts of leaves only, and a proxy is one.
+            older = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in forward.origins)
+            is_recorded = any(statement.records for statement in statements)
+            if any(not t.is_leaf or t._is_view() for t in older) or (is_recorded and casts.outlasts_the_call()):
+                return None
+        if forward.records and torch.autograd._get_sequence_nr() < forward.records[-1].last_node:
+            for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
+                record.is_dropped = True
+            raise NoGraph("an earlier graph was captured in another thread")
+        self._shop = None  # its results may be in use while another graph runs
+        return AutogradGraph(self._run, self._facts, given, floating, self._issuing)
 
-    def _workshop_for_a_graph(self) -> workshop.Workshop:
-        return workshop.Workshop()  # its results may be in use while another graph runs
-
-    def _work(self, graph: Any, given: Sequence[torch.Tensor], lists: Any, tell: object, shop: Any) -> object:
-        state, work = current.open, functools.partial(self._run, *lists, tell)
-        if self._issuing is not None:
-            graph.issuer = self._issuing(shop.issue)
-            work = functools.partial(graph.issuer.run, work)
-        with Undoing(lambda: setattr(state, "capturing", None), lambda: setattr(graph.backwards, "given", ())):
-            state.capturing, graph.backwards.given = graph.backwards, given
-            with graph.record.saving():
-                return work()
-
-    def _sort_results(
-        self, graph: Any, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: Any
-    ) -> bool:
-        record = graph.record
-        record.shop, record.backward_shop = shop, self._backward_shop
-        # What autograd saves must last until the backward pass, which the memory of a graph without a record may not.
-        owners = {at: owned.get(storage_of(record.proxies[at])) for of, at in record.saved_inputs if of is record}
-        if foreign := {index for index, owner in owners.items() if owner is not None and owner not in record.upstream}:
-            if foreign <= self._floating:
-                self._give_up()
-            self._floating |= foreign
-            return False
-        own = [graph.results[at] for at in self._sort_views(graph, given, inputs)]
-        older, borrowed = {storage_of(tensor) for tensor in inputs}, graph.backwards.borrowed
-        graph.backwards.borrowed = []
+    def _capture(self, variant: object, given: list[torch.Tensor], lists: Lists) -> bool:
         try:
-            if any(storage_of(total) in older or not graph.has_made(total) for total in borrowed):
-                raise NoGraph("a function gives older memory for a gradient")
-            record.conclude(own)
-            graph.backwards.conclude()
-        except NoGraph:
-            self._give_up()
+            is_captured = super()._capture(variant, given, lists)
+        except _Foreign as foreign:
+            if foreign.inputs <= self._floating:
+                self._give_up(None)
+            self._floating |= foreign.inputs
             return False
-        for tensor in (*own, *graph.backwards.delivered()):
-            if storage_of(tensor) not in older and graph.has_made(tensor):
-                owned[storage_of(tensor)] = record
-            elif not tensor.requires_grad:
-                cached[id(tensor)] = tensor
-        return True
-
-    def _sort_views(self, graph: Any, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
-        """Put the caller's tensors back behind the views of proxies. Returns the results that stay the graph's own."""
-        by_id, own = {id(tensor): index for index, tensor in enumerate(inputs)}, []
-        by_storage = {storage_of(proxy): index for index, proxy in graph.record.proxies.items() if proxy.numel()}
-        for at, result in enumerate(graph.results):
-            if not isinstance(result, torch.Tensor):
-                continue
-            index = None if result.grad_fn is not None else by_storage.get(storage_of(result))
-            if id(result) in by_id:
-                graph.note_view(self._span.start, at, by_id[id(result)], None)
-            elif index is not None and index in graph.floating:
-                graph.note_view(self._span.start, at, index, inputs[index])
-            else:
-                if index is not None and result.dtype is given[index].dtype and type(result) is torch.Tensor:
-                    layout = result.shape, result.stride(), result.storage_offset()
-                    graph.results[at] = given[index].detach().as_strided(*layout)
-                own.append(at)
-        return own
+        if is_captured:
+            self.graphs[variant].record.make_again = self._alone  # type: ignore[attr-defined]
+        return is_captured

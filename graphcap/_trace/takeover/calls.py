@@ -56,6 +56,8 @@ def _defines_a_kernel(callee: object) -> bool:
 def _may_run_python(callee: Any) -> bool:
     """Whether it is of torch's, and may be the call of an ``autograd.Function`` or of a custom op."""
     function = split(callee)[0]
+    if type(callee) is types.BuiltinMethodType and isinstance(callee.__self__, type) and _torch.usable():
+        return issubclass(callee.__self__, _torch.loaded().autograd.Function)
     owner = function if type(function) is types.FunctionType else type(callee)
     module = getattr(owner, "__module__", None)
     return module in ("torch.autograd.function", "torch._ops", "torch._library.custom_ops") and bool(_torch.usable())

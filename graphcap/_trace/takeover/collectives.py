@@ -1,10 +1,11 @@
 """Collectives, and what ``DistributedDataParallel`` asks of its reducer, as host calls."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from graphcap import _torch
+from graphcap._cpython import frames
+from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role
@@ -25,9 +26,19 @@ def work_for(planner: Planner, function: Any, given: Sequence[Any], kwargs: dict
         needs_python(Code.CALLS_LIBRARY, function.__name__)
         return None
     how = How(Role.HOST, is_torch=True, retains=is_reducers, takes_objects=True)
-    stands_in = functools.partial(_torch.training.backward.call_reducer, function) if is_reducers else function
-    operation = planner.operation_of(function.__name__, stands_in, given, kwargs)
-    return planner.operation(operation._replace(work=functools.partial(function, *given, **kwargs)), how)
+    if is_reducers:
+        _guard_hooks(planner)
+    return planner.operation(planner.operation_of(function.__name__, function, given, kwargs), how)
+
+
+def _guard_hooks(planner: Planner) -> None:
+    """The reducer calls a communication hook in the midst of a backward pass, and only its owner lists them."""
+    frame, access = planner.inputs.frame, planner.access
+    for owner in frames.arguments_in(frame)[:1] if frame is not None else ():
+        if id(owner) in access.known and (hooks := (places.instance_dict(owner) or {}).get("_comm_hooks")) is not None:
+            access.attribute(owner, "_comm_hooks")
+            access.size(hooks, truth=True)
+            planner.has_communication_hook |= bool(hooks)
 
 
 def _guarded(planner: Planner, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:

@@ -7,7 +7,7 @@ from typing import Any
 from graphcap import _torch
 from graphcap._cpython.liveness import loops_around
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import ACCUMULATES, Role
+from graphcap._ir.statements import ACCUMULATES, DIFFERENTIATES, Role
 from graphcap._trace.observer import is_entrance, needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
@@ -54,7 +54,7 @@ def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: boo
     roots, script = what.operands[0], planner.script
     role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5]) else Role.HOST
     how = How(role, retains=True, seal=sealed.backward if sealed.contexts else None)
-    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else "grad"), how)
+    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else DIFFERENTIATES), how)
     python_behind = functools.partial(_torch.autograd.python_behind, sealed=frozenset(sealed.contexts))
     check = planner.call("hooks", python_behind, roots, how=How(role, only_looks=True))
     if script is None or work is None or check is None:
@@ -66,7 +66,7 @@ def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: boo
         frame = frame.f_back
 
     def run() -> Any:
-        name = check()
+        name = check() or ("a communication hook" if planner.has_communication_hook else None)
         if name is not None:
             needs_python(Code.BACKWARD_CALLS, name)
         elif script.older_graph is not None:  # nothing shows which hooks it has

@@ -63,7 +63,7 @@ def is_data(value: object) -> bool:
 
 class Planner:
     def __init__(self, access: Access, script: Script | None, method: Method) -> None:
-        self._access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
+        self.access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
         self.use = access.use
         self.method, self.by_calls = method, method.by_calls
         self.better = method
@@ -72,6 +72,8 @@ class Planner:
         """The step uses torch or NumPy."""
         self.has_sized = False
         """It has allocated a Warp array whose size is a variable."""
+        self.has_communication_hook = False
+        """It has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
         self.loops = set(method.loops)
         """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
@@ -89,7 +91,7 @@ class Planner:
             return False
         if self.script.is_sealed:
             return False
-        return is_pure or not (listener.recording.bodies or self._access.journals)
+        return is_pure or not (listener.recording.bodies or self.access.journals)
 
     @property
     def writes_host_memory(self) -> bool:

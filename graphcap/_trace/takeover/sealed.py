@@ -20,7 +20,7 @@ from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
-from graphcap._ir.ops import Op
+from graphcap._ir.ops import Op, can_be_undone
 from graphcap._ir.statements import Role, Statement
 from graphcap._torch import transforms
 from graphcap._trace.access import Access
@@ -28,7 +28,7 @@ from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._variables.operands import Operands
-from graphcap._warp import warp_types
+from graphcap._warp import blocks, warp_types
 
 Around = Callable[[Work], Any]
 
@@ -131,9 +131,8 @@ class Sealed:
 
         def run() -> Any:
             assert planner.script is not None
-            is_traced, first = not planner.script.is_catching_up, len(self._access.log)
+            is_traced = not planner.script.is_catching_up
             result = work()
-            call.fills = "set_materialize_grads" not in self._access.log[first:]
             call.records = functions.is_recorded(result)
             for context in functions.contexts_of(result):
                 # What an untraced call has put there may be an older object, of which this trace knows nothing.
@@ -187,8 +186,13 @@ class Sealed:
         written += (ref.value for ref in older)  # how they stood before is not known
         statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
         statement.records = _torch.training.functions.is_recorded(result)
+        statement.draws, statement.casts = True, _torch.casts.is_on()
+        arrays = (ref.value for ref in access.known.values() if ref.kind is Kind.ARRAY)
+        spans = (blocks.span_of(part) for array in arrays for part in (array, array.grad) if part is not None)
+        statement.arrays = [span for span in spans if in_warp.overlaps(span)] if ops else ()
         used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
         needs_host = self._is_on_host or operands.spans or operands.has_numpy or draws != tensors.host_random_state()
+        needs_host = needs_host or any(kind_of(variable.value()) is Kind.ARRAY for variable in operands.variables)
         needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, torch_calls))
         if needs_host or not _fit_a_graph(ops) or not all(map(tensors.is_on_device, used)):
             statement.role = Role.HOST
@@ -245,7 +249,10 @@ def _is_slot(descriptor: object) -> bool:
 
 def _fit_a_graph(ops: Sequence[Op] | None) -> bool:
     return ops is not None and all(
-        op.primitive.in_body and op.primitive.frozen_state() is None and op.primitive.trial_key(op) is None
+        op.primitive.in_body
+        and op.primitive.frozen_state() is None
+        and op.primitive.trial_key(op) is None
+        and can_be_undone(op)
         for op in ops
     )
 

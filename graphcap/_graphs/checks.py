@@ -1,0 +1,106 @@
+"""The self-check of a graph that holds torch ops beside Warp's, and the cuts that make it possible."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._ir.causes import Cause, Code
+from graphcap._ir.footprints import Span, Spans
+from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all
+
+
+class Temporaries(NamedTuple):
+    """The memory that a call's torch ops made."""
+
+    spans: Spans
+    kept: Collection[Span]
+    """That which the call returns or keeps."""
+
+
+def has_torch(ops: Sequence[Op]) -> bool:
+    return any(op.primitive.is_torch for op in flatten(ops))
+
+
+def checkable_runs(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
+    """Cut ops so that those which cannot be run twice share no graph with torch's. False: no graph can hold the run."""
+    if not has_torch(ops):
+        yield True, list(ops)
+        return
+    kinds: list[tuple[str, Op]] = []
+    for is_torch, group in itertools.groupby(ops, lambda op: has_torch([op])):
+        run = list(group)
+        if is_torch:
+            kinds += (("checked" if can_be_undone(op) else "between", op) for op in run)
+        else:
+            kinds += zip(itertools.repeat("checked" if all(map(can_be_undone, run)) else "warp"), run)
+    for kind, pairs in itertools.groupby(kinds, lambda pair: pair[0]):
+        yield kind != "between", [op for _, op in pairs]
+
+
+def _results_of(op: Op) -> Sequence[Span]:
+    primitive: Any = op.primitive
+    return primitive.call.results if primitive.is_torch else ()
+
+
+def _writes_of(op: Op) -> list[Span]:
+    return [*op.primitive.may_write(op), *_results_of(op)]
+
+
+def live_after(later: Sequence[Op], temporaries: Temporaries) -> list[Span]:
+    """The temporaries whose contents these ops, or the caller after them, may look at."""
+    live, overwritten = [], set[Span | None]()
+    for op in flatten(later):
+        blocks = ((span, temporaries.spans.around(span)) for span in op.primitive.spans(op))
+        live += (span for span, block in blocks if block is not None and block not in overwritten)
+        overwritten.update(map(temporaries.spans.around, _results_of(op)))
+    return live + [span for span in temporaries.kept if temporaries.spans.around(span) not in overwritten]
+
+
+class Check:
+    """For one graph. A dead temporary is not compared, as a captured op may have used its memory for scratch."""
+
+    def __init__(self, device: wp.Device, later: Sequence[Op], temporaries: Temporaries, failures: list[Cause]) -> None:
+        """``later``: the ops that follow the graph. ``failures`` gets the cause if it has to be dropped."""
+        self._device, self._later, self._temporaries, self.failures = device, later, temporaries, failures
+
+    def __call__(self, launch: Callable[[int | None], object], ops: Sequence[Op], stream: int | None) -> Cause | None:
+        """Launch the graph. If that gives a cause, the work has not been done. The caller is ``alone``."""
+        torch, flat, made = _torch.loaded(), list(flatten(ops)), self._temporaries.spans
+        live = Spans(live_after(self._later, self._temporaries))
+        dtypes = {span: dtype for op in flat if op.primitive.is_torch for span, dtype in _dtypes_of(op)}
+        writes = [span for op in flat for span in _writes_of(op)]
+        in_pool = Spans(span for span in writes if made.overlaps(span))
+        compared = [
+            *Spans(span for span in writes if not made.overlaps(span)).all(),
+            *filter(in_pool.overlaps, live.all()),
+        ]
+        part = _torch.self_check.Written
+        written = [part(span, dtypes[span]) if span in dtypes else part.of_warp(span) for span in compared]
+        scratch = [*writes, *(span for op in flat for span in op.primitive.spans(op) if made.overlaps(span))]
+        device = torch.device(self._device.alias)
+        try:
+            with _torch.primitives.on_stream(self._device, stream):
+                reference, on_graph = _work(issue_all, ops, stream), _work(launch, stream)
+                unequal = _torch.self_check.differences(device, reference, on_graph, written, scratch)
+        except torch.OutOfMemoryError:
+            return Cause(Code.NO_ROOM)
+        if not unequal:
+            return None
+        wrong = Spans(compared[at] for at in unequal if at >= 0)
+        culprit = next((op for op in flat if any(map(wrong.overlaps, _writes_of(op)))), flat[0])
+        return Cause(Code.GRAPH_DIFFERS, (culprit.primitive.name,), culprit.where)
+
+
+def _dtypes_of(op: Op) -> Any:
+    primitive: Any = op.primitive
+    return primitive.call.dtypes.items()
+
+
+def _work(function: Callable[..., object], *args: object) -> Callable[[], Sequence[Any]]:
+    """All of its results lie in the memory that is compared."""
+    call = functools.partial(function, *args)
+    return lambda: (call(), ())[1]

@@ -1,0 +1,156 @@
+"""The memory of torch's graphs, and the streams on which they are captured."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._cuda.driver import driver_of
+from graphcap._cuda.interface import Handle
+from graphcap._torch import side_stream, tensors
+from graphcap._warp.runtime import any_warp_capture
+
+PoolId = Any
+
+_retired: list[tuple[int, PoolId, object]] = []
+_failed: list[torch.cuda.CUDAGraph] = []
+"""Graphs whose capture did not end. Torch may have left its allocators pointing at them."""
+
+
+def _new_pool(ordinal: int) -> PoolId:
+    """A private pool that lasts until it is released.
+
+    A ``torch.cuda.MemPool`` would not do: it aborts the process if it dies while any other pool is in use.
+    """
+    pool = torch.cuda.graph_pool_handle()
+    with Undoing(functools.partial(_stop_allocating, ordinal, pool)):
+        torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool)
+    return pool
+
+
+def _stop_allocating(ordinal: int, pool: PoolId) -> bool:
+    """False if nothing was being allocated from the pool."""
+    try:
+        torch._C._cuda_endAllocateToPool(ordinal, pool)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _leave_pool(ordinal: int, pool: PoolId) -> None:
+    if _stop_allocating(ordinal, pool):
+        torch._C._cuda_releasePool(ordinal, pool)
+
+
+@functools.cache
+def _capture_stream(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, PoolId]:
+    """A stream to capture on, and a pool for its libraries' workspaces, for all graphs that run in one stream's order.
+
+    Torch keeps a workspace for each stream, and anyone may have it freed. This pool then keeps the memory.
+    """
+    return driver_of(wp.get_cuda_device(ordinal)).new_stream(), _new_pool(ordinal)
+
+
+class Pool:
+    """Memory for torch's temporaries that no tensor outside the graph is ever given."""
+
+    _stream: wp.Stream
+    _workspaces: PoolId
+
+    def __init__(self, device: wp.Device, beside: "Pool | None" = None) -> None:
+        """``beside``: a pool on whose stream this one is to capture too."""
+        self.device, self._retire = device, _retired.append
+        if beside is None:
+            self._stream, self._workspaces = _capture_stream(device.ordinal, device.stream.cuda_stream)
+        else:
+            self._stream, self._workspaces = beside._stream, beside._workspaces
+        self.stream: int = self._stream.cuda_stream
+        self._first: torch.cuda.CUDAGraph | None = None
+        """Once the last of its graphs has died, torch would refuse to capture into the pool again."""
+        self._id = _new_pool(device.ordinal)
+
+    def is_private(self) -> bool:
+        """Whether memory really comes from a pool that is asked for. It does not if the allocator's cache is off."""
+        with Undoing() as block, tensors.outside_modes():
+            self._enter(self._workspaces, block)
+            trial = torch.empty(1, device=self.device.alias)
+        segments = torch.cuda.memory_snapshot(self._workspaces)  # type: ignore[no-untyped-call]
+        return any(0 <= trial.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
+
+    def frees(self) -> int:
+        """How many blocks torch has freed on the device so far. An op that raises this had temporaries of its own."""
+        return int(torch.cuda.memory_stats_as_nested_dict(self.device.ordinal)["allocation"]["all"]["freed"])
+
+    def _enter(self, pool: PoolId, block: Undoing) -> None:
+        ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
+        block.undos += [functools.partial(torch.cuda.set_device, torch.cuda.current_device())]
+        block.undos += [functools.partial(torch.cuda.set_stream, before)]
+        torch.cuda.set_stream(torch_stream(ordinal, self.stream))
+        block.undos.append(functools.partial(_leave_pool, ordinal, pool))
+        torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool)
+
+    def capture(self, work: Callable[[], object]) -> tuple[Any, Handle]:
+        """The result of a torch call, and the graph of the work that would fill it in."""
+        with (driver := driver_of(self.device)).current(), Undoing() as block:
+            self._enter(self._id, block)
+            return driver.capture(work, self._stream)
+
+    def capture_whole(self, work: Callable[[], object]) -> tuple[Any, torch.cuda.CUDAGraph]:
+        """The same as a graph of torch's own, which can hold random draws."""
+        ordinal = self.device.ordinal
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream(ordinal)
+        side = torch_stream(ordinal, self.stream)
+
+        def end() -> None:
+            if torch.cuda.is_current_stream_capturing():
+                graph.capture_end()
+                _failed.remove(graph)
+
+        # A capture begins by resetting the generator's offset on the device, which earlier graphs may yet read.
+        side.wait_stream(before)
+        with Undoing(functools.partial(before.wait_stream, side), functools.partial(torch.cuda.set_stream, before)):
+            torch.cuda.set_stream(side)
+            self._first = self._first or graph
+            _failed.append(graph)
+            with Undoing(functools.partial(_leave_pool, ordinal, self._id), end):
+                with torch.inference_mode(False):  # all graphs share the tensors that this makes for the seed
+                    graph.capture_begin(self._id, "relaxed")
+                return work(), graph
+
+    def make_workspaces(self) -> None:
+        """cuBLAS and cuBLASLt each take one for a thread and a stream at the first product, and keep it for good."""
+        with (driver := driver_of(self.device)).current(), Undoing() as block, tensors.outside_modes():
+            self._enter(self._workspaces, block)
+            square = torch.empty(16, 16, dtype=torch.float32, device=self.device.alias)
+            _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
+            driver.destroy(graph)
+
+    def __del__(self) -> None:
+        # Its last launch may still be running, and waiting now would break a capture that the collector interrupted.
+        if "_id" in vars(self):
+            self._retire((self.device.ordinal, self._id, self._first))
+
+
+def release_retired_pools() -> None:
+    if _retired and not any_warp_capture() and not side_stream(torch.cuda.current_device()):
+        for ordinal in {ordinal for ordinal, *_ in _retired}:
+            torch.cuda.synchronize(ordinal)  # expandable segments are unmapped without waiting for their last launch
+        while _retired:
+            torch._C._cuda_releasePool(*_retired.pop()[:2])
+        empty_cache()
+
+
+def empty_cache() -> None:
+    with contextlib.suppress(RuntimeError):  # torch refuses while a pool of the user's is in use
+        torch.cuda.empty_cache()
+
+
+@functools.lru_cache(maxsize=64)
+def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
+    if not handle:
+        return torch.cuda.default_stream(ordinal)
+    return torch.cuda.ExternalStream(handle, device=ordinal)  # type: ignore[no-untyped-call]

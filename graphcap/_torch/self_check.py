@@ -1,0 +1,202 @@
+"""The self-check: a graph's work is also done without the graph, from the same state, and the bytes are compared."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.footprints import Span, Spans
+from graphcap._torch import generators, pools, tensors
+
+_FURTHER_RUNS = 3
+"""After a difference, the reference runs at most so often again, to show whether it repeats itself."""
+_MARGIN = 8
+"""A graph may be so many times as far from the reference as that is from itself."""
+_CHUNK = 1 << 24
+"""The bytes that are compared at a time, and that a check may leave in the allocator's cache."""
+UNWRITTEN = 0xFF
+"""The reference fills new memory with this byte, where nothing is known to write all of it."""
+
+Work = Callable[[], Sequence[torch.Tensor]]
+"""Does the work once, and gives its results."""
+
+
+class Snapshot:
+    """A copy of some memory, which must outlive it."""
+
+    def __init__(self, device: torch.device, spans: Iterable[Span]) -> None:
+        with tensors.outside_modes():
+            self._views = [tensors.bytes_at(device, span) for span in Spans(spans).all()]
+            self._copies = [view.clone() for view in self._views]
+
+    def restore(self) -> None:
+        if self._views:
+            with tensors.outside_modes():
+                torch._foreach_copy_(self._views, self._copies)
+
+
+class Written(NamedTuple):
+    """Memory that the work writes and that is compared."""
+
+    span: Span
+    dtype: torch.dtype
+
+    @classmethod
+    def of_warp(cls, span: Span) -> "Written":
+        """An op of Warp's does not say what its memory holds. Only the gap between two runs depends on that."""
+        return cls(span, torch.uint8 if (span[1] - span[0]) % 4 else torch.float32)
+
+
+class _Part(NamedTuple):
+    data: torch.Tensor
+    """Its bytes."""
+    dtype: torch.dtype
+    layout: object = None
+
+
+@contextlib.contextmanager
+def undone(device: torch.device, spans: Iterable[Span]) -> Iterator[None]:
+    """What the block writes to this memory, and what it draws, is taken back."""
+    with Undoing(Snapshot(device, spans).restore, generators.rewinder(device)):
+        yield
+
+
+def differences(
+    device: torch.device,
+    reference: Work,
+    launch: Work,
+    written: Sequence[Written],
+    scratch: Iterable[Span] = (),
+    has_blanks: bool = False,
+) -> list[int]:
+    """Where the two differ: numbers into ``written`` followed by the results, or -1 for the generator.
+
+    If there are none, the work has been done once, by ``launch``. Otherwise, and on an exception, it has not been done.
+    ``scratch`` is further memory that it may overwrite. ``has_blanks``: see ``UNWRITTEN``.
+    """
+    reserved = _reserved(device)
+    found = _compare(device, reference, launch, written, [*(part.span for part in written), *scratch], has_blanks)
+    if _reserved(device) > reserved + _CHUNK:
+        pools.empty_cache()
+    return found
+
+
+def _compare(
+    device: torch.device, reference: Work, launch: Work, written: Sequence[Written], spans: list[Span], has_blanks: bool
+) -> list[int]:
+    before, rewind = Snapshot(device, spans), generators.rewinder(device)
+
+    def outcome(work: Work, copies: bool = True) -> list[_Part]:
+        results = work()
+        with tensors.outside_modes():
+            memory = [_Part(tensors.bytes_at(device, span), dtype) for span, dtype in written]
+            return [*(map(_copy_of, memory) if copies else memory), *map(_part_of, results)]
+
+    def start_again() -> None:
+        before.restore()
+        rewind()
+
+    def again() -> list[_Part]:
+        start_again()
+        return outcome(reference)
+
+    with Undoing(start_again) as block:
+        expected, drawn = outcome(reference), generators.position(device)
+        start_again()
+        found = outcome(launch, copies=False)
+        if generators.position(device) != drawn:
+            return [-1]
+        if suspects := _unequal(found, expected, has_blanks):
+            with undone(device, spans):
+                suspects = _beyond_noise({at: _copy_of(found[at]) for at in suspects}, expected, again)
+        if not suspects:
+            block.undos.clear()
+        return suspects
+
+
+def _copy_of(part: _Part) -> _Part:
+    with tensors.outside_modes():
+        return part._replace(data=part.data.clone())
+
+
+def _reserved(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
+
+
+def _part_of(result: torch.Tensor) -> _Part:
+    shape, strides = result.shape, result.stride()
+    layout = shape, [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and result.numel()]
+    values = result.detach().resolve_conj().resolve_neg()
+    if not values.is_contiguous():  # in the order of memory, which needs no copy unless it has gaps
+        values = values.as_strided(
+            [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)], strides
+        )
+        values = values.permute(sorted(range(len(shape)), key=strides.__getitem__, reverse=True)).contiguous()
+    return _Part(values.as_strided((values.numel(),), (1,)).view(torch.uint8), result.dtype, layout)
+
+
+def _unequal(ours: Sequence[_Part], theirs: Sequence[_Part], has_blanks: bool = False) -> list[int]:
+    """It waits for the device only once."""
+    unequal, owners, flags = set[int](), list[int](), list[torch.Tensor]()
+    with tensors.outside_modes():
+        for at, (part, other) in enumerate(zip(ours, theirs, strict=True)):
+            if part[1:] != other[1:] or part.data.device != other.data.device:
+                unequal.add(at)
+                continue
+            for start in range(0, part.data.numel(), _CHUNK):
+                mine, reference = part.data[start : start + _CHUNK], other.data[start : start + _CHUNK]
+                differs = mine != reference
+                flags.append((differs & (reference != UNWRITTEN) if has_blanks else differs).any())
+                owners.append(at)
+        on_one_device = [flag.to(flags[0].device) for flag in flags]
+        unequal.update(
+            at for at, flag in zip(owners, torch.stack(on_one_device).tolist() if flags else (), strict=True) if flag
+        )
+    return sorted(unequal)
+
+
+def _beyond_noise(found: dict[int, _Part], expected: Sequence[_Part], again: Callable[[], list[_Part]]) -> list[int]:
+    """Work with atomics does not repeat itself, so it is judged against the gaps between runs of the reference."""
+    suspects = list(found)
+    if any(found[at][1:] != expected[at][1:] for at in suspects):
+        return suspects
+    gaps, noise = {at: _gap(found[at], expected[at]) for at in suspects}, dict[int, float]()
+    for _ in range(_FURTHER_RUNS):
+        other = again()
+        for at in _unequal(other, expected):
+            noise[at] = max(noise.get(at, 0.0), _gap(other[at], expected[at]))
+        # Two runs may agree in one part by chance, so any noise excuses a difference in the last bits.
+        allowed = {at: max(_MARGIN * noise.get(at, 0.0), _rounding(expected[at])) for at in suspects if noise}
+        suspects = [at for at in suspects if at not in allowed or gaps[at] > allowed[at]]
+        if not suspects:
+            break
+    return suspects
+
+
+def _chunks_of(part: _Part) -> Iterator[torch.Tensor]:
+    for chunk in part.data.split(_CHUNK):
+        numbers = chunk.view(part.dtype)
+        yield (torch.view_as_real(numbers) if numbers.is_complex() else numbers).double()
+
+
+def _gap(part: _Part, other: _Part) -> float:
+    """The largest difference between two numbers. It is infinite for integers, where no distance means anything."""
+    if not (part.dtype.is_floating_point or part.dtype.is_complex):
+        return math.inf
+    with tensors.outside_modes():
+        pairs = zip(_chunks_of(part), _chunks_of(other), strict=True)
+        gaps = ((a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0) for a, b in pairs)
+        return max(gap.nan_to_num_(math.inf, math.inf).max().item() for gap in gaps)
+
+
+def _rounding(part: _Part) -> float:
+    if not (part.dtype.is_floating_point or part.dtype.is_complex):
+        return 0.0
+    with tensors.outside_modes():
+        largest = max(chunk.nan_to_num(0, 0, 0).abs().max().item() for chunk in _chunks_of(part))
+    return largest * torch.finfo(part.dtype).eps * (64 if part.dtype.itemsize > 2 else 4)

@@ -1,0 +1,105 @@
+"""A forward pass whose backward pass is the caller's, and so may come after the graphs' next launch."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.causes import Cause
+from graphcap._torch import tensors
+from graphcap._torch.results import owned, storage_of
+from graphcap._torch.self_check import Snapshot
+from graphcap._torch.training.passes import MODIFIED, SPENT, Caller, Pass, places_of
+from graphcap._torch.training.records import Saved
+
+
+class Lease:
+    """Keeps what a pass has saved. That stays in the graphs' memory until another launch needs the room."""
+
+    def __init__(self, forward: Pass, caller: Caller, faults: list[Cause] | None) -> None:
+        self.forward, self.caller, self.verifies = forward, caller, faults is not None
+        self.readers: list[tuple[Callable[[], object], int]] = []
+        """Weakly, each node of the caller's, with the saved tensors behind it."""
+        self.is_kept = False
+        """Several backward passes may come through its nodes where eager code has one, so none frees anything."""
+        self._lost = 0
+        """The saved tensors and contexts that a later launch has overwritten."""
+        self._contexts = 0
+        self._in_graphs: set[int] = set()
+        """The places whose only copy is the graphs' own."""
+        self._copy: Snapshot | None = None
+
+    def begin(self, wanted: int, contexts: int) -> None:
+        """``wanted``: what its nodes may read. ``contexts``: those that a backward pass can really reach."""
+        forward, self._contexts = self.forward, contexts
+        sources, forward.sources = forward.sources, [None] * len(forward.sources)
+        forward.given, forward.lists, forward.origins = [], [], {}
+        for at in places_of(forward.items(wanted & ~forward.freed)):
+            if sources[at] is forward.places[at].memory or storage_of(sources[at]) in owned:
+                self._in_graphs.add(at)
+            else:
+                forward.sources[at] = sources[at]
+        for record in forward.records:
+            record.tenant = weakref.ref(self)
+
+    def _needed(self) -> int:
+        needed = 0
+        for node, saved in self.readers:
+            needed |= saved if node() is not None else 0
+        return needed & ~self.forward.freed
+
+    def move_out(self) -> bool:
+        """Before a graph is launched again. False if it may not be, as a function's context cannot be copied."""
+        forward, needed = self.forward, self._needed()
+        if needed & self._contexts:
+            return False
+        self._lost |= ~needed | forward.records[-1].contexts
+        places = (forward.places[at].memory for at in places_of(forward.items(needed)) if at in self._in_graphs)
+        device = forward.records[-1].shop.device
+        if spans := [tensors.span_of(memory) for memory in places if memory.device == device]:
+            self._copy = Snapshot(device, spans)
+        for record in forward.records:
+            record.tenant = lambda: None
+        return True
+
+    def moved_in(self, block: Undoing) -> None:
+        """Have the graphs' memory for the rest of the block, with this pass's tensors in it."""
+        records, holder = self.forward.records, object()
+        for record in records:
+            block.undos.append(lambda record=record: record.claim.release(holder))  # type: ignore[misc]
+            record.claim.wait_for(holder)
+        if records[-1].tenant() is not self and self._needed():
+            for record in records:
+                if (other := record.tenant()) is not None and not other.move_out():
+                    raise RuntimeError(SPENT)
+            for record in records:
+                record.tenant = weakref.ref(self)
+            if self._copy is not None:
+                self._copy.restore()
+                self._copy = None
+
+    def objection(self, saved: int) -> str | None:
+        """What torch would raise in a backward pass that reads these."""
+        if saved & (self.forward.freed | self._lost):
+            return SPENT
+        return MODIFIED if self.forward.unusable(saved) else None
+
+    def reader(self, read: list[Saved]) -> Callable[[Saved], Any]:
+        """For a backward pass without a graph. It lists what that has read."""
+
+        def note(saved: Saved) -> torch.Tensor | None:
+            if (objection := self.objection(1 << saved.number)) is not None:
+                raise RuntimeError(objection)
+            read.append(saved)
+            return self.forward.replaced(1 << saved.number).get(saved)
+
+        return note
+
+    def free(self, saved: int) -> None:
+        forward = self.forward
+        if not self.is_kept:
+            forward.freed |= saved & ~forward.records[-1].contexts
+            if not self._needed():
+                forward.sources = [None] * len(forward.sources)

@@ -1,0 +1,119 @@
+"""Gives differentiable results of graphs the very nodes that eager code would have made.
+
+The recorded calls are made again on the real inputs, but only for their nodes. All values, the saved ones included,
+are then copied from the graphs, so it does not matter what has become of the inputs and the generator since.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._torch import results, self_check, tensors
+from graphcap._torch.exclusive import alone
+from graphcap._torch.remaking import keeping_versions
+from graphcap._torch.results import owned, storage_of
+from graphcap._torch.schemas import tensors_in
+from graphcap._torch.training.passes import MODIFIED, Pass
+from graphcap._torch.training.records import Record, Saved, Step
+
+
+class _Kept:
+    """A saved tensor. Torch leaves the check of its version to whoever has given it hooks."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.version = tensor, -1
+
+    def unpack(self) -> torch.Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(MODIFIED)
+        return self.tensor
+
+
+class _Rebuilder:
+    def __init__(self, forward: Pass, bases: dict[int, torch.Tensor]) -> None:
+        self._forward, self._bases = forward, bases
+        self._inputs = {storage_of(given) for given in forward.given if storage_of(given) not in owned}
+        self.made: dict[int, Any] = {}
+        self._kept: list[_Kept] = []
+        self._twins: dict[int, tuple[Any, Any]] = {}
+        """By the address of a graph's storage: that, and the one that takes its values in the end."""
+        self._saved: Iterator[Saved] = iter(())
+
+    def make_again(self, record: Record, lists: Sequence[list[Any]], step: Step) -> None:
+        call, made, old = step.call, self.made, lists[1][step.statement]
+        operands = [lists[which][at] for which, at in call.tensors]
+        made.update(results.copies_of([tensor for tensor in operands if id(tensor) not in made], self._bases))
+        copies = list(lists[0]), list(lists[1])
+        for (which, at), tensor in zip(call.tensors, operands, strict=True):
+            copies[which][at] = self._pair(tensor, made.get(id(tensor), tensor))
+        self._saved = iter(step.packed)
+        written = [copies[which][at] for which, at in call.written if storage_of(lists[which][at]) not in owned]
+        with _without_effect(record.shop.device, step, written), torch._C._EnableTorchFunction():
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack):
+                exit = record.make_again(step.statement)(*copies)
+        if exit is not None:
+            raise exit.error
+        for theirs, ours in zip(tensors_in(old), tensors_in(copies[1][step.statement]), strict=True):
+            made[id(theirs)] = self._pair(theirs, ours)
+
+    def _pair(self, theirs: torch.Tensor, ours: torch.Tensor, is_own: bool = False) -> torch.Tensor:
+        storage = storage_of(theirs)
+        is_input = storage_of(ours) in self._inputs
+        if storage != storage_of(ours) and (is_own or (storage in owned and not is_input)):
+            self._twins[storage_of(ours)] = theirs.untyped_storage(), ours.untyped_storage()
+            if storage in owned and storage not in self._bases:
+                self._bases[storage] = ours.detach().as_strided((0,), (1,), 0)
+        return ours
+
+    def _pack(self, tensor: torch.Tensor) -> _Kept:
+        with tensors.subclasses_disabled():
+            saved = next(self._saved)
+            if saved.tensor is not None and self._forward.places[saved.place].input is None:
+                self._pair(saved.tensor, tensor, is_own=True)
+            self._kept.append(_Kept(tensor if saved.is_whole else tensor.detach()))  # a result would hold its own node
+        return self._kept[-1]
+
+    def finish(self) -> None:
+        with tensors.outside_modes():
+            for theirs, ours in self._twins.values():
+                if size := min(theirs.nbytes(), ours.nbytes()):
+                    _start_of(ours, size).copy_(_start_of(theirs, size))
+        for kept in self._kept:
+            kept.version = kept.tensor._version
+
+
+def _start_of(storage: Any, size: int) -> torch.Tensor:
+    return tensors.bytes_at(storage.device, (storage.data_ptr(), storage.data_ptr() + size))
+
+
+@contextlib.contextmanager
+def _without_effect(device: torch.device, step: Step, written: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A call may also draw, or write older memory, as batch normalisation does its statistics."""
+    statement = step.call.statement
+    if not written and not statement.draws:
+        yield
+        return
+    with (
+        alone(),
+        self_check.undone(device, [*map(tensors.span_of, written), *statement.arrays]),
+        keeping_versions(written),
+    ):
+        yield
+
+
+def rebuild(forward: Pass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
+    """By the id of each of the graphs' tensors that these steps use or make: the caller's. See ``results.copies_of``."""
+    rebuilder = _Rebuilder(forward, bases)
+    with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors
+        for record, lists in zip(forward.records, forward.lists, strict=True):
+            own = {step.statement: step for at, step in enumerate(record.steps, record.first_step) if steps >> at & 1}
+            for index in sorted([*own, *record.clearings]) if own else ():
+                if index in own:
+                    rebuilder.make_again(record, lists, own[index])
+                else:
+                    torch.clear_autocast_cache()
+        rebuilder.finish()
+        return rebuilder.made

@@ -1,0 +1,286 @@
+"""The autograd graph that a capture has built, kept so that it stands for every launch.
+
+The graphs that a replay launches one after the other form a *chain*. Their inputs, recorded calls and saved tensors are
+numbered along it, so that a set of any of these is the bits of one integer.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from graphcap._cpython.interrupts import Claim, Undoing
+from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, RunFacts, TorchCall
+from graphcap._torch import tensors
+from graphcap._torch.autograd import is_inert_view
+from graphcap._torch.remaking import set_versions
+from graphcap._torch.results import storage_of
+from graphcap._torch.run_graph import Lists
+from graphcap._torch.schemas import tensors_in
+
+
+class NoGraph(RuntimeError):
+    """What is being captured has to be done call by call."""
+
+
+def bits_of(mask: int) -> Iterator[int]:
+    while mask:
+        yield (lowest := mask & -mask).bit_length() - 1
+        mask ^= lowest
+
+
+class Saved:
+    """Something that autograd keeps for a backward pass. The collector cannot see that, so it must hold no record."""
+
+    def __init__(self, number: int, tensor: torch.Tensor | None = None, place: int = -1) -> None:
+        """Without a ``tensor`` it is a number, or the context of an ``autograd.Function``, which no hook is given."""
+        self.number, self.tensor, self.place = number, tensor, place
+        self.version = 0 if tensor is None else tensor._version
+        self.is_whole = False
+        """It is an input itself, and no view of one, so it follows an assignment to that input's ``data``."""
+        self.is_counted = True
+        """It shares its count of writes with the tensor of its place."""
+        self.is_on_host = False
+        """Outside a capture its node expects it on the CPU, as that of attention does its seed."""
+
+
+class Place(NamedTuple):
+    """Memory that saved tensors lie in."""
+
+    memory: torch.Tensor
+    """What the graphs read."""
+    input: int | None
+    """The input that it belongs to, if any."""
+    is_buffer: bool = False
+    """It is a copy of what eager code would read."""
+
+
+class Origin(NamedTuple):
+    """What lies behind a differentiable result."""
+
+    steps: int = 0
+    saved: int = 0
+
+
+class Step(NamedTuple):
+    """A call that autograd has recorded."""
+
+    statement: int
+    call: TorchCall
+    packed: Sequence[Saved]
+    """What it gave to the hooks, in order."""
+
+
+class _Reader:
+    """Hears what nodes read. Only one backward pass at a time runs through captured nodes, in whichever thread."""
+
+    read: Callable[[Saved], torch.Tensor | None] | None = None
+
+
+_reader = _Reader()
+
+
+def reading(read: Callable[[Saved], torch.Tensor | None]) -> Undoing:
+    """``read`` may give a tensor to take the saved one's place. The caller holds ``capture_streams``."""
+    block = Undoing(functools.partial(setattr, _reader, "read", _reader.read))
+    _reader.read = read
+    return block
+
+
+def _unpack(saved: Saved) -> Any:
+    other = _reader.read and _reader.read(saved)
+    tensor = saved.tensor if other is None else other
+    return (
+        tensor.cpu()
+        if tensor is not None and saved.is_on_host and not torch.cuda.is_current_stream_capturing()
+        else tensor
+    )
+
+
+def _note_run(saved: Saved, _: object) -> None:
+    _unpack(saved)
+
+
+def proxy_for(tensor: torch.Tensor, needs_grad: bool) -> torch.Tensor:
+    """A leaf over the same memory, with a count of writes of its own. So no node refers to the caller's tensors."""
+    leaf = tensor.data.requires_grad_() if needs_grad else tensor.data
+    if type(tensor) is not torch.Tensor:
+        leaf = tensors.alias_as(type(tensor), leaf)
+        vars(leaf).update(vars(tensor))
+    return leaf
+
+
+class Record:
+    """What autograd has recorded in one capture. Its inputs are proxies, or results of the records before it."""
+
+    def __init__(
+        self,
+        earlier: Sequence["Record"],
+        inputs: Sequence[torch.Tensor],
+        proxied: Iterable[int],
+        buffered: Iterable[int],
+    ) -> None:
+        self.previous = last = earlier[-1] if earlier else None
+        self.first_input: int = last.first_input + len(last.inputs) if last else 0
+        self.first_saved: int = last.first_saved + len(last.saved) if last else 0
+        self.first_place: int = last.first_place + len(last.places) if last else 0
+        self.first_step: int = last.first_step + len(last.steps) if last else 0
+        self.inputs = inputs
+        self.proxies = {self.first_input + at: inputs[at] for at in proxied}
+        """By number: the inputs that are leaves of its own."""
+        self.buffered = {self.first_input + at for at in buffered}
+        self.saved: list[Saved] = []
+        self.places: list[Place] = []
+        self.steps: list[Step] = []
+        self.clearings: list[int] = []
+        """The statements that clear autocast's cache."""
+        self.origins: dict[int, Origin] = {}
+        """By id: its differentiable results."""
+        self.stale: int = last.stale if last else 0
+        """The saved tensors that a later call of the same capture overwrites."""
+        self.contexts: int = last.contexts if last else 0
+        """The contexts of functions among ``saved``. No backward pass frees them, but another launch spoils them."""
+        self.launches = self.breaks = 0
+        """``breaks``: how often its calls had to be made again, or its backward pass could not use a graph."""
+        self.is_dropped = False
+        self.claim = Claim()
+        """Held by the replay or the backward pass that is using its memory."""
+        self.tenant: Callable[[], Any] = lambda: None
+        """Weakly, the lease whose saved tensors its memory holds."""
+        self.layouts: dict[object, Any] = {}
+        """How results have been handed over from the chain that it ends. See ``handover.py``."""
+        self.listed: dict[int, list[Saved]] = {}
+        """The members of some sets of that chain's saved tensors."""
+        self.shop: Any = None
+        """It owns the memory."""
+        self.make_again: Any = None
+        """Of a statement's number: a function that makes that call alone."""
+        self.last_node = 0
+        """Torch's engine orders nodes by such numbers, which each thread counts for itself."""
+        self._by_storage: dict[int, Origin] = {}
+        self._kept: list[torch.Tensor] = []
+        self._earlier, self._seen = list(earlier), set[Any]()
+        self._current: tuple[int, int] | None = None
+
+    def chain(self) -> list["Record"]:
+        return [*self._earlier, self]
+
+    def leaves(self) -> dict[int, int]:
+        """By the id of each differentiable proxy of the chain: its number."""
+        return {id(p): at for record in self.chain() for at, p in record.proxies.items() if p.requires_grad}
+
+    # While its calls are made
+
+    def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """Torch would hold the saved tensors against the versions of the capture."""
+        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, weakref.ref(self)), _unpack)
+
+    def pack(self, original: torch.Tensor) -> Saved:
+        with tensors.subclasses_disabled():
+            tensor, (start, end) = original.detach(), tensors.span_of(original)
+            around = [item for item in self._proxy_spans if item[0] < end and start < item[1]]
+            sharer = next((item for item in around if _shares_count(item[3], tensor)), None)
+            if owner := sharer or next(iter(around), None):
+                place = Place(owner[3].data, owner[2], any(owner[2] in record.buffered for record in self.chain()))
+            else:
+                place = Place(tensor, None)
+        self.saved.append(saved := Saved(self.first_saved + len(self.saved), tensor, self._number_of(place, original)))
+        saved.is_whole, saved.is_counted = owner is not None and owner[3] is original, sharer is owner
+        return saved
+
+    @functools.cached_property
+    def _proxy_spans(self) -> list[tuple[int, int, int, torch.Tensor]]:
+        proxies = ((at, proxy) for record in self.chain() for at, proxy in record.proxies.items())
+        return [(*tensors.span_of(proxy), at, proxy) for at, proxy in proxies if not proxy.is_inference()]
+
+    @functools.cached_property
+    def _place_numbers(self) -> dict[object, int]:
+        return {}
+
+    def _number_of(self, place: Place, original: torch.Tensor) -> int:
+        key = (tensors.identity(place.memory), original._version) if place.input is None else place.input
+        if key not in self._place_numbers:
+            self._place_numbers[key] = self.first_place + len(self.places)
+            self.places.append(place)
+        return self._place_numbers[key]
+
+    def turn_to(self, index: int | None, facts: RunFacts, lists: Lists) -> None:
+        """The call of this statement comes next, or with None no more."""
+        if self._current is not None:
+            with tensors.subclasses_disabled():
+                self._end_step(*self._current, facts, lists)
+        self._current = None if index is None else (index, len(self.saved))
+
+    def _end_step(self, index: int, first: int, facts: RunFacts, lists: Lists) -> None:
+        call = facts.calls[index]
+        if not call.statement.records or call.statement.name in BACKWARD_PASSES:
+            return
+        packed, written = self.saved[first:], [lists[which][at] for which, at in call.written]
+        made = [tensor for tensor in (*tensors_in(lists[1][index]), *written) if tensor.grad_fn is not None]
+        for node in self.new_nodes(made):
+            is_context = isinstance(node, BackwardCFunction)
+            if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
+                self.saved.append(saved := Saved(self.first_saved + len(self.saved)))
+                self.contexts |= is_context << saved.number
+                node.register_prehook(functools.partial(_note_run, saved))
+        steps = 1 << self.first_step + len(self.steps)
+        saved_bits = (1 << len(self.saved) - first) - 1 << self.first_saved + first
+        self.steps.append(Step(index, call, packed))
+        for tensor in (*made, *(lists[which][at] for which, at in call.tensors)):
+            if tensor.grad_fn is not None:
+                origin = self._origin_in(storage_of(tensor))
+                steps, saved_bits = steps | origin.steps, saved_bits | origin.saved
+        self._by_storage.update(dict.fromkeys(map(storage_of, made), Origin(steps, saved_bits)))
+
+    def _origin_in(self, storage: int) -> Origin:
+        """Views and writes in place tie all the tensors in one storage together."""
+        found = (record._by_storage.get(storage) for record in reversed(self.chain()))
+        return next(filter(None, found), Origin())
+
+    def new_nodes(self, roots: Iterable[torch.Tensor]) -> list[Any]:
+        """Those behind these tensors that it has not met yet. Raises ``NoGraph`` if they reach the caller's."""
+        todo, found = [root.grad_fn for root in roots], []
+        for node in todo:
+            if node is None or any(node in record._seen for record in (self, *self._earlier)):
+                continue
+            self._seen.add(node)
+            if type(node).__name__ != "AccumulateGrad":
+                found.append(node)
+                todo += (earlier for earlier, _ in node.next_functions)
+            elif id(node.variable) not in self._leaf_ids:
+                raise NoGraph("a leaf is no operand of the calls")
+        return found
+
+    @functools.cached_property
+    def _leaf_ids(self) -> dict[int, int]:
+        return self.leaves()
+
+    def conclude(self, results: Sequence[torch.Tensor], facts: RunFacts) -> None:
+        if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):
+            raise NoGraph("an input joins autograd's graph in place, or is given a gradient")
+        self.stale |= sum(1 << s.number for s in self.saved if s.tensor is not None and s.tensor._version != s.version)
+        self.clearings = [index for index, call in facts.calls.items() if call.statement.name == CLEARS_CASTS]
+        for result in results:
+            if result.requires_grad and not is_inert_view(result) and result.grad_fn is not None:
+                self.origins[id(result)] = self._origin_in(storage_of(result))
+                self._kept.append(result)
+        self.new_nodes(self._kept)
+        self.last_node = torch.autograd._get_sequence_nr()
+
+
+def _pack(record: "weakref.ref[Record]", tensor: torch.Tensor) -> Saved:
+    alive = record()
+    assert alive is not None
+    return alive.pack(tensor)
+
+
+def _shares_count(proxy: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Torch does not say which tensors share a count of writes, so raise one and see."""
+    version, other = proxy._version, tensor._version
+    set_versions((proxy,), (version + 1,))
+    shares = tensor._version != other
+    set_versions((proxy,), (version,))
+    return shares
