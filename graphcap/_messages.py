@@ -79,7 +79,7 @@ _SENTENCES = {
     Code.TORCH_GRAPH: "it replays a torch graph",
     Code.TORCH_LISTED: "it indexes with a list of tensors",
     Code.BACKWARD_CALLS: "its backward pass calls Python ({})",
-    Code.BACKWARD_OLDER: "its backward pass may reach the older graph of {}",
+    Code.BACKWARD_OLDER: "its backward pass may reach the older graph of {}, or a hook on its node",
     Code.SEALED_CHANGES: "the Python that runs in {} changes an older object",
     Code.SEALED_READS: "the Python that runs in {} reads something that the step has changed",
     Code.COMPILES: "it has {} compiled or tuned",

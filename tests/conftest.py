@@ -22,6 +22,14 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="build the CPU's graphs as CUDA's, on a stand-in driver")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cuda" in item.fixturenames or parameters.get("device") == "cuda:0":
+            item.add_marker("gpu")
+
+
 def use_stand_in(monkeypatch):
     driver, real = StandInDriver(), graph.driver_for
     monkeypatch.setattr(graph, "driver_for", lambda device: driver if device.is_cpu else real(device))
@@ -59,6 +67,15 @@ def torch(device, monkeypatch):
         devices = [*optimisers._get_foreach_kernels_supported_devices(), "cpu"]
         monkeypatch.setattr(optimisers, "_get_foreach_kernels_supported_devices", lambda: devices)
     return module
+
+
+@pytest.fixture
+def launches(torch, monkeypatch):
+    """Lists each launch of a graph of torch calls, also of one that is given up later."""
+    graph, seen = importlib.import_module("graphcap._torch.run_graph").Graph, []
+    launched = graph.launched
+    monkeypatch.setattr(graph, "launched", lambda self, *args: (seen.append(self.facts), launched(self, *args))[1])
+    return seen
 
 
 @pytest.fixture

@@ -54,7 +54,8 @@ class _Capture(TorchDispatchMode):
             _frozen(tensor).copy_(old)
         older = set(map(tensors.storage_span, tensors_in(args, kwargs)))
         made = {at: t for at, t in enumerate(tensors_in(result)) if tensors.storage_span(t) not in older}
-        self.memory += [*made.values(), *(args if func is torch.ops.aten.lift_fresh.default else ())]
+        lifted = args if func is torch.ops.aten.lift_fresh.default else ()
+        self.memory += [tensor.untyped_storage() for tensor in (*made.values(), *lifted)]
         for tensor in made.values():
             tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
         if made or written:

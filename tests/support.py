@@ -179,6 +179,13 @@ def plain(result):
     return [plain(item) for item in result] if isinstance(result, list | tuple) else repr(result)
 
 
+def first_difference(ours, theirs, place=()):
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and len(ours) == len(theirs):
+        at = next(at for at in range(len(ours)) if ours[at] != theirs[at])
+        return first_difference(ours[at], theirs[at], (*place, at))
+    return f"at {place}, {str(ours)[:300]} in place of {str(theirs)[:300]}"
+
+
 def twins(make, calls=60, *, last=20, bodies=0, **options):
     """Holds a stage against its plain function, and returns it.
 
@@ -204,7 +211,7 @@ def twins(make, calls=60, *, last=20, bodies=0, **options):
         # Results are looked at last, so they must be fresh.
         outcomes.append((list(zip(plain(results), states, strict=True)), printed.getvalue()))
     for number, (theirs, ours) in enumerate(zip(outcomes[0][0], outcomes[1][0], strict=True)):
-        assert ours == theirs, f"call {number}"
+        assert ours == theirs, f"call {number}: {first_difference(ours, theirs)}"
     assert outcomes[1][1] == outcomes[0][1]
     assert graphcap.stats(step).replays - replays >= last - bodies, str(graphcap.explain(step))[:3000]
     return step

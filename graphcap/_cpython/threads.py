@@ -102,7 +102,7 @@ def _thread_states() -> Iterator[int]:
 
 @functools.cache
 def _profile_slot() -> tuple[int, int]:
-    """The word of a thread's state that holds its C profile function, and the one that ``sys.setprofile`` puts there."""
+    """The word of a thread's state that holds its C profile function, and what ``sys.setprofile`` puts there."""
     found: list[tuple[int, int]] = []
 
     def look() -> None:

@@ -52,7 +52,7 @@ def _writes_of(op: Op) -> list[Span]:
 
 def live_after(later: Sequence[Op], temporaries: Temporaries) -> list[Span]:
     """The temporaries whose contents these ops, or the caller after them, may look at."""
-    live, overwritten = [], set[Span | None]()
+    live, overwritten = list[Span](), set[Span | None]()
     for op in flatten(later):
         blocks = ((span, temporaries.spans.around(span)) for span in op.primitive.spans(op))
         live += (span for span, block in blocks if block is not None and block not in overwritten)

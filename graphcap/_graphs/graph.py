@@ -200,7 +200,8 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
         return op.primitive.in_graph and not is_first
 
     for in_graph, stretch in itertools.groupby(ordered, is_held):
-        yield from checkable_runs(list(stretch)) if in_graph else [(False, list(stretch))]
+        run = list(stretch)
+        yield from checkable_runs(run) if in_graph else [(False, run)]
     if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
         yield False, list(afterwards)
 

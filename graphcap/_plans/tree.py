@@ -60,7 +60,7 @@ class Tree:
         try:
             with (
                 _NOTHING if is_ordered else _torch.primitives.on_stream(device, device.stream.cuda_stream),
-                _torch.training.handover.replaying(self._caller, verifier and verifier.faults)
+                _torch.training.handover.replaying(self._caller, verifier.faults if verifier else None)
                 if self.differentiates
                 else _NOTHING,
             ):

@@ -13,8 +13,8 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators hearing modes pools primitives remaking results schemas segments
-    self_check tensors training tripwire""".split()
+_LAZY = """autograd calls casts checks dispatch generators hearing modes pools primitives remaking results schemas
+    segments self_check tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd

@@ -146,8 +146,10 @@ class Graph:
         calls = self.facts.calls
         if not calls:
             return "the backward pass", None
-        statement = calls[index if index in calls else next(iter(calls))].statement
-        return statement.name if index in calls else f"the calls from {statement.name} on", statement.where
+        if index is not None and index in calls:
+            return calls[index].statement.name, calls[index].statement.where
+        first = next(iter(calls.values())).statement
+        return f"the calls from {first.name} on", first.where
 
     def _find_memory(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], copies: Lists) -> None:
         writers: dict[int, int] = {}

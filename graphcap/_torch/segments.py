@@ -38,7 +38,8 @@ class Segment:
         self._moved: set[int] = set()
         self._floating: set[int] = set()
         self._moves: Counter[object] = Counter()
-        self._new_shop, self._shop = shop or workshop.Workshop, None
+        self._new_shop = shop or workshop.Workshop
+        self._shop: workshop.Workshop | None = None
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
         """With ``faults``, a graph is checked once more, and a difference is added to that list."""

@@ -179,7 +179,7 @@ def _beyond_noise(found: dict[int, _Part], expected: Sequence[_Part], again: Cal
 
 
 def _chunks_of(part: _Part) -> Iterator[torch.Tensor]:
-    for chunk in part.data.split(_CHUNK):
+    for chunk in torch.split(part.data, _CHUNK):
         numbers = chunk.view(part.dtype)
         yield (torch.view_as_real(numbers) if numbers.is_complex() else numbers).double()
 

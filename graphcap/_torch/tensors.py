@@ -245,7 +245,7 @@ def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
 
 def storage_at(device: torch.device, span: Span) -> torch.UntypedStorage:
     """A storage over memory that something else keeps alive."""
-    return torch._C._construct_storage_from_data_pointer(span[0], device, span[1] - span[0])
+    return torch._C._construct_storage_from_data_pointer(span[0], device, span[1] - span[0])  # type: ignore[return-value]
 
 
 def bytes_at(device: torch.device, span: Span) -> torch.Tensor:

@@ -24,7 +24,7 @@ class Workshop:
     def __init__(self, beside: "Workshop | None" = None) -> None:
         """``beside``: the one in which the autograd nodes were made that this one is to capture."""
         self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
-        self._pool: pools.Pool = pools.Pool(wp.get_cuda_device(self.device.index), beside and beside._pool)
+        self._pool: pools.Pool = pools.Pool(wp.get_cuda_device(self.device.index), beside._pool if beside else None)
         self.stream = self._pool.stream
 
     def capture(self, work: Callable[[], object], uses_library: bool, differentiates: bool) -> Callable[[], object]:

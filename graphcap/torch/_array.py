@@ -11,7 +11,7 @@ import warp as wp
 
 from graphcap._ir.listener import active, is_recording
 from graphcap._torch import side_stream
-from graphcap._torch.primitives import torch_stream
+from graphcap._torch.pools import torch_stream
 from graphcap._torch.tensors import (
     alias_as,
     is_shared_by_worlds,

@@ -341,8 +341,7 @@ def test_outer_autocast_with_trainable_weights(cuda):
 
     results, step = run(captured)
     torch.testing.assert_close(results, run(lambda step: step)[0], rtol=0, atol=0)
-    found = graphcap.stats(step)  # autocast's cached weights
-    assert (found.replays, "memory that it neither reached nor allocated" in found.reason) == (0, True), found
+    assert graphcap.stats(step).replays >= 8
 
 
 # Warp natives and streams

@@ -96,7 +96,7 @@ class Backwards:
         """The graph's inputs, until its calls have been made."""
         self._freed = 0
 
-    def add(self, roots: Any, seeds: Any, retains: bool, creates_graph: bool, wanted: Any, **options: Any) -> Any:
+    def add(self, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any) -> Any:
         record, forward, read = self.record, current.replay.forward, list[Saved]()
         inputs, numbers = [*forward.given, *self.given], record.leaves()
         with tensors.subclasses_disabled():
@@ -112,7 +112,9 @@ class Backwards:
         try:
             with reading(read.append), torch.autograd.set_multithreading_enabled(has_threads):
                 # The nodes must stay, as other graphs and the caller may run them too.
-                result = torch.autograd.graph._engine_run_backward(roots, seeds, True, creates_graph, wanted, **options)
+                result = torch.autograd.graph._engine_run_backward(
+                    roots, seeds, True, creates, wanted, *rest, **options
+                )
             with tensors.subclasses_disabled():
                 gradients = {at: proxy.grad for at, proxy in proxies.items() if proxy.grad is not None}
         finally:

@@ -6,6 +6,7 @@ only where that would cost the gain: for a stage's one differentiable result, an
 
 import contextlib
 import functools
+import graphlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -110,15 +111,9 @@ def _suits_a_node(output: torch.Tensor, forward: Pass) -> bool:
 
 
 def _ends_first(routes: Sequence[Route]) -> list[Route]:
-    by_output, ordered = {id(route.output): route for route in routes}, dict[int, Route]()
-    todo = list(reversed(routes))
-    while todo:
-        earlier = (by_output[id(end)] for end in todo[-1].ends if id(end) in by_output)
-        if waiting := [route for route in earlier if id(route.output) not in ordered]:
-            todo += waiting
-        else:
-            ordered[id(todo[-1].output)] = todo.pop()
-    return list(ordered.values())
+    by_output = {id(route.output): route for route in routes}
+    earlier = {route: [by_output[id(end)] for end in route.ends if id(end) in by_output] for route in routes}
+    return list(graphlib.TopologicalSorter(earlier).static_order())
 
 
 def _may_attach(forward: Pass) -> bool:

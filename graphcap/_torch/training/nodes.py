@@ -123,7 +123,7 @@ class _Node(OwnFunction):
     def backward(context: Any, seed: Gradient) -> Any:
         route, lease = context.route, context.lease
         with tensors.subclasses_disabled(), Undoing() as block:
-            terms, read = [None] * len(route.ends), route.saved
+            terms, read = list[Gradient]([None] * len(route.ends)), route.saved
             if seed is not None:
                 lease.moved_in(block)
                 terms, read = _terms_of(context, seed)
@@ -204,7 +204,7 @@ def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> Non
 def _differentiably(
     context: Any, seed: torch.Tensor, one_by_one: Callable[[torch.Tensor], list[Gradient]]
 ) -> list[Gradient]:
-    """For ``create_graph=True``. Each term gets a node in turn, and the stage makes its calls one by one from now on."""
+    """For ``create_graph=True``. Each term gets a node in turn, and the stage launches no more graphs."""
     route, lease = context.route, context.lease
     if not context.is_live:
         raise RuntimeError(SPENT)

@@ -51,9 +51,9 @@ class _Rebuilder:
             copies[which][at] = self._pair(tensor, made.get(id(tensor), tensor))
         self._saved = iter(step.packed)
         written = [copies[which][at] for which, at in call.written if storage_of(lists[which][at]) not in owned]
-        with _without_effect(record.shop.device, step, written), torch._C._EnableTorchFunction():
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack):
-                exit = record.make_again(step.statement)(*copies)
+        saving = torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack)
+        with _without_effect(record.shop.device, step, written), torch._C._EnableTorchFunction(), saving:
+            exit = record.make_again(step.statement)(*copies)
         if exit is not None:
             raise exit.error
         for theirs, ours in zip(tensors_in(old), tensors_in(copies[1][step.statement]), strict=True):
@@ -105,7 +105,7 @@ def _without_effect(device: torch.device, step: Step, written: Sequence[torch.Te
 
 
 def rebuild(forward: Pass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
-    """By the id of each of the graphs' tensors that these steps use or make: the caller's. See ``results.copies_of``."""
+    """By the id of each of the graphs' tensors that these steps use or make: the caller's, as ``copies_of`` gives."""
     rebuilder = _Rebuilder(forward, bases)
     with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors
         for record, lists in zip(forward.records, forward.lists, strict=True):

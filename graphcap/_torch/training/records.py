@@ -128,8 +128,8 @@ class Record:
         self.first_saved: int = last.first_saved + len(last.saved) if last else 0
         self.first_place: int = last.first_place + len(last.places) if last else 0
         self.first_step: int = last.first_step + len(last.steps) if last else 0
-        self.inputs = inputs
-        self.proxies = {self.first_input + at: inputs[at] for at in proxied}
+        self.inputs: Sequence[torch.Tensor] = inputs
+        self.proxies: dict[int, torch.Tensor] = {self.first_input + at: inputs[at] for at in proxied}
         """By number: the inputs that are leaves of its own."""
         self.buffered = {self.first_input + at for at in buffered}
         self.saved: list[Saved] = []
@@ -194,7 +194,8 @@ class Record:
     @functools.cached_property
     def _proxy_spans(self) -> list[tuple[int, int, int, torch.Tensor]]:
         proxies = ((at, proxy) for record in self.chain() for at, proxy in record.proxies.items())
-        return [(*tensors.span_of(proxy), at, proxy) for at, proxy in proxies if not proxy.is_inference()]
+        spans = ((tensors.span_of(proxy), at, proxy) for at, proxy in proxies if not proxy.is_inference())
+        return [(start, end, at, proxy) for (start, end), at, proxy in spans]
 
     @functools.cached_property
     def _place_numbers(self) -> dict[object, int]:
@@ -242,7 +243,7 @@ class Record:
 
     def new_nodes(self, roots: Iterable[torch.Tensor]) -> list[Any]:
         """Those behind these tensors that it has not met yet. Raises ``NoGraph`` if they reach the caller's."""
-        todo, found = [root.grad_fn for root in roots], []
+        todo, found = list[Any](root.grad_fn for root in roots), []
         for node in todo:
             if node is None or any(node in record._seen for record in (self, *self._earlier)):
                 continue
@@ -268,7 +269,7 @@ class Record:
                 self.origins[id(result)] = self._origin_in(storage_of(result))
                 self._kept.append(result)
         self.new_nodes(self._kept)
-        self.last_node = torch.autograd._get_sequence_nr()
+        self.last_node = torch._C._autograd._get_sequence_nr()
 
 
 def _pack(record: "weakref.ref[Record]", tensor: torch.Tensor) -> Saved:

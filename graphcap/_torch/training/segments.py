@@ -165,7 +165,7 @@ class AutogradGraph(Graph):
     ) -> None:
         record, chain = self.record, self.record.chain()
         record.shop = shop
-        saved = (place.input - record.first_input for place in record.places if place.input in record.proxies)  # type: ignore[operator]
+        saved = (at - record.first_input for at in record.proxies.keys() & {place.input for place in record.places})
         if foreign := {at for at in saved if owned.get(storage_of(inputs[at]), record) not in chain}:
             raise _Foreign(foreign)
         older, made = {storage_of(tensor) for tensor in inputs}, dict[int, torch.Tensor]()
@@ -254,9 +254,9 @@ class AutogradSegment(Segment):
         super().__init__(run, facts)
         self._release, self._alone, self._issuing = release, alone, issuing
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, found: list[Any], results: list[Any], faults: list[Cause] | None = None
-    ) -> Exit | Release | None:  # type: ignore[override]
+    ) -> Exit | Release | None:
         if self.is_futile:
             return Release(self._release, self._run, True)
         with tensors.subclasses_disabled():
@@ -310,7 +310,7 @@ class AutogradSegment(Segment):
             is_recorded = any(statement.records for statement in statements)
             if any(not t.is_leaf or t._is_view() for t in older) or (is_recorded and casts.outlasts_the_call()):
                 return None
-        if forward.records and torch.autograd._get_sequence_nr() < forward.records[-1].last_node:
+        if forward.records and torch._C._autograd._get_sequence_nr() < forward.records[-1].last_node:
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
                 record.is_dropped = True
             raise NoGraph("an earlier graph was captured in another thread")

@@ -7,6 +7,8 @@ import pytest
 from support import plain, twins
 from training_support import Learner, assert_in_graphs, launches_of, learners, records_of, steps
 
+import graphcap
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
@@ -237,7 +239,8 @@ def test_a_hook_on_a_leafs_node_still_runs(torch, device, register):
 
         return learner.update, call, ()
 
-    twins(make)
+    with pytest.warns(graphcap.FallbackWarning, match="a hook on its node"):
+        twins(make, bodies=20)
 
 
 def test_sparse_gradients(torch, device):

@@ -148,7 +148,7 @@ def test_missing_gradients_and_a_tensor_that_only_the_backward_pass_reads(torch,
     stage = simulations(
         device, lambda learner, world, batch: Scale.apply(learner.net(batch), world, fills)[0].sum(), change
     )
-    assert (launches_of(stage)[1] > 10) == fills
+    assert_in_graphs(stage)
 
 
 def counts(world, value):

@@ -30,6 +30,12 @@ def callers(device, body, use, calls=40, dtype=torch.float32):
     return twins(make, calls, last=10, bodies=0)
 
 
+def assert_given_up(stage, launches):
+    """Graphs have served some calls, whose results then needed eager's own nodes. That costs more than it saves."""
+    assert launches and not records_of(stage)
+    assert "keep being needed outside the graphs" in str(graphcap.explain(stage))
+
+
 def forward(net, batch):
     return net(batch)
 
@@ -44,25 +50,19 @@ def test_one_call_has_one_graph(torch, device):
     assert len(records_of(assert_callers_backward_in_graphs(stage))) == 1
 
 
-def test_each_outstanding_call_has_a_graph_of_its_own(torch, device):
+def test_outstanding_calls_share_one_graph(torch, device):
     def use(step, net, batch):
         outs = [step(batch * scale) for scale in (1, 2, 3)]
         (outs[0] * outs[1] * outs[2] * net(batch)).sum().backward()
         return outs
 
     stage = callers(device, lambda net, batch: net(batch) * net(batch.cos()), use)
-    assert len(records_of(assert_callers_backward_in_graphs(stage))) == 3
+    assert len(records_of(assert_callers_backward_in_graphs(stage))) == 1
 
 
 def test_outputs_that_are_dropped_free_their_graph(torch, device):
     stage = callers(device, forward, lambda step, net, batch: step(batch).tolist())
     assert (len(records_of(stage)), launches_of(stage)[0] > 25) == (1, True)
-
-
-def test_past_the_most_graphs_the_calls_are_made_one_by_one(torch, device, monkeypatch):
-    monkeypatch.setattr("graphcap._torch.segments.MOST_GRAPHS", 2)
-    stage = callers(device, forward, lambda step, net, batch: sum(step(batch * n) for n in range(4)).sum().backward())
-    assert len(records_of(stage)) == 2
 
 
 def test_an_output_is_the_next_calls_input(torch, device):
@@ -75,7 +75,7 @@ def test_an_output_is_the_next_calls_input(torch, device):
     assert_callers_backward_in_graphs(callers(device, lambda net, state: net[2](state).tanh().mul(state).sin(), use))
 
 
-def test_an_output_that_another_is_computed_from(torch, device):
+def test_an_output_that_another_is_computed_from(torch, device, launches):
     def use(step, net, batch):
         hidden, out = step(batch)
         (slope,) = torch.autograd.grad(out.sum(), hidden, retain_graph=True)
@@ -84,10 +84,10 @@ def test_an_output_that_another_is_computed_from(torch, device):
         (out.sum() + hidden.square().sum()).backward()
         return slope, hidden.grad
 
-    assert_callers_backward_in_graphs(callers(device, with_hidden, use))
+    assert_given_up(callers(device, with_hidden, use), launches)
 
 
-def test_independent_outputs_are_differentiated_one_after_the_other(torch, device):
+def test_independent_outputs_are_differentiated_one_after_the_other(torch, device, launches):
     def use(step, net, batch):
         first, second = step(batch, net[0](batch).tanh())
         first.sum().backward()
@@ -98,7 +98,7 @@ def test_independent_outputs_are_differentiated_one_after_the_other(torch, devic
     def body(net, batch, hidden):
         return net[0](batch).sin().cos().exp(), net[2](hidden).sin().cos()
 
-    assert_callers_backward_in_graphs(callers(device, body, use))
+    assert_given_up(callers(device, body, use), launches)
 
 
 def test_parts_of_one_output_are_differentiated_one_after_the_other(torch, device):
@@ -112,7 +112,7 @@ def test_parts_of_one_output_are_differentiated_one_after_the_other(torch, devic
     assert_callers_backward_in_graphs(callers(device, body, use))
 
 
-def test_views_of_an_output_follow_its_changes(torch, device):
+def test_views_of_an_output_follow_its_changes(torch, device, launches):
     def body(net, batch):
         column = (out := net(batch) + 1)[:, 0]
         return out, column, column[1:3], out.t(), net[4].bias.expand(6, 2)
@@ -124,7 +124,7 @@ def test_views_of_an_output_follow_its_changes(torch, device):
         (out.square().sum() + turned.sin().sum() + (bias * out).sum()).backward()
         return out, slope, bias.data_ptr() == net[4].bias.data_ptr()
 
-    assert_callers_backward_in_graphs(callers(device, body, use))
+    assert_given_up(callers(device, body, use), launches)
 
 
 def test_a_second_backward_pass_needs_a_retained_graph(torch, device):
@@ -167,7 +167,7 @@ def test_what_an_earlier_graph_makes_lasts_until_the_backward_pass(torch, device
     assert_callers_backward_in_graphs(callers(device, body, use))
 
 
-def test_third_derivatives_with_respect_to_an_input_and_an_output(torch, device):
+def test_third_derivatives_with_respect_to_an_input_and_an_output(torch, device, launches):
     def use(step, net, batch):
         hidden, out = step(batch := batch.double().requires_grad_())
         found = []
@@ -178,11 +178,12 @@ def test_third_derivatives_with_respect_to_an_input_and_an_output(torch, device)
             found.append(value.detach().float())
         return found
 
-    assert launches_of(callers(device, with_hidden, use, dtype=torch.float64))[0] > 20
+    callers(device, with_hidden, use, dtype=torch.float64)
+    assert not launches  # its first replays have shown what the caller does
 
 
 def test_the_graphs_die_with_the_stage(torch, device):
-    stage = callers(device, with_hidden, lambda step, net, batch: step(batch)[1].sum().backward())
+    stage = callers(device, forward, lambda step, net, batch: step(batch).sum().backward())
     records = list(map(weakref.ref, records_of(stage)))
     graphcap.invalidate(stage)
     gc.collect()

@@ -92,16 +92,17 @@ def test_a_frozen_weight_gets_no_gradient(torch, device):
     run(device, body)
 
 
-def test_the_gradient_of_a_row_of_an_expanded_input(torch, device):
+def test_the_gradient_of_a_row_of_an_expanded_input(torch, device, launches):
     def use(step, world, x):
         out, row = step(wide := x[:1].expand(6, 4).requires_grad_())
         (out.sum() + row.sum()).backward()
         return wide.grad, row.data_ptr() == wide.data_ptr()
 
-    assert launches_of(run(device, lambda world, x: (forward(world, x), x[1]), use))[0] > 0
+    run(device, lambda world, x: (forward(world, x), x[1]), use)
+    assert launches
 
 
-def test_a_real_view_of_a_complex_output(torch, device):
+def test_a_real_view_of_a_complex_output(torch, device, launches):
     def body(world, x):
         return (whole := torch.complex(forward(world, x), x)), torch.view_as_real(whole)
 
@@ -110,12 +111,13 @@ def test_a_real_view_of_a_complex_output(torch, device):
         parts.mul_(world.b[0])
         whole.abs().sum().backward()
 
-    assert launches_of(run(device, body, use))[0] > 0
+    run(device, body, use)
+    assert launches
 
 
-def test_batched_gradients(torch, device):
-    stage = run(device, forward, lambda step, world, x: torch.autograd.functional.jacobian(step, x, vectorize=True))
-    assert launches_of(stage)[0] > 0
+def test_batched_gradients(torch, device, launches):
+    run(device, forward, lambda step, world, x: torch.autograd.functional.jacobian(step, x, vectorize=True))
+    assert launches
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly", "ignore:Error detected", "ignore::graphcap.GraphcapWarning")
