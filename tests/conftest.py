@@ -1,5 +1,7 @@
 import importlib
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import warp as wp
@@ -88,7 +90,8 @@ def cuda():
 
 @pytest.fixture(autouse=True)
 def no_trials(monkeypatch):
-    """Or a busy GPU would change the modes that tests expect."""
+    """Or a busy GPU would change the modes that tests expect, here and in the processes that they start."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
     monkeypatch.setattr("graphcap._stage.pace.SECONDS_BEFORE_A_TRIAL", float("inf"))
 
 

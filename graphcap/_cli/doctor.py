@@ -3,7 +3,9 @@
 import importlib.metadata
 import importlib.util
 import platform
+import runpy
 import shutil
+from pathlib import Path
 
 import warp as wp
 from rich.console import Console
@@ -15,19 +17,23 @@ from graphcap._cuda import driver
 from graphcap._warp import support
 
 _PACKAGES = ("graphcap", "warp-lang", "cuda-bindings", "numpy", "torch", "nvtx")
+_PASSED = "is replayed, and gives the weights of eager execution"
 _HEADINGS = ("device", "name", "replay", "conditionals", "follow", "branches")
 
 
 def doctor() -> int:
-    """Returns 1 if Warp is not supported, or there is a GPU on which graphcap cannot build graphs."""
+    """Returns 1 if Warp is not supported, if graphcap cannot build graphs on a GPU, or if a training update fails."""
     wp.config.log_level = wp.LOG_WARNING
     wp.init()
     fault = _driver_fault() if wp.is_cuda_available() else None
     versions = Table.grid(padding=(0, 2))
     mismatches = {"warp-lang": support.mismatch()} | ({"torch": _torch.mismatch()} if _import_torch() else {})
     for_every_stage = support.mismatch() or _torch.mismatch(for_every_stage=True)
+    trials = _try_training() if "torch" in mismatches and not any((fault, *mismatches.values())) else {}
+    is_supported = {name: mismatch is None for name, mismatch in mismatches.items()}
+    is_supported |= {"torch": False} if any(trials.values()) else {}
     for name, found in _versions().items():
-        verdict = "" if name not in mismatches else ", not supported" if mismatches[name] else ", supported"
+        verdict = "" if name not in is_supported else ", supported" if is_supported[name] else ", not supported"
         versions.add_row(name, Text(found + verdict))
     devices = Table(*_HEADINGS, box=None, pad_edge=False)
     for device in wp.get_devices():
@@ -35,6 +41,11 @@ def doctor() -> int:
         works = [able and not support.mismatch() and not (fault and device.is_cuda) for able in _abilities(device)]
         devices.add_row(Text(device.alias), Text(name), *("yes" if able else "no" for able in works))
     Console().print(versions, "", devices)
+    print(
+        *(f"\nA training update on {at} {why or _PASSED}." for at, why in trials.items()),
+        sep="",
+        end="\n" * bool(trials),
+    )
     for mismatch in filter(None, mismatches.values()):
         affected = "Every stage" if mismatch is for_every_stage else "A stage that uses torch"
         print(f"\n{affected} runs eagerly beside {mismatch.package} {mismatch.version}:")
@@ -43,7 +54,13 @@ def doctor() -> int:
         print(f"\ngraphcap cannot reach the CUDA driver through cuda-bindings: {fault}")
     elif not wp.is_cuda_available() and not for_every_stage:
         print("\nWarp finds no GPU. Steps replay and follow on the CPU.")
-    return int(fault is not None or support.mismatch() is not None)
+    return int(fault is not None or support.mismatch() is not None or any(trials.values()))
+
+
+def _try_training() -> dict[str, str | None]:
+    """graphcap does not watch its own modules, so the trial is loaded as a script, like any user's code."""
+    trial = runpy.run_path(str(Path(__file__).with_name("torch_trial.py")))
+    return {device.alias: trial["fault_on"](device) for device in trial["devices"]()}
 
 
 def _import_torch() -> bool:

@@ -10,7 +10,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import Span, Spans
-from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all
+from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
 
 
 class Temporaries(NamedTuple):
@@ -47,7 +47,7 @@ def _results_of(op: Op) -> Sequence[Span]:
 
 
 def _writes_of(op: Op) -> list[Span]:
-    return [*op.primitive.may_write(op), *_results_of(op)]
+    return [*lasting_writes(op), *_results_of(op)]
 
 
 def live_after(later: Sequence[Op], temporaries: Temporaries) -> list[Span]:

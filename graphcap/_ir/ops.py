@@ -102,6 +102,10 @@ class Primitive:
         footprint = self.footprint(op)
         return self.spans(op) if footprint.writes_all else footprint.writes
 
+    def scratch(self, op: Op) -> Sequence[Span]:
+        """The part of ``may_write`` that only the op's node in a graph uses."""
+        return ()
+
     def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
         """The op with ``move(address, size)`` for each address, as far as those are known."""
         return op
@@ -149,6 +153,11 @@ def whole_footprint(op: Op) -> Footprint:
         next((part.reads_all for part in parts if part.reads_all), None),
         next((part.writes_all for part in parts if part.writes_all), None),
     )
+
+
+def lasting_writes(op: Op) -> list[Span]:
+    """The memory that an op may change alike in a graph and outside one."""
+    return [span for span in op.primitive.may_write(op) if span not in op.primitive.scratch(op)]
 
 
 def can_be_undone(op: Op) -> bool:

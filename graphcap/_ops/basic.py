@@ -3,13 +3,13 @@
 import ctypes
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import warp as wp
 
 from graphcap._cuda.interface import Handle
-from graphcap._ir.footprints import Footprint
+from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, Primitive, issue_all
 from graphcap._ir.statements import Blocks
 from graphcap._warp.blocks import CURRENT_STREAM
@@ -117,6 +117,9 @@ class While(Conditional):
     def footprint(self, op: Op) -> Footprint:
         flag, counter, _ = op.data
         return Footprint(((flag, flag + 4),) if flag else (), ((counter, counter + 8),) if counter else ())
+
+    def scratch(self, op: Op) -> Sequence[Span]:
+        return self.footprint(op).writes
 
 
 class UserGraph(Primitive):

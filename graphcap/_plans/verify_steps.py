@@ -10,7 +10,7 @@ import numpy as np
 from graphcap._graphs.graph import Between, Graph, Program
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import CONSOLE, Spans
-from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all
+from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
 from graphcap._ops.basic import Native
 from graphcap._plans.snapshots import Named, Snapshot, writes
 from graphcap._plans.steps import Step
@@ -67,7 +67,9 @@ def checked_launch(
     if not is_known and (arrays is None or any(map(_has_hidden_effects, flat))):
         launch(stream)
         return None
-    spans = Spans(span for op in flat for span in op.primitive.may_write(op) if span[0] > 4)
+    spans = Spans(span for op in flat for span in lasting_writes(op) if span[0] > 4)
+    scratch = Spans(span for op in flat for span in op.primitive.scratch(op))
+    temporaries = [array for array in temporaries if not scratch.overlaps(array.span)]
     named = [array for array in (*(arrays or ()), *temporaries) if not is_known or spans.overlaps(array.span)]
     covered, device = Spans(array.span for array in named), ops[0].primitive.device
     named += (unnamed(device, span) for span in spans.all() if not covered.around(span))

@@ -34,6 +34,7 @@ from graphcap._stage.remains import Remains
 from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
+from graphcap._torch.exclusive import turns_alone
 from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import visibly
 from graphcap._trace.takeover.trust import trusting
@@ -247,10 +248,10 @@ class Stage:
         pace, counts = cache.pace, cache.counts
         if not is_timed(cache.findings.device) or self.options.strict or is_verifying():
             return serve()
-        began, traced = perf_counter(), counts.captures
+        began, set_up = perf_counter(), (counts.captures, turns_alone())
         if pace.plain_calls <= 0:
             result = serve()
-            if counts.captures == traced:
+            if (counts.captures, turns_alone()) == set_up:
                 pace.note_served(perf_counter() - began)
             return result
         result = self._eager(cache, call)

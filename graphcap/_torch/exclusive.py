@@ -12,7 +12,19 @@ from graphcap._cpython.interrupts import Undoing, unlocking
 from graphcap._cpython.threads import pausing
 
 _lock = threading.RLock()
-_owner = threading.local()
+
+
+class _Owner(threading.local):
+    is_alone = False
+    turns = 0
+
+
+_owner = _Owner()
+
+
+def turns_alone() -> int:
+    """How often this thread has stopped to capture or check a graph. A call that does so is no measure of speed."""
+    return _owner.turns
 
 
 @contextlib.contextmanager
@@ -29,9 +41,10 @@ def alone() -> Iterator[bool]:
     The collector is held off, as a finalizer may wait for the device. Warnings are dropped: the work that is done in
     here gives its own when it is done for real.
     """
-    if getattr(_owner, "is_alone", False):
+    if _owner.is_alone:
         yield True
         return
+    _owner.turns += 1
     with capture_streams(), Undoing(gc.enable if gc.isenabled() else gc.disable) as block:
         gc.disable()
         with pausing(_is_using_the_device, _is_in_a_backward_pass) as is_alone:

@@ -75,9 +75,7 @@ class Pool:
 
     def is_private(self) -> bool:
         """Whether memory really comes from a pool that is asked for. It does not if the allocator's cache is off."""
-        with Undoing() as block, tensors.outside_modes():
-            self._enter(self._workspaces, block)
-            trial = torch.empty(1, device=self.device.alias)
+        trial = self._in_a_scratch_capture(functools.partial(torch.empty, 1, device=self.device.alias))
         segments = torch.cuda.memory_snapshot(self._workspaces)  # type: ignore[no-untyped-call]
         return any(0 <= trial.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
 
@@ -123,11 +121,20 @@ class Pool:
 
     def make_workspaces(self) -> None:
         """cuBLAS and cuBLASLt each take one for a thread and a stream at the first product, and keep it for good."""
+
+        def multiply() -> None:
+            square = torch.empty(16, 16, dtype=torch.float32, device=self.device.alias)
+            torch.addmm(square[0], square, square) @ square
+
+        self._in_a_scratch_capture(multiply)
+
+    def _in_a_scratch_capture(self, work: Callable[[], Any]) -> Any:
+        """Allocate from the workspaces' pool. While the user is capturing, torch may do so only in a capture too."""
         with (driver := driver_of(self.device)).current(), Undoing() as block, tensors.outside_modes():
             self._enter(self._workspaces, block)
-            square = torch.empty(16, 16, dtype=torch.float32, device=self.device.alias)
-            _, graph = driver.capture(lambda: torch.addmm(square[0], square, square) @ square, self._stream)
+            result, graph = driver.capture(work, self._stream)
             driver.destroy(graph)
+        return result
 
     def __del__(self) -> None:
         # Its last launch may still be running, and waiting now would break a capture that the collector interrupted.

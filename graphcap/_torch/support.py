@@ -2,12 +2,23 @@
 
 import functools
 import importlib
+import re
 
 from graphcap._ir.requirements import Internal, Mismatch, examine
 
+OLDEST, NEWEST = (2, 11), (2, 16)
+"""The versions that the tests have met. An internal may keep its name in another one, and change its meaning."""
+
+_SETTINGS = """_is_any_autocast_enabled _is_torch_function_enabled _is_fwd_grad_enabled _set_grad_enabled
+    autocast_decrement_nesting autocast_increment_nesting clear_autocast_cache is_autocast_cache_enabled is_grad_enabled
+    set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled"""
+
 INTERNALS = (
     # dispatch.py
-    Internal("torch._ops.OpOverload", attributes="_schema is_view has_kernel_for_dispatch_key overloadpacket tags"),
+    Internal("torch._ops.OpOverload", attributes="_schema _op_dk is_view has_kernel_for_dispatch_key overloadpacket"),
+    Internal("torch._ops.OpOverloadPacket"),
+    Internal("torch.ops.aten._local_scalar_dense"),
+    Internal("torch.ops.aten._unsafe_view"),
     Internal("torch._C._dispatch_has_kernel_for_dispatch_key"),
     Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="_should_skip_dynamo"),
     Internal("torch.utils._pytree.tree_leaves", "tree"),
@@ -24,17 +35,20 @@ INTERNALS = (
     # Their hooks pass any arguments on.
     Internal("torch._tensor_str._str", is_hooked=True),
     Internal("torch.cuda.synchronize", is_hooked=True),
+    Internal("torch.accelerator.synchronize", is_hooked=True),
     Internal("torch.cuda.Stream.synchronize", is_hooked=True),
     Internal("torch.cuda.Event.record", is_hooked=True),
     Internal("torch.cuda.CUDAGraph.replay", is_hooked=True),
     # primitives.py
-    Internal("torch.cuda.MemPool"),
     Internal("torch._C._ExcludeDispatchKeyGuard"),
     Internal("torch._C._dispatch_tls_local_exclude_set", tried_with=()),
     # remaking.py
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
+    # results.py and self_check.py
+    *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_", "_foreach_mul")),
     # modes.py
+    *(Internal(f"torch._C.{name}") for name in _SETTINGS.split()),
     Internal("torch.utils._device.DeviceContext"),
     Internal("torch.autograd.forward_ad._current_level"),
     Internal("torch._C._get_function_stack_at"),
@@ -43,17 +57,23 @@ INTERNALS = (
     Internal("torch._C._autograd._top_saved_tensors_default_hooks", tried_with=(True,)),
     # autograd.py
     Internal("torch.autograd.graph._engine_run_backward"),
+    Internal("torch.Tensor", attributes="_base _is_view _version _cdata _use_count"),
+    Internal("torch.Tensor", attributes="_backward_hooks _post_accumulate_grad_hooks"),
+    Internal("torch.autograd.function.FunctionMeta", attributes="_backward_cls"),
+    Internal("torch.autograd.function.BackwardCFunction", attributes="_forward_cls"),
     # training
-    Internal("torch.autograd.graph.Node", attributes="_input_metadata _sequence_nr next_functions"),
+    Internal("torch.autograd._is_checkpoint_valid", tried_with=()),
     Internal("torch._C._autograd._get_current_graph_task_keep_graph", tried_with=()),
+    Internal("torch._C._autograd._get_sequence_nr", tried_with=()),
+    Internal("torch._C._autograd._get_creation_meta"),
+    Internal("torch._C._autograd._set_creation_meta"),
+    Internal("torch._C._autograd.CreationMeta.DEFAULT"),
     Internal("torch._C._current_graph_task_id", tried_with=()),
     Internal("torch._C._will_engine_execute_node"),
-    Internal("torch.Tensor", attributes="_use_count _view_func_unsafe"),
-    Internal("torch._C._vmapmode_increment_nesting"),
-    Internal("torch._C._vmapmode_decrement_nesting"),
-    Internal("torch._C._DisableFuncTorch"),
     Internal("torch._library.custom_ops.OPDEFS"),
-    Internal("torch._library.custom_ops.CustomOpDef"),
+    Internal(
+        "torch._library.custom_ops.CustomOpDef", attributes="_backend_fns _init_fn _setup_context_fn _backward_fn"
+    ),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py
@@ -65,6 +85,7 @@ INTERNALS = (
     Internal("torch._C._disabled_torch_function_impl"),
     Internal("torch._C.DisableTorchFunctionSubclass"),
     Internal("torch._C._DisableTorchDispatch"),
+    Internal("torch._C._construct_storage_from_data_pointer"),
     Internal("torch._C._has_storage"),
     Internal("torch._C._is_alias_of"),
     Internal("torch._C._get_fp32_precision_getter", tried_with=("cuda", "conv")),
@@ -81,7 +102,7 @@ INTERNALS = (
 CUDA_INTERNALS = tuple(
     Internal(f"torch._C.{name}")
     for name in """_cuda_getCurrentRawStream _cuda_getDevice _cuda_beginAllocateCurrentThreadToPool _cuda_releasePool
-    _cuda_endAllocateToPool _cuda_memoryStats _free_And_Remove_DeleterFn _CUDAGraph.replay""".split()
+    _cuda_endAllocateToPool _free_And_Remove_DeleterFn _CUDAGraph.replay""".split()
 )
 """Those that only a build for CUDA has."""
 
@@ -121,25 +142,28 @@ def can_skip_frames() -> bool:
 
 @functools.cache
 def has_tripwire() -> bool:
-    return all(difference is None for _, difference in map(examine, TRIPWIRE_INTERNALS))
+    return not _differences(TRIPWIRE_INTERNALS)
 
 
 @functools.cache
 def mismatch() -> Mismatch | None:
     """None if steps that use torch may use graphs. Torch must have been imported to the end."""
     torch = importlib.import_module("torch")
-    return _mismatch_of(TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ()))
+    wanted = TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ())
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if OLDEST <= release <= NEWEST:
+        return _mismatch_of(_differences(wanted))
+    return _mismatch_of((*_differences(wanted), "it knows versions {}.{} to {}.{}".format(*OLDEST, *NEWEST)))
 
 
 @functools.cache
 def compiler_mismatch() -> Mismatch | None:
     """None if compiled calls may be replayed. The program must have made one, or this would import the compiler."""
-    return _mismatch_of(COMPILER_INTERNALS)
+    return _mismatch_of(_differences(COMPILER_INTERNALS))
 
 
-def _mismatch_of(wanted: tuple[Internal, ...]) -> Mismatch | None:
+def _mismatch_of(differences: tuple[str, ...]) -> Mismatch | None:
     torch = importlib.import_module("torch")
-    differences = tuple(dict.fromkeys(text for _, text in map(examine, wanted) if text is not None))
     return Mismatch("torch", str(torch.__version__), differences) if differences else None
 
 

@@ -362,7 +362,8 @@ class Calls(Operands):
                 # On a miss the guard would run the function, ahead of the step's work.
                 for ref in needs[1:]:
                     self._pin(ref.value)
-                self.ask_again(_has_kept_its_entries, (function, *function.cache_info()[1:]))
+                if function.__module__ != "typing":  # any import may evict its entries, and a miss does no harm
+                    self.ask_again(_has_kept_its_entries, (function, *function.cache_info()[1:]))
                 self.inputs.learn(result, source, needs, f"{name}(...)")
             else:
                 # The cache keeps the result, whatever the device decides.

@@ -98,10 +98,15 @@ def is_host_function(function: object) -> bool:
     return id(function) in _FUNCTIONS or (is_native and package_of(function) == "nvtx")
 
 
+def describes_a_device(value: object) -> bool:
+    """Torch has one such object for each device, which never changes. Autocast asks it whether bfloat16 works."""
+    return type(value).__name__ == "_CudaDeviceProperties" and package_of(value) == "torch"
+
+
 def is_getter(owner: object, descriptor: object) -> bool:
     """Whether an attribute of an opaque object is read by C code alone."""
-    is_of_a_device = type(owner).__name__ == "_CudaDeviceProperties"  # autocast asks it whether bfloat16 works
-    if type(owner) is np.ndarray or (package_of(owner) in ("builtins", "torch", "weakref") and not is_of_a_device):
+    is_known = package_of(owner) in ("builtins", "torch", "weakref") and not describes_a_device(owner)
+    if type(owner) is np.ndarray or is_known:
         return False
     if type(descriptor) is property:
         return descriptor.fget is not None and type(descriptor.fget) is not types.FunctionType

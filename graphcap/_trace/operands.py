@@ -24,6 +24,7 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
 from graphcap._trace import safe, structs
 from graphcap._trace.access import Access
+from graphcap._trace.host_calls import describes_a_device
 from graphcap._trace.observer import needs_python
 from graphcap._warp import warp_types
 
@@ -64,7 +65,7 @@ class Operands:
                 needs_python(Code.CALLS, function.__name__)
                 return
             self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
-            self.read([answer])
+            self.read([] if describes_a_device(answer) else [answer])
 
     def show(self, values: Sequence[Any], by_str: bool = False) -> None:
         """These are being made text, and the usual text of an object holds its address."""

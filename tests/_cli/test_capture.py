@@ -206,7 +206,7 @@ def test_other_mistakes_are_told_and_the_program_finishes(write, graphcap_run):
         "sim:Sim.stpe: Sim has no 'stpe'. Did you mean sim:Sim.step? The program goes on.",
         "sim:Sim.step: it was never called. Did you mean sim:Heir.step?",
         "kernels:launch: the program never imported 'kernels'.",
-        "simm:Sim.step: the program never imported 'simm'. Did you mean sim:Sim.step?",
+        "simm:Sim.step: the program never imported 'simm'. Did you mean sim:Sim.step",  # and perhaps a package
     ):
         assert said in done.stderr
 
@@ -214,7 +214,7 @@ def test_other_mistakes_are_told_and_the_program_finishes(write, graphcap_run):
 def test_a_missing_module_to_run_is_explained(graphcap_run):
     done = graphcap_run("-m", "kernel")
     assert (done.returncode, done.stdout) == (2, "")
-    assert "no module named 'kernel'. Did you mean kernels?" in done.stderr
+    assert "no module named 'kernel'. Did you mean kernels" in done.stderr  # installed packages may follow
 
 
 def test_verify_says_what_it_has_checked(write, graphcap_run):

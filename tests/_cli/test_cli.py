@@ -115,6 +115,15 @@ def test_a_wrong_command_is_explained(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+def test_the_doctor_trains_through_a_stage(torch, device, capsys, monkeypatch):
+    assert main(["doctor"]) == 0
+    assert f"A training update on {device} is replayed" in capsys.readouterr().out
+    monkeypatch.setattr("graphcap._torch.training.backward._Backward.deliver", lambda *_: None)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert f"A training update on {device} gives other weights" in output and ", not supported" in output
+
+
 def test_the_doctor_lists_versions_and_devices(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "160")
     assert main(["doctor"]) == 0

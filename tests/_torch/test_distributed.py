@@ -80,7 +80,7 @@ def test_ranks_that_capture_on_different_calls_stay_in_step(device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         ranks = [f"--nproc-per-node={1 + device.is_cpu}", f"--master-port={free.getsockname()[1]}"]
     ranks += ["--local-addr=127.0.0.1", "--master-addr=127.0.0.1"]
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1]), *sys.path])
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *ranks, script, device.alias],
         env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},

@@ -98,7 +98,7 @@ def test_generator_reseeded_after_a_draw(cuda):
 
         return step, nothing
 
-    twins(make, reason="it calls .*manual_seed")
+    twins(make, replays=7)
 
 
 def test_generator_state_read_after_a_draw(cuda):
@@ -106,7 +106,7 @@ def test_generator_state_read_after_a_draw(cuda):
         own = torch.Generator("cuda").manual_seed(1)
         return lambda: (torch.rand(4, device="cuda", generator=own), own.get_state()), nothing
 
-    twins(make, reason="it calls .*get_state")
+    twins(make, replays=7)
 
 
 @pytest.mark.parametrize("training", [True, False])

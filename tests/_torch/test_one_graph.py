@@ -275,8 +275,7 @@ def test_nccl_collective_is_never_dropped(cuda, tmp_path, monkeypatch):
     tensor = wp.to_torch(x)
     step = captured(lambda: (bump(x), distributed.all_gather_into_tensor(gathered, tensor), bump(x)) and None)
     try:
-        with pytest.warns(graphcap.FallbackWarning):
-            repeat(step, 6)
-        assert (gathered.item(), value(x)) == (11, 12)
+        repeat(step, 6)
+        assert (gathered.item(), value(x), stats(step).replays) == (11, 12, 3)
     finally:
         distributed.destroy_process_group()

@@ -10,15 +10,16 @@ pytest.importorskip("torch")
 DOCTORED = {
     "as 2.8": ("del torch._C._get_fp32_precision_getter", "it has no torch._C._get_fp32_precision_getter"),
     "as 2.3": (
-        "del torch._C._get_fp32_precision_getter, torch.cuda.MemPool, torch.get_autocast_dtype, torch._C.TensorBase\n"
-        "del torch._C.DisableTorchFunctionSubclass, torch._C._InferenceMode\n"
+        "del torch._C._get_fp32_precision_getter, torch._C._has_storage, torch.get_autocast_dtype\n"
+        "del torch._C.TensorBase, torch._C.DisableTorchFunctionSubclass, torch._C._InferenceMode\n"
         "torch.is_autocast_enabled = lambda: False",
-        "and 4 more, which `graphcap doctor` lists",
+        "and 5 more, which `graphcap doctor` lists",
     ),
     "another signature": (
         "trees = torch.utils._pytree; real = trees.tree_leaves; trees.tree_leaves = lambda root: real(root)",
         "takes (root), not (tree)",
     ),
+    "only its number": ("", "it knows versions 2.11 to"),
     "a hook is native": ("torch.cuda.synchronize = print", "torch.cuda.synchronize is not a Python function"),
 }
 
