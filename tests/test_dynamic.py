@@ -406,3 +406,18 @@ def test_generated_attributes_are_shared_by_class_and_key():
     assert first.edges is second.edges
     assert first.edges[0] is second.nodes
     assert all(other.nodes is not first.nodes for other in (Space(2), Space(1.0), Child(1)))
+
+
+def test_kernels_that_differ_only_in_a_native_snippet_are_told_apart(device):
+    def run(snippet):
+        @wp.func_native(snippet)
+        def native(a: float) -> float: ...
+
+        @dynamic_kernel(suffix=0)
+        def apply(x: wp.array(dtype=float)):
+            x[0] = native(2.0)
+
+        wp.launch(apply, 1, [x := wp.zeros(1)])
+        return x.numpy()[0]
+
+    assert [run(f"return a * {factor}.0f;") for factor in (3, 5, 3)] == [6, 10, 6]

@@ -129,6 +129,7 @@ class Compiler:
         self.segments: list[Any] = []
         self._casts = any(statement.name == CLEARS_CASTS or statement.casts for statement in statements)
         recorded = [statement for statement in statements if statement.retains and statement.role is Role.TORCH]
+        self._records = any(statement.records or statement.is_sealed for statement in recorded)
         self._recorded = sum(_FEWEST_IN_A_GRAPH if statement.is_sealed else 1 for statement in recorded)
 
     def _loads(self, names: Iterable[str]) -> list[str]:
@@ -179,7 +180,7 @@ class Compiler:
 
     def _is_worth_a_graph(self, run: Run) -> bool:
         """Calls that autograd records go into graphs all together, or each short run would break them up."""
-        ops = self._recorded if run.retains else run.ops
+        ops = self._recorded if run.retains and self._records else run.ops
         return run.roots is not None and ops >= _FEWEST_IN_A_GRAPH and _torch.tensors.has_pools()
 
     def _function(self, span: range, announces: bool = False) -> Callable[..., Exit | None]:

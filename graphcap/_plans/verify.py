@@ -15,7 +15,7 @@ from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten
-from graphcap._messages import words_for
+from graphcap._messages import placed
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Difference, Snapshot, named, writer_of, writes
 from graphcap._plans.verify_steps import checked_launch
@@ -154,6 +154,7 @@ def run_checked(name: str, run: Runner, ops: Sequence[Op], stream: int | None) -
 
 
 def error_for(name: str, fault: Cause) -> VerificationError:
+    culprit = placed(str(fault.data[0]), fault.where)
     return VerificationError(
-        f"stage {name!r} differs from eager execution: {words_for(fault)}. The arrays now hold the eager result."
+        f"stage {name!r} differs from eager execution at {culprit}. The arrays now hold the eager result."
     )

@@ -79,9 +79,13 @@ def is_host_method(receiver: object, name: str, args: Sequence[object] = ()) -> 
     )
 
 
+def _is_replaced(file: Any, method: str) -> bool:
+    return places.is_overridden(type(file), method) or method in (places.instance_dict(file) or ())
+
+
 def writes_natively(file: Any) -> bool:
     """Whether C code alone writes and flushes a text file. It may wrap a stream that is written in Python."""
-    while not any(places.is_overridden(type(file), name) for name in ("write", "flush")):
+    while not any(_is_replaced(file, name) for name in ("write", "flush")):
         if isinstance(file, io.TextIOWrapper):
             file = io.TextIOWrapper.buffer.__get__(file)
         elif isinstance(file, io.BufferedWriter | io.BufferedRandom):

@@ -1,9 +1,22 @@
 import contextlib
+import time
 from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add_array, add_while_below, bump, flag, flag_below, full, repeat, value, zeros
+from support import (
+    add_array,
+    add_while_below,
+    bump,
+    flag,
+    flag_below,
+    full,
+    paths_of,
+    repeat,
+    segments_of,
+    value,
+    zeros,
+)
 
 import graphcap
 from graphcap import VerificationError, captured, stats
@@ -89,3 +102,46 @@ def test_followed_calls_are_checked(device):
             step(float(number))
     assert value(x) == 66
     assert stats(step).follows >= 6
+
+
+def test_a_graph_that_does_nothing_is_found_in_a_plan_with_host_work(device):
+    x = zeros()
+    step = captured(lambda: (bump(x), bump(x), time.perf_counter(), bump(x), bump(x)) and None)
+    with graphcap.verify():
+        repeat(step, 6)
+    assert stats(step).replays >= 3
+    programs = [step.program for path in paths_of(step) for step in path.steps if hasattr(step, "program")]
+    programs[0].parts[0].launch = lambda stream: None
+    with graphcap.verify(), pytest.raises(VerificationError, match=r"kernel add.* is 24\.0 on the graph and 28\.0"):
+        step()
+    assert value(x) == 28
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_graph_of_torch_calls_that_has_gone_bad_is_found(torch, device, trains):
+    weight, state = (torch.ones(4, device=str(device), requires_grad=needs) for needs in (trains, False))
+
+    @captured
+    def step():
+        weight.grad = None
+        loss = (weight * state.add_(1)).square().sum()
+        if trains:
+            loss.backward()
+        return loss.item()
+
+    repeat(step, 12)
+    (graph,) = (graph for segment in segments_of(step) for graph in segment.graphs.values())
+    graph.launch = lambda: None
+    with graphcap.verify(), pytest.raises(VerificationError, match="add_"):
+        step()
+    assert state.tolist() == [14] * 4
+    assert step() == 4 * 15**2
+
+
+def test_stale_return_value_of_a_plan_with_host_work(device):
+    sim, x = SimpleNamespace(label=1), zeros()
+    step = captured(lambda: (bump(x), time.perf_counter(), sim.label)[2], ignore=["sim.label"])
+    repeat(step, 6)
+    sim.label = 2
+    with graphcap.verify(), pytest.raises(VerificationError, match="the result"):
+        step()

@@ -48,6 +48,17 @@ def opaque_object(follows, x):
     return step, lambda step: step(float(settings[0]) if follows else None)
 
 
+@case("identity")
+def identity(follows, x):
+    clock = types.SimpleNamespace(now=0.5, last=0.5)
+
+    def step():
+        bump(x, float(clock.last == clock.now if follows else clock.last is clock.now))
+        clock.last = clock.now = clock.now + 1.0
+
+    return step, lambda step: step()
+
+
 @case("iterator")
 def iterator(follows, x):
     state = types.SimpleNamespace(amount=1.0)
@@ -395,7 +406,11 @@ def check(code, make, calls):
 
 @pytest.mark.parametrize("code", CASES)
 def test_the_advice_works(code, device):
-    check(code, lambda follows: CASES[code](follows, zeros()), {"many-paths": 150, "changing-input": 12}.get(code, 5))
+    check(
+        code,
+        lambda follows: CASES[code](follows, zeros()),
+        {"many-paths": 150, "changing-input": 12, "identity": 12}.get(code, 5),
+    )
 
 
 @pytest.mark.parametrize("code", TORCH_CASES)
@@ -424,7 +439,7 @@ def test_the_advice_on_an_array_that_the_step_renews_works(device):
 
 
 def test_every_topic_that_a_step_can_act_on_has_a_case():
-    assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {"no-gain", "unsupported"}
+    assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {"no-gain", "unsupported", "dropped-graph"}
 
 
 def test_every_cause_has_one_topic():

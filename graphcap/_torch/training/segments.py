@@ -289,8 +289,10 @@ class AutogradSegment(Segment):
         return variant
 
     def _refuse(self, why: str) -> None:
+        """If the caller's backward pass has lost its graph, that is the better reason."""
         first = next(iter(self._facts.calls.values())).statement
-        self._give_up(Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.where))
+        deeper = (other.refusal for other in self.family()[1:] if other.refusal is not None and other.is_futile)
+        self._give_up(next(deeper, Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.where)))
 
     def _give_up(self, cause: Cause | None) -> None:
         super()._give_up(cause)
