@@ -36,10 +36,10 @@ def has_graph(tensor: torch.Tensor) -> bool:
         return not tensor.is_leaf
 
 
+@tensors.plainly
 def has_history(tensor: torch.Tensor) -> bool:
     """Whether a backward pass that reaches an input may run Python there: in its graph, or hooked to its node."""
-    with tensors.subclasses_disabled():
-        return not tensor.is_leaf or _has_node_hooks(tensor)
+    return not tensor.is_leaf or _has_node_hooks(tensor)
 
 
 _node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}

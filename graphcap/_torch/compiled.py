@@ -16,6 +16,7 @@ _COMPILERS = frozenset(
     {
         ("torch._dynamo.convert_frame", "_compile"),
         ("torch._dynamo.utils", "dynamo_timed"),  # also a backward pass, which is compiled when it first runs
+        ("random", "getstate"),  # from torch 2.16 on, dynamo's C code saves that state first
         ("triton.compiler.compiler", "compile"),
         ("triton.runtime.autotuner", "_bench"),
     }

@@ -99,7 +99,7 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return has_storage(a) and has_storage(b) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
-def _plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
+def plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
     """Ask the tensor itself, not a subclass's Python."""
 
     @functools.wraps(function)
@@ -112,7 +112,7 @@ def _plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
     return ask
 
 
-@_plainly
+@plainly
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a plain strided view of memory."""
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -144,60 +144,60 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return runs_no_hook(tensor) and is_ordinary(tensor)
 
 
-@_plainly
+@plainly
 def needs_grad(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad
 
 
-@_plainly
+@plainly
 def own_bytes(tensor: torch.Tensor) -> int:
     return 0 if tensor._is_view() else tensor.nbytes
 
 
-@_plainly
+@plainly
 def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.requires_grad
 
 
-@_plainly
+@plainly
 def kind_and_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape, tensor.stride()
 
 
-@_plainly
+@plainly
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.device
 
 
-@_plainly
+@plainly
 def extent(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-@_plainly
+@plainly
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.data_ptr() or tensor.device
 
 
-@_plainly
+@plainly
 def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr()
 
 
-@_plainly
+@plainly
 def describe(tensor: torch.Tensor) -> str:
     return f"a tensor of shape {tuple(tensor.shape)} at {tensor.data_ptr():#x}" if is_ordinary(tensor) else "a tensor"
 
 
-@_plainly
+@plainly
 def version(tensor: torch.Tensor) -> int:
     """Autograd's count of the writes to a tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-@_plainly
+@plainly
 def span_of(tensor: torch.Tensor) -> Span:
     if not tensor.numel():
         return 0, 0
@@ -205,19 +205,19 @@ def span_of(tensor: torch.Tensor) -> Span:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-@_plainly
+@plainly
 def storage_of(tensor: torch.Tensor) -> Any:
     """Holding this keeps the memory even if the tensor is resized or given other data."""
     return tensor.untyped_storage()
 
 
-@_plainly
+@plainly
 def storage_span(tensor: torch.Tensor) -> Span:
     storage = tensor.untyped_storage()
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-@_plainly
+@plainly
 def can_float(tensor: torch.Tensor) -> bool:
     """Whether a copy can stand in for this tensor."""
     start, end = span_of(tensor)
@@ -225,7 +225,7 @@ def can_float(tensor: torch.Tensor) -> bool:
     return is_on_device(tensor) and is_compact and not tensor.requires_grad
 
 
-@_plainly
+@plainly
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether others may know the tensor's memory under another name."""
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
@@ -276,7 +276,7 @@ def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], tor
     return make
 
 
-@_plainly
+@plainly
 def fills_its_storage(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and span_of(tensor) == storage_span(tensor)
 

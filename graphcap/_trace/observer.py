@@ -196,7 +196,8 @@ class Observer:
             return True
         caller = frame.f_back and frame.f_back.f_globals.get("__name__")
         is_from_torch = type(caller) is str and caller.startswith(("torch.", "graphcap._trace.", "graphcap._torch."))
-        return is_from_torch and is_the_users(frame.f_globals.get("__name__") or "")
+        module = frame.f_globals.get("__name__") or ""
+        return is_from_torch and is_the_users(module) and not module.startswith("namedtuple_")  # which only builds one
 
     def _let_in(self, frame: FrameType, gate: Gate) -> Events | None:
         events = self.events_of(frame, frames.locals_of(frame), table_of(frame.f_code))

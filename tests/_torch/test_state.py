@@ -231,6 +231,8 @@ AROUND = {
 @pytest.mark.parametrize("name", AROUND)
 def test_a_mode_or_transform_gives_eagers_result(device, torch, name, inside):
     pytest.importorskip("torch.utils.checkpoint")
+    if name == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     a = torch.rand(3, 3, device=device.alias)
     plain = lambda b: torch.sin(b @ b)  # noqa: E731
     step = captured(plain)

@@ -268,6 +268,8 @@ def test_a_scripted_module(torch, device):
         learner.net(batch).square().mean().backward()
         learner.optimiser.step()
 
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     steps(body, learner=lambda: Learner(device, net=torch.jit.script(NETS["norms and dropout"]())))
 
 

@@ -61,6 +61,10 @@ def is_data(value: object) -> bool:
     return type(value) is np.ndarray or kind_of(value) is Kind.TENSOR
 
 
+def _are_plain(operands: Operands) -> bool:
+    return all(type(tensor) is _torch.loaded().Tensor for tensor in operands.tensors)
+
+
 class Planner:
     def __init__(self, access: Access, script: Script | None, method: Method) -> None:
         self.access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
@@ -147,7 +151,10 @@ class Planner:
         elif is_torch or (how.may_use_torch and self._scopes is not None):
             if self._scopes is None or (is_torch and not self.by_calls) or (scopes := self._scopes.now()) is None:
                 return None
-            for scope in scopes.makers:
+            # An optimiser asks dozens of tensors for their number, which no scope changes.
+            for scope in (
+                () if what.name == "item" and not scopes.has_stream and _are_plain(operands) else scopes.makers
+            ):
                 source = f"{self.inputs.scope.constant(scope)}(lambda: {source})"
             role = (
                 Role.HOST if scopes.has_stream or operands.has_numpy else Role.TORCH if role is Role.COMPUTE else role
