@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name != "real")  # they compile for minutes, so they start first
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "cuda" in item.fixturenames or parameters.get("device") == "cuda:0":

@@ -78,20 +78,24 @@ class Check:
             *Spans(span for span in writes if not made.overlaps(span)).all(),
             *filter(in_pool.overlaps, live.all()),
         ]
-        part = _torch.self_check.Written
-        written = [part(span, dtypes[span]) if span in dtypes else part.of_warp(span) for span in compared]
         scratch = [*writes, *(span for op in flat for span in op.primitive.spans(op) if made.overlaps(span))]
-        device = torch.device(self._device.alias)
+        device, check = torch.device(self._device.alias), _torch.self_check
+
+        def unequal_among(spans: Sequence[Span]) -> list[Span]:
+            written = [check.Written(at, dtypes[at]) if at in dtypes else check.Written.of_warp(at) for at in spans]
+            found = check.differences(device, _work(issue_all, ops, stream), _work(launch, stream), written, scratch)
+            return [spans[at] if at >= 0 else (0, 0) for at in found]
+
         try:
             with _torch.primitives.on_stream(self._device, stream):
-                reference, on_graph = _work(issue_all, ops, stream), _work(launch, stream)
-                unequal = _torch.self_check.differences(device, reference, on_graph, written, scratch)
+                if not unequal_among(compared):
+                    return None
+                with check.undone(device, scratch):  # the temporaries show where it has begun to go wrong
+                    wrong = unequal_among(list(dict.fromkeys(writes)))
         except torch.OutOfMemoryError:
             return Cause(Code.NO_ROOM)
-        if not unequal:
-            return None
-        wrong = Spans(compared[at] for at in unequal if at >= 0)
-        culprit = next((op for op in flat if any(map(wrong.overlaps, _writes_of(op)))), flat[0])
+        last_writers = {span: at for at, op in enumerate(flat) for span in _writes_of(op)}
+        culprit = flat[min((last_writers.get(span, 0) for span in wrong), default=0)]
         return Cause(Code.GRAPH_DIFFERS, (culprit.primitive.name,), culprit.where)
 
 

@@ -1,6 +1,7 @@
 """Has the device and torch's global state to one thread, for a capture or a self-check. This imports no torch."""
 
 import contextlib
+import functools
 import gc
 import threading
 import warnings
@@ -50,8 +51,15 @@ def alone() -> Iterator[bool]:
         with pausing(_is_using_the_device, _is_in_a_backward_pass) as is_alone:
             block.undos.append(lambda: setattr(_owner, "is_alone", False))
             _owner.is_alone = is_alone
-            with warnings.catch_warnings(action="ignore") if is_alone else contextlib.nullcontext():
+            with _without_warnings() if is_alone else contextlib.nullcontext():
                 yield is_alone
+
+
+def _without_warnings() -> Undoing:
+    """``catch_warnings`` would make Python forget which warnings it has shown, and so show them again."""
+    block = Undoing(functools.partial(setattr, warnings, "filters", warnings.filters))
+    warnings.filters = [("ignore", None, Warning, None, 0)]
+    return block
 
 
 def _is_in_a_backward_pass() -> bool:

@@ -24,13 +24,21 @@ Work = Callable[[], Sequence[torch.Tensor]]
 """Does the work once, and gives its results."""
 
 
+def _copies_of(views: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Of bytes, with one kernel for all. Each copy is aligned for any type."""
+    copies = list(map(torch.empty_like, views))
+    if views:
+        torch._foreach_copy_(copies, views)
+    return copies
+
+
 class Snapshot:
     """A copy of some memory, which must outlive it."""
 
     def __init__(self, device: torch.device, spans: Iterable[Span]) -> None:
         with tensors.outside_modes():
             self._views = [tensors.bytes_at(device, span) for span in Spans(spans).all()]
-            self._copies = [view.clone() for view in self._views]
+            self._copies = _copies_of(self._views)
 
     def restore(self) -> None:
         if self._views:
@@ -89,11 +97,14 @@ def _compare(
 ) -> list[int]:
     before, rewind = Snapshot(device, spans), generators.rewinder(device)
 
+    with tensors.outside_modes():
+        views = [tensors.bytes_at(device, span) for span, _ in written]
+
     def outcome(work: Work, copies: bool = True) -> list[_Part]:
         results = work()
         with tensors.outside_modes():
-            memory = [_Part(tensors.bytes_at(device, span), dtype) for span, dtype in written]
-            return [*(map(_copy_of, memory) if copies else memory), *map(_part_of, results)]
+            memory = map(_Part, _copies_of(views) if copies else views, [part.dtype for part in written])
+            return [*memory, *map(_part_of, results)]
 
     def start_again() -> None:
         before.restore()
@@ -131,7 +142,9 @@ def _reserved(device: torch.device) -> int:
 def _part_of(result: torch.Tensor) -> _Part:
     shape, strides = result.shape, result.stride()
     layout = shape, [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and result.numel()]
-    values = result.detach().resolve_conj().resolve_neg()
+    values = result.detach() if result.requires_grad else result
+    if values.is_conj() or values.is_neg():
+        values = values.resolve_conj().resolve_neg()
     if not values.is_contiguous():  # in the order of memory, which needs no copy unless it has gaps
         values = values.as_strided(
             [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)], strides
@@ -140,12 +153,26 @@ def _part_of(result: torch.Tensor) -> _Part:
     return _Part(values.as_strided((values.numel(),), (1,)).view(torch.uint8), result.dtype, layout)
 
 
+def _are_alike(part: _Part, other: _Part) -> bool:
+    return part[1:] == other[1:] and part.data.device == other.data.device
+
+
+def _are_all_equal(ours: Sequence[_Part], theirs: Sequence[_Part]) -> bool:
+    """A quick test for the usual case, many small parts that are equal, as a few ops for each would add up."""
+    is_small = sum(part.data.numel() for part in ours) <= _CHUNK and len({part.data.device for part in ours}) == 1
+    if not is_small or not all(map(_are_alike, ours, theirs)):
+        return False
+    return torch.equal(*(torch.cat([part.data for part in side]) for side in (ours, theirs)))
+
+
 def _unequal(ours: Sequence[_Part], theirs: Sequence[_Part], has_blanks: bool = False) -> list[int]:
     """It waits for the device only once."""
     unequal, owners, flags = set[int](), list[int](), list[torch.Tensor]()
     with tensors.outside_modes():
+        if len(ours) == len(theirs) and _are_all_equal(ours, theirs):
+            return []
         for at, (part, other) in enumerate(zip(ours, theirs, strict=True)):
-            if part[1:] != other[1:] or part.data.device != other.data.device:
+            if not _are_alike(part, other):
                 unequal.add(at)
                 continue
             for start in range(0, part.data.numel(), _CHUNK):

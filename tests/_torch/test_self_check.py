@@ -3,6 +3,7 @@
 import gc
 import importlib
 import itertools
+import warnings
 import weakref
 
 import pytest
@@ -157,7 +158,7 @@ def test_a_graph_of_warps_and_torchs_ops(cuda, monkeypatch):
         return after if node.ops[0].primitive.name == "sin" else add_node(self, graph, node, after)
 
     monkeypatch.setattr(cuda_graph._Builder, "_add_node", lossy)
-    with pytest.warns(graphcap.FallbackWarning, match=r"other results .*test_self_check.py:\d+"):
+    with pytest.warns(graphcap.FallbackWarning, match=r"other results .* for sin .test_self_check.py:\d+"):
         twins(beside_warp, 40, last=5, bodies=5)
 
 
@@ -199,6 +200,17 @@ def test_its_copies_do_not_stay(torch, device, monkeypatch):
         assert has_graphs(stage) and [snapshot() for snapshot in made] == [None]
     finally:
         gc.enable()
+
+
+def test_a_warning_that_was_shown_once_is_not_shown_again(torch, device):
+    step = graphcap.captured(lambda x: (x * 2).sin().cos().exp().sum().item())
+    for _ in range(4):
+        step(torch.ones(4, device=str(device)))
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(12):
+            warnings.warn("once", stacklevel=1)
+            step(torch.ones(4, device=str(device)))
+    assert has_graphs(step) and len(shown) == 1
 
 
 def test_python_that_torch_calls_has_no_second_effect_on_older_memory(torch, device):
