@@ -1,4 +1,7 @@
-"""Every check of the project. ``nox`` runs all but ``bench``; ``nox -s tests -- -k swap`` passes arguments on."""
+"""Every check of the project. ``nox -s tests -- -k swap`` passes arguments on.
+
+Plain ``nox`` needs only the Python that runs it. ``nox -t wide`` adds other Pythons and other versions of the packages.
+"""
 
 import os
 import shutil
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "rl", "versions", "wheel"]
+nox.options.sessions = ["lint", "types", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
 
@@ -16,13 +19,17 @@ ROOT = Path(__file__).parent.resolve()
 TORCH = "torch==2.13.0"
 SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
-# The session `tests` has Python 3.11 and the newest of the rest. The oldest Warp records its own CPU graphs here.
+NEWEST_TORCH = "torch==2.16.*"
+
+OF_PYTHON = "_cpython _guards _trace _variables _plans/test_host_calls.py _plans/test_tree.py".split()
+OF_WARP = "_analysis _cuda _graphs _hooks _loops _ops _record _warp test_dynamic.py".split()
+OF_TORCH = "_torch torch_support _trace/test_stale_reads.py properties/test_training.py".split()
 VERSIONS = {
-    "3.12": (("warp-lang==1.17.0", "cuda-bindings==12.9.4"), ()),
-    "3.13": (("warp-lang==1.19.0", "cuda-bindings==13.0.0"), ("--stand-in",)),
-    "3.14": ((), ("--stand-in",)),
+    "3.12": (("warp-lang==1.17.0", "cuda-bindings==12.9.4"), [*OF_PYTHON, *OF_WARP], ()),
+    "3.13": ((), OF_PYTHON, ("--stand-in",)),
+    "3.14": (("warp-lang==1.19.0", "cuda-bindings==13.0.0"), [*OF_PYTHON, "_warp", "_hooks"], ("--stand-in",)),
 }
-"""For each further Python: the pins, and the options of pytest."""
+"""For each further Python: the pins, the tests that depend on those versions, and the options of pytest."""
 
 
 def find_python(version: str) -> str | None:
@@ -45,7 +52,8 @@ def forget_old_builds() -> None:
 
 def run_pytest(session: nox.Session, *arguments: str) -> None:
     # Unlike `python -m pytest`, this leaves the checkout off sys.path, so the installed package is tested.
-    session.run("pytest", "-n", "2", "--dist", "loadfile", "--durations", "10", *arguments, *session.posargs)
+    options = "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile", "--no-loadscope-reorder", "--durations", "10"
+    session.run("pytest", *options, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
@@ -57,7 +65,7 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports")
 
 
-@nox.session(python="3.11")
+@nox.session
 def types(session: nox.Session) -> None:
     """Check the package with strict mypy."""
     forget_old_builds()
@@ -65,7 +73,7 @@ def types(session: nox.Session) -> None:
     session.run("mypy", "graphcap")
 
 
-@nox.session(python="3.11")
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run every test, with torch and the real solvers."""
     forget_old_builds()
@@ -73,7 +81,7 @@ def tests(session: nox.Session) -> None:
     run_pytest(session)
 
 
-@nox.session(python="3.11")
+@nox.session(tags=["wide"])
 def rl(session: nox.Session) -> None:
     """Hold mjlab's environments against their stock twins. It pins an older MuJoCo Warp than ``tests`` has."""
     forget_old_builds()
@@ -82,20 +90,30 @@ def rl(session: nox.Session) -> None:
     session.run("pytest", "tests/real/test_rl_tasks.py", *session.posargs, env={"MUJOCO_GL": "disable"})
 
 
-@nox.session
+@nox.session(tags=["wide"])
 @nox.parametrize(
-    ("python", "pins", "options"),
+    ("python", "pins", "paths", "options"),
     [nox.param(find_python(version) or version, *rest, id=version) for version, rest in VERSIONS.items()],
 )
-def versions(session: nox.Session, pins: tuple[str, ...], options: tuple[str, ...]) -> None:
-    """Run the tests without torch or the solvers, on the other Pythons and on older Warp and cuda-bindings."""
+def versions(session: nox.Session, pins: tuple[str, ...], paths: list[str], options: tuple[str, ...]) -> None:
+    """Run the tests that depend on the version of Python, Warp or cuda-bindings, without torch."""
     forget_old_builds()
     session.install(*TEST_TOOLS, *pins)
     session.run("graphcap", "doctor")
-    run_pytest(session, "--ignore", "tests/real", *options)
+    run_pytest(session, *(f"tests/{path}" for path in paths), *options)
 
 
-@nox.session
+@nox.session(python=find_python("3.13") or "3.13", tags=["wide"])
+def newest_torch(session: nox.Session) -> None:
+    """Run torch's tests on its newest version, which is a download of 3 GB, under the tracer of Python 3.12 on."""
+    forget_old_builds()
+    session.install("uv")  # it unpacks those in a fraction of pip's time
+    session.run("uv", "pip", "install", "--quiet", *TEST_TOOLS, NEWEST_TORCH)
+    session.run("graphcap", "doctor")
+    run_pytest(session, *(f"tests/{path}" for path in OF_TORCH))
+
+
+@nox.session(tags=["wide"])
 def wheel(session: nox.Session) -> None:
     """Install the wheel, and the last commit by its git URL, each into an empty environment, and run the demo."""
     forget_old_builds()
@@ -113,7 +131,7 @@ def wheel(session: nox.Session) -> None:
             session.run(programs / "graphcap", "demo", external=True)
 
 
-@nox.session(python="3.11")
+@nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks."""
     forget_old_builds()

@@ -1,5 +1,6 @@
 """Steps and callers that change things between a forward pass and its backward pass, or lean on what aliases what."""
 
+import itertools
 import types
 
 import pytest
@@ -167,3 +168,59 @@ def test_a_function_gives_an_older_array_for_a_gradient(torch, device):
 
     function = function_of(lambda world, value: value * 1, backward)
     run(device, lambda world, x: function.apply(world.a, world).mul(x).sin().sum().backward(), use)
+
+
+@pytest.mark.parametrize("callers", [False, True])
+def test_a_view_is_used_after_its_sibling_is_written(torch, device, callers):
+    def body(world, x):
+        whole = x * world.a + world.b
+        left, right = whole[:, :2], whole[:, 2:]
+        left *= 0.5  # so torch makes the other view's node anew, after that of its user
+        loss = (left @ right.T).tanh().sum()
+        return loss if callers else loss.backward()
+
+    stage = run(device, body, (lambda step, world, x: step(x).backward()) if callers else None)
+    assert launches_of(stage)[not callers] > 10
+
+
+def test_the_hook_of_a_result_that_has_died_gets_the_terms_of_second_order(torch, device, launches):
+    calls = itertools.count()
+
+    def use(step, world, x):
+        seen, out = [], step(x)
+        out.register_hook(lambda gradient: seen.append(gradient.round(decimals=4).tolist()))
+        (slope,) = torch.autograd.grad(out.sum(), world.a, create_graph=next(calls) % 24 > 12)
+        del out
+        if slope.requires_grad:
+            torch.autograd.grad(slope.square().sum(), world.b)
+        return seen
+
+    run(device, forward, use)
+    assert launches
+
+
+def test_a_function_that_has_saved_nothing_serves_a_second_backward_pass(torch, device, launches):
+    function = function_of(lambda world, value: value * 2, lambda world, gradient: gradient * 2)
+
+    def body(world, x):
+        (loss := function.apply(world.a + x + x + x, world).sum()).backward()
+        return loss
+
+    run(device, body, lambda step, world, x: step(x).backward())
+    assert launches
+
+
+def test_one_of_several_views_may_not_be_changed_in_place(torch, device, launches):
+    run(device, lambda world, x: forward(world, x).unbind(1)[0], lambda step, world, x: step(x).mul_(2))
+    assert launches
+
+
+def test_the_leaves_before_an_overwritten_tensor_have_their_gradients(torch, device, launches):
+    def use(step, world, x):
+        out = step(x)
+        x.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+    run(device, forward, use)
+    assert launches
