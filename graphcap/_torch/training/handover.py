@@ -20,7 +20,7 @@ from graphcap._torch import autograd, results, tensors
 from graphcap._torch.remaking import set_versions
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.training.leases import Lease
-from graphcap._torch.training.nodes import Route, attach
+from graphcap._torch.training.nodes import Route, attach, is_read_only_view
 from graphcap._torch.training.passes import Caller, Pass, Replay, current, places_of
 from graphcap._torch.training.rebuilding import rebuild
 from graphcap._warp import blocks
@@ -107,7 +107,8 @@ def _suits_a_node(output: torch.Tensor, forward: Pass) -> bool:
     is_in_an_input = any(
         storage_of(p) == storage_of(output) for record in forward.records for p in record.proxies.values()
     )
-    return not is_in_an_input and forward.origins[id(output)].steps.bit_count() >= _FEWEST_STEPS
+    is_long = forward.origins[id(output)].steps.bit_count() >= _FEWEST_STEPS
+    return is_long and not is_in_an_input and not is_read_only_view(output)
 
 
 def _ends_first(routes: Sequence[Route]) -> list[Route]:

@@ -223,6 +223,11 @@ def _differentiably(
     return terms
 
 
+def is_read_only_view(tensor: torch.Tensor) -> bool:
+    """Torch refuses to change some views in place, such as one of several from one call."""
+    return tensor._is_view() and torch._C._autograd._get_creation_meta(tensor) != _DEFAULT_VIEW
+
+
 def attach(
     route: Route, lease: Lease, value: torch.Tensor, real: Mapping[int, torch.Tensor], is_live: bool
 ) -> torch.Tensor:
@@ -232,9 +237,9 @@ def attach(
     """
     model, inputs = route.output, [real[id(end)] for end in route.ends]
     output: torch.Tensor = _named(type(model.grad_fn).__name__).apply((route, lease, value, is_live), *inputs)
-    if model._is_view() and (kind := torch._C._autograd._get_creation_meta(model)) != _DEFAULT_VIEW:
-        output = torch.ops.aten.alias.default(output)  # torch refuses to change such a view in place
-        torch._C._autograd._set_creation_meta(output, kind)
+    if is_read_only_view(model):
+        output = torch.ops.aten.alias.default(output)
+        torch._C._autograd._set_creation_meta(output, torch._C._autograd._get_creation_meta(model))
     return results.like(model, output)
 
 
