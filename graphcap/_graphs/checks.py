@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from graphcap import _torch
+from graphcap._cpython.interrupts import is_interrupt
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
@@ -94,6 +95,10 @@ class Check:
                     wrong = unequal_among(list(dict.fromkeys(writes)))
         except torch.OutOfMemoryError:
             return Cause(Code.NO_ROOM)
+        except RuntimeError as error:  # no work has been done, and an op that is at fault will raise again by itself
+            if is_interrupt(error):
+                raise
+            return Cause(Code.NO_GRAPH, ("torch's ops", str(error).partition("\n")[0]))
         last_writers = {span: at for at, op in enumerate(flat) for span in _writes_of(op)}
         culprit = flat[min((last_writers.get(span, 0) for span in wrong), default=0)]
         return Cause(Code.GRAPH_DIFFERS, (culprit.primitive.name,), culprit.where)

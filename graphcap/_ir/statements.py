@@ -114,6 +114,8 @@ class Statement:
     """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
     cast: frozenset[int] = frozenset()
     """The addresses of the weights that it reads only through that cache."""
+    cast_depth: int = 0
+    """How many of autocast's scopes are open around it."""
     draws: bool = False
     """It may draw random numbers."""
     is_blank: bool = False

@@ -60,10 +60,12 @@ def _roots_of(statement: Statement) -> frozenset[int] | None:
 def _split_casts(statements: Sequence[Statement], span: range, outlasts: bool) -> set[int]:
     """The statements that share autocast's cache with another that is not in their run. No graph may hold those.
 
-    ``outlasts``: the caller's own scope keeps the cache. A graph can then read it, if autograd has no part in that.
+    ``outlasts``: the caller's own scope keeps the cache. A graph can then read it, if neither autograd nor a scope
+    of the step's has a part in that.
     """
     if outlasts:
-        users = (at for at in span if statements[at].casts and (statements[at].records or statements[at].is_sealed))
+        depth, casting = _torch.modes.autocast_nesting(), ((at, statements[at]) for at in span if statements[at].casts)
+        users = (at for at, item in casting if item.records or item.is_sealed or item.cast_depth != depth)
         return {*users, *(at for at in span if statements[at].name == CLEARS_CASTS)}
     split, sharing = set[int](), list[int]()
     for index, statement in enumerate(statements):

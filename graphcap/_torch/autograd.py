@@ -64,8 +64,18 @@ def _nothing(*_: object) -> None:
     pass
 
 
+def hooks_after(node: Any) -> dict[int, Any]:
+    """The dict in which a node keeps the hooks that see the terms which it sends, now and later."""
+    with node.register_hook(_nothing) as handle:
+        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
+
+
+def has_own_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def has_hooks(leaf: torch.Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or _has_node_hooks(leaf)
+    return has_own_hooks(leaf) or _has_node_hooks(leaf)
 
 
 def has_joined(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor], writes: bool) -> bool:

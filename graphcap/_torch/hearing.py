@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role, Statement
-from graphcap._torch import autograd, schemas, tensors
+from graphcap._torch import autograd, modes, schemas, tensors
 from graphcap._torch.calls import SIZE_BY_DATA_UNHEARD
 from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
 
@@ -101,6 +101,7 @@ class Heard:
             statement.role = Role.HOST  # a new leaf must not lie in a graph's memory
         elif torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):
             statement.casts = statement.retains = True
+            statement.cast_depth = modes.autocast_nesting()
             weights = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in self._used)
             statement.cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
         return None

@@ -37,7 +37,8 @@ class Graph:
     def __init__(self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], floating: Iterable[int]) -> None:
         """``floating``: the tensors that come at ever new addresses, and so are copied into buffers."""
         self._calls, self.facts, self._span = calls, facts, slice(facts.span.start, facts.span.stop)
-        self.written = Spans(tensors.storage_span(given[index]) for index in facts.written)
+        arrays = (span for call in facts.calls.values() for span in call.statement.arrays)
+        self.written = Spans([*(tensors.storage_span(given[index]) for index in facts.written), *arrays])
         self.floating = [index for index in floating if self._can_float(given[index])]
         self.unfloated: set[int] = set()
         """The tensors that move, but for which it has no buffer."""

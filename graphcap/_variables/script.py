@@ -209,7 +209,7 @@ class Script(Statements):
             statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
             statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
-            statement.cast, statement.arrays = old.cast, old.arrays
+            statement.cast, statement.cast_depth, statement.arrays = old.cast, old.cast_depth, old.arrays
             is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
             result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
         else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
 from graphcap._torch.autograd import OwnFunction
 from graphcap._torch.remaking import set_versions
@@ -103,7 +104,7 @@ class Backwards:
             if torch._C._current_graph_task_id() != -1:
                 raise NoGraph("another backward pass is running")
             record.new_nodes(roots)
-            proxies = {numbers[id(leaf)]: leaf for leaf in _leaves_behind([*roots, *wanted])}
+            proxies = {numbers[id(leaf)]: leaf for leaf in leaves_behind([*roots, *wanted])}
             if not all(_is_plain_leaf(inputs[at]) for at in proxies):
                 raise NoGraph("the backward pass goes on beyond the graphs")
             if options["accumulate_grad"] and not all(tensor.is_leaf for tensor in wanted):
@@ -144,10 +145,12 @@ class Backwards:
     def gradients(self) -> list[torch.Tensor]:
         return [gradient for each in self.passes for gradient in each.gradients.values()]
 
-    def admits(self, given: Sequence[torch.Tensor]) -> bool:
+    def admits(self, given: Sequence[torch.Tensor], written: Spans) -> bool:
+        """``written``: the older memory that the graph writes, of which a copy would be out of date."""
         forward = current.replay.forward
         for each in self.passes:
-            if not each.admits(forward, forward.given + list(given)):
+            originals = (tensors.span_of(forward.sources[at]) for at in forward.copied(each.earlier_places))
+            if not each.admits(forward, forward.given + list(given)) or any(map(written.overlaps, originals)):
                 return False
             forward.refresh(each.earlier_places)
         return True
@@ -160,7 +163,7 @@ class Backwards:
             each.deliver(forward.given)
 
 
-def _leaves_behind(roots: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
+def leaves_behind(roots: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
     yield from (root for root in roots if root.is_leaf and root.requires_grad)
     nodes: list[Any] = list({root.grad_fn: None for root in roots if not root.is_leaf})
     seen = set(nodes)

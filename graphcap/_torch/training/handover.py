@@ -8,7 +8,7 @@ import contextlib
 import functools
 import graphlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -19,13 +19,15 @@ from graphcap._ir.causes import Cause
 from graphcap._torch import autograd, results, tensors
 from graphcap._torch.remaking import set_versions
 from graphcap._torch.results import owned, storage_of
+from graphcap._torch.training.backward import leaves_behind
 from graphcap._torch.training.leases import Lease
-from graphcap._torch.training.nodes import Route, attach, is_read_only_view
+from graphcap._torch.training.nodes import Route, attach, looks_inside
 from graphcap._torch.training.passes import Caller, Pass, Replay, current, places_of
 from graphcap._torch.training.rebuilding import rebuild
 from graphcap._warp import blocks
 
 _MOST_LAYOUTS = 16
+_WATCHED_REPLAYS = 8
 _FEWEST_STEPS = 3
 """Fewer calls cost less to make again than a node of graphcap's does."""
 
@@ -36,6 +38,7 @@ def replaying(caller: Caller, faults: list[Cause] | None) -> Iterator[None]:
     outer, replay = current.replay, Replay(caller, faults)
     with Undoing(lambda: setattr(current, "replay", outer), replay.release, lambda: _hand_over(replay, (), False)):
         current.replay = replay
+        caller.replays += 1
         yield
 
 
@@ -53,25 +56,23 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
 def copies_of(values: Sequence[Any], leaves_the_plan: bool = False) -> dict[int, Any]:
     """As ``results.copies_of``. The values are all that is left of the graphs that have been launched."""
     replay = current.replay
-    if replay.is_broken and not replay.caller.takes_second_derivatives:
+    if replay.is_broken and replay.caller.replays <= _WATCHED_REPLAYS:
         _watch(values, replay.caller)
     return _hand_over(replay, values, leaves_the_plan)
 
 
 def _watch(values: Sequence[Any], caller: Caller) -> None:
-    """Learn from the calls that are made one by one whether the caller differentiates their backward pass."""
+    """Learn from the first calls, which are made one by one, whether the caller looks inside their backward pass."""
 
-    def note(_: object) -> None:
-        caller.takes_second_derivatives |= torch.is_grad_enabled()
+    def note(leaves: list[torch.Tensor], node_hooks: Sized, _: object) -> None:
+        caller.looks_inside |= looks_inside(leaves, node_hooks)
 
+    origins = current.replay.forward.origins
     with tensors.subclasses_disabled():
         for value in values:
-            if (
-                isinstance(value, torch.Tensor)
-                and value.grad_fn is not None
-                and id(value) not in current.replay.forward.origins
-            ):
-                value.grad_fn.register_prehook(note)
+            if isinstance(value, torch.Tensor) and value.grad_fn is not None and id(value) not in origins:
+                leaves, hooks = list(leaves_behind([value])), autograd.hooks_after(value.grad_fn)
+                value.grad_fn.register_prehook(functools.partial(note, leaves, hooks))
 
 
 class Layout:
@@ -81,7 +82,8 @@ class Layout:
         origins, contexts = forward.origins, forward.records[-1].contexts
         spent = [key for key in outputs if origins[key].saved & (unusable | contexts)]
         live = [key for key in outputs if key not in spent]
-        self.live = live if may_attach and len(live) == 1 and _suits_a_node(outputs[live[0]], forward) else []
+        may_attach = may_attach and len(live) == 1 and _suits_a_node(outputs[live[0]], forward)
+        self.live = live if may_attach and (not spent or not outputs[live[0]]._is_view()) else []
         self.steps = _union(origins[key].steps for key in live if key not in self.live)
         """The calls that are made again."""
         self.broken = [
@@ -93,7 +95,11 @@ class Layout:
         """The records of whose calls those are a good part."""
         self.proxies = {at: p for record in forward.records for at, p in record.proxies.items() if p.requires_grad}
         ends = [*self.proxies.values(), *outputs.values()]
-        routes = [Route(outputs[key], ends, origins[key].saved) for key in (*self.live, *spent)]
+        routes = [Route(outputs[key], ends, origins[key].saved) for key in spent]
+        self.reshaped = [outputs[key] for key in self.live if outputs[key]._is_view()]
+        """The node then goes behind its base."""
+        routes += (Route(_base_of(outputs[key]), ends, origins[key].saved) for key in self.live)
+        self.live = [id(_base_of(outputs[key])) for key in self.live]
         self.routes = _ends_first(routes)
         self.saved = _union(route.saved for route in routes)
         self.contexts = _union(origins[key].saved for key in spent if not origins[key].saved & unusable) & contexts
@@ -108,7 +114,17 @@ def _suits_a_node(output: torch.Tensor, forward: Pass) -> bool:
         storage_of(p) == storage_of(output) for record in forward.records for p in record.proxies.values()
     )
     is_long = forward.origins[id(output)].steps.bit_count() >= _FEWEST_STEPS
-    return is_long and not is_in_an_input and not is_read_only_view(output)
+    return is_long and not is_in_an_input and (not output._is_view() or _is_reshaped(output))
+
+
+def _base_of(output: torch.Tensor) -> torch.Tensor:
+    return output if output._base is None else output._base
+
+
+def _is_reshaped(view: Any) -> bool:
+    """Whether one call of ``view`` has made it of its base, as ``linear`` does for a batch of sequences."""
+    node, base = view.grad_fn, view._base
+    return type(node).__name__ == "ViewBackward0" and node.next_functions == ((base.grad_fn, base.output_nr),)
 
 
 def _ends_first(routes: Sequence[Route]) -> list[Route]:
@@ -165,6 +181,7 @@ def _with_nodes(replay: Replay, layout: Layout, others: list[Any]) -> dict[int, 
     set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
     for at, source in zip(mirrored, sources, strict=True):
         forward.sources[at], forward.versions[at] = copies[id(source)], copies[id(source)]._version
+        forward.addresses[at] = copies[id(source)].data_ptr()
         forward.places[at] = forward.places[at]._replace(is_buffer=True)
     if layout.routes:
         real = {id(proxy): forward.given[at] for at, proxy in layout.proxies.items()} | made
@@ -173,6 +190,7 @@ def _with_nodes(replay: Replay, layout: Layout, others: list[Any]) -> dict[int, 
             for route, tensor in zip(layout.routes, bare, strict=True):
                 value, key = copies.pop(id(tensor), tensor).detach(), id(route.output)
                 real[key] = made[key] = attach(route, lease, value, real, key in layout.live)
+            made |= {id(view): results.like(view, made[id(view._base)].view(view.shape)) for view in layout.reshaped}
         lease.begin(layout.saved, layout.contexts)
     return copies | made
 

@@ -22,6 +22,7 @@ class Lease:
         self.forward, self.caller, self.verifies = forward, caller, faults is not None
         self.readers: list[tuple[Callable[[], object], int]] = []
         """Weakly, each node of the caller's, with the saved tensors behind it."""
+        self.leaves = [tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf]
         self.is_kept = False
         """Several backward passes may come through its nodes where eager code has one, so none frees anything."""
         self._lost = 0

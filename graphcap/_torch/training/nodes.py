@@ -5,8 +5,9 @@ pass of their own. It has an edge for each term that they send out, so the calle
 """
 
 import functools
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause
 from graphcap._ir.statements import RunFacts
 from graphcap._torch import casts, modes, results, tensors, workshop
-from graphcap._torch.autograd import OwnFunction
+from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after
 from graphcap._torch.exclusive import capture_streams
+from graphcap._torch.remaking import set_versions
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
@@ -106,7 +108,22 @@ class _Variant:
             raise VerificationError(
                 "a stage differs from eager execution: the graph of its backward pass gives other gradients."
             )
-        return list(map(results.copies_of(terms).get, map(id, terms), terms))
+        copies = results.copies_of(terms)
+        set_versions(tuple(copies.values()), (0,) * len(copies))
+        return list(map(copies.get, map(id, terms), terms))
+
+
+def looks_inside(leaves: Sequence[torch.Tensor], node_hooks: Sized) -> bool:
+    """In a backward pass that has come to a stage's result: whether it can tell one node from those behind that."""
+    return torch.is_grad_enabled() or len(node_hooks) > 0 or any(map(has_own_hooks, leaves))
+
+
+def _placeholder(facts: tuple[torch.Size, torch.dtype, torch.device]) -> torch.Tensor:
+    return torch.empty((), dtype=facts[1], device=facts[2]).expand(facts[0])
+
+
+_EDGES_ONLY = torch.autograd.graph.saved_tensors_hooks(operator.attrgetter("shape", "dtype", "device"), _placeholder)
+"""A tensor that is saved under these keeps its place in autograd's graph, but neither its memory nor its version."""
 
 
 class _Node(OwnFunction):
@@ -115,7 +132,7 @@ class _Node(OwnFunction):
         context.route, context.lease, value, context.is_live = about
         context.lease.readers.append((weakref.ref(context), context.route.saved))
         context.set_materialize_grads(False)
-        if context.is_live:  # a second derivative needs edges to them, and no version is checked before
+        if context.is_live:  # a second derivative needs edges to them
             context.save_for_backward(*inputs, value)
         return value
 
@@ -125,6 +142,7 @@ class _Node(OwnFunction):
         with tensors.subclasses_disabled(), Undoing() as block:
             terms, read = list[Gradient]([None] * len(route.ends)), route.saved
             if seed is not None:
+                lease.caller.looks_inside |= context.is_live and looks_inside(lease.leaves, hooks_after(context))
                 lease.moved_in(block)
                 terms, read = _terms_of(context, seed)
             if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -169,10 +187,9 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
 
 def _wanted(context: Any) -> list[bool]:
     """For each edge: whether the running backward pass goes along it."""
-    nodes = [node for node, _ in context.next_functions]
     if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it has no list of inputs
-        return [node is not None for node in nodes]
-    return list(map(_will_run, nodes))
+        return list(context.needs_input_grad[1:])
+    return [_will_run(node) for node, _ in context.next_functions]
 
 
 def _will_run(node: Any) -> bool:
@@ -208,7 +225,7 @@ def _differentiably(
     route, lease = context.route, context.lease
     if not context.is_live:
         raise RuntimeError(SPENT)
-    lease.is_kept = lease.caller.takes_second_derivatives = True
+    lease.is_kept = True
     *inputs, output = context.saved_tensors
     stand_in = seed.detach().requires_grad_() if seed.requires_grad else seed
     ends = [*route.ends, route.output, stand_in]
@@ -216,16 +233,11 @@ def _differentiably(
     terms = one_by_one(stand_in)
     for at, term in enumerate(terms):
         if term is not None and term.requires_grad:
-            is_known = id(term) in real
+            is_known = term is stand_in
             terms[at] = (
                 real[id(term)] if is_known else attach(Route(term, ends, route.saved), lease, term.detach(), real, True)
             )
     return terms
-
-
-def is_read_only_view(tensor: torch.Tensor) -> bool:
-    """Torch refuses to change some views in place, such as one of several from one call."""
-    return tensor._is_view() and torch._C._autograd._get_creation_meta(tensor) != _DEFAULT_VIEW
 
 
 def attach(
@@ -236,10 +248,11 @@ def attach(
     ``is_live``: nothing behind it has been freed or overwritten.
     """
     model, inputs = route.output, [real[id(end)] for end in route.ends]
-    output: torch.Tensor = _named(type(model.grad_fn).__name__).apply((route, lease, value, is_live), *inputs)
-    if is_read_only_view(model):
-        output = torch.ops.aten.alias.default(output)
-        torch._C._autograd._set_creation_meta(output, torch._C._autograd._get_creation_meta(model))
+    with _EDGES_ONLY:
+        output: torch.Tensor = _named(type(model.grad_fn).__name__).apply((route, lease, value, is_live), *inputs)
+    if model._is_view() and (kind := torch._C._autograd._get_creation_meta(model)) != _DEFAULT_VIEW:
+        output = torch.ops.aten.alias.default(output)  # torch refuses to change such a view in place
+        torch._C._autograd._set_creation_meta(output, kind)
     return results.like(model, output)
 
 

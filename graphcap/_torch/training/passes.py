@@ -14,7 +14,9 @@ from graphcap._torch.training.records import Origin, Place, Record, Saved, bits_
 
 SPENT = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
-    "been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+    "been freed). Saved intermediate values of the graph are freed when you call .backward() or autograd.grad(). "
+    "Specify retain_graph=True if you need to backward through the graph a second time or if you need to access saved "
+    "tensors after calling backward."
 )
 MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -32,6 +34,8 @@ class Pass:
         self.sources: list[Any] = []
         """For each place: the tensor that eager code would have saved, or None once its version cannot change."""
         self.versions: list[int] = []
+        self.addresses: list[int] = []
+        """Of the sources when they were saved. An assignment to ``data`` changes that."""
         self.origins: dict[int, Origin] = {}
         """By id: the differentiable results."""
         self.freed = 0
@@ -52,6 +56,7 @@ class Pass:
         sources = [place.memory if place.input is None else inputs[place.input] for place in record.places]
         self.sources += sources
         self.versions += [source._version for source in sources]
+        self.addresses += map(torch.Tensor.data_ptr, sources)
         self.origins.update(record.origins)
         self.changed |= record.stale
         self.awaits_backward |= bool(record.steps)
@@ -81,21 +86,24 @@ class Pass:
             found = known[saved] = [self.saved[number] for number in bits_of(saved)]
         return found
 
+    def copied(self, places: Iterable[int]) -> list[int]:
+        """Those of these places that hold a copy of the memory that eager code would read."""
+        found = ((at, self.sources[at]) for at in places if self.places[at].is_buffer)
+        return [at for at, source in found if source is not None and source.data_ptr() == self.addresses[at]]
+
     def refresh(self, places: Iterable[int]) -> None:
         """Autograd does not count the writes of a kernel or through ``data``, and a backward pass would see them."""
-        for at in places:
-            place, source = self.places[at], self.sources[at]
-            if place.is_buffer and source is not None and storage_of(source) not in owned:
-                fill(place.memory.data, source)
+        for at in self.copied(places):
+            if storage_of(self.sources[at]) not in owned:
+                fill(self.places[at].memory.data, self.sources[at])
 
     def replaced(self, saved: int) -> dict[Saved, torch.Tensor]:
         """The saved inputs that have been given other ``data`` since, which autograd would read."""
         found = {}
         for item in self.items(saved):
-            if item.is_whole and not self.places[item.place].is_buffer:
-                source = self.sources[item.place]
-                if source is not None and source.data_ptr() != self.places[item.place].memory.data_ptr():
-                    found[item] = source.detach()
+            source = self.sources[item.place] if item.is_whole else None
+            if source is not None and source.data_ptr() != self.addresses[item.place]:
+                found[item] = source.detach()
         return found
 
 
@@ -106,7 +114,9 @@ def places_of(saved: Iterable[Saved]) -> list[int]:
 class Caller:
     """What the code around a plan has been seen to do with its differentiable results."""
 
-    takes_second_derivatives = False
+    looks_inside = False
+    """It takes second derivatives, or adds hooks between the two passes. Only eager's own nodes will do for that."""
+    replays = 0
 
 
 class Replay:

@@ -41,6 +41,8 @@ class _Rebuilder:
         self._twins: dict[int, tuple[Any, Any]] = {}
         """By the address of a graph's storage: that, and the one that takes its values in the end."""
         self._saved: Iterator[Saved] = iter(())
+        self._read: set[int] = set()
+        """The ids of the tensors that the running call only reads."""
 
     def make_again(self, record: Record, lists: Sequence[list[Any]], step: Step) -> None:
         call, made, old = step.call, self.made, lists[1][step.statement]
@@ -50,6 +52,7 @@ class _Rebuilder:
         for (which, at), tensor in zip(call.tensors, operands, strict=True):
             copies[which][at] = self._pair(tensor, made.get(id(tensor), tensor))
         self._saved = iter(step.packed)
+        self._read = {id(copies[which][at]) for which, at in call.tensors if (which, at) not in call.written}
         written = [copies[which][at] for which, at in call.written if storage_of(lists[which][at]) not in owned]
         saving = torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack)
         with _without_effect(record.shop.device, step, written), torch._C._EnableTorchFunction(), saving:
@@ -73,7 +76,7 @@ class _Rebuilder:
             saved = next(self._saved)
             if saved.tensor is not None and self._forward.places[saved.place].input is None:
                 self._pair(saved.tensor, tensor, is_own=True)
-            self._kept.append(_Kept(tensor if saved.is_whole else tensor.detach()))  # a result would hold its own node
+            self._kept.append(_Kept(tensor if id(tensor) in self._read else tensor.detach()))  # or it holds its node
         return self._kept[-1]
 
     def finish(self) -> None:

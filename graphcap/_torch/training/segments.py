@@ -77,7 +77,7 @@ class AutogradGraph(Graph):
 
     def admits(self, given: Sequence[torch.Tensor]) -> bool:
         replay, record = current.replay, self.record
-        if not self.backwards.admits(given):
+        if not self.backwards.admits(given, self.written):
             return False
         replay.claimed.append(record)
         if record.claim.take(replay) and self._vacate() and super().admits(given):
@@ -119,11 +119,11 @@ class AutogradGraph(Graph):
         if not casts.outlasts_the_call():
             return []
         slots = {slot for call in self.facts.calls.values() for slot in call.cast}
-        return [
-            at
-            for at, slot in enumerate(self.facts.tensors)
-            if slot in slots and given[at].is_leaf and not given[at]._is_view()
-        ]
+        used = (at for at, slot in enumerate(self.facts.tensors) if slot in slots)
+        weights = [at for at in used if given[at].is_leaf and not given[at]._is_view()]
+        if any(self.written.overlaps(tensors.span_of(given[at])) for at in weights):
+            raise self.refusal("it writes a weight whose cast autocast keeps")
+        return weights
 
     def _prepare(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], floating: Sequence[int]) -> Backwards:
         """Exchange the inputs for proxies, and start a record."""
@@ -279,8 +279,8 @@ class AutogradSegment(Segment):
             return None
         forward = replay.forward
         graph: Any = self.graphs.get(variant := (key, *forward.records[-1:], _sources_of(given, forward)))
-        if replay.caller.takes_second_derivatives:
-            self._refuse("the caller takes second derivatives through them")
+        if replay.caller.looks_inside:
+            self._refuse("the caller takes second derivatives through them, or adds hooks between the two passes")
         elif graph is not None and graph.record.is_dropped:
             self._drop(variant)
             self._note_failure(graph.refusal("a result that is kept holds on to a function's context").cause)

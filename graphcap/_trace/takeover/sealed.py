@@ -8,6 +8,7 @@ import collections
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, can_be_undone
-from graphcap._ir.statements import Role, Statement
+from graphcap._ir.statements import BACKWARD_PASSES, Role, Statement
 from graphcap._torch import transforms
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
@@ -46,6 +47,8 @@ class Sealed:
         self._backward_code: set[types.CodeType] = set()
         self.around_backward: Around | None = None
         """Set once a backward pass may run compiled code."""
+        self._lent: list[tuple[weakref.ref[Any], Statement]] = []
+        """The operands of its calls, which a backward pass may find again on their contexts."""
         self._is_on_host = False
         """The call that is being made runs code that no graph is known to hold."""
 
@@ -155,7 +158,10 @@ class Sealed:
         assert observer is not None
         written_before, self._is_on_host = set(access.written), False
         reads, progress = len(access.log), (access.edits, len(script.statements))
-        versions, draws = list(map(tensors.version, operands.tensors)), tensors.host_random_state()
+        met = [(ref(), lender) for ref, lender in self._lent] if statement.name in BACKWARD_PASSES else []
+        lent = [(tensor, lender) for tensor, lender in met if tensor is not None]
+        versions = {id(tensor): tensors.version(tensor) for tensor in (*operands.tensors, *(item[0] for item in lent))}
+        draws = tensors.host_random_state()
         with (
             script.sealing(),
             observer.opening(doors) as torch_calls,
@@ -178,13 +184,18 @@ class Sealed:
         statement.inputs |= {ref.name for ref in older}
         operands.refs += older
         in_warp = Spans(span for op in ops or () for span in op.primitive.may_write(op))
-        written = [
-            tensor
-            for tensor, version in zip(operands.tensors, versions, strict=True)
-            if self._is_on_host or tensors.version(tensor) != version or in_warp.overlaps(tensors.span_of(tensor))
-        ]
+
+        def may_have_written(tensor: Any) -> bool:
+            """Autograd counts neither a kernel's writes nor those through ``data``."""
+            is_uncounted = "data" in read or in_warp.overlaps(tensors.span_of(tensor))
+            return is_uncounted or tensors.version(tensor) != versions[id(tensor)]
+
+        written = [tensor for tensor in operands.tensors if self._is_on_host or may_have_written(tensor)]
         written += (ref.value for ref in older)  # how they stood before is not known
         statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
+        for tensor, lender in lent:  # a graph holds both passes or neither
+            lender.written |= {tensors.storage_span(tensor)[0]} if may_have_written(tensor) else set()
+        self._lent += ((weakref.ref(tensor), statement) for tensor in operands.tensors)
         statement.records = _torch.training.functions.is_recorded(result)
         statement.draws, statement.casts = True, _torch.casts.is_on()
         arrays = (ref.value for ref in access.known.values() if ref.kind is Kind.ARRAY)

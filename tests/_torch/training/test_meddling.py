@@ -50,14 +50,15 @@ MEDDLERS = {
 
 
 @pytest.mark.parametrize("name", MEDDLERS)
-def test_the_caller_changes_what_was_saved(torch, device, name):
+def test_the_caller_changes_what_was_saved(torch, device, launches, name):
     def use(step, world, x):
         out = step(x)
         version = out._version
         MEDDLERS[name](world, x, out)
         return version, torch.autograd.grad(out.sum(), (world.a, world.b))
 
-    assert launches_of(run(device, forward, use))[0] > 0
+    run(device, forward, use)
+    assert launches
 
 
 def test_the_step_overwrites_a_saved_input_in_a_kernel(torch, device):
