@@ -1,5 +1,6 @@
 """Stands in for torch's CUDA graphs on the CPU. Like them, it does no work in a capture, and fixes addresses."""
 
+import contextlib
 import ctypes
 import functools
 
@@ -107,8 +108,8 @@ class StandInWorkshop:
             self.graph.nodes.append(_Node(functools.partial(op.primitive.issue, op, None), self.ends))
             self.ends = self.graph.nodes[-1:]
 
-    def lend_stream(self):
-        pass
+    def lending_stream(self):
+        return contextlib.nullcontext()
 
     def disown(self, tensor):
         pass

@@ -1,12 +1,14 @@
 """Captures a run of torch calls into one graph of torch's own, which can hold random draws."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Spans
@@ -42,10 +44,16 @@ class Workshop:
                 pools.Pool(self._pool.device).capture_whole(bool)
             raise
 
-    def lend_stream(self) -> None:
-        """Get ready for a backward pass without a graph through nodes that were made here, which use its stream."""
-        if not torch.cuda.is_current_stream_capturing():
-            self._pool.make_workspaces()
+    def lending_stream(self) -> Undoing:
+        """Around a backward pass without a graph through nodes that were made here, which use its stream.
+
+        If that pass raises, torch does not have the caller's stream wait for what it has launched.
+        """
+        if torch.cuda.is_current_stream_capturing():
+            return Undoing()
+        self._pool.make_workspaces()
+        own = pools.torch_stream(self.device.index, self.stream)
+        return Undoing(functools.partial(torch.cuda.current_stream(self.device).wait_stream, own))
 
     def disown(self, tensor: torch.Tensor) -> None:
         """Let later graphs use a result's memory too."""

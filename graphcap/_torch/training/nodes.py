@@ -159,8 +159,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
     def one_by_one(seed: torch.Tensor) -> list[Gradient]:
         terms: list[Gradient] = [None] * len(route.ends)
         try:
-            with capture_streams(), reading(lease.reader(read)):
-                last.shop.lend_stream()
+            with capture_streams(), reading(lease.reader(read)), last.shop.lending_stream():
                 route.run(seed, wanted, terms, creates_graph)
         except RuntimeError as error:
             if str(error).startswith((SPENT, MODIFIED)) and torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]

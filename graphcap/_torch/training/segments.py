@@ -221,10 +221,9 @@ class AutogradGraph(Graph):
         backwards = self._prepare(given, inputs := list(given), ())
         for at in self._casts.casts if self._casts else ():
             inputs[at] = given[at]
-        if self.record.previous is not None and self.facts.differentiates:
-            self.record.shop.lend_stream()
-        copies = self._lists_with(inputs, lists)
-        self._record_calls(backwards, copies, marker := BlankMarker(copies[1], blank))
+        copies, runs_older_nodes = self._lists_with(inputs, lists), self.record.previous and self.facts.differentiates
+        with self.record.shop.lending_stream() if runs_older_nodes else Undoing():
+            self._record_calls(backwards, copies, marker := BlankMarker(copies[1], blank))
         marker(self._span.stop)
         if len(backwards.record.saved) != len(self.record.saved):
             raise self.refusal("autograd saves other tensors in a capture")
