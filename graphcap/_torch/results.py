@@ -11,7 +11,7 @@ from graphcap._torch import tensors
 from graphcap._warp import blocks
 
 owned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-"""By the address of a storage: the segment that overwrites it."""
+"""By the address of a storage: what keeps that memory for a graph, so that no other tensor can come to lie there."""
 cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 """By id: the views of other memory that a graph gives for each of its launches."""
 _COPIED_TOGETHER = frozenset(

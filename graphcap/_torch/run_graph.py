@@ -96,7 +96,7 @@ class Graph:
 
     # Capturing
 
-    def capture(self, given: Sequence[torch.Tensor], lists: Lists, shop: workshop.Workshop, owner: object) -> None:
+    def capture(self, given: Sequence[torch.Tensor], lists: Lists, shop: workshop.Workshop) -> None:
         """No work is done. Raises ``Unrepeatable`` or ``WritesMore`` if there can be no such graph."""
         facts, inputs = self.facts, self._stand_ins(given)
         copies = self._lists_with(inputs, lists)
@@ -112,7 +112,7 @@ class Graph:
                     self.writes[at] = self.writes.get(at, 0) + count
         self.results = copies[1][self._span]
         self._find_memory(given, inputs, copies)
-        self._sort_results(given, inputs, shop, owner)
+        self._sort_results(given, inputs, shop)
 
     def _stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What the capture gets in place of each tensor."""
@@ -177,7 +177,7 @@ class Graph:
         self.results[at] = None
 
     def _sort_results(
-        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop, owner: object
+        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop
     ) -> None:
         """Into the graph's own, and views of its inputs, which may be other objects next time."""
         by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
@@ -197,7 +197,7 @@ class Graph:
             else:
                 cached[id(result)] = result
         for storage, result in made.items():
-            owned[storage] = owner
+            owned[storage] = shop
             shop.disown(result)
 
     # Checking

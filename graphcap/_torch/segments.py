@@ -171,7 +171,7 @@ class Segment:
             return False
         graph.unfloated = self._floating.difference(graph.floating)
         try:
-            graph.capture(given, lists, self._workshop(), self)
+            graph.capture(given, lists, self._workshop())
         except WritesMore as more:
             self._facts = self._facts._replace(written=[*self._facts.written, *more.inputs])
             for other in list(self.graphs):

@@ -35,6 +35,7 @@ class Run:
             raise TypeError(f"args must return a tuple of arguments, not {type(args).__name__}")
         result = error = None
         before = _all_stats()
+        traces = {cache: cache.counts.captures for stage in before for cache in list(stage.caches.values())}
         try:
             result = self._step(*args)
         except (GraphcapError, GraphcapWarning):
@@ -45,7 +46,10 @@ class Run:
         for stage, now in _all_stats().items():
             was = before.get(stage)
             calls += now.calls - (was.calls if was else 0)
-            traced_in_vain = now.reason is not None and now.captures > (was.captures if was else 0)
+            # Another instance, such as the reference's, has a reason of its own.
+            caches = [cache for cache in list(stage.caches.values()) if cache.counts.captures > traces.get(cache, 0)]
+            reason = summarise([Selection.of(stage)._replace(caches=caches)]).reason if caches else now.reason
+            traced_in_vain = reason is not None and now.captures > (was.captures if was else 0)
             if traced_in_vain or now.eager > (was.eager if was else 0):
                 eager.append(now)
         roots = {**self._roots, "result": result, **{f"args[{i}]": value for i, value in enumerate(args)}}

@@ -15,6 +15,7 @@ import graphcap
 from graphcap._graphs import cuda_graph
 
 torch = pytest.importorskip("torch")
+results = importlib.import_module("graphcap._torch.results")
 self_check = importlib.import_module("graphcap._torch.self_check")
 workshop = importlib.import_module("graphcap._torch.workshop")
 aten = torch.ops.aten
@@ -77,9 +78,12 @@ def test_a_sound_graph_stays(torch, device):
 
 def test_a_run_of_calls_that_draws_and_writes(device, sabotage):
     sabotage(aten.sin.default)
+    before = set(results.owned)
     stage = with_a_read_back(device, noisy_update)
     assert not has_graphs(stage)
     assert_dropped(stage, "sin")
+    gc.collect()
+    assert set(results.owned) <= before  # or a later tensor at such an address would be taken for a graph's
 
 
 def update(learner, batch):

@@ -316,3 +316,8 @@ def test_a_stage_and_a_loop_that_are_called_through_their_class(device):
             CapturedSolver.step(self)
 
     assert_matches_eager(lambda: Derived("absorbing"), on_graphs=0.9)
+
+
+def test_a_capture_counts_while_the_references_instance_is_still_alive(device):
+    made = []
+    assert_matches_eager(lambda: made.append(CapturedSolver("absorbing")) or made[-1], on_graphs=0.9)

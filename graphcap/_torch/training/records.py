@@ -155,7 +155,8 @@ class Record:
         self.listed: dict[int, list[Saved]] = {}
         """The members of some sets of that chain's saved tensors."""
         self.shop: Any = None
-        """It owns the memory."""
+        self.issuer: Any = None
+        """These own its memory: torch's, and that of the arrays which sealed calls have made."""
         self.make_again: Any = None
         """Of a statement's number: a function that makes that call alone."""
         self.last_node = 0

@@ -161,10 +161,10 @@ class AutogradGraph(Graph):
             record.turn_to(None, self.facts, lists)
 
     def _sort_results(
-        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop, owner: object
+        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop
     ) -> None:
         record, chain = self.record, self.record.chain()
-        record.shop = shop
+        record.shop, record.issuer = shop, self._issuer
         saved = (at - record.first_input for at in record.proxies.keys() & {place.input for place in record.places})
         if foreign := {at for at in saved if owned.get(storage_of(inputs[at]), record) not in chain}:
             raise _Foreign(foreign)
