@@ -26,8 +26,8 @@ OF_WARP = "_analysis _cuda _graphs _hooks _loops _ops _record _warp test_dynamic
 OF_TORCH = "_torch torch_support _trace/test_stale_reads.py properties/test_training.py".split()
 VERSIONS = {
     "3.12": (("warp-lang==1.17.0", "cuda-bindings==12.9.4"), [*OF_PYTHON, *OF_WARP], ()),
-    "3.13": ((), OF_PYTHON, ("--stand-in",)),
-    "3.14": (("warp-lang==1.19.0", "cuda-bindings==13.0.0"), [*OF_PYTHON, "_warp", "_hooks"], ("--stand-in",)),
+    "3.13": (("warp-lang==1.19.0", "cuda-bindings==13.0.0"), [*OF_PYTHON, "_warp", "_hooks"], ("--stand-in",)),
+    "3.14": ((), OF_PYTHON, ("--stand-in",)),
 }
 """For each further Python: the pins, the tests that depend on those versions, and the options of pytest."""
 
@@ -50,6 +50,13 @@ def forget_old_builds() -> None:
     shutil.rmtree(ROOT / "build", ignore_errors=True)
 
 
+def install_quickly(session: nox.Session, *requirements: str) -> None:
+    """uv unpacks large packages in a fraction of pip's time."""
+    forget_old_builds()
+    session.install("uv")
+    session.run("uv", "pip", "install", "--quiet", *requirements)
+
+
 def run_pytest(session: nox.Session, *arguments: str) -> None:
     # Unlike `python -m pytest`, this leaves the checkout off sys.path, so the installed package is tested.
     options = "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile", "--no-loadscope-reorder", "--durations", "10"
@@ -69,7 +76,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """Check the package with strict mypy."""
     forget_old_builds()
-    session.install(".[testing]", TORCH, "mypy==2.5.0")
+    session.install("--no-compile", ".[testing]", TORCH, "mypy==2.5.0")
     session.run("mypy", "graphcap")
 
 
@@ -84,8 +91,8 @@ def tests(session: nox.Session) -> None:
 @nox.session(tags=["wide"])
 def rl(session: nox.Session) -> None:
     """Hold mjlab's environments against their stock twins. It pins an older MuJoCo Warp than ``tests`` has."""
-    forget_old_builds()
-    session.install(*TEST_TOOLS, TORCH, "mjlab==1.6.0")
+    session.install("--no-compile", TORCH)
+    install_quickly(session, *TEST_TOOLS, TORCH, "mjlab==1.6.0")
     session.run("python", "-c", "import mjlab.envs", env={"MUJOCO_GL": "disable"})  # or the tests would only skip
     session.run("pytest", "tests/real/test_rl_tasks.py", *session.posargs, env={"MUJOCO_GL": "disable"})
 
@@ -97,23 +104,20 @@ def rl(session: nox.Session) -> None:
 )
 def versions(session: nox.Session, pins: tuple[str, ...], paths: list[str], options: tuple[str, ...]) -> None:
     """Run the tests that depend on the version of Python, Warp or cuda-bindings, without torch."""
-    forget_old_builds()
-    session.install(*TEST_TOOLS, *pins)
+    install_quickly(session, *TEST_TOOLS, *pins)
     session.run("graphcap", "doctor")
-    run_pytest(session, *(f"tests/{path}" for path in paths), *options)
+    run_pytest(session, *(f"tests/{path}" for path in paths), "--dist", "worksteal", *options)
 
 
 @nox.session(python=find_python("3.13") or "3.13", tags=["wide"])
 def newest_torch(session: nox.Session) -> None:
     """Run torch's tests on its newest version, which is a download of 3 GB, under the tracer of Python 3.12 on."""
-    forget_old_builds()
-    session.install("uv")  # it unpacks those in a fraction of pip's time
-    session.run("uv", "pip", "install", "--quiet", *TEST_TOOLS, NEWEST_TORCH)
+    install_quickly(session, *TEST_TOOLS, NEWEST_TORCH)
     session.run("graphcap", "doctor")
-    run_pytest(session, *(f"tests/{path}" for path in OF_TORCH))
+    run_pytest(session, *(f"tests/{path}" for path in OF_TORCH), "--dist", "worksteal")
 
 
-@nox.session(tags=["wide"])
+@nox.session
 def wheel(session: nox.Session) -> None:
     """Install the wheel, and the last commit by its git URL, each into an empty environment, and run the demo."""
     forget_old_builds()
