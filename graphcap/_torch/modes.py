@@ -73,12 +73,12 @@ def outer_mode() -> str | None:
     return next((name for name, is_open in named.items() if is_open), None)
 
 
-def _stream() -> int:
+def current_stream() -> int:
     return int(torch.cuda._initialized and _C._cuda_getCurrentRawStream(_C._cuda_getDevice()))
 
 
 def state_and_stream() -> list[Any]:
-    return [*state(), _stream()]
+    return [*state(), current_stream()]
 
 
 class Opened(NamedTuple):
@@ -101,11 +101,11 @@ class Scopes:
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
 
     def __init__(self) -> None:
-        self._outer, self._stream = state(), _stream()
+        self._outer, self._stream = state(), current_stream()
 
     def now(self) -> Opened | None:
         """None if one is open that a statement cannot repeat."""
-        inner, stream = state(), _stream()
+        inner, stream = state(), current_stream()
         inner[self._OURS] -= 1
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
         if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, *self._AUTOCAST, self._HOOKS}:

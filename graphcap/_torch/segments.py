@@ -11,7 +11,7 @@ from graphcap._cpython.interrupts import is_interrupt
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
 from graphcap._ir.statements import Exit, RunFacts
-from graphcap._torch import pools, tensors, workshop
+from graphcap._torch import modes, pools, tensors, workshop
 from graphcap._torch.exclusive import alone
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.run_graph import Calls, Graph, Lists, WritesMore
@@ -39,7 +39,8 @@ class Segment:
         self._floating: set[int] = set()
         self._moves: Counter[object] = Counter()
         self._new_shop = shop or workshop.Workshop
-        self._shop: workshop.Workshop | None = None
+        self._shops: dict[int, workshop.Workshop] = {}
+        """By stream. Graphs share memory only with those that are launched in the same order."""
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
         """With ``faults``, a graph is checked once more, and a difference is added to that list."""
@@ -62,6 +63,7 @@ class Segment:
         given = [lists[which][index] for which, index in facts.tensors]
         addresses = [tensor.data_ptr() for tensor in given]
         key = (
+            modes.current_stream(),
             *[repr(lists[which][index]) for which, index in facts.numbers],
             *[(given[index].shape, given[index].stride()) for index in facts.varying],
             *[addresses[index] for index in facts.written],
@@ -150,13 +152,14 @@ class Segment:
         if faults is not None and failure.code is Code.GRAPH_DIFFERS:
             faults.append(failure)
         if not self.graphs:
-            self._shop = None
+            self._shops.clear()
         pools.release_retired_pools()
         return None
 
     def _workshop(self) -> workshop.Workshop:
-        self._shop = self._shop or self._new_shop()
-        return self._shop
+        if (stream := modes.current_stream()) not in self._shops:
+            self._shops[stream] = self._new_shop()
+        return self._shops[stream]
 
     def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
         graph = Graph(self._run, self._facts, given, floating)

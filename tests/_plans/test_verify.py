@@ -89,6 +89,7 @@ def test_absorbing_is_checked(device, in_stage, absorbs):
 
 
 def test_checking_a_loop_leaves_no_torch_mode_open(device, torch, monkeypatch):
+    torch.ones(1, device=str(device))
     monkeypatch.setattr("graphcap._torch.uses_cuda", lambda: True)
     test_absorbing_is_checked(device, in_stage=True, absorbs=True)
     assert torch._C._len_torch_dispatch_stack() == 0

@@ -315,7 +315,7 @@ class AutogradSegment(Segment):
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
                 record.is_dropped = True
             raise NoGraph("an earlier graph was captured in another thread")
-        self._shop = None  # its results may be in use while another graph runs
+        self._shops.clear()  # its results may be in use while another graph runs
         return AutogradGraph(self._run, self._facts, given, floating, self._issuing)
 
     def _capture(self, variant: object, given: list[torch.Tensor], lists: Lists) -> bool:

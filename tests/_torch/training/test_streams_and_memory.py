@@ -5,7 +5,7 @@ import importlib
 from unittest import mock
 
 import pytest
-from support import first_difference, plain
+from support import first_difference, plain, segments_of
 
 import graphcap
 
@@ -81,7 +81,7 @@ def test_two_backward_passes_through_cudnns_reserve(cuda):
         a.sum().backward(retain_graph=True)
         (a * b).sum().backward()
 
-    compare(lambda net, x: net(x)[0].tanh() * 2, use, lambda: nn.LSTM(16, 16, 2))
+    compare(lambda net, x: net(x)[0].tanh().sin().cos() * 2, use, lambda: nn.LSTM(16, 16, 2))
 
 
 def test_the_forward_pass_on_a_side_stream(cuda):
@@ -113,6 +113,17 @@ def test_passes_outstanding_on_two_streams(cuda):
         (ys[0] * ys[1]).sum().backward()
 
     compare(forward, use)
+
+
+def test_graphs_on_two_streams_share_no_memory(cuda):
+    streams, x = (torch.cuda.Stream(), torch.cuda.Stream()), batch(0)
+    step = graphcap.captured(lambda x: x.sin().cos().exp().sqrt().sum().item())
+    for stream in streams * 8:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            step(x)
+    (segment,) = segments_of(step)
+    assert len({graph.results[0].data_ptr() for graph in segment.graphs.values()}) == 2
 
 
 def test_a_backward_pass_without_a_graph_waits_for_its_seed(cuda):
