@@ -122,8 +122,8 @@ def test_graphs_on_two_streams_share_no_memory(cuda):
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             step(x)
-    (segment,) = segments_of(step)
-    assert len({graph.results[0].data_ptr() for graph in segment.graphs.values()}) == 2
+    graphs = [graph for segment in segments_of(step) for graph in segment.graphs.values()]
+    assert len({graph.results[graph.own[0]].data_ptr() for graph in graphs}) == 2
 
 
 def test_a_backward_pass_without_a_graph_waits_for_its_seed(cuda):
