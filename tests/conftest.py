@@ -103,4 +103,6 @@ def nothing_left_open():
     assert not claim
     assert not any_warp_capture()
     assert runtime().core is core()
-    assert "torch" not in sys.modules or not sys.modules["torch"]._C._len_torch_dispatch_stack()
+    if (torch := sys.modules.get("torch")) is not None:
+        assert not torch._C._len_torch_dispatch_stack()
+        assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)

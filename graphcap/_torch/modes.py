@@ -1,6 +1,7 @@
 """Torch's settings and modes: all that decides, beside an op's arguments, which kernels run and what Python sees."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,12 +31,13 @@ _CHOOSE_KERNELS = """get_default_dtype _get_default_device _get_deterministic_al
 
 _GETTERS = [getattr(_C, name) for name in (*SCOPED, *_CHOOSE_KERNELS) if hasattr(_C, name)]
 _GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
+_THERE_AND_BACK = _C.autocast_increment_nesting, _C.autocast_decrement_nesting
 
 
 def autocast_nesting() -> int:
-    """The outermost scope clears the cache of cast weights."""
-    _C.autocast_increment_nesting()
-    return int(_C.autocast_decrement_nesting())
+    """The outermost scope clears the cache of cast weights. C code makes both calls, so no interrupt comes between."""
+    _, depth = map(operator.call, _THERE_AND_BACK)
+    return int(depth)
 
 
 def _has_saved_tensor_hooks() -> bool:

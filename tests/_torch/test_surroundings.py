@@ -183,6 +183,7 @@ def test_the_allocators_cache_is_off(cuda, tmp_path, monkeypatch):
         import graphcap
 
         warnings.simplefilter("ignore")
+        torch.autograd.set_multithreading_enabled(False)  # torch's thread may abort an exit that follows a pass closely
         weight = torch.ones(8, device="cuda", requires_grad=True)
 
         def infer(x):
