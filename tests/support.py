@@ -122,6 +122,11 @@ def segments_of(step):
     return [segment for path in paths_of(step) for segment in path.segments]
 
 
+def has_graphs(step):
+    """Of torch calls, or of its caller's backward passes through those."""
+    return any(segment.graphs for outer in segments_of(step) for segment in outer.family())
+
+
 def assert_modes(step, *, eager=0, captures=0, replays=0, follows=0, reason=None):
     """Exactly these calls in each mode. ``reason`` is a pattern; without it, the stage must give no reason."""
     found = graphcap.stats(step)

@@ -41,11 +41,8 @@ def doctor() -> int:
         works = [able and not support.mismatch() and not (fault and device.is_cuda) for able in _abilities(device)]
         devices.add_row(Text(device.alias), Text(name), *("yes" if able else "no" for able in works))
     Console().print(versions, "", devices)
-    print(
-        *(f"\nA training update on {at} {why or _PASSED}." for at, why in trials.items()),
-        sep="",
-        end="\n" * bool(trials),
-    )
+    for alias, why in trials.items():
+        print(f"\nA training update on {alias} {why or _PASSED}.")
     for mismatch in filter(None, mismatches.values()):
         affected = "Every stage" if mismatch is for_every_stage else "A stage that uses torch"
         print(f"\n{affected} runs eagerly beside {mismatch.package} {mismatch.version}:")

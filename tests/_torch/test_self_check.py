@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import warp as wp
-from support import bump, plain, run_python, segments_of, square, twins, zeros
+from support import bump, has_graphs, plain, run_python, square, twins, zeros
 from training_support import Learner, function_of, steps
 
 import graphcap
@@ -50,10 +50,6 @@ def sabotage(request, torch, device, monkeypatch):
 
 def assert_dropped(stage, culprit):
     assert f"other results than eager execution for {culprit}" in " ".join(str(graphcap.explain(stage)).split())
-
-
-def has_graphs(stage):
-    return any(segment.graphs for outer in segments_of(stage) for segment in outer.family())
 
 
 def with_a_read_back(device, body):

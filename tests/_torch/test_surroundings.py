@@ -6,17 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import plain, run_python, segments_of, twins
+from support import has_graphs, plain, run_python, twins
 from training_support import Learner, assert_callers_backward_in_graphs, assert_in_graphs, learners, steps
 
 import graphcap
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-
-
-def has_graphs(stage):
-    return any(segment.graphs for segment in segments_of(stage))
 
 
 # State that a graph would freeze

@@ -9,10 +9,10 @@ import torch
 
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
-from graphcap._torch.autograd import OwnFunction
+from graphcap._torch.autograd import OwnFunction, has_own_hooks
 from graphcap._torch.remaking import set_versions
 from graphcap._torch.training.passes import MODIFIED, Pass, current, places_of
-from graphcap._torch.training.records import NoGraph, Record, Saved, reading
+from graphcap._torch.training.records import NoGraph, Record, Saved, mask_of, reading
 
 
 def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
@@ -29,7 +29,7 @@ class _Backward:
 
     def __init__(self, leaves: Sequence[int], read: Sequence[Saved], record: Record, retains: bool) -> None:
         """``leaves``: the numbers of the inputs behind its roots."""
-        self.leaves, self.read = leaves, sum({1 << item.number for item in read})
+        self.leaves, self.read = leaves, mask_of(read)
         self.frees = 0 if retains else self.read & ~record.contexts
         self.retains = retains
         self.earlier = self.read & (1 << record.first_saved) - 1
@@ -181,7 +181,7 @@ def has_odd_gradients(tensor: torch.Tensor) -> bool:
 
 
 def _is_plain_leaf(leaf: torch.Tensor) -> bool:
-    if not leaf.is_leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+    if not leaf.is_leaf or has_own_hooks(leaf):
         return False
     if not leaf.requires_grad or has_odd_gradients(leaf):
         return False

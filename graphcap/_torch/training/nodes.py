@@ -22,7 +22,7 @@ from graphcap._torch.remaking import set_versions
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
-from graphcap._torch.training.records import Saved, reading
+from graphcap._torch.training.records import Saved, mask_of, reading
 from graphcap.errors import VerificationError
 
 Gradient = torch.Tensor | None
@@ -86,7 +86,7 @@ class _Variant:
     """A route's backward pass towards some of its ends, under some of torch's settings, as a graph."""
 
     def __init__(self, route: Route, key: Sequence[Any], shop: Any) -> None:
-        self.key, self.read, self.places = key, -1, list[int]()
+        self.key, self.read = key, -1
         """``read``: the saved tensors, which show when it first runs."""
         self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
         facts = RunFacts(range(len(route.ends)), 2 * route.size, [(0, 0)], [], [0], [], {}, False)
@@ -172,13 +172,13 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
         return _differentiably(context, seed, one_by_one), 0
     if not context.is_live or lease.is_kept or not _may_launch(seed) or forward.replaced(route.saved):
         last.breaks += context.is_live
-        return one_by_one(seed), sum({1 << saved.number for saved in read})
+        return one_by_one(seed), mask_of(read)
     key = wanted, modes.state()
     if (variant := next((other for other in route.variants if other.key == key), None)) is None:
         route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.shop)]
     if variant.read < 0 or lease.objection(variant.read) is not None:
         terms = one_by_one(seed)
-        variant.read = sum({1 << saved.number for saved in read})
+        variant.read = mask_of(read)
         return terms, variant.read
     last.breaks += variant.segment.refusal is not None and variant.segment.is_futile
     return variant.launch(seed, one_by_one, len(route.ends), lease.verifies), variant.read

@@ -47,6 +47,10 @@ class Saved:
         """Outside a capture its node expects it on the CPU, as that of attention does its seed."""
 
 
+def mask_of(saved: Iterable[Saved]) -> int:
+    return sum({1 << item.number for item in saved})
+
+
 class Place(NamedTuple):
     """Memory that saved tensors lie in."""
 

@@ -52,11 +52,11 @@ class AutogradGraph(Graph):
     ) -> None:
         forward = current.replay.forward
         self._issuing, self._issuer = issuing, None
-        self._sources, self._shared = _sources_of(given, forward), dict[int, torch.Tensor]()
-        """``_shared``: by input, the proxy that an earlier graph has for it."""
+        self._sources = _sources_of(given, forward)
         proxies = {at: proxy for record in forward.records for at, proxy in record.proxies.items()}
         buffered = {at for record in forward.records for at in record.buffered}
         self._shared = {at: proxies[source] for at, source in enumerate(self._sources) if source in proxies}
+        """By input: the proxy that an earlier graph has for it."""
         is_own = [at not in self._shared and not _is_of_the_chain(tensor, forward) for at, tensor in enumerate(given)]
         lent = [at for at in self._shared if self._sources[at] in buffered]
         super().__init__(calls, facts, given, sorted({*lent, *(at for at in floating if is_own[at])}))
