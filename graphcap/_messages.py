@@ -21,6 +21,7 @@ _SENTENCES = {
     Code.FILLS_CACHE: "it fills the cache of {}()",
     Code.TOO_MANY_CALLS: "it makes over {:,} host calls",
     Code.TOO_MANY_PATHS: "what it reads on the host leads it down more paths than a plan holds",
+    Code.STRAYS: "it has left its plan among objects that the plan had not seen to be the same, or to be two",
     Code.VIEWS_TEMPORARY: "it branches on a host value while it keeps a view of a temporary Warp array",
     Code.USES_RESULT: "it gives {} to code that a replay cannot repeat",
     Code.KEEPS_TOO_MANY_BYTES: "its torch calls make over {:,} MiB of tensors",

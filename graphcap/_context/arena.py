@@ -1,12 +1,12 @@
 """The memory of a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from graphcap._cuda.driver import driver_of
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Space
-from graphcap._ir.statements import Block
+from graphcap._ir.statements import Block, Blocks
 from graphcap._warp import blocks
 from graphcap._warp.runtime import device_of
 
@@ -34,8 +34,10 @@ class Arena:
         """Arrays that are made now are not the step's temporaries."""
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
-        self._live: dict[int, None] = {}
-        """The blocks in use, oldest first."""
+        self.allocations = 0
+        """The number of the next temporary. Two runs of a step give the same temporary the same number."""
+        self._live: dict[int, int | None] = {}
+        """By the address of each block in use: the number of its temporary, if the step can still reach that."""
         self._in_use = 0
         # By space and size: blocks that this call has not touched, and those whose arrays died in it, oldest first.
         self._untouched: dict[tuple[Space, int], deque[int]] = {}
@@ -50,7 +52,7 @@ class Arena:
         untouched = self._untouched.get((space, size))
         address = untouched.popleft() if untouched else self._reused(space, size) or self._new(space, size)
         if address:
-            self._live[address] = None
+            self._live[address], self.allocations = self.allocations, self.allocations + 1
             self._in_use += self._blocks[address][1]
         return address
 
@@ -81,24 +83,34 @@ class Arena:
     def is_in_use(self) -> bool:
         return bool(self._live)
 
-    def in_use(self) -> list[Block]:
-        """In the order of allocation."""
-        found = ((address, *self._blocks[address]) for address in self._live)
-        return [Block(address, size, space[1]) for address, space, size in found]
+    def in_use(self) -> Blocks:
+        found = ((number, address, *self._blocks[address]) for address, number in list(self._live.items()))
+        return {number: Block(address, size, space[1]) for number, address, space, size in found if number is not None}
+
+    def renumber(self, moves: Mapping[int, int], allocations: int) -> None:
+        """Go on with the numbers of another path of a plan."""
+        for address, number in list(self._live.items()):
+            self._live[address] = None if number is None else moves.get(number)
+        self.allocations = allocations
 
     def end_call(self) -> list[Span]:
-        """Let go of the blocks whose arrays are still alive, and return them. The next call gets the same addresses."""
-        if not self._blocks:
-            return []
+        """Let go of the blocks whose arrays are still alive, and return them. It frees nothing."""
+        escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
+        self._live, self._in_use, self.graphs = {}, 0, []
+        return escaped
+
+    def recycle(self) -> None:
+        """Give the next call the addresses that the last one had, and free what that left unused beyond the bound.
+
+        This is only for an arena whose graphs are patched before each launch. A plan's is never recycled.
+        """
         for unused in self._untouched.values():
             while unused and self.held > 2 * (self.peak + _SLACK):
                 address = unused.pop()
                 self._free(self._forget(address)[0], address)
-        escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
-        self._live, self._in_use, self._dead, self._untouched, self.graphs = {}, 0, {}, {}, []
+        self.allocations, self._dead, self._untouched = 0, {}, {}
         for address, key in self._blocks.items():
             self._untouched.setdefault(key, deque()).append(address)
-        return escaped
 
     def _forget(self, address: int) -> tuple[Space, int]:
         key = self._blocks.pop(address)

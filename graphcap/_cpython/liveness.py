@@ -31,6 +31,11 @@ class Running(NamedTuple):
         base = frames.locals_of(self.frame)
         return [base + slot for slot in (*live_slots(self.frame.f_code, self.offset), *self.stack)]
 
+    def dead_slots(self) -> list[int]:
+        """The local variables that it will not read again."""
+        base, live = frames.locals_of(self.frame), live_slots(self.frame.f_code, self.offset)
+        return [base + slot for slot in range(table_of(self.frame.f_code).first_stack_slot) if slot not in live]
+
 
 def suspended(generator: "GeneratorType[Any, Any, Any]") -> Running:
     """The top of its stack has been yielded, or is yet to be sent."""

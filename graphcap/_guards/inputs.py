@@ -72,6 +72,8 @@ class Inputs:
         self.holds_tensors = True
         self.handed_on: set[int] = set()
         """The ids of the arrays that code which is not traced has been given."""
+        self.on_object: Callable[[Ref], None] = lambda ref: None
+        """Is told of the first path to each object."""
         self._placed: dict[Ref, str] = {}
         self._unplaced: set[Ref] = set()
         self._floats = floats
@@ -155,6 +157,7 @@ class Inputs:
             if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.loose:
                 self.guard_class(type(value))
             self._learn_parts(ref)
+            self.on_object(ref)
         return ref
 
     def guard_class(self, cls: type) -> None:

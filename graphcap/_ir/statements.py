@@ -27,14 +27,21 @@ class Block(NamedTuple):
     """CUDA's, or None for the host's memory."""
 
 
-Blocks = Sequence[Block]
-"""Warp's temporaries that are alive, in the order of their allocation."""
+Blocks = Mapping[int, Block]
+"""Warp's temporaries, each by the number that the arena has given it."""
 
 
 def place_in(blocks: Blocks, address: int) -> tuple[int, int] | None:
     """The number of the block that holds an address, and the offset in it."""
-    offsets = ((number, address - block.address) for number, block in enumerate(blocks))
-    return next(((number, offset) for number, offset in offsets if 0 <= offset < blocks[number].size), None)
+    holders = (number for number, block in blocks.items() if 0 <= address - block.address < block.size)
+    return next(((number, address - blocks[number].address) for number in holders), None)
+
+
+class Moves(NamedTuple):
+    """At a join: the numbers that the other path has for all that the step can still reach."""
+
+    variables: Mapping[int, int]
+    temporaries: Mapping[int, int]
 
 
 class Role(enum.Enum):
@@ -69,6 +76,10 @@ class Point(NamedTuple):
     """None if it cannot be told."""
     slots: Sequence[tuple[int, Roots]] = ()
     """For each variable in the state: the statement that made it, and its roots."""
+    temporaries: Sequence[int] = ()
+    """The number of each temporary in the state."""
+    allocations: int = 0
+    """The number of the next one."""
     numbers: Mapping[Hashable, Hashable] = {}
     """The places in which a loop may keep count, with what they hold."""
     steps: int = 0
@@ -94,7 +105,8 @@ class Statement:
     """How many of the call's ops are launched before it."""
     checks: int = 0
     """How many of the guard's checks the trace had made by then."""
-    temporaries: Blocks = ()
+    temporaries: Blocks = dataclasses.field(default_factory=dict)
+    """Those that were alive when the last of these ops was launched. Later ops may read one that has died since."""
     result_roots: Roots = frozenset()
     storage: int | None = None
     """For a tensor result: the address of its memory in the trace."""
@@ -127,7 +139,7 @@ class Statement:
     gives_older: bool = False
     """Its result is an object that the step has already."""
     views_temporary: bool = False
-    """Its result is a NumPy array over one of Warp's temporaries, as ``numpy()`` gives on the CPU."""
+    """Its result may look into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     point: Point | None = None
     remark: Remark | None = None
     """For a host call that the user could do something about."""
@@ -161,8 +173,8 @@ class Way(NamedTuple):
     path: int
     """The number of a path in its plan."""
     start: int
-    moves: Mapping[int, int] | None = None
-    """At a join: the number that each living variable has on the other path."""
+    moves: Moves | None = None
+    """None unless it is a join."""
 
 
 Slot = tuple[int, int]

@@ -74,8 +74,9 @@ class Copy(Primitive):
 
 
 def carry_over(old: Blocks, new: Blocks) -> None:
-    """Copy each block into the one that has its place in the other list."""
-    for (source, size, context), (target, room, _) in zip(old, new, strict=False):
+    """Copy each temporary into the block that has its number."""
+    for number in old.keys() & new.keys():
+        (source, size, context), (target, room, _) = old[number], new[number]
         if context is None:
             ctypes.memmove(target, source, min(size, room))
         elif source != target:

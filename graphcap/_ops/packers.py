@@ -1,6 +1,7 @@
 """Generated functions that check and pack a launch's arguments, several times faster than Warp does."""
 
 import ctypes
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Sequence
@@ -39,6 +40,20 @@ def is_foreign_array(kind: Any, value: object) -> bool:
     )
 
 
+@functools.cache
+def _converter(kind: Any) -> Callable[[Any], bytes]:
+    """Warp converts a number as C does: an integer wraps around, and a float that is too large becomes infinite."""
+    pack = _SCALAR_PACKERS[kind]
+
+    def convert(value: Any) -> bytes:
+        try:
+            return pack(value)
+        except (struct.error, OverflowError):
+            return bytes(kind._type_(value))
+
+    return convert
+
+
 def value_parameter(
     primitive: Kernel, index: int, given: type, field: Field | None
 ) -> tuple[slice, Any, Callable[[Any], bytes]] | None:
@@ -48,12 +63,13 @@ def value_parameter(
     where = slice(start, start + ctypes.sizeof(primitive.types[index + 1]))
     if field is not None:
         kind, start = field[0], start + field[1]
-        pack = None if primitive.adjoint else _SCALAR_PACKERS.get(kind)
-        return pack and (slice(start, start + ctypes.sizeof(kind._type_)), kind, pack)
+        if primitive.adjoint or kind not in _SCALAR_CODES:
+            return None
+        return slice(start, start + ctypes.sizeof(kind._type_)), kind, _converter(kind)
     if primitive.adjoint or not (kind is wp.bool or wp.types.type_is_value(kind)):
         return None
-    if kind in _SCALAR_PACKERS and given in (int, float):
-        return where, kind, _SCALAR_PACKERS[kind]
+    if kind in _SCALAR_CODES and given in (int, float):
+        return where, kind, _converter(kind)
     return (
         where,
         kind,

@@ -147,7 +147,8 @@ def capture_call(
     meetings, by_calls = Meetings({}, {}, {}) if tree is None else tree.meetings, method.by_calls
     stand_ins, made = recorder.stand_ins, None
     stand_ins.is_on = not by_calls
-    recorder.pending.launched_before = 0 if log is None else log.launched
+    if log is not None:
+        recorder.pending.launched_before, recorder.pending.is_held_back = log.launched, True
 
     def floats(ref: Ref) -> bool:
         return tree is None and changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref)

@@ -1,5 +1,6 @@
 """One replay's way through the paths of a plan."""
 
+import operator
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -118,11 +119,11 @@ class Walk:
                 misses.append(other.guard.about[found[0]])
                 continue
             if temporaries := path.statements[exit.at].temporaries:
-                self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries)
+                self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries, way)
             if comes_back := self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
-                self._take_out(range(exit.at) if way.moves is None else way.moves)
+                self._take_out(range(exit.at) if way.moves is None else way.moves.variables)
             if way.moves is not None:
-                self._renumber(way.moves, other.span.stop)
+                self._renumber(way.moves.variables, other.span.stop)
             if comes_back:
                 self._settled, self._reached = len(self._legs), {}
             other.entries[way.start] += 1
@@ -135,13 +136,18 @@ class Walk:
             other.entries[way.start] -= 1  # its first test has failed too
         return self._leave(path, exit, misses)
 
-    def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks) -> None:
+    def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks, way: Way) -> None:
         """Another path has its temporaries elsewhere. NumPy's views of them move along."""
+        if way.moves is not None:
+            old = {theirs: old[ours] for ours, theirs in way.moves.temporaries.items()}
         carry_over(old, new)
-        if old != new and any(block.context is None for block in old):
-            for index, statement in enumerate(made):
-                if statement.views_temporary and self._results[index] is not None:
-                    self._results[index] = _moved(self._results[index], old, new)
+        if any(block.context is None for block in old.values()):
+            moved = {
+                id(view): _moved(view, old, new)
+                for view, statement in zip(self._results, made, strict=False)
+                if statement.views_temporary
+            }
+            self._results[:] = map(moved.get, map(id, self._results), self._results)
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         self._take_out(range(exit.at), leaves_the_plan=True)
@@ -187,9 +193,14 @@ class Walk:
 
 
 def _moved(view: Any, old: Blocks, new: Blocks) -> Any:
+    if type(view) in (tuple, list):
+        items = [_moved(item, old, new) for item in view]
+        return view if all(map(operator.is_, items, view)) else type(view)(items)
+    if type(view) is not np.ndarray:
+        return view
     interface = view.__array_interface__
     address, is_read_only = interface["data"]
-    if (place := place_in(old[: len(new)], address)) is None:
+    if (place := place_in(old, address)) is None or place[0] not in new or old[place[0]] == new[place[0]]:
         return view
     interface["data"] = new[place[0]].address + place[1], is_read_only
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -22,6 +22,8 @@ class Pending:
         """How many of the recording's ops have run."""
         self.launched_before = 0
         """How many of them a replay had launched before the body was run to finish its call."""
+        self.is_held_back = False
+        """The ops after those cannot run yet, as the replay still has the contents of their temporaries."""
         self._recording = recording
         self._releases: list[Callable[[], object]] = []
         if device is not None:
@@ -37,6 +39,10 @@ class Pending:
             wait(self.stream, handle_of(stream), handle_of(self.stream))
         self._recording.ops = self._recording.top = []
         self.runner, self.done, self.stream, self.streams = runner, 0, stream, {handle_of(stream)}
+
+    @property
+    def recorded(self) -> int:
+        return len(self._recording.top)
 
     def take(self) -> list[Op]:
         """The pending ops, which the caller must now run."""
@@ -55,7 +61,8 @@ class Pending:
 
     def make_way(self) -> None:
         """Another thread has work that may rely on ours. The caller holds the lock."""
-        self.run(issue_all)
+        if not self.is_held_back:
+            self.run(issue_all)
 
     def after(self, release: Callable[[], object]) -> None:
         """Put off a free, or anything else that the pending work must not meet."""

@@ -79,6 +79,7 @@ class Recorder:
     def restart(self, runner: Runner) -> None:
         """Forget a finished call, to record the next."""
         self.pending.restart(runner)
+        self.arena.recycle()
         self.cause, self.splits = None, []
 
     def open(self, records_torch: bool) -> None:
@@ -247,6 +248,8 @@ class Recorder:
 
     def _meet(self, cause: Cause, splits: bool) -> None:
         lasting, device, observer = cause.severity > Severity.PASSING, self.pending.device, current_observer()
+        if (lasting or splits) and self.tracer is not None and self.tracer.script is not None:
+            self.tracer.script.pass_tests()  # no work may run before a rerun has its temporaries
         if lasting and self.recording.is_in(Body.REHEARSED):
             self.rehearsals.abandon(cause)
         stops = cause.severity is Severity.EAGER
@@ -300,10 +303,6 @@ class Recorder:
             self.recording.leave_bodies()
             self.unrecorded(self.pending.run)
 
-    def progress(self) -> tuple[int, Blocks]:
-        """How many ops have run, and the temporaries that are alive."""
-        return self.pending.done, self.arena.in_use()
-
     def perform(self, work: Callable[[], T], hears_torch: bool) -> tuple[T, Any]:
         """Make a call at once and unrecorded. Also returns what was heard of torch meanwhile, if that is asked for."""
         mode = self.torch
@@ -342,9 +341,10 @@ class Recorder:
                 block.undos.clear()  # the call has met a cause, and the rest of the step is eager's
             return result
 
-    def take_over(self, temporaries: Blocks) -> None:
-        """Fill the temporaries that are alive from those of the replay whose call this one finishes."""
-        self.unrecorded(carry_over, temporaries, self.arena.in_use())
+    def take_over(self, old: Blocks, new: Blocks) -> None:
+        """Fill this call's temporaries from those of the replay that it finishes."""
+        self.unrecorded(carry_over, old, new)
+        self.pending.is_held_back = False
 
     def flush(self) -> None:
         """Run the pending work now."""

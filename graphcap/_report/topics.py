@@ -47,7 +47,7 @@ _CAUSES = (
     Topic(
         "many-paths",
         "Decide on the device, with a mask or an index array, or return the value and decide after the step.",
-        "TOO_MANY_PATHS",
+        "TOO_MANY_PATHS STRAYS",
     ),
     Topic(
         "too-large",

@@ -1,9 +1,11 @@
 """What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphcap._ir.statements import Role, Statement
+from graphcap._ir.footprints import Spans
+from graphcap._ir.statements import Moves, Statement
 from graphcap.errors import GraphcapError, VerificationError
 
 
@@ -17,8 +19,8 @@ class Leg(NamedTuple):
     span: range
     results: list[Any]
     """Those of the span."""
-    moves: Mapping[int, int] | None
-    """If it was entered by a join: see ``Way``."""
+    moves: Moves | None
+    """If it was entered by a join."""
 
     @property
     def ops(self) -> int:
@@ -31,6 +33,7 @@ class Log:
         """``goes_on``: False if the rest of the call is not worth tracing."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
+        self._paths = {id(leg.statements): leg.statements for leg in legs}
         self.launched = sum(leg.ops for leg in legs)
         self.leg = self._legs.pop()
         self._offset = 0
@@ -48,19 +51,28 @@ class Log:
     def ends_at(self, index: int) -> bool:
         return not self._legs and index == self.leg.span.stop
 
+    def statement(self, index: int) -> Statement:
+        """What the replay did in this place. Where it went on by another path, that is this path's first test."""
+        leg = self.turns_at(index)
+        return (self.leg if leg is None or leg.moves is not None else leg).statements[index]
+
+    def ops_before(self, index: int) -> int:
+        return self.leg.statements[index].ops + self._offset
+
     def result(self, index: int) -> Any:
         return self.leg.results[index - self.leg.span.start]
 
-    def expect(self, index: int, statement: Statement) -> Statement:
-        """The old statement that this one repeats."""
-        old = self.leg.statements[index]
-        is_named_alike = old.name == statement.name or old.role in (Role.BRANCH, Role.COMPUTE)  # after their operands
-        is_alike = is_named_alike and (old.role is Role.BRANCH) == (statement.role is Role.BRANCH)
-        if not is_alike or (old.where, old.ops + self._offset) != (statement.where, statement.ops):
-            raise (VerificationError if self.verifies else GraphcapError)(
-                f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish "
-                "a replay. Check its ignore=, frozen= and trust= settings, and that no other thread changes what it "
-                "reads."
-            )
-        self.repeated += [(statement, old)] if self.verifies else []
-        return old
+    @functools.cached_property
+    def temporaries(self) -> Spans:
+        """The memory that the replay has had its temporaries in."""
+        listed = {id(item.temporaries): item.temporaries for path in self._paths.values() for item in path}
+        return Spans({(at, at + size) for blocks in listed.values() for at, size, _ in blocks.values()})
+
+    def error_at(self, index: int) -> GraphcapError:
+        """For a rerun that has come to another call than this one."""
+        old = self.statement(index)
+        return (VerificationError if self.verifies else GraphcapError)(
+            f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish a replay, "
+            "so something that it reads has changed unguarded. If the stage has ignore= or trust=, one of those is "
+            "wrong. Otherwise this is a fault in graphcap."
+        )

@@ -1,6 +1,6 @@
 """Makes the calls of a trace that are statements, and variables of their results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -16,14 +16,16 @@ from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
 from graphcap._ir.statements import Kept, Role, Roots, Statement, place_in
+from graphcap._variables.identities import Identities
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
-from graphcap._variables.statements import Stagehand, Statements
-from graphcap._variables.variables import Variable, Variables, is_scalar, is_warp_value
+from graphcap._variables.statements import Stagehand
+from graphcap._variables.variables import Variable, Variables, is_of_another_class, is_scalar, is_warp_value
 from graphcap._warp import warp_types
 
 _OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
 _ONLY_LOOK = ("numpy", "getitem", "T")
+_AN_ITEM = "an item"
 _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
 """An op such as ``_foreach_norm`` gives one for each weight of a net."""
@@ -52,9 +54,11 @@ class Planned(NamedTuple):
     only_looks: bool = False
     seal: Seal | None = None
     sets_flags: bool = False
+    is_optional: bool = False
+    """Were it no statement, it would have no effect, or be recorded as ops."""
 
 
-class Script(Statements):
+class Script(Identities):
     def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
         super().__init__(inputs, variables, stagehand, log)
         self.spans: list[Span] = []
@@ -63,40 +67,36 @@ class Script(Statements):
         self.older_graph: str | None = None
         """The path of an input whose own autograd graph the step has built upon."""
         self._has_graph: dict[Ref, bool] = {}
-        self._cut_views: set[Variable] = set()
-        """The views of temporaries whose bounds are variables."""
         self._moving: dict[Variable, Roots] = {}
-        variables.pin_late = self.pin
+        variables.pin_late, inputs.on_object = self.pin, self.meet
 
     def pin(self, variable: Variable) -> None:
         value, constant = variable.value(), self._inputs.scope.constant
         if is_scalar(value) or type(value) is range:
-            self.require(variable, value)
+            is_pinned = self.require(variable, value)
         elif is_warp_value(value):
-            self.branch(
-                variable,
-                f"{constant(warp_types.raw_value)}({variable.source}) != {constant(warp_types.raw_value(value))}",
-            )
-        elif variable.is_own and len(value) <= _MOST_UNPACKED:
+            raw = warp_types.raw_value
+            is_pinned = self.branch(variable, f"{constant(raw)}({variable.source}) != {constant(raw(value))}")
+        elif is_pinned := variable.is_own and len(value) <= _MOST_UNPACKED:
             value[:] = self._unpacked(variable, value)
-        else:
-            # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
-            if (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
-                self.stagehand.refuse(Code.USES_RESULT, variable.label)
-            return
-        self._variables.forget(variable)
+        # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
+        elif (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
+            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+        if is_pinned:
+            self._variables.forget(variable)
 
     def _unpacked(self, whole: Variable, items: Sequence[Any]) -> list[Any]:
         self.branch(whole, f"len({whole.source}) != {len(items)}")
         source = self.statements[whole.index]
         made, is_guessed = [], source.role is not Role.TORCH or source.retains
         for at, item in enumerate(items):
-            variable = self.compute(whole.label, f"{whole.source}[{at}]", [whole])
-            item = item if self._log is None else self._log.result(variable.index)
-            variable.is_own = type(item) is list and whole.is_own
-            made.append(self.adopt(variable, item, is_guessed=is_guessed))
-            if type(item) in (np.ndarray, np.void):
-                self._note_view(variable, item, None)
+            if (variable := self.compute(_AN_ITEM, f"{whole.source}[{at}]", [whole])) is not None:
+                is_view = source.views_temporary and self._views_temporary(item)
+                item = item if self._log is None or is_view else self._log.result(variable.index)
+                variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
+                self._note_view(variable, item, source.views_temporary)
+                item = self.adopt(variable, item, is_guessed=is_guessed)
+            made.append(item)
         return made
 
     def _is_new(self, variable: Variable) -> bool:
@@ -109,7 +109,9 @@ class Script(Statements):
     def _unpacked_dict(self, whole: Variable, value: dict[str, Any]) -> dict[str, Any]:
         self._require_class(whole, value)
         self.branch(whole, f"list({whole.source}) != {self._inputs.scope.constant(list(value))}")
-        items = self.compute(whole.label, f"tuple({whole.source}.values())", [whole])
+        if (items := self.compute("its values", f"tuple({whole.source}.values())", [whole])) is None:
+            return value
+        items.label = whole.label
         return dict(zip(value, self._unpacked(items, list(value.values())), strict=True))
 
     def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
@@ -141,7 +143,7 @@ class Script(Statements):
             return value
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             statement.storage = _torch.tensors.storage_span(value)[0]
-        value = value if is_scalar(value) else self._unless_older(variable, value)
+        value = value if is_scalar(value) else self.unless_older(variable, value)
         if statement.gives_older:
             return value
         if not is_certain:
@@ -170,29 +172,15 @@ class Script(Statements):
         self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}")
 
     def _require_class(self, variable: Variable, value: Any) -> None:
-        differs = f"type({variable.source}) is not {self._inputs.scope.constant(type(value))}"
-        if type(value) is np.ndarray:
-            differs += f" or {variable.source}.dtype.hasobject is not {value.dtype.hasobject}"
-        self.branch(variable, differs)
-
-    def _unless_older(self, variable: Variable, value: Any) -> Any:
-        """Require that the result is an object which the step has already, if it is. Returns the result."""
-        older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
-        was_new = self._log is not None and not self._log.leg.statements[variable.index].gives_older
-        if was_new and (older or known) and (type(value) is np.ndarray or kind_of(value) is Kind.TENSOR):
-            return self.stagehand.perform(lambda: value[...], False)[0]  # so it makes the trace's statements
-        self.statements[variable.index].gives_older = older is not None or known is not None
-        if older is not None:
-            self.branch(variable, f"{variable.source} is not {older.source}", older)
-        elif known is not None:
-            self.branch(variable, f"{variable.source} is not {known.name}", refs=[known])
-        return value
+        self.branch(variable, is_of_another_class(variable.source, value, self._inputs.scope))
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, or answer it from the log."""
         stagehand, operands = self.stagehand, call.operands
+        if not self._lines_up(call.name, call.waits, call.is_optional):
+            return work()
         if call.waits:
-            stagehand.catch_up()
+            self._run_pending()
         self._ask_for_graphs(operands)
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
@@ -210,8 +198,10 @@ class Script(Statements):
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
             statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
             statement.cast, statement.cast_depth, statement.arrays = old.cast, old.cast_depth, old.arrays
-            is_made_again = old.role is Role.IDLE or old.views_temporary  # this run has temporaries of its own
-            result = stagehand.perform(work, False)[0] if is_made_again else self._log.result(index)
+            result, replayed = self._log.result(index), self._log
+            views = (replayed.temporaries.around((at, at + 1)) for at in _addresses_of(result))
+            if old.role is Role.IDLE or (old.views_temporary and any(views)):  # this run has temporaries of its own
+                result = stagehand.perform(work, False)[0]
         else:
             try:
                 if call.seal is not None:
@@ -259,8 +249,9 @@ class Script(Statements):
             self._note_list(call, variable, result)
         is_free = statement.role is Role.HOST and not statement.fixes_layout
         is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
+        late = (self.statements[item.index] for item in operands.variables if item.ref is None)
+        self._note_view(variable, result, any(item.views_temporary for item in late), bool(operands.spans))
         result = self.adopt(variable, result, is_certain, is_guessed)
-        self._note_view(variable, result, operands)
         self._note_moving(statement, variable, operands)
         return result
 
@@ -294,23 +285,19 @@ class Script(Statements):
         ):
             variable.is_own = True
 
-    def _note_view(self, variable: Variable, result: Any, operands: Operands | None) -> None:
-        """Remember a result that looks into one of Warp's temporaries. ``operands`` is None for an unpacked item."""
-        statement, given = self.statements[variable.index], operands.variables if operands else []
-        of_views = any(item.ref is None and self.statements[item.index].views_temporary for item in given)
-        if not (operands is None or operands.spans or of_views or any(view in given for view in self._views)):
+    def _views_temporary(self, result: object) -> bool:
+        return any(place_in(self._temporaries, address) is not None for address in _addresses_of(result))
+
+    def _note_view(self, variable: Variable, result: Any, of_views: bool, of_temporaries: bool = False) -> None:
+        """Remember a result that looks into one of Warp's temporaries. A rerun makes that call again for its own."""
+        if not (of_views or of_temporaries):
             return
-        if not statement.temporaries or id(result) not in self._variables.live:
-            return
-        is_numpy = type(result) in (np.ndarray, np.void)
-        address = result.__array_interface__["data"][0] if is_numpy else statement.storage
-        address = result.ptr if type(result) is wp.array else address
-        is_view = place_in(statement.temporaries, address or 0) is not None
-        is_cut = not self._cut_views.isdisjoint(given)
-        if is_view and type(result) is np.ndarray and operands is not None and statement.name in _ONLY_LOOK:
-            statement.views_temporary = True
-            self._cut_views.update([variable] if is_cut or len(given) > 1 else [])
-        elif is_view or (is_cut and is_numpy):  # with other bounds, what was a copy may be a view
+        statement, is_view = self.statements[variable.index], self._views_temporary(result)
+        # With other bounds, what NumPy has copied may be a view.
+        statement.views_temporary = is_view or (of_views and type(result) in (np.ndarray, tuple, list))
+        if is_view and (statement.retains or statement.reads_back) and kind_of(result) is Kind.TENSOR:
+            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
+        elif is_view and type(result) not in (np.ndarray, tuple, list):
             self._views.append(variable)
 
     def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:
@@ -340,6 +327,17 @@ def _is_torch_for_the_cpu(call: Planned) -> bool:
 
 def _is_worth_unpacking(items: Sequence[Any]) -> bool:
     return len(items) <= _MOST_UNPACKED or (len(items) <= _MOST_UNPACKED_TENSORS and kind_of(items[0]) is Kind.TENSOR)
+
+
+def _addresses_of(result: Any) -> Iterator[int]:
+    """Where the memory of a result begins, or that of each of its items."""
+    for item in result if type(result) in (tuple, list) else (result,):
+        if type(item) in (np.ndarray, np.void):
+            yield item.__array_interface__["data"][0]
+        elif type(item) is wp.array:
+            yield item.ptr or 0
+        elif kind_of(item) is Kind.TENSOR and _torch.tensors.is_ordinary(item):
+            yield _torch.tensors.storage_span(item)[0]
 
 
 def _storage_of(tensor: Any) -> int | None:

@@ -18,7 +18,7 @@ from graphcap._cpython import objects
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.paths import Ref, Scope
 from graphcap._warp import warp_types
 
 MOST_STEPS = 20_000
@@ -31,6 +31,14 @@ def is_scalar(value: object) -> bool:
     """Whether a value cannot change, and can be given an identity of its own."""
     cls = type(value)
     return cls is int or cls is float or (cls is str and value != "") or issubclass(cls, np.number)
+
+
+def is_of_another_class(source: str, value: object, scope: Scope) -> str:
+    """A test that is true for each value which a trace would not treat as it treats this one."""
+    differs = f"type({source}) is not {scope.constant(type(value))}"
+    if type(value) is np.ndarray:
+        return f"{differs} or {source}.dtype.hasobject is not {value.dtype.hasobject}"
+    return f"{differs} or not {source}" if type(value) is str else differs
 
 
 def is_warp_value(value: object) -> bool:
@@ -67,6 +75,8 @@ class Variables:
         """``labels``: the paths that are known to change."""
         self._inputs, self.labels = inputs, labels
         self.live: dict[int, Variable] = {}
+        self.late: dict[int, Variable] = {}
+        """By the statement that made each."""
         self.roots: list[Variable] = []
         self.pinned: set[Variable] = set()
         self.packed: list[Variable] = []
@@ -93,6 +103,8 @@ class Variables:
         else:
             variable.value = lambda: value
         live[key] = variable
+        if variable.ref is None:
+            self.late[variable.index] = variable
         return value
 
     def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, roots: frozenset[int]) -> Variable:
@@ -100,7 +112,7 @@ class Variables:
         if ref is None:  # a loop may compute the same again and again
             ref = self._refs[source] = self._inputs.path(value, source, needs, label)
             ref.varies = True
-            self._inputs.require(ref, f"type({ref.name}) is not {self._inputs.scope.constant(type(value))}")
+            self._inputs.require(ref, is_of_another_class(ref.name, value, self._inputs.scope))
         return Variable(label, roots, ref)
 
     def root(

@@ -33,6 +33,11 @@ def array_layout(array: wp.array) -> tuple[Any, ...]:
     return type(array), array.shape, array.strides, array.dtype, id(array.device), array.requires_grad
 
 
+ABOUT_MEMORY = frozenset(
+    """ptr capacity ctype deleter _allocator _apic_capture_origin _array_interface _memory_kind _ref _storage_base_ptr
+    _storage_nbytes""".split()
+)
+"""The attributes of an array that only say where its memory is, or who owns that."""
 DESCRIPTOR = "ctype"
 MODULE_REVISION = "hashers"
 """Attributes that generated guards read: of an array (see ``descriptor_of``) and of a module (see ``module_watch``)."""

@@ -88,7 +88,7 @@ class PlannedCalls:
         self._access, self._inputs, self._planner = access, access.inputs, planner
         self._sealed = Sealed(access, planner)
         self._compiled = Compiled(access, planner, self._sealed)
-        self._warp_state, self._events = process_state(), Events(access)
+        self._warp_state, self._events = process_state(), Events(access, planner)
         self._files: set[Ref] = set()
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
@@ -240,7 +240,7 @@ class PlannedCalls:
         if is_needed and not has_data and function in _ALLOCATE:
             self._planner.has_sized = True
             is_needed = not self._planner.method.fixes_sizes
-        return How(Role.HOST, waits=True) if is_needed else None
+        return How(Role.HOST, waits=True, is_optional=True) if is_needed else None
 
     def getter(self, owner: Any, name: str) -> Work | None:
         """For an attribute that C code computes, such as a pybind11 property of an older object."""

@@ -90,7 +90,8 @@ class Counts:
             self._make_variable(_Count(count.place, 0, functools.partial(setattr, cursor, "index")))
         elif (old := variables.live.get(id(value))) is None or old.ref is not None or is_shared:
             source = self._access.inputs.scope.constant(value) if old is None else old.source
-            made = script.compute("a count", source, [] if old is None else [old])
+            if (made := script.compute("a count", source, [] if old is None else [old])) is None:
+                return
             script.statements[made.index].result_roots = made.roots = frozenset({-1 - made.index})
             self.roots |= made.roots
             count.put(variables.add(made, value))

@@ -9,15 +9,15 @@ import warp as wp
 from graphcap._ir.listener import Listener, own_listener
 from graphcap._ops.basic import EventRecord
 from graphcap._trace.access import Access
-from graphcap._trace.takeover.planner import Work
+from graphcap._trace.takeover.planner import Planner, Work
 
 _RECORD, _WAIT = (wp.Stream.record_event, wp.record_event), (wp.Stream.wait_event, wp.wait_event)
 _EITHER = frozenset(map(id, (*_RECORD, *_WAIT)))
 
 
 class Events:
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, access: Access, planner: Planner) -> None:
+        self._access, self._planner = access, planner
         self._recorded: dict[int, EventRecord] = {}
         """By the event's id. A weak mapping would run Python of its own in the middle of the traced step."""
 
@@ -49,6 +49,8 @@ class Events:
     def _record(self, listener: Listener, stream: wp.Stream, event: wp.Event | None) -> wp.Event:
         if event is None:
             self._access.take_address(event := wp.Event(stream.device))
+        elif id(event) in self._access.known and id(event) not in self._recorded:
+            self._planner.recorded_events.append(event)
         primitive = self._recorded[id(event)] = self._record_of(event) or EventRecord(event)
         if not listener.record(primitive, (), stream.cuda_stream):
             stream.record_event(event)

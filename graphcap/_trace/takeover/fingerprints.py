@@ -10,15 +10,17 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import warp as wp
 
 from graphcap import _torch
-from graphcap._cpython.frames import ADDRESSES, OBJECTS
+from graphcap._cpython.frames import ADDRESSES, OBJECTS, locals_of
 from graphcap._cpython.liveness import Running, suspended
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.paths import NAMES, Ref, in_order
 from graphcap._ir.listener import own_listener
+from graphcap._ir.ops import flatten
 from graphcap._ir.statements import Blocks, place_in
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
@@ -29,6 +31,9 @@ from graphcap._warp import warp_types
 _MOST_OBJECTS = 4096
 _REDUCE = (zip, enumerate, reversed, *map(type, (iter([]), iter(()), iter(range(0)), reversed([]))))
 _OF_DICTS = tuple(map(type, (iter({}), iter({}.values()), iter({}.items()))))
+_WITHOUT_END = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES)
+_OF_A_FUNCTION = """__code__ __closure__ __defaults__ __kwdefaults__ __dict__ __name__ __qualname__ __module__
+    __doc__""".split()
 _REFER = (types.CellType, types.MethodType, types.BuiltinFunctionType, slice)
 
 
@@ -89,6 +94,8 @@ class Fingerprint:
         self._access, self._paths, self._temporaries = access, paths, temporaries
         self.variables: list[Variable] = []
         """The late ones, in the order in which they were met."""
+        self.temporaries: dict[int, int] = {}
+        """The same for temporaries: by the number of each, its place in that order."""
         self._seen: dict[int, tuple[int, object]] = {}
 
     def of(self, value: Any) -> Hashable:
@@ -96,7 +103,8 @@ class Fingerprint:
         if variable is not None and variable.ref is not None:
             return "early", self._paths.of(variable.ref), variable.is_restless
         if type(value) is wp.Graph and (listener := own_listener()) and (ops := listener.captures.ops_of(value)):
-            return Same(ops)  # another trace has its own
+            spans = {span for op in flatten(ops) for span in op.primitive.spans(op)}
+            return Same(ops), tuple(self._address(start) for start, _ in sorted(spans))  # another trace has its own
         if variable is None and (kind is Kind.CONSTANT or value is places.MISSING):
             return Same(value)
         if kind is Kind.VALUE and not self._access.variables.holds_any(value):
@@ -111,14 +119,44 @@ class Fingerprint:
         return Same(type(value)), self._insides(value, kind) if variable is None else self._late(variable, value)
 
     def of_frame(self, link: Running) -> Hashable:
-        values = (OBJECTS[slot] if ADDRESSES[slot] else places.MISSING for slot in link.slots())
-        return Same(link.frame.f_globals), self._all(values)
+        """A local variable that is not read again still counts if it can be noticed when its object dies."""
+        dead = (slot for slot in link.dead_slots() if ADDRESSES[slot] and self._has_an_end(OBJECTS[slot]))
+        slots = [*link.slots(), *(lasting := list(dead))]
+        values = (OBJECTS[slot] if ADDRESSES[slot] else places.MISSING for slot in slots)
+        return Same(link.frame.f_globals), tuple(slot - locals_of(link.frame) for slot in lasting), self._all(values)
+
+    def _has_an_end(self, value: object) -> bool:
+        """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""
+        todo, seen, access = [value], set[int](), self._access
+        while todo:
+            item = todo.pop()
+            if (kind := kind_of(item)) in _WITHOUT_END or id(item) in access.known or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if len(seen) > _MOST_OBJECTS:
+                raise Unknown
+            if id(item) in access.variables.live and type(item) is not list:
+                continue
+            has_finalizer = item.gi_suspended if type(item) is types.GeneratorType else hasattr(type(item), "__del__")
+            if weakref.getweakrefcount(item) or (has_finalizer and kind is not Kind.ARRAY):
+                return True
+            todo += (
+                item.__closure__ or ()
+                if kind is Kind.FUNCTION
+                else ()
+                if kind is Kind.ARRAY
+                else gc.get_referents(item)
+            )
+        return False
 
     def _all(self, values: Any) -> Hashable:
         return tuple([self.of(value) for value in values])
 
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
+        if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
+            place = place_in(self._temporaries, address := value.__array_interface__["data"][0])
+            return "late", place and self._address(address)[0]
         if kind_of(value) is not Kind.TENSOR:
             return "late", variable.is_own  # a bare False would equal the constant 0
         cls, shape, strides, *rest = _torch.tensors.layout(value)
@@ -143,8 +181,7 @@ class Fingerprint:
         if cls is weakref.ref:
             return self._all((value(), value.__callback__))
         if cls is types.FunctionType:
-            parts = value.__code__, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-            return Same(value.__globals__), self._all(parts)
+            return Same(value.__globals__), self._all(getattr(value, part) for part in _OF_A_FUNCTION)
         if cls is types.GeneratorType and value.gi_suspended:
             if any(isinstance(item, BaseException) for item in gc.get_referents(value)):  # it may be handling one
                 raise Unknown
@@ -162,10 +199,15 @@ class Fingerprint:
         extra = value.maxlen if isinstance(value, collections.deque) else extra
         return self._all([extra, places.instance_dict(value), *(places.snapshot(value) if is_container else ())])
 
+    def _address(self, address: int) -> tuple[int | None, int]:
+        """The temporary that it lies in, if any, and the offset in that."""
+        if (place := place_in(self._temporaries, address)) is None:
+            return None, address
+        return self.temporaries.setdefault(place[0], len(self.temporaries)), place[1]
+
     def _array(self, array: wp.array) -> Hashable:
-        address = array.ptr or 0
-        place = place_in(self._temporaries, address)
-        return place or address, Same(array.dtype), array.shape, array.strides, Same(array.device), self.of(array.grad)
+        attributes = {name: item for name, item in vars(array).items() if name not in warp_types.ABOUT_MEMORY}
+        return self._address(array.ptr or 0), self._all(places.snapshot(attributes))
 
     def writes(self) -> Hashable:
         """What the step has done to older objects."""

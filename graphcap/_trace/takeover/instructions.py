@@ -25,7 +25,7 @@ from graphcap._trace.takeover import gradients, locks, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
-from graphcap._trace.takeover.planner import Operation, Planner, Work, is_data
+from graphcap._trace.takeover.planner import PURE, How, Operation, Planner, Work, is_data
 from graphcap._variables.variables import is_scalar, is_warp_value
 from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE
 
@@ -65,10 +65,10 @@ class Operators:
             answer(slot, work)
         return work is not None
 
-    def _operator(self, slot: int, name: str, form: str, operands: Sequence[Any], work: Work) -> bool:
+    def _operator(self, slot: int, name: str, form: str, operands: Sequence[Any], work: Work, how: How = PURE) -> bool:
         """True if taken over. Otherwise C code may compute with the operands."""
         if any(map(is_data, operands)) or next(self._variables.within(operands), None) is not None:
-            if self._take(slot, self._planner.operation(Operation(name, form, operands, work))):
+            if self._take(slot, self._planner.operation(Operation(name, form, operands, work), how)):
                 return True
             if not any(kind_of(item) is Kind.OBJECT or _is_hooked(item) for item in operands):  # Python will get them
                 self._pin(operands)
@@ -100,7 +100,7 @@ class Operators:
             self._pin([owner])
             return False
         form = self._access.inputs.scope.attribute("{}", name)
-        return self._operator(slot, name, form, [owner], functools.partial(getattr, owner, name))
+        return self._operator(slot, name, form, [owner], functools.partial(getattr, owner, name), How(is_optional=True))
 
     def store_attribute(self, top: int, name: str, _: Instruction) -> bool:
         is_autograd = kind_of(OBJECTS[top]) is Kind.TENSOR and name in _torch.autograd.SETTABLE
@@ -325,7 +325,9 @@ class Operators:
         pair = OBJECTS[top - 1], OBJECTS[top]
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
             # A call such as ``contiguous`` may give its argument back on another call.
-            if (work := self._planner.call("is", operator.is_, *pair)) is not None and work():
+            if (
+                work := self._planner.call("is", operator.is_, *pair, how=How(is_optional=True))
+            ) is not None and work():
                 frames.replace(top, pair[0])
             return work is not None
         if all(map(is_scalar, pair)) and pair[0] is not pair[1]:

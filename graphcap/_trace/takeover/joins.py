@@ -4,12 +4,13 @@ An equal state has the same future, so the trace's path ends with a jump to it. 
 from multiplying, and what folds a loop.
 """
 
+import sys
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from graphcap import _torch
 from graphcap._cpython.liveness import Running
-from graphcap._ir.statements import Statement, Way
+from graphcap._ir.statements import Moves, Point, Statement, Way
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.counts import Counts
 from graphcap._trace.takeover.fingerprints import Fingerprint, Paths, Same, Unknown
@@ -39,7 +40,7 @@ class Joins:
         self.points: dict[Hashable, tuple[int, int, Statement]] = {}
         self.cut: tuple[int, Way] | None = None
         """The statement at which the path ends, and where it goes on."""
-        self.any = False
+        self.any, self._handled = False, sys.exception()
         self._counts, self.folding = Counts(access, planner, self._paths), Folding(planner.method)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
@@ -74,7 +75,6 @@ class Joins:
         try:
             state = (
                 position,
-                len(statement.temporaries),
                 tuple(map(fingerprint.of_frame, chain)),
                 fingerprint.writes(),
                 self._around(fingerprint),
@@ -83,8 +83,9 @@ class Joins:
         except (Unknown, RecursionError):
             return
         slots = [(variable.index, variable.roots) for variable in fingerprint.variables]
-        statement.point = statement.point._replace(
-            state=state, slots=slots, numbers=numbers, steps=self._access.variables.steps, kept=script.kept
+        temporaries = list(fingerprint.temporaries), script.stagehand.arena.allocations
+        statement.point = Point(
+            position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept
         )
         script.keep_only(statement.point)
         self._meet(statement, len(script.statements) - 1)
@@ -93,12 +94,10 @@ class Joins:
         point = statement.point
         assert point is not None
         found = self.points.get(point.state) or self._shared.points.get(point.state)
-        if found is None or not _fits(statement, found[2]):
+        if found is not None and (moves := _moves(statement, found[2])) is not None:
+            self.cut = index, Way(*found[:2], moves)
+        else:
             self.points[point.state] = self._path, index, statement
-            return
-        assert found[2].point is not None
-        moves = {ours: theirs for (ours, _), (theirs, _) in zip(point.slots, found[2].point.slots, strict=True)}
-        self.cut = index, Way(*found[:2], moves)
 
     def _around(self, fingerprint: Fingerprint) -> Hashable:
         """The rest of what the step can see, and all that decides which statements the tracer makes of it."""
@@ -109,22 +108,27 @@ class Joins:
             if not ref.varies and (ref.label in labels or (ref.is_copy and any(ref.label in one for one in labels)))
         )
         device, tape, *streams = process_state()
-        if tape is not None:
+        if tape is not None or sys.exception() is not self._handled:  # it would be raised again, or be a context
             raise Unknown
         of_torch = repr(_torch.modes.state_and_stream()) if _torch.usable() else None
         of_warp = device, *map(Same, streams)
-        return labels, fixed, of_torch, of_warp, planner.is_on_cpu, access.locks_held
+        events = frozenset(fingerprint.of(event) for event in planner.recorded_events if id(event) in access.known)
+        return labels, fixed, of_torch, of_warp, events, planner.is_on_cpu, access.locks_held
 
 
 def _position_of(chain: Sequence[Running]) -> tuple[tuple[Same, int], ...]:
     return tuple((Same(link.frame.f_code), link.offset) for link in chain)
 
 
-def _fits(ours: Statement, theirs: Statement) -> bool:
-    """Whether the temporaries can be copied across, and a loop would not pile up results."""
+def _moves(ours: Statement, theirs: Statement) -> Moves | None:
+    """None if a loop would pile up results, or if to copy one temporary across would overwrite another."""
     assert ours.point is not None
     assert theirs.point is not None
-    is_apart = list(ours.temporaries) == list(theirs.temporaries) or set(ours.temporaries).isdisjoint(
-        theirs.temporaries
-    )
-    return is_apart and ours.point.kept.piled - theirs.point.kept.piled <= _MOST_BYTES_IN_A_PASS
+    if ours.point.kept.piled - theirs.point.kept.piled > _MOST_BYTES_IN_A_PASS:
+        return None
+    temporaries = dict(zip(ours.point.temporaries, theirs.point.temporaries, strict=True))
+    pairs = [(ours.temporaries[old], theirs.temporaries[new]) for old, new in temporaries.items()]
+    if not {old for old, _ in pairs}.isdisjoint(new for old, new in pairs if old != new):
+        return None
+    slots = zip(ours.point.slots, theirs.point.slots, strict=True)
+    return Moves({old: new for (old, _), (new, _) in slots}, temporaries)

@@ -15,13 +15,14 @@ from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of, kind_of_type, package_of
 from graphcap._guards.places import MISSING
+from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import Binding, Op
 from graphcap._ops.kernels import Kernel
 from graphcap._ops.packers import PACKING_ERRORS, Field, value_parameter
 from graphcap._trace import structs
 from graphcap._trace.access import Access
-from graphcap._trace.observer import is_traced
+from graphcap._trace.observer import is_traced, needs_python
 from graphcap._trace.operands import looks_at_items
 from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.planner import Planner, is_data
@@ -151,16 +152,18 @@ class Passing:
             return None
         where, kind, pack = found
         if (variable, kind) not in self.packed:
+            source, made = f"{self._planner.inputs.scope.constant(pack)}({variable.source})", None
+            if variable.ref is None and script is not None and script.is_open:
+                made = script.compute("packing", source, [variable])  # first, as a replay may have stopped at it
             try:
                 packed = pack(variable.value())
             except PACKING_ERRORS:
+                if made is not None:  # each replay would stop there too
+                    needs_python(Code.USES_RESULT, variable.label)
                 return None
-            source = f"{self._planner.inputs.scope.constant(pack)}({variable.source})"
             if variable.ref is not None:
                 made = self._variables.derive(packed, source, variable.label, [variable])
-            elif script is not None and script.is_open:
-                made = script.compute("packing", source, [variable])
-            else:
+            if made is None:
                 return None
             self.packed[variable, kind] = len(self._variables.packed), packed
             self._variables.packed.append(made)

@@ -50,11 +50,13 @@ class How(NamedTuple):
     """It changes whether or how a tensor takes part in autograd."""
     takes_objects: bool = False
     """It may be given any older object."""
+    is_optional: bool = False
+    """It is a statement only for its operands' sake. Otherwise it would be recorded as ops, or its answer guarded."""
     may_use_torch: bool = False
     """It runs Python that is not traced, as a generator's is, so a replay must open torch's scopes around it."""
 
 
-_PURE = How()
+PURE = How()
 
 
 def is_data(value: object) -> bool:
@@ -80,6 +82,8 @@ class Planner:
         """It has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
         self.loops = set(method.loops)
         """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
+        self.recorded_events: list[Any] = []
+        """The older events of Warp's that it has recorded, so that a wait for one is no host call."""
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
@@ -116,7 +120,7 @@ class Planner:
         listener = own_listener()
         return self.method.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
 
-    def call(self, name: str, function: Any, *operands: object, how: How = _PURE) -> Work | None:
+    def call(self, name: str, function: Any, *operands: object, how: How = PURE) -> Work | None:
         return self.operation(self.operation_of(name, function, operands, {}), how)
 
     def operation_of(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation:
@@ -125,7 +129,7 @@ class Planner:
         form, work = f"{constant(function)}({', '.join(holes)})", functools.partial(function, *args, **kwargs)
         return Operation(name, form, [*args, *kwargs.values()], work)
 
-    def operation(self, what: Operation, how: How = _PURE) -> Work | None:
+    def operation(self, what: Operation, how: How = PURE) -> Work | None:
         """What to do in place of the operation, or None if it is to be left as it is."""
         operands, role = self.operands(), how.role
         source_of = operands.anything if how.takes_objects else operands.source
@@ -164,7 +168,7 @@ class Planner:
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
         facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.sets_flags
-        planned = Planned(role, what.name, source, operands, waits, is_heard, *facts)
+        planned = Planned(role, what.name, source, operands, waits, is_heard, *facts, is_pure or how.is_optional)
         return functools.partial(self.script.run, planned, what.work)
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:

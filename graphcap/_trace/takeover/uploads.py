@@ -64,6 +64,7 @@ def view_of(planner: Planner, array: wp.array) -> Work | None:
     with _torch.tensors.unheard():
         made = wp.to_torch(array)
     planner.inputs.root(made, "a constant")
+    planner.inputs.handed_on.add(id(array))
     return planner.operation(Operation("to_torch", "{}.detach()", [made], made.detach))
 
 
