@@ -6,6 +6,7 @@ One that is neither handled nor known to be inert rules out a replay.
 import dis
 import functools
 import inspect
+import operator
 import re
 import threading
 import weakref
@@ -171,6 +172,13 @@ _GROUPS = {
 _HANDLER_OF = {opname: handler for handler, opnames in _GROUPS.items() for opname in opnames.split()}
 _TAKE_A_NAME = frozenset(dis.opname[op] for op in dis.hasname)
 _OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
+_BINARY = dict(
+    zip(
+        "+ - * / // % ** @ << >> & | ^".split(),
+        "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split(),
+        strict=True,
+    )
+)
 _STORE_OF = {"LOAD_ATTR": "STORE_ATTR", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
 _PUSHES = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"})
 _OPERANDS = _PUSHES | {"LOAD_ATTR", "LOAD_METHOD", "BINARY_OP", "BINARY_SUBSCR", "UNARY_NEGATIVE", "PRECALL", "CALL"}
@@ -191,6 +199,8 @@ class Table(dict[int, Entry | None]):
         self.first_stack_slot = len(slot_names(code))
         self.instructions: dict[int, Instruction] = {}
         """By ``f_lasti`` too, for those that have been asked for."""
+        entries = dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
+        self.covered = [range(entry.start, entry.end) for entry in entries]
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
 
     def __missing__(self, offset: int) -> Entry | None:
@@ -244,6 +254,23 @@ _tables: Memo[Table] = {}
 
 def table_of(code: CodeType) -> Table:
     return found[0] if (found := _tables.get(id(code))) else keep(_tables, code, Table(code))
+
+
+def function_of_operator(symbol: str) -> Any:
+    """For ``+`` and the like, and for ``+=``."""
+    name = _BINARY[symbol.rstrip("=")]
+    return getattr(operator, f"i{name.rstrip('_')}" if symbol.endswith("=") else name)
+
+
+def result_slot(instruction: Instruction, top: int) -> int:
+    """Where an instruction that loads one value leaves it. From 3.13 on, an empty slot for a call lies above it."""
+    effect = _effect(instruction.name, dis.opmap[instruction.name], instruction.arg, False)
+    return top + (min(effect, 1) if VERSION >= (3, 13) else effect)
+
+
+def is_in_a_try(code: CodeType, offset: int) -> bool:
+    """Whether an ``except``, a ``finally`` or a ``with`` covers the instruction."""
+    return bool(code.co_exceptiontable) and any(offset in span for span in table_of(code).covered)
 
 
 def comparison_of(instruction: Instruction) -> tuple[str, bool]:

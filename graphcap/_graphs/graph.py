@@ -17,6 +17,7 @@ from graphcap._graphs.cuda_graph import CudaGraph, Patch
 from graphcap._graphs.race import Race
 from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
+from graphcap._ir.listener import T
 from graphcap._ir.ops import Node, Op, Primitive, bound, flatten, issue_all
 from graphcap._torch.exclusive import alone
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
@@ -255,6 +256,19 @@ class Program:
                 part.launch(self._handle)
         else:
             run_joined(self.device, self._streams, self._launch_on)
+
+    def joined(self, function: Callable[..., T]) -> Callable[..., T]:
+        """For other work on its memory, such as copying its results: in order with its launches on any stream."""
+        device, home, streams, is_alone = self.device, self._stream, self._streams, self._one_stream
+
+        def in_order(*args: object) -> T:
+            if is_alone and stream_of(device) is home:
+                return function(*args)
+            results: list[T] = []
+            run_joined(device, streams, lambda _: results.append(function(*args)))
+            return results[0]
+
+        return function if device.is_cpu else in_order
 
     def _launch_on(self, stream: int | None) -> None:
         for part in self.parts:

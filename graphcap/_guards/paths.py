@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import Position
 from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cpython.warning_hook import GENERATED
 from graphcap._guards.kinds import Kind
 from graphcap._guards.places import MISSING
 
@@ -85,7 +86,7 @@ class Scope:
     """The globals of generated code. The user's keys and values enter it as constants, never as text."""
 
     def __init__(self) -> None:
-        self.names: dict[str, Any] = {}
+        self.names: dict[str, Any] = {"__name__": GENERATED}
         self._by_id: dict[int, str] = {}
 
     def constant(self, value: Any) -> str:

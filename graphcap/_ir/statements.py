@@ -18,6 +18,8 @@ ACCUMULATES = "backward"
 """The name of a statement that adds to the ``grad`` of tensors which are none of its operands."""
 DIFFERENTIATES = "autograd.grad"
 BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
+ORDER_STREAMS = ("synchronize", "wait", "record", "query")
+"""How the names of the statements begin after which another stream may count on all earlier results."""
 
 
 class Block(NamedTuple):
@@ -140,6 +142,12 @@ class Statement:
     """Its result is an object that the step has already."""
     views_temporary: bool = False
     """Its result may look into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
+    is_on_side_stream: bool = False
+    """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
+    is_in_a_try: bool = False
+    """The step may catch what is raised here, or clean up after it."""
+    origin: Any = None
+    """The place that its warnings are to name. See ``_cpython/warning_hook.py``."""
     point: Point | None = None
     remark: Remark | None = None
     """For a host call that the user could do something about."""

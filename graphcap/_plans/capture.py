@@ -13,6 +13,7 @@ from graphcap import _torch
 from graphcap._context.caller import definition_of
 from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
+from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.guards import Guard
@@ -55,7 +56,7 @@ _SPARED_BY_CALLS = (
         Code.USES_RESULT,
     ),
     *(Code.KEEPS_ODD_TENSOR, Code.RECORDS_EVENT, Code.GIVES_FOREIGN_ARRAY, Code.TORCH_OP, Code.TORCH_AUTOGRAD),
-    *(Code.READS_STATE, Code.SETS_STATE),
+    *(Code.READS_STATE, Code.SETS_STATE, Code.WARNS),
 )
 """Causes that may not arise once each call of torch and NumPy is a statement."""
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
@@ -176,7 +177,9 @@ def capture_call(
         if recorder.torch is not None:
             recorder.torch.records = not by_calls
         before = _surroundings()
-        result = tracer.trace(call)
+        with warning_hook.listening(warned := list[warning_hook.Given]()):
+            result = tracer.trace(call)
+        _guard_filters(tracer.inputs, recorder, warned)
         if tracer.script is not None and tracer.joins is not None:
             tracer.script.end()
             tracer.joins.end()
@@ -267,6 +270,16 @@ def _guard_warp(inputs: Inputs) -> None:
     constant = inputs.scope.constant
     inputs.learn(runtime().default_device, f"{constant(runtime())}.default_device", (), "Warp's default device")
     inputs.require(inputs.given(wp.config, constant(wp.config), "wp.config"), config_check(constant))
+
+
+def _guard_filters(inputs: Inputs, recorder: Recorder, warned: Sequence[warning_hook.Given]) -> None:
+    """These warnings come from work that a replay does not do again. The same filters would not show them again."""
+    if shown := next(filter(warning_hook.is_always_shown, warned), None):
+        recorder.refuse(Code.WARNS, shown.text)
+    elif warned:
+        filters, constant = warning_hook.users_filters(), inputs.scope.constant
+        ref = inputs.path(filters, f"{constant(warning_hook.users_filters)}()", (), "the warning filters")
+        inputs.require(ref, f"{ref.name} != {constant(filters)}")
 
 
 def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> None:

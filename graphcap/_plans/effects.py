@@ -65,6 +65,16 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
         return f"{constant(places.put)}({holder}, {key}, {value})"
 
+    def counted(place: Place, value: object) -> str:
+        """Source for a new value. Python never switches threads within ``n += 1``, so no count may be lost here."""
+        variable, source = tracer.variables.live.get(id(value)), results.source(value)
+        if variable is None or variable.counter is None or variable.counter.place != place.identity:
+            return source
+        old, (now, needs, _) = results.name_of(variable.counter), access.source_of(place)
+        for ref in needs:
+            results.name_of(ref)
+        return f"({source} if ran or (now := {now}) is {old} else now + ({source} - {old}))"
+
     for container, ref in access.mutated.items():
         if (container, None) in changed:
             items = results.listing(places.snapshot(ref.value))
@@ -82,7 +92,7 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     for identity, place in access.written.items():
         if identity in changed:
             value = places.get(place.holder, place.key)
-            stores.append(store(place, results.source(value), value is places.MISSING))
+            stores.append(store(place, counted(place, value), value is places.MISSING))
             writes.append(access.source_of(place)[2])
     if inputs.versions:
         counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])

@@ -7,10 +7,12 @@ from typing import Any
 
 from graphcap._graphs.graph import Program
 from graphcap._guards.guards import Guard
+from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op
-from graphcap._ir.statements import Exit, Role, Statement, Way
+from graphcap._ir.statements import ORDER_STREAMS, Exit, Role, Statement, Way
 from graphcap._plans.spares import bulky
 from graphcap._plans.steps import Compiler, Step
+from graphcap._trace.recall import Readings
 
 
 class Path:
@@ -19,12 +21,26 @@ class Path:
     guard: Guard
     """Of what it reads after the plan's first path was left."""
     apply: Callable[..., Any] | None
+    first_test: Step
+    """On a path that parts from another: whether a replay may come in."""
+    is_stale: Callable[[Call, list[Any]], bool]
+    """Of a call and what the guard found: whether something else has changed the step's Python state since."""
 
     def __init__(self, statements: Sequence[Statement], span: range, labels: frozenset[str]) -> None:
         self.statements, self.span, self.labels = statements, span, labels
         self.escaping: Sequence[int] = ()
         """The statements whose results the call returns or keeps."""
         self.steps: list[Step] = []
+        self.starts: dict[Step, int] = {}
+        """For each step: its first statement, or for a graph the one that follows."""
+        self.readings: Callable[[list[Any]], Readings] = lambda found: {}
+        self.orders_streams = any(
+            item.is_on_side_stream or (item.role is Role.HOST and item.name.startswith(ORDER_STREAMS))
+            for item in statements[span.start : span.stop]
+        )
+        self.copies_results = False
+        self.in_order: Callable[..., Any] | None = None
+        """If it has temporaries: makes a call in order with earlier replays, whichever streams they were on."""
         self.joins: dict[int, int] = {}
         """For each statement at which it can be joined: the step."""
         self.first_wait = 0
@@ -64,14 +80,16 @@ class Path:
             if ready > done:
                 whole.extend(program := program_of(ops[done:ready]))
                 steps.append(compiler.launcher(program))
+                self.starts[steps[-1]] = min(start, len(statements) - 1)
             firsts[start], done = len(steps), ready
             for span, step in compiler.steps_for(range(start, stop)):
                 if not self.first_wait and any(statements[index].reads_back for index in span):
                     self.first_wait = len(steps)
                 steps.append(step)
+                self.starts[step] = span.start
         if self.span.stop < len(statements):
             leaving = Exit(self.span.stop)
             steps.append(lambda *_: leaving)
         self.joins = {at: firsts[at] for at in starts if statements[at].role is Role.JOIN}
-        self.segments = compiler.segments
+        self.segments, self.first_test = compiler.segments, compiler.test(self.span.start)
         return whole

@@ -1,6 +1,7 @@
 """The plan of a traced call: all that a replay does in place of the body, and the guard that allows it."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from graphcap._plans.effects import Effects, build_effects, changed_places
 from graphcap._plans.path import Path
 from graphcap._plans.results import Results
 from graphcap._plans.snapshots import Named, arrays_of
+from graphcap._plans.staleness import readings_from, staleness_test
 from graphcap._plans.steps import Compiler
 from graphcap._plans.tree import Tree
 from graphcap._record.recorder import Recorder
@@ -156,26 +158,34 @@ def make_plan(
     bound = {binding.variable for op in flatten(_ops_of_path(ops, script, span)) for binding in op.bindings}
     packed = [item.ref for at, item in enumerate(variables.packed) if item.ref and (at in bound or not has_host_work)]
     used = sorted({name for index in span for name in script.statements[index].inputs})
+    readings = tracer.recall.readings() if has_host_work and tracer.recall is not None else {}
     wanted: list[Ref] = [
         *(() if tracer.joins.cut else effects.wanted),
         *packed,
         *map(script.refs.__getitem__, used),
+        *(value for value in readings.values() if type(value) is Ref),
         *refs,
     ]
     touched = tracer.access.touched(changed)
     guard = build_guard(inputs.scope, checks, wanted, changed, touched)
 
+    copies_results = bool(results.kept) and options.outputs == "fresh"
     schedules, path = options.schedule == "auto", None
     program_of = functools.partial(Program, device, streams=recorder.pending.streams, schedules=schedules)
     if has_host_work:
         path = Path(script.statements, span, variables.labels)
         path.guard, path.apply, path.escaping = guard, effects.apply, results.escaping
+        path.readings, path.is_stale = readings_from(readings, wanted), staleness_test(inputs.scope, checks, wanted)
+        path.copies_results = copies_results
         path.ways = {span.stop: [tracer.joins.cut[1]]} if tracer.joins.cut else {}
         program = path.build(
             Compiler(inputs.scope, script.statements, wanted, variables.packed, schedules, device), ops, program_of
         )
+        path.in_order = program.joined(operator.call) if recorder.arena.held or escaped else None
     else:
         program = program_of(ops, temporaries=Temporaries(Spans(made), results.kept))
+    if copies_results and path is None and effects.apply is not None:
+        effects = effects._replace(apply=program.joined(effects.apply))
     plan = Plan(program, effects, recorder.arena, arrays, results.model(result))
     plan.path, plan.changing, plan.vouched = path, variables.changing, tracer.trusted.calls
     if packed and path is None:
@@ -190,7 +200,6 @@ def make_plan(
     if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
         raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
     plan.extra_bytes = sum(end - start for start, end in (*escaped, *Spans(made).all()))
-    copies_results = bool(results.kept) and options.outputs == "fresh"
     return Made(
         guard, plan, [ref.value for ref in (effects.wanted if path else wanted)], copies_results, script.results()
     )

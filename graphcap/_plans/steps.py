@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from graphcap import _torch
-from graphcap._cpython.interrupts import is_interrupt
 from graphcap._graphs.graph import Program
 from graphcap._guards.kinds import Kind
 from graphcap._guards.paths import Ref, Scope
@@ -164,6 +163,9 @@ class Compiler:
                 if any(self._statements[index].role is not Role.IDLE for index in whole):
                     yield whole, self._releasing(whole)
 
+    def test(self, index: int) -> Step:
+        return self._function(range(index, index + 1))
+
     def _releasing(self, span: range) -> Step:
         function, indices = self._function(span), self._released_for(span)
         statements = (self._statements[index] for index in span)
@@ -171,9 +173,12 @@ class Compiler:
         return (lambda found, results: release) if indices or release.records else function
 
     def _released_for(self, span: range) -> list[int]:
-        """Autograd may read what it has saved after a graph's next launch, so it must get none of a graph's memory."""
+        """Autograd and other streams may read operands after a graph's next launch, so get none of its memory."""
         statements = self._statements
-        reads = {at for index in span if statements[index].retains for at in statements[index].reads}
+        keepers = (
+            statements[index] for index in span if statements[index].retains or statements[index].is_on_side_stream
+        )
+        reads = {at for statement in keepers for at in statement.reads}
         for index in reversed(span):  # through the views that the run makes
             if index in reads:
                 reads |= statements[index].reads
@@ -192,8 +197,10 @@ class Compiler:
     def _lines(self, span: range, announces: bool = False) -> list[str]:
         constant = self._scope.constant
         live = [(index, self._statements[index]) for index in span if self._statements[index].role is not Role.IDLE]
-        lines = ["def step(f, r, tell=None):", *self._loads(name for _, item in live for name in item.inputs), " try:"]
+        lines = ["", *self._loads(name for _, item in live for name in item.inputs), " try:"]
         at_line = {len(lines) + number: index for number, (index, _) in enumerate(live, 1)}
+        origins = {line: self._statements[index].origin for line, index in at_line.items()}
+        lines[0] = f"def step(f, r, tell=None, origins={constant(origins)}):"
         for index, statement in live:
             if statement.role is Role.BRANCH:
                 lines.append(f"  if {statement.source}: return {constant(Exit(index))}")
@@ -203,8 +210,9 @@ class Compiler:
             else:
                 told = f"tell and tell({index}); " if announces and statement.role is Role.TORCH else ""
                 lines.append(f"  {told}r[{index}] = {statement.source}")
-        lines += ["  pass", " except Exception as error:", f"  if {constant(is_interrupt)}(error): raise"]
-        lines.append(f"  return {constant(Exit)}({constant(at_line)}[error.__traceback__.tb_lineno], error)")
+        lines += ["  pass", " except BaseException as error:"]
+        lines.append(f"  if (at := {constant(at_line)}.get(error.__traceback__.tb_lineno)) is None: raise")
+        lines.append(f"  return {constant(Exit)}(at, error)")
         return lines
 
     def _operands(self, statement: Statement) -> Iterator[tuple[Slot, int | None]]:

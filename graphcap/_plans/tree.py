@@ -1,12 +1,13 @@
 """A plan with host work is a tree of paths, each from a trace of its own. A path may end by joining another."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import warp as wp
 
 from graphcap import _torch
+from graphcap._cpython.warning_hook import redirecting
 from graphcap._ir.listener import Call
 from graphcap._ir.statements import Method, Way
 from graphcap._plans.path import Path
@@ -36,7 +37,8 @@ class Tree:
         self.likely: Sequence[int] = ()
         """The paths that the last replay took."""
         self.uses_torch = method.by_calls and _torch.usable() is not None
-        self.differentiates = False
+        self.differentiates = self.orders_streams = False
+        self._in_order: Callable[..., Any] | None = None
         self._caller: Any = None
         self.vouched: Vouched = {}
 
@@ -45,6 +47,8 @@ class Tree:
         self.differentiates |= self.uses_torch and any(statement.retains for statement in path.statements)
         if self.differentiates and self._caller is None:
             self._caller = _torch.training.passes.Caller()
+        self.orders_streams |= path.orders_streams
+        self._in_order = self._in_order or path.in_order
         self.paths.append(path)
         self.labels |= path.labels
         self.meetings.points.update(path.points)
@@ -64,7 +68,11 @@ class Tree:
                 if self.differentiates
                 else _NOTHING,
             ):
-                return Walk(self, found, call, verifier).run()
+                run = Walk(self, found, call, verifier).run
+                outcome = redirecting(run) if self._in_order is None else redirecting(self._in_order, run)
+            if type(outcome) is SideExit and outcome.exit.error is not None and self.uses_torch:
+                _torch.loaded().set_grad_enabled(grad)  # an interrupt may have left a scope open
+            return outcome
         except BaseException:
             locks.release_all()
             if self.uses_torch:
@@ -75,7 +83,7 @@ class Tree:
         """A trace costs tens of eager calls, so beyond the first few, paths must be earned by replays."""
         is_crowded = len(side.path.ways.get(side.exit.at, ())) >= _MOST_OUTCOMES
         most = min(_FREE_PATHS + self.replays // _REPLAYS_PER_PATH, MOST_PATHS)
-        return side.exit.error is None and not is_crowded and len(self.paths) < most
+        return side.is_at_a_test and not is_crowded and len(self.paths) < most
 
     @property
     def is_a_loss(self) -> bool:

@@ -3,22 +3,27 @@
 import operator
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import warp as wp
 
 from graphcap import _torch
+from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Blocks, Exit, Release, Statement, Way, place_in
+from graphcap._ir.statements import Blocks, Exit, Release, Role, Statement, Way, place_in
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
 from graphcap._plans.spares import Spares
 from graphcap._plans.steps import Step
+from graphcap._trace.recall import Readings
+from graphcap._trace.takeover import locks
 from graphcap._variables.log import Leg
 
 _START = Way(0, 0)
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class SideExit(NamedTuple):
@@ -27,10 +32,16 @@ class SideExit(NamedTuple):
     legs: Sequence[Leg]
     misses: Sequence[Guarded]
     """What kept the call from the paths that go on from there."""
+    readings: Readings
 
     @property
     def is_at_end(self) -> bool:
-        return self.exit.at == len(self.path.statements) - 1
+        return self.exit.at == len(self.path.statements) - 1 and self.exit.error is None
+
+    @property
+    def is_at_a_test(self) -> bool:
+        """Only there can another path begin."""
+        return self.exit.error is None and self.path.statements[self.exit.at].role is Role.BRANCH
 
 
 class Paths(Protocol):
@@ -40,12 +51,13 @@ class Paths(Protocol):
     paths: list[Path]
     uses_torch: bool
     differentiates: bool
+    orders_streams: bool
     likely: Sequence[int]
     replays: int
 
 
 class Walk:
-    __slots__ = "_call _checked _found _legs _reached _results _settled _spares _stretches _tree".split()
+    __slots__ = "_call _checked _found _legs _looked_at _reached _results _settled _spares _stretches _tree".split()
 
     def __init__(self, tree: Paths, found: list[Any], call: Call, checked: Callable[[Step], Step] | None) -> None:
         """``checked``: under ``verify()``, what to run for each step. The body then follows, from the plan's end."""
@@ -61,25 +73,35 @@ class Walk:
         self._reached: dict[int, int] = {}
         """By path: the furthest statement that it has come to since then."""
         self._spares: Spares | None = None
+        self._looked_at = 0.0
+        """In a loop: when it last made sure that the step's Python state is as it was."""
 
     def run(self) -> Any:
         """The call's result, or a ``SideExit``."""
         tree, way, taken = self._tree, _START, set[int]()
         path = tree.paths[0]
         path.entries[0] += 1
-        exit = self._take(path.steps[: path.first_wait], 0)
+        exit = self._take(way, 0, path.first_wait)
         if exit is None:
             for number in tree.likely:  # a guard reads only what was there at the start, so let it overlap the device
                 self._found[number] = tree.paths[number].guard.check(*self._call)
-            exit = self._take(path.steps[path.first_wait :], 0)
+            exit = self._take(way, path.first_wait)
         while exit is not None:
             self._stretches.append((way, exit.at))
-            self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
-            outcome = self._go_on(tree.paths[way.path], exit)
-            if isinstance(outcome, SideExit):
-                return outcome
-            way, exit = outcome
+            path, before = tree.paths[way.path], (self._results, self._stretches, len(self._legs))
+            try:
+                self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
+                outcome = self._way_on(path, exit)
+            except BaseException as error:
+                if tree.differentiates or not is_interrupt(error):
+                    raise
+                self._results, self._stretches, self._legs[before[2] :] = *before[:2], []
+                return self._leave(path, Exit(exit.at, error), ())
+            if not isinstance(outcome, Way):
+                return self._leave(path, exit, outcome)
+            way = outcome
             taken.add(way.path)
+            exit = self._take(way, 0 if way.moves is None else tree.paths[way.path].joins[way.start])
         path, tree.likely = tree.paths[way.path], list(taken - {0})
         if self._checked is not None:
             self._stretches.append((way, len(path.statements) - 1))
@@ -87,17 +109,27 @@ class Walk:
         path.ends += 1
         tree.replays += 1
         self._take_out(path.escaping, everywhere=False)
-        return None if path.apply is None else path.apply(self._found[way.path], False, self._results)
+        result = None if path.apply is None else path.apply(self._found[way.path], False, self._results)
+        if path.copies_results and tree.orders_streams:
+            self._wait_for_copies()
+        return result
 
-    def _take(self, steps: Sequence[Step], path: int) -> Exit | None:
-        found, results = self._found[path], self._results
-        for step in steps if self._checked is None else map(self._checked, steps):
-            if (outcome := step(found, results)) is not None:
-                if isinstance(outcome, Release):
-                    self._release(outcome)
-                    outcome = outcome.then(found, results)
-                if outcome is not None:
-                    return outcome
+    def _take(self, way: Way, start: int, stop: int | None = None) -> Exit | None:
+        """Some of the steps of a path."""
+        path, found, results = self._tree.paths[way.path], self._found[way.path], self._results
+        steps, step = path.steps[start:stop], None
+        try:
+            for step in steps if self._checked is None else map(self._checked, steps):
+                if (outcome := step(found, results)) is not None:
+                    if isinstance(outcome, Release):
+                        self._release(outcome)
+                        outcome = outcome.then(found, results)
+                    if outcome is not None:
+                        return outcome
+        except BaseException as error:
+            if self._tree.differentiates or step not in path.starts or not is_interrupt(error):
+                raise
+            return Exit(path.starts[step], error)
         return None
 
     def _release(self, release: Release) -> None:
@@ -107,9 +139,9 @@ class Walk:
         elif values:
             self._exchange(_torch.results.copies_of(values))
 
-    def _go_on(self, path: Path, exit: Exit) -> tuple[Way, Exit | None] | SideExit:
-        """Take the way that fits, as far as its path goes."""
-        misses = []
+    def _way_on(self, path: Path, exit: Exit) -> Way | list[Guarded]:
+        """Get ready for the way that fits. If none does, returns what the guards of the others have missed."""
+        misses: list[Guarded] = []
         path.exits[exit.at] += 1
         for way in path.ways.get(exit.at, ()) if exit.error is None else ():
             other = self._tree.paths[way.path]
@@ -118,23 +150,45 @@ class Walk:
             if type(found := self._found[way.path]) is not list:
                 misses.append(other.guard.about[found[0]])
                 continue
+            if way.moves is None and (failure := other.first_test(found, self._results)) is not None:
+                if isinstance(failure, Exit) and failure.error is not None and is_interrupt(failure.error):
+                    raise failure.error
+                continue
+            comes_back = self._reached.get(way.path, -1) > way.start  # its graphs may be launched a second time
+            if comes_back and self._is_stale():
+                break
+            if comes_back:
+                self._take_out(range(exit.at) if way.moves is None else way.moves.variables)
             if temporaries := path.statements[exit.at].temporaries:
                 self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries, way)
-            if comes_back := self._reached.get(way.path, -1) > way.start:  # its graphs may be launched a second time
-                self._take_out(range(exit.at) if way.moves is None else way.moves.variables)
-            if way.moves is not None:
+            if way.moves is None:
+                self._results += [None] * (other.span.stop - len(self._results))
+            else:
                 self._renumber(way.moves.variables, other.span.stop)
             if comes_back:
                 self._settled, self._reached = len(self._legs), {}
             other.entries[way.start] += 1
-            if way.moves is not None:
-                return way, self._take(other.steps[other.joins[way.start] :], way.path)
-            self._results += [None] * (other.span.stop - len(self._results))
-            later = self._take(other.steps, way.path)
-            if later is None or later.at != exit.at:
-                return way, later
-            other.entries[way.start] -= 1  # its first test has failed too
-        return self._leave(path, exit, misses)
+            return way
+        return misses
+
+    def _is_stale(self) -> bool:
+        """A loop may be waiting for another thread or a signal handler to change what it reads."""
+        now = perf_counter()
+        self._looked_at = self._looked_at or now
+        if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._looked_at = now
+        return any(path.is_stale(self._call, found) for path, found in self._admitted())
+
+    def _admitted(self) -> list[tuple[Path, list[Any]]]:
+        return [(self._tree.paths[at], found) for at, found in self._found.items() if type(found) is list]
+
+    def _wait_for_copies(self) -> None:
+        """The step has ordered another stream after its results, and so would not have that wait for their copies."""
+        if self._tree.device.is_cuda:
+            wp.synchronize_stream(self._tree.device.stream)
+        if self._tree.uses_torch and _torch.uses_cuda():
+            _torch.loaded().cuda.current_stream().synchronize()
 
     def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks, way: Way) -> None:
         """Another path has its temporaries elsewhere. NumPy's views of them move along."""
@@ -147,12 +201,18 @@ class Walk:
                 for view, statement in zip(self._results, made, strict=False)
                 if statement.views_temporary
             }
-            self._results[:] = map(moved.get, map(id, self._results), self._results)
+            self._results = list(map(moved.get, map(id, self._results), self._results))
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
+        """An interrupt is the step's affair only where it may catch that, or clean up after it."""
+        error, is_handled = exit.error, path.statements[exit.at].is_in_a_try and not locks.held.locks
+        if error is not None and is_interrupt(error) and not is_handled:
+            raise error
         self._take_out(range(exit.at), leaves_the_plan=True)
+        self._wait_for_copies()  # the rest of the step may use any stream
         self._renumber({}, 0)
-        return SideExit(path, exit, self._legs, misses)
+        readings = {key: value for other, found in self._admitted() for key, value in other.readings(found).items()}
+        return SideExit(path, exit, self._legs, misses, readings)
 
     def _renumber(self, moves: Mapping[int, int], length: int) -> None:
         earlier, self._results = self._results, [None] * length
@@ -182,14 +242,18 @@ class Walk:
             copies = _torch.results.copies_of(values)
         if everywhere:
             self._exchange(copies)
-        else:
-            for at in indices if copies else ():
+        elif copies:
+            for at in indices:
                 results[at] = copies.get(id(results[at]), results[at])
+            if tree.orders_streams:
+                self._wait_for_copies()
 
     def _exchange(self, copies: Mapping[int, Any]) -> None:
         """A rerun is given each result from wherever it first appeared."""
         for listed in (self._results, *(leg.results for leg in self._legs[self._settled :])) if copies else ():
             listed[:] = map(copies.get, map(id, listed), listed)
+        if copies and self._tree.orders_streams:
+            self._wait_for_copies()
 
 
 def _moved(view: Any, old: Blocks, new: Blocks) -> Any:

@@ -55,7 +55,8 @@ _CAUSES = (
         "TOO_MANY_CALLS TOO_MANY_INSTRUCTIONS TOO_MANY_READS KEEPS_TOO_MANY_BYTES KEEPS_TOO_MUCH KEEPS_TOO_DEEP",
     ),
     Topic("identity", "Compare numbers and strings with == in place of is.", "COMPARES_IDENTITY"),
-    Topic("lock", "Take the lock around the call of the step, and not inside it.", "WRITES_UNDER_LOCK"),
+    Topic("lock", "Take the lock or sleep outside the step, and not inside it.", "LOCKS SLEEPS WRITES_UNDER_LOCK"),
+    Topic("warns", "Mend what the warning is about, or compute this before the step.", "WARNS"),
     Topic(
         "set-up",
         "Do this once, before the first call. If it happens only at the start, there is nothing to change.",

@@ -16,6 +16,7 @@ from graphcap._context.scopes import CaptureClass, Settings, is_verifying, setti
 from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cpython.warning_hook import redirecting
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
@@ -160,6 +161,8 @@ class Stage:
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
         assert plan is not None
+        if plan.tree is not None and is_debugged():  # in a side exit it would stop at lines whose work is done
+            return self._eager(cache, call, Code.DEBUGGER)
         if plan.tree is not None:
             return self._paced(cache, call, functools.partial(walk, self.name, cache, state, found, call, verifies))
         if plan.program.failures:
@@ -267,7 +270,7 @@ class Stage:
         if obstacle is not None:
             cache.cause, cache.states.expected = Cause(obstacle), None
         began = perf_counter()
-        result = visibly(*call)
+        result = redirecting(visibly, *call)
         cache.counts.note_plain(perf_counter() - began)
         return result
 

@@ -34,7 +34,9 @@ class Surroundings(NamedTuple):
 
 def is_undisturbed(device: wp.Device | None) -> bool:
     """Whether nothing is open that a graph launch would have to respect: a tape, a capture, a torch side stream."""
-    return is_quiet() and (device is None or device.ordinal < 0 or not side_stream(device.ordinal))
+    if device is None:  # the step has only made torch's calls, on its current device
+        return is_quiet() and not (_torch.uses_cuda() and side_stream(-1))
+    return is_quiet() and (device.ordinal < 0 or not side_stream(device.ordinal))
 
 
 def usual_settings(options: Options) -> Settings | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.statements import Exit, RunFacts
@@ -134,8 +134,9 @@ class Graph:
     def _make_calls(self, lists: Lists, tell: Tell | None) -> None:
         if (exit := self._calls(*lists, tell)) is None:
             return
-        if isinstance(exit.error, Unrepeatable | torch.OutOfMemoryError):
-            raise exit.error
+        error = exit.error
+        if error is not None and (isinstance(error, Unrepeatable | torch.OutOfMemoryError) or is_interrupt(error)):
+            raise error
         raise self.refusal(exit.error or "a test has another outcome", exit.at)
 
     def refusal(self, why: object, index: int | None = None) -> Unrepeatable:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
@@ -53,7 +54,8 @@ class Segment:
         return [self]
 
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
-        if (exit := self._run(found, results)) is None:
+        warnings = warning_hook.current.count
+        if (exit := self._run(found, results)) is None and warning_hook.current.count == warnings:  # no graph warns
             self._seen.add(key)
         return exit
 

@@ -10,6 +10,7 @@ import inspect
 import operator
 import re
 import sys
+import time
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -39,9 +40,12 @@ from graphcap._ir.listener import needs_host, own_listener
 from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
-from graphcap._trace.observer import needs_python, note_torch_call
+from graphcap._trace.floating_point import try_arithmetic
+from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
 from graphcap._trace.operands import Operands
 from graphcap._trace.witness import UNKNOWN
+
+_DATA = (Kind.VALUE, Kind.ARRAY, Kind.TENSOR, Kind.BYTES, *CONTAINERS)
 
 
 class Calls(Operands):
@@ -90,7 +94,9 @@ class Calls(Operands):
         if package_of(function) == "torch" and _torch.refuses():
             return True
         if issubclass(cls, type):
-            if function is types.SimpleNamespace:
+            if issubclass(function, np.number):
+                try_arithmetic(function, args or (), names)
+            elif function is types.SimpleNamespace:
                 self.move((args or ())[: len(args or ()) - len(names)])
             return self._construct(function, args or ())
         if not (id(function) in safe.POINTS and self.access.is_in_warp()) and not self._is_safe(function, args, names):
@@ -108,6 +114,10 @@ class Calls(Operands):
         return ref.label if (ref := self.known.get(id(function))) is not None else None
 
     def _refuse(self, function: Any, args: Sequence[Any] | None = None) -> None:
+        note_unknown_call(function)
+        if function is time.sleep:
+            needs_python(Code.SLEEPS)
+            return
         name, package = places.name_of(function), package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
@@ -154,6 +164,8 @@ class Calls(Operands):
                 self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
         elif cls is np.ufunc or (cls is type(np.prod) and not function.__name__.startswith("save")):
             self.read(args or ())
+            if cls is np.ufunc:
+                try_arithmetic(function, args or (), names)
             if cls is not np.ufunc or "out" in names or len(args or ()) - len(names) > function.nin:
                 for array in (arg for arg in args or () if isinstance(arg, np.ndarray)):
                     self.access.mutate(array)
@@ -170,11 +182,17 @@ class Calls(Operands):
         elif cls not in C_FUNCTIONS:
             return False
         elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
-            return bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
+            is_safe = bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
+            if is_safe and package_of(function) == "numpy":
+                try_arithmetic(function, args or (), names)
+            return is_safe
         elif receiver_of(function) is None:
             return self._function(function, args)
         else:
-            return self._method(function.__self__, function.__name__, args)
+            is_safe = self._method(receiver := function.__self__, function.__name__, args)
+            if is_safe and package_of(function) == "numpy" and not isinstance(receiver, type):
+                try_arithmetic(getattr(type(receiver), function.__name__), [receiver, *(args or ())], names)
+            return is_safe
         return True
 
     def _function(self, function: Any, args: Sequence[Any] | None) -> bool:
@@ -357,7 +375,21 @@ class Calls(Operands):
         listener = own_listener()
         mark = 0 if listener is None else len(listener.recording.ops)
 
+        def on_read(value: object) -> None:
+            """If the device skips the body, eager code fills the cache later, from what is there then."""
+            if function.cache_info().misses != misses and any(kind_of(item) in _DATA for item in (value, *arrays)):
+                self.access.on_read = None
+                self.ask_again(_size_of_cache, (function,))
+                needs_python(Code.FILLS_CACHE, name)
+
+        arrays = [arg for arg in args if kind_of(arg) is not Kind.VALUE]
+        is_watched = listener is not None and listener.recording.is_in(Body.REHEARSED) and self.access.on_read is None
+        if is_watched := is_watched and function.__module__ != "typing":
+            self.access.report_reads(on_read)
+
         def on_result(result: Any) -> None:
+            if is_watched:
+                self.access.on_read = None
             if function.cache_info().misses == misses:
                 # On a miss the guard would run the function, ahead of the step's work.
                 for ref in needs[1:]:
@@ -372,6 +404,10 @@ class Calls(Operands):
                 needs_python(Code.FILLS_CACHE, name, severity=Severity.PASSING)
 
         self.on_result = on_result
+
+
+def _size_of_cache(function: Any) -> int:
+    return int(function.cache_info().currsize)
 
 
 def _has_kept_its_entries(function: Any, misses: int, most: int | None, size: int) -> bool:

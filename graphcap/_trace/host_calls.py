@@ -25,7 +25,7 @@ from graphcap._warp import warp_types
 from graphcap._warp.runtime import runtime
 
 _CLOCKS = """time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time process_time_ns thread_time
-    thread_time_ns strftime localtime gmtime ctime sleep""".split()
+    thread_time_ns strftime localtime gmtime ctime""".split()
 _FUNCTIONS = frozenset(
     map(id, (os.getpid, gc.disable, gc.enable, gc.isenabled, *(getattr(time, name) for name in _CLOCKS)))
 )

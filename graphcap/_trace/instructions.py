@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from graphcap._cpython.bytecode import RESUMABLE, table_of
+import numpy as np
+
+from graphcap._cpython.bytecode import RESUMABLE, function_of_operator, table_of
 from graphcap._cpython.frames import OBJECTS, locals_of, present
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, contents, kind_of
 from graphcap._ir.causes import Code
 from graphcap._trace.access import Access
 from graphcap._trace.calls import Calls
+from graphcap._trace.floating_point import try_arithmetic
 from graphcap._trace.observer import needs_python
 from graphcap._trace.operands import looks_at_items
 
@@ -114,6 +117,8 @@ class Instructions:
             (self.calls.move if operator[0] in "+*" else self.calls.read)([left, right])
         else:
             self._compute(frame, [left, right])
+            if any(issubclass(type(operand), np.generic | np.ndarray) for operand in (left, right)):
+                try_arithmetic(function_of_operator(operator), [left, right])
 
     def compare(self, frame: FrameType, top: int, _: int) -> None:
         left, right = OBJECTS[top - 1], OBJECTS[top]

@@ -11,21 +11,29 @@ from graphcap._warp import warp_types
 
 
 class _Entry:
-    __slots__ = ("label", "now", "old", "owner", "undo")
+    __slots__ = ("is_keyed", "label", "now", "old", "owner", "undo")
 
     def __init__(self, owner: Any, label: str, now: Callable[[Any], list[Any]], undo: Callable[..., None]) -> None:
         self.owner, self.label, self.now, self.undo = owner, label, now, undo
         self.old = now(owner)
+        self.is_keyed = False
+        """It is an item whose key is no mere name."""
 
     def changed(self) -> bool:
         return not same_items(self.old, self.now(self.owner))
 
     def only_remembers_a_definition(self) -> bool:
-        """A kernel cache may be filled by a body that would not have run: no result depends on that."""
+        """A kernel cache may be filled by a body that would not have run, if a later call would fill in the same.
+
+        One that encloses no value would be the same, and so would one that is kept under what it was made for.
+        """
         new = self.now(self.owner)
         was_empty = len(self.old) == len(new) == 1 and (self.old[0] is places.MISSING or self.old[0] is None)
         made = new[0] if was_empty and type(new[0]) in (tuple, list) else new
-        return was_empty and bool(made) and all(isinstance(item, warp_types.DEFINITIONS) for item in made)
+        if not was_empty or not made or not all(isinstance(item, warp_types.DEFINITIONS) for item in made):
+            return False
+        cells = (cell for item in made for cell in getattr(getattr(item, "func", None), "__closure__", None) or ())
+        return self.is_keyed or all(kind_of(places.get(cell, "cell_contents")) is not Kind.VALUE for cell in cells)
 
 
 def unchanged(old: Any, new: object) -> bool:
@@ -52,6 +60,7 @@ class Journal:
                 lambda owner: [places.get(reach(owner), key)],
                 lambda owner, old: places.put(reach(owner), key, old[0]),
             )
+            self._entries[id(holder), key].is_keyed = not isinstance(key, str)
 
     def note_container(self, container: Any, label: str | None) -> None:
         self._note(container, label, places.snapshot, places.restore)

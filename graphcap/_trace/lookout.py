@@ -32,7 +32,7 @@ from graphcap._guards.kinds import (
 )
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Call
-from graphcap._trace.observer import Observer, needs_python, note_torch_call, visibly
+from graphcap._trace.observer import Observer, needs_python, note_torch_call, note_unknown_call, visibly
 from graphcap._warp import warp_types
 
 _OPERANDS = {
@@ -130,6 +130,12 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
     return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))
 
 
+def _callee(entry: Entry, base: int) -> object:
+    name, top, argument = entry
+    bottom = base + top - cast(int, result_depth(name, argument))
+    return frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1]
+
+
 def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
     """None if the instruction would need another class of operand for that."""
     name, top, argument = entry
@@ -204,6 +210,8 @@ class Lookout(Observer):
             self.instructions += 1
             verdict = may_overtake(entry, base, self._on_host)
             if verdict:
+                if entry[0].startswith("call"):
+                    note_unknown_call(_callee(entry, base))
                 self._flush()
             elif verdict is None and self._skims:
                 harmless.add(offset)

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import functools
 import gc
 import sys
 import threading
@@ -11,7 +10,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
 from graphcap import _torch
-from graphcap._cpython import frames
+from graphcap._cpython import frames, warning_hook
 from graphcap._cpython.bytecode import Table, table_of
 from graphcap._cpython.events import ENOUGH, Events, Hook
 from graphcap._cpython.interrupts import Undoing, is_handler
@@ -91,6 +90,14 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
         observer.overhear(Cause(code, data, None, severity))
 
 
+def note_unknown_call(function: object) -> None:
+    if function is gc.get_threshold or function is gc.set_threshold:
+        observer = getattr(_thread, "observer", None)
+        while observer is not None:
+            observer.release_collector()
+            observer = observer.enclosing
+
+
 def note_torch_call(function: object, args: Sequence[object] | None) -> None:
     if (observer := current_observer()) is not None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
@@ -132,6 +139,9 @@ class Observer:
         """In a sealed call: the names of those that it has made."""
         self.doors: set[CodeType] = set()
         self.gate: Gate | None = None
+        self.enclosing: Observer | None = None
+        self._threshold = 0
+        """The collector's first, while it is held off."""
 
     def looks_on(self) -> bool:
         """Once it has stopped: whether it still wants to see the functions that start."""
@@ -162,22 +172,30 @@ class Observer:
 
     def observe(self, work: Callable[[], T], skims: bool = False) -> T:
         enclosing, self.stopped = getattr(_thread, "observer", None), False
+        self.enclosing = enclosing
 
         def end() -> None:
             self.hook.remove()
-            self.stopped, _thread.observer = True, enclosing
+            self.stopped, _thread.observer, self.enclosing = True, enclosing, None
 
-        with Undoing(functools.partial(gc.set_threshold, *gc.get_threshold()), end):
+        self._threshold = gc.get_threshold()[0]
+        with Undoing(self.release_collector, end):
             # Finalizers of unrelated garbage would look like the step's own work. The switch is the step's to use.
             gc.set_threshold(0)
             _thread.observer = self
             self.hook.install(self._on_start, skims)
             if not self.hook.is_intact:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
-            result = work()
+            result = warning_hook.redirecting(work)
             if not self.hook.is_intact and not self.stopped:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             return result
+
+    def release_collector(self) -> None:
+        """Also before the step looks at the thresholds or sets them, or runs on unobserved."""
+        if self._threshold and not gc.get_threshold()[0]:
+            gc.set_threshold(self._threshold)
+        self._threshold = 0
 
     def is_interrupted(self) -> bool:
         """Whether a signal handler is running that began in code which is not observed."""

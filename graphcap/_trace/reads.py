@@ -80,12 +80,18 @@ class Reads:
         """How often something has happened that must be seen each time, such as an edit of an older list."""
         self.unplaced_writes = 0
         """How many writes the log's names would not show."""
+        self.on_read: Callable[[object], None] | None = None
+        """While someone asks: is given each older value, or container, that is read."""
         self.sequences = Sequences(inputs)
         self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
         self._plain_of_new: dict[tuple[int, str], type] = {}
         """By the id of a class: the attributes of its new instances that need nothing more."""
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
+
+    def report_reads(self, on_read: Callable[[object], None]) -> None:
+        self.on_read = on_read
+        self._resolved.clear()
 
     def attribute(self, owner: Any, name: str, counts: bool = False) -> None:
         self.log += name, ~id(owner)
@@ -223,6 +229,8 @@ class Reads:
                 inputs.require(absent, absent.name)
         elif not is_native(owner) and (id(owner), name) not in self.written:
             value = owner.__dict__[name]
+            if self.on_read is not None:
+                self.on_read(value)
             if type(value) in _PLAIN_DESCRIPTORS or not hasattr(type(value), "__get__"):
                 source = inputs.scope.attribute(ref.name, name)
             else:
@@ -258,6 +266,8 @@ class Reads:
     def _container(self, value: object) -> Ref | None:
         if (ref := self.known.get(id(value))) is not None:
             self.log.append(id(value))
+            if self.on_read is not None:
+                self.on_read(value)
         return ref
 
     def item(self, container: Any, key: object, counts: bool = False) -> None:
@@ -321,6 +331,8 @@ class Reads:
     def _read(self, place: Place, counts: bool = False) -> None:
         """``counts``: the step is about to add to the number there."""
         identity = place.identity
+        if self.on_read is not None:
+            self.on_read(places.get(place.holder, place.key))
         self.owners[identity[0]].add(~id(place.owner))
         is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
         if identity not in self.first_read and identity not in self.written and not is_listed:

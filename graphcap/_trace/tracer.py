@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, result_depth, table_of
+from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, is_in_a_try, result_depth, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
@@ -31,6 +31,7 @@ from graphcap._trace.observer import (
     needs_python,
     visibly,
 )
+from graphcap._trace.recall import READS, Recall
 from graphcap._trace.repeats import Repeats
 from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
@@ -93,6 +94,10 @@ class Tracer(Observer):
         self.script = None if host is None else Script(self.inputs, self.variables, host.stagehand, host.log)
         self.planner = Planner(self.access, self.script, host.method if host else Method())
         self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
+        self.recall: Recall | None = None
+        if host is not None and self.script is not None and self.joins is not None:
+            self.recall = Recall(self.access, self.joins.paths, self.script, host.log.readings if host.log else {})
+            self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
         self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
@@ -106,6 +111,7 @@ class Tracer(Observer):
         self._running: dict[int, tuple[Entry, bool, int]] = {}
         """By frame: its latest instruction, whether that only moves what it is given, and its offset."""
         self._entrance: FrameType | None = None
+        self._has_company = host is not None and host.log is not None and host.log.has_company
         self._count = 0
         self._handlers: dict[str, Any] = {}
 
@@ -124,6 +130,8 @@ class Tracer(Observer):
             self.checks_before_cause = len(self.inputs.checks)
         self.stopped, self._expose = self.stopped or stop, expose
         self.variables.steps += MOST_STEPS * stop  # nothing would look after further ones
+        if stop:
+            self.release_collector()
 
     def looks_on(self) -> bool:
         return self.survey.is_on and self.survey.excused is None and is_innermost(self)
@@ -150,6 +158,7 @@ class Tracer(Observer):
             cause = Cause(Code.RAISES, (type(error).__name__,), where, error=error)
         finally:
             self.access.journals.pop()
+            self.access.on_read = None
         if not cause:
             return None
         journal.undo()
@@ -212,7 +221,8 @@ class Tracer(Observer):
         if not is_entrance(frame):
             function = frames.function_of(base)
             self.instructions.begin(function, arguments)
-            if self._expose is None and self._repeats.begin(frame, base, function, arguments):
+            is_exposed = self._has_company and self._is_catching_up()  # a repeat would read what is there now
+            if self._expose is None and not is_exposed and self._repeats.begin(frame, base, function, arguments):
                 return None
             if (operands := tapes.operands_of_backward(self.access, function, arguments)) is not None:
                 self._take_on_trust(operands)
@@ -225,7 +235,7 @@ class Tracer(Observer):
     @called_back
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
-        survey = self.survey
+        survey, recall, paths, is_catching_up = self.survey, self.recall, inputs.paths, self._is_catching_up
         witness, unsettled, starts = self.access.witness, self._unsettled, self.planner.loops
         takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
 
@@ -273,7 +283,11 @@ class Tracer(Observer):
                         afterwards[base], passing.after = passing.after, None
                     if is_taken:
                         return
+                known_paths = len(paths)
                 handler(self.instructions, frame, base + top, argument)
+                is_recalled = name in READS and (len(paths) > known_paths or is_catching_up())
+                if is_recalled and recall and (after := recall.before(frame, entry, base, paths[known_paths:])):
+                    afterwards[base] = after
                 if self._expose is not None and not self.stopped:
                     self._expose(entry, base)
             except Abandon:
@@ -291,6 +305,18 @@ class Tracer(Observer):
                 unsettled[base], witness.unsettled = witness.unsettled, []
 
         return trace
+
+    def _is_catching_up(self) -> bool:
+        return self.script is not None and self.script.is_catching_up
+
+    def _is_in_a_try(self) -> bool:
+        """Not under a lock, of which a replay that stops here may already have let go."""
+        frame = None if self.access.locks_held else self.inputs.frame
+        while frame is not None and frame is not self._entrance:
+            if self.hook.observes(frame) and is_in_a_try(frame.f_code, frame.f_lasti):
+                return True
+            frame = frame.f_back
+        return False
 
     def _arrive(self) -> None:
         """A decision comes next."""
@@ -332,7 +358,7 @@ class Tracer(Observer):
             raise
 
     def _too_long(self) -> bool:
-        if self.script is not None and self.script.is_catching_up:  # to stop now would be to repeat its work
+        if self._is_catching_up():  # to stop now would be to repeat its work
             self._count = 0
         elif self._count > MOST_INSTRUCTIONS:
             needs_python(Code.TOO_MANY_INSTRUCTIONS, MOST_INSTRUCTIONS, severity=Severity.EAGER)
@@ -362,11 +388,13 @@ class Tracer(Observer):
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
         vars(self.variables).get("live", {}).clear()
+        vars(self.variables).get("late", {}).clear()
         for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
             ref.value = ref.place = None
         parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
         for part in filter(
-            None, (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins, self.survey)
+            None,
+            (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins, self.survey, self.recall),
         ):
             vars(part).clear()
         self._expose = None

@@ -1,7 +1,8 @@
 """What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
 
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._ir.footprints import Spans
@@ -29,8 +30,17 @@ class Leg(NamedTuple):
 
 
 class Log:
-    def __init__(self, legs: Sequence[Leg], error: BaseException | None, goes_on: bool, verifies: bool) -> None:
-        """``goes_on``: False if the rest of the call is not worth tracing."""
+    def __init__(
+        self,
+        legs: Sequence[Leg],
+        readings: Mapping[Hashable, object],
+        error: BaseException | None = None,
+        goes_on: bool = False,
+        verifies: bool = False,
+    ) -> None:
+        """``readings``: see ``_trace/recall.py``. ``goes_on``: whether the rest of the call is worth tracing."""
+        self.readings, self.has_company = readings, not goes_on or threading.active_count() > 1
+        """Something else may have changed what the step reads, or may do so."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
         self._paths = {id(leg.statements): leg.statements for leg in legs}
@@ -73,6 +83,6 @@ class Log:
         old = self.statement(index)
         return (VerificationError if self.verifies else GraphcapError)(
             f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish a replay, "
-            "so something that it reads has changed unguarded. If the stage has ignore= or trust=, one of those is "
-            "wrong. Otherwise this is a fault in graphcap."
+            "so something that it reads has changed unguarded. Either its ignore= or trust= is wrong, or another "
+            "thread has replaced an object that it uses without taking a lock."
         )

@@ -9,6 +9,7 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._context.caller import site
+from graphcap._cpython import warning_hook
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
@@ -56,6 +57,7 @@ class Planned(NamedTuple):
     sets_flags: bool = False
     is_optional: bool = False
     """Were it no statement, it would have no effect, or be recorded as ops."""
+    is_on_side_stream: bool = False
 
 
 class Script(Identities):
@@ -176,6 +178,12 @@ class Script(Identities):
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, or answer it from the log."""
+        heard = warning_hook.current.heard or []
+        earlier, result = len(heard), self._run(call, work)
+        del (warning_hook.current.heard or [])[earlier:]  # a replay gives a statement's warnings itself
+        return result
+
+    def _run(self, call: Planned, work: Callable[[], Any]) -> Any:
         stagehand, operands = self.stagehand, call.operands
         if not self._lines_up(call.name, call.waits, call.is_optional):
             return work()
@@ -185,6 +193,7 @@ class Script(Identities):
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
         statement.retains, statement.records = call.retains, call.sets_flags
+        statement.is_on_side_stream = call.is_on_side_stream
         if call.retains:
             self.gradients.clear()
         self.spans += operands.spans

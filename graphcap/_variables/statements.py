@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
 from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cpython.warning_hook import Origin
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import same_value
 from graphcap._guards.paths import Ref
@@ -56,6 +57,9 @@ class Statements:
         self._temporaries: Blocks = {}
         """These two are as the pending work was last run for a statement. Another thread may have run more of it."""
         self._has_strayed = False
+        self.changed_meanwhile: str | None = None
+        """In a rerun: something that does not hold what the replay saw there."""
+        self.is_in_a_try: Callable[[], bool] = bool
         self.gradients: dict[int, Any] = {}
         """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
@@ -133,7 +137,8 @@ class Statements:
         index, inputs, checks = len(self.statements), frozenset(ref.name for ref in refs), len(self._inputs.checks)
         where = None if role is Role.IDLE else here()
         statement = Statement(role, name, source, reads, inputs, roots, where, self._ops, checks, self._temporaries)
-        statement.names = self._inputs.scope.names
+        statement.names, statement.origin = self._inputs.scope.names, Origin.of(self._inputs.frame)
+        statement.is_in_a_try = self.is_in_a_try()
         self.statements.append(statement)
         if (log := self._log) is not None:
             old = log.leg.statements[index]
@@ -179,7 +184,9 @@ class Statements:
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
         self.stagehand.take_over(log.leg.statements[index].temporaries, self._temporaries)
-        if not log.goes_on or self._has_strayed:
+        if self.changed_meanwhile is not None:
+            self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
+        elif not log.goes_on or self._has_strayed:
             self.stagehand.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
         elif any(view.value() is not None for view in self._views):
             self.stagehand.refuse(Code.VIEWS_TEMPORARY)

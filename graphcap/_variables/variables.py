@@ -54,12 +54,14 @@ class Source:
 
 
 class Variable:
-    __slots__ = ("index", "is_own", "is_restless", "label", "operands", "ref", "roots", "value")
+    __slots__ = ("counter", "index", "is_own", "is_restless", "label", "operands", "ref", "roots", "value")
 
     def __init__(self, label: str, roots: frozenset[int], ref: Ref | None = None, index: int = -1) -> None:
         self.label, self.roots, self.ref, self.index = label, roots, ref, index
         self.value: Callable[[], Any] = bool
         self.operands: Sequence[Variable] = ()
+        self.counter: Ref | None = None
+        """The path of the number from which ``+=`` and ``-=`` alone have made it."""
         self.is_own = False
         """For a list: nothing else holds it, so the step may edit it."""
         self.is_restless = True
@@ -135,7 +137,7 @@ class Variables:
     def _root(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
         variable = self._early(value, source, needs, label, frozenset({-(1 << 30) - len(self.roots)}))
         assert variable.ref is not None
-        variable.ref.place = place
+        variable.ref.place, variable.counter = place, variable.ref
         variable.is_restless = label in self.labels
         self.roots.append(variable)
         return self.add(variable, value)

@@ -172,6 +172,8 @@ class PlannedCalls:
                 return Cause(Code.TORCH_READS_BACK, (name,))
             return role is not Role.HOST or _torch.autograd.is_backward(function) or Cause(Code.HOST_CALL, (name,))
         receiver = _receiver_among(function, receiver, given)
+        if type(receiver) in locks.TYPES and not locks.is_of_logging(self._inputs.frame):
+            return False
         if function is print or type(receiver) in locks.TYPES:
             return Cause(Code.HOST_CALL, (name,))
         how = self._how(function, name, receiver, given, kwargs)
@@ -183,13 +185,16 @@ class PlannedCalls:
         if receiver is not MISSING and host_calls.is_host_method(receiver, name, given):
             if not self._runs_no_python(receiver):
                 return None
+            if type(receiver) in locks.TYPES and not locks.is_of_logging(self._inputs.frame):
+                needs_python(Code.LOCKS)
+                return None
             waits = type(receiver) in locks.TYPES or (name == "write" and planner.is_on_cpu)
             return How(Role.HOST, waits, receiver=receiver)
         if function is print:
             is_native = host_calls.is_host_method(kwargs["file"], "write") and self._runs_no_python(kwargs["file"])
             return How(Role.HOST, planner.is_on_cpu, receiver=kwargs["file"]) if is_native else None
         if not is_python and host_calls.is_host_function(function):
-            return How(Role.HOST, waits=name == "sleep")
+            return How(Role.HOST)
         if function is next and given:
             return advancing(given[0]) if is_self_contained(self._access, given[0]) else None
         if package == "torch":
@@ -258,6 +263,8 @@ class PlannedCalls:
         if planner.writes_host_memory:  # the step's own work may have changed the answer
             planner.better = planner.better._replace(calls_getters=True)
             needs_python(Code.READS_STATE, ref.label, name, severity=Severity.PASSING)
+
+        planner.has_guarded_a_getter = True
 
         def read_and_guard() -> Any:
             try:

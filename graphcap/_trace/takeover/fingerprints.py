@@ -140,13 +140,10 @@ class Fingerprint:
             has_finalizer = item.gi_suspended if type(item) is types.GeneratorType else hasattr(type(item), "__del__")
             if weakref.getweakrefcount(item) or (has_finalizer and kind is not Kind.ARRAY):
                 return True
-            todo += (
-                item.__closure__ or ()
-                if kind is Kind.FUNCTION
-                else ()
-                if kind is Kind.ARRAY
-                else gc.get_referents(item)
-            )
+            if type(item) is types.FunctionType:
+                todo += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+            elif kind is not Kind.ARRAY:
+                todo += gc.get_referents(item)
         return False
 
     def _all(self, values: Any) -> Hashable:

@@ -11,10 +11,11 @@ import numpy as np
 from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._cpython.answers import answer
-from graphcap._cpython.bytecode import Instruction, comparison_of
+from graphcap._cpython.bytecode import Instruction, comparison_of, function_of_operator
 from graphcap._cpython.frames import OBJECTS
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
+from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.access import Access
@@ -29,13 +30,6 @@ from graphcap._trace.takeover.planner import PURE, How, Operation, Planner, Work
 from graphcap._variables.variables import is_scalar, is_warp_value
 from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE
 
-_BINARY = dict(
-    zip(
-        "+ - * / // % ** @ << >> & | ^".split(),
-        "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split(),
-        strict=True,
-    )
-)
 _COMPARISONS = dict(zip(dis.cmp_op, "lt le eq ne gt ge".split(), strict=True))
 _UNARY: dict[str, tuple[str, Any]] = {"UNARY_NEGATIVE": ("-", operator.neg), "UNARY_INVERT": ("~", operator.invert)}
 _VIEWS_OF_TENSORS = frozenset("T H mT mH data real imag".split())
@@ -178,7 +172,7 @@ class Operators:
             for item in operands:
                 self._pin_itself(item)
             return False
-        function = getattr(operator, f"i{_BINARY[plain].rstrip('_')}" if in_place else _BINARY[plain])
+        function = function_of_operator(symbol)
         if plain == "@" and Kind.TENSOR in map(kind_of, operands) and _torch.calls.minds_modes(function, operands):
             needs_python(Code.CALLS_LIBRARY, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
             return False
@@ -190,7 +184,14 @@ class Operators:
             if in_place and is_data(left)
             else f"{{}} {plain} {{}}"
         )
-        return self._operator(top - 1, symbol, form, operands, functools.partial(function, left, right))
+        is_taken = self._operator(top - 1, symbol, form, operands, functools.partial(function, left, right))
+        if is_taken and symbol in ("+=", "-=") and (before := self._live.get(id(left))) and before.counter:
+            self._passing.after = functools.partial(self._note_count, top - 1, before.counter)
+        return is_taken
+
+    def _note_count(self, slot: int, counter: Ref) -> None:
+        if is_scalar(OBJECTS[slot]) and (variable := self._live.get(id(OBJECTS[slot]))) is not None:
+            variable.counter = counter
 
     def compare(self, top: int, _: object, instruction: Instruction) -> bool:
         if not self._live and type(OBJECTS[top]) in SIMPLE and type(OBJECTS[top - 1]) in SIMPLE:

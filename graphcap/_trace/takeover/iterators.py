@@ -18,6 +18,7 @@ from graphcap._ir.statements import Role
 from graphcap._trace import host_calls
 from graphcap._trace.access import Access
 from graphcap._trace.observer import current_observer, needs_python
+from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.planner import How, Planner
 from graphcap._variables.variables import Source
 
@@ -73,7 +74,7 @@ def _is_harmless(value: Any) -> bool:
     if type(value) is types.ModuleType:
         return value.__name__ in _MODULES
     if kind_of(value) in (Kind.VALUE, Kind.TENSOR) or host_calls.has_host_methods(value):
-        return True
+        return type(value) not in locks.TYPES
     is_builder = any(value is builder for builder in _BUILDERS)
     return is_builder or host_calls.is_host_function(value) or host_calls.is_pure(value, MISSING)
 
@@ -85,7 +86,7 @@ def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
         return []
     parts: list[Any] = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname in _REACH_OUT:
+        if instruction.opname in _REACH_OUT or instruction.argval == "sleep":
             return None
         if instruction.opname == "LOAD_GLOBAL":
             name = instruction.argval

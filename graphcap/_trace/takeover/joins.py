@@ -36,12 +36,13 @@ class Joins:
     def __init__(self, access: Access, planner: Planner, shared: Meetings, path: int) -> None:
         """``path``: the number that this trace's path will have in its plan."""
         self._access, self._planner, self._shared, self._path = access, planner, shared, path
-        self._paths, access.iterators = Paths(access, shared.paths), shared.iterators
+        self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
         self.points: dict[Hashable, tuple[int, int, Statement]] = {}
         self.cut: tuple[int, Way] | None = None
         """The statement at which the path ends, and where it goes on."""
         self.any, self._handled = False, sys.exception()
-        self._counts, self.folding = Counts(access, planner, self._paths), Folding(planner.method)
+        self._positions, self._is_in_a_loop = set[Hashable](), False
+        self._counts, self.folding = Counts(access, planner, self.paths), Folding(planner.method)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Of a loop that runs backward passes."""
@@ -59,19 +60,23 @@ class Joins:
         if planner.script.is_open:
             has_joined, required = self.cut is not None or self._path > 0, planner.script.required
             planner.better = self.folding.review(planner.better, has_joined, required, self._counts.roots)
+            if has_joined and planner.has_guarded_a_getter and self._is_in_a_loop:  # it may be polling that
+                planner.better = planner.better._replace(calls_getters=True)
 
     def arrive(self, chain: Sequence[Running]) -> None:
         """``chain``: the step's frames, innermost first."""
         script = self._planner.script
         assert script is not None
         position, self.any = _position_of(chain), True
+        self._is_in_a_loop |= position in self._positions
+        self._positions.add(position)
         if position in self._planner.method.counts:
             self._counts.make_variables(chain, self._planner.method.counts[position])
         statement = script.join(position)
         if statement is None or self.cut is not None or len(self.points) > _MOST_POINTS:
             return
         assert statement.point is not None
-        fingerprint = Fingerprint(self._access, self._paths, statement.temporaries)
+        fingerprint = Fingerprint(self._access, self.paths, statement.temporaries)
         try:
             state = (
                 position,

@@ -1,7 +1,13 @@
-"""Locks are taken and released by host calls. A replay that is interrupted lets go of those that it holds."""
+"""A lock lets other threads see and change the step's state in mid-call, so the step's Python has to run.
+
+Those of ``logging`` only keep records from mixing, and are taken and released by host calls. A replay that is
+interrupted lets go of those that it holds.
+"""
 
 import _thread
+import logging
 import threading
+from types import FrameType
 from typing import Any
 
 from graphcap._trace.observer import traced
@@ -15,6 +21,13 @@ class _Held(threading.local):
 
 
 held = _Held()
+
+
+def is_of_logging(frame: FrameType | None) -> bool:
+    """Of the frame that takes or releases a lock."""
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame is not None and frame.f_globals is vars(logging)
 
 
 def acquire(lock: Any, *args: object, **kwargs: object) -> bool:

@@ -78,6 +78,7 @@ class Planner:
         """The step uses torch or NumPy."""
         self.has_sized = False
         """It has allocated a Warp array whose size is a variable."""
+        self.has_guarded_a_getter = False
         self.has_communication_hook = False
         """It has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
         self.loops = set(method.loops)
@@ -148,6 +149,7 @@ class Planner:
             return self._early(what, source, operands) if self.variables.has_room() else None
         if self.script is None or not self.may_add_statements(is_pure):
             return None
+        has_stream = False
         if how.only_looks:
             if not self.by_calls:
                 return None
@@ -160,15 +162,16 @@ class Planner:
                 () if what.name == "item" and not scopes.has_stream and _are_plain(operands) else scopes.makers
             ):
                 source = f"{self.inputs.scope.constant(scope)}(lambda: {source})"
-            role = (
-                Role.HOST if scopes.has_stream or operands.has_numpy else Role.TORCH if role is Role.COMPUTE else role
-            )
+            has_stream = scopes.has_stream
+            role = Role.HOST if has_stream or operands.has_numpy else Role.TORCH if role is Role.COMPUTE else role
         elif is_arrays:
             role = Role.HOST
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
         facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.sets_flags
-        planned = Planned(role, what.name, source, operands, waits, is_heard, *facts, is_pure or how.is_optional)
+        planned = Planned(
+            role, what.name, source, operands, waits, is_heard, *facts, is_pure or how.is_optional, has_stream
+        )
         return functools.partial(self.script.run, planned, what.work)
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:

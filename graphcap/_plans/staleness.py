@@ -1,0 +1,36 @@
+"""What a replay knows of the Python state that it began with, for when another thread or a handler changes that."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphcap._guards.kinds import Kind, same_value
+from graphcap._guards.paths import Check, Ref, Scope, compile_checks, in_order
+from graphcap._ir.listener import Call
+from graphcap._trace.recall import Readings
+
+
+def readings_from(readings: Readings, wanted: Sequence[Ref]) -> Callable[[list[Any]], Readings]:
+    """A function of what the guard found, which fills in the values of the variables."""
+    places = {ref: index for index, ref in enumerate(wanted)}
+    return lambda found: {key: found[places[item]] if type(item) is Ref else item for key, item in readings.items()}
+
+
+def staleness_test(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[[Call, list[Any]], bool]:
+    """The guard again, without the checks whose outcome the replay's own calls may change."""
+    inputs = [at for at, ref in enumerate(wanted) if ref.varies and not ref.is_derived]
+
+    @functools.cache
+    def guard() -> Callable[..., Any]:
+        unsteady: set[Ref] = set()
+        for ref in in_order((ref for check in checks for ref in (check.ref, *check.needs)), set()):
+            is_unsteady = ref.is_live or ref.is_derived or ref.kind in (Kind.TENSOR, Kind.OPAQUE)
+            unsteady.update([ref] if is_unsteady or not unsteady.isdisjoint(ref.needs) else [])
+        steady = [check for check in checks if unsteady.isdisjoint((check.ref, *check.needs))]
+        return compile_checks(scope, steady, [wanted[at] for at in inputs])
+
+    def is_stale(call: Call, found: list[Any]) -> bool:
+        now = guard()(*call)
+        return type(now) is not list or not all(map(same_value, now, [found[at] for at in inputs]))
+
+    return is_stale
