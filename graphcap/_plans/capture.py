@@ -145,7 +145,7 @@ def capture_call(
     """
     tree, log = resumed or (None, None)
     labels, method = (changes.numbers, changes.method) if tree is None else (tree.labels, tree.method)
-    meetings, by_calls = Meetings({}, {}, {}) if tree is None else tree.meetings, method.by_calls
+    meetings, by_calls = Meetings({}, {}, {}, set()) if tree is None else tree.meetings, method.by_calls
     stand_ins, made = recorder.stand_ins, None
     stand_ins.is_on = not by_calls
     if log is not None:

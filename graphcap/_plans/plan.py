@@ -154,7 +154,7 @@ def make_plan(
     assert tracer.joins is not None
     span = range(script.start, tracer.joins.cut[0] if tracer.joins.cut else len(script.statements))
     if has_host_work:
-        checks = _checks_of_path(checks, script, span, traced_checks)
+        checks = _checks_of_path(checks, script, span, traced_checks, tracer.joins.shared.unplaced)
     bound = {binding.variable for op in flatten(_ops_of_path(ops, script, span)) for binding in op.bindings}
     packed = [item.ref for at, item in enumerate(variables.packed) if item.ref and (at in bound or not has_host_work)]
     used = sorted({name for index in span for name in script.statements[index].inputs})
@@ -213,7 +213,9 @@ def _unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -
     unseen = [ref for ref in older if id(ref.value) not in inputs.handed_on and ref.name not in script.refs]
     if replaced := leading_through(changed, unseen).intersection(unseen):
         used = Spans([*script.spans, *(span for op in flatten(ops) for span in op.primitive.spans(op))])
-        inputs.unplace(ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value)))
+        inputs.unplace(idle := [ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value))])
+        assert tracer.joins is not None
+        tracer.joins.shared.unplaced.update(ref.label for ref in idle)
 
 
 def _check_casts(tracer: Tracer) -> None:
@@ -233,7 +235,7 @@ def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:
         raise Unrepeatable(Code.READS_STATE, "a frame", "f_locals")
 
 
-def _checks_of_path(checks: list[Check], script: Script, span: range, traced: int) -> list[Check]:
+def _checks_of_path(checks: list[Check], script: Script, span: range, traced: int, unplaced: set[str]) -> list[Check]:
     """The plan's first path has checked what comes before, and the path that this one joins checks what comes after.
 
     ``traced``: how many checks the trace had when it ended. The one of torch's state has been put before all others.
@@ -243,7 +245,10 @@ def _checks_of_path(checks: list[Check], script: Script, span: range, traced: in
     return [
         check
         for at, check in enumerate(checks)
-        if first <= at <= last or at >= traced or not at or (at < first and check.ref.varies)
+        if first <= at <= last
+        or at >= traced
+        or not at
+        or (at < first and (check.ref.varies or check.ref.label in unplaced))
     ]
 
 

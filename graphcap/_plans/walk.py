@@ -32,7 +32,8 @@ class SideExit(NamedTuple):
     legs: Sequence[Leg]
     misses: Sequence[Guarded]
     """What kept the call from the paths that go on from there."""
-    readings: Readings
+    readings: Mapping[int, Readings]
+    """See ``Log``."""
 
     @property
     def is_at_end(self) -> bool:
@@ -211,7 +212,7 @@ class Walk:
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
         self._renumber({}, 0)
-        readings = {key: value for other, found in self._admitted() for key, value in other.readings(found).items()}
+        readings = {id(other.statements): other.readings(found) for other, found in self._admitted()}
         return SideExit(path, exit, self._legs, misses, readings)
 
     def _renumber(self, moves: Mapping[int, int], length: int) -> None:

@@ -23,6 +23,7 @@ from graphcap._guards.places import MISSING, Place
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.fingerprints import Paths
+from graphcap._variables.log import Log
 from graphcap._variables.script import Script
 
 Readings = Mapping[Hashable, object]
@@ -35,11 +36,9 @@ READS = frozenset("load_attribute load_global load_cell load_item truth get_iter
 
 
 class Recall:
-    def __init__(self, access: Access, paths: Paths, script: Script, earlier: Readings) -> None:
-        """``earlier``: what the replay read, if this is a rerun."""
-        self._access, self._paths, self._script, self._earlier = access, paths, script, earlier
+    def __init__(self, access: Access, paths: Paths, script: Script, log: Log | None) -> None:
+        self._access, self._paths, self._script, self._log = access, paths, script, log
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
-        self._expected: dict[tuple[int, Any], object] = {}
 
     def readings(self) -> Readings:
         return {(self._paths.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
@@ -55,14 +54,13 @@ class Recall:
         if new_paths and _is_plain(now) and not any(path.loose for path in new_paths):
             variable = next((path for path in new_paths if path.varies), None)
             self._first.setdefault((id(owner), key), (ref, variable or now))
-        if not self._script.is_catching_up or _counts(entry):  # what another thread has added to a count must stay
+        # What another thread has added to a count must stay.
+        if self._log is None or not self._script.is_catching_up or _counts(entry):
             return None
-        if (id(owner), key) not in self._expected:
-            old = self._earlier.get((self._paths.of(ref), key), MISSING)
-            self._expected[id(owner), key] = now if old is not MISSING and unchanged(old, now) else self._like(old, now)
-        if (expected := self._expected[id(owner), key]) is MISSING:
+        if (old := self._log.readings.get((self._paths.of(ref), key), MISSING)) is MISSING:
             return None
-        if not unchanged(expected, now):
+        expected = now if unchanged(old, now) else self._like(old, now)
+        if expected is not now:
             self._script.changed_meanwhile = f"{ref.label}.{key}".lstrip(".") if type(key) is str else ref.label
         instruction = table_of(frame.f_code).instructions[frame.f_lasti]
         if key is not _LENGTH:

@@ -96,7 +96,7 @@ class Tracer(Observer):
         self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
         self.recall: Recall | None = None
         if host is not None and self.script is not None and self.joins is not None:
-            self.recall = Recall(self.access, self.joins.paths, self.script, host.log.readings if host.log else {})
+            self.recall = Recall(self.access, self.joins.paths, self.script, host.log)
             self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)

@@ -33,13 +33,16 @@ class Log:
     def __init__(
         self,
         legs: Sequence[Leg],
-        readings: Mapping[Hashable, object],
+        readings: Mapping[int, Mapping[Hashable, object]],
         error: BaseException | None = None,
         goes_on: bool = False,
         verifies: bool = False,
     ) -> None:
-        """``readings``: see ``_trace/recall.py``. ``goes_on``: whether the rest of the call is worth tracing."""
-        self.readings, self.has_company = readings, not goes_on or threading.active_count() > 1
+        """``goes_on``: whether the rest of the call is worth tracing.
+
+        ``readings``: by the id of a path's statements, what it took the step to read. See ``_trace/recall.py``.
+        """
+        self._readings, self.has_company = readings, not goes_on or threading.active_count() > 1
         """Something else may have changed what the step reads, or may do so."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
@@ -65,6 +68,11 @@ class Log:
         """What the replay did in this place. Where it went on by another path, that is this path's first test."""
         leg = self.turns_at(index)
         return (self.leg if leg is None or leg.moves is not None else leg).statements[index]
+
+    @property
+    def readings(self) -> Mapping[Hashable, object]:
+        """Each path has a guard of its own, which may have been asked at another moment."""
+        return self._readings[id(self.leg.statements)]
 
     def ops_before(self, index: int) -> int:
         return self.leg.statements[index].ops + self._offset

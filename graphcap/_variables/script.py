@@ -1,5 +1,6 @@
 """Makes the calls of a trace that are statements, and variables of their results."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -96,8 +97,8 @@ class Script(Identities):
                 is_view = source.views_temporary and self._views_temporary(item)
                 item = item if self._log is None or is_view else self._log.result(variable.index)
                 variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
-                self._note_view(variable, item, source.views_temporary)
-                item = self.adopt(variable, item, is_guessed=is_guessed)
+                with self._noting_view(variable, item, source.views_temporary):
+                    item = self.adopt(variable, item, is_guessed=is_guessed)
             made.append(item)
         return made
 
@@ -259,8 +260,8 @@ class Script(Identities):
         is_free = statement.role is Role.HOST and not statement.fixes_layout
         is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
         late = (self.statements[item.index] for item in operands.variables if item.ref is None)
-        self._note_view(variable, result, any(item.views_temporary for item in late), bool(operands.spans))
-        result = self.adopt(variable, result, is_certain, is_guessed)
+        with self._noting_view(variable, result, any(item.views_temporary for item in late), bool(operands.spans)):
+            result = self.adopt(variable, result, is_certain, is_guessed)
         self._note_moving(statement, variable, operands)
         return result
 
@@ -297,16 +298,17 @@ class Script(Identities):
     def _views_temporary(self, result: object) -> bool:
         return any(place_in(self._temporaries, address) is not None for address in _addresses_of(result))
 
-    def _note_view(self, variable: Variable, result: Any, of_views: bool, of_temporaries: bool = False) -> None:
-        """Remember a result that looks into one of Warp's temporaries. A rerun makes that call again for its own."""
-        if not (of_views or of_temporaries):
-            return
-        statement, is_view = self.statements[variable.index], self._views_temporary(result)
-        # With other bounds, what NumPy has copied may be a view.
-        statement.views_temporary = is_view or (of_views and type(result) in (np.ndarray, tuple, list))
+    @contextlib.contextmanager
+    def _noting_view(self, variable: Variable, result: Any, of_views: bool, of_arrays: bool = False) -> Iterator[None]:
+        """Around adopting a result that may look into one of Warp's temporaries. A rerun makes such a call again."""
+        statement, is_view = self.statements[variable.index], (of_views or of_arrays) and self._views_temporary(result)
+        can_move = type(result) in (np.ndarray, tuple, list)
+        statement.views_temporary = is_view or (of_views and can_move)  # with other bounds, a copy may be a view
+        yield
+        statement.views_temporary &= not statement.gives_older
         if is_view and (statement.retains or statement.reads_back) and kind_of(result) is Kind.TENSOR:
             self.stagehand.refuse(Code.VIEWS_TEMPORARY)
-        elif is_view and type(result) not in (np.ndarray, tuple, list):
+        elif is_view and not can_move and id(result) in self._variables.live and not statement.gives_older:
             self._views.append(variable)
 
     def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:

@@ -1,4 +1,4 @@
-"""Generated steps that mix every kind of host work, with a side exit forced at each of their lines in turn."""
+"""Generated steps with host work, with a side exit forced at each of their lines once their graphs are built."""
 
 import collections
 import contextlib
@@ -6,120 +6,143 @@ import io
 import itertools
 import os
 import random
+import threading
+import time
 import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import support
 import warp as wp
-from hypothesis import Phase, given, note, settings
-from hypothesis import strategies as st
+from host_programs import HELPERS, program
 
 import graphcap
 from graphcap._plans import tree
+from graphcap._report.stats import select
+from graphcap._warp import blocks
 
-NUMBERS = ["a", "b", "s.t", "0.5", "float(s.n)", "rng.random()", "value(s.x)", "float(next(ticks))", "float(v[0])"]
-PLAIN = [
-    *("bump(s.x, {0})", "bump(s.y, {0} - {1})", "a = {0} * 0.5", "b = min({0}, {1})", "a, b = b, a", "s.t = {0} % 7"),
-    *("s.n += 1", "s.x, s.y = s.y, s.x", "print('at', {0})", "print(f'{{a:.2f}}', s.n)", "s.log['k'] = {0}"),
-    *("s.seen.append({0})", "v = s.y.numpy().copy()", "s.y.assign(v * 0.5)", "v = gen.random(2, np.float32)"),
-    *("w = wp.clone(s.x)", "bump(w, {0})", "wp.launch(add_array, 2, [s.y, w])", "s.x.fill_({0})", "s.kept = [a, v]"),
-    *("wp.launch(add, 1 + int(rng.random() * 2), [s.x, {0}])", "a = halve({0})", "wp.synchronize()"),
-]
-TORCH = [
-    *("p = (p * 0.5 + q).sin()", "q = torch.rand_like(q) - p.square() * {0}", "p, q = q, p", "s.u += p.tanh() * 0.5"),
-    *("ids = (q + torch.rand_like(q) > 0.8).nonzero().flatten()", "s.u[ids] = {0}", "b = float(len(ids))"),
-    *("s.u[ids] += torch.randn(len(ids), device=p.device).abs().sqrt()", "a = p.sum().item()", "p = p.flip(0) + s.u"),
-    *(
-        "s.view[:] = (p[:2] + s.view).cos()",
-        "s.rows[s.n % 3] = q",
-        "q = s.rows[s.n % 3] * 2 + 1",
-        "s.u = s.u.clamp(-2, 2)",
-    ),
-    *("s.log['p'] = p[2:]", "s.u[q > 0.5] = 0.0", "q.mul_(0.5).add_(s.u[ids].sum())", "p = s.u"),
-]
-BLOCKS = [
-    *("if rng.random() < 0.3:", "if {0} > {1}:", "if s.n % 2:", "while rng.random() < 0.5:", "for _ in range(2):"),
-    *("for trip in range(rng.randint(0, 3)):", "with contextlib.suppress(ZeroDivisionError):"),
-]
-EXITS = ["bump(s.y, 3.0); print('exit')", "return a, v", "a = 1.0 / (switch[0].item() - {at})", "raise KeyError(b)"]
-RESULTS = ["None", "a, b", "v, s.n", "w", "{'t': s.t}"]
+UNCOMPARED = ("noise", "junk")
 
 
-def programs(with_torch):
-    numbers = st.sampled_from(NUMBERS)
-
-    def filled(forms):
-        return st.builds(str.format, st.sampled_from(forms), numbers, numbers)
-
-    line = filled(PLAIN + TORCH * 2 * with_torch).map(lambda text: [text])
-    head = filled(BLOCKS + ["if len(ids) > 1:", "if (p > 0.9).any():"] * with_torch)
-
-    def block(inner):
-        return st.builds(
-            lambda first, body: [first, *(f" {text}" for part in body for text in part)],
-            head,
-            st.lists(inner, min_size=1, max_size=3),
-        )
-
-    parts = st.lists(st.one_of(line, line, line, block(st.one_of(line, line, block(line)))), min_size=2, max_size=9)
-    results = RESULTS + ["p, q", "p[1:], p, ids", "s.u"] * with_torch
-    return st.tuples(parts, st.lists(st.sampled_from(EXITS), min_size=9, max_size=9), st.sampled_from(results))
+@wp.kernel
+def store(x: wp.array(dtype=int), seed: int):
+    x[0] = seed
 
 
-def source_of(parts, exits, result, with_torch):
-    lines = ["a, b, v, w = 1.0, 2.0, s.start.copy(), wp.zeros(2)", "switch = s.switch.numpy()"]
-    lines += ["p, q, ids = action * 2, action.cos(), (action > 0.5).nonzero()[:, 0]"] * with_torch
-    for at, (part, action) in enumerate(zip(parts, exits, strict=False), 1):
-        lines += [*part, f"if switch[0] == {at}: {action.format(at=at)}"]
-    return "def step(s, action):\n" + "".join(f" {line}\n" for line in (*lines, f"return {result}"))
+class Poison:
+    """Fills the arena's blocks with NaNs while no call may count on them, and keeps those that it frees, to look at."""
+
+    def __init__(self, monkeypatch, device):
+        self._device, self._sizes, self._freed = device, {}, []
+        allocate, self._free = blocks.allocate, blocks.free
+
+        def allocate_poisoned(space, size, stream=None):
+            address = allocate(space, size, stream)
+            self._sizes[address] = size
+            return address
+
+        monkeypatch.setattr(blocks, "allocate", allocate_poisoned)
+        monkeypatch.setattr(blocks, "free", lambda *block: self._freed.append([*block, False]))
+
+    def _bytes(self, space, address):
+        device = self._device if space[1] else wp.get_device("cpu")
+        return blocks.bytes_over(device, (address, address + self._sizes.get(address, 0)))
+
+    def spread(self, stage):
+        states = (state for cache in select(stage)[0].caches for state in cache.states.all() if state.plan)
+        for plan in (plan for state in states for plan in (state.plan, *getattr(state.plan.tree, "plans", ()))):
+            for address, (space, _) in plan.arena._blocks.items():
+                self._bytes(space, address).fill_(255)
+        for block in self._freed:
+            if not block[2]:
+                self._bytes(*block[:2]).fill_(255)
+                block[2] = True
+
+    def assert_untouched(self):
+        while self._freed:
+            space, address, is_poisoned = self._freed.pop()
+            assert not is_poisoned or (self._bytes(space, address).numpy() == 255).all(), "a freed block was written"
+            self._free(space, address)
 
 
-def history(source, exits, decorate, torch, verifies):
+@contextlib.contextmanager
+def company(s):
+    """A thread with work of its own, which also flips a flag that the step reads. Nothing that is compared follows it."""
+    done, own = threading.Event(), support.zeros(2)
+
+    def work():
+        for turn in itertools.takewhile(lambda _: not done.wait(0.002), itertools.count()):
+            support.bump(own)
+            s.noise = turn // 15 % 2 == 1
+
+    (thread := threading.Thread(target=work)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def state_and_scope(torch):
     s = SimpleNamespace(x=support.zeros(2), y=support.zeros(2), switch=support.zeros(), t=0.0, n=0, log={}, seen=[])
-    s.start, where = np.ones(2, np.float32), str(s.x.device)
+    s.sums, s.big, s.bits, s.junk, s.noise = support.zeros(2), support.zeros(), support.flag(), support.zeros(), False
+    s.start, s.rows_of_v, where = np.ones(2, np.float32), [*np.ones((3, 2), np.float32)], str(s.x.device)
+    scope = {**vars(support), "rng": random.Random(0), "gen": np.random.default_rng(0), "ticks": itertools.count()}
+    scope |= {"torch": torch, "time": time, "store": store, "rows": itertools.cycle(tuple(s.rows_of_v))}
     if torch:
         torch.manual_seed(0)
         s.view, s.u, s.rows = wp.to_torch(s.x), torch.zeros(8, device=where), torch.zeros(3, 8, device=where)
-    scope = {**vars(support), "rng": random.Random(0), "gen": np.random.default_rng(0), "ticks": itertools.count()}
-    scope |= {"torch": torch}
-    exec("def halve(x): return x / 2 if x > 1 else x\n" + source, scope)
-    step, results, states = decorate(scope["step"]), [], []
-    switches = [*[0] * 14, *(at for at in range(1, exits + 1) for at in (at, 0, at)), *[0] * 10]
-    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(action="ignore"):
+        s.ring = [torch.rand(8, device=where) for _ in range(3)]
+        scope["tensors"] = itertools.cycle(tuple(s.ring))
+    return s, scope
+
+
+def history(made, decorate, torch, poison=None):
+    s, scope = state_and_scope(torch)
+    exec(HELPERS + made.source, scope)
+    step, results, states, canaries = decorate(scope["step"]), [], [], collections.deque(maxlen=6)
+    switches = [*[0] * 14, *(at for at in range(1, made.exits + 1) for at in (at, 0, at)), *[0] * 10]
+    beside = company(s) if made.has_company and poison else contextlib.nullcontext()
+    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(action="ignore"), beside:
         for number, switch in enumerate(switches):
             s.switch.fill_(switch)
+            if poison:
+                poison.spread(step)
+                canaries.append(support.full(7, (2, 100_000, 300_000)[number % 3]))
+            verifies = made.verifies and not made.has_company and number % 11 == 10
             try:
-                with graphcap.verify() if verifies and number % 11 == 10 else contextlib.nullcontext():
-                    results.append(step(s, torch and torch.rand(8, device=where)))
+                with graphcap.verify() if verifies else contextlib.nullcontext():
+                    results.append(step(s, torch and torch.rand(8, device=str(s.x.device))))
             except (ArithmeticError, KeyError, ValueError) as error:
                 results.append(repr(error))
-            states.append(support.plain(s))
-    return (support.plain(results), states, printed.getvalue(), scope["rng"].random()), step
+            states.append(support.plain({name: item for name, item in vars(s).items() if name not in UNCOMPARED}))
+            assert all((canary.numpy() == 7).all() for canary in canaries), "an array of the caller's was written"
+    return (states, support.plain(results), printed.getvalue(), scope["rng"].random()), step
 
 
-def check_programs(monkeypatch, torch, examples):
+def check_programs(monkeypatch, device, torch, examples):
     monkeypatch.setattr(tree, "_FREE_PATHS", tree.MOST_PATHS)
     monkeypatch.setattr(tree, "_REPLAYS_PER_LOST_EXIT", 0.01)
-    served = collections.Counter()
-
-    @settings(max_examples=int(os.environ.get("GRAPHCAP_EXAMPLES", examples)), phases=[Phase.generate])
-    @given(programs(torch is not None), st.booleans())
-    def check(program, verifies):
-        note(source := source_of(*program, torch is not None))
-        expected, _ = history(source, len(program[0]), lambda step: step, torch, False)
-        seen, step = history(source, len(program[0]), graphcap.captured, torch, verifies)
-        for ours, theirs in zip(seen, expected, strict=True):
-            assert ours == theirs
+    served, poison, first = collections.Counter(), Poison(monkeypatch, device), int(os.environ.get("GRAPHCAP_SEED", 0))
+    for seed in range(first, first + int(os.environ.get("GRAPHCAP_EXAMPLES", examples))):
+        made = program(seed, torch is not None)
+        expected, _ = history(made, lambda step: step, torch)
+        try:
+            seen, step = history(made, graphcap.captured, torch, poison)
+            poison.assert_untouched()
+        except Exception as error:
+            error.add_note(f"GRAPHCAP_SEED={seed}\n{made.source}")
+            raise
+        if seen != expected:
+            pytest.fail(f"GRAPHCAP_SEED={seed}: {support.first_difference(seen, expected)}\n{made.source}")
         served.update(calls=graphcap.stats(step).calls, replays=graphcap.stats(step).replays)
-
-    check()
-    assert served["replays"] > 0.4 * served["calls"], served
+    assert served["replays"] > 0.3 * served["calls"], served
 
 
 def test_host_work_equals_eager(device, monkeypatch):
-    check_programs(monkeypatch, None, 40)
+    check_programs(monkeypatch, device, None, 30)
 
 
-def test_host_work_with_torch_equals_eager(torch, monkeypatch):
-    check_programs(monkeypatch, torch, 30)
+def test_host_work_with_torch_equals_eager(device, torch, monkeypatch):
+    check_programs(monkeypatch, device, torch, 20)

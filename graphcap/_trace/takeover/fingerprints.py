@@ -25,13 +25,14 @@ from graphcap._ir.statements import Blocks, place_in
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
+from graphcap._trace.takeover.planner import is_data
 from graphcap._variables.variables import Variable, is_warp_value
 from graphcap._warp import warp_types
 
 _MOST_OBJECTS = 4096
 _REDUCE = (zip, enumerate, reversed, *map(type, (iter([]), iter(()), iter(range(0)), reversed([]))))
 _OF_DICTS = tuple(map(type, (iter({}), iter({}.values()), iter({}.items()))))
-_WITHOUT_END = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES)
+_WITHOUT_END = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES, Kind.ARRAY, Kind.TENSOR)
 _OF_A_FUNCTION = """__code__ __closure__ __defaults__ __kwdefaults__ __dict__ __name__ __qualname__ __module__
     __doc__""".split()
 _REFER = (types.CellType, types.MethodType, types.BuiltinFunctionType, slice)
@@ -127,23 +128,24 @@ class Fingerprint:
 
     def _has_an_end(self, value: object) -> bool:
         """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""
-        todo, seen, access = [value], set[int](), self._access
+        todo, seen, known = [value], set[int](), self._access.known
         while todo:
             item = todo.pop()
-            if (kind := kind_of(item)) in _WITHOUT_END or id(item) in access.known or id(item) in seen:
+            if kind_of(item) in _WITHOUT_END or type(item) is np.ndarray or id(item) in known or id(item) in seen:
                 continue
             seen.add(id(item))
             if len(seen) > _MOST_OBJECTS:
                 raise Unknown
-            if id(item) in access.variables.live and type(item) is not list:
+            if type(item) is Cursor:  # it holds the tracer's own objects too
+                todo.append(item.source)
                 continue
             has_finalizer = item.gi_suspended if type(item) is types.GeneratorType else hasattr(type(item), "__del__")
-            if weakref.getweakrefcount(item) or (has_finalizer and kind is not Kind.ARRAY):
+            if has_finalizer or weakref.getweakrefcount(item):
                 return True
-            if type(item) is types.FunctionType:
-                todo += [item.__closure__, item.__defaults__, item.__kwdefaults__]
-            elif kind is not Kind.ARRAY:
-                todo += gc.get_referents(item)
+            is_function = type(item) is types.FunctionType
+            todo += (
+                [item.__closure__, item.__defaults__, item.__kwdefaults__] if is_function else gc.get_referents(item)
+            )
         return False
 
     def _all(self, values: Any) -> Hashable:
@@ -176,6 +178,8 @@ class Fingerprint:
         if cls in _REFER:
             return getattr(value, "__name__", None), self._all(gc.get_referents(value))
         if cls is weakref.ref:
+            if (is_data(value()) or kind_of(value()) is Kind.ARRAY) and id(value()) not in self._access.known:
+                raise Unknown  # a dead local variable may be all that holds it
             return self._all((value(), value.__callback__))
         if cls is types.FunctionType:
             return Same(value.__globals__), self._all(getattr(value, part) for part in _OF_A_FUNCTION)

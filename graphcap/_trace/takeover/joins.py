@@ -30,12 +30,14 @@ class Meetings(NamedTuple):
     """By state: the number of a path, and its join's index and statement."""
     paths: dict[Hashable, int]
     iterators: dict[int, object]
+    unplaced: set[str]
+    """The paths of the arrays that a trace has had no use for, and so guards by their layouts alone."""
 
 
 class Joins:
     def __init__(self, access: Access, planner: Planner, shared: Meetings, path: int) -> None:
         """``path``: the number that this trace's path will have in its plan."""
-        self._access, self._planner, self._shared, self._path = access, planner, shared, path
+        self._access, self._planner, self.shared, self._path = access, planner, shared, path
         self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
         self.points: dict[Hashable, tuple[int, int, Statement]] = {}
         self.cut: tuple[int, Way] | None = None
@@ -98,7 +100,7 @@ class Joins:
     def _meet(self, statement: Statement, index: int) -> None:
         point = statement.point
         assert point is not None
-        found = self.points.get(point.state) or self._shared.points.get(point.state)
+        found = self.points.get(point.state) or self.shared.points.get(point.state)
         if found is not None and (moves := _moves(statement, found[2])) is not None:
             self.cut = index, Way(*found[:2], moves)
         else:

@@ -141,7 +141,7 @@ class Planner:
                 self.want_calls(what.operands)
             return None
         source, is_torch = what.form.format(*sources), how.is_torch or bool(operands.tensors or how.seal)
-        is_arrays = is_torch or operands.has_numpy or operands.has_arrays or how.makes_arrays
+        is_arrays = is_torch or (what.name != "is" and (operands.has_numpy or operands.has_arrays or how.makes_arrays))
         is_pure = role is Role.COMPUTE and not is_arrays
         if is_pure and not operands.variables:
             return None
