@@ -48,8 +48,9 @@ class Given(NamedTuple):
 class _Thread(threading.local):
     text = module = ""
     heard: list[Given] | None = None
-    """While this is a list, each warning that is given again is added to it."""
+    """While this is a list, each warning is added to it."""
     count = 0
+    """How many have been given again."""
     is_muted = False
 
 
@@ -75,11 +76,14 @@ class _Redirecting(type):
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_globals.get("__name__") != current.module:
             frame = frame.f_back
-        if not current.module.startswith(_OURS) or (origin := Origin.of(frame)) is None:
+        if (origin := Origin.of(frame)) is None:
             return False
-        current.count += 1
-        if current.heard is not None and category.__module__ != "graphcap.errors":
+        is_ours = current.module.startswith(_OURS)
+        if current.heard is not None and not current.is_muted and category.__module__ != "graphcap.errors":
             current.heard.append(Given(current.text, category, origin))
+        if not is_ours:
+            return current.is_muted
+        current.count += 1
         if current.is_muted:
             return True
         module, registry = origin.names.get("__name__", "<string>"), origin.names.setdefault("__warningregistry__", {})
@@ -111,6 +115,13 @@ def listening(heard: list[Given]) -> Undoing:
     block = Undoing(functools.partial(setattr, current, "heard", current.heard))
     current.heard = heard
     return block
+
+
+def hear_earlier(frame: FrameType) -> None:
+    """Python asks no filter about a warning that it has shown before. Add those of this line to what is heard."""
+    if current.heard is not None and (origin := Origin.of(frame)) is not None:
+        shown = (key for key in list(origin.names.get("__warningregistry__", ())) if key[2:] == (origin.line,))
+        current.heard += (Given(text, category, origin) for text, category, _ in shown)
 
 
 def users_filters() -> list[Any]:

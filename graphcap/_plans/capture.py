@@ -275,7 +275,7 @@ def _guard_warp(inputs: Inputs) -> None:
 def _guard_filters(inputs: Inputs, recorder: Recorder, warned: Sequence[warning_hook.Given]) -> None:
     """These warnings come from work that a replay does not do again. The same filters would not show them again."""
     if shown := next(filter(warning_hook.is_always_shown, warned), None):
-        recorder.refuse(Code.WARNS, shown.text)
+        recorder.refuse(Code.WARNS, shown.text, severity=Severity.PASSING)  # it may come from an import
     elif warned:
         filters, constant = warning_hook.users_filters(), inputs.scope.constant
         ref = inputs.path(filters, f"{constant(warning_hook.users_filters)}()", (), "the warning filters")

@@ -11,11 +11,13 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.guards import describe
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, same_value
-from graphcap._ir.causes import Cause
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten
 from graphcap._messages import placed
+from graphcap._ops.basic import UserGraph
+from graphcap._ops.kernels import Kernel
 from graphcap._plans.plan import Plan
 from graphcap._plans.snapshots import Difference, Snapshot, named, writer_of, writes
 from graphcap._plans.verify_steps import checked_launch
@@ -48,6 +50,8 @@ class _Logbook(Recorder):
 
 def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
     device = plan.program.device
+    if any(isinstance(op.primitive, UserGraph) for op in flatten(plan.program.ops)):
+        return _without_trial(name, plan, found, call, trust)
     changing = found[len(found) - len(plan.stand_ins) :]
     arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
     before = Snapshot(arrays)
@@ -58,18 +62,11 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[
     before.restore()
     rewind()
 
-    logbook = _Logbook(device)
-    with logbook.opened(records_torch=False):
-        result = _with_trusted_calls(name, plan, call, trust) if plan.vouched else call[0](*call[1], **call[2])
-
-    lasting = Spans(array.span for array in plan.arrays)
-    values = [] if plan.numbers is None else found[plan.numbers.packed]
-    graph_ops = {fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
-    unlike = [op for op in logbook.recording.top if fingerprint(op, lasting) not in graph_ops]
+    result, ops, unlike = _run_eagerly(name, plan, found, call, trust)
     # Atomics make the very same ops round differently from run to run.
     differences = [d for d in on_graph.differences(Snapshot(arrays)) if unlike or not d.is_rounding]
     if differences:
-        ops = [*unlike, *logbook.recording.top, *flatten(plan.program.ops)]
+        ops = [*unlike, *ops, *flatten(plan.program.ops)]
         first = next((d for op in ops for d in differences if writes(op, d.span)), differences[0])
         culprit = (
             f"; kernel {unlike[0].primitive.name} is the first to get other arguments ({unlike[0].where})"
@@ -78,6 +75,29 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[
         )
         raise VerificationError(_message(name, first, culprit or writer_of(ops, first.span)))
     check_result(name, returned, leaves_of(result))
+    return result
+
+
+def _run_eagerly(
+    name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]
+) -> tuple[Any, list[Op], list[Op]]:
+    """The body's result, its ops, and those of them that the plan does not have."""
+    logbook = _Logbook(plan.program.device)
+    with logbook.opened(records_torch=False):
+        result = _with_trusted_calls(name, plan, call, trust) if plan.vouched else call[0](*call[1], **call[2])
+    lasting, ops = Spans(array.span for array in plan.arrays), logbook.recording.top
+    values = [] if plan.numbers is None else found[plan.numbers.packed]
+    graph_ops = {fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
+    return result, ops, [op for op in ops if fingerprint(op, lasting) not in graph_ops]
+
+
+def _without_trial(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
+    """A graph of the user's may write any memory, so its launch cannot be undone. Only the launches are compared."""
+    result, _, unlike = _run_eagerly(name, plan, found, call, trust)
+    has_loops = any(op.bodies for op in plan.program.ops)  # which eager execution runs with other kernels
+    if not has_loops and not plan.stand_ins and (stale := [op for op in unlike if isinstance(op.primitive, Kernel)]):
+        raise error_for(name, Cause(Code.GRAPH_DIFFERS, (f"kernel {stale[0].primitive.name}",), stale[0].where))
+    check_result(name, leaves_of(plan.result, False), leaves_of(result, False))
     return result
 
 

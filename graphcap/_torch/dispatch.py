@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from graphcap._cpython import warning_hook
 from graphcap._cpython.events import called_back
 from graphcap._cpython.interrupts import Undoing, is_interrupt, unlocking
 from graphcap._cuda.driver import driver_of
@@ -138,6 +140,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.count += 1
         code, data = Code.TORCH_OP, tuple[object, ...]()
         if recording:
+            warning_hook.hear_earlier(sys._getframe())
             try:
                 older = [(t, t.shape) for t in written_by(func, args, kwargs) if kwargs and not self._has_made(t)]
                 result = self._record(func, args, kwargs)

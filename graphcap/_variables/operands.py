@@ -89,7 +89,7 @@ class Operands:
 
     def source(self, value: Any, depth: int = 0) -> str:
         cls, kind, constant = type(value), kind_of(value), self._inputs.scope.constant
-        self.has_numpy |= cls is np.ndarray
+        self.has_numpy |= cls is np.ndarray or cls is np.void
         self.has_arrays |= kind is Kind.ARRAY
         if cls in (list, tuple) and not depth:
             self.sequences.append(value)

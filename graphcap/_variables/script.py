@@ -27,6 +27,8 @@ from graphcap._warp import warp_types
 
 _OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
 _ONLY_LOOK = ("numpy", "getitem", "T")
+_OTHER_VIEWS = (np.ndarray, np.flatiter, np.nditer, np.broadcast, memoryview)
+"""They may look into an array's memory, and nothing shows where."""
 _AN_ITEM = "an item"
 _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
@@ -160,7 +162,9 @@ class Script(Identities):
                 )
         elif cls is np.ndarray and not value.dtype.hasobject:
             self._keep(value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0, is_fixed=False)
-        elif cls is np.ndarray or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES):
+        elif issubclass(cls, _OTHER_VIEWS) or not (
+            is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
+        ):
             self.stagehand.refuse(Code.USES_RESULT, variable.label)
             return value
         return self._variables.add(variable, value)

@@ -52,7 +52,6 @@ class Statements:
         self.statements: list[Statement] = []
         self.refs: dict[str, Ref] = {}
         self._views: list[Variable] = []
-        """The views of temporaries that cannot follow those into another path's memory."""
         self._ops = 0
         self._temporaries: Blocks = {}
         """These two are as the pending work was last run for a statement. Another thread may have run more of it."""
@@ -83,6 +82,12 @@ class Statements:
     def is_open(self) -> bool:
         cause = self.stagehand.cause
         return self._log is not None or cause is None or cause.severity is Severity.PASSING
+
+    @property
+    def holds_a_fixed_view(self) -> bool:
+        """Whether the step has a view of a temporary that cannot follow it into another path's memory."""
+        self._views = [view for view in self._views if view.value() is not None]
+        return bool(self._views)
 
     def sealing(self) -> Undoing:
         self.is_sealed = True
@@ -188,7 +193,7 @@ class Statements:
             self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
         elif not log.goes_on or self._has_strayed:
             self.stagehand.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
-        elif any(view.value() is not None for view in self._views):
+        elif self.holds_a_fixed_view:
             self.stagehand.refuse(Code.VIEWS_TEMPORARY)
         if log.error is not None and is_interrupt(log.error):
             raise log.error
@@ -242,10 +247,6 @@ class Statements:
 
     def _test(self, name: str, differs: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()) -> None:
         self._arrives(self._append(Role.BRANCH, name, differs, variables, refs))
-        self._views = [view for view in self._views if view.value() is not None]
-        # Another path would have its temporaries elsewhere. The tests that come with any result hardly ever fail.
-        if not differs.startswith("type(") and any(view not in variables[:1] for view in self._views):
-            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
 
     def require(self, variable: Variable, value: object) -> bool:
         constant, name = self._inputs.scope.constant, variable.source

@@ -6,8 +6,6 @@ import io
 import itertools
 import logging
 import random
-import signal
-import threading
 import time
 import warnings
 from types import SimpleNamespace
@@ -15,9 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import warp as wp
-from support import add, add_array, bump, full, scale, twins, value, zeros
+from support import add, add_array, bump, full, repeat, scale, twins, value, zeros
 
 import graphcap
+from graphcap._trace.takeover import locks
 
 
 def with_state(body):
@@ -285,48 +284,36 @@ def test_nvtx_ranges(device):
     twins(with_state(body))
 
 
-def test_a_lock_is_held_while_the_work_is_launched(device):
-    lock = threading.RLock()
+def test_a_handler_that_changes_state_under_its_lock_keeps_the_python(device):
+    class Counting(logging.Handler):
+        def emit(self, record):
+            record.args[0].n += 1
+
+    logger = logging.Logger("sim")
+    logger.addHandler(Counting())
 
     def body(s):
-        with lock:
-            bump(s.x)
-            if random.random() < 0.2:
-                bump(s.y)
-
-    twins(with_state(body))
-    assert not lock._is_owned()
-
-
-def test_a_write_under_a_lock_keeps_its_python(device):
-    lock = threading.Lock()
-
-    def body(s):
-        with lock:
-            s.n += 1
+        logger.error("%s", s)
         bump(s.x)
 
     assert "holds a lock" in graphcap.stats(twins(with_state(body), bodies=20)).reason
 
 
-def test_an_interrupted_replay_lets_go_of_its_lock(device, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    lock, x = threading.Lock(), zeros()
+def test_an_interrupted_replay_lets_go_of_a_handlers_lock(device, monkeypatch):
+    class Interrupting(list):
+        def __iadd__(self, taken):
+            self.extend(taken)
+            raise KeyboardInterrupt
 
-    @graphcap.captured
-    def step(seconds):
-        with lock:
-            bump(x)
-            time.sleep(seconds * random.uniform(1, 2))
-
-    for number in range(40):
-        step(1e-6 * number)
+    logger, x, handler = logging.Logger("sim"), zeros(), logging.StreamHandler(io.StringIO())
+    logger.addHandler(handler)
+    step = graphcap.captured(lambda: (bump(x), logger.error("at %f", value(x))))
+    repeat(step, 6)
     replays = graphcap.stats(step).replays
-    threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    monkeypatch.setattr(locks.held, "locks", Interrupting())
     with pytest.raises(KeyboardInterrupt):
-        step(10.0)
-    assert (lock.locked(), graphcap.stats(step).replays) == (False, replays + 1)
+        step()
+    assert (handler.lock._is_owned(), graphcap.stats(step).replays) == (False, replays + 1)
 
 
 def test_numpy_in_and_out(device):

@@ -146,3 +146,17 @@ def test_stale_return_value_of_a_plan_with_host_work(device):
     sim.label = 2
     with graphcap.verify(), pytest.raises(VerificationError, match="the result"):
         step()
+
+
+def test_a_graph_of_the_users_is_launched_once(device):
+    unreached, x, s = zeros(), zeros(), SimpleNamespace(gain=1.0)
+    bump(unreached, 0.0)
+    with wp.ScopedCapture() as capture:
+        bump(unreached)
+    step = captured(lambda: (wp.capture_launch(capture.graph), bump(x, s.gain)) and None, ignore=["s.gain"])
+    with graphcap.verify():
+        repeat(step, 5)
+        assert (value(unreached), value(x), graphcap.stats(step).replays) == (5, 5, 3)
+        s.gain = 2.0
+        with pytest.raises(graphcap.VerificationError, match="kernel add"):
+            step()

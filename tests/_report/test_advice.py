@@ -8,6 +8,7 @@ import time
 import types
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import warp as wp
 from support import bump, needs_dot, repeat, value, zeros
@@ -63,19 +64,19 @@ def test_the_users_line_comes_with_the_librarys_below_it(device, tmp_path, monke
 
 
 def test_host_calls_are_in_order_of_cost(device):
-    x = zeros()
+    x, draws = zeros(), np.random.default_rng(0)
 
     @graphcap.captured
     def step():
         time.perf_counter()
         bump(x)
         for _ in range(2):
-            time.sleep(0.02)
+            draws.normal(size=500_000)
 
     repeat(step, 5)
     assert graphcap.stats(step).replays == 3
     (_, first, (_, cost, _)), (_, second, _) = entries_of(step)
-    assert (first, second) == ("host call: sleep", "host call: perf_counter")
+    assert (first, second) == ("host call: normal", "host call: perf_counter")
     assert re.fullmatch(r"It is made 2 times a call, for about [\d.]+ m?s\.", cost)
 
 

@@ -159,6 +159,12 @@ def lock(follows, x):
     return step, around if follows else lambda step: step(guard)
 
 
+@case("warns")
+def warns(follows, x):
+    sim = types.SimpleNamespace(mass=np.float64(1.0 if follows else 1e-300))
+    return lambda: bump(x, float(sim.mass * sim.mass)), lambda step: step()
+
+
 @case("set-up")
 def set_up(follows, x):
     def make():

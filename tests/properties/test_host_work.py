@@ -68,7 +68,7 @@ class Poison:
 
 @contextlib.contextmanager
 def company(s):
-    """A thread with work of its own, which also flips a flag that the step reads. Nothing that is compared follows it."""
+    """A thread with work of its own, which also flips a flag that the step reads. No result depends on that."""
     done, own = threading.Event(), support.zeros(2)
 
     def work():

@@ -128,7 +128,7 @@ class Fingerprint:
 
     def _has_an_end(self, value: object) -> bool:
         """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""
-        todo, seen, known = [value], set[int](), self._access.known
+        todo, seen, known = list[Any]([value]), set[int](), self._access.known
         while todo:
             item = todo.pop()
             if kind_of(item) in _WITHOUT_END or type(item) is np.ndarray or id(item) in known or id(item) in seen:

@@ -75,7 +75,7 @@ class Joins:
         if position in self._planner.method.counts:
             self._counts.make_variables(chain, self._planner.method.counts[position])
         statement = script.join(position)
-        if statement is None or self.cut is not None or len(self.points) > _MOST_POINTS:
+        if statement is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
             return
         assert statement.point is not None
         fingerprint = Fingerprint(self._access, self.paths, statement.temporaries)

@@ -1,0 +1,193 @@
+"""Other threads and signal handlers see a step, and are seen by it, as they would be without a plan."""
+
+import collections
+import enum
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import warp as wp
+from support import bump, repeat, value, zeros
+
+import graphcap
+from graphcap._graphs.graph import Program
+from graphcap._plans import walk
+
+
+def sleeping(s):
+    time.sleep(0)
+
+
+def locking(s):
+    with s.lock:
+        pass
+
+
+def acquiring(s):
+    s.lock.acquire()
+    s.lock.release()
+
+
+@pytest.mark.parametrize(("wait", "reason"), [(sleeping, "sleeps"), (locking, "a lock"), (acquiring, "a lock")])
+def test_a_step_that_waits_keeps_its_python(device, wait, reason):
+    s, x = SimpleNamespace(lock=threading.Lock()), zeros()
+    step = graphcap.captured(lambda: (bump(x), wait(s), bump(x)))
+    repeat(step, 8)
+    found = graphcap.stats(step)
+    assert (value(x), found.replays, found.follows >= 4, reason in found.reason) == (16, 0, True, True)
+
+
+class Mode(enum.Enum):
+    RUN = 1
+    STOP = 2
+
+
+class Control:
+    stop = False
+
+
+HALT = False
+SIGNS = {
+    "attribute": (lambda s: s.stop, lambda s: setattr(s, "stop", True)),
+    "default of the class": (lambda s: s.control.stop, lambda s: setattr(s.control, "stop", True)),
+    "global": (lambda s: HALT, lambda s: globals().update(HALT=True)),
+    "event": (lambda s: s.event.is_set(), lambda s: s.event.set()),
+    "item": (lambda s: s.flags[0], lambda s: s.flags.__setitem__(0, True)),
+    "key": (lambda s: s.options.get("stop"), lambda s: s.options.update(stop=True)),
+    "enum": (lambda s: s.mode is Mode.STOP, lambda s: setattr(s, "mode", Mode.STOP)),
+    "object": (lambda s: s.job is not None, lambda s: setattr(s, "job", Control())),
+    "queue": (lambda s: s.queue, lambda s: s.queue.append(1)),
+    "length": (lambda s: len(s.queue) > 0, lambda s: s.queue.append(1)),
+}
+
+
+@pytest.fixture(params=SIGNS)
+def signs(request, monkeypatch):
+    """Some state, a test of it, and what makes that test true."""
+    monkeypatch.setitem(globals(), "HALT", False)
+    s = SimpleNamespace(stop=False, control=Control(), event=threading.Event(), flags=[False], options={"stop": False})
+    s.mode, s.job, s.queue = Mode.RUN, None, collections.deque()
+    return s, *SIGNS[request.param]
+
+
+def meanwhile(monkeypatch, action, after=1):
+    """Has something happen in the midst of the next replay, as it comes to a turn for this time."""
+    turns, way_on = iter(range(after, -1, -1)), walk.Walk._way_on
+    monkeypatch.setattr(walk.Walk, "_way_on", lambda *args: (next(turns, 0) == 1 and action(), way_on(*args))[1])
+
+
+def test_a_loop_sees_what_it_polls(device, monkeypatch, signs):
+    monkeypatch.setattr(walk, "_SECONDS_BETWEEN_LOOKS", 0)
+    (s, is_given, give), x, most = signs, zeros(), np.zeros(1)
+
+    @graphcap.captured
+    def step():
+        x.zero_()
+        while not is_given(s) and value(x) < most[0]:
+            bump(x)
+        return value(x)
+
+    for most[0] in [3, 4, 5] * 3:
+        assert step() == most[0]
+    assert graphcap.stats(step).replays >= 4
+    most[0] = 10_000
+    meanwhile(monkeypatch, lambda: give(s), after=20)
+    assert 15 < step() < 25
+    assert "another thread" in graphcap.stats(step).reason
+
+
+def test_a_side_exit_does_not_undo_what_the_replay_has_done(device, monkeypatch, signs):
+    (s, is_given, give), x, y = signs, zeros(), zeros()
+
+    @graphcap.captured
+    def step():
+        if not is_given(s):
+            bump(x)
+        if value(x) == 6:
+            bump(y)
+        return bool(is_given(s))
+
+    repeat(step, 5)
+    meanwhile(monkeypatch, lambda: give(s))
+    assert (step(), value(x), value(y), graphcap.stats(step).replays) == (True, 6, 1, 3)
+
+
+def test_a_changing_number_keeps_its_value_up_to_a_side_exit(device, monkeypatch):
+    s, x = SimpleNamespace(gain=0.0), zeros()
+
+    @graphcap.captured
+    def step():
+        if s.gain < 1000:
+            bump(x, s.gain)
+        return value(x) > 1500 or None
+
+    for number in range(40):
+        s.gain = float(number)
+        step()
+    s.gain, before = 900.0, graphcap.stats(step).replays
+    meanwhile(monkeypatch, lambda: setattr(s, "gain", 2000.0))
+    assert (step(), value(x), before > 10) == (True, 1680, True)
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_two_threads_lose_no_count(device, reads_back):
+    shared = SimpleNamespace(steps=0, seconds={"all": 0.0})
+
+    class World:
+        def __init__(self):
+            self.x = zeros(1 << 16)
+
+        @graphcap.captured
+        def step(self):
+            shared.steps += 1
+            bump(self.x)
+            shared.seconds["all"] += 0.5
+            return reads_back and value(self.x)
+
+    worlds = [World(), World()]
+    for world in worlds * 4:
+        world.step()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda world: repeat(world.step, 200), worlds))
+    assert (shared.steps, shared.seconds["all"]) == (408, 204)
+    assert graphcap.stats(World.step).replays >= 400
+
+
+@pytest.fixture
+def alarm():
+    def ring(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, ring)
+    yield lambda: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("where", [(walk.Walk, "_way_on"), (wp.array, "to"), (Program, "launch")])
+def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where):
+    s, x, most = SimpleNamespace(ends=0), zeros(), np.zeros(1)
+
+    @graphcap.captured
+    def step():
+        x.zero_()
+        try:
+            while value(x) < most[0]:
+                bump(x)
+                random.random()
+        except TimeoutError:
+            return "late"
+        finally:
+            s.ends += 1
+
+    for most[0] in [3, 4, 5] * 3:
+        assert step() is None
+    most[0], replays = 10_000, graphcap.stats(step).replays
+    turns, real = iter(range(20, -1, -1)), getattr(*where)
+    monkeypatch.setattr(*where, lambda *args, **named: (next(turns, 0) == 1 and alarm(), real(*args, **named))[1])
+    assert (step(), s.ends, replays >= 4) == ("late", 10, True)
+    assert value(x) < 25
