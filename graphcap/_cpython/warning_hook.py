@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 from graphcap._cpython.interrupts import Undoing
@@ -78,7 +78,8 @@ class _Redirecting(type):
             frame = frame.f_back
         if (origin := Origin.of(frame)) is None:
             return False
-        is_ours = current.module.startswith(_OURS)
+        # Only the text is known here, from which a class with a constructor of its own cannot be made again.
+        is_ours = current.module.startswith(_OURS) and type(category.__init__) is not FunctionType
         if current.heard is not None and not current.is_muted and category.__module__ != "graphcap.errors":
             current.heard.append(Given(current.text, category, origin))
         if not is_ours:

@@ -141,7 +141,7 @@ class Statement:
     gives_older: bool = False
     """Its result is an object that the step has already."""
     views_temporary: bool = False
-    """Its result may look into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
+    """Its result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     is_on_side_stream: bool = False
     """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
     is_in_a_try: bool = False

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import warp as wp
 
 from graphcap import _torch
@@ -22,6 +23,7 @@ from graphcap._ir.statements import Role
 from graphcap._ops.kernels import Kernel
 from graphcap._plans.effects import Effects, build_effects, changed_places
 from graphcap._plans.path import Path
+from graphcap._plans.pointers import first_with_a_stored_address
 from graphcap._plans.results import Results
 from graphcap._plans.snapshots import Named, arrays_of
 from graphcap._plans.staleness import readings_from, staleness_test
@@ -225,12 +227,22 @@ def _check_casts(tracer: Tracer) -> None:
 
 
 def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:
-    access = tracer.access
+    access, inputs, script = tracer.access, tracer.inputs, tracer.script
+    assert script is not None
     if not tracer.planner.by_calls and recorder.torch is not None and recorder.torch.is_used:
         raise Unrepeatable(Code.MIXES_TORCH)
-    shares_lists = any(id(items) in tracer.inputs.known for items in access.drawn_from)
+    shares_lists = any(id(items) in inputs.known for items in access.drawn_from)
     if shares_lists or not access.written.keys().isdisjoint(access.drawn_from_places):
         raise Unrepeatable(Code.ADVANCES_ITERATOR)
+    drawn_from = inputs.scope.constant({id(items): items for items in access.drawn_from})
+    for ref in [ref for ref in inputs.known.values() if type(ref.value) is list] if access.drawn_from else ():
+        inputs.require(ref, f"id({ref.name}) in {drawn_from}")
+    if stuck := first_with_a_stored_address(script.statements, recorder.recording.top, access.pointers):
+        raise Unrepeatable(Code.STORES_ADDRESS, where=stuck.where)
+    if script.uses_numpy:  # whose callback for errors is Python that no tracer sees
+        if np.geterrcall() is not None:
+            raise Unrepeatable(Code.USES_OBJECT, "callback", "of np.seterrcall")
+        inputs.learn(None, f"{inputs.scope.constant(np.geterrcall)}()", (), "np.geterrcall()").is_live = True
     if tracer.takeover.shows_frames and tracer.joins is not None and tracer.joins.any:
         raise Unrepeatable(Code.READS_STATE, "a frame", "f_locals")
 

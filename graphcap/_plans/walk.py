@@ -1,26 +1,24 @@
 """One replay's way through the paths of a plan."""
 
-import operator
-import types
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import warp as wp
 
 from graphcap import _torch
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Blocks, Exit, Release, Role, Statement, Way, place_in
+from graphcap._ir.statements import Blocks, Exit, Release, Role, Statement, Way
 from graphcap._ops.basic import carry_over
 from graphcap._plans.path import Path
 from graphcap._plans.spares import Spares
 from graphcap._plans.steps import Step
-from graphcap._trace.recall import Readings
 from graphcap._trace.takeover import locks
-from graphcap._variables.log import Leg
+from graphcap._variables import views
+from graphcap._variables.log import Leg, State
 
 _START = Way(0, 0)
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -32,7 +30,7 @@ class SideExit(NamedTuple):
     legs: Sequence[Leg]
     misses: Sequence[Guarded]
     """What kept the call from the paths that go on from there."""
-    readings: Mapping[int, Readings]
+    states: Mapping[int, State]
     """See ``Log``."""
 
     @property
@@ -196,12 +194,9 @@ class Walk:
         if way.moves is not None:
             old = {theirs: old[ours] for ours, theirs in way.moves.temporaries.items()}
         carry_over(old, new)
-        if any(block.context is None for block in old.values()):
-            moved = {
-                id(view): _moved(view, old, new)
-                for view, statement in zip(self._results, made, strict=False)
-                if statement.views_temporary
-            }
+        viewing = (view for view, statement in zip(self._results, made, strict=False) if statement.views_temporary)
+        if moved := {id(view): views.moved(view, old, new) for view in viewing}:
+            self._log_stretches(has_spares=True)  # the log keeps each view as its statement made it
             self._results = list(map(moved.get, map(id, self._results), self._results))
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
@@ -211,24 +206,28 @@ class Walk:
             raise error
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
-        self._renumber({}, 0)
-        readings = {id(other.statements): other.readings(found) for other, found in self._admitted()}
-        return SideExit(path, exit, self._legs, misses, readings)
+        self._log_stretches(has_spares=False)
+        states = {
+            id(other.statements): State(other.readings(found), functools.partial(other.is_stale, self._call, found))
+            for other, found in self._admitted()
+        }
+        return SideExit(path, exit, self._legs, misses, states)
 
-    def _renumber(self, moves: Mapping[int, int], length: int) -> None:
-        earlier, self._results = self._results, [None] * length
+    def _log_stretches(self, has_spares: bool) -> None:
         for way, stop in self._stretches:
-            path = self._tree.paths[way.path]
-            self._legs.append(
-                Leg(path.statements, path.labels, range(way.start, stop), earlier[way.start : stop], way.moves)
-            )
-            if path.bulky and length:
+            path, results = self._tree.paths[way.path], self._results[way.start : stop]
+            self._legs.append(Leg(path.statements, path.labels, range(way.start, stop), results, way.moves))
+            if path.bulky and has_spares:
                 self._spares = self._spares or Spares()
                 self._spares.note(self._legs[-1], path.bulky)
         self._stretches = []
+
+    def _renumber(self, moves: Mapping[int, int], length: int) -> None:
+        self._log_stretches(has_spares=True)
+        earlier, self._results = self._results, [None] * length
         for ours, theirs in moves.items():
             self._results[theirs] = earlier[ours]
-        if self._spares is not None and length:
+        if self._spares is not None:
             self._spares.sweep(map(earlier.__getitem__, moves))
 
     def _take_out(self, indices: Collection[int], everywhere: bool = True, leaves_the_plan: bool = False) -> None:
@@ -255,17 +254,3 @@ class Walk:
             listed[:] = map(copies.get, map(id, listed), listed)
         if copies and self._tree.orders_streams:
             self._wait_for_copies()
-
-
-def _moved(view: Any, old: Blocks, new: Blocks) -> Any:
-    if type(view) in (tuple, list):
-        items = [_moved(item, old, new) for item in view]
-        return view if all(map(operator.is_, items, view)) else type(view)(items)
-    if type(view) is not np.ndarray:
-        return view
-    interface = view.__array_interface__
-    address, is_read_only = interface["data"]
-    if (place := place_in(old, address)) is None or place[0] not in new or old[place[0]] == new[place[0]]:
-        return view
-    interface["data"] = new[place[0]].address + place[1], is_read_only
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -84,7 +84,7 @@ _CAUSES = (
     Topic(
         "foreign-memory",
         "Make a Warp array or a tensor over that memory once, before the first call, and let the step use it.",
-        "GIVES_FOREIGN_ARRAY KEEPS_FOREIGN_MEMORY UNOWNED_MEMORY SHARES_INPUT RELEASES_BUFFER",
+        "GIVES_FOREIGN_ARRAY KEEPS_FOREIGN_MEMORY UNOWNED_MEMORY STORES_ADDRESS SHARES_INPUT RELEASES_BUFFER",
     ),
     Topic(
         "new-object",

@@ -42,7 +42,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     tree, counts, changes = state.plan.tree, cache.counts, cache.changes
     assert tree is not None
     if side.is_at_end:
-        log = Log(side.legs, side.readings, verifies=True)
+        log = Log(side.legs, side.states, verifies=True)
         recorder, trace, result = _rerun(cache, tree, log, call)
         verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
         plans = [state.plan, *tree.plans]
@@ -55,7 +55,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
     began = perf_counter()
     try:
-        _, trace, result = _rerun(cache, tree, Log(side.legs, side.readings, side.exit.error, goes_on), call)
+        _, trace, result = _rerun(cache, tree, Log(side.legs, side.states, side.exit.error, goes_on), call)
         cache.cause = trace.cause
         if trace.remarks:
             cache.findings = cache.findings._replace(remarks=trace.remarks)

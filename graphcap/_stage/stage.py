@@ -109,7 +109,7 @@ class Stage:
                         cache.counts.latest.append(perf_counter() - began)
                     del lock[0]
                     return result
-                del lock[0]
+                del lock[0], found  # which would keep an object alive that the step may drop
             with Undoing():
                 return self._decide(cache, (as_method(function, instance), args, kwargs))
         except BaseException as error:

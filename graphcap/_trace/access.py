@@ -221,12 +221,21 @@ class Access(Reads):
     def _let_die(self, place: Place) -> None:
         """An object whose end the step could notice must not live on in the tracer's listing."""
         old = places.get(place.holder, place.key)
-        if kind_of(old) is not Kind.OBJECT or not (hasattr(type(old), "__del__") or weakref.getweakrefcount(old)):
+        if place.identity not in self.first_read and isinstance(place.holder, dict):
+            self._guard_what_is_dropped(place, old)
+        if not _has_an_end(old):
             return
         if sys.getrefcount(old) <= 4 and id(old) not in self.known:  # the place, the listing, and two of this call's
             listing = self.inputs.before[id(place.holder)]
             listing[:] = [None if item is old else item for item in listing]
             needs_python(Code.DROPS_OBJECT, type(old).__name__)
+
+    def _guard_what_is_dropped(self, place: Place, old: object) -> None:
+        """A replay drops it only at its end, so a later call must not find an object there whose end can be noticed."""
+        inputs, (source, needs, label) = self.inputs, self.source_of(place, absent=True)
+        ref, constant = inputs.path(None, source, needs, label), inputs.scope.constant
+        ref.is_live = True
+        inputs.require(ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_has_an_end)}({ref.name})")
 
     def mutate(self, container: Any) -> None:
         """C code is about to change the value in some way."""
@@ -258,3 +267,8 @@ class Access(Reads):
         self.edits += ref is not None
         for journal in self.journals[-1:]:
             journal.note_raw(value, ref.label if ref else None)
+
+
+def _has_an_end(value: object) -> bool:
+    is_watched = hasattr(type(value), "__del__") or weakref.getweakrefcount(value)
+    return bool(is_watched) and (kind_of(value) is Kind.OBJECT or type(value) is types.GeneratorType)

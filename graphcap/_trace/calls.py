@@ -41,6 +41,7 @@ from graphcap._ir.ops import Body
 from graphcap._trace import safe
 from graphcap._trace.access import Access
 from graphcap._trace.floating_point import try_arithmetic
+from graphcap._trace.host_calls import is_native_ufunc
 from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
 from graphcap._trace.operands import Operands
 from graphcap._trace.witness import UNKNOWN
@@ -53,6 +54,7 @@ class Calls(Operands):
         super().__init__(access)
         self.uses_result, self._has_keywords = True, False
         self.asked_torch = False
+        self._hits: dict[int, _Hits] = {}
         access.judge = self.judge
         self._is_in_a_handler = sys.exception() is not None
         self._special: dict[Any, Callable[..., Any]] = {
@@ -162,7 +164,7 @@ class Calls(Operands):
         elif issubclass(cls, weakref.ref):
             if (ref := self.known.get(id(function))) is not None:
                 self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
-        elif cls is np.ufunc or (cls is type(np.prod) and not function.__name__.startswith("save")):
+        elif is_native_ufunc(function) or (cls is type(np.prod) and not function.__name__.startswith("save")):
             self.read(args or ())
             if cls is np.ufunc:
                 try_arithmetic(function, args or (), names)
@@ -242,7 +244,7 @@ class Calls(Operands):
             self._container_method(receiver, name, args)
         elif type(receiver) is str and name.startswith("format") and re.search(r"{[^}:!]*\.", receiver):
             return False  # it reads attributes
-        elif kind is Kind.VALUE or isinstance(receiver, np.ufunc | int | float | str):
+        elif kind is Kind.VALUE or isinstance(receiver, int | float | str) or is_native_ufunc(receiver):
             self.read(args or ())
             self.show((args or ()) if name.startswith("format") else ())
         elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__eq__", "__ne__"):
@@ -382,7 +384,8 @@ class Calls(Operands):
                 self.ask_again(_size_of_cache, (function,))
                 needs_python(Code.FILLS_CACHE, name)
 
-        arrays = [arg for arg in args if kind_of(arg) is not Kind.VALUE]
+        defaults = getattr(function.__wrapped__, "__defaults__", None) or ()
+        arrays = [arg for arg in (*args, *defaults) if kind_of(arg) is not Kind.VALUE]
         is_watched = listener is not None and listener.recording.is_in(Body.REHEARSED) and self.access.on_read is None
         if is_watched := is_watched and function.__module__ != "typing":
             self.access.report_reads(on_read)
@@ -395,7 +398,8 @@ class Calls(Operands):
                 for ref in needs[1:]:
                     self._pin(ref.value)
                 if function.__module__ != "typing":  # any import may evict its entries, and a miss does no harm
-                    self.ask_again(_has_kept_its_entries, (function, *function.cache_info()[1:]))
+                    hits = self._hits.setdefault(id(function), _Hits())
+                    self.ask_again(_has_kept_its_entries, (function, hits, *function.cache_info()[1:]))
                 self.inputs.learn(result, source, needs, f"{name}(...)")
             else:
                 # The cache keeps the result, whatever the device decides.
@@ -410,6 +414,13 @@ def _size_of_cache(function: Any) -> int:
     return int(function.cache_info().currsize)
 
 
-def _has_kept_its_entries(function: Any, misses: int, most: int | None, size: int) -> bool:
-    _, misses_now, _, size_now = function.cache_info()
-    return bool(size_now >= size and misses_now - misses == size_now - size)
+class _Hits:
+    """As many as a cache had when it was last asked. It has fewer once it has been cleared."""
+
+    count = 1
+
+
+def _has_kept_its_entries(function: Any, hits: _Hits, misses: int, most: int | None, size: int) -> bool:
+    hits_now, misses_now, _, size_now = function.cache_info()
+    hits.count = hits_now if hits_now >= hits.count else sys.maxsize
+    return bool(hits.count == hits_now and size_now >= size and misses_now - misses == size_now - size)

@@ -9,6 +9,7 @@ from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
+from graphcap._trace.host_calls import is_native_ufunc
 from graphcap._trace.observer import current_observer, needs_python
 
 
@@ -17,7 +18,13 @@ def _is_numbers(value: Any, depth: int = 0) -> bool:
         return depth < 4 and all(_is_numbers(item, depth + 1) for item in value)
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
-    return kind_of(value) is Kind.VALUE or type(value) is np.ufunc or isinstance(value, type | np.dtype)
+    if type(value) is np.ufunc:
+        return is_native_ufunc(value)
+    return kind_of(value) is Kind.VALUE or issubclass(type(value), np.dtype) or _is_a_number_class(value)
+
+
+def _is_a_number_class(value: object) -> bool:
+    return isinstance(value, type) and value.__module__ in ("builtins", "numpy") and value is not object
 
 
 def try_arithmetic(function: Callable[..., Any], args: Sequence[Any], names: Sequence[str] = ()) -> None:

@@ -117,6 +117,11 @@ def is_getter(owner: object, descriptor: object) -> bool:
     return type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
+def is_native_ufunc(value: Any) -> bool:
+    """One that ``np.frompyfunc`` has made only takes objects, and may do anything."""
+    return type(value) is np.ufunc and not all("O" in signature for signature in value.types)
+
+
 def is_pure(function: Any, receiver: object) -> bool:
     """Whether it gives the same for the same operands, and changes at most a NumPy array among them."""
     cls = type(function)
@@ -124,7 +129,8 @@ def is_pure(function: Any, receiver: object) -> bool:
         name = getattr(function, "__name__", "")
         if type(receiver) is np.ndarray:
             return name not in ("tofile", "dump", "resize", "setflags")
-        return kind_of(receiver) is Kind.VALUE or type(receiver) in (np.ufunc, datetime.datetime, datetime.timedelta)
+        is_a_time = type(receiver) in (datetime.datetime, datetime.timedelta)
+        return kind_of(receiver) is Kind.VALUE or is_a_time or is_native_ufunc(receiver)
     if cls is np.ufunc:
         return getattr(np, function.__name__, None) is function
     if cls is type(np.prod):

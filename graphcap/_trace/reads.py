@@ -55,6 +55,8 @@ class Reads:
         """Accounts for a call that Python makes on the step's behalf."""
         self.addressed: set[int] = set()
         """The ids of new objects whose address the step has taken."""
+        self.pointers: set[int] = set()
+        """The addresses that it has read off new arrays."""
         self.oddities = 0
         """How many new objects need more than their attributes to be made again."""
         self.new_classes: list[type] = []
@@ -189,6 +191,7 @@ class Reads:
             self._calls_c_getter(owner, descriptor := places.lookup(cls, name))
             if name == "ptr" and not self.is_in_warp():  # Warp keeps an address only in an array or a struct
                 self.take_address(owner)
+                self.pointers.add(vars(owner).get("ptr") or 0 if kind_of(owner) is Kind.ARRAY else 0)
             if name == "ptr" or (type(descriptor) is property and type(descriptor.fget) is not types.FunctionType):
                 return
         self._plain_of_new[id(cls), name] = cls

@@ -1,99 +1,104 @@
 """Lets the rerun after a side exit read what the replay read, though another thread or a handler has written since.
 
-Up to the exit, the body must take the way that the replay took. So each trace lists the plain values that it reads and
-the lengths of containers, and a rerun gets those in place of what is there now. Nothing is written back.
+Up to the exit, the body must take the way that the replay took. So each trace lists what it reads, and a rerun is
+handed that in place of what is there now. Such a rerun finishes its call, and leaves no path behind.
 """
 
 import collections
+import copy
 import functools
 import itertools
 import types
 from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphcap._cpython import frames
-from graphcap._cpython.answers import answer
-from graphcap._cpython.bytecode import Entry, Instruction, result_slot, table_of
-from graphcap._cpython.frames import OBJECTS
+from graphcap._cpython.bytecode import Entry, result_slot, table_of
+from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
 from graphcap._trace.access import Access
-from graphcap._trace.journal import unchanged
+from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.takeover.fingerprints import Paths
 from graphcap._variables.log import Log
 from graphcap._variables.script import Script
 
 Readings = Mapping[Hashable, object]
-"""By the number of an owner's path and a key. A ``Ref`` stands for a variable, whose value the guard gives."""
+"""By the number of an owner's path and a key. A ``Ref`` stands for a variable or an object, which the guard gives."""
 
-_LENGTH = object()
-_SIZED = (list, dict, set, collections.deque)
-READS = frozenset("load_attribute load_global load_cell load_item truth get_iterator call".split())
+READS = frozenset("load_attribute load_global load_cell load_item truth get_iterator iterate contains call".split())
 """The handlers of the instructions that it looks at."""
+
+_CONTENTS = object()
+"""The key for all of a container."""
+_CONTAINERS = frozenset(map(id, (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)))
+_READERS = frozenset(map(id, (len, all, any, sum, min, max, bool, list, tuple, sorted, enumerate, zip)))
+_MOST_ITEMS = _MOST_OBJECTS = 64
+"""A trace copies no longer container, and a guard hands on no more objects."""
+
+
+class _Overtaken(NamedTuple):
+    place: Place
+    old: Any
+    new: Any
+    is_a_count: bool
 
 
 class Recall:
     def __init__(self, access: Access, paths: Paths, script: Script, log: Log | None) -> None:
         self._access, self._paths, self._script, self._log = access, paths, script, log
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
+        self._objects = 0
+        self._overtaken: dict[tuple[int, Any], _Overtaken] = {}
+        script.on_arrival = self._keep_newer_values
 
     def readings(self) -> Readings:
         return {(self._paths.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
 
     def before(self, frame: FrameType, entry: Entry, base: int, new_paths: list[Ref]) -> Callable[[], None] | None:
         """An instruction has been accounted for, with these paths, and is about to run. Returns what to do after it."""
-        top = base + entry[1]
-        owner, key, is_attribute = _read_by(frame, entry, top, base)
-        if (ref := self._access.known.get(id(owner))) is None or ref.loose:
+        if any(path.loose for path in new_paths):
             return None
-        if (now := self._now(owner, key, is_attribute)) is MISSING:
+        top, log = base + entry[1], self._log if self._script.is_catching_up else None
+        place, expected = _place_read_by(frame, entry, top, base), MISSING
+        if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
+            expected = self._value(place, owner, new_paths, log, _counts(entry))
+        for slot in _operands(entry, top):
+            if ADDRESSES[slot] and id(type(OBJECTS[slot])) in _CONTAINERS:
+                self._container(slot, bool(new_paths), log)
+        if expected is MISSING:
             return None
-        if new_paths and _is_plain(now) and not any(path.loose for path in new_paths):
-            variable = next((path for path in new_paths if path.varies), None)
-            self._first.setdefault((id(owner), key), (ref, variable or now))
-        # What another thread has added to a count must stay.
-        if self._log is None or not self._script.is_catching_up or _counts(entry):
-            return None
-        if (old := self._log.readings.get((self._paths.of(ref), key), MISSING)) is MISSING:
-            return None
-        expected = now if unchanged(old, now) else self._like(old, now)
-        if expected is not now:
-            self._script.changed_meanwhile = f"{ref.label}.{key}".lstrip(".") if type(key) is str else ref.label
         instruction = table_of(frame.f_code).instructions[frame.f_lasti]
-        if key is not _LENGTH:
-            return functools.partial(frames.replace, result_slot(instruction, top), expected)
-        if expected != now:
-            _answer_for_length(owner, expected, entry[0], instruction, top)
-        return None
+        return functools.partial(frames.replace, result_slot(instruction, top), expected)
 
-    def _now(self, owner: Any, key: Any, is_attribute: bool) -> object:
+    def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
+        """What the step is to get from a place. ``MISSING`` leaves that to Python."""
+        if (now := self._held_by(place)) is MISSING:
+            return MISSING
+        reader = next((path for path in new_paths if path.varies or path.value is now), None)
+        if new_paths and _is_plain(now):
+            self._first.setdefault((id(place.owner), place.key), (owner, reader if reader and reader.varies else now))
+        elif reader is not None and kind_of(now) is Kind.OBJECT and self._objects < _MOST_OBJECTS:
+            self._first[id(place.owner), place.key], self._objects = (owner, reader), self._objects + 1
+        old = MISSING if log is None else log.readings.get((self._paths.of(owner), place.key), MISSING)
+        if old is MISSING or unchanged(old, now):
+            return MISSING if old is MISSING else now
+        source, needs, self._script.changed_meanwhile = self._access.source_of(place)
+        self._overtaken[place.identity] = _Overtaken(place, old, now, is_a_count)
+        if kind_of(old) is Kind.OBJECT and id(old) not in self._access.known:
+            self._access.inputs.learn(old, source, needs, self._script.changed_meanwhile)
+        return self._like(old, now)
+
+    def _held_by(self, place: Place) -> object:
         """``MISSING`` if the step has written it, or if Python would compute it."""
-        access, cls = self._access, type(owner)
-        if key is _LENGTH or (cls is list and not is_attribute):
-            if id(owner) in access.inputs.before:
-                return MISSING
-            return len(owner) if key is _LENGTH else next(iter(owner[key : key + 1 or None]), MISSING)
-        inherited = places.lookup(owner if isinstance(owner, type) else cls, key) if is_attribute else MISSING
-        if not is_attribute or isinstance(owner, type):
-            place = Place(owner, owner, key, is_attribute)
-        elif type(inherited) is types.MemberDescriptorType or cls is types.CellType:
-            place, inherited = places.slot(owner, key), MISSING
-        elif (
-            kind_of(owner) not in (Kind.OBJECT, Kind.CONSTANT)
-            or hasattr(type(inherited), "__get__")
-            or places.is_overridden(cls, "__getattribute__")
-            or (holder := places.instance_dict(owner)) is None
-        ):
+        access, (owner, holder, key, is_attribute) = self._access, place
+        if place.identity in access.written or id(holder) in access.mutated or access.unplaced_writes:
             return MISSING
-        else:
-            place = Place(owner, holder, key, True)
-        if place.identity in access.written or id(place.holder) in access.mutated or access.unplaced_writes:
-            return MISSING
-        value = places.get(place.holder, place.key)
-        value = inherited if value is MISSING else value
+        if (value := places.get(holder, key)) is MISSING and is_attribute:
+            value = places.lookup(owner if isinstance(owner, type) else type(owner), key)
         return MISSING if is_attribute and hasattr(type(value), "__get__") else value
 
     def _like(self, old: Any, now: Any) -> object:
@@ -103,6 +108,35 @@ class Recall:
             return tuple(map(self._like, old, now))
         variable = variables.live.get(id(now))
         return old if variable is None or type(old) is not type(now) else variables.add(variable, old)
+
+    def _container(self, slot: int, is_new: bool, log: Log | None) -> None:
+        """The trace's copy agrees with what the replay saw in all that the step reads, but for variables."""
+        container = OBJECTS[slot]
+        if (ref := self._access.known.get(id(container))) is None or id(container) in self._access.inputs.before:
+            return
+        if is_new and (id(container), _CONTENTS) not in self._first:
+            is_plain = len(container) <= _MOST_ITEMS and all(map(_is_plain, places.snapshot(container)))
+            self._first[id(container), _CONTENTS] = ref, copy.copy(container) if is_plain else len(container)
+        old: Any = None if log is None else log.readings.get((self._paths.of(ref), _CONTENTS))
+        if log is None or old is None or not log.has_company:
+            return
+        if type(old) is int:  # other threads mostly add items at the end
+            if len(container) <= old or type(container) not in (list, collections.deque):
+                return
+            old = type(container)(itertools.islice(container, old))
+        elif same_items(places.snapshot(old), places.snapshot(container)):
+            return
+        if log.is_stale():
+            self._script.changed_meanwhile = ref.label
+            frames.replace(slot, copy.copy(old))
+
+    def _keep_newer_values(self) -> None:
+        """The step's stores came before the other's write, though the rerun has made them after it."""
+        for identity, (place, old, new, is_a_count) in self._overtaken.items():
+            if identity in self._access.written:
+                ours = places.get(place.holder, place.key)
+                is_sum = is_a_count and type(old) is type(new) is type(ours)
+                places.put(place.holder, place.key, new + (ours - old) if is_sum else new)
 
 
 def _is_plain(value: object) -> bool:
@@ -116,34 +150,45 @@ def _counts(entry: Entry) -> bool:
     return name.startswith("load") and bool(argument if name == "load_item" else argument[1])
 
 
-def _read_by(frame: FrameType, entry: Entry, top: int, base: int) -> tuple[Any, Any, bool]:
-    """The owner and the key, and whether that names an attribute. The owner is ``MISSING`` for any other read."""
+def _operands(entry: Entry, top: int) -> range:
+    """The slots in which the instruction may find a container to read."""
     name, _, argument = entry
-    if name == "load_attribute":
-        return OBJECTS[top], argument[0], True
+    if name == "call":
+        function = frames.present(top - argument[0] - 1, top)[0]
+        is_reader = id(function) in _READERS or type(function) is types.MethodDescriptorType
+        return range(top - argument[0], top + 1) if is_reader else range(0)
+    is_counted = name == "load_item" and argument  # the same container is about to be stored into
+    if name in ("load_attribute", "load_global", "load_cell") or is_counted:
+        return range(0)
+    return range(top - 1, top) if name == "load_item" else range(top, top + 1)
+
+
+def _place_read_by(frame: FrameType, entry: Entry, top: int, base: int) -> Place | None:
+    name, _, argument = entry
     if name == "load_global":
-        return frame.f_globals, argument[0], False
+        return Place(frame.f_globals, frame.f_globals, argument[0], False)
     if name == "load_cell":
-        return OBJECTS[base + argument[0]], "cell_contents", True
+        return places.slot(OBJECTS[base + argument[0]], "cell_contents")
+    if name == "load_attribute":
+        return _attribute(OBJECTS[top], argument[0])
     if name == "call":
         function, *operands = frames.present(top - argument[0] - 1, top)
         if function is getattr and len(operands) > 1 and type(operands[1]) is str:
-            return operands[0], operands[1], True
-        operands = operands[:2] if function is dict.get else operands[:1] if function is len else []
+            return _attribute(operands[0], operands[1])
+        operands = operands[:2] if function is dict.get else []
     else:
-        operands = frames.present(top - (name == "load_item"), top)
-    if len(operands) == 1 and type(operands[0]) in _SIZED:
-        return operands[0], _LENGTH, False
-    if len(operands) == 2 and (type(operands[0]), type(operands[1])) in ((dict, str), (dict, int), (list, int)):
-        return operands[0], operands[1], False
-    return MISSING, None, False
+        operands = frames.present(top - 1, top) if name == "load_item" else []
+    is_item = len(operands) == 2 and type(operands[0]) is dict and type(operands[1]) in (str, int)
+    return Place(operands[0], operands[0], operands[1], False) if is_item else None
 
 
-def _answer_for_length(container: Any, length: Any, handler: str, instruction: Instruction, top: int) -> None:
-    """Other threads mostly add items at the end."""
-    if handler == "call":
-        frames.replace(top, range(length))
-    elif handler == "get_iterator":
-        frames.replace(top, list(itertools.islice(container, length)))
-    elif "OR_POP" not in instruction.name:
-        answer(top, lambda: length > 0)
+def _attribute(owner: Any, name: str) -> Place | None:
+    cls = type(owner)
+    if issubclass(cls, type):
+        return Place(owner, owner, name, True)
+    if kind_of(owner) not in (Kind.OBJECT, Kind.CONSTANT) or places.is_overridden(cls, "__getattribute__"):
+        return None
+    if type(descriptor := places.lookup(cls, name)) is types.MemberDescriptorType:
+        return places.slot(owner, name)
+    holder = None if hasattr(type(descriptor), "__get__") else places.instance_dict(owner)
+    return None if holder is None else Place(owner, holder, name, True)

@@ -272,7 +272,7 @@ class Tracer(Observer):
             inputs.frame = frame
             handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
             try:
-                running[id(frame)] = entry, False, offset
+                running[id(frame)], known_paths = (entry, False, offset), len(paths)
                 if survey.is_on and survey.before(frame, entry, base) and self.stopped:
                     return
                 if intercept is not None and not self.stopped:
@@ -283,7 +283,6 @@ class Tracer(Observer):
                         afterwards[base], passing.after = passing.after, None
                     if is_taken:
                         return
-                known_paths = len(paths)
                 handler(self.instructions, frame, base + top, argument)
                 is_recalled = name in READS and (len(paths) > known_paths or is_catching_up())
                 if is_recalled and recall and (after := recall.before(frame, entry, base, paths[known_paths:])):

@@ -1,11 +1,9 @@
 """What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
 
-import functools
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphcap._ir.footprints import Spans
 from graphcap._ir.statements import Moves, Statement
 from graphcap.errors import GraphcapError, VerificationError
 
@@ -29,24 +27,32 @@ class Leg(NamedTuple):
         return self.statements[self.span.stop].ops - first
 
 
+class State(NamedTuple):
+    """The Python state that one path of a replay has relied on. See ``_trace/recall.py``."""
+
+    readings: Mapping[Hashable, object]
+    is_stale: Callable[[], bool]
+
+
 class Log:
     def __init__(
         self,
         legs: Sequence[Leg],
-        readings: Mapping[int, Mapping[Hashable, object]],
+        states: Mapping[int, State],
         error: BaseException | None = None,
         goes_on: bool = False,
         verifies: bool = False,
     ) -> None:
         """``goes_on``: whether the rest of the call is worth tracing.
 
-        ``readings``: by the id of a path's statements, what it took the step to read. See ``_trace/recall.py``.
+        ``states``: by the id of a path's statements. Each has a guard of its own, asked at a moment of its own.
         """
-        self._readings, self.has_company = readings, not goes_on or threading.active_count() > 1
-        """Something else may have changed what the step reads, or may do so."""
+        self._states = states
+        self._was_stale = any(state.is_stale() for state in states.values())
+        self.has_company = self._was_stale or threading.active_count() > 1
+        """Something else has changed what the step reads, or may do so."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
-        self._paths = {id(leg.statements): leg.statements for leg in legs}
         self.launched = sum(leg.ops for leg in legs)
         self.leg = self._legs.pop()
         self._offset = 0
@@ -71,20 +77,16 @@ class Log:
 
     @property
     def readings(self) -> Mapping[Hashable, object]:
-        """Each path has a guard of its own, which may have been asked at another moment."""
-        return self._readings[id(self.leg.statements)]
+        return self._states[id(self.leg.statements)].readings
+
+    def is_stale(self) -> bool:
+        return self._was_stale or any(state.is_stale() for state in self._states.values())
 
     def ops_before(self, index: int) -> int:
         return self.leg.statements[index].ops + self._offset
 
     def result(self, index: int) -> Any:
         return self.leg.results[index - self.leg.span.start]
-
-    @functools.cached_property
-    def temporaries(self) -> Spans:
-        """The memory that the replay has had its temporaries in."""
-        listed = {id(item.temporaries): item.temporaries for path in self._paths.values() for item in path}
-        return Spans({(at, at + size) for blocks in listed.values() for at, size, _ in blocks.values()})
 
     def error_at(self, index: int) -> GraphcapError:
         """For a rerun that has come to another call than this one."""

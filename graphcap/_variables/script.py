@@ -1,7 +1,7 @@
 """Makes the calls of a trace that are statements, and variables of their results."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import Kept, Role, Roots, Statement, place_in
+from graphcap._ir.statements import Kept, Role, Roots, Statement
+from graphcap._variables import views
 from graphcap._variables.identities import Identities
 from graphcap._variables.log import Log
 from graphcap._variables.operands import Operands
@@ -68,7 +69,7 @@ class Script(Identities):
         super().__init__(inputs, variables, stagehand, log)
         self.spans: list[Span] = []
         """The memory of the step's own Warp arrays that the calls are given."""
-        self.writes_host_memory = False
+        self.writes_host_memory = self.uses_numpy = False
         self.older_graph: str | None = None
         """The path of an input whose own autograd graph the step has built upon."""
         self._has_graph: dict[Ref, bool] = {}
@@ -96,11 +97,10 @@ class Script(Identities):
         made, is_guessed = [], source.role is not Role.TORCH or source.retains
         for at, item in enumerate(items):
             if (variable := self.compute(_AN_ITEM, f"{whole.source}[{at}]", [whole])) is not None:
-                is_view = source.views_temporary and self._views_temporary(item)
+                is_view = source.views_temporary and views.looks_into(self._temporaries, item)
                 item = item if self._log is None or is_view else self._log.result(variable.index)
                 variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
-                with self._noting_view(variable, item, source.views_temporary):
-                    item = self.adopt(variable, item, is_guessed=is_guessed)
+                item = (self._adopt_view if source.views_temporary else self.adopt)(variable, item, False, is_guessed)
             made.append(item)
         return made
 
@@ -202,6 +202,7 @@ class Script(Identities):
         if call.retains:
             self.gradients.clear()
         self.spans += operands.spans
+        self.uses_numpy |= operands.has_numpy and call.name != "getitem"
         if (error := self._arrives(index)) is not None:
             stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
             raise error
@@ -212,10 +213,7 @@ class Script(Identities):
             statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
             statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
             statement.cast, statement.cast_depth, statement.arrays = old.cast, old.cast_depth, old.arrays
-            result, replayed = self._log.result(index), self._log
-            views = (replayed.temporaries.around((at, at + 1)) for at in _addresses_of(result))
-            if old.role is Role.IDLE or (old.views_temporary and any(views)):  # this run has temporaries of its own
-                result = stagehand.perform(work, False)[0]
+            result = self._answer(index, call, work)
         else:
             try:
                 if call.seal is not None:
@@ -264,8 +262,8 @@ class Script(Identities):
         is_free = statement.role is Role.HOST and not statement.fixes_layout
         is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
         late = (self.statements[item.index] for item in operands.variables if item.ref is None)
-        with self._noting_view(variable, result, any(item.views_temporary for item in late), bool(operands.spans)):
-            result = self.adopt(variable, result, is_certain, is_guessed)
+        is_of_temporaries = operands.spans or any(item.views_temporary for item in late)
+        result = (self._adopt_view if is_of_temporaries else self.adopt)(variable, result, is_certain, is_guessed)
         self._note_moving(statement, variable, operands)
         return result
 
@@ -299,21 +297,37 @@ class Script(Identities):
         ):
             variable.is_own = True
 
-    def _views_temporary(self, result: object) -> bool:
-        return any(place_in(self._temporaries, address) is not None for address in _addresses_of(result))
-
-    @contextlib.contextmanager
-    def _noting_view(self, variable: Variable, result: Any, of_views: bool, of_arrays: bool = False) -> Iterator[None]:
-        """Around adopting a result that may look into one of Warp's temporaries. A rerun makes such a call again."""
-        statement, is_view = self.statements[variable.index], (of_views or of_arrays) and self._views_temporary(result)
-        can_move = type(result) in (np.ndarray, tuple, list)
-        statement.views_temporary = is_view or (of_views and can_move)  # with other bounds, a copy may be a view
-        yield
-        statement.views_temporary &= not statement.gives_older
-        if is_view and (statement.retains or statement.reads_back) and kind_of(result) is Kind.TENSOR:
-            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
-        elif is_view and not can_move and id(result) in self._variables.live and not statement.gives_older:
+    def _adopt_view(self, variable: Variable, result: Any, is_certain: bool, is_guessed: bool) -> Any:
+        """``adopt`` for a result of a call that was given one of Warp's temporaries, or a view of one."""
+        statement, temporaries = self.statements[variable.index], self._temporaries
+        statement.views_temporary = is_view = views.looks_into(temporaries, result)
+        was_a_copy = self._log is not None and not self._log.leg.statements[variable.index].views_temporary
+        is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.roots))
+        result = self.adopt(variable, result, is_certain, is_guessed)
+        if statement.gives_older or id(result) not in self._variables.live:
+            statement.views_temporary &= not statement.gives_older
+            return result
+        if was_a_copy and is_view:  # a replay would not have it follow its temporary to a new path
+            self._has_strayed = True
+        if is_data and temporaries:  # for other bounds, what was a copy may be a view, and the reverse
+            test = self._inputs.scope.constant(functools.partial(views.looks_into, temporaries))
+            self.branch(variable, f"{test}({variable.source}) is not {is_view}")
+        if is_view and not views.can_move(result):
             self._views.append(variable)
+            late = (self._variables.late.get(index) for index in statement.reads)
+            data = sum(item is not None and not is_scalar(item.value()) for item in late) + len(statement.inputs)
+            if statement.retains or statement.reads_back or (type(result) is np.void and data > 1):
+                self.stagehand.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
+        return result
+
+    def _answer(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
+        """From the log, but this run has temporaries of its own."""
+        assert self._log is not None
+        old, result = self._log.leg.statements[index], self._log.result(index)
+        is_view = bool(old.temporaries) and not old.gives_older and views.looks_into(old.temporaries, result)
+        if is_view and not call.operands.spans and views.can_move(result):
+            return views.moved(result, old.temporaries, self._temporaries, work)
+        return self.stagehand.perform(work, False)[0] if is_view or old.role is Role.IDLE else result
 
     def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:
         """A copy can stand in for a view such as ``storage[t]``, except where it is written."""
@@ -342,17 +356,6 @@ def _is_torch_for_the_cpu(call: Planned) -> bool:
 
 def _is_worth_unpacking(items: Sequence[Any]) -> bool:
     return len(items) <= _MOST_UNPACKED or (len(items) <= _MOST_UNPACKED_TENSORS and kind_of(items[0]) is Kind.TENSOR)
-
-
-def _addresses_of(result: Any) -> Iterator[int]:
-    """Where the memory of a result begins, or that of each of its items."""
-    for item in result if type(result) in (tuple, list) else (result,):
-        if type(item) in (np.ndarray, np.void):
-            yield item.__array_interface__["data"][0]
-        elif type(item) is wp.array:
-            yield item.ptr or 0
-        elif kind_of(item) is Kind.TENSOR and _torch.tensors.is_ordinary(item):
-            yield _torch.tensors.storage_span(item)[0]
 
 
 def _storage_of(tensor: Any) -> int | None:

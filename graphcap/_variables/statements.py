@@ -59,6 +59,7 @@ class Statements:
         self.changed_meanwhile: str | None = None
         """In a rerun: something that does not hold what the replay saw there."""
         self.is_in_a_try: Callable[[], bool] = bool
+        self.on_arrival: Callable[[], object] = bool
         self.gradients: dict[int, Any] = {}
         """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
@@ -189,6 +190,7 @@ class Statements:
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
         self.stagehand.take_over(log.leg.statements[index].temporaries, self._temporaries)
+        self.on_arrival()
         if self.changed_meanwhile is not None:
             self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
         elif not log.goes_on or self._has_strayed:

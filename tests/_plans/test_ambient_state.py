@@ -141,8 +141,8 @@ def in_an_lru_cache(s, x):
 def copied_into_an_lru_cache(s, x):
     source = wp.full(1, s.gain)
     s.change = lambda: source.fill_(s.gain)
-    copy = functools.lru_cache(lambda array: wp.clone(array))
-    return lambda: wp.copy(x, copy(source))
+    copy = functools.lru_cache(lambda array=source: wp.clone(array))
+    return lambda: wp.copy(x, copy())
 
 
 def in_a_kernel(s, x):
@@ -182,3 +182,39 @@ def test_a_cache_of_its_arguments_alone_may_be_filled(device):
     repeat(step, 5)
     on.fill_(1), step()
     assert (value(x), graphcap.stats(step).replays) == (6, 3)
+
+
+def test_a_guard_does_not_fill_a_cache_that_was_cleared(device):
+    x = zeros()
+    first_seen = functools.cache(lambda name: value(x))
+    step = graphcap.captured(lambda: (bump(x), first_seen("x"))[1])
+    assert (repeat(step, 6), graphcap.stats(step).replays) == ([1] * 6, 4)
+    first_seen.cache_clear(), first_seen("y")
+    assert step() == 7
+
+
+def test_a_python_ufunc_is_called_once(device):
+    x, calls = zeros(), []
+    noted = np.frompyfunc(calls.append, 1, 1)
+    step = graphcap.captured(lambda: (bump(x), noted(2.0)))
+    repeat(step, 4)
+    assert calls == [2.0] * 4
+
+
+def test_a_warning_of_a_class_with_a_constructor(device):
+    class UnstableWarning(UserWarning):
+        def __init__(self, low, high):
+            super().__init__(f"from {low} to {high}")
+
+    x = zeros()
+    step = graphcap.captured(lambda: (bump(x), warnings.warn(UnstableWarning(1, 2), stacklevel=2)))
+    assert [item[:2] for item in said_by(step, 4)] == [("from 1 to 2", UnstableWarning)] * 4
+
+
+def test_numpys_callback_for_errors_is_seen(device):
+    s, x = SimpleNamespace(errors=0), wp.ones(1)
+    step = graphcap.captured(lambda: (bump(x, 0.0), 1 / x.numpy(), s.errors)[2])
+    assert (repeat(step, 4), graphcap.stats(step).replays) == ([0] * 4, 2)
+    x.zero_()
+    with np.errstate(divide="call", call=lambda *_: setattr(s, "errors", s.errors + 1)):
+        assert repeat(step, 3) == [1, 2, 3]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import warp as wp
-from support import add_array, bump, full, paths_of, twins, value, zeros
+from support import add_array, bump, full, paths_of, repeat, twins, value, zeros
 
 import graphcap
 
@@ -138,3 +138,32 @@ def test_a_string_that_is_sometimes_empty(device, is_early):
             wp.launch(add_array, 1, [s.x, full(len(bar))])
 
     on(lambda: SimpleNamespace(x=zeros(), n=0), body, 200, bodies=2)
+
+
+def test_a_store_that_drops_an_object_with_a_finalizer(device):
+    s, x = SimpleNamespace(held=None), zeros()
+
+    class Handle:
+        def __del__(self):
+            bump(x)
+
+    @graphcap.captured
+    def step():
+        s.held = None
+        return value(x)
+
+    assert (repeat(step, 5), graphcap.stats(step).replays) == ([0] * 5, 3)
+    s.held = Handle()
+    assert step() == 1
+
+
+def test_a_list_that_a_generator_comes_to_share(device):
+    def sizes_of(items):
+        while True:
+            yield len(items)
+
+    s, x, sizes = SimpleNamespace(items=[]), zeros(), sizes_of(shared := [])
+    step = graphcap.captured(lambda: (bump(x), s.items.append(0), next(sizes))[2])
+    assert (repeat(step, 5), graphcap.stats(step).replays) == ([0] * 5, 3)
+    s.items = shared
+    assert step() == 1

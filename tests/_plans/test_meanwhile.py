@@ -61,6 +61,11 @@ SIGNS = {
     "key": (lambda s: s.options.get("stop"), lambda s: s.options.update(stop=True)),
     "enum": (lambda s: s.mode is Mode.STOP, lambda s: setattr(s, "mode", Mode.STOP)),
     "object": (lambda s: s.job is not None, lambda s: setattr(s, "job", Control())),
+    "object that goes": (lambda s: s.target is None, lambda s: setattr(s, "target", None)),
+    "member": (lambda s: "w" not in s.pressed, lambda s: s.pressed.discard("w")),
+    "new key": (lambda s: s.options.get("pause"), lambda s: s.options.update(pause=True)),
+    "latest": (lambda s: s.latest[-1], lambda s: s.latest.append(1)),
+    "any": (lambda s: any(s.flags), lambda s: s.flags.__setitem__(0, True)),
     "queue": (lambda s: s.queue, lambda s: s.queue.append(1)),
     "length": (lambda s: len(s.queue) > 0, lambda s: s.queue.append(1)),
 }
@@ -72,6 +77,7 @@ def signs(request, monkeypatch):
     monkeypatch.setitem(globals(), "HALT", False)
     s = SimpleNamespace(stop=False, control=Control(), event=threading.Event(), flags=[False], options={"stop": False})
     s.mode, s.job, s.queue = Mode.RUN, None, collections.deque()
+    s.target, s.pressed, s.latest = Control(), {"w"}, collections.deque([0], maxlen=1)
     return s, *SIGNS[request.param]
 
 
@@ -132,6 +138,22 @@ def test_a_changing_number_keeps_its_value_up_to_a_side_exit(device, monkeypatch
     s.gain, before = 900.0, graphcap.stats(step).replays
     meanwhile(monkeypatch, lambda: setattr(s, "gain", 2000.0))
     assert (step(), value(x), before > 10) == (True, 1680, True)
+
+
+def test_a_rerun_loses_no_write_of_anothers(device, monkeypatch):
+    s, x = SimpleNamespace(asked=False, n=0), zeros()
+
+    @graphcap.captured
+    def step():
+        asked, s.asked = s.asked, False
+        s.n += 2
+        bump(x, 1.0 if s.n % 2 == 0 else 100.0)
+        return asked, value(x) == 6 or None
+
+    repeat(step, 5)
+    meanwhile(monkeypatch, lambda: vars(s).update(asked=True, n=s.n + 1))
+    assert (step(), s.n, value(x), graphcap.stats(step).replays) == ((False, True), 13, 6, 3)
+    assert step() == (True, None)
 
 
 @pytest.mark.parametrize("reads_back", [False, True])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import warp as wp
-from support import add_array, bump, full, has_graphs, paths_of, repeat, twins, value, zeros
+from support import Params, add_array, bump, full, has_graphs, paths_of, repeat, twins, value, zeros
 
 import graphcap
 from graphcap._warp import blocks
@@ -187,3 +187,82 @@ def test_other_views_than_plain_arrays_see_later_work(device, wrap, is_temporary
 
     with warnings.catch_warnings(action="ignore"):
         with_draws(body, bodies=20)
+
+
+@wp.struct
+class Padded:
+    kind: wp.int8
+    depth: float
+
+
+def cut_by_what_it_holds(s):
+    used = np.trim_zeros(wp.clone(s.calls).numpy())
+    if value(s.calls) == 40:
+        bump(s.x)
+    return len(used)
+
+
+def of_padded_structs(s):
+    records = wp.zeros(2, dtype=Padded).numpy()
+    if random.random() < 0.5:
+        bump(s.x)
+    return records.tolist()
+
+
+def test_a_copy_that_is_a_view_for_other_bounds(device):
+    def make():
+        x, rows = zeros(6), np.zeros(1, int)
+
+        def body():
+            bump(x)
+            return wp.clone(x).numpy().reshape(2, 3)[: rows[0], :2].ravel()
+
+        return body, lambda step, number: (rows.fill(1 if number in (9, 20) else 2), step())[1], x
+
+    twins(make)
+
+
+@pytest.mark.parametrize("body", [cut_by_what_it_holds, of_padded_structs])
+def test_a_view_keeps_its_bounds_and_type(device, body):
+    with_draws(body)
+
+
+@wp.kernel
+def keep_source(table: wp.array(dtype=Params), source: wp.array(dtype=float)):
+    table[0].source = source
+
+
+@wp.kernel
+def add_source(x: wp.array(dtype=float), table: wp.array(dtype=Params)):
+    x[0] += table[0].source[0]
+
+
+@wp.kernel
+def add_at_address(x: wp.array(dtype=float), table: wp.array(dtype=wp.uint64)):
+    x[0] += wp.array(ptr=table[0], shape=(1,), dtype=float)[0]
+
+
+def stored_by_a_fill(fresh):
+    params = Params()
+    params.source = fresh
+    return add_source, wp.full(1, params, dtype=Params)
+
+
+def stored_by_a_kernel(fresh):
+    wp.launch(keep_source, 1, [table := wp.zeros(1, dtype=Params), fresh])
+    return add_source, table
+
+
+def stored_as_a_number(fresh):
+    return add_at_address, wp.array([fresh.ptr], dtype=wp.uint64)
+
+
+@pytest.mark.parametrize("store", [stored_by_a_fill, stored_by_a_kernel, stored_as_a_number])
+def test_a_temporary_whose_address_is_stored_does_not_move(device, store):
+    def body(s):
+        kernel, table = store(fresh := wp.clone(s.calls))
+        if value(s.calls) > 30:
+            bump(fresh)
+        wp.launch(kernel, 1, [s.x, table])
+
+    assert "may hold the address" in graphcap.stats(with_draws(body, bodies=20)).reason

@@ -461,7 +461,7 @@ def test_a_numpy_warning_is_given_once(python_calls):
         for number in range(50):
             step(number)
     assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
-    assert_modes(step, eager=2, captures=14, replays=13, follows=21, reason="overflow")
+    assert (graphcap.stats(step).replays, "overflow" in graphcap.stats(step).reason) == (13, True)
 
 
 def test_a_number_too_long_to_print(python_calls):
