@@ -262,6 +262,14 @@ def function_of_operator(symbol: str) -> Any:
     return getattr(operator, f"i{name.rstrip('_')}" if symbol.endswith("=") else name)
 
 
+def loads_a_count(entry: Entry) -> bool:
+    """Whether the instruction loads a number that the next few add to and store again."""
+    name, _, argument = entry
+    if name == "load_item":
+        return bool(argument)
+    return name in ("load_attribute", "load_global", "load_cell") and bool(argument[1])
+
+
 def result_slot(instruction: Instruction, top: int) -> int:
     """Where an instruction that loads one value leaves it. From 3.13 on, an empty slot for a call lies above it."""
     effect = _effect(instruction.name, dis.opmap[instruction.name], instruction.arg, False)

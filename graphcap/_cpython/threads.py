@@ -27,6 +27,18 @@ _GRACE = 0.02
 _Place = tuple[str, int, int]
 _sleeps_at: dict[_Place, bool] = {}
 """For each place at which a thread has been found: whether it has always stayed there."""
+_turn_began = 0.0
+
+
+def renew_turn() -> None:
+    """Give other threads their turn now, so that none claims the GIL during the next few instructions.
+
+    Python does not switch threads within ``n += 1``, unless a trace function runs between its instructions.
+    """
+    global _turn_began
+    if time.perf_counter() - _turn_began > sys.getswitchinterval() / 2 and threading.active_count() > 1:
+        time.sleep(0)
+        _turn_began = time.perf_counter()
 
 
 @contextlib.contextmanager

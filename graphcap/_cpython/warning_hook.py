@@ -102,7 +102,9 @@ def redirecting(function: Callable[..., T], *args: object) -> T:
     try:
         return function(*args)
     finally:
-        if _FILTER in filters:
+        if filters and filters[0] is _FILTER:
+            del filters[0]
+        elif _FILTER in filters:
             filters.remove(_FILTER)
 
 

@@ -80,7 +80,7 @@ class Walk:
         tree, way, taken = self._tree, _START, set[int]()
         path = tree.paths[0]
         path.entries[0] += 1
-        exit = self._take(way, 0, path.first_wait)
+        exit = self._take(way, 0, path.first_wait) if path.first_wait else None
         if exit is None:
             for number in tree.likely:  # a guard reads only what was there at the start, so let it overlap the device
                 self._found[number] = tree.paths[number].guard.check(*self._call)

@@ -16,8 +16,9 @@ from typing import Any, cast
 
 from graphcap import _torch
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry, Table, result_depth
+from graphcap._cpython.bytecode import Entry, Table, loads_a_count, result_depth
 from graphcap._cpython.events import ENOUGH, Events, called_back
+from graphcap._cpython.threads import renew_turn
 from graphcap._guards import places
 from graphcap._guards.kinds import (
     C_FUNCTIONS,
@@ -213,6 +214,8 @@ class Lookout(Observer):
                 if entry[0].startswith("call"):
                     note_unknown_call(_callee(entry, base))
                 self._flush()
+            if loads_a_count(entry):
+                renew_turn()
             elif verdict is None and self._skims:
                 harmless.add(offset)
             return None

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry, result_slot, table_of
+from graphcap._cpython.bytecode import Entry, loads_a_count, result_slot, table_of
 from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
@@ -65,7 +65,7 @@ class Recall:
         top, log = base + entry[1], self._log if self._script.is_catching_up else None
         place, expected = _place_read_by(frame, entry, top, base), MISSING
         if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
-            expected = self._value(place, owner, new_paths, log, _counts(entry))
+            expected = self._value(place, owner, new_paths, log, loads_a_count(entry))
         for slot in _operands(entry, top):
             if ADDRESSES[slot] and id(type(OBJECTS[slot])) in _CONTAINERS:
                 self._container(slot, bool(new_paths), log)
@@ -142,12 +142,6 @@ class Recall:
 def _is_plain(value: object) -> bool:
     is_data = kind_of(value) is Kind.CONSTANT and not callable(value) and not isinstance(value, types.ModuleType)
     return is_data or kind_of(value) is Kind.VALUE
-
-
-def _counts(entry: Entry) -> bool:
-    """Whether the step is about to add to what it loads."""
-    name, _, argument = entry
-    return name.startswith("load") and bool(argument if name == "load_item" else argument[1])
 
 
 def _operands(entry: Entry, top: int) -> range:

@@ -108,7 +108,7 @@ class Survey:
         if name == "truth" and kind_of(OBJECTS[top]) is Kind.TENSOR:
             return Cause(Code.TORCH_READS_BACK, ("bool",))
         if name in ("enter", "load_special") and type(OBJECTS[top]) in locks.TYPES:
-            return Cause(Code.HOST_CALL, ("acquire",))
+            return locks.is_of_logging(self._access.inputs.frame) and Cause(Code.HOST_CALL, ("acquire",))
         if name == "get_iterator" and is_self_contained(self._access, OBJECTS[top]):
             self._iterators.add(id(OBJECTS[top]))
             return True

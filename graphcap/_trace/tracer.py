@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, is_in_a_try, result_depth, table_of
+from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, is_in_a_try, loads_a_count, result_depth, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
+from graphcap._cpython.threads import renew_turn
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.paths import Ref
@@ -269,6 +270,8 @@ class Tracer(Observer):
                 self.hook.mute(frame)
                 return
             name, top, argument = entry
+            if name in READS and loads_a_count(entry):
+                renew_turn()
             inputs.frame = frame
             handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
             try:

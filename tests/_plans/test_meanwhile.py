@@ -6,13 +6,14 @@ import random
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import warp as wp
-from support import bump, repeat, value, zeros
+from support import bump, keep_python, repeat, value, zeros
 
 import graphcap
 from graphcap._graphs.graph import Program
@@ -213,3 +214,27 @@ def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where
     monkeypatch.setattr(*where, lambda *args, **named: (next(turns, 0) == 1 and alarm(), real(*args, **named))[1])
     assert (step(), s.ends, replays >= 4) == ("late", 10, True)
     assert value(x) < 25
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_no_count_is_lost_while_the_body_is_observed(device, follows):
+    shared, x, done, theirs = SimpleNamespace(n=0), zeros(), threading.Event(), []
+
+    def count():
+        while not done.wait(1e-4):
+            shared.n += 1
+            theirs.append(1)
+
+    @graphcap.captured
+    def step():
+        for _ in range(500):
+            bump(x)
+            shared.n += 1
+        if follows:
+            keep_python()
+
+    (thread := threading.Thread(target=count)).start()
+    with warnings.catch_warnings(action="ignore"):
+        repeat(step, 8)
+    done.set(), thread.join()
+    assert (shared.n, graphcap.stats(step).captures > 0) == (4000 + len(theirs), True)
