@@ -200,7 +200,8 @@ class Table(dict[int, Entry | None]):
         self.instructions: dict[int, Instruction] = {}
         """By ``f_lasti`` too, for those that have been asked for."""
         entries = dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
-        self.covered = [range(entry.start, entry.end) for entry in entries]
+        self.in_a_try = frozenset(offset for entry in entries for offset in range(entry.start, entry.end, 2))
+        """The offsets that an ``except``, a ``finally`` or a ``with`` covers."""
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
 
     def __missing__(self, offset: int) -> Entry | None:
@@ -274,11 +275,6 @@ def result_slot(instruction: Instruction, top: int) -> int:
     """Where an instruction that loads one value leaves it. From 3.13 on, an empty slot for a call lies above it."""
     effect = _effect(instruction.name, dis.opmap[instruction.name], instruction.arg, False)
     return top + (min(effect, 1) if VERSION >= (3, 13) else effect)
-
-
-def is_in_a_try(code: CodeType, offset: int) -> bool:
-    """Whether an ``except``, a ``finally`` or a ``with`` covers the instruction."""
-    return bool(code.co_exceptiontable) and any(offset in span for span in table_of(code).covered)
 
 
 def comparison_of(instruction: Instruction) -> tuple[str, bool]:

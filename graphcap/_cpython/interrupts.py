@@ -104,6 +104,12 @@ def is_signal_handler(arguments: list[object]) -> bool:
     return any(type(frame) is FrameType and type(number) is int for number, frame in itertools.pairwise(given))
 
 
+def has_handlers() -> bool:
+    """Whether a signal may run any of the program's Python."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(callable(handler) and handler is not signal.default_int_handler for handler in handlers)
+
+
 def came_from_a_handler(error: BaseException) -> bool:
     return any(_ran_as_a_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphcap._guards.guards import Guard
 from graphcap._guards.kinds import Kind, same_value
 from graphcap._guards.paths import Check, Ref, Scope, compile_checks, in_order
 from graphcap._ir.listener import Call
@@ -16,8 +17,10 @@ def readings_from(readings: Readings, wanted: Sequence[Ref]) -> Callable[[list[A
     return lambda found: {key: found[places[item]] if type(item) is Ref else item for key, item in readings.items()}
 
 
-def staleness_test(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[[Call, list[Any]], bool]:
-    """The guard again, without the checks whose outcome the replay's own calls may change."""
+def staleness_test(
+    scope: Scope, whole: Guard, checks: Sequence[Check], wanted: Sequence[Ref]
+) -> Callable[[Call, list[Any]], bool]:
+    """The guard again. If it misses, then once more without the checks whose outcome the replay itself may change."""
     inputs = [at for at, ref in enumerate(wanted) if ref.varies and not ref.is_derived]
 
     @functools.cache
@@ -30,7 +33,8 @@ def staleness_test(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref])
         return compile_checks(scope, steady, [wanted[at] for at in inputs])
 
     def is_stale(call: Call, found: list[Any]) -> bool:
-        now = guard()(*call)
+        now = whole.check(*call)
+        now = [now[at] for at in inputs] if type(now) is list else guard()(*call)
         return type(now) is not list or not all(map(same_value, now, [found[at] for at in inputs]))
 
     return is_stale

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, is_in_a_try, loads_a_count, result_depth, table_of
+from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, loads_a_count, result_depth, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
@@ -236,7 +236,7 @@ class Tracer(Observer):
     @called_back
     def _events(self, base: int, table: Table) -> Events:
         inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
-        survey, recall, paths, is_catching_up = self.survey, self.recall, inputs.paths, self._is_catching_up
+        survey, recall, paths, has_company = self.survey, self.recall, inputs.paths, self._has_company
         witness, unsettled, starts = self.access.witness, self._unsettled, self.planner.loops
         takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
 
@@ -287,7 +287,7 @@ class Tracer(Observer):
                     if is_taken:
                         return
                 handler(self.instructions, frame, base + top, argument)
-                is_recalled = name in READS and (len(paths) > known_paths or is_catching_up())
+                is_recalled = name in READS and (len(paths) > known_paths or (has_company and self._is_catching_up()))
                 if is_recalled and recall and (after := recall.before(frame, entry, base, paths[known_paths:])):
                     afterwards[base] = after
                 if self._expose is not None and not self.stopped:
@@ -315,7 +315,8 @@ class Tracer(Observer):
         """Not under a lock, of which a replay that stops here may already have let go."""
         frame = None if self.access.locks_held else self.inputs.frame
         while frame is not None and frame is not self._entrance:
-            if self.hook.observes(frame) and is_in_a_try(frame.f_code, frame.f_lasti):
+            code = frame.f_code
+            if code.co_exceptiontable and self.hook.observes(frame) and frame.f_lasti in table_of(code).in_a_try:
                 return True
             frame = frame.f_back
         return False

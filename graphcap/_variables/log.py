@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from graphcap._cpython.interrupts import has_handlers
 from graphcap._ir.statements import Moves, Statement
 from graphcap.errors import GraphcapError, VerificationError
 
@@ -49,7 +50,7 @@ class Log:
         """
         self._states = states
         self._was_stale = any(state.is_stale() for state in states.values())
-        self.has_company = self._was_stale or threading.active_count() > 1
+        self.has_company = self._was_stale or threading.active_count() > 1 or has_handlers()
         """Something else has changed what the step reads, or may do so."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on

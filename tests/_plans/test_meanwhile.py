@@ -157,8 +157,8 @@ def test_a_rerun_loses_no_write_of_anothers(device, monkeypatch):
     assert step() == (True, None)
 
 
-@pytest.mark.parametrize("reads_back", [False, True])
-def test_two_threads_lose_no_count(device, reads_back):
+@pytest.mark.parametrize("reads_a_clock", [False, True])
+def test_two_threads_lose_no_count(device, reads_a_clock):
     shared = SimpleNamespace(steps=0, seconds={"all": 0.0})
 
     class World:
@@ -170,7 +170,7 @@ def test_two_threads_lose_no_count(device, reads_back):
             shared.steps += 1
             bump(self.x)
             shared.seconds["all"] += 0.5
-            return reads_back and value(self.x)
+            return reads_a_clock and time.perf_counter()
 
     worlds = [World(), World()]
     for world in worlds * 4:
