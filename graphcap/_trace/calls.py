@@ -35,26 +35,22 @@ from graphcap._guards.kinds import (
     severity_of,
     stays_on_host,
 )
-from graphcap._ir.causes import Code, Severity
-from graphcap._ir.listener import needs_host, own_listener
-from graphcap._ir.ops import Body
+from graphcap._ir.causes import Code
+from graphcap._ir.listener import needs_host
 from graphcap._trace import safe
 from graphcap._trace.access import Access
+from graphcap._trace.caches import Caches
 from graphcap._trace.floating_point import try_arithmetic
 from graphcap._trace.host_calls import is_native_ufunc
 from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
-from graphcap._trace.operands import Operands
 from graphcap._trace.witness import UNKNOWN
 
-_DATA = (Kind.VALUE, Kind.ARRAY, Kind.TENSOR, Kind.BYTES, *CONTAINERS)
 
-
-class Calls(Operands):
+class Calls(Caches):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
         self.uses_result, self._has_keywords = True, False
         self.asked_torch = False
-        self._hits: dict[int, _Hits] = {}
         access.judge = self.judge
         self._is_in_a_handler = sys.exception() is not None
         self._special: dict[Any, Callable[..., Any]] = {
@@ -361,66 +357,3 @@ class Calls(Operands):
         if self._is_in_a_handler:
             needs_python(Code.CALLS, "sys.exc_info")
         self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")
-
-    def _await_cached(self, function: Any, args: Sequence[Any], names: tuple[str, ...]) -> None:
-        """A hit in an ``lru_cache`` is guarded by asking the cache again."""
-        name = getattr(function, "__name__", "cached")
-        cache = self.inputs.root(function, name)
-        needs = [cache]
-        sources = [self.inputs.key_source(arg, needs) for arg in args]
-        split = len(sources) - len(names)
-        keywords = ", ".join(
-            f"{self.inputs.scope.constant(n)}: {s}" for n, s in zip(names, sources[split:], strict=True)
-        )
-        source = f"{cache.name}({''.join(s + ', ' for s in sources[:split])}**{{{keywords}}})"
-        misses = function.cache_info().misses
-        listener = own_listener()
-        mark = 0 if listener is None else len(listener.recording.ops)
-
-        def on_read(value: object) -> None:
-            """If the device skips the body, eager code fills the cache later, from what is there then."""
-            if function.cache_info().misses != misses and any(kind_of(item) in _DATA for item in (value, *arrays)):
-                self.access.on_read = None
-                self.ask_again(_size_of_cache, (function,))
-                needs_python(Code.FILLS_CACHE, name)
-
-        defaults = getattr(function.__wrapped__, "__defaults__", None) or ()
-        arrays = [arg for arg in (*args, *defaults) if kind_of(arg) is not Kind.VALUE]
-        is_watched = listener is not None and listener.recording.is_in(Body.REHEARSED) and self.access.on_read is None
-        if is_watched := is_watched and function.__module__ != "typing":
-            self.access.report_reads(on_read)
-
-        def on_result(result: Any) -> None:
-            if is_watched:
-                self.access.on_read = None
-            if function.cache_info().misses == misses:
-                # On a miss the guard would run the function, ahead of the step's work.
-                for ref in needs[1:]:
-                    self._pin(ref.value)
-                if function.__module__ != "typing":  # any import may evict its entries, and a miss does no harm
-                    hits = self._hits.setdefault(id(function), _Hits())
-                    self.ask_again(_has_kept_its_entries, (function, hits, *function.cache_info()[1:]))
-                self.inputs.learn(result, source, needs, f"{name}(...)")
-            else:
-                # The cache keeps the result, whatever the device decides.
-                if listener is not None and listener.recording.is_in(Body.REHEARSED):
-                    listener.recording.make_unconditional(mark)
-                needs_python(Code.FILLS_CACHE, name, severity=Severity.PASSING)
-
-        self.on_result = on_result
-
-
-def _size_of_cache(function: Any) -> int:
-    return int(function.cache_info().currsize)
-
-
-class _Hits:
-    """As many as a cache had when it was last asked. It has fewer once it has been cleared."""
-
-    count = 1
-
-
-def _has_kept_its_entries(function: Any, hits: _Hits, misses: int, most: int | None, size: int) -> bool:
-    hits_now, misses_now, _, size_now = function.cache_info()
-    hits.count = hits_now if hits_now >= hits.count else sys.maxsize
-    return bool(hits.count == hits_now and size_now >= size and misses_now - misses == size_now - size)
