@@ -142,6 +142,8 @@ class Statement:
     """Its result is an object that the step has already."""
     views_temporary: bool = False
     """Its result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
+    only_asks: bool = False
+    """It has no effect, so a rerun may do without it."""
     is_on_side_stream: bool = False
     """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
     is_in_a_try: bool = False

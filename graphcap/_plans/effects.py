@@ -70,6 +70,8 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         variable, source = tracer.variables.live.get(id(value)), results.source(value)
         if variable is None or variable.counter is None or variable.counter.place != place.identity:
             return source
+        if id(place.holder) in access.mutated:  # it has been put back whole by now
+            return source
         old, (now, needs, _) = results.name_of(variable.counter), access.source_of(place)
         for ref in needs:
             results.name_of(ref)

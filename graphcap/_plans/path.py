@@ -90,6 +90,7 @@ class Path:
         if self.span.stop < len(statements):
             leaving = Exit(self.span.stop)
             steps.append(lambda *_: leaving)
+            self.starts[steps[-1]] = leaving.at
         self.joins = {at: firsts[at] for at in starts if statements[at].role is Role.JOIN}
         self.segments, self.first_test = compiler.segments, compiler.test(self.span.start)
         return whole

@@ -27,6 +27,9 @@ class Spares:
     def note(self, leg: Leg, indices: Iterable[int]) -> None:
         self._living += [(leg, index) for index in indices if index in leg.span]
 
+    def ids(self) -> set[int]:
+        return set(map(id, self._spares.values()))
+
     def sweep(self, alive: Iterable[Any]) -> None:
         noted, self._living, living, layout = self._living, [], set(map(id, alive)), _torch.tensors.layout
         exchanged: dict[int, Any] = {}

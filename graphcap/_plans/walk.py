@@ -31,11 +31,17 @@ class SideExit(NamedTuple):
     misses: Sequence[Guarded]
     """What kept the call from the paths that go on from there."""
     states: Mapping[int, State]
-    """See ``Log``."""
+    spares: set[int]
+    """For these two, see ``Log``."""
 
     @property
     def is_at_end(self) -> bool:
         return self.exit.at == len(self.path.statements) - 1 and self.exit.error is None
+
+    @property
+    def has_polled(self) -> bool:
+        """Whether a loop has ended for another thread's or a handler's sake, as it is likely to do again."""
+        return self.exit.error is None and self.path.statements[self.exit.at].role is Role.JOIN and not self.misses
 
     @property
     def is_at_a_test(self) -> bool:
@@ -56,7 +62,9 @@ class Paths(Protocol):
 
 
 class Walk:
-    __slots__ = "_call _checked _found _legs _looked_at _reached _results _settled _spares _stretches _tree".split()
+    __slots__ = (
+        "_call _checked _found _legs _looked_at _mark _reached _results _settled _spares _stretches _tree".split()
+    )
 
     def __init__(self, tree: Paths, found: list[Any], call: Call, checked: Callable[[Step], Step] | None) -> None:
         """``checked``: under ``verify()``, what to run for each step. The body then follows, from the plan's end."""
@@ -72,11 +80,37 @@ class Walk:
         self._reached: dict[int, int] = {}
         """By path: the furthest statement that it has come to since then."""
         self._spares: Spares | None = None
+        self._mark: tuple[Way, int, list[Any], list[tuple[Way, int]], int, int] | None = None
+        """The latest place up to which its log is sure to be whole, with that log, for an interrupt between steps."""
         self._looked_at = 0.0
         """In a loop: when it last made sure that the step's Python state is as it was."""
 
     def run(self) -> Any:
         """The call's result, or a ``SideExit``."""
+        try:
+            way, exit, misses = self._walk()
+        except BaseException as error:
+            if self._mark is None or not is_interrupt(error):
+                raise
+            way, at, self._results, self._stretches, stretches, legs = self._mark
+            del self._stretches[stretches:], self._legs[legs:]
+            self._stretches.append((way, at))
+            exit, misses = Exit(at, error), []
+        path = self._tree.paths[way.path]
+        if exit is None and self._checked is not None:
+            self._stretches.append((way, (exit := Exit(len(path.statements) - 1)).at))
+        if exit is not None:
+            return self._leave(path, exit, misses)
+        path.ends += 1
+        self._tree.replays += 1
+        self._take_out(path.escaping, everywhere=False)
+        result = None if path.apply is None else path.apply(self._found[way.path], False, self._results)
+        if path.copies_results and self._tree.orders_streams:
+            self._wait_for_copies()
+        return result
+
+    def _walk(self) -> tuple[Way, Exit | None, list[Guarded]]:
+        """As far as the paths go. Returns the last way, and where and why that was left if it was."""
         tree, way, taken = self._tree, _START, set[int]()
         path = tree.paths[0]
         path.entries[0] += 1
@@ -86,32 +120,17 @@ class Walk:
                 self._found[number] = tree.paths[number].guard.check(*self._call)
             exit = self._take(way, path.first_wait)
         while exit is not None:
+            self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), len(self._legs)
             self._stretches.append((way, exit.at))
-            path, before = tree.paths[way.path], (self._results, self._stretches, len(self._legs))
-            try:
-                self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
-                outcome = self._way_on(path, exit)
-            except BaseException as error:
-                if tree.differentiates or not is_interrupt(error):
-                    raise
-                self._results, self._stretches, self._legs[before[2] :] = *before[:2], []
-                return self._leave(path, Exit(exit.at, error), ())
-            if not isinstance(outcome, Way):
-                return self._leave(path, exit, outcome)
+            self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
+            if not isinstance(outcome := self._way_on(tree.paths[way.path], exit), Way):
+                return way, exit, outcome
             way = outcome
+            self._mark = way, way.start, self._results, self._stretches, len(self._stretches), len(self._legs)
             taken.add(way.path)
             exit = self._take(way, 0 if way.moves is None else tree.paths[way.path].joins[way.start])
-        path, tree.likely = tree.paths[way.path], list(taken - {0})
-        if self._checked is not None:
-            self._stretches.append((way, len(path.statements) - 1))
-            return self._leave(path, Exit(len(path.statements) - 1), ())
-        path.ends += 1
-        tree.replays += 1
-        self._take_out(path.escaping, everywhere=False)
-        result = None if path.apply is None else path.apply(self._found[way.path], False, self._results)
-        if path.copies_results and tree.orders_streams:
-            self._wait_for_copies()
-        return result
+        tree.likely = list(taken - {0})
+        return way, None, []
 
     def _take(self, way: Way, start: int, stop: int | None = None) -> Exit | None:
         """Some of the steps of a path."""
@@ -126,7 +145,7 @@ class Walk:
                     if outcome is not None:
                         return outcome
         except BaseException as error:
-            if self._tree.differentiates or step not in path.starts or not is_interrupt(error):
+            if step not in path.starts or not is_interrupt(error):
                 raise
             return Exit(path.starts[step], error)
         return None
@@ -201,9 +220,10 @@ class Walk:
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         """An interrupt is the step's affair only where it may catch that, or clean up after it."""
-        error, is_handled = exit.error, path.statements[exit.at].is_in_a_try and not locks.held.locks
-        if error is not None and is_interrupt(error) and not is_handled:
-            raise error
+        if exit.error is not None and is_interrupt(exit.error):
+            if not path.statements[exit.at].is_in_a_try:
+                raise exit.error
+            locks.release_all()  # the rerun takes them again, as far as it gets
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
         self._log_stretches(has_spares=False)
@@ -211,7 +231,7 @@ class Walk:
             id(other.statements): State(other.readings(found), functools.partial(other.is_stale, self._call, found))
             for other, found in self._admitted()
         }
-        return SideExit(path, exit, self._legs, misses, states)
+        return SideExit(path, exit, self._legs, misses, states, self._spares.ids() if self._spares else set())
 
     def _log_stretches(self, has_spares: bool) -> None:
         for way, stop in self._stretches:

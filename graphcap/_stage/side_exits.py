@@ -1,12 +1,15 @@
 """Finishes a call that has left its plan: the body runs from the top, with what is done already answered from a log."""
 
+import _thread
+import functools
 import logging
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
 import warp as wp
 
-from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.interrupts import Undoing, let_go
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
@@ -42,7 +45,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     tree, counts, changes = state.plan.tree, cache.counts, cache.changes
     assert tree is not None
     if side.is_at_end:
-        log = Log(side.legs, side.states, verifies=True)
+        log = Log(side.legs, side.states, side.spares, verifies=True)
         recorder, trace, result = _rerun(cache, tree, log, call)
         verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
         plans = [state.plan, *tree.plans]
@@ -55,7 +58,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
     began = perf_counter()
     try:
-        _, trace, result = _rerun(cache, tree, Log(side.legs, side.states, side.exit.error, goes_on), call)
+        _, trace, result = _rerun(cache, tree, Log(side.legs, side.states, side.spares, side.exit.error, goes_on), call)
         cache.cause = trace.cause
         if trace.remarks:
             cache.findings = cache.findings._replace(remarks=trace.remarks)
@@ -70,7 +73,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         counts.capturing += (perf_counter() - began) * (state.hits > 1)  # a first replay counts as a whole
         if changes.method != tree.method:
             cache.forget(state)
-        elif tree.is_a_loss:
+        elif tree.is_a_loss or side.has_polled:
             cache.give_up_on(state, cache.cause)
 
 
@@ -89,6 +92,13 @@ def _guard_holds(state: State, side: SideExit, call: Call) -> bool:
 def _rerun(cache: Cache, tree: Tree, log: Log, call: Call) -> tuple[Recorder, Trace, object]:
     options = cache.options
     recorder = Recorder(None if options.device is None else wp.get_device(options.device))
-    with Undoing(recorder.end):
+    with Undoing(functools.partial(_let_go, log.locks), recorder.end):
         claim.wait_for(recorder)
         return recorder, *capture_call(recorder, call, options, cache.changes, False, bool, (tree, log))
+
+
+def _let_go(locks: Iterable[Any]) -> None:
+    """The rerun may have raised between taking a lock and the ``try`` that would release it."""
+    for lock in locks:
+        if type(lock) is _thread.RLock:
+            let_go(lock)

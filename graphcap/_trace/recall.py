@@ -17,7 +17,7 @@ from graphcap._cpython import frames
 from graphcap._cpython.bytecode import Entry, loads_a_count, result_slot, table_of
 from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._guards import places
-from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.kinds import Kind, is_hashable, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
 from graphcap._trace.access import Access
@@ -32,12 +32,13 @@ Readings = Mapping[Hashable, object]
 READS = frozenset("load_attribute load_global load_cell load_item truth get_iterator iterate contains call".split())
 """The handlers of the instructions that it looks at."""
 
-_CONTENTS = object()
-"""The key for all of a container."""
+_ITSELF, _AS_TRACED = object(), object()
+"""The keys for a container, and for the trace's copy of it or its length."""
 _CONTAINERS = frozenset(map(id, (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)))
 _READERS = frozenset(map(id, (len, all, any, sum, min, max, bool, list, tuple, sorted, enumerate, zip)))
 _MOST_ITEMS = _MOST_OBJECTS = 64
 """A trace copies no longer container, and a guard hands on no more objects."""
+_MOST_ITEMS_AT_START = 4096
 
 
 class _Overtaken(NamedTuple):
@@ -49,11 +50,15 @@ class _Overtaken(NamedTuple):
 
 class Recall:
     def __init__(self, access: Access, paths: Paths, script: Script, log: Log | None) -> None:
-        self._access, self._paths, self._script, self._log = access, paths, script, log
+        self._access, self._paths, self._script = access, paths, script
+        self._log = log if log is not None and log.has_company else None
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
         self._objects = 0
         self._overtaken: dict[tuple[int, Any], _Overtaken] = {}
-        script.on_arrival = self._keep_newer_values
+        readings = (item for state in (self._log.states if self._log else ()) for item in state.readings.items())
+        containers: list[Any] = [value for key, value in readings if type(key) is tuple and key[1] is _ITSELF]
+        self._at_start = {id(item): copy.copy(item) for item in containers if len(item) <= _MOST_ITEMS_AT_START}
+        script.on_arrival = self._arrive
 
     def readings(self) -> Readings:
         return {(self._paths.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
@@ -66,23 +71,25 @@ class Recall:
         place, expected = _place_read_by(frame, entry, top, base), MISSING
         if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
             expected = self._value(place, owner, new_paths, log, loads_a_count(entry))
-        for slot in _operands(entry, top):
+        instruction = table_of(frame.f_code).instructions[frame.f_lasti]
+        for slot in () if "OR_POP" in instruction.name else _operands(entry, top):  # which leaves its operand
             if ADDRESSES[slot] and id(type(OBJECTS[slot])) in _CONTAINERS:
-                self._container(slot, bool(new_paths), log)
+                self._container(slot, bool(new_paths), log, _takes_its_length(entry, top))
         if expected is MISSING:
             return None
-        instruction = table_of(frame.f_code).instructions[frame.f_lasti]
         return functools.partial(frames.replace, result_slot(instruction, top), expected)
 
     def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
         """What the step is to get from a place. ``MISSING`` leaves that to Python."""
         if (now := self._held_by(place)) is MISSING:
             return MISSING
-        reader = next((path for path in new_paths if path.varies or path.value is now), None)
-        if new_paths and _is_plain(now):
-            self._first.setdefault((id(place.owner), place.key), (owner, reader if reader and reader.varies else now))
-        elif reader is not None and kind_of(now) is Kind.OBJECT and self._objects < _MOST_OBJECTS:
-            self._first[id(place.owner), place.key], self._objects = (owner, reader), self._objects + 1
+        readers = (path for path in new_paths if path.place is not None and (path.varies or path.value is now))
+        if (reader := next(readers, None)) is None:  # no check is about it, or that has been noted before
+            pass
+        elif _is_plain(now):
+            self._first.setdefault((id(place.owner), place.key), (owner, reader if reader.varies else now))
+        elif kind_of(now) is Kind.OBJECT:
+            self._hand_on(owner, place.key, reader)
         old = MISSING if log is None else log.readings.get((self._paths.of(owner), place.key), MISSING)
         if old is MISSING or unchanged(old, now):
             return MISSING if old is MISSING else now
@@ -91,6 +98,10 @@ class Recall:
         if kind_of(old) is Kind.OBJECT and id(old) not in self._access.known:
             self._access.inputs.learn(old, source, needs, self._script.changed_meanwhile)
         return self._like(old, now)
+
+    def _hand_on(self, owner: Ref, key: object, ref: Ref) -> None:
+        if self._objects < _MOST_OBJECTS:
+            self._first[id(owner.value), key], self._objects = (owner, ref), self._objects + 1
 
     def _held_by(self, place: Place) -> object:
         """``MISSING`` if the step has written it, or if Python would compute it."""
@@ -109,34 +120,47 @@ class Recall:
         variable = variables.live.get(id(now))
         return old if variable is None or type(old) is not type(now) else variables.add(variable, old)
 
-    def _container(self, slot: int, is_new: bool, log: Log | None) -> None:
-        """The trace's copy agrees with what the replay saw in all that the step reads, but for variables."""
-        container = OBJECTS[slot]
-        if (ref := self._access.known.get(id(container))) is None or id(container) in self._access.inputs.before:
+    def _container(self, slot: int, is_new: bool, log: Log | None, takes_its_length: bool) -> None:
+        container, access = OBJECTS[slot], self._access
+        if (ref := access.known.get(id(container))) is None or id(container) in access.inputs.before:
             return
-        if is_new and (id(container), _CONTENTS) not in self._first:
+        if is_new and (id(container), _AS_TRACED) not in self._first:
             is_plain = len(container) <= _MOST_ITEMS and all(map(_is_plain, places.snapshot(container)))
-            self._first[id(container), _CONTENTS] = ref, copy.copy(container) if is_plain else len(container)
-        old: Any = None if log is None else log.readings.get((self._paths.of(ref), _CONTENTS))
-        if log is None or old is None or not log.has_company:
+            self._first[id(container), _AS_TRACED] = ref, copy.copy(container) if is_plain else len(container)
+            self._hand_on(ref, _ITSELF, ref)
+        if log is None:
             return
-        if type(old) is int:  # other threads mostly add items at the end
-            if len(container) <= old or type(container) not in (list, collections.deque):
-                return
-            old = type(container)(itertools.islice(container, old))
-        elif same_items(places.snapshot(old), places.snapshot(container)):
-            return
-        if log.is_stale():
+        old = self._at_start.get(id(container))
+        # The trace's copy agrees with what the replay saw in all that the step reads, but for variables.
+        traced: Any = log.readings.get((self._paths.of(ref), _AS_TRACED)) if log.is_stale else None
+        if type(traced) is not int:
+            old = old if traced is None else traced
+        elif takes_its_length and len(container) > traced and type(container) in (list, collections.deque):
+            old = list(itertools.islice(container, traced))  # other threads mostly add items at the end
+        if old is not None and (type(old) is not type(container) or not _are_alike(old, container)):
             self._script.changed_meanwhile = ref.label
             frames.replace(slot, copy.copy(old))
 
-    def _keep_newer_values(self) -> None:
+    def _arrive(self) -> None:
         """The step's stores came before the other's write, though the rerun has made them after it."""
+        self._at_start = {}
         for identity, (place, old, new, is_a_count) in self._overtaken.items():
             if identity in self._access.written:
                 ours = places.get(place.holder, place.key)
                 is_sum = is_a_count and type(old) is type(new) is type(ours)
                 places.put(place.holder, place.key, new + (ours - old) if is_sum else new)
+
+
+def _are_alike(old: Any, now: Any) -> bool:
+    if type(now) is set:  # whose copy may have another order
+        return set(map(id, old)) == set(map(id, now))
+    return same_items(places.snapshot(old), places.snapshot(now))
+
+
+def _takes_its_length(entry: Entry, top: int) -> bool:
+    if entry[0] == "call":
+        return frames.present(top - entry[2][0] - 1, top)[0] is len
+    return entry[0] in ("truth", "get_iterator")
 
 
 def _is_plain(value: object) -> bool:
@@ -172,7 +196,12 @@ def _place_read_by(frame: FrameType, entry: Entry, top: int, base: int) -> Place
         operands = operands[:2] if function is dict.get else []
     else:
         operands = frames.present(top - 1, top) if name == "load_item" else []
-    is_item = len(operands) == 2 and type(operands[0]) is dict and type(operands[1]) in (str, int)
+    is_item = (
+        len(operands) == 2
+        and type(operands[0]) is dict
+        and kind_of(operands[1]) is Kind.VALUE
+        and is_hashable(operands[1])
+    )
     return Place(operands[0], operands[0], operands[1], False) if is_item else None
 
 

@@ -312,8 +312,7 @@ class Tracer(Observer):
         return self.script is not None and self.script.is_catching_up
 
     def _is_in_a_try(self) -> bool:
-        """Not under a lock, of which a replay that stops here may already have let go."""
-        frame = None if self.access.locks_held else self.inputs.frame
+        frame = self.inputs.frame
         while frame is not None and frame is not self._entrance:
             code = frame.f_code
             if code.co_exceptiontable and self.hook.observes(frame) and frame.f_lasti in table_of(code).in_a_try:

@@ -6,15 +6,10 @@ case. A rerun takes these tests from the log, whose objects may be copies, and d
 
 from typing import Any
 
-import numpy as np
-import warp as wp
-
-from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.statements import Role, Statement
 from graphcap._variables.statements import Statements
 from graphcap._variables.variables import Variable
-from graphcap._warp import blocks
 
 _OLDER = "an older object"
 
@@ -44,8 +39,8 @@ class Identities(Statements):
         older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
         if older is None and known is None:
             return value
-        if self.is_catching_up:
-            return self._twin_of(value)
+        if self._log is not None:
+            return self._for_two(value, id(value) in self._log.spares)
         statement.gives_older = True
         if older is not None:
             self._test(f"being {_OLDER}", f"{variable.source} is not {older.source}", [variable, older])
@@ -53,12 +48,10 @@ class Identities(Statements):
             self._test(f"being {_OLDER}", f"{variable.source} is not {known.name}", [variable], [known])
         return value
 
-    def _twin_of(self, value: Any) -> Any:
-        """Another object over the same memory, so that the rerun makes the statements that the trace made of two."""
-        if type(value) is np.ndarray or kind_of(value) is Kind.TENSOR:
+    def _for_two(self, value: Any, is_a_spare: bool) -> Any:
+        """In a rerun, for one object where the trace had two."""
+        if is_a_spare:
             return self.stagehand.perform(lambda: value[...], False)[0]
-        if type(value) is wp.array:
-            return blocks.view_like(value, value.ptr, value, value.grad)
         self._has_strayed = True
         return value
 

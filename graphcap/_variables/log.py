@@ -1,10 +1,10 @@
 """What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphcap._cpython.interrupts import has_handlers
+from graphcap._cpython.interrupts import has_handlers, is_interrupt
 from graphcap._ir.statements import Moves, Statement
 from graphcap.errors import GraphcapError, VerificationError
 
@@ -40,6 +40,7 @@ class Log:
         self,
         legs: Sequence[Leg],
         states: Mapping[int, State],
+        spares: Container[int],
         error: BaseException | None = None,
         goes_on: bool = False,
         verifies: bool = False,
@@ -47,13 +48,17 @@ class Log:
         """``goes_on``: whether the rest of the call is worth tracing.
 
         ``states``: by the id of a path's statements. Each has a guard of its own, asked at a moment of its own.
+        ``spares``: the ids of the tensors that stand for several results. See ``_plans/spares.py``.
         """
-        self._states = states
-        self._was_stale = any(state.is_stale() for state in states.values())
-        self.has_company = self._was_stale or threading.active_count() > 1 or has_handlers()
-        """Something else has changed what the step reads, or may do so."""
+        self._states, self.states, self.spares = states, list(states.values()), spares
+        self.is_stale = any(state.is_stale() for state in self.states)
+        """Something else has changed what the step reads since the replay began."""
+        self.has_company = self.is_stale or threading.active_count() > 1 or has_handlers()
+        """That may also happen during the rerun."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
+        self.locks: set[Any] = set()
+        """Those that the rerun of an interrupted replay has taken."""
         self.launched = sum(leg.ops for leg in legs)
         self.leg = self._legs.pop()
         self._offset = 0
@@ -77,11 +82,12 @@ class Log:
         return (self.leg if leg is None or leg.moves is not None else leg).statements[index]
 
     @property
+    def is_interrupted(self) -> bool:
+        return self.error is not None and is_interrupt(self.error)
+
+    @property
     def readings(self) -> Mapping[Hashable, object]:
         return self._states[id(self.leg.statements)].readings
-
-    def is_stale(self) -> bool:
-        return self._was_stale or any(state.is_stale() for state in self._states.values())
 
     def ops_before(self, index: int) -> int:
         return self.leg.statements[index].ops + self._offset

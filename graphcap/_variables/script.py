@@ -46,6 +46,7 @@ class Planned(NamedTuple):
     sets_flags: bool = False
     is_optional: bool = False
     """Were it no statement, it would have no effect, or be recorded as ops."""
+    only_asks: bool = False
     is_on_side_stream: bool = False
 
 
@@ -78,7 +79,7 @@ class Script(Adoption):
         index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
         statement = self.statements[index]
         statement.retains, statement.records = call.retains, call.sets_flags
-        statement.is_on_side_stream = call.is_on_side_stream
+        statement.is_on_side_stream, statement.only_asks = call.is_on_side_stream, call.only_asks
         if call.retains:
             self.gradients.clear()
         self.spans += operands.spans
@@ -185,6 +186,9 @@ class Script(Adoption):
         if is_view and not call.operands.spans and views.can_move(result):
             return views.moved(result, old.temporaries, self._temporaries, work)
         is_made_again = old.role is Role.IDLE or (is_view and not old.gives_older)
+        if call.name in ("acquire", "release") and self._log.is_interrupted:
+            self._log.locks.update(ref.value for ref in call.operands.refs)
+            is_made_again = True
         return self.stagehand.perform(work, False)[0] if is_made_again else result
 
     def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:

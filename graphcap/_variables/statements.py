@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
-from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.warning_hook import Origin
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import same_value
@@ -111,7 +111,7 @@ class Statements:
             is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.stagehand.pending.recorded
             if old.role is not Role.BRANCH and old.name == name and old.where in (None, here()) and is_in_step:
                 break
-            if old.role is Role.BRANCH or (old.role in _WITHOUT_EFFECT and not is_optional):
+            if old.role is Role.BRANCH or ((old.role in _WITHOUT_EFFECT or old.only_asks) and not is_optional):
                 self._skip(old)
             elif is_optional:
                 self._has_strayed = True
@@ -197,7 +197,7 @@ class Statements:
             self.stagehand.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
         elif self.holds_a_fixed_view:
             self.stagehand.refuse(Code.VIEWS_TEMPORARY)
-        if log.error is not None and is_interrupt(log.error):
+        if log.error is not None and log.is_interrupted:
             raise log.error
         return log.error
 

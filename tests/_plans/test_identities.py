@@ -167,3 +167,34 @@ def test_a_list_that_a_generator_comes_to_share(device):
     assert (repeat(step, 5), graphcap.stats(step).replays) == ([0] * 5, 3)
     s.items = shared
     assert step() == 1
+
+
+def test_one_object_and_two_do_not_join(device):
+    def state():
+        first, second = np.zeros(1), np.ones(1)
+        return SimpleNamespace(x=zeros(), last=first, ring=itertools.cycle([first] * 6 + [second, first, second]))
+
+    def body(s):
+        now = next(s.ring)
+        s.last.sum()
+        if random.random() < 0.3:
+            bump(s.x)
+        change, s.last = now - s.last, now
+        return change
+
+    on(state, body, 120, bodies=1)
+
+
+def test_a_side_exit_keeps_one_object_where_the_plan_had_two(device, torch):
+    def state():
+        weights = [torch.ones(2, device=device.alias, requires_grad=True) for _ in range(2)]
+        return SimpleNamespace(calls=zeros(), first=weights[0], ring=iter([weights[1]] * 12 + weights * 20))
+
+    def body(s):
+        bump(s.calls)
+        loss, taken = (s.first * 2).sum(), next(s.ring)
+        loss = loss + (taken * (3 if value(s.calls) < 13 else 4)).sum()
+        loss.backward()
+        return taken is s.first, taken.grad.clone()
+
+    on(state, body, 12 + 2, last=10, bodies=2)

@@ -2,18 +2,19 @@
 
 import collections
 import enum
+import logging
 import random
 import signal
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import warp as wp
-from support import bump, keep_python, repeat, value, zeros
+from support import bump, keep_python, paths_of, repeat, twins, value, zeros
 
 import graphcap
 from graphcap._graphs.graph import Program
@@ -192,8 +193,15 @@ def alarm():
 
 
 @pytest.mark.parametrize("where", [(walk.Walk, "_way_on"), (wp.array, "to"), (Program, "launch")])
-def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where):
-    s, x, most = SimpleNamespace(ends=0), zeros(), np.zeros(1)
+@pytest.mark.parametrize("logs", [False, True])
+def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where, logs):
+    class Reading(logging.Handler):
+        def emit(self, record):
+            if value(x) < 0:
+                bump(x)
+
+    s, x, most, logger = SimpleNamespace(ends=0), zeros(), np.zeros(1), logging.Logger("sim")
+    logger.addHandler(handler := Reading())
 
     @graphcap.captured
     def step():
@@ -201,7 +209,7 @@ def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where
         try:
             while value(x) < most[0]:
                 bump(x)
-                random.random()
+                logger.error("a pass") if logs else random.random()
         except TimeoutError:
             return "late"
         finally:
@@ -213,7 +221,7 @@ def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where
     turns, real = iter(range(20, -1, -1)), getattr(*where)
     monkeypatch.setattr(*where, lambda *args, **named: (next(turns, 0) == 1 and alarm(), real(*args, **named))[1])
     assert (step(), s.ends, replays >= 4) == ("late", 10, True)
-    assert value(x) < 25
+    assert (value(x) < 25, handler.lock._is_owned()) == (True, False)
 
 
 @pytest.mark.parametrize("follows", [False, True])
@@ -238,3 +246,66 @@ def test_no_count_is_lost_while_the_body_is_observed(device, follows):
         repeat(step, 8)
     done.set(), thread.join()
     assert (shared.n, graphcap.stats(step).captures > 0) == (4000 + len(theirs), True)
+
+
+def keeps_what_or_gives(s, decide):
+    events = s.events or []
+    decide()
+    events.append(0)
+
+
+def reads_the_latest(s, decide):
+    latest = s.commands[-1]
+    decide()
+    bump(s.x, latest.force)
+
+
+def reads_one_item(s, decide):
+    gain = s.gains["hip", 0] + s.gains["fixed"]
+    decide()
+    bump(s.x, gain)
+
+
+def reads_a_global_in_two_ways(s, decide):
+    now = s.clock.t + s.clock.now()
+    decide()
+    return now
+
+
+def counts_and_updates(s, decide):
+    s.sums["total"] += value(s.x) + 1
+    s.sums.update(seen=True)
+    decide()
+
+
+@pytest.mark.parametrize(
+    "body", [keeps_what_or_gives, reads_the_latest, reads_one_item, reads_a_global_in_two_ways, counts_and_updates]
+)
+def test_an_idle_thread_changes_nothing(device, request, body):
+    request.addfinalizer((done := threading.Event()).set)
+    threading.Thread(target=done.wait).start()
+
+    def make():
+        s = SimpleNamespace(x=zeros(), n=0, events=[0], commands=[], gains={"fixed": 1.0}, clock=ModuleType("clock"))
+        s.sums = {}
+        exec("def now(): return t", vars(s.clock))
+
+        def decide():
+            bump(s.x, 0.0)
+            if random.random() < 0.03:
+                bump(s.x)
+
+        def step():
+            s.n += 1
+            return body(s, decide)
+
+        def call(step, number):
+            s.commands.append(SimpleNamespace(force=number / 2))
+            s.clock.t = s.gains["hip", 0] = s.gains["unread"] = number / 2
+            s.sums.update(total=0.0, seen=False)
+            return step()
+
+        return step, call, (s.x, s.events, s.sums)
+
+    with warnings.catch_warnings(action="ignore", category=graphcap.RecaptureWarning):
+        assert len(paths_of(twins(make, 200, last=60, bodies=1))) > 1

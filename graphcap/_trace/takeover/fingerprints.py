@@ -153,6 +153,8 @@ class Fingerprint:
 
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
+        if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
+            return "also older", self._paths.of(ref), bool(variable.roots)
         if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
             place = place_in(self._temporaries, address := value.__array_interface__["data"][0])
             return "late", place and self._address(address)[0]

@@ -168,10 +168,10 @@ class Planner:
             role = Role.HOST
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
+        only_asks = is_pure or how.only_looks or (how.is_optional and how.role is Role.COMPUTE)
         facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.sets_flags
-        planned = Planned(
-            role, what.name, source, operands, waits, is_heard, *facts, is_pure or how.is_optional, has_stream
-        )
+        for_a_rerun = only_asks or how.is_optional, only_asks
+        planned = Planned(role, what.name, source, operands, waits, is_heard, *facts, *for_a_rerun, has_stream)
         return functools.partial(self.script.run, planned, what.work)
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:
