@@ -6,6 +6,9 @@ case. A rerun takes these tests from the log, whose objects may be copies, and d
 
 from typing import Any
 
+import numpy as np
+
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.statements import Role, Statement
 from graphcap._variables.statements import Statements
@@ -40,7 +43,8 @@ class Identities(Statements):
         if older is None and known is None:
             return value
         if self._log is not None:
-            return self._for_two(value, id(value) in self._log.spares)
+            is_given_back = known is None and older is not None and older.index in statement.reads
+            return self._for_two(value, is_given_back or id(value) in self._log.spares)
         statement.gives_older = True
         if older is not None:
             self._test(f"being {_OLDER}", f"{variable.source} is not {older.source}", [variable, older])
@@ -48,10 +52,17 @@ class Identities(Statements):
             self._test(f"being {_OLDER}", f"{variable.source} is not {known.name}", [variable], [known])
         return value
 
-    def _for_two(self, value: Any, is_a_spare: bool) -> Any:
-        """In a rerun, for one object where the trace had two."""
-        if is_a_spare:
-            return self.stagehand.perform(lambda: value[...], False)[0]
+    def _for_two(self, value: Any, may_have_a_twin: bool) -> Any:
+        """In a rerun, for one object where the trace had two.
+
+        A call such as ``contiguous`` gives its argument back for some sizes. A view can stand for that, which lets the
+        rerun go on as the trace did. Any other object must stay itself.
+        """
+        is_a_tensor = kind_of(value) is Kind.TENSOR and not (value.requires_grad and value.is_leaf)
+        if may_have_a_twin and (is_a_tensor or type(value) is np.ndarray):
+            twin = self.stagehand.perform(lambda: value[...], False)[0]
+            self._variables.note_original(twin, value)
+            return twin
         self._has_strayed = True
         return value
 

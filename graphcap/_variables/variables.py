@@ -88,17 +88,20 @@ class Variables:
         self._refs: dict[str, Ref] = {}
         self._fixed: set[Ref] = set()
         self._originals: dict[int, tuple[object, object]] = {}
-        """By id: each number or string that was made to stand for a variable, and the object that it replaced."""
+        """By id: each object that was made to stand for a variable, and the object that it replaced."""
 
     def original_of(self, value: object) -> object:
         """The object that the step would have in its place, were it not traced."""
         return self._originals.get(id(value), (value, value))[1]
 
+    def note_original(self, value: object, original: object) -> None:
+        self._originals[id(value)] = value, self.original_of(original)
+
     def add(self, variable: Variable, value: Any) -> Any:
         """Give the variable an object to go by, and return that."""
         if is_scalar(value):
-            original, value = self.original_of(value), objects.distinct(value)
-            self._originals[id(value)] = value, original
+            original, value = value, objects.distinct(value)
+            self.note_original(value, original)
         live, key = self.live, id(value)
         if kind_of(value) in (Kind.TENSOR, Kind.ARRAY) or type(value) is np.ndarray:  # it dies when it would eagerly
             variable.value = weakref.ref(value, lambda _: live.pop(key, None))

@@ -326,9 +326,9 @@ class Operators:
         pair = OBJECTS[top - 1], OBJECTS[top]
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
             # A call such as ``contiguous`` may give its argument back on another call.
-            if (
-                work := self._planner.call("is", operator.is_, *pair, how=How(is_optional=True))
-            ) is not None and work():
+            what = self._planner.operation_of("is", operator.is_, pair, {})
+            what = what._replace(work=functools.partial(operator.is_, *map(self._variables.original_of, pair)))
+            if (work := self._planner.operation(what, How(is_optional=True))) is not None and work():
                 frames.replace(top, pair[0])
             return work is not None
         if all(map(is_scalar, pair)) and pair[0] is not pair[1]:
