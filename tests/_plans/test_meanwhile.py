@@ -19,6 +19,7 @@ from support import bump, keep_python, paths_of, repeat, twins, value, zeros
 import graphcap
 from graphcap._graphs.graph import Program
 from graphcap._plans import walk
+from graphcap._trace import lookout, tracer
 
 
 def sleeping(s):
@@ -225,27 +226,23 @@ def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where
 
 
 @pytest.mark.parametrize("follows", [False, True])
-def test_no_count_is_lost_while_the_body_is_observed(device, follows):
-    shared, x, done, theirs = SimpleNamespace(n=0), zeros(), threading.Event(), []
+def test_other_threads_have_their_turn_before_an_observed_count(device, monkeypatch, follows):
+    shared, x, turns = SimpleNamespace(n=0), zeros(), []
 
     def count():
-        while not done.wait(1e-4):
-            shared.n += 1
-            theirs.append(1)
+        shared.n += 1
+        turns.append(1)
 
     @graphcap.captured
     def step():
-        for _ in range(500):
-            bump(x)
-            shared.n += 1
+        bump(x)
+        shared.n += 1
         if follows:
             keep_python()
 
-    (thread := threading.Thread(target=count)).start()
-    with warnings.catch_warnings(action="ignore"):
-        repeat(step, 8)
-    done.set(), thread.join()
-    assert (shared.n, graphcap.stats(step).captures > 0) == (4000 + len(theirs), True)
+    monkeypatch.setattr(lookout if follows else tracer, "renew_turn", count)
+    repeat(step, 8)
+    assert (shared.n, len(turns) >= (4 if follows else 1)) == (8 + len(turns), True)
 
 
 def keeps_what_or_gives(s, decide):

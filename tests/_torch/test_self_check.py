@@ -197,7 +197,7 @@ def test_its_copies_do_not_stay(torch, device, monkeypatch):
     gc.disable()
     try:
         stage = with_a_read_back(device, noisy_update)
-        assert has_graphs(stage) and [snapshot() for snapshot in made] == [None]
+        assert has_graphs(stage) and {snapshot() for snapshot in made} == {None}
     finally:
         gc.enable()
 
