@@ -21,7 +21,8 @@ SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
 NEWEST_TORCH = "torch==2.16.*"
 
-OF_PYTHON = "_cpython _guards _trace _variables _plans/test_host_calls.py _plans/test_tree.py".split()
+OF_PYTHON = """_cpython _guards _trace _variables _plans/test_ambient_state.py _plans/test_host_calls.py
+    _plans/test_joins.py _plans/test_meanwhile.py _plans/test_tree.py""".split()
 OF_WARP = "_analysis _cuda _graphs _hooks _loops _ops _record _warp test_dynamic.py".split()
 OF_TORCH = "_torch torch_support _trace/test_stale_reads.py properties/test_training.py".split()
 VERSIONS = {

@@ -271,10 +271,13 @@ def loads_a_count(entry: Entry) -> bool:
     return name in ("load_attribute", "load_global", "load_cell") and bool(argument[1])
 
 
-def result_slot(instruction: Instruction, top: int) -> int:
-    """Where an instruction that loads one value leaves it. From 3.13 on, an empty slot for a call lies above it."""
+def result_slot(handler: str, instruction: Instruction, top: int) -> int:
+    """Where an instruction that loads or calls leaves its value."""
+    if handler == "load_item":
+        return top - 1
     effect = _effect(instruction.name, dis.opmap[instruction.name], instruction.arg, False)
-    return top + (min(effect, 1) if VERSION >= (3, 13) else effect)
+    is_for_a_call = instruction.name in ("LOAD_ATTR", "LOAD_GLOBAL") and instruction.arg & 1
+    return top + effect - bool(is_for_a_call and VERSION >= (3, 13))  # from then on, the call's empty slot comes second
 
 
 def comparison_of(instruction: Instruction) -> tuple[str, bool]:

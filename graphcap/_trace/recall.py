@@ -77,7 +77,7 @@ class Recall:
                 self._container(slot, bool(new_paths), log, _takes_its_length(entry, top))
         if expected is MISSING:
             return None
-        return functools.partial(frames.replace, result_slot(instruction, top), expected)
+        return functools.partial(frames.replace, result_slot(entry[0], instruction, top), expected)
 
     def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
         """What the step is to get from a place. ``MISSING`` leaves that to Python."""

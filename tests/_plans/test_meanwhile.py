@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import logging
 import random
 import signal
@@ -54,7 +55,7 @@ class Control:
     stop = False
 
 
-HALT = False
+HALT, TICK = False, functools.partial(max, 0)
 SIGNS = {
     "attribute": (lambda s: s.stop, lambda s: setattr(s, "stop", True)),
     "default of the class": (lambda s: s.control.stop, lambda s: setattr(s.control, "stop", True)),
@@ -269,6 +270,12 @@ def reads_a_global_in_two_ways(s, decide):
     return now
 
 
+def calls_objects(s, decide):
+    s.clock.tick()
+    TICK(1)
+    decide()
+
+
 def counts_and_updates(s, decide):
     s.sums["total"] += value(s.x) + 1
     s.sums.update(seen=True)
@@ -276,7 +283,15 @@ def counts_and_updates(s, decide):
 
 
 @pytest.mark.parametrize(
-    "body", [keeps_what_or_gives, reads_the_latest, reads_one_item, reads_a_global_in_two_ways, counts_and_updates]
+    "body",
+    [
+        keeps_what_or_gives,
+        reads_the_latest,
+        reads_one_item,
+        reads_a_global_in_two_ways,
+        calls_objects,
+        counts_and_updates,
+    ],
 )
 def test_an_idle_thread_changes_nothing(device, request, body):
     request.addfinalizer((done := threading.Event()).set)
@@ -284,7 +299,7 @@ def test_an_idle_thread_changes_nothing(device, request, body):
 
     def make():
         s = SimpleNamespace(x=zeros(), n=0, events=[0], commands=[], gains={"fixed": 1.0}, clock=ModuleType("clock"))
-        s.sums = {}
+        s.sums, s.clock.tick = {}, time.perf_counter
         exec("def now(): return t", vars(s.clock))
 
         def decide():
