@@ -168,4 +168,4 @@ def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, le
     monkeypatch.setattr(Spares, "sweep", watch)
     steps(body, 16, plain_learner(device), last=4, bodies=1)
     assert len(alive) > 100
-    assert max(alive) < 50
+    assert max(alive) < 80  # of about 300. On a GPU, which tensors count as large depends on their addresses.
