@@ -112,8 +112,12 @@ def _effect(name: str, op: int, arg: int, jump: bool) -> int:
     return dis.stack_effect(op, arg if op >= dis.HAVE_ARGUMENT else None, jump=jump)
 
 
+def _exception_entries(code: CodeType) -> Any:
+    return dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
+
+
 def _handlers(code: CodeType) -> Iterator[tuple[int, int]]:
-    for entry in dis.Bytecode(code).exception_entries if code.co_exceptiontable else ():  # type: ignore[attr-defined]
+    for entry in _exception_entries(code):
         yield entry.target, entry.depth + 1 + entry.lasti
 
 
@@ -199,7 +203,7 @@ class Table(dict[int, Entry | None]):
         self.first_stack_slot = len(slot_names(code))
         self.instructions: dict[int, Instruction] = {}
         """By ``f_lasti`` too, for those that have been asked for."""
-        entries = dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
+        entries = _exception_entries(code)
         self.in_a_try = frozenset(offset for entry in entries for offset in range(entry.start, entry.end, 2))
         """The offsets that an ``except``, a ``finally`` or a ``with`` covers."""
         self._keywords = {index: value for index, value in enumerate(code.co_consts) if type(value) is tuple}
@@ -258,7 +262,7 @@ def table_of(code: CodeType) -> Table:
 
 
 def function_of_operator(symbol: str) -> Any:
-    """For ``+`` and the like, and for ``+=``."""
+    """The function of ``operator`` that a symbol such as ``+`` or ``+=`` stands for."""
     name = _BINARY[symbol.rstrip("=")]
     return getattr(operator, f"i{name.rstrip('_')}" if symbol.endswith("=") else name)
 

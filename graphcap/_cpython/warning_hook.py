@@ -78,15 +78,15 @@ class _Redirecting(type):
             frame = frame.f_back
         if (origin := Origin.of(frame)) is None:
             return False
-        # Only the text is known here, from which a class with a constructor of its own cannot be made again.
-        is_ours = current.module.startswith(_OURS) and type(category.__init__) is not FunctionType
-        if current.heard is not None and not current.is_muted and category.__module__ != "graphcap.errors":
-            current.heard.append(Given(current.text, category, origin))
-        if not is_ours:
-            return current.is_muted
-        current.count += 1
         if current.is_muted:
             return True
+        # Only the text is known here, from which a class with a constructor of its own cannot be made again.
+        is_ours = current.module.startswith(_OURS) and type(category.__init__) is not FunctionType
+        if current.heard is not None and category.__module__ != "graphcap.errors":
+            current.heard.append(Given(current.text, category, origin))
+        if not is_ours:
+            return False
+        current.count += 1
         module, registry = origin.names.get("__name__", "<string>"), origin.names.setdefault("__warningregistry__", {})
         warnings.warn_explicit(current.text, category, origin.file, origin.line, module, registry)
         return True
@@ -108,8 +108,8 @@ def redirecting(function: Callable[..., T], *args: object) -> T:
             filters.remove(_FILTER)
 
 
-def only_listening() -> Undoing:
-    """Around a trial of something that the step is about to do itself."""
+def muted() -> Undoing:
+    """Drop this thread's warnings, during a trial of something that the step is about to do itself."""
     current.is_muted = True
     return Undoing(functools.partial(setattr, current, "is_muted", False))
 

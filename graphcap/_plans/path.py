@@ -23,6 +23,8 @@ class Path:
     apply: Callable[..., Any] | None
     first_test: Step
     """On a path that parts from another: whether a replay may come in."""
+    readings: Callable[[list[Any]], Readings]
+    """Of what the guard found: the values that a rerun must read. See ``_trace/recall.py``."""
     is_stale: Callable[[Call, list[Any]], bool]
     """Of a call and what the guard found: whether something else has changed the step's Python state since."""
 
@@ -33,7 +35,6 @@ class Path:
         self.steps: list[Step] = []
         self.starts: dict[Step, int] = {}
         """For each step: its first statement, or for a graph the one that follows."""
-        self.readings: Callable[[list[Any]], Readings] = lambda found: {}
         self.orders_streams = any(
             item.is_on_side_stream or (item.role is Role.HOST and item.name.startswith(ORDER_STREAMS))
             for item in statements[span.start : span.stop]

@@ -177,10 +177,8 @@ def make_plan(
     if has_host_work:
         path = Path(script.statements, span, variables.labels)
         path.guard, path.apply, path.escaping = guard, effects.apply, results.escaping
-        path.readings, path.is_stale = (
-            readings_from(readings, wanted),
-            staleness_test(inputs.scope, guard, checks, wanted),
-        )
+        path.readings = readings_from(readings, wanted)
+        path.is_stale = staleness_test(inputs.scope, guard, checks, wanted)
         path.copies_results = copies_results
         path.ways = {span.stop: [tracer.joins.cut[1]]} if tracer.joins.cut else {}
         program = path.build(

@@ -16,17 +16,17 @@ def first_with_a_stored_address(
     statements: Sequence[Statement], ops: Sequence[Op], taken: Iterable[int]
 ) -> Statement | None:
     """The first statement at which one is alive. ``taken``: the addresses that the step's Python has read."""
-    holding = {id(statement.temporaries): statement for statement in reversed(statements) if statement.temporaries}
+    holding: dict[int, Statement] = {}  # statements share their mapping until work is launched again
+    for statement in statements:
+        if statement.temporaries:
+            holding.setdefault(id(statement.temporaries), statement)
     if not holding:
         return None
     stored = Spans((address, address + 1) for address in (*taken, *_stored_by(ops)))
-    found = (
-        item
-        for item in holding.values()
-        for at, size, _ in item.temporaries.values()
-        if stored.overlaps((at, at + size))
-    )
-    return next(reversed(list(found)), None)
+    for statement in holding.values():
+        if any(stored.overlaps((at, at + size)) for at, size, _ in statement.temporaries.values()):
+            return statement
+    return None
 
 
 def _stored_by(ops: Sequence[Op]) -> Iterator[int]:

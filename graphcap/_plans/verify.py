@@ -97,8 +97,13 @@ def _without_trial(name: str, plan: Plan, found: list[Any], call: Call, trust: S
     has_loops = any(op.bodies for op in plan.program.ops)  # which eager execution runs with other kernels
     if not has_loops and not plan.stand_ins and (stale := [op for op in unlike if isinstance(op.primitive, Kernel)]):
         raise error_for(name, Cause(Code.GRAPH_DIFFERS, (f"kernel {stale[0].primitive.name}",), stale[0].where))
-    check_result(name, leaves_of(plan.result, False), leaves_of(result, False))
+    check_constants(name, plan.result, result)
     return result
+
+
+def check_constants(name: str, planned: object, real: object) -> None:
+    """Compare two results, but for their arrays and variables."""
+    check_result(name, leaves_of(planned, False), leaves_of(real, False))
 
 
 def check_result(name: str, planned: Sequence[tuple[str, Any]], real: Sequence[tuple[str, Any]]) -> None:

@@ -8,7 +8,7 @@ from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.statements import Statement
 from graphcap._plans.plan import Plan
-from graphcap._plans.verify import check_result, fingerprint, leaves_of
+from graphcap._plans.verify import fingerprint
 from graphcap._plans.verify_steps import Verifier, unnamed
 from graphcap.errors import VerificationError
 
@@ -46,11 +46,6 @@ def compare(
             f"stage {name!r} differs from eager execution: {stale[0][0]} would get other arguments ({stale[0][1]}). "
             "Check its frozen=, ignore= and trust= settings."
         )
-
-
-def compare_results(name: str, planned: object, real: object) -> None:
-    """Of the constants in a result. Its arrays and variables are the replay's own, and have been checked there."""
-    check_result(name, leaves_of(planned, False), leaves_of(real, False))
 
 
 def verifier_for(plans: Sequence[Plan]) -> Verifier:

@@ -50,7 +50,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
         plans = [state.plan, *tree.plans]
         verify_paths.compare(name, plans, recorder.recording.top, log.repeated)
-        verify_paths.compare_results(name, next(plan for plan in plans if plan.path is side.path).result, result)
+        verify.check_constants(name, next(plan for plan in plans if plan.path is side.path).result, result)
         return result
     counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1
     tree.labels.update(label for about in side.misses for label in about.numbers)

@@ -223,7 +223,7 @@ class Access(Reads):
         old = places.get(place.holder, place.key)
         if place.identity not in self.first_read and isinstance(place.holder, dict):
             self._guard_what_is_dropped(place, old)
-        if not _has_an_end(old):
+        if not _death_can_be_noticed(old):
             return
         if sys.getrefcount(old) <= 4 and id(old) not in self.known:  # the place, the listing, and two of this call's
             listing = self.inputs.before[id(place.holder)]
@@ -235,7 +235,9 @@ class Access(Reads):
         inputs, (source, needs, label) = self.inputs, self.source_of(place, absent=True)
         ref, constant = inputs.path(None, source, needs, label), inputs.scope.constant
         ref.is_live = True
-        inputs.require(ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_has_an_end)}({ref.name})")
+        inputs.require(
+            ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_death_can_be_noticed)}({ref.name})"
+        )
 
     def mutate(self, container: Any) -> None:
         """C code is about to change the value in some way."""
@@ -269,6 +271,6 @@ class Access(Reads):
             journal.note_raw(value, ref.label if ref else None)
 
 
-def _has_an_end(value: object) -> bool:
+def _death_can_be_noticed(value: object) -> bool:
     is_watched = hasattr(type(value), "__del__") or weakref.getweakrefcount(value)
     return bool(is_watched) and (kind_of(value) is Kind.OBJECT or type(value) is types.GeneratorType)

@@ -37,7 +37,7 @@ def try_arithmetic(function: Callable[..., Any], args: Sequence[Any], names: Seq
     copies = [arg.copy() if type(arg) is np.ndarray else arg for arg in args]
     split = len(copies) - len(names)
     try:
-        with np.errstate(all="raise"), warning_hook.only_listening():
+        with np.errstate(all="raise"), warning_hook.muted():
             function(*copies[:split], **dict(zip(names, copies[split:], strict=True)))
     except FloatingPointError as error:
         needs_python(Code.WARNS, str(error))

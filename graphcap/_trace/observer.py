@@ -192,7 +192,7 @@ class Observer:
             return result
 
     def release_collector(self) -> None:
-        """Also before the step looks at the thresholds or sets them, or runs on unobserved."""
+        """Let the garbage collector run again, unless the step has set a threshold of its own."""
         if self._threshold and not gc.get_threshold()[0]:
             gc.set_threshold(self._threshold)
         self._threshold = 0

@@ -55,7 +55,8 @@ class Recall:
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
         self._objects = 0
         self._overtaken: dict[tuple[int, Any], _Overtaken] = {}
-        readings = (item for state in (self._log.states if self._log else ()) for item in state.readings.items())
+        states = self._log.states.values() if self._log else ()
+        readings = (item for state in states for item in state.readings.items())
         containers: list[Any] = [value for key, value in readings if type(key) is tuple and key[1] is _ITSELF]
         self._at_start = {id(item): copy.copy(item) for item in containers if len(item) <= _MOST_ITEMS_AT_START}
         script.on_arrival = self._arrive

@@ -50,8 +50,8 @@ class Log:
         ``states``: by the id of a path's statements. Each has a guard of its own, asked at a moment of its own.
         ``spares``: the ids of the tensors that stand for several results. See ``_plans/spares.py``.
         """
-        self._states, self.states, self.spares = states, list(states.values()), spares
-        self.is_stale = any(state.is_stale() for state in self.states)
+        self.states, self.spares = states, spares
+        self.is_stale = any(state.is_stale() for state in states.values())
         """Something else has changed what the step reads since the replay began."""
         self.has_company = self.is_stale or threading.active_count() > 1 or has_handlers()
         """That may also happen during the rerun."""
@@ -87,7 +87,7 @@ class Log:
 
     @property
     def readings(self) -> Mapping[Hashable, object]:
-        return self._states[id(self.leg.statements)].readings
+        return self.states[id(self.leg.statements)].readings
 
     def ops_before(self, index: int) -> int:
         return self.leg.statements[index].ops + self._offset

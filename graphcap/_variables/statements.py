@@ -41,7 +41,9 @@ class Stagehand(Protocol):
 
 
 class Statements:
-    """A rerun must make the replay's calls again in their order, or work would be lost or doubled.
+    """Lists the statements of a trace, and keeps those of a rerun in step with the replay's log.
+
+    A rerun must make the replay's calls again in their order, or work would be lost or doubled.
 
     Its tests and computations may differ, as they depend on which objects are the same. It then *strays*: it finishes
     the call, but leaves no path behind.
@@ -54,7 +56,7 @@ class Statements:
         self._views: list[Variable] = []
         self._ops = 0
         self._temporaries: Blocks = {}
-        """These two are as the pending work was last run for a statement. Another thread may have run more of it."""
+        """The count of ops, and the living temporaries, when a statement last had the pending work run."""
         self._has_strayed = False
         self.changed_meanwhile: str | None = None
         """In a rerun: something that does not hold what the replay saw there."""
@@ -238,13 +240,13 @@ class Statements:
         self.statements[index].result_roots = roots = self.statements[index].roots
         return Variable(name, roots, index=index)
 
-    def branch(self, variable: Variable, differs: str, *others: Variable, refs: Sequence[Ref] = ()) -> bool:
+    def branch(self, variable: Variable, differs: str) -> bool:
         """False if the replay has made no such test."""
         if (old := self._logged()) is not None and (old.role is not Role.BRANCH or old.where != here()):
             self._has_strayed = True
             return False
         if self.is_open:
-            self._test(variable.label, differs, [variable, *others], refs)
+            self._test(variable.label, differs, [variable])
         return True
 
     def _test(self, name: str, differs: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()) -> None:

@@ -137,7 +137,7 @@ def check_programs(monkeypatch, device, torch, examples):
         if seen != expected:
             pytest.fail(f"GRAPHCAP_SEED={seed}: {support.first_difference(seen, expected)}\n{made.source}")
         served.update(calls=graphcap.stats(step).calls, replays=graphcap.stats(step).replays)
-    assert served["replays"] > 0.3 * served["calls"], served
+    assert served["replays"] > 0.4 * served["calls"], served
 
 
 def test_host_work_equals_eager(device, monkeypatch):

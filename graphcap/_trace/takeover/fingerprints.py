@@ -121,12 +121,12 @@ class Fingerprint:
 
     def of_frame(self, link: Running) -> Hashable:
         """A local variable that is not read again still counts if it can be noticed when its object dies."""
-        dead = (slot for slot in link.dead_slots() if ADDRESSES[slot] and self._has_an_end(OBJECTS[slot]))
+        dead = (slot for slot in link.dead_slots() if ADDRESSES[slot] and self._holds_a_watched_object(OBJECTS[slot]))
         slots = [*link.slots(), *(lasting := list(dead))]
         values = (OBJECTS[slot] if ADDRESSES[slot] else places.MISSING for slot in slots)
         return Same(link.frame.f_globals), tuple(slot - locals_of(link.frame) for slot in lasting), self._all(values)
 
-    def _has_an_end(self, value: object) -> bool:
+    def _holds_a_watched_object(self, value: object) -> bool:
         """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""
         todo, seen, known = list[Any]([value]), set[int](), self._access.known
         while todo:

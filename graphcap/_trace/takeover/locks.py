@@ -24,7 +24,7 @@ held = _Held()
 
 
 def is_of_logging(frame: FrameType | None) -> bool:
-    """Of the frame that takes or releases a lock."""
+    """Whether it is the ``logging`` module that takes or releases a lock in this frame."""
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back
     return frame is not None and frame.f_globals is vars(logging)
