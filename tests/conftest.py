@@ -8,9 +8,10 @@ import warp as wp
 from hypothesis import HealthCheck, settings
 from stand_in_driver import StandInDriver
 
-from graphcap._graphs import cuda_graph, graph
+from graphcap._cuda import cuda_graph
 from graphcap._ir.listener import active
-from graphcap._record.recorder import claim
+from graphcap._lower import graph
+from graphcap._trace.record.recorder import claim
 from graphcap._warp.runtime import any_warp_capture, core, runtime
 
 wp.config.log_level = wp.LOG_WARNING

@@ -31,8 +31,8 @@ from graphcap._guards.kinds import (
     values_of,
 )
 from graphcap._guards.paths import Check, Ref, Scope
-from graphcap._hooks.patcher import is_redirected
 from graphcap._warp import warp_types
+from graphcap._warp.hooks.patcher import is_redirected
 
 _PARTS = {
     types.MethodType: ("__func__", "__self__"),

@@ -12,7 +12,7 @@ from graphcap._cpython import objects
 from graphcap._cpython.frames import WORDS
 from graphcap._guards.kinds import Kind, is_native, receiver_of
 from graphcap._guards.paths import Check, Ref, Scope, compile_checks
-from graphcap._hooks.patcher import is_redirected
+from graphcap._warp.hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120
 _DEEPEST = 100

@@ -22,7 +22,7 @@ class Allocator(Protocol):
 
 
 class PendingWork(Protocol):
-    """See ``_record/pending.py``."""
+    """See ``_trace/record/pending.py``."""
 
     lock: threading.RLock
     device: Any
@@ -36,7 +36,7 @@ class PendingWork(Protocol):
 
 
 class StepCaptures(Protocol):
-    """See ``_record/inner_captures.py``."""
+    """See ``_trace/record/inner_captures.py``."""
 
     @property
     def is_open(self) -> bool: ...
@@ -47,7 +47,7 @@ class StepCaptures(Protocol):
 
 
 class Listener(Protocol):
-    """Takes one thread's device work in place of the device. See ``_record/recorder.py``."""
+    """Takes one thread's device work in place of the device. See ``_trace/record/recorder.py``."""
 
     recording: Recording
     cause: Cause | None

@@ -52,6 +52,9 @@ class Node(NamedTuple):
     bodies: tuple[tuple["Node", ...], ...] = ()
 
 
+Patch = Callable[[Any], None]
+"""Gives a node the ``data`` of another op of its primitive."""
+
 Runner = Callable[[Sequence[Op], int | None], object]
 """Runs ops on a stream, which is None on the CPU."""
 
@@ -114,6 +117,11 @@ class Primitive:
 def issue_all(ops: Sequence[Op], stream: int | None) -> None:
     for op in ops:
         op.primitive.issue(op, stream)
+
+
+def serial(ops: Sequence[Op]) -> tuple[Node, ...]:
+    """Lay ops out in their recorded order, with one node for each."""
+    return tuple(Node((op,), (i - 1,) if i else (), tuple(map(serial, op.bodies))) for i, op in enumerate(ops))
 
 
 class _Nested(Protocol):

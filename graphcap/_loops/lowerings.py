@@ -9,12 +9,12 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._loops.choice import MOST_LAUNCHES, groups
 from graphcap._loops.loop import Loop
+from graphcap._loops.splice import aside
 from graphcap._messages import words_for
-from graphcap._ops.basic import If, While, primitive_of
-from graphcap._plans.snapshots import Snapshot, arrays_of, writer_of
-from graphcap._record.recorder import Recorder
-from graphcap._record.splice import aside
+from graphcap._plan.snapshots import Snapshot, arrays_of, writer_of
+from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
+from graphcap._warp.ops.basic import If, While, primitive_of
 from graphcap._warp.runtime import handle_of, read_int32
 from graphcap.errors import LoweringError, VerificationError
 

@@ -16,11 +16,11 @@ from graphcap._loops import lowerings
 from graphcap._loops.choice import Choice, Situation, Where, choose
 from graphcap._loops.loop import Loop, LoopRecord
 from graphcap._loops.lowerings import check_absorbing
+from graphcap._loops.splice import once, splicing
 from graphcap._messages import words_for
-from graphcap._ops.basic import If, primitive_of
-from graphcap._record.recorder import Recorder, own_recorder
-from graphcap._record.splice import once, splicing
 from graphcap._trace.observer import visibly
+from graphcap._trace.record.recorder import Recorder, own_recorder
+from graphcap._warp.ops.basic import If, primitive_of
 from graphcap._warp.runtime import handle_of, is_capturing, is_savable, open_capture
 from graphcap._warp.support import mismatch
 from graphcap.errors import FallbackWarning, LoweringError, NotCapturableError

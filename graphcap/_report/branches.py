@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from graphcap._ir.statements import Role
 from graphcap._messages import placed, words_for
-from graphcap._plans.path import Path
-from graphcap._plans.plan import Plan
-from graphcap._plans.tree import MOST_PATHS, Tree
+from graphcap._plan.path import Path
+from graphcap._plan.plan import Plan
+from graphcap._plan.tree import MOST_PATHS, Tree
 from graphcap._report.guarded import count
 from graphcap._report.outline import Outline, outlines_of_plan
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphcap._graphs import layout
-from graphcap._graphs.graph import Graph
-from graphcap._ir.ops import Node, Op, flatten
-from graphcap._ops.basic import Copy, Fill, While
-from graphcap._plans.plan import Plan
-from graphcap._plans.snapshots import Named
+from graphcap._ir.ops import Node, Op, flatten, serial
+from graphcap._lower import layout
+from graphcap._lower.graph import Graph
+from graphcap._plan.plan import Plan
+from graphcap._plan.snapshots import Named
+from graphcap._warp.ops.basic import Copy, Fill, While
 
 _ON_CPU = "the CPU runs the ops in order; the edges show which depend on which"
 
@@ -39,7 +39,7 @@ def outlines_of_plan(plan: Plan) -> list[Outline]:
     return [
         outline_of(part, plan.arrays)
         if isinstance(part, Graph)
-        else Outline(_boxes(layout.serial(part.ops), plan.arrays), False, "launched one by one")
+        else Outline(_boxes(serial(part.ops), plan.arrays), False, "launched one by one")
         for part in plan.program.parts
     ]
 
@@ -63,7 +63,7 @@ def _shape(nodes: Sequence[Node]) -> str:
 
 
 def _dependencies(ops: Sequence[Op]) -> tuple[Node, ...]:
-    return layout.serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else layout.analyse(ops)
+    return serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else layout.analyse(ops)
 
 
 def _boxes(nodes: Sequence[Node], arrays: Sequence[Named], critical: bool = True) -> tuple[Box, ...]:

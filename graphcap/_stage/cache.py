@@ -11,8 +11,8 @@ from graphcap._cpython.interrupts import Claim
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.remarks import Remark
-from graphcap._plans.capture import Changes, Trace
-from graphcap._plans.follow import Follower
+from graphcap._plan.capture import Changes, Trace
+from graphcap._plan.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.remarks import Remark
-from graphcap._plans.tree import Tree
+from graphcap._plan.tree import Tree
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
 

@@ -14,14 +14,14 @@ from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
 from graphcap._messages import words_for
-from graphcap._plans import verify, verify_paths
-from graphcap._plans.capture import Trace, capture_call
-from graphcap._plans.tree import Tree
-from graphcap._plans.walk import SideExit
-from graphcap._record.recorder import Recorder, claim
+from graphcap._plan import verify, verify_paths
+from graphcap._plan.capture import Trace, capture_call
+from graphcap._plan.tree import Tree
+from graphcap._plan.walk import SideExit
 from graphcap._stage.cache import Cache
 from graphcap._stage.states import State
-from graphcap._variables.log import Log
+from graphcap._trace.record.recorder import Recorder, claim
+from graphcap._trace.variables.log import Log
 
 logger = logging.getLogger("graphcap")
 

@@ -17,16 +17,16 @@ from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cpython.warning_hook import redirecting
+from graphcap._cuda.exclusive import turns_alone
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
-from graphcap._plans import verify
-from graphcap._plans.capture import Trace, capture_call
-from graphcap._plans.follow import Follower
-from graphcap._record.recorder import Recorder, claim
+from graphcap._plan import verify
+from graphcap._plan.capture import Trace, capture_call
+from graphcap._plan.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
@@ -35,9 +35,9 @@ from graphcap._stage.remains import Remains
 from graphcap._stage.side_exits import walk
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
-from graphcap._torch.exclusive import turns_alone
 from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import visibly
+from graphcap._trace.record.recorder import Recorder, claim
 from graphcap._trace.takeover.trust import trusting
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 

@@ -10,7 +10,7 @@ from graphcap._context.scopes import DEFAULT
 from graphcap._guards.guards import Guarded, Miss, describe
 from graphcap._guards.kinds import Kind, kind_of, same_value
 from graphcap._ir.listener import Call
-from graphcap._plans.capture import Trace
+from graphcap._plan.capture import Trace
 from graphcap._stage.modes import MISSES_BEFORE_VARIABLES, MissFacts, Mode
 from graphcap._warp import warp_types
 

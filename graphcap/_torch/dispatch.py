@@ -17,14 +17,12 @@ from graphcap._cpython import warning_hook
 from graphcap._cpython.events import called_back
 from graphcap._cpython.interrupts import Undoing, is_interrupt, unlocking
 from graphcap._cuda.driver import driver_of
-from graphcap._hooks.patcher import split_at
+from graphcap._cuda.exclusive import capture_streams
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Listener, own_listener, run_in_order
 from graphcap._ir.ops import Body, Op
-from graphcap._ops.basic import Copy, primitive_of
 from graphcap._torch import modes, pools, side_stream, tensors
-from graphcap._torch.exclusive import capture_streams
 from graphcap._torch.hearing import Heard
 from graphcap._torch.primitives import Call, Memory, Reissued, TorchOp, on_stream
 from graphcap._torch.schemas import (
@@ -40,6 +38,8 @@ from graphcap._torch.schemas import (
     way_of_call,
     written_by,
 )
+from graphcap._warp.hooks.patcher import split_at
+from graphcap._warp.ops.basic import Copy, primitive_of
 from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 aten = torch.ops.aten
@@ -60,7 +60,7 @@ split_at(torch.cuda.CUDAGraph.replay, Code.TORCH_GRAPH)
 
 
 class StandInTable(Protocol):
-    """See ``_record/stand_ins.py``."""
+    """See ``_trace/record/stand_ins.py``."""
 
     def buffer_for(self, span: Span) -> tuple[wp.array, int] | None: ...
 

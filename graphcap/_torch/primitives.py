@@ -13,10 +13,10 @@ from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
 from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, Primitive
-from graphcap._ops.basic import Captured
 from graphcap._torch import side_stream, tensors
 from graphcap._torch.pools import Pool, torch_stream
 from graphcap._torch.schemas import Arguments, Keywords, tensors_in
+from graphcap._warp.ops.basic import Captured
 
 
 class Memory(NamedTuple):

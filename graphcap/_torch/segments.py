@@ -9,11 +9,11 @@ import torch
 
 from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cuda.exclusive import alone
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
 from graphcap._ir.statements import Exit, RunFacts
 from graphcap._torch import modes, pools, tensors, workshop
-from graphcap._torch.exclusive import alone
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.run_graph import Calls, Graph, Lists, WritesMore
 

@@ -23,8 +23,8 @@ from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import Reads
+from graphcap._trace.variables.variables import Variables
 from graphcap._trace.witness import UNKNOWN
-from graphcap._variables.variables import Variables
 
 _DEEPEST_VIEW = 4
 NEW_ARRAY = object()

@@ -9,7 +9,7 @@ from graphcap._cpython import frames, objects
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import WRAPPERS
 from graphcap._ir.listener import Call
-from graphcap._variables.variables import Variables
+from graphcap._trace.variables.variables import Variables
 
 
 def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:

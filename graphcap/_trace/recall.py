@@ -23,8 +23,8 @@ from graphcap._guards.places import MISSING, Place
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.takeover.fingerprints import Paths
-from graphcap._variables.log import Log
-from graphcap._variables.script import Script
+from graphcap._trace.variables.log import Log
+from graphcap._trace.variables.script import Script
 
 Readings = Mapping[Hashable, object]
 """By the number of an owner's path and a key. A ``Ref`` stands for a variable or an object, which the guard gives."""

@@ -16,7 +16,7 @@ from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.places import Place
 from graphcap._trace.access import NEW_ARRAY, Access, Store
-from graphcap._variables.script import Script
+from graphcap._trace.variables.script import Script
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import process_state, runtime
 

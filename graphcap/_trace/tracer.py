@@ -40,10 +40,10 @@ from graphcap._trace.takeover.joins import Joins, Meetings
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Planner
 from graphcap._trace.takeover.trust import Trusted
-from graphcap._variables.log import Log
-from graphcap._variables.script import Script
-from graphcap._variables.statements import Stagehand
-from graphcap._variables.variables import MOST_STEPS, Variables
+from graphcap._trace.variables.log import Log
+from graphcap._trace.variables.script import Script
+from graphcap._trace.variables.statements import Stagehand
+from graphcap._trace.variables.variables import MOST_STEPS, Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust

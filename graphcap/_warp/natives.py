@@ -41,7 +41,7 @@ _ROLES = {
     Role.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)|bsr_\w+_device"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_device",
     Role.SORT: r"(radix|segmented)_sort_pairs_[a-z0-9]+_(device|host)",
-    # On a GPU, `_hooks/spatial.py` takes those updates that a graph can hold.
+    # On a GPU, `_cuda/spatial_hooks.py` takes those updates that a graph can hold.
     Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_re(fit|build))_(device|host)|array_copy_host|bsr_\w+_host"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_host",
 }

@@ -19,8 +19,8 @@ from graphcap._context.scopes import DEFAULT, settings
 from graphcap._cpython import events
 from graphcap._cpython.interrupts import Claim, Undoing, is_interrupt, unlocking
 from graphcap._ir.listener import active
-from graphcap._plans import capture
-from graphcap._record.recorder import claim
+from graphcap._plan import capture
+from graphcap._trace.record.recorder import claim
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
 PACKAGE = os.path.dirname(graphcap.__file__)

@@ -9,14 +9,14 @@ from stand_in_driver import StandInDriver
 from support import add, add_array, bump, flag, flag_below, full, keep_python, plus_one, repeat, scale, value, zeros
 
 from graphcap import captured, explain, stats
+from graphcap._cuda.cuda_graph import CudaGraph
 from graphcap._cuda.driver import CudaDriver
 from graphcap._cuda.interface import Driver
-from graphcap._graphs import layout
-from graphcap._graphs.cuda_graph import CudaGraph
-from graphcap._graphs.graph import Graph
-from graphcap._ir.ops import Body, Op, flatten
-from graphcap._ops.basic import While, primitive_of
-from graphcap._record.splice import aside
+from graphcap._ir.ops import Body, Op, flatten, serial
+from graphcap._loops.splice import aside
+from graphcap._lower import layout
+from graphcap._lower.graph import Graph
+from graphcap._warp.ops.basic import While, primitive_of
 from graphcap._warp.runtime import current_stream, handle_of
 
 
@@ -49,7 +49,7 @@ def test_both_drivers_have_the_whole_interface(cls):
 
 def test_building_runs_nothing_and_each_launch_runs_all(driver, device):
     x = full(1)
-    graph = built(driver, device, layout.serial(ops_of(device, lambda: (bump(x), wp.launch(scale, 1, [x, 3.0])))))
+    graph = built(driver, device, serial(ops_of(device, lambda: (bump(x), wp.launch(scale, 1, [x, 3.0])))))
     assert (value(x), kinds_in(driver, graph)) == (1, ["KERNEL", "KERNEL"])
     repeat(graph.launch, 2, stream_of(device))
     assert value(x) == 21
@@ -85,9 +85,7 @@ def test_fills_and_copies_share_a_node_and_keep_to_their_bytes(driver, device, s
 
 def test_a_pattern_of_twelve_bytes(driver, device):
     v = wp.zeros(700, dtype=wp.vec3)
-    built(driver, device, layout.serial(ops_of(device, lambda: v[:699].fill_((1.0, 2.0, 3.0))))).launch(
-        stream_of(device)
-    )
+    built(driver, device, serial(ops_of(device, lambda: v[:699].fill_((1.0, 2.0, 3.0))))).launch(stream_of(device))
     assert v.numpy().tolist() == [[1, 2, 3]] * 699 + [[0, 0, 0]]
 
 
@@ -102,7 +100,7 @@ def test_a_native_call_keeps_its_place(driver, device):
 def test_a_conditional_runs_one_body(driver, device, up, expected):
     x, on = zeros(), flag(up)
     ops = ops_of(device, lambda: (wp.capture_if(on, lambda: bump(x, 2.0), lambda: bump(x, 20.0)), bump(x)))
-    graph = built(driver, device, layout.serial(ops))
+    graph = built(driver, device, serial(ops))
     graph.launch(stream_of(device))
     assert (value(x), kinds_in(driver, graph)) == (expected, ["CONDITIONAL", "CONDITIONAL", "KERNEL", "KERNEL"])
 
@@ -112,7 +110,7 @@ def test_a_loop_ends_at_its_flag_or_its_cap(driver, device, limit, cap, passes):
     x, on, counter = zeros(), flag(), wp.zeros(2, dtype=int)
     body = ops_of(device, lambda: (bump(x), wp.launch(flag_below, 1, [x, float(limit), on])))
     loop = Op(primitive_of(While, device), (on.ptr, counter.ptr, cap), (tuple(body),))
-    graph = built(driver, device, layout.serial([loop]))
+    graph = built(driver, device, serial([loop]))
     for _ in range(2):  # the count starts again
         x.zero_()
         on.fill_(1)
@@ -188,7 +186,7 @@ def test_a_followed_graph_gains_branches_and_loses_them_when_memory_moves(driver
 def test_a_graph_gives_its_handles_back():
     driver, device = StandInDriver(), wp.get_device("cpu")
     x = wp.zeros(1, device=device)
-    graph = built(driver, device, layout.serial(ops_of(device, x.zero_)))
+    graph = built(driver, device, serial(ops_of(device, x.zero_)))
     assert len(driver.graphs) == len(driver.executables) == 1
     del graph
     assert not driver.graphs and not driver.executables

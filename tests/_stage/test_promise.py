@@ -16,7 +16,7 @@ from support import add_array, assert_modes, bump, full, keep_python, on_graphs,
 
 import graphcap
 from graphcap import captured, stats
-from graphcap._plans import capture
+from graphcap._plan import capture
 from graphcap._stage import stage
 
 may_fall_back = pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")

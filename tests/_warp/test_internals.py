@@ -16,9 +16,9 @@ from graphcap._warp import internals, natives, support, trusted, versions
 from graphcap._warp.runtime import core, runtime
 
 PACKAGE = Path(graphcap.__file__).parent
-FOLDERS = ("_warp", "_analysis", "_cuda", "_ops", "_hooks", "_graphs")
+FOLDERS = ("_warp", "_cuda", "_lower")
 SOURCES = {
-    path: ast.parse(path.read_text(encoding="utf-8")) for folder in FOLDERS for path in PACKAGE.glob(f"{folder}/*.py")
+    path: ast.parse(path.read_text(encoding="utf-8")) for folder in FOLDERS for path in (PACKAGE / folder).rglob("*.py")
 }
 
 

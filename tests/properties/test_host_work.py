@@ -18,7 +18,7 @@ import warp as wp
 from host_programs import HELPERS, program
 
 import graphcap
-from graphcap._plans import tree
+from graphcap._plan import tree
 from graphcap._report.stats import select
 from graphcap._warp import blocks
 

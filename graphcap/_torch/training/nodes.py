@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._cuda.exclusive import capture_streams
 from graphcap._ir.causes import Cause
 from graphcap._ir.statements import RunFacts
 from graphcap._torch import casts, modes, results, tensors, workshop
 from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after
-from graphcap._torch.exclusive import capture_streams
 from graphcap._torch.remaking import set_versions
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.leases import Lease

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._cuda.exclusive import alone
 from graphcap._torch import results, self_check, tensors
-from graphcap._torch.exclusive import alone
 from graphcap._torch.remaking import keeping_versions
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.schemas import tensors_in

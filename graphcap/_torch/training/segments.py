@@ -248,7 +248,7 @@ class AutogradSegment(Segment):
     ) -> None:
         """``release``: what must leave the graphs before the calls are made one by one. ``alone``: makes one of them.
 
-        ``issuing``: if some of the calls are sealed, what gives Warp's work to a capture. See ``_record/issuing.py``.
+        ``issuing``: if some of the calls are sealed, what gives Warp's work to a capture.
         """
         super().__init__(run, facts)
         self._release, self._alone, self._issuing = release, alone, issuing

@@ -7,9 +7,9 @@ from typing import Any
 import warp as wp
 
 from graphcap._ir.listener import Listener, own_listener
-from graphcap._ops.basic import EventRecord
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.planner import Planner, Work
+from graphcap._warp.ops.basic import EventRecord
 
 _RECORD, _WAIT = (wp.Stream.record_event, wp.record_event), (wp.Stream.wait_event, wp.wait_event)
 _EITHER = frozenset(map(id, (*_RECORD, *_WAIT)))

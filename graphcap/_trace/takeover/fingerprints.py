@@ -26,7 +26,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import is_data
-from graphcap._variables.variables import Variable, is_warp_value
+from graphcap._trace.variables.variables import Variable, is_warp_value
 from graphcap._warp import warp_types
 
 _MOST_OBJECTS = 4096

@@ -27,7 +27,7 @@ from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import PURE, How, Operation, Planner, Work, is_data
-from graphcap._variables.variables import is_scalar, is_warp_value
+from graphcap._trace.variables.variables import is_scalar, is_warp_value
 from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE
 
 _COMPARISONS = dict(zip(dis.cmp_op, "lt le eq ne gt ge".split(), strict=True))

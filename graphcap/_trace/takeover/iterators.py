@@ -20,7 +20,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.planner import How, Planner
-from graphcap._variables.variables import Source
+from graphcap._trace.variables.variables import Source
 
 _NATIVE = (
     *(itertools.count, itertools.cycle, itertools.repeat, itertools.islice, itertools.chain, zip, enumerate),

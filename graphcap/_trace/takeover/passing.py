@@ -18,16 +18,16 @@ from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import Binding, Op
-from graphcap._ops.kernels import Kernel
-from graphcap._ops.packers import PACKING_ERRORS, Field, value_parameter
 from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced, needs_python
 from graphcap._trace.operands import looks_at_items
 from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.planner import Planner, is_data
-from graphcap._variables.variables import Variable
+from graphcap._trace.variables.variables import Variable
 from graphcap._warp import warp_types
+from graphcap._warp.ops.kernels import Kernel
+from graphcap._warp.ops.packers import PACKING_ERRORS, Field, value_parameter
 from graphcap._warp.runtime import runtime
 from graphcap._warp.structs import leaves, type_of
 

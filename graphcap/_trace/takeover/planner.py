@@ -13,9 +13,9 @@ from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._ir.statements import Method, Role
 from graphcap._trace.access import Access
-from graphcap._variables.operands import NotPlain, Operands
-from graphcap._variables.script import Planned, Script, Seal
-from graphcap._variables.variables import is_scalar, is_warp_value
+from graphcap._trace.variables.operands import NotPlain, Operands
+from graphcap._trace.variables.script import Planned, Script, Seal
+from graphcap._trace.variables.variables import is_scalar, is_warp_value
 from graphcap._warp.runtime import runtime
 
 Work = Callable[[], Any]

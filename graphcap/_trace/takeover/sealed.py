@@ -28,7 +28,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover.planner import How, Planner, Work
-from graphcap._variables.operands import Operands
+from graphcap._trace.variables.operands import Operands
 from graphcap._warp import blocks, warp_types
 
 Around = Callable[[Work], Any]

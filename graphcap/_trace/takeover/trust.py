@@ -24,8 +24,8 @@ from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover import vouched
 from graphcap._trace.takeover.planner import Work
 from graphcap._trace.takeover.vouched import Answer, Question, Vouched
-from graphcap._variables.script import Script
-from graphcap._variables.variables import is_scalar, is_warp_value
+from graphcap._trace.variables.script import Script
+from graphcap._trace.variables.variables import is_scalar, is_warp_value
 
 _MOST_PARTS = 20_000
 _GUARDED_ALREADY = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES, Kind.ARRAY, Kind.TENSOR)

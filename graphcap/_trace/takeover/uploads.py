@@ -11,7 +11,7 @@ from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.statements import Role
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
-from graphcap._variables.operands import NotPlain
+from graphcap._trace.variables.operands import NotPlain
 from graphcap._warp import warp_types
 
 _OF_A_PLAIN_UPLOAD = {"data", "dtype", "shape", "device", "requires_grad"}

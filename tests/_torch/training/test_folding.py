@@ -7,7 +7,7 @@ from support import paths_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
-from graphcap._plans.spares import Spares
+from graphcap._plan.spares import Spares
 
 
 def learn(learner, batch):
@@ -145,7 +145,7 @@ def test_an_exception_in_a_late_pass_leaves_eagers_state(device, torch):
 def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, leaves):
     """Without graphs, each pass has tensors of its own. A side exit must still get those that are alive."""
     monkeypatch.setattr("graphcap._torch.tensors.has_pools", lambda: False)
-    monkeypatch.setattr("graphcap._variables.adoption._MOST_KEPT_BYTES", 1 << 18)
+    monkeypatch.setattr("graphcap._trace.variables.adoption._MOST_KEPT_BYTES", 1 << 18)
     made, alive = [], []
 
     def body(learner, batch):

@@ -1,1 +1,0 @@
-"""From ops to graphs: edges, layout, building and patching."""

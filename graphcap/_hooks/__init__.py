@@ -1,3 +1,0 @@
-"""The hooks that turn calls into Warp into ops, and the one patcher that installs them."""
-
-from graphcap._hooks import functions, launches, spatial  # noqa: F401 (each registers its hooks with the patcher)

@@ -1,0 +1,64 @@
+"""Records a conditional's work inside a capture that graphcap did not start, and adds it to that capture."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import warp as wp
+
+from graphcap._cuda import cuda_graph
+from graphcap._ir.footprints import Spans
+from graphcap._ir.ops import Body, serial
+from graphcap._lower.checks import Temporaries
+from graphcap._lower.graph import Program
+from graphcap._trace.record.recorder import Recorder, claim, own_recorder
+from graphcap._warp import cpu_graph
+from graphcap._warp.runtime import joined, keep_with, open_capture
+
+
+def _collect_temporaries(recorder: Recorder) -> None:
+    """One that only a cycle holds would leave the arena now, and be freed under the graph later."""
+    if recorder.arena.is_in_use:
+        gc.collect()
+
+
+@contextmanager
+def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
+    """On an exception nothing is added, and the capture stays open and valid."""
+    graph = open_capture(device, stream)
+    recorder = Recorder(device, beside_capture=True)
+    with joined(device, stream), recorder.opened(records_torch=True):
+        with recorder.recording.body(Body.CAPTURED) as ops:
+            yield recorder
+        _collect_temporaries(recorder)
+    if stream is None:
+        cpu_graph.record(graph.apic_state, ops)
+    else:
+        cuda_graph.append_to_capture(device, stream.cuda_stream, serial(ops))
+    keep_with(graph, (ops, recorder.arena, recorder.torch and recorder.torch.constants))
+
+
+@contextmanager
+def once(device: wp.Device) -> Iterator[Recorder]:
+    """Outside any capture: build a graph of what is recorded, and launch it once."""
+    with aside(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
+        yield recorder
+    temporaries = Temporaries(Spans(recorder.torch.made if recorder.torch else ()), ())
+    Program(device, ops, recorder.pending.streams, False, temporaries).launch()
+
+
+@contextmanager
+def aside(device: wp.Device) -> Iterator[Recorder]:
+    """A recorder for bodies only, whose ops the caller takes. An eager call that is being logged pauses for it."""
+    recorder = Recorder(device)
+    outer = own_recorder()
+    if outer is not None:
+        outer.end()
+    try:
+        with recorder.opened(records_torch=True):
+            yield recorder
+            _collect_temporaries(recorder)
+    finally:
+        if outer is not None:
+            claim.wait_for(outer)
+            outer.open(records_torch=False)

@@ -1,0 +1,1 @@
+"""Lowering: the passes that turn a trace into what a replay runs."""

@@ -1,0 +1,137 @@
+"""Effects: the call's writes to Python state, as generated code that a replay applies in its place."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.paths import Ref
+from graphcap._guards.places import Place
+from graphcap._lower.results import Results
+from graphcap._trace.journal import same_items, unchanged
+from graphcap._trace.sequences import Edits
+from graphcap._trace.tracer import Tracer
+from graphcap._warp import warp_types
+from graphcap._warp.structs import field_behind
+
+
+class Effects(NamedTuple):
+    apply: Callable[..., Any] | None
+    """Of the wanted values, whether the body has just run, and the statements' results: returns the call's result."""
+    wanted: Sequence[Ref]
+    writes: Sequence[str]
+
+
+def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
+    """The places that do not hold now what the step first read there. A whole container has the key None."""
+    access = tracer.access
+    changed = {
+        identity
+        for identity, place in access.written.items()
+        if identity not in access.first_read
+        or not unchanged(access.first_read[identity], now := places.get(place.holder, place.key))
+        # With a variable, this call may only have happened to leave the old value there.
+        or identity in access.varied
+        or tracer.variables.holds_any(now)
+    }
+    containers = {holder for holder, _ in changed} & tracer.inputs.before.keys()
+    for holder, ref in access.mutated.items():
+        items = places.snapshot(ref.value)
+        if not same_items(tracer.inputs.before[holder], items) or any(map(tracer.variables.holds_any, items)):
+            containers.add(holder)
+    return changed | {(holder, None) for holder in (*containers, *access.sequences.edits)}
+
+
+def build_effects(tracer: Tracer, results: Results, result: object, changed: set[tuple[int, Any]]) -> Effects:
+    access, inputs = tracer.access, tracer.inputs
+    constant = inputs.scope.constant
+    stores: list[str] = []
+    writes: list[str] = []
+
+    def store(place: Place, value: str, deletes: bool = False) -> str:
+        owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
+        key = results.source(place.key)
+        if isinstance(place.owner, warp_types.STRUCT_VALUE):  # Warp sets its bytes too, and the other attributes
+            field = field_behind(place.owner, place.key)
+            return f"setattr({owner}, {constant(field)}, {results.source(vars(place.owner)[field])})"
+        if not deletes and not place.is_attribute and cls is dict:
+            return f"{owner}[{key}] = {value}"
+        target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
+        if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
+            if value in inputs.scope.names and place.holder is not place.owner:  # an idle store would cost the shortcut
+                return f"if {owner}.__dict__.get({key}, {constant(places.MISSING)}) is not {value}: {target} = {value}"
+            return f"{target} = {value}"
+        holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
+        return f"{constant(places.put)}({holder}, {key}, {value})"
+
+    def counted(place: Place, value: object) -> str:
+        """Source for a new value. Python never switches threads within ``n += 1``, so no count may be lost here."""
+        variable, source = tracer.variables.live.get(id(value)), results.source(value)
+        if variable is None or variable.counter is None or variable.counter.place != place.identity:
+            return source
+        if id(place.holder) in access.mutated:  # it has been put back whole by now
+            return source
+        old, (now, needs, _) = results.name_of(variable.counter), access.source_of(place)
+        for ref in needs:
+            results.name_of(ref)
+        return f"({source} if ran or (now := {now}) is {old} else now + ({source} - {old}))"
+
+    for container, ref in access.mutated.items():
+        if (container, None) in changed:
+            items = results.listing(places.snapshot(ref.value))
+            stores.append(f"{constant(places.restore)}({results.name_of(ref)}, {items})")
+            writes.append(ref.label)
+    for edits in access.sequences.edits.values():
+        stores += _repeated(edits, results)
+        writes.append(edits.ref.label)
+    for ref, old in inputs.raw:
+        if (now := warp_types.raw_value(ref.value)) != old:
+            stores.append(f"{constant(warp_types.set_raw_value)}({results.name_of(ref)}, {constant(now)})")
+            writes.append(ref.label)
+            ref.place = ref.place or (id(ref.value), None)
+            changed.add(ref.place)
+    for identity, place in access.written.items():
+        if identity in changed:
+            value = places.get(place.holder, place.key)
+            stores.append(store(place, counted(place, value), value is places.MISSING))
+            writes.append(access.source_of(place)[2])
+    if inputs.versions:
+        counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])
+        written = [
+            f"*[{results.name_of(ref)}] * {n}" for (ref, _), n in zip(inputs.versions, counts, strict=True) if n > 0
+        ]
+        stores += [f"if not ran: {constant(_torch.remaking.count_writes)}([{', '.join(written)}])"] if written else []
+    returned = results.source(result)
+    results.taped.share_a_slab(results.lines, constant)
+    wanted = list(results.wanted.values())
+    if not stores and result is None:
+        return Effects(None, wanted, writes)
+    body = [
+        f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
+        *(line for line in results.lines if line != "pass"),
+        *stores,
+    ]
+    lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]
+    return Effects(inputs.scope.function("apply", lines), wanted, writes)
+
+
+def _repeated(edits: Edits, results: Results) -> list[str]:
+    """Source that edits a sequence again or, if the body has just done that, only puts fresh copies into it."""
+    name, stored = results.name_of(edits.ref), dict[int, object]()
+    edits.with_values(lambda value: stored.setdefault(id(value), value))
+    kept = {index: item for index, item in enumerate(edits.ref.value) if id(item) in stored}
+    # What has been taken out again need not be made, unless that depends on how full a deque was.
+    needed = kept if getattr(edits.ref.value, "maxlen", None) is None else stored
+    sources = {id(item): results.source(item) for item in needed.values()}
+    lines = ["if not ran:"]
+    for method, args in edits.with_values(lambda value: sources.get(id(value), "None")):
+        texts = (f"[{', '.join(arg)}]" if type(arg) is list else str(arg) for arg in args)
+        lines.append(f" {name}.{method}({', '.join(texts)})")
+    fresh = [f" {name}[{index}] = {sources[id(item)]}" for index, item in kept.items() if results.has_built(item)]
+    return [*lines, "else:", *fresh] if fresh else lines
+
+
+def _stores_directly(cls: type, name: str) -> bool:
+    plain = not hasattr(type(places.lookup(cls, name)), "__set__") or cls is types.CellType
+    return plain and not places.is_overridden(cls, "__setattr__") and not places.borrowed(cls, "__setattr__")

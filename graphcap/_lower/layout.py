@@ -1,0 +1,90 @@
+"""From a sequence of ops to the nodes and edges of a graph. Pure, so that every decision can be tested anywhere."""
+
+from collections.abc import Sequence
+
+from graphcap._ir.ops import Node, Op, flatten, serial, whole_footprint
+from graphcap._lower.edges import critical_path, dependencies, finish_times, limit_width
+from graphcap._warp.ops.device_kernels import MOST_MOVES, is_move
+
+WIDTHS = (4, 16)
+MOST_SCHEDULED_OPS = 30_000
+"""The edge analysis needs memory quadratic in this."""
+_WORTH_TRYING = 0.95
+_MOVES_LOOKBACK = 64
+
+
+def analyse(ops: Sequence[Op]) -> tuple[Node, ...]:
+    """One node for each op, with only the edges that the ops' memory demands."""
+    needs = dependencies(map(whole_footprint, ops))
+    return tuple(Node((op,), after, tuple(map(analyse, op.bodies))) for op, after in zip(ops, needs, strict=True))
+
+
+def scheduled(analysis: Sequence[Node], width: int, merge: bool = True) -> tuple[Node, ...]:
+    """At most ``width`` branches."""
+    groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis))]
+    group_of = {index: number for number, group in enumerate(groups) for index in group}
+    needs = [tuple(sorted({group_of[need] for index in group for need in analysis[index].after})) for group in groups]
+    bodies = [tuple(scheduled(body, width, merge) for body in analysis[group[0]].bodies) for group in groups]
+    if width == 1:
+        needs = [(number - 1,) if number else () for number in range(len(groups))]
+    else:
+        needs = limit_width(needs, width, [1 + sum(map(length, inner)) for inner in bodies])
+    return tuple(
+        Node(tuple(analysis[index].ops[0] for index in group), after, inner)
+        for group, after, inner in zip(groups, needs, bodies, strict=True)
+    )
+
+
+def _merge_moves(analysis: Sequence[Node], keep_depth: bool) -> list[list[int]]:
+    """Let a fill or copy join an earlier one's node if all that it waits for comes before that node.
+
+    With branches, only moves at the same depth join, so that no path grows longer.
+    """
+    groups: list[list[int]] = []
+    group_of: list[int] = []
+    depth: list[int] = []
+    with_room: list[int] = []
+    for index, ((op,), needs, _) in enumerate(analysis):
+        depth.append(1 + max((depth[need] for need in needs), default=0))
+        joined = None
+        moves = is_move(op)
+        if moves:
+            earliest = max((group_of[need] for need in needs), default=-1)
+            fitting = (g for g in with_room if g > earliest and (not keep_depth or depth[groups[g][0]] == depth[index]))
+            joined = next(fitting, None)
+        if joined is None:
+            joined = len(groups)
+            groups.append([])
+            with_room = [*with_room[-_MOVES_LOOKBACK:], joined] if moves else with_room
+        groups[joined].append(index)
+        group_of.append(joined)
+        if len(groups[joined]) == MOST_MOVES:
+            with_room.remove(joined)
+    return groups
+
+
+def costs(nodes: Sequence[Node]) -> list[int]:
+    return [1 + sum(map(length, node.bodies)) for node in nodes]
+
+
+def longest_path(nodes: Sequence[Node]) -> list[int]:
+    return critical_path([node.after for node in nodes], costs(nodes))
+
+
+def length(nodes: Sequence[Node]) -> int:
+    """Nodes on the longest path, counting each conditional's bodies once."""
+    return int(max(finish_times([node.after for node in nodes], costs(nodes)), default=0))
+
+
+def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
+    """The layouts worth timing against each other. The first is a single chain."""
+    if not 1 < sum(1 for _ in flatten(ops)) <= MOST_SCHEDULED_OPS:
+        return [serial(ops)]
+    analysis = analyse(ops)
+    layouts = [scheduled(analysis, 1, merge)]
+    for width in WIDTHS:
+        layout = scheduled(analysis, width, merge)
+        if length(layout) > _WORTH_TRYING * length(layouts[0]) or layout == layouts[-1]:
+            break
+        layouts.append(layout)
+    return layouts

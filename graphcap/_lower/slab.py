@@ -1,0 +1,79 @@
+"""One allocation and one launch for the copies of a kept tape's temporaries, of which there may be thousands.
+
+Each of them keeps the whole slab alive, so an array that is also kept in another way gets a copy of its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import warp as wp
+
+from graphcap._ir.footprints import Span, Spans
+from graphcap._warp import blocks
+from graphcap._warp.ops.device_kernels import PAGE, gather_op
+from graphcap._warp.runtime import current_stream, handle_of
+
+_FEWEST_BLOCKS = 8
+_LARGEST_BLOCK = 1 << 16
+_MOST_BLOCKS = 1 << 16
+"""So a launch has fewer than 2**31 threads."""
+
+
+class _Lines(NamedTuple):
+    """Of a plan's effects."""
+
+    copy: int
+    views: list[tuple[int, wp.array, str]]
+    """Each with its model, and the source of its gradient."""
+
+
+class Taped:
+    """Finds the blocks that only tapes hold, while the source of a call's results is being written."""
+
+    def __init__(self, device: wp.Device, escaped: Spans) -> None:
+        """``escaped``: blocks of the arena's, which are whole pages."""
+        self._device, self._escaped = device, escaped
+        self._lines: dict[Span, _Lines] = {}
+        self.depth = 0
+        """How many tapes are being built."""
+
+    def begin(self, block: Span, device: wp.Device, line: int) -> None:
+        is_small = block[1] - block[0] <= _LARGEST_BLOCK and len(self._lines) < _MOST_BLOCKS
+        if self.depth and is_small and device is self._device and self._escaped.around(block):
+            self._lines[block] = _Lines(line, [])
+
+    def add(self, block: Span, line: int, array: wp.array, grad: str) -> None:
+        if block in self._lines:
+            self._lines[block].views.append((line, array, grad))
+
+    def meet(self, array: wp.array) -> None:
+        for part in (array, array.grad) if self._lines and not self.depth else ():
+            if part is not None and (block := self._escaped.around(blocks.span_of(part))) is not None:
+                self.expose(block)
+
+    def expose(self, block: Span) -> None:
+        self._lines.pop(block, None)
+
+    def share_a_slab(self, lines: list[str], constant: Callable[[object], str]) -> None:
+        if len(self._lines) < _FEWEST_BLOCKS:
+            return
+        pages: list[int] = []
+        for block, (copy, views) in self._lines.items():
+            lines[copy] = "pass"
+            for line, array, grad in views:
+                address = f"start + {len(pages) * PAGE + array.ptr - block[0]}"
+                lines[line] = f"r{line} = {constant(blocks.view_maker(array))}({address}, slab, {grad})"
+            pages += range(*block, PAGE)
+        # An upload now would have the call's pending work run op by op.
+        table = functools.cache(functools.partial(wp.array, np.array(pages, np.uint64), wp.uint64, device=self._device))
+        lines.insert(0, f"slab = {constant(_gathered)}({constant(table)}()); start = slab.ptr")
+
+
+def _gathered(pages: wp.array) -> wp.array:
+    """On Warp's current stream."""
+    slab = wp.empty((pages.size, PAGE), dtype=wp.uint8, device=pages.device)
+    op = gather_op(slab.ptr, pages)
+    op.primitive.issue(op, handle_of(current_stream(pages.device)))
+    return slab

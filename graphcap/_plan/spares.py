@@ -1,0 +1,48 @@
+"""Keeps a loop's dead tensors from piling up in a replay's log.
+
+A rerun needs a tensor for each result, but never its values once it is dead. So one from an earlier pass will do.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from graphcap import _torch
+from graphcap._ir.statements import Statement
+from graphcap._trace.variables.log import Leg
+
+_FEWEST_BYTES = 1 << 12
+
+
+def bulky(statements: Sequence[Statement]) -> list[int]:
+    """The statements whose results are worth letting go of."""
+    storages = {statement.storage for statement in statements if statement.bytes >= _FEWEST_BYTES} - {None}
+    return [at for at, item in enumerate(statements) if item.storage in storages and not item.gives_older]
+
+
+class Spares:
+    def __init__(self) -> None:
+        self._spares: dict[tuple[int, int], Any] = {}
+        self._living: list[tuple[Leg, int]] = []
+
+    def note(self, leg: Leg, indices: Iterable[int]) -> None:
+        self._living += [(leg, index) for index in indices if index in leg.span]
+
+    def ids(self) -> set[int]:
+        return set(map(id, self._spares.values()))
+
+    def sweep(self, alive: Iterable[Any]) -> None:
+        noted, self._living, living, layout = self._living, [], set(map(id, alive)), _torch.tensors.layout
+        exchanged: dict[int, Any] = {}
+        for leg, index in noted:
+            result = leg.results[index - leg.span.start]
+            if id(result) in living:
+                self._living.append((leg, index))
+                continue
+            spare = self._spares.setdefault((id(leg.statements), index), result)
+            if spare is not result and layout(spare) == layout(result):
+                exchanged[id(result)] = spare
+        for results in {id(leg): leg.results for leg, _ in noted}.values() if exchanged else ():
+            results[:] = [
+                tuple(map(exchanged.get, map(id, item), item)) if type(item) is tuple else exchanged.get(id(item), item)
+                for item in results
+            ]

@@ -1,0 +1,62 @@
+"""A recorder for the capture of sealed calls. It keeps nothing back, but hands each of Warp's ops to that capture."""
+
+import gc
+from collections.abc import Callable
+
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._cuda import cuda_graph
+from graphcap._ir.causes import Cause
+from graphcap._ir.footprints import Spans
+from graphcap._ir.listener import T, own_listener
+from graphcap._ir.ops import Op, Primitive, serial
+from graphcap._messages import words_for
+from graphcap._trace.record.recorder import Recorder, State
+from graphcap._warp import internals
+from graphcap._warp.hooks import patcher
+
+
+def _stream_from_torch(stream_or_device: object) -> object:
+    """Every op goes to the capture anyway, and to switch to its stream would make that wait for work outside it."""
+    listener = own_listener()
+    return _STREAM.original(stream_or_device) if listener is None else listener.pending.device.stream
+
+
+_STREAM = patcher.Redirect(internals.stream_from_torch, _stream_from_torch)
+
+
+class Issuing(Recorder):
+    """A graph must keep it, as it owns the temporaries."""
+
+    defers = False
+
+    def __init__(self, device: wp.Device, stream: int) -> None:
+        """``stream``: the one that is capturing."""
+        super().__init__(device, beside_capture=True)
+        self._stream, self._ops = stream, list[Op]()
+        self.memory = Spans(())
+        """Afterwards: that of the arrays which were made."""
+
+    def run(self, work: Callable[[], T]) -> T:
+        with self.opened(records_torch=False), Undoing(lambda: setattr(_STREAM.function, "__code__", _STREAM.code)):
+            _STREAM.function.__code__ = _STREAM.detour
+            result = work()
+            gc.collect()  # an array that only a cycle holds would leave the arena, and be freed under the graph
+            self.memory = Spans(self.arena.spans())
+        return result
+
+    def open(self, records_torch: bool) -> None:
+        self._state = State.RECORDING
+        patcher.install(self)
+
+    def record(
+        self, primitive: Primitive, data: object, stream: int | None, bodies: tuple[tuple[Op, ...], ...] = ()
+    ) -> bool:
+        self._ops.append(op := Op(primitive, data, bodies))
+        # As a node, since some ops can be issued only on Warp's current stream, which is not the capture's.
+        self.unrecorded(cuda_graph.append_to_capture, self.pending.device, self._stream, serial([op]))
+        return True
+
+    def _meet(self, cause: Cause, splits: bool) -> None:
+        raise RuntimeError(words_for(cause))

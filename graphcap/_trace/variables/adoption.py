@@ -1,0 +1,161 @@
+"""Makes variables of the results of statements, with a test for each fact that the trace goes on to rely on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._ir.causes import Code
+from graphcap._ir.statements import Kept, Role
+from graphcap._trace.variables import views
+from graphcap._trace.variables.identities import Identities
+from graphcap._trace.variables.variables import Variable, is_of_another_class, is_scalar, is_warp_value
+from graphcap._warp import warp_types
+
+_OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
+_OTHER_VIEWS = (np.ndarray, np.flatiter, np.nditer, np.broadcast, memoryview)
+"""They may look into an array's memory, and nothing shows where."""
+_AN_ITEM = "an item"
+_MOST_UNPACKED = 64
+_MOST_UNPACKED_TENSORS = 1024
+"""An op such as ``_foreach_norm`` gives one for each weight of a net."""
+_MOST_KEPT_BYTES = 1 << 30
+"""A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
+
+
+class Adoption(Identities):
+    def pin(self, variable: Variable) -> None:
+        value, constant = variable.value(), self._inputs.scope.constant
+        if is_scalar(value) or type(value) is range:
+            is_pinned = self.require(variable, value)
+        elif is_warp_value(value):
+            raw = warp_types.raw_value
+            is_pinned = self.branch(variable, f"{constant(raw)}({variable.source}) != {constant(raw(value))}")
+        elif is_pinned := variable.is_own and len(value) <= _MOST_UNPACKED:
+            value[:] = self._unpacked(variable, value)
+        # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
+        elif (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
+            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+        if is_pinned:
+            self._variables.forget(variable)
+
+    def _unpacked(self, whole: Variable, items: Sequence[Any]) -> list[Any]:
+        self.branch(whole, f"len({whole.source}) != {len(items)}")
+        source = self.statements[whole.index]
+        made, is_guessed = [], source.role is not Role.TORCH or source.retains
+        for at, item in enumerate(items):
+            if (variable := self.compute(_AN_ITEM, f"{whole.source}[{at}]", [whole])) is not None:
+                is_view = source.views_temporary and views.looks_into(self._temporaries, item)
+                item = item if self._log is None or is_view else self._log.result(variable.index)
+                variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
+                item = (self._adopt_view if source.views_temporary else self.adopt)(variable, item, False, is_guessed)
+            made.append(item)
+        return made
+
+    def _is_new(self, variable: Variable) -> bool:
+        """Whether a container is a part of a sealed call's result, which no one else holds."""
+        statement = self.statements[variable.index]
+        while statement.role is Role.COMPUTE and len(statement.reads) == 1:
+            statement = self.statements[min(statement.reads)]
+        return statement.is_sealed
+
+    def _unpacked_dict(self, whole: Variable, value: dict[str, Any]) -> dict[str, Any]:
+        self._require_class(whole, value)
+        self.branch(whole, f"list({whole.source}) != {self._inputs.scope.constant(list(value))}")
+        if (items := self.compute("its values", f"tuple({whole.source}.values())", [whole])) is None:
+            return value
+        items.label = whole.label
+        return dict(zip(value, self._unpacked(items, list(value.values())), strict=True))
+
+    def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
+        """What the step gets for a statement's result.
+
+        ``is_certain``: every replay gets an object of this class. ``is_guessed``: a tensor may have another layout.
+        """
+        cls, kind, statement = type(value), kind_of(value), self.statements[variable.index]
+        if not self.is_open:
+            return value
+        is_record = issubclass(cls, tuple) and getattr(cls, "n_fields", len(value)) != len(value)  # as time.localtime's
+        is_record |= cls is tuple and kind is Kind.SEQUENCE and set(map(type, value)) == {int}  # a generator's state
+        if issubclass(cls, tuple) and _is_worth_unpacking(value) and not is_record:
+            self._require_class(variable, value)
+            items = self._unpacked(variable, value)
+            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+        if (
+            cls is dict
+            and self._is_new(variable)
+            and id(value) not in self._inputs.known
+            and all(type(key) is str for key in value)
+            and _is_worth_unpacking([*value.values()])
+        ):
+            return self._unpacked_dict(variable, value)
+        is_new_range = cls is range and statement.name == "range"
+        if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
+            if not (is_certain and value is None):
+                self.require(variable, value)
+            return value
+        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
+            statement.storage = _torch.tensors.storage_span(value)[0]
+        value = value if is_scalar(value) else self.unless_older(variable, value)
+        if statement.gives_older:
+            return value
+        if not is_certain:
+            self._require_class(variable, value)
+        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
+            statement.bytes = _torch.tensors.own_bytes(value)
+            self._keep(statement.bytes, is_fixed=not variable.roots)
+            if is_guessed:
+                self.require_facts(
+                    variable, _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape, value
+                )
+        elif cls is np.ndarray and not value.dtype.hasobject:
+            self._keep(value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0, is_fixed=False)
+        elif issubclass(cls, _OTHER_VIEWS) or not (
+            is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
+        ):
+            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+            return value
+        return self._variables.add(variable, value)
+
+    def _keep(self, size: int, is_fixed: bool) -> None:
+        self.kept = Kept(self.kept.fixed + size * is_fixed, self.kept.piled + size * (not is_fixed))
+        if sum(self.kept) > _MOST_KEPT_BYTES and not self.is_catching_up:
+            self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+
+    def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
+        constant = self._inputs.scope.constant
+        self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}")
+
+    def _require_class(self, variable: Variable, value: Any) -> None:
+        self.branch(variable, is_of_another_class(variable.source, value, self._inputs.scope))
+
+    def _adopt_view(self, variable: Variable, result: Any, is_certain: bool, is_guessed: bool) -> Any:
+        """``adopt`` for a result of a call that was given one of Warp's temporaries, or a view of one."""
+        statement, temporaries = self.statements[variable.index], self._temporaries
+        statement.views_temporary = is_view = views.looks_into(temporaries, result)
+        was_a_copy = self._log is not None and not self._log.leg.statements[variable.index].views_temporary
+        is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.roots))
+        result = self.adopt(variable, result, is_certain, is_guessed)
+        if statement.gives_older or id(result) not in self._variables.live:
+            statement.views_temporary &= not statement.gives_older
+            return result
+        if was_a_copy and is_view:  # a replay would not have it follow its temporary to a new path
+            self._has_strayed = True
+        if is_data and temporaries:  # for other bounds, what was a copy may be a view, and the reverse
+            test = self._inputs.scope.constant(functools.partial(views.looks_into, temporaries))
+            self.branch(variable, f"{test}({variable.source}) is not {is_view}")
+        if is_view and not views.can_move(result):
+            self._views.append(variable)
+            late = (self._variables.late.get(index) for index in statement.reads)
+            data = sum(item is not None and not is_scalar(item.value()) for item in late) + len(statement.inputs)
+            if statement.retains or statement.reads_back or (type(result) is np.void and data > 1):
+                self.stagehand.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
+        return result
+
+
+def _is_worth_unpacking(items: Sequence[Any]) -> bool:
+    return len(items) <= _MOST_UNPACKED or (len(items) <= _MOST_UNPACKED_TENSORS and kind_of(items[0]) is Kind.TENSOR)

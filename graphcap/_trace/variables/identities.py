@@ -1,0 +1,79 @@
+"""Results that are objects which the step has already, or which it comes upon later by another route.
+
+A trace knows one object by one name, so it tests that the two are the same. A path on which they are two serves either
+case. A rerun takes these tests from the log, whose objects may be copies, and does not look at identities itself.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.paths import Ref
+from graphcap._ir.statements import Role, Statement
+from graphcap._trace.variables.statements import Statements
+from graphcap._trace.variables.variables import Variable
+
+_OLDER = "an older object"
+
+
+class Identities(Statements):
+    def _logged_test(self, what: str) -> Statement | None:
+        old = self._logged()
+        is_a_test = old is not None and old.role is Role.BRANCH and old.name in (f"being {what}", f"not being {what}")
+        return old if is_a_test else None
+
+    def _repeat(self, old: Statement, what: str) -> bool:
+        """Whether the replay found the two to be the same."""
+        assert self._log is not None
+        is_same = old.name == f"being {what}" and not self._log.ends_at(len(self.statements))
+        read = sorted(old.reads, reverse=True)[: None if is_same else 1]
+        variables = [self._variables.late.get(index) or Variable(what, old.roots, index=index) for index in read]
+        self._test(old.name if is_same else f"not being {what}", "False", variables)
+        return is_same
+
+    def unless_older(self, variable: Variable, value: Any) -> Any:
+        """What the step gets for a result. Its statement says whether that is an object which it has already."""
+        statement, late = self.statements[variable.index], self._variables.late
+        while (old := self._logged_test(_OLDER)) is not None:
+            if self._repeat(old, _OLDER):
+                statement.gives_older, older = True, late.get(min(old.reads)) if len(old.reads) > 1 else None
+                return value if older is None or (found := older.value()) is None else found
+        older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
+        if older is None and known is None:
+            return value
+        if self._log is not None:
+            is_given_back = known is None and older is not None and older.index in statement.reads
+            return self._for_two(value, is_given_back or id(value) in self._log.spares)
+        statement.gives_older = True
+        if older is not None:
+            self._test(f"being {_OLDER}", f"{variable.source} is not {older.source}", [variable, older])
+        elif known is not None:
+            self._test(f"being {_OLDER}", f"{variable.source} is not {known.name}", [variable], [known])
+        return value
+
+    def _for_two(self, value: Any, may_have_a_twin: bool) -> Any:
+        """In a rerun, for one object where the trace had two.
+
+        A call such as ``contiguous`` gives its argument back for some sizes. A view can stand for that, which lets the
+        rerun go on as the trace did. Any other object must stay itself.
+        """
+        is_a_tensor = kind_of(value) is Kind.TENSOR and not (value.requires_grad and value.is_leaf)
+        if may_have_a_twin and (is_a_tensor or type(value) is np.ndarray):
+            twin = self.stagehand.perform(lambda: value[...], False)[0]
+            self._variables.note_original(twin, value)
+            return twin
+        self._has_strayed = True
+        return value
+
+    def meet(self, ref: Ref) -> None:
+        """A path has led to an object for the first time."""
+        variable = self._variables.live.get(id(ref.value))
+        if self.is_catching_up and (old := self._logged_test(ref.label)) is not None and self._repeat(old, ref.label):
+            return
+        if variable is None or variable.ref is not None or not self.is_open:
+            return
+        if self.is_catching_up:
+            self._has_strayed = True
+        else:
+            self._test(f"being {ref.label}", f"{variable.source} is not {ref.name}", [variable], [ref])

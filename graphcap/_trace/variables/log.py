@@ -1,0 +1,105 @@
+"""What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
+
+import threading
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._cpython.interrupts import has_handlers, is_interrupt
+from graphcap._ir.statements import Moves, Statement
+from graphcap.errors import GraphcapError, VerificationError
+
+
+class Leg(NamedTuple):
+    """A stretch of one path."""
+
+    statements: Sequence[Statement]
+    """All of the path's."""
+    labels: frozenset[str]
+    """The numbers that were variables when the path was traced."""
+    span: range
+    results: list[Any]
+    """Those of the span."""
+    moves: Moves | None
+    """If it was entered by a join."""
+
+    @property
+    def ops(self) -> int:
+        first = self.statements[self.span.start].ops if self.span.start or self.moves is not None else 0
+        return self.statements[self.span.stop].ops - first
+
+
+class State(NamedTuple):
+    """The Python state that one path of a replay has relied on. See ``_trace/recall.py``."""
+
+    readings: Mapping[Hashable, object]
+    is_stale: Callable[[], bool]
+
+
+class Log:
+    def __init__(
+        self,
+        legs: Sequence[Leg],
+        states: Mapping[int, State],
+        spares: Container[int],
+        error: BaseException | None = None,
+        goes_on: bool = False,
+        verifies: bool = False,
+    ) -> None:
+        """``goes_on``: whether the rest of the call is worth tracing.
+
+        ``states``: by the id of a path's statements. Each has a guard of its own, asked at a moment of its own.
+        ``spares``: the ids of the tensors that stand for several results. See ``_plan/spares.py``.
+        """
+        self.states, self.spares = states, spares
+        self.is_stale = any(state.is_stale() for state in states.values())
+        """Something else has changed what the step reads since the replay began."""
+        self.has_company = self.is_stale or threading.active_count() > 1 or has_handlers()
+        """That may also happen during the rerun."""
+        self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
+        self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
+        self.locks: set[Any] = set()
+        """Those that the rerun of an interrupted replay has taken."""
+        self.launched = sum(leg.ops for leg in legs)
+        self.leg = self._legs.pop()
+        self._offset = 0
+        """How many more ops the rerun has met than the path of this leg had at the same place."""
+
+    def turns_at(self, index: int) -> Leg | None:
+        """The next leg, if it begins in place of this statement."""
+        return self._legs[-1] if self._legs and index == self.leg.span.stop else None
+
+    def turn(self) -> Leg:
+        before, self.leg = self.leg, self._legs.pop()
+        self._offset += before.statements[before.span.stop].ops - self.leg.statements[self.leg.span.start].ops
+        return self.leg
+
+    def ends_at(self, index: int) -> bool:
+        return not self._legs and index == self.leg.span.stop
+
+    def statement(self, index: int) -> Statement:
+        """What the replay did in this place. Where it went on by another path, that is this path's first test."""
+        leg = self.turns_at(index)
+        return (self.leg if leg is None or leg.moves is not None else leg).statements[index]
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.error is not None and is_interrupt(self.error)
+
+    @property
+    def readings(self) -> Mapping[Hashable, object]:
+        return self.states[id(self.leg.statements)].readings
+
+    def ops_before(self, index: int) -> int:
+        return self.leg.statements[index].ops + self._offset
+
+    def result(self, index: int) -> Any:
+        return self.leg.results[index - self.leg.span.start]
+
+    def error_at(self, index: int) -> GraphcapError:
+        """For a rerun that has come to another call than this one."""
+        old = self.statement(index)
+        return (VerificationError if self.verifies else GraphcapError)(
+            f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish a replay, "
+            "so something that it reads has changed unguarded. Either its ignore= or trust= is wrong, or another "
+            "thread has replaced an object that it uses without taking a lock."
+        )

@@ -1,0 +1,152 @@
+"""Source for the operands of a call that a guard or a replay will make again."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.guards import describe
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import Kind, kind_of, kind_of_type
+from graphcap._guards.paths import Ref
+from graphcap._ir.footprints import Span
+from graphcap._trace.variables.variables import Variable, Variables, is_warp_value
+from graphcap._warp import blocks, warp_types
+
+_MOST_ITEMS = 4096
+_OBJECTS = (Kind.OBJECT, Kind.FUNCTION, Kind.BYTES, Kind.OPAQUE)
+
+
+class NotPlain(Exception):
+    """An operand could run Python, or a replay could not supply it."""
+
+
+class Operands:
+    """Gathers what the operands of one call need."""
+
+    def __init__(self, inputs: Inputs, variables: Variables, use: Callable[[Any], None]) -> None:
+        """``use`` guards the items of a container."""
+        self._inputs, self._live, self._use = inputs, variables.live, use
+        self.variables: list[Variable] = []
+        self.refs: list[Ref] = []
+        self.spans: list[Span] = []
+        """The memory of the Warp arrays that the step has made itself."""
+        self.tensors: list[Any] = []
+        self.sequences: list[Any] = []
+        """The lists and tuples that are operands themselves, and not parts of one."""
+        self.has_numpy = self.has_arrays = self.has_inner_lists = False
+        self.has_open_slice = False
+        """Only one end of a slice is a variable."""
+
+    @property
+    def is_early(self) -> bool:
+        return not self.refs and not self.spans and all(variable.ref is not None for variable in self.variables)
+
+    @property
+    def roots(self) -> frozenset[int]:
+        return frozenset().union(*(variable.roots for variable in self.variables))
+
+    def label(self, value: Any, in_expression: bool = False) -> str:
+        variable = self._live.get(id(value))
+        if variable is None:
+            return describe(value)
+        is_sum = in_expression and variable.operands and not variable.label.endswith(")")
+        return f"({variable.label})" if is_sum else variable.label
+
+    def receiver(self, value: Any) -> str:
+        """For an object with state of its own, which the caller knows to be safe to call."""
+        if (ref := self._inputs.known.get(id(value))) is None or ref.kind is Kind.CONSTANT:
+            return self.source(value)
+        self.refs.append(ref)
+        return ref.name
+
+    def anything(self, value: Any, depth: int = 0) -> str:
+        """For a call whose Python is traced: also an older object, or a function that the step has made."""
+        ref, constant = self._inputs.known.get(id(value)), self._inputs.scope.constant
+        if ref is not None and ref.kind in _OBJECTS and type(value) is not np.ndarray:
+            return self.receiver(value)
+        if kind_of(value) is Kind.CONSTANT:
+            return constant(value)
+        if type(value) is not types.FunctionType or depth > 8:
+            return self.source(value)
+        cells = "".join(f"{self._cell(cell, depth + 1)}, " for cell in value.__closure__ or ())
+        defaults = "".join(f"{self.anything(item, depth + 1)}, " for item in value.__defaults__ or ())
+        if value.__kwdefaults__:
+            raise NotPlain
+        parts = constant(value.__code__), constant(value.__globals__), "None", f"({defaults})", f"({cells})"
+        return f"{constant(types.FunctionType)}({', '.join(parts)})"
+
+    def _cell(self, cell: Any, depth: int) -> str:
+        if id(cell) in self._inputs.known:
+            return self.receiver(cell)
+        content = places.get(cell, "cell_contents")
+        given = "" if content is places.MISSING else self.anything(content, depth)
+        return f"{self._inputs.scope.constant(types.CellType)}({given})"
+
+    def source(self, value: Any, depth: int = 0) -> str:
+        cls, kind, constant = type(value), kind_of(value), self._inputs.scope.constant
+        self.has_numpy |= cls is np.ndarray or cls is np.void
+        self.has_arrays |= kind is Kind.ARRAY
+        if cls in (list, tuple) and not depth:
+            self.sequences.append(value)
+        if kind is Kind.TENSOR:
+            if self._inputs.holds_tensors or not _torch.tensors.is_plain(value):
+                raise NotPlain
+            self.tensors.append(value)
+        if cls is np.ndarray and value.dtype.hasobject:
+            raise NotPlain
+        if (variable := self._live.get(id(value))) is not None:
+            self.variables.append(variable)
+            return variable.source
+        if issubclass(cls, tuple) or cls in (list, slice, dict):
+            return self._literal(value, depth)
+        if kind is Kind.VALUE or (kind is Kind.CONSTANT and _is_inert(value)):
+            return constant(value)
+        if is_warp_value(value):  # a copy each time, as both the step and a built-in may edit it
+            if isinstance(value, warp_types.SCALAR):
+                return f"{constant(cls)}({constant(value.value)})"
+            return f"{constant(cls.from_buffer_copy)}({constant(bytes(value))})"
+        ref = self._inputs.known.get(id(value))
+        if ref is not None and (kind in (Kind.TENSOR, Kind.ARRAY) or cls is np.ndarray):
+            self.refs.append(ref)
+            return ref.name
+        if cls is wp.array:
+            return constant(self._view_of(value))
+        raise NotPlain
+
+    def _view_of(self, array: wp.array) -> wp.array:
+        """One that does not keep the step's own array alive."""
+        if type(array) is not wp.array or id(array) in self._live:
+            raise NotPlain
+        self.spans.append(blocks.span_of(array))
+        return blocks.view_like(array, array.ptr, None, None if array.grad is None else self._view_of(array.grad))
+
+    def _literal(self, value: Any, depth: int) -> str:
+        cls, constant = type(value), self._inputs.scope.constant
+        items = (value.start, value.stop, value.step) if cls is slice else value
+        if depth > 8 or len(items) > _MOST_ITEMS or (cls not in (tuple, list, slice, dict) and cls.__name__ != "Size"):
+            raise NotPlain
+        self._use(value)
+        self.has_inner_lists |= depth > 0 and cls is list
+        self.has_open_slice |= cls is slice and (id(value.start) in self._live) != (id(value.stop) in self._live)
+        before = len(self.variables) + len(self.refs)
+        if cls is dict:
+            pairs = (f"{self.source(key, depth + 1)}: {self.source(item, depth + 1)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        listed = "".join(f"{self.source(item, depth + 1)}, " for item in items)
+        if kind_of(value) is Kind.VALUE and before == len(self.variables) + len(self.refs):
+            return constant(value)
+        forms = {tuple: f"({listed})", list: f"[{listed}]", slice: f"slice({listed})"}
+        return forms.get(cls) or f"{constant(cls)}(({listed}))"
+
+
+def _is_inert(value: object) -> bool:
+    """Whether C code that is given this constant runs no Python of the user's."""
+    module = value.__module__ if isinstance(value, type) else type(value).__module__
+    if isinstance(value, type) and kind_of_type(value) is Kind.TENSOR:
+        return True
+    return module.partition(".")[0] in ("builtins", "numpy", "torch", "warp") and type(value).__name__ != "module"

@@ -1,0 +1,261 @@
+"""The statements of a trace, as they are made or, in the rerun after a side exit, answered from the replay's log."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+from graphcap._context.arena import Arena
+from graphcap._context.caller import here
+from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.warning_hook import Origin
+from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import same_value
+from graphcap._guards.paths import Ref
+from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.listener import PendingWork
+from graphcap._ir.ops import Op
+from graphcap._ir.statements import Blocks, Kept, Point, Role, Statement
+from graphcap._trace.variables.log import Log
+from graphcap._trace.variables.variables import Variable, Variables
+
+MOST_STATEMENTS = 50_000
+_THE_END, _A_DECISION = "the end", "a decision"
+_WITHOUT_EFFECT = (Role.BRANCH, Role.COMPUTE, Role.IDLE, Role.JOIN)
+
+
+class Stagehand(Protocol):
+    """What statements need of the recorder. See ``_trace/record/recorder.py``."""
+
+    cause: Cause | None
+    splits: list[Cause]
+    arena: Arena
+
+    @property
+    def pending(self) -> PendingWork: ...
+    def catch_up(self) -> None: ...
+    def perform(self, work: Callable[[], Any], hears_torch: bool) -> tuple[Any, Any]: ...
+    def unheard(self, work: Callable[[], Any]) -> Any: ...
+    def sealed(self, work: Callable[[], Any]) -> tuple[Any, list[Op] | None]: ...
+    def take_over(self, old: Blocks, new: Blocks) -> None: ...
+    def refuse(self, code: Code, *data: object, severity: Severity = ...) -> None: ...
+
+
+class Statements:
+    """Lists the statements of a trace, and keeps those of a rerun in step with the replay's log.
+
+    A rerun must make the replay's calls again in their order, or work would be lost or doubled.
+
+    Its tests and computations may differ, as they depend on which objects are the same. It then *strays*: it finishes
+    the call, but leaves no path behind.
+    """
+
+    def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
+        self._inputs, self._variables, self.stagehand, self._log = inputs, variables, stagehand, log
+        self.statements: list[Statement] = []
+        self.refs: dict[str, Ref] = {}
+        self._views: list[Variable] = []
+        self._ops = 0
+        self._temporaries: Blocks = {}
+        """The count of ops, and the living temporaries, when a statement last had the pending work run."""
+        self._has_strayed = False
+        self.changed_meanwhile: str | None = None
+        """In a rerun: something that does not hold what the replay saw there."""
+        self.is_in_a_try: Callable[[], bool] = bool
+        self.on_arrival: Callable[[], object] = bool
+        self.gradients: dict[int, Any] = {}
+        """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
+        self.is_sealed = False
+        """Python is running inside a statement, so what it does can be no statement."""
+        self.kept = Kept()
+        self.required: list[Statement] = []
+        """The branches that pin a variable to a value."""
+        self.start = 0
+        """The first statement that is not answered from a log."""
+        self.shared_checks: int | None = None
+        """In a rerun: how many checks it has in common with the plan's first path."""
+        self._labels = variables.labels
+        if log is not None:
+            variables.labels = log.leg.labels
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._log is not None
+
+    @property
+    def is_open(self) -> bool:
+        cause = self.stagehand.cause
+        return self._log is not None or cause is None or cause.severity is Severity.PASSING
+
+    @property
+    def holds_a_fixed_view(self) -> bool:
+        """Whether the step has a view of a temporary that cannot follow it into another path's memory."""
+        self._views = [view for view in self._views if view.value() is not None]
+        return bool(self._views)
+
+    def sealing(self) -> Undoing:
+        self.is_sealed = True
+        return Undoing(lambda: setattr(self, "is_sealed", False))
+
+    def _run_pending(self) -> None:
+        self.stagehand.catch_up()
+        self._ops, self._temporaries = self.stagehand.pending.recorded, self.stagehand.arena.in_use()
+
+    def _logged(self) -> Statement | None:
+        """In a rerun: what the replay did next."""
+        return None if self._log is None else self._log.statement(len(self.statements))
+
+    def _lines_up(self, name: str, waits: bool, is_optional: bool) -> bool:
+        """Bring the log to a statement that is about to be made. False if the replay has made none such.
+
+        ``is_optional``: the step's own call will do as well, as it has no effect or is recorded as ops.
+        """
+        while self._log is not None and (old := self._logged()) is not None:
+            is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.stagehand.pending.recorded
+            if old.role is not Role.BRANCH and old.name == name and old.where in (None, here()) and is_in_step:
+                break
+            if old.role is Role.BRANCH or ((old.role in _WITHOUT_EFFECT or old.only_asks) and not is_optional):
+                self._skip(old)
+            elif is_optional:
+                self._has_strayed = True
+                return False
+            else:
+                error, self._log = self._log.error_at(len(self.statements)), None
+                self.stagehand.refuse(Code.STRAYS, severity=Severity.EAGER)
+                raise error
+        return True
+
+    def pass_tests(self) -> None:
+        """The rerun has not made the tests that come next in the log, and will not. It may end at one of them."""
+        while (old := self._logged()) is not None and old.role is Role.BRANCH:
+            self._skip(old)
+
+    def _skip(self, old: Statement) -> None:
+        self._has_strayed = True
+        self._arrives(self._append(old.role, old.name, old.source, ()))
+
+    def _append(
+        self, role: Role, name: str, source: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()
+    ) -> int:
+        if self._log is not None and self._log.turns_at(len(self.statements)) is not None:
+            self._turn(self._log)
+        refs = [*refs, *(variable.ref for variable in variables if variable.ref is not None)]
+        self.refs.update((ref.name, ref) for ref in refs)
+        reads = frozenset(variable.index for variable in variables if variable.ref is None)
+        roots = frozenset[int]().union(*(variable.roots for variable in variables))
+        index, inputs, checks = len(self.statements), frozenset(ref.name for ref in refs), len(self._inputs.checks)
+        where = None if role is Role.IDLE else here()
+        statement = Statement(role, name, source, reads, inputs, roots, where, self._ops, checks, self._temporaries)
+        statement.names, statement.origin = self._inputs.scope.names, Origin.of(self._inputs.frame)
+        statement.is_in_a_try = self.is_in_a_try()
+        self.statements.append(statement)
+        if (log := self._log) is not None:
+            old = log.leg.statements[index]
+            statement.point = old.point
+            self._has_strayed |= reads != old.reads and not log.ends_at(index)
+            log.repeated += [(statement, old)] if log.verifies and not self._has_strayed else []
+        elif index == MOST_STATEMENTS:
+            self.stagehand.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
+        return index
+
+    def _turn(self, log: Log) -> None:
+        """Go on as the next path of the replay was traced. After a join, that has its own numbers for all results."""
+        leg, variables = log.turn(), self._variables
+        self._leave_first_path()
+        variables.labels = leg.labels
+        if leg.moves is None:
+            return
+        point, statements = leg.statements[leg.span.start].point, list(leg.statements[: leg.span.start])
+        assert point is not None
+        roots, moves = dict(point.slots), leg.moves.variables
+        for key, variable in list(variables.live.items()):
+            if variable.ref is None and variable.index not in moves:
+                variables.live.pop(key, None)
+            elif variable.ref is None:
+                storage, variable.index = self.statements[variable.index].storage, moves[variable.index]
+                statements[variable.index] = dataclasses.replace(statements[variable.index], storage=storage)
+                variable.roots = roots[variable.index]
+        variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
+        self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
+        self.stagehand.arena.renumber(leg.moves.temporaries, point.allocations)
+        self._temporaries = self.stagehand.arena.in_use()
+        self._inputs.make_room()
+
+    def _leave_first_path(self) -> None:
+        if self.shared_checks is None:
+            self.shared_checks = len(self._inputs.checks)
+
+    def _arrives(self, index: int) -> BaseException | None:
+        """End the rerun's catching up, if this is where the replay stopped. Returns what it raised there."""
+        log = self._log
+        if log is None or not log.ends_at(index):
+            return None
+        self._log, self.start, self._variables.labels = None, index, self._labels
+        self._leave_first_path()
+        self.stagehand.take_over(log.leg.statements[index].temporaries, self._temporaries)
+        self.on_arrival()
+        if self.changed_meanwhile is not None:
+            self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
+        elif not log.goes_on or self._has_strayed:
+            self.stagehand.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
+        elif self.holds_a_fixed_view:
+            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
+        if log.error is not None and log.is_interrupted:
+            raise log.error
+        return log.error
+
+    def end(self) -> None:
+        """The body has returned. A last statement lets a replay stop here, as it does for ``verify()``."""
+        self._lines_up(_THE_END, waits=True, is_optional=False)
+        if self.is_catching_up or (self.is_open and any(item.role is not Role.IDLE for item in self.statements)):
+            self._run_pending()
+            self._arrives(self._append(Role.IDLE, _THE_END, "None", ()))
+
+    def join(self, position: Hashable) -> Statement | None:
+        """Mark a place at which paths may meet. Returns the statement, unless it repeats one from the log."""
+        self.gradients.clear()  # another path may not have read them
+        if not self._lines_up(_A_DECISION, waits=True, is_optional=True) or not self.is_open:
+            return None
+        is_new = self._log is None
+        self._run_pending()
+        self._arrives(index := self._append(Role.JOIN, _A_DECISION, "True", ()))
+        if is_new:
+            self.statements[index].point = Point(position)
+        elif (point := self.statements[index].point) is not None and point.state is not None:
+            self.keep_only(point)
+        return self.statements[index] if is_new else None
+
+    def keep_only(self, point: Point) -> None:
+        """A path that comes in has no other variables. The step may meet one again, as it does a ``grad``."""
+        live, kept = self._variables.live, dict(point.slots)
+        for key, variable in list(live.items()):
+            if variable.ref is None and variable.index not in kept:
+                live.pop(key, None)
+
+    def compute(self, name: str, source: str, variables: Sequence[Variable]) -> Variable | None:
+        """A statement that stands for no call of the step's. None if the replay has made none such."""
+        if not self._lines_up(name, waits=False, is_optional=True):
+            return None
+        index = self._append(Role.COMPUTE, name, source, variables)
+        self._arrives(index)
+        self.statements[index].result_roots = roots = self.statements[index].roots
+        return Variable(name, roots, index=index)
+
+    def branch(self, variable: Variable, differs: str) -> bool:
+        """False if the replay has made no such test."""
+        if (old := self._logged()) is not None and (old.role is not Role.BRANCH or old.where != here()):
+            self._has_strayed = True
+            return False
+        if self.is_open:
+            self._test(variable.label, differs, [variable])
+        return True
+
+    def _test(self, name: str, differs: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()) -> None:
+        self._arrives(self._append(Role.BRANCH, name, differs, variables, refs))
+
+    def require(self, variable: Variable, value: object) -> bool:
+        constant, name = self._inputs.scope.constant, variable.source
+        if value is None or type(value) is bool:
+            return self.branch(variable, f"{name} is not {value}")
+        is_tested = self.branch(variable, f"not {constant(same_value)}({name}, {constant(value)})")
+        self.required += self.statements[-1:] if self._log is None else ()
+        return is_tested

@@ -1,0 +1,128 @@
+"""Prove from a kernel's own code which of its arrays it only reads.
+
+The proof needs only syntax trees and declared types, so it also holds for a kernel that came from Warp's disk cache
+and was never built in this process. It assumes that indices stay within their arrays.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from graphcap._warp import internals, versions
+from graphcap._warp.analysis.builtins import arrays_in
+from graphcap._warp.analysis.calls import Calls, Inputs
+from graphcap._warp.analysis.flow import Flow
+from graphcap._warp.analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Level, Source
+
+
+class Access(NamedTuple):
+    """What a kernel's forward pass may do. Arrays go by paths such as ``"state.q"``; one in no set is unused."""
+
+    reads: frozenset[str]
+    """Arrays that are read and never written."""
+    writes: frozenset[str]
+    gradients: frozenset[str]
+    """The written arrays whose gradients may be written too."""
+    reads_all: str | None
+    writes_all: str | None
+    prints: bool
+    custom_adjoint: str | None
+    """Why the backward pass may run code that the forward pass does not show."""
+
+
+def kernel_access(kernel: wp.Kernel) -> Access:
+    """The access of a kernel with concrete types, analysed once for each version that Warp compiles of it."""
+    cache = _cache_of(kernel.adj)
+    # Warp hashes a kernel with all that it calls, and compiles again when that changes. A kernel that has not been
+    # loaded has no hash yet, and nothing holds its names in place.
+    version, access = cache.get("access", (None, None))
+    if access is None or version is None or version != kernel.hash:
+        access = _analyse(kernel)
+        cache["access"] = kernel.hash, access
+    assert isinstance(access, Access)
+    return access
+
+
+def _cache_of(adj: internals.Adjoint) -> dict[Any, Any]:
+    # A proof refers to callees, whose globals lead back to the caller. That would keep a weak key alive for good.
+    cache: dict[Any, Any] = vars(adj).setdefault("_graphcap_proofs", {})
+    return cache
+
+
+def _analyse(kernel: wp.Kernel) -> Access:
+    inputs = frozenset(
+        (parameter.label, Alias(fields, Source(parameter.label, fields, ndim), ndim))
+        for parameter in kernel.adj.args
+        for fields, ndim in arrays_in(parameter.type)
+    )
+    calls = _Prover().walk(kernel.adj, inputs)
+    arrays: dict[str, Level] = {}
+    unseen: dict[str, Level] = {}
+    for root, level in calls.effects.levels.items():
+        if isinstance(root, str):
+            unseen[root] = level
+        else:
+            arrays[".".join(map(str, (root.parameter, *root.fields)))] = level
+    for name in _rebound(kernel, calls):
+        unseen[f"{name} was bound to another function after the kernel was compiled"] = Level.WRITE
+    return Access(
+        reads=frozenset(path for path, level in arrays.items() if level is Level.READ),
+        writes=frozenset(path for path, level in arrays.items() if level >= Level.WRITE),
+        gradients=frozenset(path for path, level in arrays.items() if level is Level.ESCAPE),
+        reads_all=min((reason for reason, level in unseen.items() if level is Level.READ), default=None),
+        writes_all=min((reason for reason, level in unseen.items() if level >= Level.WRITE), default=None),
+        prints=calls.effects.prints,
+        custom_adjoint=calls.effects.custom_adjoint,
+    )
+
+
+def _rebound(kernel: wp.Kernel, calls: Calls) -> Iterator[str]:
+    """Functions that the kernel names now, but that Warp did not see when it hashed the code that runs."""
+    hashers = versions.hashers_of(kernel)
+    pending, seen = [calls], {calls}
+    while pending:
+        current = pending.pop()
+        for function in current.called_by_name:
+            if any(function not in hasher.function_hashes for hasher in hashers):
+                yield function.key
+        pending.extend(current.callees - seen)
+        seen |= current.callees
+
+
+class _Prover:
+    """The analysis of one kernel, which reuses the proofs of functions that have not changed."""
+
+    def __init__(self) -> None:
+        self._active: set[tuple[Any, Inputs]] = set()
+        self._current: dict[Calls, bool] = {}
+
+    def walk(self, adj: internals.Adjoint, inputs: Inputs) -> Calls:
+        parameters = {parameter.label: NOTHING for parameter in adj.args}
+        for name, item in inputs:
+            parameters[name] |= {item}
+        calls = Calls(adj, self._summarise)
+        Flow(adj, parameters, calls).run()
+        self._current[calls] = True
+        return calls
+
+    def _summarise(self, function: wp.Function, inputs: Inputs) -> Calls | None:
+        """The proof for one overload, or None while that very proof is under way."""
+        cache = _cache_of(function.adj)
+        calls: Calls | None = cache.get(inputs)
+        if calls is not None and self._is_current(calls):
+            return calls
+        if (function, inputs) in self._active:
+            return None
+        self._active.add((function, inputs))
+        calls = self.walk(function.adj, inputs)
+        self._active.remove((function, inputs))
+        # A function passed as an argument must not live as long as the helper that it was passed to.
+        if calls.reusable and all(type(item) is Alias or item is UNKNOWN_FUNCTION for _, item in inputs):
+            cache[inputs] = calls
+        return calls
+
+    def _is_current(self, calls: Calls) -> bool:
+        if calls not in self._current:
+            self._current[calls] = calls.is_current() and all(map(self._is_current, calls.callees))
+        return self._current[calls]

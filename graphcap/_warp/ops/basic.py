@@ -1,0 +1,220 @@
+"""Every primitive but the kernel launch: fills, copies, conditionals, native calls and ready-made graphs."""
+
+import ctypes
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsInt, cast
+
+import warp as wp
+
+from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.ops import Op, Primitive, issue_all
+from graphcap._ir.statements import Blocks
+from graphcap._warp.blocks import CURRENT_STREAM
+from graphcap._warp.natives import Role, role_of
+from graphcap._warp.runtime import check, core, read_int32
+
+_primitives: dict[tuple[object, ...], Primitive] = {}
+
+
+def primitive_of(kind: Callable[..., Primitive], device: wp.Device, *details: object) -> Primitive:
+    """The one primitive of this kind on this device. Ops match only if their primitives are the same object."""
+    key = (kind, device.alias, details)
+    return _primitives.get(key) or _primitives.setdefault(key, kind(device, *details))
+
+
+class Fill(Primitive):
+    """``data``: address, bytes, and the pattern that repeats over them."""
+
+    name = "fill"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        address, size, pattern = op.data
+        if self.device.is_cpu:
+            core().wp_memtile_host(address, pattern, len(pattern), size // len(pattern))
+        elif len(pattern) == 1:
+            check(core().wp_memset_device(self.device.context, address, pattern[0], size, stream), "fill")
+        else:
+            core().wp_memtile_device(self.device.context, address, pattern, len(pattern), size // len(pattern))
+
+    def footprint(self, op: Op) -> Footprint:
+        address, size, _ = op.data
+        return Footprint(writes=((address, address + size),))
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        address, size, pattern = op.data
+        return op._replace(data=(move(address, size), size, pattern))
+
+
+class WideFill(Fill):
+    """A fill whose pattern does not divide eight bytes. It needs another kernel, so no fill's node can serve it."""
+
+
+class Copy(Primitive):
+    """``data``: destination, bytes, source."""
+
+    name = "copy"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        address, size, source = op.data
+        if self.device.is_cpu:
+            check(core().wp_memcpy_h2h(address, source, size), "copy")
+        else:
+            check(core().wp_memcpy_d2d(self.device.context, address, source, size, stream), "copy")
+
+    def footprint(self, op: Op) -> Footprint:
+        address, size, source = op.data
+        return Footprint(reads=((source, source + size),), writes=((address, address + size),))
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        address, size, source = op.data
+        return op._replace(data=(move(address, size), size, move(source, size)))
+
+
+def carry_over(old: Blocks, new: Blocks) -> None:
+    """Copy each temporary into the block that has its number."""
+    for number in old.keys() & new.keys():
+        (source, size, context), (target, room, _) = old[number], new[number]
+        if context is None:
+            ctypes.memmove(target, source, min(size, room))
+        elif source != target:
+            check(core().wp_memcpy_d2d(context, target, source, min(size, room), CURRENT_STREAM), "copy")
+
+
+class Conditional(Primitive):
+    """An op whose ``data`` begins with the address of a flag."""
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        return op._replace(data=(move(op.data[0], 4), *op.data[1:]))
+
+
+class If(Conditional):
+    """``data``: the flag's address (0: none). ``bodies``: for a nonzero flag, and for zero."""
+
+    name = "if"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        flag = op.data[0]
+        issue_all(op.bodies[0 if not flag or read_int32(self.device, flag, stream) else 1], stream)
+
+    def footprint(self, op: Op) -> Footprint:
+        return Footprint(reads=((op.data[0], op.data[0] + 4),))
+
+
+class While(Conditional):
+    """``data``: the flag's address (0: none), that of two spare int32, and the most passes (0: no cap)."""
+
+    name = "while"
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        flag, _, cap = op.data
+        passes = 0
+        while (not cap or passes < cap) and (not flag or read_int32(self.device, flag, stream)):
+            issue_all(op.bodies[0], stream)
+            passes += 1
+
+    def footprint(self, op: Op) -> Footprint:
+        flag, counter, _ = op.data
+        return Footprint(((flag, flag + 4),) if flag else (), ((counter, counter + 8),) if counter else ())
+
+    def scratch(self, op: Op) -> Sequence[Span]:
+        return self.footprint(op).writes
+
+
+class UserGraph(Primitive):
+    """``data``: a ``wp.Graph`` of the user's, which stays a launch of its own because they may update it."""
+
+    name = "wp.capture_launch"
+    in_graph = in_body = patchable = False
+
+    def __init__(self, device: wp.Device, launch: Callable[[wp.Graph], object]) -> None:
+        super().__init__(device)
+        self._launch = launch
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        graph = op.data[0]
+        if self.device.is_cuda and graph.graph_exec is not None:
+            check(core().wp_cuda_graph_launch(graph.graph_exec, stream), "launching a graph")
+        else:
+            self._launch(graph)
+
+
+class EventRecord(Primitive):
+    """Records one event, after all the work around it. Nothing can wait for one that has died."""
+
+    name = "record_event"
+    in_graph = in_body = patchable = False
+    deferred = True
+
+    def __init__(self, event: wp.Event) -> None:
+        super().__init__(event.device)
+        self.event = weakref.ref(event)
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        if (event := self.event()) is not None:
+            core().wp_cuda_event_record(event.cuda_event, stream, False)
+
+
+class Captured(Primitive):
+    """A primitive that brings its nodes with it, in a small graph of their own."""
+
+    patchable = False
+    graph: SupportsInt
+
+
+class _Address(int):
+    """A typed pointer to memory that is not Python's. It compares as the number that it is."""
+
+    _as_parameter_: Any
+
+
+class _Numbers(bytes):
+    """The same for a ctypes array, which compares by its contents."""
+
+    _as_parameter_: Any
+
+
+def frozen(arg: Any) -> object:
+    """An argument by value: what a pointer into Python's memory shows now is copied."""
+    if isinstance(arg, ctypes._Pointer):
+        if "1" in cast(Any, arg._objects or ()):  # where ctypes keeps the object that it points at
+            return bytes(arg.contents)
+        address = _Address.from_bytes(bytes(arg), "little")
+        address._as_parameter_ = type(arg).from_buffer_copy(arg)
+        return address or None
+    if isinstance(arg, ctypes.Array):
+        numbers = _Numbers(arg)
+        numbers._as_parameter_ = type(arg).from_buffer_copy(arg)
+        return numbers
+    if isinstance(arg, ctypes._SimpleCData):
+        return arg.value
+    return bytes(arg._obj) if hasattr(arg, "_obj") else arg
+
+
+class Native(Primitive):
+    """``data``: the frozen arguments of a native function that works on Warp's current stream."""
+
+    patchable = False
+
+    def __init__(self, device: wp.Device, symbol: str) -> None:
+        super().__init__(device)
+        self.name = re.sub(r"^wp_|_(device|host)$", "", symbol)
+        self.in_graph = role_of(symbol) is not Role.BETWEEN
+        self.sorts = role_of(symbol) is Role.SORT
+        self.in_body = role_of(symbol) in (Role.NODE, Role.STREAM_NODE, Role.SORT)
+        self.symbol, self._function = symbol, getattr(core(), symbol)
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        result = self._function(*op.data)
+        check(result or self._function.restype is not ctypes.c_bool, self.name)
+
+    def addresses(self, op: Op) -> list[int]:
+        """Every word among the arguments that could be an address."""
+        words: list[int] = []
+        for arg in op.data:
+            if isinstance(arg, bytes):
+                words += memoryview(arg[: len(arg) // 8 * 8]).cast("Q")
+            elif isinstance(arg, int):
+                words.append(arg)
+        return words

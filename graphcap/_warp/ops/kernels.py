@@ -1,0 +1,98 @@
+"""A kernel launch."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import warp as wp
+
+from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.ops import Op, Primitive
+from graphcap._warp import internals
+from graphcap._warp.analysis.operands import KernelOperands
+from graphcap._warp.runtime import check, core
+
+
+def _name_of(function: FunctionType) -> str:
+    """Factories tend to call every kernel that they make ``kernel``, so such a one goes by its factory's name."""
+    *makers, _ = function.__qualname__.split(".<locals>.")
+    return str(makers[-1] if makers and function.__name__.strip("_") == "kernel" else function.__name__)
+
+
+class Kernel(Primitive):
+    """``data``: the launch bounds and each argument, as the kernel receives them, back to back."""
+
+    def __init__(self, command: wp.Launch) -> None:
+        super().__init__(command.device)
+        hooks = command.hooks
+        self.kernel = command.kernel
+        self.adjoint = command.adjoint
+        self.name = _name_of(self.kernel.func) + (" (backward)" if self.adjoint else "")
+        self.module_exec = command.module_exec  # keeps the compiled code loaded
+        self.function = hooks.backward if self.adjoint else hooks.forward
+        self.shared_bytes = hooks.backward_smem_bytes if self.adjoint else hooks.forward_smem_bytes
+        self.block_dim, self.max_blocks = command.block_dim, command.max_blocks
+        self.cluster_dim, self.grid_stride = hooks.cluster_dim, bool(command.grid_stride)
+        self.types = [type(param) for param in command.params]
+        sizes = [ctypes.sizeof(kind) for kind in self.types]
+        self.offsets = [0, *itertools.accumulate(sizes[:-1])]
+        self.bounds_size = sizes[0]
+        self._size_at = self.types[0].size.offset
+        self._sizes = sizes
+        self.packers: dict[Any, Callable[..., Op]] = {}
+
+    @functools.cached_property
+    def operands(self) -> KernelOperands:
+        return KernelOperands(self.kernel, self._sizes, self.adjoint)
+
+    def threads(self, data: bytes) -> int:
+        return int.from_bytes(data[self._size_at : self._size_at + 8], "little")
+
+    def grid(self, data: bytes) -> tuple[int, int, int]:
+        """The grid that Warp's own launch would use."""
+        blocks = -(-self.threads(data) // self.block_dim)
+        if self.grid_stride:
+            most = self.max_blocks if self.max_blocks > 0 else 2**31 - 1
+            return (blocks if blocks <= most else most - most % self.cluster_dim), 1, 1
+        widest = 2**24 // self.block_dim
+        x = min(blocks, max(widest - widest % self.cluster_dim, self.cluster_dim))
+        rows = -(-blocks // x)
+        y = min(rows, 65535)
+        return x, y, -(-rows // y)
+
+    def pointers(self, buffer: "ctypes.Array[ctypes.c_char]") -> "ctypes.Array[ctypes.c_void_p]":
+        """CUDA's view of ``data`` held in a ctypes buffer: one pointer for each parameter."""
+        base = ctypes.addressof(buffer)
+        return (ctypes.c_void_p * len(self.offsets))(*[base + offset for offset in self.offsets])
+
+    def cpu_arguments(self, data: bytes) -> list[Any]:
+        """The bounds, and the one or two structs that a CPU kernel takes."""
+        params = [kind.from_buffer_copy(data, offset) for kind, offset in zip(self.types, self.offsets, strict=True)]
+        structs = internals.build_cpu_args_structs(self.kernel, None, params, self.adjoint)
+        return [params[0], *(entry for entry in structs if entry is not None)]
+
+    def issue(self, op: Op, stream: int | None) -> None:
+        if self.device.is_cpu:
+            self.function(*map(ctypes.byref, self.cpu_arguments(op.data)))
+            return
+        buffer = ctypes.create_string_buffer(op.data)
+        failure = core().wp_cuda_launch_kernel(
+            *(self.device.context, self.function, self.threads(op.data), self.max_blocks, self.block_dim),
+            *(self.grid_stride, self.cluster_dim, self.shared_bytes, self.pointers(buffer), stream, None),
+        )
+        check(not failure, f"launching {self.name}")
+
+    def footprint(self, op: Op) -> Footprint:
+        return self.operands.footprint(op.data)
+
+    def spans(self, op: Op) -> Sequence[Span]:
+        return [span for _, span in self.operands.spans(op.data)]
+
+    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+        data = bytearray(op.data)
+        for at in self.operands.pointers:
+            data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little"), 1).to_bytes(8, "little")
+        return op._replace(data=bytes(data))
