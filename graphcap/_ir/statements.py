@@ -220,7 +220,7 @@ class RunFacts(NamedTuple):
 class Method(NamedTuple):
     """How a step is traced. It starts with the cheapest way, and all the traces of one plan use the same."""
 
-    by_calls: bool = False
+    by_calls: bool = True
     """Each call of torch and NumPy is a statement."""
     calls_getters: bool = False
     """So is each read of a native property, which is otherwise guarded."""

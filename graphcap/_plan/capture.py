@@ -158,7 +158,7 @@ def capture_call(
         """Not if the next trace will be by calls, or if the last survey began in the same way."""
         beginning = cause.code, cause.where, by_calls
         is_repeated, changes.surveyed = changes.surveyed == beginning, beginning
-        uses_torch = recorder.torch is not None and (recorder.torch.is_used or tracer.planner.wants_calls)
+        uses_torch = recorder.torch is not None and recorder.torch.is_used
         return not is_repeated and (by_calls or not uses_torch or not _is_spared_by_calls(cause))
 
     tracer: Tracer = Tracer(
@@ -195,7 +195,7 @@ def capture_call(
             with recorder.pending.lock:
                 made = recorder.unrecorded(_plan_and_launch, tracer, recorder, make)
         guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
-        wants_calls = tracer.planner.wants_calls or (recorder.torch is not None and recorder.torch.is_used)
+        wants_calls = False
         may_fix_sizes = tracer.planner.has_sized and not method.fixes_sizes
         changes.numbers.update(_fed_back(tracer))
         if (better := tracer.planner.better) != method:

@@ -230,8 +230,6 @@ def _check_casts(tracer: Tracer) -> None:
 def _check_host_work(tracer: Tracer, recorder: Recorder) -> None:
     access, inputs, script = tracer.access, tracer.inputs, tracer.script
     assert script is not None
-    if not tracer.planner.by_calls and recorder.torch is not None and recorder.torch.is_used:
-        raise Unrepeatable(Code.MIXES_TORCH)
     shares_lists = any(id(items) in inputs.known for items in access.drawn_from)
     if shares_lists or not access.written.keys().isdisjoint(access.drawn_from_places):
         raise Unrepeatable(Code.ADVANCES_ITERATOR)

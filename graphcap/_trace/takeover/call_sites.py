@@ -49,7 +49,7 @@ class Takeover(Operators):
 
     def _is_listed_at_once(self, bottom: int, given: list[Any], instruction: Instruction) -> bool:
         """As in ``tuple(map(function, arrays))``, which would otherwise show variables to C code."""
-        if len(given) != 2 or type(split(given[0])[0]) is not types.FunctionType or not self._planner.by_calls:
+        if len(given) != 2 or type(split(given[0])[0]) is not types.FunctionType:
             return False
         if type(given[1]) not in (list, tuple) or not any(map(is_data, given[1])):
             return False
@@ -68,7 +68,7 @@ class Takeover(Operators):
             frames.replace(bottom + 2, positional := items())
         self._pin_itself(positional)
         is_new_generator = type(positional) is types.GeneratorType and id(positional) not in self._access.known
-        if is_new_generator and self._planner.by_calls and package_of(function) == "torch":  # so see the call again
+        if is_new_generator and package_of(function) == "torch":  # so see the call again
             for keywords in rest:
                 self._access.use(keywords)
             frames.replace(bottom + (not ADDRESSES[bottom]), functools.partial(plain_forms.call, function))

@@ -26,12 +26,11 @@ from graphcap._trace.takeover import collectives, definitions, gradients, locks,
 from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import advancing, is_self_contained
-from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
-from graphcap._warp.runtime import process_state, runtime
+from graphcap._trace.takeover.warp_calls import WarpCalls
 from graphcap._warp.trusted import Trust
 
-_ALLOCATE = (wp.array, wp.empty, wp.zeros, wp.ones, wp.full)
 _HAVE_PLANNED_PYTHON = ("warp", "torch", "random")
 """The packages with functions that are written in Python and may be statements all the same."""
 
@@ -88,7 +87,7 @@ class PlannedCalls:
         self._access, self._inputs, self._planner = access, access.inputs, planner
         self._sealed = Sealed(access, planner)
         self._compiled = Compiled(access, planner, self._sealed)
-        self._warp_state, self._events = process_state(), Events(access, planner)
+        self._warp_calls, self._events = WarpCalls(planner), Events(access, planner)
         self._files: set[Ref] = set()
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
@@ -123,7 +122,7 @@ class PlannedCalls:
         if (plain := plain_forms.of_warp(function)) is not None:
             self._access.upsets += 1
             return functools.partial(plain, *given, **kwargs)
-        if self._planner.by_calls and getattr(function, "__name__", "") == "_group_tensors_by_device_and_dtype":
+        if getattr(function, "__name__", "") == "_group_tensors_by_device_and_dtype":
             return None if type(function) is types.FunctionType else lambda: gradients.grouped(callee, *args, **kwargs)
         if (ordering := self._events.work_for(function, given, kwargs)) is not None:
             return ordering
@@ -131,7 +130,7 @@ class PlannedCalls:
         if (how := self._how(function, name, receiver, given, kwargs)) is None:
             return None
         work = functools.partial(callee, *args, **kwargs)
-        is_bare_view = function is wp.to_torch and self._planner.by_calls and len(args) == 1 and not kwargs
+        is_bare_view = function is wp.to_torch and len(args) == 1 and not kwargs
         if is_bare_view and (view := uploads.view_of(self._planner, args[0])) is not None:
             return view
         if type(how.receiver) in locks.TYPES:
@@ -202,17 +201,15 @@ class PlannedCalls:
                 return None
             if _torch.calls.minds_modes(function, [*given, *kwargs.values()]):
                 return None
-            planner.want_calls([*given, *kwargs.values()])
             sets_flags = name in _torch.autograd.SETS_FLAGS
-            return How(role, is_torch=True, retains=sets_flags, sets_flags=sets_flags) if planner.by_calls else None
+            return How(role, is_torch=True, retains=sets_flags, sets_flags=sets_flags)
         if package == "warp" and (is_python or function is wp.array):
             is_listed, code = host_calls.warp_call(function, receiver, given[receiver is not MISSING :], kwargs)
             if is_listed:
-                return self._of_warp(function, code, given, kwargs)
+                return self._warp_calls.how(function, code, given, kwargs)
         if not is_python and host_calls.is_pure(function, receiver):
             makes_arrays = package == "numpy" and not isinstance(function, np.ufunc | type) and receiver is MISSING
-            planner.wants_calls |= makes_arrays
-            return How(makes_arrays=makes_arrays and planner.by_calls)
+            return How(makes_arrays=makes_arrays)
         return None
 
     def _runs_no_python(self, receiver: Any) -> bool:
@@ -225,27 +222,6 @@ class PlannedCalls:
             source = f"{self._inputs.scope.constant(host_calls.writes_natively)}({ref.name})"
             self._inputs.learn(is_native, source, [ref], f"whether C code alone writes {ref.label}").is_live = True
         return is_native
-
-    def _of_warp(self, function: Any, code: Code | None, given: list[Any], kwargs: dict[str, Any]) -> How | None:
-        is_as_before = (old is None or old == new for old, new in zip(self._warp_state, process_state(), strict=True))
-        if runtime().tape is not None or not all(is_as_before):
-            return None
-        if code is not None or (function is wp.to_torch and self._planner.by_calls):
-            return How(Role.HOST, waits=True, reads_back=code)
-        if self._planner.is_beside_a_gpu and host_calls.works_on_the_cpu(function, given, kwargs):
-            return How(Role.HOST, waits=True)
-        values = [*given, *kwargs.values()]
-        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
-        has_data = any(map(is_data, flat))
-        self._planner.wants_calls |= has_data
-        if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
-            flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
-            flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
-        is_needed = has_data or any(variable.is_restless for variable in self._access.variables.within(flat))
-        if is_needed and not has_data and function in _ALLOCATE:
-            self._planner.has_sized = True
-            is_needed = not self._planner.method.fixes_sizes
-        return How(Role.HOST, waits=True, is_optional=True) if is_needed else None
 
     def getter(self, owner: Any, name: str) -> Work | None:
         """For an attribute that C code computes, such as a pybind11 property of an older object."""

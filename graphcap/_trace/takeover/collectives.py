@@ -7,10 +7,8 @@ from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
-from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role
 from graphcap._torch import distributed
-from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover.planner import How, Planner, Work
 
 
@@ -20,10 +18,6 @@ def work_for(planner: Planner, function: Any, given: Sequence[Any], kwargs: dict
         return _guarded(planner, function, given, kwargs)
     is_reducers = bool(given) and distributed.is_reducer(given[0]) and package_of(function) == "torch"
     if not (is_reducers or distributed.is_collective(function)) or not _torch.usable():
-        return None
-    planner.want_calls(given)
-    if not planner.by_calls:
-        needs_python(Code.CALLS_LIBRARY, function.__name__)
         return None
     how = How(Role.HOST, is_torch=True, retains=is_reducers, takes_objects=True)
     if is_reducers:

@@ -171,7 +171,7 @@ class Compiled:
         return lambda: (box := work()) and access.inputs.root(box.__func__, f"the binary of {name}").value
 
     def _refuse(self, name: str) -> None:
-        is_for_operands = self._planner.by_calls and self._planner.may_add_statements()
+        is_for_operands = self._planner.may_add_statements()
         _fall_back(Code.COMPILED_TAKES if is_for_operands else Code.CALLS_LIBRARY, name)
 
     def _require_itself(self, callee: object, name: str) -> bool:

@@ -80,7 +80,7 @@ class Operators:
             self._pin([owner])
         if variable is None and kind_of(owner) is Kind.OPAQUE and self._take(slot, self._calls.getter(owner, name)):
             return True
-        if variable is None and not (self._planner.by_calls and is_data(owner)) and type(owner) is not np.ndarray:
+        if variable is None and not is_data(owner):
             return False
         found = places.lookup(type(owner), name)
         if kind_of(owner) is Kind.TENSOR:

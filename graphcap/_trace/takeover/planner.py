@@ -71,11 +71,8 @@ class Planner:
     def __init__(self, access: Access, script: Script | None, method: Method) -> None:
         self.access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
         self.use = access.use
-        self.method, self.by_calls = method, method.by_calls
-        self.better = method
+        self.method = self.better = method
         """How the next trace should be made."""
-        self.wants_calls = False
-        """The step uses torch or NumPy."""
         self.has_sized = False
         """It has allocated a Warp array whose size is a variable."""
         self.has_guarded_a_getter = False
@@ -89,11 +86,6 @@ class Planner:
 
     def operands(self) -> Operands:
         return Operands(self.inputs, self.variables, self.use)
-
-    def want_calls(self, operands: Sequence[object]) -> None:
-        self.wants_calls = True
-        if not self.by_calls and any(item.is_restless for item in self.variables.within(operands)):
-            self.better = self.better._replace(by_calls=True)  # torch's kernels cannot be patched
 
     def may_add_statements(self, is_pure: bool = False) -> bool:
         if self.script is None or not self.script.is_open or (listener := own_listener()) is None:
@@ -137,8 +129,6 @@ class Planner:
         try:
             sources = [operands.receiver(item) if item is how.receiver else source_of(item) for item in what.operands]
         except NotPlain:
-            if any(map(is_data, what.operands)):
-                self.want_calls(what.operands)
             return None
         source, is_torch = what.form.format(*sources), how.is_torch or bool(operands.tensors or how.seal)
         is_arrays = is_torch or (what.name != "is" and (operands.has_numpy or operands.has_arrays or how.makes_arrays))
@@ -151,11 +141,9 @@ class Planner:
             return None
         has_stream = False
         if how.only_looks:
-            if not self.by_calls:
-                return None
             is_torch = is_arrays = False
         elif is_torch or (how.may_use_torch and self._scopes is not None):
-            if self._scopes is None or (is_torch and not self.by_calls) or (scopes := self._scopes.now()) is None:
+            if self._scopes is None or (scopes := self._scopes.now()) is None:
                 return None
             # An optimiser asks dozens of tensors for their number, which no scope changes.
             for scope in (

@@ -75,8 +75,7 @@ class Sealed:
     ) -> Work | None:
         """For compiled code. In a trace ``around`` makes the call. ``pins``: Python may decide by its operands."""
         planner, script, values = self._planner, self._planner.script, [*args, *kwargs.values()]
-        planner.want_calls(values)
-        if not planner.by_calls or script is None:
+        if script is None:
             return None
         if script.is_sealed:
             return functools.partial(self._on_host, around, functools.partial(callee, *args, **kwargs))
@@ -117,8 +116,7 @@ class Sealed:
         self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], doors: set[types.CodeType]
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
-        planner.want_calls(args)
-        if not planner.by_calls or planner.script is None:
+        if planner.script is None:
             needs_python(Code.CALLS_LIBRARY, name)
             return None
         if planner.script.is_sealed:

@@ -99,7 +99,7 @@ def _listed(planner: Planner, part: Any, tensor: Any) -> Any:
 
 
 def _is_on_device(planner: Planner, tensor: Any) -> bool:
-    return planner.by_calls and _torch.tensors.is_plain(tensor) and _torch.tensors.is_on_device(tensor)
+    return planner.script is not None and _torch.tensors.is_plain(tensor) and _torch.tensors.is_on_device(tensor)
 
 
 def _constant(planner: Planner, numbers: Any, dtype: Any, beside: Any) -> Any:
