@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from graphcap._cpython.frames import VERSION
+from graphcap._cpython._memory import VERSION
 from graphcap._cpython.interrupts import unlocking
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from graphcap._cpython import frames
+from graphcap._cpython._memory import WORDS, first_local
 
 
 class _Open(threading.local):
@@ -89,8 +90,8 @@ def is_handler(frame: FrameType) -> bool:
     """Of a running frame. What a handler is given is the frame that it interrupts, which is quick to look for."""
     code = frame.f_code
     if not code.co_cellvars and not code.co_flags & inspect.CO_VARARGS:
-        base, caller = frames.locals_of(frame), id(frame.f_back)
-        slots = frames.WORDS[base : base + code.co_argcount]
+        base, caller = first_local(frame), id(frame.f_back)
+        slots = WORDS[base : base + code.co_argcount]
         if caller not in slots and caller | 1 not in slots:  # the bit marks a borrowed reference
             return False
     return is_signal_handler(frames.arguments_in(frame))

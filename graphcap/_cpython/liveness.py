@@ -1,4 +1,4 @@
-"""What a frame may still read from an instruction on, and the loops that it is in."""
+"""Finds what a frame may still read from an instruction on, and the loops that it is in."""
 
 import dis
 import itertools
@@ -6,46 +6,44 @@ import weakref
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-from graphcap._cpython import frames
-from graphcap._cpython.bytecode import ALWAYS_JUMPS, LEAVES, slot_names, table_of
+from graphcap._cpython.bytecode import slot_names, table_of
+from graphcap._cpython.frames import Slot
+from graphcap._cpython.opcodes import ALWAYS_JUMPS, LEAVES
 
 
 class Running(NamedTuple):
+    """This is a frame that stands at the instruction with the given offset."""
+
     frame: FrameType
     offset: int
-    """That of its instruction."""
     stack: range
-    """The slots of its stack that the instruction does not use up, counted from its first local variable."""
+    """These are the numbers of the slots on its stack that the instruction does not use up."""
 
     @classmethod
-    def at(cls, frame: FrameType, used: int = 0) -> "Running":
-        """Before its current instruction, without the ``used`` topmost slots."""
+    def at(cls, frame: FrameType, offset: int, used: int = 0) -> "Running":
+        """The instruction uses up the ``used`` topmost slots."""
         table = table_of(frame.f_code)
-        table[frame.f_lasti]  # which decodes it
-        return cls(
-            frame, frame.f_lasti, range(table.first_stack_slot, table.instructions[frame.f_lasti].top + 1 - used)
-        )
+        return cls(frame, offset, range(table.first_stack_slot, table.top_at(offset) + 1 - used))
 
-    def slots(self) -> list[int]:
-        """Those that may still be read, as indices in ``frames.OBJECTS``."""
-        base = frames.locals_of(self.frame)
-        return [base + slot for slot in (*live_slots(self.frame.f_code, self.offset), *self.stack)]
+    def slots(self) -> list[Slot]:
+        """Return the slots that may still be read."""
+        return [Slot(self.frame, number) for number in (*live_slots(self.frame.f_code, self.offset), *self.stack)]
 
-    def dead_slots(self) -> list[int]:
-        """The local variables that it will not read again."""
-        base, live = frames.locals_of(self.frame), live_slots(self.frame.f_code, self.offset)
-        return [base + slot for slot in range(table_of(self.frame.f_code).first_stack_slot) if slot not in live]
+    def dead_slots(self) -> list[Slot]:
+        """Return the local variables that will not be read again."""
+        live = live_slots(self.frame.f_code, self.offset)
+        return [Slot(self.frame, number) for number in range(self.stack.start) if number not in live]
 
 
 def suspended(generator: "GeneratorType[Any, Any, Any]") -> Running:
-    """The top of its stack has been yielded, or is yet to be sent."""
+    """The top of a suspended generator's stack is left out, as it has been yielded or is yet to be sent."""
     assert generator.gi_frame is not None
-    return Running.at(generator.gi_frame, used=1)
+    return Running.at(generator.gi_frame, generator.gi_frame.f_lasti, used=1)
 
 
 class _Step(NamedTuple):
     reads: int
-    """Local variables as bits."""
+    """This and ``overwrites`` have one bit for each local variable."""
     overwrites: int
     after: tuple[int, ...]
     handlers: tuple[int, ...]
@@ -56,7 +54,7 @@ _loops: "weakref.WeakKeyDictionary[CodeType, list[range]]" = weakref.WeakKeyDict
 
 
 def loops_around(code: CodeType, offset: int) -> list[int]:
-    """For each ``for`` loop that holds the instruction: the offset at which a pass starts."""
+    """Return the offset at which a pass starts, for each ``for`` loop that holds the instruction."""
     if code not in _loops:
         pairs = itertools.pairwise(dis.get_instructions(code))
         _loops[code] = [range(first.offset, head.argval) for head, first in pairs if head.opname == "FOR_ITER"]
@@ -86,7 +84,7 @@ def _steps_of(code: CodeType) -> dict[int, _Step]:
 
 
 def _uses(name: str, arg: int) -> tuple[int, int]:
-    """What an instruction reads, and what it overwrites."""
+    """Return the local variables that an instruction reads, and those that it overwrites."""
     if name.count("_FAST") == 2:
         first, second = 1 << (arg >> 4), 1 << (arg & 15)
         if name.startswith("LOAD"):

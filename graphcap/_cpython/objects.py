@@ -1,4 +1,4 @@
-"""The few words of memory that change whenever an object's own state does.
+"""Finds the few words of memory that change whenever an object's own state does.
 
 Python 3.11 and 3.12 give a dict a new version number, unique in the process, on every change. One word therefore
 vouches for all of an object's attributes.
@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from graphcap._cpython.frames import VERSION, WORDS
+from graphcap._cpython._memory import VERSION, WORDS, replace
 
-AVAILABLE = VERSION <= (3, 12)
+HAS_VERSIONS = VERSION <= (3, 12)
 
 _TYPE, _SIZE, _ITEMS, _DICT_VERSION = 1, 2, 3, 3
 _FROM_SECOND_WORD: Any = (ctypes.c_uint64 * 2**54).from_address(8)  # NumPy takes address 0 for "none"
@@ -24,12 +24,34 @@ _MOST_ITEMS = 1024
 _FUNCTION_DICT = 11
 _FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
 
-Words = tuple[list[int], list[int]]
-"""Indices in ``WORDS``: those that can be read while the object lives, and those that the first vouch for."""
+Words = dict[int, int]
+"""This is a snapshot of some words. It maps a key for each to the value that it had."""
 
 
-def words_of(value: Any, is_plain_object: bool) -> Words | None:
-    """None if the object may have other state. ``is_plain_object``: it has only a ``__dict__`` and slots."""
+def words_of(value: Any, is_plain_object: bool) -> tuple[Words, Words] | None:
+    """Return the words that can be read while the object lives, and those that can be read while the first are equal.
+
+    The result is None if the object may have other state. A plain object has only a ``__dict__`` and slots.
+    """
+    found = _places_of(value, is_plain_object)
+    return found and (_snapshot(found[0]), _snapshot(found[1]))
+
+
+def class_words(cls: type) -> Words:
+    """Return the words that change with a class or its bases. They can be read while the class lives."""
+    return _snapshot(_places_of_class(cls))
+
+
+def _snapshot(places: list[int]) -> Words:
+    return {place: WORDS[place] for place in places}
+
+
+def _places_of_class(cls: type) -> list[int]:
+    mutable = (base for base in cls.__mro__ if not base.__flags__ & 256)  # classes written in C cannot change
+    return [(id(gc.get_referents(vars(base))[0]) >> 3) + _DICT_VERSION for base in mutable]
+
+
+def _places_of(value: Any, is_plain_object: bool) -> tuple[list[int], list[int]] | None:
     cls, base = type(value), id(value) >> 3
     if cls is dict:
         return [base + _TYPE, base + _DICT_VERSION], []
@@ -47,7 +69,7 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
         has_dict = WORDS[base + _FUNCTION_DICT]
         return fields, [(has_dict >> 3) + _DICT_VERSION] if has_dict else []
     if isinstance(value, type):
-        return class_words(value), []
+        return _places_of_class(value), []
     if not is_plain_object:
         return None
     slots = sum(type(entry) is types.MemberDescriptorType for base in cls.__mro__[:-1] for entry in vars(base).values())
@@ -59,7 +81,7 @@ def words_of(value: Any, is_plain_object: bool) -> Words | None:
 
 
 def distinct(value: Any) -> Any:
-    """An equal number or string that is no other object, not even one of those that Python keeps and shares."""
+    """Return an equal number or string that is a new object, even if Python keeps and shares such a value."""
     cls = type(value)
     if cls is int and -5 <= value <= 256:
         made = int("1000") + 1
@@ -73,22 +95,22 @@ def distinct(value: Any) -> Any:
     return ctypes.c_double(value).value if cls is float else np.array(value)[()]
 
 
-def item_slot(items: tuple[Any, ...], index: int) -> int:
+def _item_slot(items: tuple[Any, ...], index: int) -> int:
     return (id(items) >> 3) + (_ITEMS if VERSION < (3, 14) else _ITEMS + 1) + index
 
 
-def version_word(mapping: dict[str, Any]) -> int | None:
-    return (id(mapping) >> 3) + _DICT_VERSION if AVAILABLE else None
+def replace_item(items: tuple[Any, ...], index: int, value: object) -> None:
+    """Exchange an item of a tuple in place."""
+    replace(_item_slot(items, range(len(items))[index]), value)
 
 
-def class_words(cls: type) -> list[int]:
-    """They can be read while the class lives. Classes written in C cannot change."""
-    mutable = (base for base in cls.__mro__ if not base.__flags__ & 256)
-    return [(id(gc.get_referents(vars(base))[0]) >> 3) + _DICT_VERSION for base in mutable]
+def version_of(mapping: dict[str, Any]) -> ctypes.c_size_t | None:
+    """Return a view whose ``value`` changes whenever the dict does, or None. The caller must keep the dict alive."""
+    return ctypes.c_size_t.from_address(id(mapping) + 8 * _DICT_VERSION) if HAS_VERSIONS else None
 
 
-def comparison(levels: Sequence[dict[int, int]]) -> Callable[[], Sequence[int]]:
-    """A function that returns the words that differ from these values, from the first level in which any does.
+def comparison(levels: Sequence[Words]) -> Callable[[], Sequence[int]]:
+    """Return a function that lists the keys of the words that have changed, from the first level in which any has.
 
     Later levels are then not read, as their objects may have been freed.
     """

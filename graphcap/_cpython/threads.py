@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from graphcap._cpython.frames import VERSION, WORDS
+from graphcap._cpython._memory import VERSION, WORDS
 from graphcap._cpython.interrupts import Undoing
 
 _LONGEST_PAUSE = 10.0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphcap._cpython import objects
-from graphcap._cpython.frames import WORDS
+from graphcap._cpython.objects import Words
 from graphcap._guards.kinds import Kind, is_native, receiver_of
 from graphcap._guards.paths import Check, Ref, Scope, compile_checks
 from graphcap._warp.hooks.patcher import is_redirected
@@ -22,7 +22,7 @@ _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
 
 def pays(checks: Sequence[Check]) -> bool:
     """Each step along a path takes a comparison of its own, so a long chain is quicker without."""
-    return objects.AVAILABLE and all(check.ref.depth <= _DEEPEST for check in checks)
+    return objects.HAS_VERSIONS and all(check.ref.depth <= _DEEPEST for check in checks)
 
 
 class _State:
@@ -30,12 +30,12 @@ class _State:
 
     __slots__ = ("address", "far", "is_held", "lasting", "near")
 
-    def __init__(self, ref: Ref, words: objects.Words, class_words: list[int]) -> None:
+    def __init__(self, ref: Ref, near: Words, far: Words, class_words: Words) -> None:
         self.address = id(ref.value)
         self.is_held = ref.kind is Kind.ARRAY or (
             ref.kind is Kind.FUNCTION and not ref.value.__closure__ and "<" not in ref.value.__code__.co_qualname
         )
-        self.near, self.far, self.lasting = ({word: WORDS[word] for word in part} for part in (*words, class_words))
+        self.near, self.far, self.lasting = near, far, class_words
 
 
 class Shortcut:
@@ -44,7 +44,7 @@ class Shortcut:
         self._scope, self._checks, self._wanted = scope, checks, wanted
         self._states: dict[Ref, _State | None] = {}
         self._held: list[Any] = []
-        self._classes: dict[type, tuple[bool, list[int]]] = {}
+        self._classes: dict[type, tuple[bool, Words]] = {}
         for check in checks:
             for ref in (check.ref, *check.needs):
                 self._survey(ref, written)
@@ -71,7 +71,7 @@ class Shortcut:
         stateless = ref.kind is Kind.VALUE or (cls is types.BuiltinFunctionType and receiver_of(value) is None)
         if stateless or by_identity or ref.is_copy:
             self._held.append(None if ref.is_copy else value)  # so that no other object can take its address
-            return _State(ref, ([], []), [])
+            return _State(ref, {}, {}, {})
         if cls not in self._classes:
             natives = [base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing"]
             self._classes[cls] = (all(base in _PLAIN_NATIVES for base in natives), objects.class_words(cls))
@@ -82,15 +82,15 @@ class Shortcut:
         if words is None or (is_plain and id(object.__getattribute__(value, "__dict__")) in written):
             return None
         if ref.kind is Kind.ARRAY:  # nobody replaces an array's class or __dict__
-            words = (words[1], [])
-        state = _State(ref, words, class_words)
+            words = (words[1], {})
+        state = _State(ref, *words, class_words)
         self._held += [value, vars(value) if ref.kind is Kind.ARRAY else None] if state.is_held else []
         return state
 
     def _revise(self) -> Callable[..., Any]:
         """Split the checks into those that the words vouch for and the rest."""
         depths: dict[Ref, int | None] = {}
-        levels: list[dict[int, int]] = [{}]
+        levels: list[Words] = [{}]
         self._owners: dict[int, list[Ref]] = {}
         used: set[Ref] = set()
         self._pins: list[Ref] = []

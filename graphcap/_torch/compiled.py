@@ -136,7 +136,7 @@ def _has_a_break(rewritten: CodeType) -> bool:
 
 def _is_the_graph(frame: FrameType, caller: FrameType) -> bool:
     """Or one of the helpers for loading its inputs."""
-    function, names = frames.function_of(frames.locals_of(frame)), caller.f_globals
+    function, names = frames.function_of(frame), caller.f_globals
     if function.__module__ == "torch._dynamo.utils" and function.__name__ in _BEFORE_THE_GRAPH:
         return True
     return any(name.startswith("__compiled_fn") and names.get(name) is function for name in caller.f_code.co_names)

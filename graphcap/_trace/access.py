@@ -1,12 +1,13 @@
 """Writes of attributes, items, globals and cells, as Python would resolve them. The reads are inherited."""
 
-import sys
+import functools
 import types
 import weakref
 from typing import Any, NamedTuple
 
 import warp as wp
 
+from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import (
@@ -220,15 +221,15 @@ class Access(Reads):
 
     def _let_die(self, place: Place) -> None:
         """An object whose end the step could notice must not live on in the tracer's listing."""
-        old = places.get(place.holder, place.key)
+        old = functools.partial(places.get, place.holder, place.key)  # a local variable would be one more holder
         if place.identity not in self.first_read and isinstance(place.holder, dict):
-            self._guard_what_is_dropped(place, old)
-        if not _death_can_be_noticed(old):
+            self._guard_what_is_dropped(place, old())
+        if not _death_can_be_noticed(old()) or id(old()) in self.known:
             return
-        if sys.getrefcount(old) <= 4 and id(old) not in self.known:  # the place, the listing, and two of this call's
-            listing = self.inputs.before[id(place.holder)]
-            listing[:] = [None if item is old else item for item in listing]
-            needs_python(Code.DROPS_OBJECT, type(old).__name__)
+        listing = self.inputs.before[id(place.holder)]
+        if is_held_only_by(old, [place, listing]):
+            listing[:] = [None if item is old() else item for item in listing]
+            needs_python(Code.DROPS_OBJECT, type(old()).__name__)
 
     def _guard_what_is_dropped(self, place: Place, old: object) -> None:
         """A replay drops it only at its end, so a later call must not find an object there whose end can be noticed."""

@@ -5,7 +5,7 @@ import inspect
 import types
 from typing import Any
 
-from graphcap._cpython import frames, objects
+from graphcap._cpython import objects
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import WRAPPERS
 from graphcap._ir.listener import Call
@@ -37,7 +37,7 @@ def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
         if (
             made := learn(value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]")
         ) is not None:
-            frames.replace(objects.item_slot(args, index), made)
+            objects.replace_item(args, index, made)
     for name, value in kwargs.items():
         if (made := learn(value, f"kwargs[{inputs.scope.constant(name)}]", name)) is not None:
             kwargs[name] = made

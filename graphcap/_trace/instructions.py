@@ -1,16 +1,15 @@
-"""What each kind of instruction reads, writes or calls. ``top`` is the index of the top of the stack in ``OBJECTS``."""
+"""Accounts for what an instruction reads, writes or calls. There is one method for each family in ``opcodes.py``."""
 
 import collections
 import sys
 import types
-from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from graphcap._cpython.bytecode import RESUMABLE, function_of_operator, table_of
-from graphcap._cpython.frames import OBJECTS, locals_of, present
+from graphcap._cpython.bytecode import RESUMABLE, function_of_operator
+from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, contents, kind_of
 from graphcap._ir.causes import Code
@@ -26,62 +25,67 @@ class Instructions:
         self.access, self.calls, self.known = access, calls, access.known
         self.raised = False
         self.last_c_call: dict[int, int] = {}
-        """By frame: the offset of the last call that it made into C code."""
+        """This maps the id of a frame to the offset of the last call that it made into C code."""
         self._specials: dict[int, tuple[type, dict[int, list[str]]]] = {}
         self._defaults: set[tuple[int, str]] = set()
 
-    def load_attribute(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
-        self.access.attribute(OBJECTS[top], *argument)
+    def load_attribute(self, frame: FrameType, stack: Stack) -> None:
+        self.access.attribute(stack.peek(), stack.instruction.name, stack.instruction.loads_a_counter)
 
-    def load_super(self, frame: FrameType, top: int, name: str) -> None:
-        child, receiver = OBJECTS[top - 1], OBJECTS[top]
-        self.access.inherited(child, type(receiver) if isinstance(receiver, child) else receiver, name)
+    def load_super(self, frame: FrameType, stack: Stack) -> None:
+        child, receiver = stack.peek(1), stack.peek()
+        self.access.inherited(
+            child, type(receiver) if isinstance(receiver, child) else receiver, stack.instruction.name
+        )
 
-    def load_global(self, frame: FrameType, top: int, argument: tuple[str, bool]) -> None:
-        self.access.global_name(frame.f_globals, frame.f_builtins, *argument)
+    def load_global(self, frame: FrameType, stack: Stack) -> None:
+        self.access.global_name(
+            frame.f_globals, frame.f_builtins, stack.instruction.name, stack.instruction.loads_a_counter
+        )
 
-    def load_cell(self, frame: FrameType, top: int, argument: tuple[int, bool]) -> None:
-        self.access.cell(OBJECTS[locals_of(frame) + argument[0]], argument[1])
+    def load_cell(self, frame: FrameType, stack: Stack) -> None:
+        self.access.cell(stack.cell(), stack.instruction.loads_a_counter)
 
-    def store_attribute(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.store_attribute(OBJECTS[top], name, OBJECTS[top - 1])
+    def store_attribute(self, frame: FrameType, stack: Stack) -> None:
+        self.access.store_attribute(stack.peek(), stack.instruction.name, stack.peek(1))
 
-    def delete_attribute(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.attribute(OBJECTS[top], name)
-        self.access.store_attribute(OBJECTS[top], name, places.MISSING)
+    def delete_attribute(self, frame: FrameType, stack: Stack) -> None:
+        self.access.attribute(stack.peek(), stack.instruction.name)
+        self.access.store_attribute(stack.peek(), stack.instruction.name, places.MISSING)
 
-    def store_global(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.store_global(frame.f_globals, name, OBJECTS[top])
+    def store_global(self, frame: FrameType, stack: Stack) -> None:
+        self.access.store_global(frame.f_globals, stack.instruction.name, stack.peek())
 
-    def delete_global(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.global_name(frame.f_globals, frame.f_builtins, name, False)
-        self.access.store_global(frame.f_globals, name, places.MISSING)
+    def delete_global(self, frame: FrameType, stack: Stack) -> None:
+        self.access.global_name(frame.f_globals, frame.f_builtins, stack.instruction.name, False)
+        self.access.store_global(frame.f_globals, stack.instruction.name, places.MISSING)
 
-    def store_cell(self, frame: FrameType, top: int, index: int) -> None:
-        code, cell = frame.f_code, OBJECTS[locals_of(frame) + index]
-        is_own = index < table_of(code).first_stack_slot - len(code.co_freevars) and not code.co_flags & RESUMABLE
+    def store_cell(self, frame: FrameType, stack: Stack) -> None:
+        code, cell = frame.f_code, stack.cell()
+        is_free = stack.instruction.arg >= stack.table.first_stack_slot - len(code.co_freevars)
+        is_own = not is_free and not code.co_flags & RESUMABLE
         if not is_own or id(cell) in self.known:  # else this very call has made it, and nothing outside holds it yet
-            self.access.store_cell(cell, OBJECTS[top])
+            self.access.store_cell(cell, stack.peek())
 
-    def delete_cell(self, frame: FrameType, top: int, index: int) -> None:
-        self.access.cell(OBJECTS[locals_of(frame) + index], False)
-        self.access.store_cell(OBJECTS[locals_of(frame) + index], places.MISSING)
+    def delete_cell(self, frame: FrameType, stack: Stack) -> None:
+        self.access.cell(stack.cell(), False)
+        self.access.store_cell(stack.cell(), places.MISSING)
 
-    def load_item(self, frame: FrameType, top: int, counts: bool) -> None:
-        container, key = OBJECTS[top - 1], OBJECTS[top]
-        if counts and type(container) is dict:
-            self.access.item(container, key, counts)
+    def load_item(self, frame: FrameType, stack: Stack) -> None:
+        container, key = stack.peek(1), stack.peek()
+        if stack.instruction.loads_a_counter and type(container) is dict:
+            self.access.item(container, key, counts=True)
         else:
             self.calls.subscript(container, key)
 
-    def load_slice(self, frame: FrameType, top: int, _: int) -> None:
-        self.calls.subscript(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]))
+    def load_slice(self, frame: FrameType, stack: Stack) -> None:
+        self.calls.subscript(stack.peek(2), slice(stack.peek(1), stack.peek()))
 
-    def store_item(self, frame: FrameType, top: int, _: int) -> None:
-        self._store(OBJECTS[top - 1], OBJECTS[top], OBJECTS[top - 2])
+    def store_item(self, frame: FrameType, stack: Stack) -> None:
+        self._store(stack.peek(1), stack.peek(), stack.peek(2))
 
-    def store_slice(self, frame: FrameType, top: int, _: int) -> None:
-        self._store(OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]), OBJECTS[top - 3])
+    def store_slice(self, frame: FrameType, stack: Stack) -> None:
+        self._store(stack.peek(2), slice(stack.peek(1), stack.peek()), stack.peek(3))
 
     def _store(self, container: Any, key: object, value: object) -> None:
         if places.is_overridden(type(container), "__setitem__") and kind_of(container) in CONTAINERS:
@@ -97,12 +101,12 @@ class Instructions:
             self.calls.read([key])
             self.calls.iterate(value)
 
-    def delete_item(self, frame: FrameType, top: int, _: int) -> None:
-        if not places.is_overridden(type(OBJECTS[top - 1]), "__delitem__"):
-            self.access.store_item(OBJECTS[top - 1], OBJECTS[top], places.MISSING)
+    def delete_item(self, frame: FrameType, stack: Stack) -> None:
+        if not places.is_overridden(type(stack.peek(1)), "__delitem__"):
+            self.access.store_item(stack.peek(1), stack.peek(), places.MISSING)
 
-    def binary(self, frame: FrameType, top: int, operator: str) -> None:
-        left, right = OBJECTS[top - 1], OBJECTS[top]
+    def binary(self, frame: FrameType, stack: Stack) -> None:
+        left, operator, right = stack.peek(1), stack.instruction.name, stack.peek()
         if type(left) in SIMPLE and type(right) in SIMPLE:
             return
         if operator == "+=" and type(left) in (list, collections.deque):
@@ -120,8 +124,8 @@ class Instructions:
             if any(issubclass(type(operand), np.generic | np.ndarray) for operand in (left, right)):
                 try_arithmetic(function_of_operator(operator), [left, right])
 
-    def compare(self, frame: FrameType, top: int, _: int) -> None:
-        left, right = OBJECTS[top - 1], OBJECTS[top]
+    def compare(self, frame: FrameType, stack: Stack) -> None:
+        left, right = stack.peek(1), stack.peek()
         if type(left) not in SIMPLE or type(right) not in SIMPLE:
             self._compute(frame, [left, right])
 
@@ -130,47 +134,47 @@ class Instructions:
             self.last_c_call[id(frame)] = frame.f_lasti
         self.calls.read([value for value in values if not callable(value) or kind_of(value) in CONTAINERS])
 
-    def contains(self, frame: FrameType, top: int, _: int) -> None:
-        key, container = OBJECTS[top - 1], OBJECTS[top]
+    def contains(self, frame: FrameType, stack: Stack) -> None:
+        key, container = stack.peek(1), stack.peek()
         if kind_of(container) in (Kind.MAPPING, Kind.SET):
             self.calls.read([] if callable(key) else [key])
             self.access.item(container, key)
         else:
             self._compute(frame, [key, container])
 
-    def truth(self, frame: FrameType, top: int, _: int) -> None:
-        if id(OBJECTS[top]) in self.known:
-            self.access.size(OBJECTS[top], truth=True)
+    def truth(self, frame: FrameType, stack: Stack) -> None:
+        if id(stack.peek()) in self.known:
+            self.access.size(stack.peek(), truth=True)
 
-    def iterate(self, frame: FrameType, top: int, _: int) -> None:
-        self.calls.iterate(OBJECTS[top])
-        self.advance(frame, top, 0)
+    def iterate(self, frame: FrameType, stack: Stack) -> None:
+        self.calls.iterate(stack.peek())
+        self.advance(frame, stack)
 
-    def merge(self, frame: FrameType, top: int, _: int) -> None:
-        self.iterate(frame, top, 0)
-        if kind_of(OBJECTS[top]) in CONTAINERS:
-            self.access.hashed(*contents(OBJECTS[top]))
+    def merge(self, frame: FrameType, stack: Stack) -> None:
+        self.iterate(frame, stack)
+        if kind_of(stack.peek()) in CONTAINERS:
+            self.access.hashed(*contents(stack.peek()))
 
-    def join(self, frame: FrameType, top: int, count: int) -> None:
+    def join(self, frame: FrameType, stack: Stack) -> None:
         """Strings are guarded where they are read."""
 
-    def hash_keys(self, frame: FrameType, top: int, depths: Sequence[int]) -> None:
-        self.access.hashed(*(OBJECTS[top - depth] for depth in depths))
+    def hash_keys(self, frame: FrameType, stack: Stack) -> None:
+        self.access.hashed(*map(stack.peek, stack.instruction.key_depths))
 
-    def get_iterator(self, frame: FrameType, top: int, _: int) -> None:
-        if not self.access.sequences.is_skimming(OBJECTS[top]) and not self.calls.skim(OBJECTS[top], backwards=False):
-            self.calls.iterate(OBJECTS[top])
+    def get_iterator(self, frame: FrameType, stack: Stack) -> None:
+        if not self.access.sequences.is_skimming(stack.peek()) and not self.calls.skim(stack.peek(), backwards=False):
+            self.calls.iterate(stack.peek())
             self.calls.note_iterator()
 
-    def advance(self, frame: FrameType, top: int, _: int) -> None:
-        iterator = OBJECTS[top]
+    def advance(self, frame: FrameType, stack: Stack) -> None:
+        iterator = stack.peek()
         if not self.access.sequences.advance(iterator):
             self.access.use(iterator)
         if looks_at_items(iterator) or type(iterator).__module__ == "itertools":
             self.last_c_call[id(frame)] = frame.f_lasti
 
-    def identical(self, frame: FrameType, top: int, _: int) -> None:
-        left, right = self.known.get(id(OBJECTS[top - 1])), self.known.get(id(OBJECTS[top]))
+    def identical(self, frame: FrameType, stack: Stack) -> None:
+        left, right = self.known.get(id(stack.peek(1))), self.known.get(id(stack.peek()))
         if (
             left is not None
             and right is not None
@@ -179,65 +183,60 @@ class Instructions:
         ):
             self.access.inputs.require(left, f"{left.name} is {right.name}", [right])
 
-    def import_module(self, frame: FrameType, top: int, name: str) -> None:
-        if not OBJECTS[top - 1]:  # not a relative import
+    def import_module(self, frame: FrameType, stack: Stack) -> None:
+        if not stack.peek(1):  # not a relative import
             self.access.inputs.root(sys.modules, "sys.modules")
-            self.access.item(sys.modules, name)
+            self.access.item(sys.modules, stack.instruction.name)
 
-    def use(self, frame: FrameType, top: int, _: int) -> None:
-        self.access.use(OBJECTS[top])
+    def use(self, frame: FrameType, stack: Stack) -> None:
+        self.access.use(stack.peek())
 
-    def format(self, frame: FrameType, top: int, conversion: int) -> None:
-        self._compute(frame, [OBJECTS[top]])
-        self.calls.show([OBJECTS[top]], by_str=conversion & 3 < 2)  # neither !r nor !a
+    def format(self, frame: FrameType, stack: Stack) -> None:
+        value = stack.operands()[0]
+        self._compute(frame, [value])
+        self.calls.show([value], by_str=stack.instruction.conversion in ("", "s"))
 
-    def enter(self, frame: FrameType, top: int, _: int) -> None:
-        manager = OBJECTS[top]
+    def enter(self, frame: FrameType, stack: Stack) -> None:
+        manager = stack.peek()
         self.access.use(manager)
         self.calls.judge(places.lookup(type(manager), "__enter__"), [manager])
 
-    def load_special(self, frame: FrameType, top: int, name: str) -> None:
-        self.access.use(OBJECTS[top])
-        self.access.class_attribute(type(OBJECTS[top]), name)
+    def load_special(self, frame: FrameType, stack: Stack) -> None:
+        self.access.use(stack.peek())
+        self.access.class_attribute(type(stack.peek()), stack.instruction.name)
 
-    def match_class(self, frame: FrameType, top: int, positional: int) -> None:
-        subject, cls, names = OBJECTS[top - 2], OBJECTS[top - 1], OBJECTS[top]
-        for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
+    def match_class(self, frame: FrameType, stack: Stack) -> None:
+        subject, cls, names = stack.peek(2), stack.peek(1), stack.peek()
+        for name in (*getattr(cls, "__match_args__", ())[: stack.instruction.arg], *names):
             self.access.attribute(subject, name)
 
-    def make_function(self, frame: FrameType, top: int, _: int) -> None:
-        self.access.made_code.add(OBJECTS[top])
+    def make_function(self, frame: FrameType, stack: Stack) -> None:
+        self.access.made_code.add(stack.peek())
 
-    def raise_error(self, frame: FrameType, top: int, _: int) -> None:
+    def raise_error(self, frame: FrameType, stack: Stack) -> None:
         self.raised = True
 
-    def call(self, frame: FrameType, top: int, argument: tuple[int, tuple[str, ...], bool]) -> None:
-        count, names, self.calls.uses_result = argument
-        function, *args = present(top - count - 1, top)
-        if self.calls.judge(function, args, names):
+    def call(self, frame: FrameType, stack: Stack) -> None:
+        function, args, kwargs = stack.call()
+        self.calls.uses_result = stack.instruction.uses_result
+        if self.calls.judge(function, [*args, *kwargs.values()], tuple(kwargs)):
             self.last_c_call[id(frame)] = frame.f_lasti
         self.calls.uses_result = True
 
-    def call_keywords(self, frame: FrameType, top: int, count: int) -> None:
-        self.call(frame, top - 1, (count, OBJECTS[top], True))
-
-    def call_unpacked(self, frame: FrameType, top: int, has_keywords: int) -> None:
-        function, positional, *rest = present(top - 2 - has_keywords, top)
-        keywords = rest[0] if rest else {}
+    def call_unpacked(self, frame: FrameType, stack: Stack) -> None:
+        function, positional, *keywords = stack.operands()
         self.calls.iterate(positional)
-        self.access.use(keywords)
-        if isinstance(positional, list | tuple) and isinstance(keywords, dict):
-            into_c = self.calls.judge(function, [*contents(positional), *keywords.values()], tuple(keywords))
-        elif into_c := self.calls.judge(function, None):
-            self.calls.read([positional, keywords])
-        if into_c:
+        if not stack.hides_arguments():
+            self.call(frame, stack)
+        elif self.calls.judge(function, None):
+            self.calls.read([positional, *keywords])
             self.last_c_call[id(frame)] = frame.f_lasti
 
-    def unknown(self, frame: FrameType, top: int, opname: str) -> None:
-        needs_python(Code.UNKNOWN_INSTRUCTION, opname)
+    def unknown(self, frame: FrameType, stack: Stack) -> None:
+        needs_python(Code.UNKNOWN_INSTRUCTION, stack.instruction.opname)
 
     def _special_names(self, cls: type) -> dict[int, list[str]]:
-        """By the id of each function: the special methods of a class that it serves as."""
+        """Return the names of a class's special methods, by the id of the function that serves as each."""
         if id(cls) not in self._specials:
             names: dict[int, list[str]] = {}
             self._specials[id(cls)] = cls, names

@@ -1,10 +1,11 @@
 """What a conditional body did to Python state while it was rehearsed, so that it can be judged and undone."""
 
 import collections
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, same_value
 from graphcap._warp import warp_types
@@ -82,14 +83,10 @@ class Journal:
             for key, entry in self._entries.items()
             if entry.changed() and not entry.only_remembers_a_definition()
         }
-        while True:
-            # An object that only its entries refer to was made in the body. Dropping it may release others.
-            count = collections.Counter(id(entry.owner) for entry in entries.values())
-            dead = [key for key, entry in entries.items() if sys.getrefcount(entry.owner) <= count[id(entry.owner)] + 1]
-            if not dead:
-                return next((entry.label for entry in entries.values()), None)
+        while dead := _of_dead_owners(entries):  # to drop one object may release others
             for key in dead:
                 del entries[key]
+        return next((entry.label for entry in entries.values()), None)
 
     def adopt(self, inner: "Journal") -> None:
         """Take over the changes that an inner body has left in place."""
@@ -98,6 +95,19 @@ class Journal:
     def undo(self) -> None:
         for entry in reversed(self._entries.values()):
             entry.undo(entry.owner, entry.old)
+
+
+def _of_dead_owners(entries: dict[tuple[int, Any], _Entry]) -> list[tuple[int, Any]]:
+    """Return the keys of the entries whose owner nothing else refers to. Such an object was made in the body."""
+    by_owner = collections.defaultdict(list)
+    for key, entry in entries.items():
+        by_owner[id(entry.owner)].append(key)
+    return [
+        key
+        for keys in by_owner.values()
+        if is_held_only_by(functools.partial(getattr, entries[keys[0]], "owner"), keys)
+        for key in keys
+    ]
 
 
 def _itself(owner: Any) -> Any:

@@ -15,9 +15,10 @@ from types import FrameType
 from typing import Any, cast
 
 from graphcap import _torch
-from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry, Table, loads_a_count, result_depth
+from graphcap._cpython import legacy as frames
 from graphcap._cpython.events import ENOUGH, Events, called_back
+from graphcap._cpython.legacy import Entry, entry_of, result_depth
+from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards import places
 from graphcap._guards.kinds import (
@@ -131,12 +132,6 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
     return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))
 
 
-def _callee(entry: Entry, base: int) -> object:
-    name, top, argument = entry
-    bottom = base + top - cast(int, result_depth(name, argument))
-    return frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1]
-
-
 def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
     """None if the instruction would need another class of operand for that."""
     name, top, argument = entry
@@ -163,7 +158,8 @@ def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
     return any(map(_is_foreign, operands)) or None
 
 
-def may_overtake(entry: Entry, base: int, on_host: bool) -> bool | None:
+def may_overtake(stack: Stack, on_host: bool) -> bool | None:
+    entry, base = entry_of(stack)
     return _may_see_memory(entry, base) if on_host else _may_reach_a_gpu(entry, base)
 
 
@@ -200,21 +196,24 @@ class Lookout(Observer):
         return self.observe(lambda: visibly(*call), self._skims)
 
     @called_back
-    def events_of(self, frame: FrameType, base: int, table: Table) -> Events:
+    def events_of(self, frame: FrameType) -> Events:
+        stack = Stack(frame)
+        table = stack.table
         harmless = self._harmless.get(id(table)) or self._harmless.setdefault(id(table), set())
 
         def events(frame: FrameType, event: str, arg: object) -> object:
             if event != "opcode":
                 return None
-            if (offset := frame.f_lasti) in harmless or (entry := table[offset]) is None:
+            if (offset := frame.f_lasti) in harmless or (instruction := table[offset]) is None:
                 return ENOUGH
             self.instructions += 1
-            verdict = may_overtake(entry, base, self._on_host)
+            stack.instruction = instruction
+            verdict = may_overtake(stack, self._on_host)
             if verdict:
-                if entry[0].startswith("call"):
-                    note_unknown_call(_callee(entry, base))
+                if instruction.family.name.startswith("call"):
+                    note_unknown_call(stack.callee())
                 self._flush()
-            if loads_a_count(entry):
+            if instruction.loads_a_counter:
                 renew_turn()
             elif verdict is None and self._skims:
                 harmless.add(offset)

@@ -11,7 +11,6 @@ from typing import Any, Protocol, TypeVar
 
 from graphcap import _torch
 from graphcap._cpython import frames, warning_hook
-from graphcap._cpython.bytecode import Table, table_of
 from graphcap._cpython.events import ENOUGH, Events, Hook
 from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
@@ -166,7 +165,7 @@ class Observer:
         """A trusted function is starting. False if it must be observed all the same."""
         return not (frame.f_code.co_name == "__call__" and runs_user_code(frames.arguments_in(frame)))
 
-    def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
+    def events_of(self, frame: FrameType) -> Events | None:
         """An observed function is starting. The result gets its "opcode", "exception" and "return" events."""
         raise NotImplementedError
 
@@ -218,7 +217,7 @@ class Observer:
         return is_from_torch and is_the_users(module) and not module.startswith("namedtuple_")  # which only builds one
 
     def _let_in(self, frame: FrameType, gate: Gate) -> Events | None:
-        events = self.events_of(frame, frames.locals_of(frame), table_of(frame.f_code))
+        events = self.events_of(frame)
         gate.begins(frame)
         return events
 
@@ -249,4 +248,4 @@ class Observer:
             except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
                 self.hook.will_raise(frame)
                 raise
-        return self.events_of(frame, frames.locals_of(frame), table_of(code))
+        return self.events_of(frame)

@@ -13,9 +13,7 @@ from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry, loads_a_count, result_slot, table_of
-from graphcap._cpython.frames import ADDRESSES, OBJECTS
+from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, is_hashable, kind_of
 from graphcap._guards.paths import Ref
@@ -28,9 +26,6 @@ from graphcap._trace.variables.script import Script
 
 Readings = Mapping[Hashable, object]
 """By the number of an owner's path and a key. A ``Ref`` stands for a variable or an object, which the guard gives."""
-
-READS = frozenset("load_attribute load_global load_cell load_item truth get_iterator iterate contains call".split())
-"""The handlers of the instructions that it looks at."""
 
 _ITSELF, _AS_TRACED = object(), object()
 """The keys for a container, and for the trace's copy of it or its length."""
@@ -64,21 +59,18 @@ class Recall:
     def readings(self) -> Readings:
         return {(self._paths.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
 
-    def before(self, frame: FrameType, entry: Entry, base: int, new_paths: list[Ref]) -> Callable[[], None] | None:
-        """An instruction has been accounted for, with these paths, and is about to run. Returns what to do after it."""
+    def before(self, frame: FrameType, stack: Stack, new_paths: list[Ref]) -> Callable[[], None] | None:
+        """An instruction has been accounted for, with these paths, and is about to run. Return what to do after it."""
         if any(path.loose for path in new_paths):
             return None
-        top, log = base + entry[1], self._log if self._script.is_catching_up else None
-        place, expected = _place_read_by(frame, entry, top, base), MISSING
+        log = self._log if self._script.is_catching_up else None
+        place, expected = _place_read_by(frame, stack), MISSING
         if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
-            expected = self._value(place, owner, new_paths, log, loads_a_count(entry))
-        instruction = table_of(frame.f_code).instructions[frame.f_lasti]
-        for slot in () if "OR_POP" in instruction.name else _operands(entry, top):  # which leaves its operand
-            if ADDRESSES[slot] and id(type(OBJECTS[slot])) in _CONTAINERS:
-                self._container(slot, bool(new_paths), log, _takes_its_length(entry, top))
-        if expected is MISSING:
-            return None
-        return functools.partial(frames.replace, result_slot(entry[0], instruction, top), expected)
+            expected = self._value(place, owner, new_paths, log, stack.instruction.loads_a_counter)
+        for depth in _depths_read(stack):
+            if id(type(stack.peek(depth))) in _CONTAINERS:
+                self._container(stack, depth, bool(new_paths), log)
+        return None if expected is MISSING else functools.partial(stack.replace_result, expected)
 
     def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
         """What the step is to get from a place. ``MISSING`` leaves that to Python."""
@@ -121,8 +113,8 @@ class Recall:
         variable = variables.live.get(id(now))
         return old if variable is None or type(old) is not type(now) else variables.add(variable, old)
 
-    def _container(self, slot: int, is_new: bool, log: Log | None, takes_its_length: bool) -> None:
-        container, access = OBJECTS[slot], self._access
+    def _container(self, stack: Stack, depth: int, is_new: bool, log: Log | None) -> None:
+        container, access = stack.peek(depth), self._access
         if (ref := access.known.get(id(container))) is None or id(container) in access.inputs.before:
             return
         if is_new and (id(container), _AS_TRACED) not in self._first:
@@ -136,11 +128,11 @@ class Recall:
         traced: Any = log.readings.get((self._paths.of(ref), _AS_TRACED)) if log.is_stale else None
         if type(traced) is not int:
             old = old if traced is None else traced
-        elif takes_its_length and len(container) > traced and type(container) in (list, collections.deque):
+        elif _takes_a_length(stack) and len(container) > traced and type(container) in (list, collections.deque):
             old = list(itertools.islice(container, traced))  # other threads mostly add items at the end
         if old is not None and (type(old) is not type(container) or not _are_alike(old, container)):
             self._script.changed_meanwhile = ref.label
-            frames.replace(slot, copy.copy(old))
+            stack.replace(depth, copy.copy(old))
 
     def _arrive(self) -> None:
         """The step's stores came before the other's write, though the rerun has made them after it."""
@@ -158,10 +150,9 @@ def _are_alike(old: Any, now: Any) -> bool:
     return same_items(places.snapshot(old), places.snapshot(now))
 
 
-def _takes_its_length(entry: Entry, top: int) -> bool:
-    if entry[0] == "call":
-        return frames.present(top - entry[2][0] - 1, top)[0] is len
-    return entry[0] in ("truth", "get_iterator")
+def _takes_a_length(stack: Stack) -> bool:
+    family = stack.instruction.family.name
+    return stack.callee() is len if family == "call" else family in ("truth", "get_iterator")
 
 
 def _is_plain(value: object) -> bool:
@@ -169,41 +160,41 @@ def _is_plain(value: object) -> bool:
     return is_data or kind_of(value) is Kind.VALUE
 
 
-def _operands(entry: Entry, top: int) -> range:
-    """The slots in which the instruction may find a container to read."""
-    name, _, argument = entry
-    if name == "call":
-        function = frames.present(top - argument[0] - 1, top)[0]
-        is_reader = id(function) in _READERS or type(function) is types.MethodDescriptorType
-        return range(top - argument[0], top + 1) if is_reader else range(0)
-    is_counted = name == "load_item" and argument  # the same container is about to be stored into
-    if name in ("load_attribute", "load_global", "load_cell") or is_counted:
-        return range(0)
-    return range(top - 1, top) if name == "load_item" else range(top, top + 1)
+def _depths_read(stack: Stack) -> list[int]:
+    """Return the depths of the operands that may be containers which the instruction reads and uses up."""
+    instruction, family = stack.instruction, stack.instruction.family.name
+    if family == "call":
+        is_reader = id(stack.callee()) in _READERS or type(stack.callee()) is types.MethodDescriptorType
+        return stack.depths()[1:] if is_reader else []
+    if instruction.loads_a_counter or instruction.keeps_operand:  # the step would go on with the copy
+        return []
+    if family in ("load_attribute", "load_global", "load_cell"):
+        return []
+    return [1] if family == "load_item" else [0]
 
 
-def _place_read_by(frame: FrameType, entry: Entry, top: int, base: int) -> Place | None:
-    name, _, argument = entry
-    if name == "load_global":
-        return Place(frame.f_globals, frame.f_globals, argument[0], False)
-    if name == "load_cell":
-        return places.slot(OBJECTS[base + argument[0]], "cell_contents")
-    if name == "load_attribute":
-        return _attribute(OBJECTS[top], argument[0])
-    if name == "call":
-        function, *operands = frames.present(top - argument[0] - 1, top)
-        if function is getattr and len(operands) > 1 and type(operands[1]) is str:
-            return _attribute(operands[0], operands[1])
-        operands = operands[:2] if function is dict.get else []
-    else:
-        operands = frames.present(top - 1, top) if name == "load_item" else []
-    is_item = (
-        len(operands) == 2
-        and type(operands[0]) is dict
-        and kind_of(operands[1]) is Kind.VALUE
-        and is_hashable(operands[1])
-    )
-    return Place(operands[0], operands[0], operands[1], False) if is_item else None
+def _place_read_by(frame: FrameType, stack: Stack) -> Place | None:
+    family, name = stack.instruction.family.name, stack.instruction.name
+    if family == "load_global":
+        return Place(frame.f_globals, frame.f_globals, name, False)
+    if family == "load_cell":
+        return places.slot(stack.cell(), "cell_contents")
+    if family == "load_attribute":
+        return _attribute(stack.peek(), name)
+    if family == "load_item":
+        return _item(stack.peek(1), stack.peek())
+    if family == "call":
+        callee, args, _ = stack.call()
+        if callee is getattr and len(args) > 1 and type(args[1]) is str:
+            return _attribute(args[0], args[1])
+        if callee is dict.get and len(args) > 1:
+            return _item(args[0], args[1])
+    return None
+
+
+def _item(container: Any, key: object) -> Place | None:
+    is_plain = type(container) is dict and kind_of(key) is Kind.VALUE and is_hashable(key)
+    return Place(container, container, key, False) if is_plain else None
 
 
 def _attribute(owner: Any, name: str) -> Place | None:

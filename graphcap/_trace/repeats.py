@@ -69,10 +69,10 @@ class Repeats:
     def _oddities(self) -> int:
         return self._access.oddities + len(self._access.new_classes)
 
-    def begin(self, frame: FrameType, base: int, function: FunctionType, arguments: list[Any]) -> bool:
-        """A function starts in the frame with this base. True if it is a repeat."""
+    def begin(self, frame: FrameType, function: FunctionType, arguments: list[Any]) -> bool:
+        """A function starts in this frame. Return True if the call is a repeat."""
         access = self._access
-        self.forget(base)
+        self.forget(frame)
         if id(function) not in access.known or function.__code__.co_flags & RESUMABLE:
             return False
         for value in arguments:
@@ -89,7 +89,7 @@ class Repeats:
         if function.__code__.co_flags & inspect.CO_VARKEYWORDS:
             arguments = [*arguments[:-1], dict(arguments[-1])]
         counts = len(access.log), len(access.stores), self._progress(), self._oddities()
-        self._begun[base] = _Begun(function, arguments, *counts)
+        self._begun[id(frame)] = _Begun(function, arguments, *counts)
         return False
 
     def _earlier(self, function: FunctionType, arguments: list[Any]) -> _Done | None:
@@ -103,17 +103,17 @@ class Repeats:
         olds = (places.get(place.holder, place.key) for place, _ in (done.overwrites.values() if done else ()))
         return done if all(map(self._access.is_storable, olds)) else None
 
-    def enter(self, base: int) -> None:
+    def enter(self, frame: FrameType) -> None:
         """graphcap calls the user's code, which is traced even within a repeat."""
-        self.forget(base)
-        self._entered[base] = len(self._access.stores)
+        self.forget(frame)
+        self._entered[id(frame)] = len(self._access.stores)
 
-    def forget(self, base: int) -> None:
-        self._begun.pop(base, None)
+    def forget(self, frame: FrameType) -> None:
+        self._begun.pop(id(frame), None)
 
-    def end(self, base: int, result: object) -> None:
-        begun, access = self._begun.pop(base, None), self._access
-        if self._entered and self._entered.pop(base, len(access.stores)) != len(access.stores):
+    def end(self, frame: FrameType, result: object) -> None:
+        begun, access = self._begun.pop(id(frame), None), self._access
+        if self._entered and self._entered.pop(id(frame), len(access.stores)) != len(access.stores):
             access.upsets += 1  # in a repeat, these stores would be seen out of order with the others
         if begun is None or len(access.log) - begun.first_read < _FEWEST_READS + self._in_vain[id(begun.function)]:
             return

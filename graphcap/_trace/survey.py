@@ -11,9 +11,9 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._context.caller import here, site
-from graphcap._cpython import frames
-from graphcap._cpython.bytecode import Entry
-from graphcap._cpython.frames import OBJECTS
+from graphcap._cpython import legacy as frames
+from graphcap._cpython.legacy import OBJECTS, entry_of
+from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Cause, Code, Severity
@@ -83,7 +83,7 @@ class Survey:
             self._remarks[key] = Remark(cause._replace(earlier=None, error=None), lines, is_host_call)
         return key
 
-    def before(self, frame: FrameType, entry: Entry, base: int) -> bool:
+    def before(self, frame: FrameType, stack: Stack) -> bool:
         """An instruction is about to run. True if it, or one that has led to it, would be a statement."""
         self._count += 1
         self.is_on &= self._count < _MOST_INSTRUCTIONS
@@ -92,6 +92,7 @@ class Survey:
         if self._timing is not None and (old := self._remarks.get(self._timing[0])) is not None:
             self._remarks[self._timing[0]] = old._replace(seconds=old.seconds + perf_counter() - self._timing[1])
         self.excused = self._timing = None
+        entry, base = entry_of(stack)
         if found := self._statement_at(entry[0], base + entry[1], entry[2]):
             self.excused = id(frame)
             self._timing = None if found is True else (self._add(found, True), perf_counter())

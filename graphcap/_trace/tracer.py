@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from graphcap._context.caller import here
 from graphcap._cpython import frames
-from graphcap._cpython.bytecode import RESUMABLE, Entry, Table, loads_a_count, result_depth, table_of
+from graphcap._cpython.bytecode import RESUMABLE, Instruction, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
+from graphcap._cpython.opcodes import FAMILIES, INERT
+from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
@@ -32,7 +34,7 @@ from graphcap._trace.observer import (
     needs_python,
     visibly,
 )
-from graphcap._trace.recall import READS, Recall
+from graphcap._trace.recall import Recall
 from graphcap._trace.repeats import Repeats
 from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
@@ -49,9 +51,15 @@ from graphcap._warp.runtime import runtime
 from graphcap._warp.trusted import Trust
 from graphcap.errors import GraphcapError
 
-Expose = Callable[[Entry, int], None]
+Expose = Callable[[Stack], None]
 MOST_INSTRUCTIONS = 5_000_000
 _SHOW_THEIR_CONTENTS = (*CONTAINERS, Kind.OPAQUE)
+_HANDLERS = {
+    family: (getattr(Instructions, family.name), getattr(Takeover, family.name, None))
+    for family in FAMILIES
+    if family is not INERT
+}
+"""Each family of instructions has a method that accounts for it, and may have one that can take it over."""
 
 
 def current_tracer() -> "Tracer | None":
@@ -73,6 +81,29 @@ class Host(NamedTuple):
     path: int
     surveys: Callable[[Cause], bool]
     """Of the first cause: whether to look for the others."""
+
+
+class _Activation(Stack):
+    """This is the stack of a traced frame, with what the tracer has noted about its latest instruction."""
+
+    __slots__ = ("after", "changed", "is_pending", "on_result", "only_moves")
+
+    def __init__(self, frame: FrameType) -> None:
+        super().__init__(frame)
+        self.only_moves = False
+        """The instruction calls C code that only passes on what it is given."""
+        self.is_pending = False
+        """One of the next three waits for the instruction to end."""
+        self.on_result: Callable[[Any], None] | None = None
+        self.after: Callable[[], None] | None = None
+        self.changed: Sequence[Any] = ()
+        """The instruction changes these containers."""
+
+    def take_pending(self) -> tuple[Callable[[Any], None] | None, Callable[[], None] | None, Sequence[Any]]:
+        pending = self.on_result, self.after, self.changed
+        self.on_result = self.after = None
+        self.changed, self.is_pending = (), False
+        return pending
 
 
 class Tracer(Observer):
@@ -106,15 +137,11 @@ class Tracer(Observer):
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
-        self._awaited: dict[int, tuple[int, Callable[[Any], None]]] = {}
-        self._afterwards: dict[int, Callable[[], None]] = {}
-        self._unsettled: dict[int, list[Any]] = {}
-        self._running: dict[int, tuple[Entry, bool, int]] = {}
-        """By frame: its latest instruction, whether that only moves what it is given, and its offset."""
+        self._activations: dict[int, _Activation] = {}
+        """They are listed by the id of their frame."""
         self._entrance: FrameType | None = None
         self._has_company = host is not None and host.log is not None and host.log.has_company
         self._count = 0
-        self._handlers: dict[str, Any] = {}
 
     def trace(self, roots: Call, work: Callable[[], Any] | None = None) -> Any:
         """Make a call, or do some ``work`` that includes it. Its callable and arguments are the roots of every path."""
@@ -213,100 +240,121 @@ class Tracer(Observer):
         if tape is not None and (id(tape) in self.inputs.known or self.access.journals):
             needs_python(Code.TAPES)
 
-    def events_of(self, frame: FrameType, base: int, table: Table) -> Events | None:
+    def events_of(self, frame: FrameType) -> Events | None:
         self.inputs.frame = frame.f_back
         arguments = frames.arguments_in(frame)
         if is_signal_handler(arguments):
             needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
             return None
         if not is_entrance(frame):
-            function = frames.function_of(base)
+            function = frames.function_of(frame)
             self.instructions.begin(function, arguments)
             is_exposed = self._has_company and self._is_catching_up()  # a repeat would read what is there now
-            if self._expose is None and not is_exposed and self._repeats.begin(frame, base, function, arguments):
+            if self._expose is None and not is_exposed and self._repeats.begin(frame, function, arguments):
                 return None
             if (operands := tapes.operands_of_backward(self.access, function, arguments)) is not None:
                 self._take_on_trust(operands)
                 return None
         else:
-            self._repeats.enter(base)
+            self._repeats.enter(frame)
             self._entrance = self._entrance or frame
-        return self._events(base, table)
+        self._activations[id(frame)] = activation = _Activation(frame)
+        return self._events(activation)
 
     @called_back
-    def _events(self, base: int, table: Table) -> Events:
-        inputs, calls, handlers, awaited = self.inputs, self.calls, self._handlers, self._awaited
-        survey, recall, paths, has_company = self.survey, self.recall, inputs.paths, self._has_company
-        witness, unsettled, starts = self.access.witness, self._unsettled, self.planner.loops
-        takeover, passing, afterwards, running = self.takeover, self._passing, self._afterwards, self._running
+    def _events(self, activation: _Activation) -> Events:
+        table, loop_starts = activation.table, self.planner.loops
 
-        def trace(frame: FrameType, event: str, arg: Any) -> None:
-            if event != "opcode":
-                if event == "exception":
-                    awaited.pop(base, None)
-                    self._repeats.forget(base)
-                    if not self.stopped and afterwards.pop(base, None) is not None:  # it may depend on their values
-                        self.variables.pin_within([root.value() for root in self.variables.live.values()])
-                    if not self.stopped and arg[0] is not StopIteration and is_interrupt(arg[1]):  # it may be caught
-                        needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
-                elif event == "return" and not self.stopped:
-                    self._repeats.end(base, arg)
-                    self._on_return(frame, arg)
+        def on_event(frame: FrameType, event: str, arg: Any) -> None:
+            if event == "opcode":
+                if activation.is_pending:
+                    self._after_instruction(activation)
+                if loop_starts and (id(frame.f_code), frame.f_lasti) in loop_starts and not self.stopped:
+                    self._begin_pass(frame)
+                if (instruction := table[frame.f_lasti]) is not None:
+                    self._before_instruction(frame, activation, instruction)
+            elif event == "exception":
+                self._on_exception(frame, activation, arg[1])
+            elif event == "return" and not self.stopped:
+                self._on_return(frame, arg)
+
+        return on_event
+
+    def _before_instruction(self, frame: FrameType, activation: _Activation, instruction: Instruction) -> None:
+        self._count += 1
+        if (self.stopped or (not self._count & 0xFFF and self._too_long())) and not self.survey.is_on:
+            self.hook.mute(frame)
+            return
+        if instruction.loads_a_counter:
+            renew_turn()
+        self.inputs.frame = frame
+        activation.instruction = instruction
+        activation.only_moves = False
+        account_for, take_over = _HANDLERS[instruction.family]
+        try:
+            old_paths = len(self.inputs.paths)
+            if self.survey.is_on and self.survey.before(frame, activation) and self.stopped:
                 return
-            if awaited and base in awaited:
-                bottom, on_result = awaited.pop(base)
-                on_result(frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1])
-            if afterwards and base in afterwards and not self.stopped:
-                afterwards.pop(base)()
-            if unsettled and base in unsettled:
-                witness.settle(unsettled.pop(base))
-            entry = table[offset := frame.f_lasti]
-            if starts and (id(frame.f_code), offset) in starts and not self.stopped:
-                self._begin_pass(frame)
-            if entry is None:
+            if take_over is not None and not self.stopped and self._offer(take_over, activation):
                 return
-            self._count += 1
-            if (self.stopped or (not self._count & 0xFFF and self._too_long())) and not survey.is_on:
-                self.hook.mute(frame)
-                return
-            name, top, argument = entry
-            if name in READS and loads_a_count(entry):
-                renew_turn()
-            inputs.frame = frame
-            handler, intercept = handlers.get(name) or handlers.setdefault(name, _handlers_of(name))
-            try:
-                running[id(frame)], known_paths = (entry, False, offset), len(paths)
-                if survey.is_on and survey.before(frame, entry, base) and self.stopped:
-                    return
-                if intercept is not None and not self.stopped:
-                    is_taken = intercept(takeover, base + top, argument, table.instructions[offset])
-                    if passing.moves:
-                        running[id(frame)], passing.moves = (entry, True, offset), False
-                    if passing.after is not None:
-                        afterwards[base], passing.after = passing.after, None
-                    if is_taken:
-                        return
-                handler(self.instructions, frame, base + top, argument)
-                is_recalled = name in READS and (len(paths) > known_paths or (has_company and self._is_catching_up()))
-                if is_recalled and recall and (after := recall.before(frame, entry, base, paths[known_paths:])):
-                    afterwards[base] = after
-                if self._expose is not None and not self.stopped:
-                    self._expose(entry, base)
-            except Abandon:
-                self.hook.will_raise(frame)
+            account_for(self.instructions, frame, activation)
+            if instruction.family.reads and (len(self.inputs.paths) > old_paths or self._has_company):
+                self._recall(frame, activation, self.inputs.paths[old_paths:])
+            if self._expose is not None and not self.stopped:
+                self._expose(activation)
+        except Abandon:
+            self.hook.will_raise(frame)
+            raise
+        except Exception as error:
+            if is_interrupt(error) or isinstance(error, GraphcapError):
                 raise
-            except Exception as error:
-                if is_interrupt(error) or isinstance(error, GraphcapError):
-                    raise
-                self._give_up_on(frame, error)
-            if calls.on_result is not None:
-                if (below := result_depth(name, argument)) is not None:
-                    awaited[base] = (base + top - below, calls.on_result)
-                calls.on_result = None
-            if witness.unsettled:
-                unsettled[base], witness.unsettled = witness.unsettled, []
+            self._give_up_on(frame, error)
+        if self.calls.on_result is not None or self.access.witness.unsettled:
+            self._await_end(activation)
 
-        return trace
+    def _offer(self, take_over: Callable[[Takeover, Stack], bool], activation: _Activation) -> bool:
+        """Return True if the instruction has been taken over, and so needs no accounting."""
+        is_taken, passing = take_over(self.takeover, activation), self._passing
+        activation.only_moves, passing.moves = passing.moves, False
+        if passing.after is not None:
+            activation.after, passing.after = passing.after, None
+            activation.is_pending = True
+        return is_taken
+
+    def _recall(self, frame: FrameType, activation: _Activation, new_paths: list[Ref]) -> None:
+        """Note what the instruction reads for a later rerun, or in a rerun hand it what the replay read."""
+        is_wanted = new_paths or self._is_catching_up()
+        if is_wanted and self.recall and (after := self.recall.before(frame, activation, new_paths)):
+            activation.after = after
+            activation.is_pending = True
+
+    def _await_end(self, activation: _Activation) -> None:
+        """Keep what the accounting has left to do once the instruction has ended."""
+        if activation.instruction.family.replaces:
+            activation.on_result = self.calls.on_result
+        self.calls.on_result = None
+        activation.changed, self.access.witness.unsettled = self.access.witness.unsettled, []
+        activation.is_pending = True
+
+    def _after_instruction(self, activation: _Activation) -> None:
+        on_result, after, changed = activation.take_pending()
+        if on_result is not None:
+            on_result(activation.result())
+        if after is not None and not self.stopped:
+            after()
+        if changed:
+            self.access.witness.settle(changed)
+
+    def _on_exception(self, frame: FrameType, activation: _Activation, error: BaseException) -> None:
+        _, after, changed = activation.take_pending()
+        if self.stopped:
+            return
+        self._repeats.forget(frame)
+        self.access.witness.settle(changed)
+        if after is not None:  # the error may depend on the values of variables
+            self.variables.pin_within([root.value() for root in self.variables.live.values()])
+        if type(error) is not StopIteration and is_interrupt(error):  # the step may catch it
+            needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
 
     def _is_catching_up(self) -> bool:
         return self.script is not None and self.script.is_catching_up
@@ -328,7 +376,11 @@ class Tracer(Observer):
     def _begin_pass(self, frame: FrameType) -> None:
         self.inputs.frame = frame
         is_plain = not frame.f_code.co_flags & RESUMABLE
-        if self.joins is not None and is_plain and (chain := self._chain(frame.f_back, [Running.at(frame)])):
+        if (
+            self.joins is not None
+            and is_plain
+            and (chain := self._chain(frame.f_back, [Running.at(frame, frame.f_lasti)]))
+        ):
             self.joins.begin_pass(chain)
 
     def _chain(self, frame: FrameType | None, chain: list[Running]) -> list[Running]:
@@ -336,15 +388,12 @@ class Tracer(Observer):
         if not self.planner.may_add_statements():
             return []
         while frame is not None and not is_entrance(frame):
-            if id(frame) not in self._running or frame.f_code.co_flags & RESUMABLE:
+            if id(frame) not in self._activations or frame.f_code.co_flags & RESUMABLE:
                 return []
-            (name, top, argument), _, offset = self._running[id(frame)]
-            if chain:
-                below = result_depth(name, argument)
-                if below is None or self.instructions.last_c_call.get(id(frame)) == frame.f_lasti:
-                    return []
-                top -= below + 1
-            chain.append(Running(frame, offset, range(table_of(frame.f_code).first_stack_slot, top + 1)))
+            instruction, is_caller = self._activations[id(frame)].instruction, bool(chain)
+            if is_caller and (not instruction.family.replaces or self._is_in_c(frame)):
+                return []
+            chain.append(Running.at(frame, instruction.offset, used=instruction.operands if is_caller else 0))
             frame = frame.f_back
         if frame is not self._entrance:
             return []
@@ -368,24 +417,31 @@ class Tracer(Observer):
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
         """C code that called this function, or that consumes this generator, now has the value."""
-        parent = frame.f_back
-        self.inputs.frame = parent
+        self._repeats.end(frame, value)
+        self.inputs.frame = parent = frame.f_back
         if self.variables.live and parent is not None and not is_entrance(frame):
-            entry, moves, _ = self._running.get(id(parent), (None, False, 0))
-            is_in_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti and not moves
-            is_hook = frame.f_code.co_name == "__torch_function__"  # torch only hands its result on
-            is_computed = not self.hook.observes(parent) or (is_in_c and not is_hook)
-            self._passing.returned(value, frame.f_code.co_name, entry and entry[0], is_computed)
-        self._running.pop(id(frame), None)
+            name = frame.f_code.co_name
+            self._passing.returned(value, name, self._passes_on(parent, name))
+        self._activations.pop(id(frame), None)
         if kind_of(value) in _SHOW_THEIR_CONTENTS and self._returns_to_c(frame):
             self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)
 
+    def _passes_on(self, frame: FrameType, callee_name: str) -> bool:
+        """Return whether the frame gets the value that a function returns to it with no C code looking at that."""
+        caller = self._activations.get(id(frame))
+        if caller is None or not self.hook.observes(frame) or not caller.instruction.family.passes_on:
+            return False
+        is_hook = callee_name == "__torch_function__"  # torch only hands its result on
+        return not self._is_in_c(frame) or caller.only_moves or is_hook
+
+    def _is_in_c(self, frame: FrameType) -> bool:
+        return self.instructions.last_c_call.get(id(frame)) == frame.f_lasti
+
     def _returns_to_c(self, frame: FrameType) -> bool:
         if (parent := frame.f_back) is None:
             return False
-        is_in_c = self.instructions.last_c_call.get(id(parent)) == parent.f_lasti
-        return is_in_c or not (self.hook.observes(parent) or is_entrance(frame))
+        return self._is_in_c(parent) or not (self.hook.observes(parent) or is_entrance(frame))
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
@@ -400,9 +456,5 @@ class Tracer(Observer):
         ):
             vars(part).clear()
         self._expose = None
-        self._afterwards.clear()
-        self._unsettled.clear()
-
-
-def _handlers_of(name: str) -> tuple[Any, Any]:
-    return getattr(Instructions, name), getattr(Takeover, name, None)
+        for activation in self._activations.values():
+            activation.take_pending()

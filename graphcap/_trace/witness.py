@@ -4,6 +4,7 @@ A plan takes its effects from what the call left behind, so it would repeat such
 that changed between two reads would be guarded as the first and used as the second.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphcap._guards import places
@@ -37,7 +38,7 @@ class Witness:
         self._expected[place.identity] = place, value
         self._contents.pop(id(place.holder), None)
 
-    def settle(self, containers: list[Any]) -> None:
+    def settle(self, containers: Sequence[Any]) -> None:
         """The instruction that changed these has ended."""
         self._contents.update((id(container), places.snapshot(container)) for container in containers)
 

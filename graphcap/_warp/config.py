@@ -6,7 +6,6 @@ from typing import Any
 import warp as wp
 
 from graphcap._cpython import objects
-from graphcap._cpython.frames import WORDS
 
 _OPTIONS = vars(wp.config)
 _NOISY = ("print_launches", "verify_cuda", "verify_autograd_array_access")
@@ -21,15 +20,15 @@ def config_check(constant: Callable[[Any], str]) -> str:
     """Source that is true once any option is not what it is now."""
     options = {name: value for name, value in _OPTIONS.items() if not name.startswith("_")}
     values = tuple(_OPTIONS.values())
-    word = objects.version_word(_OPTIONS)
-    seen = [None if word is None else WORDS[word]]
+    word = objects.version_of(_OPTIONS)
+    seen = [None if word is None else word.value]
 
     def unchanged() -> bool:
-        version = None if word is None else WORDS[word]
+        version = None if word is None else word.value
         if tuple(_OPTIONS.values()) != values and not options.items() <= _OPTIONS.items():
             return False
         seen[0] = version
         return True
 
     differs = f"not {constant(unchanged)}()"
-    return differs if word is None else f"{constant(WORDS)}[{word}] != {constant(seen)}[0] and {differs}"
+    return differs if word is None else f"{constant(word)}.value != {constant(seen)}[0] and {differs}"

@@ -9,7 +9,7 @@ from graphcap import captured
 from graphcap._cpython import objects
 from graphcap._guards import shortcut
 
-pytestmark = pytest.mark.skipif(not objects.AVAILABLE, reason="dicts have no version number in this Python")
+pytestmark = pytest.mark.skipif(not objects.HAS_VERSIONS, reason="dicts have no version number in this Python")
 
 PARTS = shortcut.FEWEST_CHECKS
 

@@ -12,8 +12,8 @@ import warp as wp
 from graphcap import _torch
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
-from graphcap._cpython.bytecode import Entry
 from graphcap._cpython.interrupts import Claim, Undoing, let_go
+from graphcap._cpython.stack import Stack
 from graphcap._cuda import spatial_hooks  # noqa: F401  (it registers its hooks)
 from graphcap._ir.causes import Cause, Code, Severity, worst
 from graphcap._ir.listener import Call, T, active, own_listener
@@ -284,9 +284,9 @@ class Recorder:
         elif lasting and device is not None and device.is_cpu:
             self.expose()
 
-    def _look_out(self, entry: Entry, base: int) -> None:
+    def _look_out(self, stack: Stack) -> None:
         device = self.pending.device
-        if device is not None and may_overtake(entry, base, device.is_cpu):
+        if device is not None and may_overtake(stack, device.is_cpu):
             self.expose()
 
     def expose(self) -> None:

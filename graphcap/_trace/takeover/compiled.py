@@ -74,7 +74,7 @@ class _Gate:
             return False
         reader, helpers = made
         variables = dict(zip(code.co_varnames, frames.arguments_in(frame), strict=False))
-        cells = frames.function_of(frames.locals_of(frame)).__closure__ or ()
+        cells = frames.function_of(frame).__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if any(read.source == f"L[{name!r}]" for read in reads):
                 access.cell(cell, False)

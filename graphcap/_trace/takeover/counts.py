@@ -1,15 +1,13 @@
 """Where a loop keeps count. Its passes are only alike once those places hold variables."""
 
 import functools
-import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphcap._cpython import frames
-from graphcap._cpython.frames import ADDRESSES, OBJECTS
 from graphcap._cpython.liveness import Running, suspended
+from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.statements import Statement
@@ -45,8 +43,9 @@ class Counts:
         """Each place gets one of its own, as two may hold the same in one pass and not in the next."""
         seen = set[int]()
         for count in [count for count in self._all(chain) if count.place in wanted]:
-            if type(count.value) is _RANGE_ITERATOR and sys.getrefcount(count.value) > 3:
-                continue  # something holds it beside its slot, the count and this call, and would see it stand still
+            is_iterator = type(count.value) is _RANGE_ITERATOR
+            if is_iterator and not is_held_only_by(functools.partial(getattr, count, "value"), [count.place, count]):
+                continue  # another holder would see it stand still
             self._make_variable(count, is_shared=id(count.value) in seen)
             seen.add(id(count.value))
 
@@ -58,13 +57,12 @@ class Counts:
                 yield _Count(self._access.source_of(written)[2], value, functools.partial(self._store, written))
 
     def _in_frame(self, link: Running, name: tuple[int, ...]) -> Iterator[_Count]:
-        base = frames.locals_of(link.frame)
         for slot in link.slots():
-            value, place = OBJECTS[slot] if ADDRESSES[slot] else None, (*name, slot - base)
+            value, place = slot.get(), (*name, slot.number)
             if type(value) is Cursor and value.index is not None:
                 yield _Count(place, value.index, functools.partial(setattr, value, "index"))
-            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot - base in link.stack):
-                yield _Count(place, value, functools.partial(frames.replace, slot))
+            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot.number in link.stack):
+                yield _Count(place, value, slot.replace)
             elif id(value) in self._access.known:
                 continue
             elif type(value) is types.CellType and type(number := places.get(value, "cell_contents")) in NUMBERS:

@@ -14,7 +14,6 @@ import numpy as np
 import warp as wp
 
 from graphcap import _torch
-from graphcap._cpython.frames import ADDRESSES, OBJECTS, locals_of
 from graphcap._cpython.liveness import Running, suspended
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
@@ -121,10 +120,9 @@ class Fingerprint:
 
     def of_frame(self, link: Running) -> Hashable:
         """A local variable that is not read again still counts if it can be noticed when its object dies."""
-        dead = (slot for slot in link.dead_slots() if ADDRESSES[slot] and self._holds_a_watched_object(OBJECTS[slot]))
-        slots = [*link.slots(), *(lasting := list(dead))]
-        values = (OBJECTS[slot] if ADDRESSES[slot] else places.MISSING for slot in slots)
-        return Same(link.frame.f_globals), tuple(slot - locals_of(link.frame) for slot in lasting), self._all(values)
+        lasting = [slot for slot in link.dead_slots() if self._holds_a_watched_object(slot.get())]
+        values = [slot.get(places.MISSING) for slot in (*link.slots(), *lasting)]
+        return Same(link.frame.f_globals), tuple(slot.number for slot in lasting), self._all(values)
 
     def _holds_a_watched_object(self, value: object) -> bool:
         """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""

@@ -1,4 +1,4 @@
-"""What each instruction but a call does with variables. It is taken over, or moves them, or pins them."""
+"""Decides what an instruction other than a call does with variables: it is taken over, moves them, or pins them."""
 
 import dis
 import functools
@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
-from graphcap._cpython import frames
-from graphcap._cpython.answers import answer
-from graphcap._cpython.bytecode import Instruction, comparison_of, function_of_operator
-from graphcap._cpython.frames import OBJECTS
+from graphcap._cpython.bytecode import function_of_operator
+from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
 from graphcap._guards.paths import Ref
@@ -37,7 +35,7 @@ _SIZES_OF_TENSORS = frozenset({"shape", "ndim", "nbytes"})
 
 
 class Operators:
-    """A method stands for the tracer's handler of that name, and returns True if it has taken the instruction over."""
+    """A method is named after a family of instructions, and returns True if it has taken the instruction over."""
 
     def __init__(self, access: Access, planner: Planner, passing: Passing, arrive: Callable[[], None]) -> None:
         """``arrive`` is called before each decision on a late variable."""
@@ -54,38 +52,40 @@ class Operators:
         if any((variable := self._live.get(id(value))) is not None and variable.ref is None for value in values):
             self._arrive()
 
-    def _take(self, slot: int, work: Work | None) -> bool:
+    def _take(self, stack: Stack, work: Work | None) -> bool:
         if work is not None:
-            answer(slot, work)
+            stack.answer(work)
         return work is not None
 
-    def _operator(self, slot: int, name: str, form: str, operands: Sequence[Any], work: Work, how: How = PURE) -> bool:
-        """True if taken over. Otherwise C code may compute with the operands."""
+    def _operator(
+        self, stack: Stack, name: str, form: str, operands: Sequence[Any], work: Work, how: How = PURE
+    ) -> bool:
+        """Return True if it is taken over. Otherwise C code may compute with the operands."""
         if any(map(is_data, operands)) or next(self._variables.within(operands), None) is not None:
-            if self._take(slot, self._planner.operation(Operation(name, form, operands, work), how)):
+            if self._take(stack, self._planner.operation(Operation(name, form, operands, work), how)):
                 return True
             if not any(kind_of(item) is Kind.OBJECT or _is_hooked(item) for item in operands):  # Python will get them
                 self._pin(operands)
         return False
 
-    def load_attribute(self, top: int, argument: tuple[str, bool], _: Instruction) -> bool:
-        return self._attribute(top, OBJECTS[top], argument[0])
+    def load_attribute(self, stack: Stack) -> bool:
+        return self._attribute(stack, stack.peek(), stack.instruction.name)
 
-    def _attribute(self, slot: int, owner: Any, name: str) -> bool:
+    def _attribute(self, stack: Stack, owner: Any, name: str) -> bool:
         variable = self._live.get(id(owner))
         if name == "f_locals":
             self._pin([variable.value() for variable in list(self._live.values())])
             self.shows_frames = True
         if name == STRUCT_MEMORY and isinstance(owner, STRUCT_VALUE):
             self._pin([owner])
-        if variable is None and kind_of(owner) is Kind.OPAQUE and self._take(slot, self._calls.getter(owner, name)):
+        if variable is None and kind_of(owner) is Kind.OPAQUE and self._take(stack, self._calls.getter(owner, name)):
             return True
         if variable is None and not is_data(owner):
             return False
         found = places.lookup(type(owner), name)
         if kind_of(owner) is Kind.TENSOR:
             if name in _torch.autograd.HELD or name in _torch.autograd.FLAGS:
-                return self._take(slot, gradients.read(self._planner, owner, name))
+                return self._take(stack, gradients.read(self._planner, owner, name))
             if name not in _VIEWS_OF_TENSORS and not (variable and variable.roots and name in _SIZES_OF_TENSORS):
                 return False
         elif callable(found) or (variable is None and (found is MISSING or name in NUMPY_LAYOUT)):
@@ -94,19 +94,22 @@ class Operators:
             self._pin([owner])
             return False
         form = self._access.inputs.scope.attribute("{}", name)
-        return self._operator(slot, name, form, [owner], functools.partial(getattr, owner, name), How(is_optional=True))
+        return self._operator(
+            stack, name, form, [owner], functools.partial(getattr, owner, name), How(is_optional=True)
+        )
 
-    def store_attribute(self, top: int, name: str, _: Instruction) -> bool:
-        is_autograd = kind_of(OBJECTS[top]) is Kind.TENSOR and name in _torch.autograd.SETTABLE
-        if is_autograd and self._take(top, gradients.store(self._planner, OBJECTS[top], name, OBJECTS[top - 1])):
+    def store_attribute(self, stack: Stack) -> bool:
+        value, owner, name = stack.peek(1), stack.peek(), stack.instruction.name
+        is_autograd = kind_of(owner) is Kind.TENSOR and name in _torch.autograd.SETTABLE
+        if is_autograd and self._take(stack, gradients.store(self._planner, owner, name, value)):
             return True
-        if kind_of(OBJECTS[top]) is not Kind.TENSOR or hasattr(type(OBJECTS[top]), name):
-            self._pin_itself(OBJECTS[top])
-        if kind_of(OBJECTS[top]) not in (Kind.OBJECT, Kind.FUNCTION, Kind.CONSTANT, *CONTAINERS):
-            self._pin([OBJECTS[top - 1]])
+        if kind_of(owner) is not Kind.TENSOR or hasattr(type(owner), name):
+            self._pin_itself(owner)
+        if kind_of(owner) not in (Kind.OBJECT, Kind.FUNCTION, Kind.CONSTANT, *CONTAINERS):
+            self._pin([value])
         return False
 
-    def _load(self, slot: int, container: Any, key: Any) -> bool:
+    def _load(self, stack: Stack, container: Any, key: Any) -> bool:
         if id(container) not in self._live and not is_data(container) and not is_warp_value(container):
             is_table = type(container) in (tuple, list) and id(key) in self._live and len(container) <= 256
             if not (is_table and self._live[id(key)].is_restless and all(map(is_scalar, container))):
@@ -115,25 +118,25 @@ class Operators:
         if kind_of(container) is Kind.TENSOR:
             key = uploads.index_for(self._planner, container, key)
         return self._operator(
-            slot, "getitem", "{}[{}]", [container, key], functools.partial(operator.getitem, container, key)
+            stack, "getitem", "{}[{}]", [container, key], functools.partial(operator.getitem, container, key)
         )
 
-    def load_item(self, top: int, *_: object) -> bool:
-        return self._load(top - 1, OBJECTS[top - 1], OBJECTS[top])
+    def load_item(self, stack: Stack) -> bool:
+        return self._load(stack, stack.peek(1), stack.peek())
 
-    def load_slice(self, top: int, *_: object) -> bool:
-        return self._load(top - 2, OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]))
+    def load_slice(self, stack: Stack) -> bool:
+        return self._load(stack, stack.peek(2), slice(stack.peek(1), stack.peek()))
 
-    def _store(self, slot: int, container: Any, key: Any, value: Any) -> bool:
+    def _store(self, stack: Stack, container: Any, key: Any, value: Any) -> bool:
         if kind_of(container) is Kind.TENSOR:
-            if self._take(slot, uploads.store(self._planner, container, key, value)):
+            if self._take(stack, uploads.store(self._planner, container, key, value)):
                 return True
             if _torch.calls.has_python_hook(value) or _is_hooked(container):
                 return False
         elif type(container) is np.ndarray:
             form = f"{self._access.inputs.scope.constant(operator.setitem)}({{}}, {{}}, {{}})"
             return self._operator(
-                slot,
+                stack,
                 "setitem",
                 form,
                 [container, key, value],
@@ -148,21 +151,22 @@ class Operators:
             self._pin([key, value])
         return False
 
-    def store_item(self, top: int, *_: object) -> bool:
-        return self._store(top - 1, OBJECTS[top - 1], OBJECTS[top], OBJECTS[top - 2])
+    def store_item(self, stack: Stack) -> bool:
+        return self._store(stack, stack.peek(1), stack.peek(), stack.peek(2))
 
-    def store_slice(self, top: int, *_: object) -> bool:
-        return self._store(top - 2, OBJECTS[top - 2], slice(OBJECTS[top - 1], OBJECTS[top]), OBJECTS[top - 3])
+    def store_slice(self, stack: Stack) -> bool:
+        return self._store(stack, stack.peek(2), slice(stack.peek(1), stack.peek()), stack.peek(3))
 
-    def delete_item(self, top: int, *_: object) -> bool:
-        self._pin_itself(OBJECTS[top - 1])
-        self._pin([OBJECTS[top]])
+    def delete_item(self, stack: Stack) -> bool:
+        self._pin_itself(stack.peek(1))
+        self._pin([stack.peek()])
         return False
 
-    def binary(self, top: int, symbol: str, _: Instruction) -> bool:
-        left, right = operands = OBJECTS[top - 1], OBJECTS[top]
+    def binary(self, stack: Stack) -> bool:
+        left, right = operands = stack.peek(1), stack.peek()
         if type(left) in SIMPLE and type(right) in SIMPLE and not self._live:
             return False
+        symbol = stack.instruction.name
         plain, in_place = symbol.rstrip("="), symbol.endswith("=")
         if (
             plain in "+*"
@@ -184,80 +188,80 @@ class Operators:
             if in_place and is_data(left)
             else f"{{}} {plain} {{}}"
         )
-        is_taken = self._operator(top - 1, symbol, form, operands, functools.partial(function, left, right))
+        is_taken = self._operator(stack, symbol, form, operands, functools.partial(function, left, right))
         if is_taken and symbol in ("+=", "-=") and (before := self._live.get(id(left))) and before.counter:
-            self._passing.after = functools.partial(self._note_count, top - 1, before.counter)
+            self._passing.after = functools.partial(self._note_count, stack, before.counter)
         return is_taken
 
-    def _note_count(self, slot: int, counter: Ref) -> None:
-        if is_scalar(OBJECTS[slot]) and (variable := self._live.get(id(OBJECTS[slot]))) is not None:
+    def _note_count(self, stack: Stack, counter: Ref) -> None:
+        if is_scalar(stack.result()) and (variable := self._live.get(id(stack.result()))) is not None:
             variable.counter = counter
 
-    def compare(self, top: int, _: object, instruction: Instruction) -> bool:
-        if not self._live and type(OBJECTS[top]) in SIMPLE and type(OBJECTS[top - 1]) in SIMPLE:
+    def compare(self, stack: Stack) -> bool:
+        if not self._live and type(stack.peek()) in SIMPLE and type(stack.peek(1)) in SIMPLE:
             return False
-        if instruction.name == "COMPARE_OP" and not is_data(OBJECTS[top - 1]) and not is_data(OBJECTS[top]):
-            self._decides(OBJECTS[top - 1], OBJECTS[top])
-        left, right = OBJECTS[top - 1], OBJECTS[top]
-        if instruction.name == "FORMAT_WITH_SPEC":
-            return self._format(top - 1, left, right)
-        if instruction.name != "COMPARE_OP":
+        if stack.instruction.opname == "COMPARE_OP" and not is_data(stack.peek(1)) and not is_data(stack.peek()):
+            self._decides(stack.peek(1), stack.peek())
+        left, right = stack.peek(1), stack.peek()
+        if stack.instruction.opname == "FORMAT_WITH_SPEC":
+            return self._format(stack, left, right)
+        if stack.instruction.opname != "COMPARE_OP":
             self._pin([left, right])
             return False
-        symbol, as_bool = comparison_of(instruction)
+        symbol = stack.instruction.name
         function = getattr(operator, _COMPARISONS[symbol])
-        if as_bool and (is_data(left) or is_data(right)):
+        if stack.instruction.gives_bool and (is_data(left) or is_data(right)):
             self._arrive()
-            left, right = OBJECTS[top - 1], OBJECTS[top]
+            left, right = stack.peek(1), stack.peek()
             return self._operator(
-                top - 1, symbol, f"bool({{}} {symbol} {{}})", [left, right], lambda: bool(function(left, right))
+                stack, symbol, f"bool({{}} {symbol} {{}})", [left, right], lambda: bool(function(left, right))
             )
         return self._operator(
-            top - 1, symbol, f"{{}} {symbol} {{}}", [left, right], functools.partial(function, left, right)
+            stack, symbol, f"{{}} {symbol} {{}}", [left, right], functools.partial(function, left, right)
         )
 
-    def contains(self, top: int, *_: object) -> bool:
-        key, container = OBJECTS[top - 1], OBJECTS[top]
+    def contains(self, stack: Stack) -> bool:
+        key, container = stack.peek(1), stack.peek()
         if kind_of(container) in (Kind.MAPPING, Kind.SET, Kind.OBJECT):
             self._pin([key])
             return False
         return self._operator(
-            top, "in", "{} in {}", [key, container], functools.partial(operator.contains, container, key)
+            stack, "in", "{} in {}", [key, container], functools.partial(operator.contains, container, key)
         )
 
-    def truth(self, top: int, _: object, instruction: Instruction) -> bool:
-        if id(OBJECTS[top]) not in self._live and not is_data(OBJECTS[top]):
+    def truth(self, stack: Stack) -> bool:
+        if id(stack.peek()) not in self._live and not is_data(stack.peek()):
             return False
-        self._arrive() if is_data(OBJECTS[top]) else self._decides(OBJECTS[top])
-        value = OBJECTS[top]
+        self._arrive() if is_data(stack.peek()) else self._decides(stack.peek())
+        value = stack.peek()
         work = self._planner.operation(Operation("bool", "bool({})", [value], functools.partial(bool, value)))
         if work is not None and is_scalar(value):  # the value may stay on the stack, as that of "a or b"
             work()
             return True
-        if "OR_POP" not in instruction.name and self._take(top, work):
+        if not stack.instruction.keeps_operand and self._take(stack, work):
             return True
         self._pin([value])
         return False
 
-    def use(self, top: int, _: object, instruction: Instruction) -> bool:
-        value = OBJECTS[top]
-        if instruction.name in _UNARY:
-            symbol, function = _UNARY[instruction.name]
-            return self._operator(top, symbol, f"{symbol}{{}}", [value], functools.partial(function, value))
+    def use(self, stack: Stack) -> bool:
+        value = stack.peek()
+        if stack.instruction.opname in _UNARY:
+            symbol, function = _UNARY[stack.instruction.opname]
+            return self._operator(stack, symbol, f"{symbol}{{}}", [value], functools.partial(function, value))
         self._pin_itself(value)
         return False
 
-    def iterate(self, top: int, _: object, instruction: Instruction) -> bool:
-        """It takes all the items at once, or they are views."""
-        value = OBJECTS[top]
-        is_lazy = instruction.name == "GET_YIELD_FROM_ITER" and type(value) is np.ndarray
+    def iterate(self, stack: Stack) -> bool:
+        """The instruction takes all the items at once, or they are views."""
+        value = stack.peek()
+        is_lazy = stack.instruction.opname == "GET_YIELD_FROM_ITER" and type(value) is np.ndarray
         if is_data(value) and not is_lazy and (work := self._planner.call("iter", tuple, value)):
-            return self._take(top, lambda: iter(work()))
+            return self._take(stack, lambda: iter(work()))
         self._pin_itself(value)
         return False
 
     def _cursor_over(self, value: Any) -> Cursor | None:
-        """For a sequence whose length may depend on data, or whose items may change meanwhile."""
+        """Return a cursor if the sequence's length may depend on data, or its items may change meanwhile."""
         variable = self._live.get(id(value))
         if kind_of(value) is Kind.TENSOR:
             fits = variable is not None and any(root >= 0 for root in variable.roots) and value.ndim > 0
@@ -267,69 +271,68 @@ class Operators:
             fits = variable is not None and type(value) in (range, list)
         return Cursor(self._planner, value, 0) if fits and self._planner.may_add_statements() else None
 
-    def get_iterator(self, top: int, _: object, instruction: Instruction) -> bool:
-        value, planner = OBJECTS[top], self._planner
+    def get_iterator(self, stack: Stack) -> bool:
+        value, planner = stack.peek(), self._planner
         if (cursor := self._cursor_over(value)) is not None:
-            return self._take(top, lambda: cursor)
+            return self._take(stack, lambda: cursor)
         if kind_of(value) is Kind.OPAQUE and planner.may_add_statements() and is_self_contained(self._access, value):
-            return self._take(top, functools.partial(Cursor, planner, value, None))
-        return self.iterate(top, None, instruction)
+            return self._take(stack, functools.partial(Cursor, planner, value, None))
+        return self.iterate(stack)
 
-    def advance(self, top: int, *_: object) -> bool:
-        if type(OBJECTS[top]) is Cursor:
+    def advance(self, stack: Stack) -> bool:
+        if type(stack.peek()) is Cursor:
             self._arrive()
-        self._pin_itself(OBJECTS[top])
+        self._pin_itself(stack.peek())
         return False
 
-    def merge(self, top: int, _: object, instruction: Instruction) -> bool:
-        self._pin([OBJECTS[top]]) if instruction.name == "SET_UPDATE" else self._pin_itself(OBJECTS[top])
+    def merge(self, stack: Stack) -> bool:
+        self._pin([stack.peek()]) if stack.instruction.opname == "SET_UPDATE" else self._pin_itself(stack.peek())
         return False
 
-    def enter(self, top: int, *_: object) -> bool:
+    def enter(self, stack: Stack) -> bool:
         frame = self._access.inputs.frame
-        if type(OBJECTS[top]) in locks.TYPES and frame is not None and frame.f_globals is vars(functools):
-            frames.replace(top, locks.Unseen(OBJECTS[top]))  # that of a cached_property, in Python 3.11
-        elif type(OBJECTS[top]) in locks.TYPES and self._planner.may_add_statements():
-            frames.replace(top, locks.Scope(OBJECTS[top]))
-        self._pin_itself(OBJECTS[top])
+        if type(stack.peek()) in locks.TYPES and frame is not None and frame.f_globals is vars(functools):
+            stack.replace(0, locks.Unseen(stack.peek()))  # that of a cached_property, in Python 3.11
+        elif type(stack.peek()) in locks.TYPES and self._planner.may_add_statements():
+            stack.replace(0, locks.Scope(stack.peek()))
+        self._pin_itself(stack.peek())
         return False
 
     load_special = enter
 
-    def _format(self, slot: int, value: object, spec: str) -> bool:
-        return self._operator(slot, "format", "format({}, {})", [value, spec], functools.partial(format, value, spec))
+    def _format(self, stack: Stack, value: object, spec: str) -> bool:
+        return self._operator(stack, "format", "format({}, {})", [value, spec], functools.partial(format, value, spec))
 
-    def format(self, top: int, flags: int, instruction: Instruction) -> bool:
-        spec = OBJECTS[top + 1] if instruction.name == "FORMAT_VALUE" and flags & 4 else ""
-        if instruction.name == "CONVERT_VALUE" or (instruction.name == "FORMAT_VALUE" and flags & 3):
-            self._pin([OBJECTS[top], spec])
+    def format(self, stack: Stack) -> bool:
+        value, spec, *_ = *stack.operands(), ""
+        if stack.instruction.conversion:
+            self._pin([value, spec])
             return False
-        return self._format(top, OBJECTS[top], spec)
+        return self._format(stack, value, spec)
 
-    def join(self, top: int, count: int, _: Instruction) -> bool:
-        parts = tuple(frames.present(top + 1 - count, top))
+    def join(self, stack: Stack) -> bool:
+        parts = tuple(stack.top(stack.instruction.arg))
         if any(id(part) in self._live for part in parts):
             work = self._planner.operation(Operation("join", '"".join({})', [parts], functools.partial("".join, parts)))
             if work is None:
                 self._pin(parts)
             else:
-                joined = work()
-                self._passing.after = lambda: frames.replace(top + 1 - count, joined)
+                self._passing.after = functools.partial(stack.replace_result, work())
         return False
 
-    def hash_keys(self, top: int, depths: Sequence[int], _: Instruction) -> bool:
-        for key in (OBJECTS[top - depth] for depth in depths):
+    def hash_keys(self, stack: Stack) -> bool:
+        for key in map(stack.peek, stack.instruction.key_depths):
             self._pin([] if kind_of(key) is Kind.TENSOR else [key])
         return False
 
-    def identical(self, top: int, *_: object) -> bool:
-        pair = OBJECTS[top - 1], OBJECTS[top]
+    def identical(self, stack: Stack) -> bool:
+        pair = stack.peek(1), stack.peek()
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
             # A call such as ``contiguous`` may give its argument back on another call.
             what = self._planner.operation_of("is", operator.is_, pair, {})
             what = what._replace(work=functools.partial(operator.is_, *map(self._variables.original_of, pair)))
             if (work := self._planner.operation(what, How(is_optional=True))) is not None and work():
-                frames.replace(top, pair[0])
+                stack.replace(0, pair[0])
             return work is not None
         if all(map(is_scalar, pair)) and pair[0] is not pair[1]:
             self._pin(pair)
@@ -338,12 +341,12 @@ class Operators:
             is_replaced = originals[0] is not pair[0] or originals[1] is not pair[1]
             if is_replaced and not is_shared and same_value(*pair):  # a guard compares only their values
                 needs_python(Code.COMPARES_IDENTITY)
-            frames.replace(top - 1, originals[0])
-            frames.replace(top, originals[1])
+            stack.replace(1, originals[0])
+            stack.replace(0, originals[1])
         return False
 
-    def match_class(self, top: int, *_: object) -> bool:
-        self._pin_itself(OBJECTS[top - 2])
+    def match_class(self, stack: Stack) -> bool:
+        self._pin_itself(stack.peek(2))
         return False
 
 

@@ -38,7 +38,6 @@ _STORE_LAST = frozenset("append appendleft insert __setitem__ setdefault get pop
 _PASS_ALL = frozenset("items keys values copy extend update clear popleft __len__ __iter__ __init__".split())
 _LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
 _FORWARD = (wp.capture_if, wp.capture_while)
-_GIVE_OBJECTS = ("load_attribute", "load_item", "load_slice", "binary", "compare", "advance", "iterate", "use", "enter")
 _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
 
 
@@ -102,10 +101,9 @@ class Passing:
             if not any(variable.value() is value for value in spared):
                 self._variables.pin(variable)
 
-    def returned(self, value: object, name: str, handler: str | None, is_computed: bool) -> None:
-        """A function returns to a frame that is in this handler's instruction. ``is_computed``: by way of C code."""
-        is_passed_on = handler is None or handler in _GIVE_OBJECTS or handler.startswith(("call", "store", "get_it"))
-        if is_computed or not is_passed_on or name in _GIVE_NUMBERS:
+    def returned(self, value: object, name: str, is_passed_on: bool) -> None:
+        """A function returns a value. Unless that is only passed on, C code may look at it."""
+        if not is_passed_on or name in _GIVE_NUMBERS:
             self._pin([value])
 
     def _bind_after(self, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -1,10 +1,10 @@
 """The calls that the user has vouched for with ``trust=``. A trace makes them unseen, and a replay leaves them out."""
 
 import contextlib
-import sys
+import functools
 import threading
 import types
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphcap._context.caller import here
 from graphcap._context.scopes import is_verifying
 from graphcap._cpython.frames import untraced
 from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, kind_of, receiver_of
 from graphcap._guards.places import MISSING
@@ -177,14 +178,17 @@ def _shows_all(value: Any) -> bool:
 
 def _sorted_by_age(result: list[Any], is_known: Callable[[int], bool]) -> tuple[list[Any], list[Any]]:
     """What only the result holds, cycles included; and the older objects that those hold."""
-    found: dict[int, Any] = {0: object()}  # it shows what the count is for an object that only this dict holds
-    edges, todo = {id(result): _note_insides(result, found, is_known)}, [key for key in found if key]
+    found: dict[int, Any] = {}
+    edges, todo = {id(result): _note_insides(result, found, is_known)}, list(found)
     for key in todo:
         if key not in edges and len(edges) < _MOST_PARTS:
             edges[key] = _note_insides(found[key], found, is_known)
             todo += edges[key]
-    holders = Counter(key for keys in edges.values() for key in keys)
-    held = [key for key in holders if sys.getrefcount(found[key]) - sys.getrefcount(found[0]) > holders[key]]
+    holders = defaultdict[int, list[int]](list)
+    for holder, keys in edges.items():
+        for key in keys:
+            holders[key].append(holder)
+    held = [key for key in holders if not is_held_only_by(functools.partial(found.get, key), [found, *holders[key]])]
     old = set[int]()
     for key in held:
         if key not in old:
