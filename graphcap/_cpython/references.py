@@ -1,11 +1,13 @@
-"""Tells whether anything else holds an object.
+"""Tells whether anything else holds an object, and whether the program could notice its death.
 
 What ``sys.getrefcount`` adds for its own argument, and for the local variables on the way, differs between versions of
 Python. So the object comes from a function, and the share of the question itself is measured.
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Sized
+from types import GeneratorType
 
 
 def _count(fetch: Callable[[], object]) -> int:
@@ -21,3 +23,9 @@ def is_held_only_by(fetch: Callable[[], object], holders: Sized) -> bool:
     A local variable of the caller counts as a holder like any other.
     """
     return _count(fetch) - _OF_THE_QUESTION <= len(holders)
+
+
+def death_can_be_noticed(value: object) -> bool:
+    """Return whether a finalizer would run, or a weak reference be cleared, if the object died now."""
+    has_finalizer = value.gi_suspended if type(value) is GeneratorType else hasattr(type(value), "__del__")
+    return has_finalizer or weakref.getweakrefcount(value) > 0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import warp as wp
 
-from graphcap._cpython.references import is_held_only_by
+from graphcap._cpython.references import death_can_be_noticed, is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import (
@@ -224,7 +224,7 @@ class Access(Reads):
         old = functools.partial(places.get, place.holder, place.key)  # a local variable would be one more holder
         if place.identity not in self.first_read and isinstance(place.holder, dict):
             self._guard_what_is_dropped(place, old())
-        if not _death_can_be_noticed(old()) or id(old()) in self.known:
+        if not _must_die_on_time(old()) or id(old()) in self.known:
             return
         listing = self.inputs.before[id(place.holder)]
         if is_held_only_by(old, [place, listing]):
@@ -237,7 +237,7 @@ class Access(Reads):
         ref, constant = inputs.path(None, source, needs, label), inputs.scope.constant
         ref.is_live = True
         inputs.require(
-            ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_death_can_be_noticed)}({ref.name})"
+            ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_must_die_on_time)}({ref.name})"
         )
 
     def mutate(self, container: Any) -> None:
@@ -272,6 +272,6 @@ class Access(Reads):
             journal.note_raw(value, ref.label if ref else None)
 
 
-def _death_can_be_noticed(value: object) -> bool:
-    is_watched = hasattr(type(value), "__del__") or weakref.getweakrefcount(value)
-    return bool(is_watched) and (kind_of(value) is Kind.OBJECT or type(value) is types.GeneratorType)
+def _must_die_on_time(value: object) -> bool:
+    """Any generator counts, as a guard tells only its class, and the one in a later call may be suspended."""
+    return type(value) is types.GeneratorType or (kind_of(value) is Kind.OBJECT and death_can_be_noticed(value))

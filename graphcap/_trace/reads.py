@@ -64,6 +64,8 @@ class Reads:
         self.journals: list[Journal] = []
         self.written: dict[tuple[int, Any], Place] = {}
         self.first_read: dict[tuple[int, Any], Any] = {}
+        self.attribute_places: dict[tuple[int, str], Place] = {}
+        """This says where the look-up of an attribute began, by the id of its owner and its name."""
         self.mutated: dict[int, Ref] = {}
         self.varied: set[tuple[int, Any]] = set()
         """The places that held a variable when they were first read."""
@@ -347,6 +349,8 @@ class Reads:
             elif not self._make_variable(place, value, counts and not self.journals):
                 self.guard(place, value)
             self.witness.saw(place, value)
+        if place.is_attribute:
+            self.attribute_places[id(place.owner), place.key] = place
         if place.is_attribute or self.known[id(place.owner)].label == "":
             self._resolved.add((id(place.owner), place.key))
 

@@ -64,13 +64,39 @@ class Recall:
         if any(path.loose for path in new_paths):
             return None
         log = self._log if self._script.is_catching_up else None
-        place, expected = _place_read_by(frame, stack), MISSING
+        place, expected = self._place_read_by(frame, stack), MISSING
         if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
             expected = self._value(place, owner, new_paths, log, stack.instruction.loads_a_counter)
         for depth in _depths_read(stack):
             if id(type(stack.peek(depth))) in _CONTAINERS:
                 self._container(stack, depth, bool(new_paths), log)
         return None if expected is MISSING else functools.partial(stack.replace_result, expected)
+
+    def _place_read_by(self, frame: FrameType, stack: Stack) -> Place | None:
+        family, name = stack.instruction.family.name, stack.instruction.name
+        if family == "load_global":
+            return Place(frame.f_globals, frame.f_globals, name, False)
+        if family == "load_cell":
+            return places.slot(stack.cell(), "cell_contents")
+        if family == "load_attribute":
+            return self._attribute(stack.peek(), name)
+        if family == "load_item":
+            return _item(stack.peek(1), stack.peek())
+        if family == "call":
+            callee, args, _ = stack.call()
+            if callee is getattr and len(args) > 1 and type(args[1]) is str:
+                return self._attribute(args[0], args[1])
+            if callee is dict.get and len(args) > 1:
+                return _item(args[0], args[1])
+        return None
+
+    def _attribute(self, owner: Any, name: str) -> Place | None:
+        cls = type(owner)
+        if issubclass(cls, type):
+            return Place(owner, owner, name, True)
+        if kind_of(owner) not in (Kind.OBJECT, Kind.CONSTANT) or places.is_overridden(cls, "__getattribute__"):
+            return None
+        return self._access.attribute_places.get((id(owner), name))
 
     def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
         """What the step is to get from a place. ``MISSING`` leaves that to Python."""
@@ -173,37 +199,6 @@ def _depths_read(stack: Stack) -> list[int]:
     return [1] if family == "load_item" else [0]
 
 
-def _place_read_by(frame: FrameType, stack: Stack) -> Place | None:
-    family, name = stack.instruction.family.name, stack.instruction.name
-    if family == "load_global":
-        return Place(frame.f_globals, frame.f_globals, name, False)
-    if family == "load_cell":
-        return places.slot(stack.cell(), "cell_contents")
-    if family == "load_attribute":
-        return _attribute(stack.peek(), name)
-    if family == "load_item":
-        return _item(stack.peek(1), stack.peek())
-    if family == "call":
-        callee, args, _ = stack.call()
-        if callee is getattr and len(args) > 1 and type(args[1]) is str:
-            return _attribute(args[0], args[1])
-        if callee is dict.get and len(args) > 1:
-            return _item(args[0], args[1])
-    return None
-
-
 def _item(container: Any, key: object) -> Place | None:
     is_plain = type(container) is dict and kind_of(key) is Kind.VALUE and is_hashable(key)
     return Place(container, container, key, False) if is_plain else None
-
-
-def _attribute(owner: Any, name: str) -> Place | None:
-    cls = type(owner)
-    if issubclass(cls, type):
-        return Place(owner, owner, name, True)
-    if kind_of(owner) not in (Kind.OBJECT, Kind.CONSTANT) or places.is_overridden(cls, "__getattribute__"):
-        return None
-    if type(descriptor := places.lookup(cls, name)) is types.MemberDescriptorType:
-        return places.slot(owner, name)
-    holder = None if hasattr(type(descriptor), "__get__") else places.instance_dict(owner)
-    return None if holder is None else Place(owner, holder, name, True)

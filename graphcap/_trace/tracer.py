@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from graphcap._context.caller import here
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import RESUMABLE, Instruction, table_of
 from graphcap._cpython.events import Events, called_back
-from graphcap._cpython.interrupts import came_from_a_handler, is_interrupt, is_signal_handler
+from graphcap._cpython.interrupts import is_interrupt, is_signal_handler
 from graphcap._cpython.liveness import Running
 from graphcap._cpython.opcodes import FAMILIES, INERT
 from graphcap._cpython.stack import Stack
@@ -25,7 +24,6 @@ from graphcap._trace.access import Access
 from graphcap._trace.arguments import learn_call
 from graphcap._trace.calls import Calls
 from graphcap._trace.instructions import Instructions
-from graphcap._trace.journal import Journal
 from graphcap._trace.observer import (
     Observer,
     current_observer,
@@ -166,44 +164,6 @@ class Tracer(Observer):
 
     def overhear(self, cause: Cause) -> None:
         self.survey.note(cause)
-
-    def rehearse(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
-        """Call a body that the device may skip or repeat. If that would not be the same, undo the call and say why."""
-        journal, where = Journal(), here()
-        self.access.journals.append(journal)
-        self.instructions.raised = False
-        try:
-            visibly(function, args, kwargs)
-            changed = journal.lasting_change()
-            cause = changed and Cause(Code.CHANGES, (changed,), where)
-        except Abandon as abandon:
-            cause = abandon.cause
-        except BaseException as error:
-            is_own = self.instructions.raised or isinstance(error, Exception)
-            if not is_own or came_from_a_handler(error):
-                journal.undo()
-                raise
-            cause = Cause(Code.RAISES, (type(error).__name__,), where, error=error)
-        finally:
-            self.access.journals.pop()
-            self.access.on_read = None
-        if not cause:
-            return None
-        journal.undo()
-        return cause._replace(severity=Severity.EAGER, in_body=True)
-
-    def perform(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
-        """Call a body that eager code always runs. If it leaves Python state changed, say which."""
-        journal, journals = Journal(), self.access.journals
-        journals.append(journal)
-        try:
-            visibly(function, args, kwargs)
-            changed = journal.lasting_change()
-        finally:
-            journals.pop()
-            for outer in journals[-1:]:
-                outer.adopt(journal)
-        return None if changed is None else Cause(Code.CHANGES, (changed,), here())
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
         code, self.inputs.frame = frame.f_code, frame.f_back

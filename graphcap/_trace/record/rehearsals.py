@@ -13,6 +13,7 @@ from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.causes import Abandon, Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Body, Op, Recording
+from graphcap._trace import conditional_bodies
 from graphcap._trace.observer import visibly
 from graphcap._trace.tracer import Tracer, current_tracer
 
@@ -49,7 +50,7 @@ class Rehearsals:
         ``roots`` is the user's own call within ``call``, to which a loop's ``call`` adds the iteration numbers.
         """
         with self._recording.body(Body.REHEARSED) as ops:
-            cause = self._trace(Tracer.rehearse, call, roots)
+            cause = self._trace(conditional_bodies.rehearse, call, roots)
         cause, self._abandoned = cause or self._abandoned, None  # the body may have swallowed the Abandon
         return cause or tuple(ops)
 
@@ -59,7 +60,7 @@ class Rehearsals:
 
     def changes_state(self, call: Call) -> bool:
         """Call a body for real, and tell whether it has left Python state changed."""
-        return self._trace(Tracer.perform, call, None) is not None
+        return self._trace(conditional_bodies.perform, call, None) is not None
 
     def _trace(self, method: Callable[..., Cause | None], call: Call, roots: Call | None) -> Cause | None:
         if (outer := current_tracer()) is not None:

@@ -15,6 +15,7 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._cpython.liveness import Running, suspended
+from graphcap._cpython.references import death_can_be_noticed
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.paths import NAMES, Ref, in_order
@@ -137,8 +138,7 @@ class Fingerprint:
             if type(item) is Cursor:  # it holds the tracer's own objects too
                 todo.append(item.source)
                 continue
-            has_finalizer = item.gi_suspended if type(item) is types.GeneratorType else hasattr(type(item), "__del__")
-            if has_finalizer or weakref.getweakrefcount(item):
+            if death_can_be_noticed(item):
                 return True
             is_function = type(item) is types.FunctionType
             todo += (
