@@ -1,1 +1,1 @@
-"""What the ``graphcap`` command does."""
+"""These modules implement the ``graphcap`` command."""

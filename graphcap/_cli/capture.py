@@ -1,4 +1,4 @@
-"""``--capture``: decorates functions of a program that has not been edited."""
+"""``--capture`` decorates functions of a program that has not been edited."""
 
 import collections
 import dataclasses
@@ -24,21 +24,21 @@ WARMUP = 3
 
 @dataclasses.dataclass
 class _Wish:
-    """A target, and what has become of it."""
+    """This is a target, and what has become of it."""
 
     target: Target
     label: str
     trust: Sequence[str]
     names: dict[str, Any] | None = None
-    """The globals of its module, once that has started."""
+    """These are the globals of its module, once that has started."""
     stages: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By id. A module that runs twice, or defines the name again, makes several."""
+    """Stages go by id. A module that runs twice, or defines the name again, makes several."""
     is_told: bool = False
 
 
 class Captures:
     def __init__(self, program: Program, spellings: Sequence[str], trust: Sequence[str] = ()) -> None:
-        """Raises ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
+        """Raise ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
         self._program = program
         self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
         wanted: dict[Target, None] = {}

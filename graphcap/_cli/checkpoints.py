@@ -11,14 +11,14 @@ from typing import Any
 import wrapt
 
 Look = Callable[[dict[str, Any], bool, Collection[str]], None]
-"""Gets a module's globals, whether its body has ended, and the names that it is yet to decorate itself."""
+"""This gets a module's globals, whether its body has ended, and the names that it is yet to decorate itself."""
 
 _PLACEHOLDER = "\0graphcap's checkpoint"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def compile_with_checkpoints(source: bytes, path: str, look: Look) -> CodeType:
-    """A module's code that calls ``look`` after its statements. It has the same lines, and no new globals."""
+    """Compile a module so that it calls ``look`` after its statements. It has the same lines, and no new globals."""
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     futures = [node.lineno for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
@@ -56,7 +56,7 @@ def _checkpoint(line: int, has_ended: bool) -> ast.stmt:
 
 
 class _SourceLoader(SourceFileLoader):
-    """It neither reads nor writes cached bytecode."""
+    """This loader neither reads nor writes cached bytecode."""
 
     compiler: Callable[[bytes, str], CodeType]
 
@@ -80,7 +80,7 @@ class _OtherLoader(wrapt.ObjectProxy):  # type: ignore[misc]
 
 
 class Finder:
-    """For ``sys.meta_path``: gives one module checkpoints, whenever the program imports it."""
+    """This entry of ``sys.meta_path`` gives one module checkpoints, whenever the program imports it."""
 
     def __init__(self, module: str, look: Look) -> None:
         self._module, self._look = module, look

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""A rope that swings from a nail, simulated eagerly and with ``graphcap.captured``."""
+"""Simulates a rope that swings from a nail, eagerly and with ``graphcap.captured``."""
 
 import sys
 import time

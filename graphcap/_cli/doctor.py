@@ -1,4 +1,4 @@
-"""``graphcap doctor``: versions, devices and what each supports."""
+"""``graphcap doctor`` lists versions, devices and what each supports."""
 
 import importlib.metadata
 import importlib.util
@@ -22,7 +22,7 @@ _HEADINGS = ("device", "name", "replay", "conditionals", "follow", "branches")
 
 
 def doctor() -> int:
-    """Returns 1 if Warp is not supported, if graphcap cannot build graphs on a GPU, or if a training update fails."""
+    """Return 1 if Warp is not supported, if graphcap cannot build graphs on a GPU, or if a training update fails."""
     wp.config.log_level = wp.LOG_WARNING
     wp.init()
     fault = _driver_fault() if wp.is_cuda_available() else None

@@ -31,7 +31,7 @@ _LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_modul
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 
 Size = Callable[[Mapping[str, Any]], int | None]
-"""From a launcher's arguments, its threads or elements. None if it launches nothing."""
+"""This finds the threads or elements in a launcher's arguments, or gives None if it launches nothing."""
 
 
 def _threads(arguments: Mapping[str, Any]) -> int | None:
@@ -65,7 +65,7 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Record:
-    """The calls of one function in which it launched anything."""
+    """This records the calls of one function in which it launched anything."""
 
     code: CodeType
     names: dict[str, Any]
@@ -76,15 +76,15 @@ class Record:
 
 class Profile(NamedTuple):
     launches: Mapping[tuple[tuple[Record, ...], int, bool], int]
-    """By the stack from the inside out, the line in its innermost function, and whether they are small."""
+    """These go by the stack from the inside out, the line in its innermost function, and whether they are small."""
     imported: frozenset[str]
-    """The modules that came through the import system, where ``--capture`` would meet them."""
+    """These modules came through the import system, where ``--capture`` would meet them."""
     is_whole: bool
     has_gpu: bool
 
 
 class _Call:
-    """The local trace function of one frame."""
+    """This is the local trace function of one frame."""
 
     __slots__ = ("began", "launches", "launching", "record")
 

@@ -1,4 +1,4 @@
-"""A script or a ``-m`` module, run as ``python`` would run it."""
+"""Runs a script or a ``-m`` module as ``python`` would run it."""
 
 import builtins
 import importlib.util
@@ -27,13 +27,13 @@ def compile_plainly(source: bytes, path: str) -> CodeType:
 
 class Program(NamedTuple):
     given: str
-    """The script or the module, as on the command line."""
+    """This is the script or the module, as on the command line."""
     arguments: Sequence[str]
     is_module: bool
     name: str
-    """What it would be imported as."""
+    """It would be imported under this name."""
     text: bytes
-    """Its source, if that can be read before it starts."""
+    """This is its source, if that can be read before it starts."""
 
     @property
     def words(self) -> list[str]:
@@ -61,7 +61,7 @@ def prepare(given: str, arguments: Sequence[str], is_module: bool = False) -> Pr
 
 
 def execute(program: Program, compiler: Compiler = compile_plainly) -> str | int | None:
-    """Returns what to give to ``sys.exit``."""
+    """Run the program, and return what to give to ``sys.exit``."""
     # runpy would put the old __main__ back before the program's threads and exit handlers have run.
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
@@ -111,7 +111,7 @@ def _load_module(program: Program, compiler: Compiler, names: dict[str, Any]) ->
 
 
 def _hide_our_frames(error: BaseException | None, seen: set[int]) -> None:
-    """Those below the program's last frame stay if they show a fault of graphcap's."""
+    """Cut graphcap's frames from a traceback. Those below the program's last stay if they show a fault of ours."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))

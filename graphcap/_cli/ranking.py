@@ -1,4 +1,4 @@
-"""Which functions of a profile are worth a stage. Pure."""
+"""Decides, in pure functions, which functions of a profile are worth a stage."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ MOST_ROWS = 8
 
 
 class Function(NamedTuple):
-    """A function, or the body of a module, that was running during a launch. The times are those of a typical call."""
+    """This function, or body of a module, was running during a launch. The times are those of a typical call."""
 
     name: str
     where: str
@@ -25,17 +25,17 @@ class Function(NamedTuple):
     seconds: float
     seconds_between_launches: float
     target: str | None = None
-    """How ``--capture`` names it, if it can."""
+    """This is how ``--capture`` names it, if it can."""
     objection: str = ""
-    """Why it cannot, and what to write instead."""
+    """This says why it cannot, and what to write instead."""
     is_stage: bool = False
 
 
 class Site(NamedTuple):
     stack: tuple[Function, ...]
-    """Outermost first."""
+    """The outermost function comes first."""
     line: str
-    """Where the innermost of them was."""
+    """This is where the innermost of them was."""
     is_small: bool
 
 
@@ -44,13 +44,13 @@ class Ranking(NamedTuple):
 
     suggested: list[tuple[Function, int]]
     stages: list[Function]
-    """They are decorated already."""
+    """These are decorated already."""
     unnamed: list[Function]
-    """They would be suggested if ``--capture`` could name them."""
+    """These would be suggested if ``--capture`` could name them."""
     loops: list[tuple[Function, str]]
-    """They run too rarely for a stage, and launch again and again at this line."""
+    """These run too rarely for a stage, and launch again and again at this line."""
     large: list[Function]
-    """They would be suggested if their launches were small."""
+    """These would be suggested if their launches were small."""
 
 
 def rank(launches: Mapping[Site, int]) -> Ranking:
@@ -102,7 +102,7 @@ def _is_hot(function: Function) -> bool:
 
 
 def _only_drives(outer: Function, named: set[Function], launches: Mapping[Site, int]) -> bool:
-    """Like an epoch: it is rare or very long, and nearly all its launches are in far more frequent calls."""
+    """Return whether a function is like an epoch: rare or very long, with its launches in far more frequent calls."""
     if outer.calls >= MANY and outer.launches_per_call <= MOST_LAUNCHES:
         return False
     steps = {function for function in named if function.calls >= MANY * outer.calls}

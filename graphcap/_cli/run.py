@@ -1,4 +1,4 @@
-"""``graphcap run``: this process becomes the program's, and says at its exit what graphcap did."""
+"""Under ``graphcap run``, this process becomes the program's, and says at its exit what graphcap did."""
 
 import atexit
 import contextlib
@@ -41,7 +41,7 @@ def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False,
 
 
 def suggest(program: Program, command: Sequence[str]) -> Status:
-    """``command``: the words that start ``graphcap`` here."""
+    """``command`` has the words that start ``graphcap`` here."""
     os.environ["GRAPHCAP_DISABLE"] = "1"  # a replay would hide its launches
     profiler = Profiler()
 

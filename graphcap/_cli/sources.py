@@ -1,4 +1,4 @@
-"""What can be told of a target before the program starts, from source files alone. Nothing is imported or run."""
+"""Checks a target before the program starts, from source files alone. Nothing is imported or run."""
 
 import ast
 import difflib
@@ -28,7 +28,7 @@ class Source(NamedTuple):
 
 
 def locate(module: str) -> ModuleSpec | None:
-    """As ``importlib.util.find_spec``, which would import the packages above the module."""
+    """Do as ``importlib.util.find_spec`` does, without importing the packages above the module."""
     parent = module.rpartition(".")[0]
     path = _search_path(parent) if parent else None
     if parent and not path:
@@ -47,7 +47,7 @@ def _search_path(package: str) -> list[str]:
 
 
 def parsed(text: bytes, package: str | None = None) -> Source | None:
-    """None if it is not Python. Running it will say so, and will give its warnings."""
+    """Return None if the source is not Python. Running it will say so, and will give its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return Source(ast.parse(text), package)
@@ -63,7 +63,7 @@ def source_of(module: str) -> Source | None:
 
 
 def near_modules(module: str, others: Sequence[str] = ()) -> list[str]:
-    """Names close to the first part of ``module`` that cannot be found, each with the remaining parts."""
+    """Return names close to the first part of ``module`` that cannot be found, each with the remaining parts."""
     parts = module.split(".")
     at = next((at for at in range(len(parts)) if locate(".".join(parts[: at + 1])) is None), len(parts) - 1)
     path = _search_path(".".join(parts[:at])) if at else None
@@ -73,7 +73,7 @@ def near_modules(module: str, others: Sequence[str] = ()) -> list[str]:
 
 
 def _in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    """All nodes of a module, class or function, without the bodies of those in it."""
+    """Yield all nodes of a module, class or function, without the bodies of those in it."""
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, _Function | ast.ClassDef | ast.Lambda):
@@ -106,7 +106,7 @@ def functions_of(scope: ast.AST) -> list[tuple[str, ...]]:
 
 
 def may_bind_unseen(tree: ast.Module, name: str) -> bool:
-    """Whether the module may give itself, or a class, this name by other means than a statement in its body."""
+    """Return whether the module may give itself, or a class, this name by other means than a statement in its body."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Global) and name in node.names:
             return True
@@ -131,7 +131,7 @@ def _decorators(node: _Function | ast.ClassDef) -> set[str]:
 
 
 def _definition(source: Source, name: str, hops: int) -> tuple[Source, ast.AST] | None:
-    """The one statement that defines a global, behind any ``from ... import``. None if that is not certain."""
+    """Return the one statement that defines a global, behind any ``from ... import``, or None if that is uncertain."""
     found = _bindings(source.tree, name)
     if len(found) != 1 or not hops:
         return None
@@ -146,7 +146,7 @@ def _definition(source: Source, name: str, hops: int) -> tuple[Source, ast.AST] 
 
 
 def _lineage(source: Source, node: ast.ClassDef, name: str, hops: int) -> list[ast.ClassDef] | None:
-    """A class and its bases, or None if it may get ``name`` from somewhere else."""
+    """Return a class and its bases, or None if it may get ``name`` from somewhere else."""
     if node.keywords or _decorators(node) - _PLAIN_DECORATORS or may_bind_unseen(source.tree, name):
         return None
     classes = [node]

@@ -1,4 +1,4 @@
-"""``--suggest``: from a profile to the ``--capture`` options to try."""
+"""``--suggest`` turns a profile into the ``--capture`` options to try."""
 
 import collections
 import inspect
@@ -34,7 +34,7 @@ def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> s
 
 
 def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequence[str], after: Sequence[str]) -> str:
-    """It ends with the command to try, if there is one: ``before``, the options, and ``after``."""
+    """The text ends with the command to try, if there is one: ``before``, the options, and ``after``."""
     notes = [
         *(f"{each.name} ({each.where}) is a stage already." for each in found.stages),
         *(f"{_summary(each)}, but {each.objection}" for each in found.unnamed),
@@ -97,7 +97,7 @@ def _described(record: Record, imported: frozenset[str]) -> Function:
 
 
 def _target_of(record: Record, imported: frozenset[str]) -> Target:
-    """It goes through the checks of ``--capture`` itself, so that no suggestion is refused."""
+    """The target goes through the checks of ``--capture`` itself, so that no suggestion is refused."""
     code, names = record.code, record.names
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise TargetError("it is a generator or a coroutine. Move its work into a plain function, and capture that.")

@@ -1,4 +1,4 @@
-"""What ``--capture`` names: its spelling, what it stands for in a live module, and why that may be no stage."""
+"""Parses what ``--capture`` names, finds it in a live module, and says why it may be no stage."""
 
 import builtins
 import difflib
@@ -64,7 +64,7 @@ def did_you_mean(spellings: Iterable[object]) -> str:
 
 
 def near(target: Target, paths: Iterable[Sequence[str]]) -> list[Target]:
-    """The likeliest of a module's other functions. One with the same last name comes first."""
+    """Return the likeliest of a module's other functions. One with the same last name comes first."""
     others = {".".join(path): tuple(path) for path in paths if tuple(path) != target.path}
     alike = [name for name, path in others.items() if path[-1] == target.path[-1] or path[:-1] == target.path]
     ordinary = [name for name in others if not name.endswith("__") or name.endswith("__call__")]
@@ -79,7 +79,7 @@ def missing(target: Target, depth: int, paths: Iterable[Sequence[str]]) -> Targe
 
 
 def functions_in(names: Mapping[str, Any], depth: int = 3) -> list[tuple[str, ...]]:
-    """The paths of a namespace's functions and methods. Nothing is evaluated."""
+    """List the paths of a namespace's functions and methods. Nothing is evaluated."""
     paths: list[tuple[str, ...]] = []
     for name, value in list(names.items()):
         if issubclass(type(value), type):
@@ -91,7 +91,7 @@ def functions_in(names: Mapping[str, Any], depth: int = 3) -> list[tuple[str, ..
 
 
 class Place(NamedTuple):
-    """Where a target is bound, and to what. Without an owner it is a global."""
+    """This says where a target is bound, and to what. Without an owner it is a global."""
 
     owner: Any
     name: str
@@ -136,7 +136,7 @@ def _objection(value: Any) -> str | None:
 
 
 def stage_in(value: Any, deep: bool = True) -> Any:
-    """The callable that ``captured`` has made, if ``value`` is one or, with ``deep``, wraps one."""
+    """Return the callable that ``captured`` has made, if ``value`` is one or, with ``deep``, wraps one."""
 
     def is_a_stage(layer: object) -> bool:
         return isinstance(handler_of(layer)[0], Stage)
@@ -146,7 +146,7 @@ def stage_in(value: Any, deep: bool = True) -> Any:
 
 
 def trusted(name: str, names: dict[str, Any]) -> Any:
-    """As the target's module would spell it, or with the full name of a module in front."""
+    """Find a trusted callable, named as the target's module would spell it, or with a module's full name in front."""
     head, *rest = name.split(".")
     scope = vars(builtins) | names
     try:

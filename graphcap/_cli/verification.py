@@ -1,4 +1,4 @@
-"""``--verify``: the whole run is checked against eager execution, and summed up at its end."""
+"""With ``--verify``, the whole run is checked against eager execution, and summed up at its end."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from graphcap.errors import VerificationError
 
 
 def start() -> list[str]:
-    """Returns the list that each difference will be added to, even one that the program catches or a thread dies of."""
+    """Return the list that each difference will be added to, even one that the program catches or a thread dies of."""
     os.environ["GRAPHCAP_VERIFY"] = "1"  # unlike graphcap.verify(), it holds in every thread
     differences: list[str] = []
 

@@ -1,1 +1,1 @@
-"""What surrounds a call: scopes, streams, the caller, and the memory of temporaries."""
+"""These modules hold what surrounds a call: scopes, streams, the caller, and the memory of temporaries."""

@@ -1,4 +1,4 @@
-"""The memory of a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
+"""Holds a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ _SLACK = 1 << 20
 
 
 def should_reuse(held: int, peak: int, size: int) -> bool:
-    """Whether to take a dead block rather than a new one.
+    """Return whether to take a dead block rather than a new one.
 
     Reuse makes ops wait for each other that need not, so it starts only as the arena nears its bound of twice the
     eager peak plus 2 MiB. The rest of the bound is left for requests that no dead block fits.
@@ -29,15 +29,15 @@ class Arena:
     def __init__(self, beside_capture: bool = False) -> None:
         self.held = self.peak = 0
         self.graphs: list[Callable[[], object]] = []
-        """Weakly, the step's own graphs. While one lives, it may be launched on blocks whose arrays have died."""
+        """These refer weakly to the step's own graphs, which may be launched on blocks whose arrays have died."""
         self.is_bypassed = False
         """Arrays that are made now are not the step's temporaries."""
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
         self.allocations = 0
-        """The number of the next temporary. Two runs of a step give the same temporary the same number."""
+        """The next temporary gets this number. Two runs of a step give the same temporary the same number."""
         self._live: dict[int, int | None] = {}
-        """By the address of each block in use: the number of its temporary, if the step can still reach that."""
+        """This maps the address of each block in use to the number of its temporary, if the step can reach that."""
         self._in_use = 0
         # By space and size: blocks that this call has not touched, and those whose arrays died in it, oldest first.
         self._untouched: dict[tuple[Space, int], deque[int]] = {}
@@ -71,7 +71,7 @@ class Arena:
         return address
 
     def give_back(self, address: int) -> bool:
-        """False if the block is not the arena's."""
+        """Take a block back. Return False if it is not the arena's."""
         if address not in self._live:
             return False
         del self._live[address]
@@ -118,7 +118,7 @@ class Arena:
         return key
 
     def hand_over(self) -> "Arena":
-        """Between calls: move every block to a new arena, which this one keeps, as a plan may use them too."""
+        """Between calls, move every block to a new arena, which this one keeps, as a plan may use them too."""
         other = self._handed = Arena()
         blocks, held = self._blocks, self.held
         self._blocks, self.held, self._untouched = {}, 0, {}

@@ -1,4 +1,4 @@
-"""Where in the user's own code a call is."""
+"""Finds where in the user's own code a call is."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _LIBRARIES = frozenset({"graphcap", "torch", "triton", "numpy", "wrapt", *sys.st
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 Position = tuple[CodeType, int]
-"""A code object and an offset in it: cheaper to take than a line number."""
+"""A position is a code object and an offset in it, which are cheaper to take than a line number."""
 
 
 @functools.lru_cache(1024)
@@ -25,7 +25,7 @@ def _is_of_a_library(module: str | None) -> bool:
 
 
 def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
-    """The innermost frame of the user's from this one outwards, and how many frames lie before it."""
+    """Return the innermost frame of the user's from this one outwards, and how many frames lie before it."""
     depth = 0
     while frame is not None and _is_of_a_library(frame.f_globals.get("__name__")):
         frame, depth = frame.f_back, depth + 1
@@ -46,13 +46,13 @@ def line_of(position: Position | None) -> Line | None:
 
 
 def here() -> Line | None:
-    """The innermost line of the user's code that is running."""
+    """Return the innermost line of the user's code that is running."""
     frame, _ = _user_frame(sys._getframe(1))
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def origin_of(error: BaseException) -> Line | None:
-    """The innermost line of the user's code that it has come through."""
+    """Return the innermost line of the user's code that an error has come through."""
     passed = reversed(list(traceback.walk_tb(error.__traceback__)))
     own = ((frame, number) for frame, number in passed if not _is_of_a_library(frame.f_globals.get("__name__")))
     return next((Line(frame.f_code.co_filename, number) for frame, number in own), None)
@@ -64,7 +64,7 @@ def definition_of(function: Callable[..., object]) -> Line | None:
 
 
 def entry_of_library() -> str | None:
-    """The full name of the function by which the user's code has entered the standard library, NumPy or torch."""
+    """Name the function by which the user's code has entered the standard library, NumPy or torch."""
     frame: FrameType | None = sys._getframe(1)
     name = None
     while frame is not None and _is_of_a_library(module := frame.f_globals.get("__name__") or ""):
@@ -76,7 +76,7 @@ def entry_of_library() -> str | None:
 
 
 def site() -> Site:
-    """Like ``here``, but other installed packages are libraries too. With their innermost line, and the very last."""
+    """Return the lines of ``here`` with installed packages as libraries too, their innermost line, and the last."""
     frame, lines = sys._getframe(1), list[Line]()
     nearest: Line | None = None
     while True:
@@ -95,5 +95,5 @@ def site() -> Site:
 
 
 def user_stack_level() -> int:
-    """The ``stacklevel`` at which the caller's warning points at the user's code."""
+    """Return the ``stacklevel`` at which the caller's warning points at the user's code."""
     return _user_frame(sys._getframe(1))[1] + 1

@@ -1,4 +1,4 @@
-"""Reading back, uploading and waiting, for stages that need the host."""
+"""Reads back, uploads and waits, for stages that need the host."""
 
 import threading
 from typing import Any
@@ -17,7 +17,7 @@ _staging = threading.local()
 
 
 class HostOps:
-    """What ``ctx.host()`` returns. Each operation is ordered on the context's stream, and done when it returns."""
+    """``ctx.host()`` returns this. Each operation is ordered on the context's stream, and done when it returns."""
 
     def __init__(self, device: wp.Device, stream: wp.Stream | None) -> None:
         self._device, self._stream = device, stream
@@ -35,7 +35,7 @@ class HostOps:
             raise NotCapturableError("ctx.host() cannot be used inside an open capture: a graph cannot ask the host.")
 
     def _buffer(self, array: wp.array) -> wp.array:
-        """A pinned array like this one, over a buffer that the thread reuses."""
+        """Return a pinned array like this one, over a buffer that the thread reuses."""
         if not isinstance(array, wp.array) or array.device != self._device:
             raise ValueError(f"expected a wp.array on {self._device}, not {array!r}")
         size = array.size * wp.types.type_size_in_bytes(array.dtype)
@@ -44,7 +44,7 @@ class HostOps:
         return wp.array(ptr=_staging.bytes.ptr, dtype=array.dtype, shape=array.shape, device="cpu")
 
     def read(self, array: wp.array) -> np.ndarray[Any, Any]:
-        """The array's contents, as a NumPy array of the caller's own."""
+        """Return the array's contents, as a NumPy array of the caller's own."""
         self._enter()
         buffer = self._buffer(array)
         wp.copy(buffer, array, stream=self._stream)

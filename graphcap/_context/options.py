@@ -1,4 +1,4 @@
-"""The settings of one stage."""
+"""Holds the settings of one stage."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Blocks of memory that are lent, come back, and are lent again only when nothing can still touch them."""
+"""Lends blocks of memory, which come back and are lent again only when nothing can still touch them."""
 
 import sys
 import threading
@@ -22,7 +22,7 @@ _size = attrgetter("nbytes")
 
 
 class Block:
-    """One allocation. It is freed when its pool, its borrower and every graph that recorded it have let go."""
+    """A block is one allocation. It is freed when its pool, its borrower and every graph that recorded it have let go."""
 
     __slots__ = ("events", "graphs", "layout", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
 
@@ -43,7 +43,7 @@ class Block:
 
 
 class Loan:
-    """The right to use a block. The block goes back when the last holder of the loan drops it."""
+    """A loan is the right to use a block. The block goes back when the last holder of the loan drops it."""
 
     __slots__ = ("block", "graphs")
 
@@ -78,7 +78,7 @@ class Loan:
 
 
 class Pool:
-    """The blocks of one kind of memory on one device."""
+    """A pool has the blocks of one kind of memory on one device."""
 
     def __init__(self, device: wp.Device, pinned: bool) -> None:
         self.returned: deque[tuple[Block, bool]] = deque()
@@ -93,7 +93,7 @@ class Pool:
         self._recorded: dict[Block, bool] = {}
 
     def lend(self, nbytes: int) -> Loan:
-        """The smallest block that fits and is safe to use from here on."""
+        """Lend the smallest block that fits and is safe to use from here on."""
         streams = current_streams(self._device, self._pinned)
         graphs = open_graphs(streams)
         with unlocking(self._lock), self._lock:
@@ -118,7 +118,7 @@ class Pool:
             self._blocks.difference_update(free)
 
     def usage(self) -> tuple[int, int]:
-        """Bytes held, and how many of those are with a borrower or a graph."""
+        """Return the bytes held, and how many of those are with a borrower or a graph."""
         with unlocking(self._lock), self._lock:
             self._take_returns()
             held = sum(map(_size, self._blocks))
@@ -145,7 +145,7 @@ class Pool:
             insort(self._free, block, key=_size)
 
     def _take_recorded(self, nbytes: int, streams: Streams, graphs: Graphs) -> Block | None:
-        """A block that this capture borrowed and returned earlier on this stream: the graph orders the two uses.
+        """Take a block that this capture borrowed and returned earlier on this stream: the graph orders the two uses.
 
         One that was borrowed before the capture does not qualify, since every replay may read what it held then.
         """
@@ -203,7 +203,7 @@ class Pool:
 
 
 def current_streams(device: wp.Device, pinned: bool) -> Streams:
-    """The streams on which work that uses this kind of memory is queued now."""
+    """Return the streams on which work that uses this kind of memory is queued now."""
     if pinned:  # asking a GPU that is not in use would create its context
         return tuple(gpu.stream for gpu in runtime().cuda_devices if gpu.has_context)
     return (device.stream,) if device.is_cuda else ()

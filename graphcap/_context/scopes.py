@@ -1,4 +1,4 @@
-"""Every scope in one frozen value, local to the thread and the task."""
+"""Holds every scope in one frozen value, local to the thread and the task."""
 
 import enum
 import functools
@@ -12,14 +12,14 @@ LOWERINGS = ("poll", "if", "while", "unroll")
 
 
 class CaptureClass(enum.Enum):
-    """How much a stage does beyond a fixed sequence of launches."""
+    """This says how much a stage does beyond a fixed sequence of launches."""
 
     STATIC = "static"
-    """A fixed sequence."""
+    """The stage is a fixed sequence."""
     BOUNDED = "bounded"
-    """Also loops and skips that the device decides."""
+    """The stage also has loops and skips that the device decides."""
     HOST = "host"
-    """Also reads, uploads or waits on the host."""
+    """The stage also reads, uploads or waits on the host."""
 
 
 class Settings(NamedTuple):
@@ -29,14 +29,14 @@ class Settings(NamedTuple):
     disabled: bool = False
     verify: bool = False
     streams: tuple[Any, ...] = ()
-    """The enclosing ``LaunchContext.scope()`` blocks, outermost first."""
+    """These are the enclosing ``LaunchContext.scope()`` blocks, outermost first."""
     declared: tuple[str, CaptureClass] | None = None
-    """The name and class of the innermost running stage that declared one."""
+    """These are the name and class of the innermost running stage that declared one."""
     probes: tuple[list[Any], ...] = ()
 
     @property
     def variant(self) -> tuple[bool, str | None]:
-        """The part that changes what a stage records."""
+        """Return the part that changes what a stage records."""
         return self[:2]
 
 
@@ -59,7 +59,7 @@ def change(**fields: Any) -> None:
 
 
 def restorer() -> Callable[[], object]:
-    """A function that brings back the settings of this moment."""
+    """Return a function that brings back the settings of this moment."""
     return functools.partial(_settings.set, settings())
 
 
@@ -79,7 +79,7 @@ def disabled() -> AbstractContextManager[None]:
 
 
 def verify() -> AbstractContextManager[None]:
-    """Check every graph launch in this block against eager execution. Slow."""
+    """Check every graph launch in this block against eager execution. This is slow."""
     return changed(verify=True)
 
 

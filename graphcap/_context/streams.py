@@ -1,4 +1,4 @@
-"""The one place that decides which stream work goes to."""
+"""This is the one place that decides which stream work goes to."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from graphcap._warp.runtime import core, is_capturing
 
 
 class StreamPolicy(Protocol):
-    """A function from a CUDA device to a stream of it. None stands for Warp's current stream."""
+    """A policy is a function from a CUDA device to a stream of it. None stands for Warp's current stream."""
 
     def __call__(self, device: wp.Device, /) -> wp.Stream | None: ...
 
@@ -35,7 +35,7 @@ _lock = threading.RLock()
 
 
 def wrapper_of(device: wp.Device, handle: int) -> wp.Stream:
-    """The ``wp.Stream`` for a raw handle. It is kept for good: collecting one unregisters the handle everywhere."""
+    """Return the ``wp.Stream`` for a raw handle. It is kept for good, as collecting one unregisters the handle."""
     if not handle:
         return device.null_stream
     if handle == device.stream.cuda_stream:
@@ -50,7 +50,7 @@ def wrapper_of(device: wp.Device, handle: int) -> wp.Stream:
 
 
 def warp_stream(device: wp.Device) -> wp.Stream:
-    """Warp's current stream, as it would be without the scopes of other threads and tasks."""
+    """Return Warp's current stream, as it would be without the scopes of other threads and tasks."""
     stream, mine = device.stream, scopes.settings().streams
     for scope in reversed(_open_scopes):
         if scope.stream is stream and scope not in mine:
@@ -102,7 +102,7 @@ def check_choice(choice: object, what: str = "stream") -> None:
 def choose(
     device: wp.Device, stream: wp.Stream | str | None, default: wp.Stream | str | None = None
 ) -> wp.Stream | None:
-    """Highest first: ``stream``, an enclosing scope, ``default``, torch's capturing stream, Warp's current stream."""
+    """Take the first of ``stream``, an enclosing scope, ``default``, torch's capturing stream and Warp's stream."""
     check_choice(stream)
     check_choice(default, "default")
     choice = None if stream == "auto" else stream

@@ -1,4 +1,4 @@
-"""The array that a borrower gets."""
+"""Defines the array that a borrower gets."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from graphcap._warp.runtime import runtime
 
 
 class Temporary(wp.array):  # type: ignore[misc]
-    """A ``wp.array`` whose memory goes back to its store on ``release()``, at the end of ``with``, or on collection.
+    """This ``wp.array`` gives its memory back to its store on ``release()``, at the end of ``with``, or on collection.
 
     One that came from no store is an ordinary array, freed on collection, on which those methods do nothing.
     """

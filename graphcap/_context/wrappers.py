@@ -1,4 +1,4 @@
-"""wrapt's function wrappers, made safe to pickle and copy."""
+"""Makes wrapt's function wrappers safe to pickle and copy."""
 
 import copy
 import functools
@@ -91,7 +91,7 @@ def as_method(function: Any, instance: object) -> Any:
 
 
 def handler_of(function: Any) -> tuple[Any, Any]:
-    """What a decorated callable calls, and the instance that it is bound to; (None, None) for any other."""
+    """Return what a decorated callable calls and the instance that it is bound to, or (None, None) for any other."""
     function = function.__func__ if type(function) is types.MethodType else function
     while issubclass(type(function), (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)):
         handler = getattr(function._self_wrapper, "__self__", None)

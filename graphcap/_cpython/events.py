@@ -1,4 +1,4 @@
-"""The hook into the interpreter: ``sys.monitoring`` from Python 3.12 on, and ``sys.settrace`` before.
+"""Hooks into the interpreter with ``sys.monitoring`` from Python 3.12 on, and ``sys.settrace`` before.
 
 From 3.12 on, ``sys.settrace`` switches instruction events on and off for a code object and not for a frame, so one
 thread could silence another's.
@@ -21,21 +21,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 _monitoring: Any = getattr(sys, "monitoring", None)
 
 ENOUGH: Any = _monitoring and _monitoring.DISABLE
-"""What a callback may answer if it need never hear of this instruction, or the start of this code, again."""
+"""A callback may answer this if it need never hear of this instruction, or the start of this code, again."""
 
 Events = Callable[[FrameType, str, Any], object]
-"""Gets a frame's "opcode", "exception" and "return" events, as a trace function would."""
+"""This gets a frame's "opcode", "exception" and "return" events, as a trace function would."""
 
 OnStart = Callable[[FrameType], Any]
-"""Gets each frame that starts or resumes in the thread, and returns its ``Events``, None or ``ENOUGH``."""
+"""This gets each frame that starts or resumes in the thread, and returns its ``Events``, None or ``ENOUGH``."""
 
 
 CALLED_BACK: list[CodeType] = []
-"""The code that starts in the midst of the step's, though the step does not call it."""
+"""This code starts in the midst of the step's, though the step does not call it."""
 
 
 def called_back(function: F) -> F:
-    """Of the function itself, or of those that it defines."""
+    """Mark a function, and those that it defines, as code that the interpreter calls in the midst of the step's."""
     code = function.__code__
     CALLED_BACK.extend([code, *(constant for constant in code.co_consts if type(constant) is CodeType)])
     return function
@@ -43,7 +43,7 @@ def called_back(function: F) -> F:
 
 @called_back
 def heard_again(work: Callable[[], Any]) -> Any:
-    """Within a callback, where the interpreter sends no events: do some work for which it does."""
+    """Do some work with events on, from within a callback, where the interpreter sends none."""
 
     def resume() -> Any:
         if _monitoring is None:
@@ -54,7 +54,7 @@ def heard_again(work: Callable[[], Any]) -> Any:
 
 
 def is_debugged() -> bool:
-    """Whether pdb or a relative is stepping or has breakpoints. From Python 3.14 on it may use either interface."""
+    """Return whether pdb or a relative is stepping or has breakpoints. From Python 3.14 on it may use either interface."""
     uses_monitoring = _monitoring is not None and _monitoring.get_tool(_monitoring.DEBUGGER_ID) == "bdbtracer"
     return uses_monitoring or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
 
@@ -66,7 +66,7 @@ class _TraceFunction:
         self._on_start: OnStart | None = None
 
     def install(self, on_start: OnStart, skims: bool) -> None:
-        """``skims``: instructions may be left out once any callback has had enough of them."""
+        """With ``skims``, instructions may be left out once any callback has had enough of them."""
         self._outer, self._on_start = sys.gettrace(), on_start
         sys.settrace(self._on_call)
 
@@ -80,7 +80,7 @@ class _TraceFunction:
 
     @property
     def is_intact(self) -> bool:
-        """False if events have been lost."""
+        """This is false if events have been lost."""
         return sys.gettrace() == self._on_call
 
     def mute(self, frame: FrameType) -> None:
@@ -133,7 +133,7 @@ _lock = threading.RLock()
 _tool: list[int] = []
 _installed: list["_Monitor"] = []
 _innermost: dict[int, "_Monitor"] = {}
-"""By thread."""
+"""This maps the id of a thread to its innermost monitor."""
 _frames: dict[FrameType, tuple[Events, "_Monitor"]] = {}
 # Code goes by its id, as equal code objects are instrumented apart.
 _users: collections.Counter[int] = collections.Counter()
@@ -141,7 +141,7 @@ _skimmed: set[int] = set()
 
 
 class _Monitor:
-    """The same interface. Events go to all threads, so each is routed by its frame."""
+    """This does the same with ``sys.monitoring``. Events go to all threads, so each is routed by its frame."""
 
     def __init__(self) -> None:
         self.observes: Callable[[FrameType], bool] = _frames.__contains__

@@ -1,4 +1,4 @@
-"""Staying sound when a signal handler runs, and perhaps raises, between any two instructions.
+"""Keeps graphcap sound when a signal handler runs, and perhaps raises, between any two instructions.
 
 ``try`` and ``finally`` cannot do that, as the exception may land just before the one or inside the other. So whatever
 changes shared state first lists how to undo it, and each enclosing block finishes what the inner ones have not.
@@ -26,7 +26,7 @@ _open = _Open()
 
 
 class Undoing:
-    """A block that calls its functions at the end, last first. Each must do no harm if called early or twice.
+    """This block calls its functions at the end, last first. Each must do no harm if called early or twice.
 
     One with no functions, around all the others, makes up for an interrupt in the outermost of those.
     """
@@ -61,12 +61,12 @@ def let_go(lock: "threading.RLock") -> None:
 
 
 def unlocking(lock: "threading.RLock") -> Undoing:
-    """Goes around ``with lock``. In Python 3.14 a handler can raise once that has the lock, but before its block."""
+    """Put this around ``with lock``. In Python 3.14 a handler can raise once that has the lock, before its block."""
     return Undoing() if lock._is_owned() else Undoing(lambda: let_go(lock))  # type: ignore[attr-defined]
 
 
 class Claim(dict[int, object]):
-    """A lock that is taken and names its holder in one step, so that it is never unknown who must release it."""
+    """This lock is taken and names its holder in one step, so that it is never unknown who must release it."""
 
     def take(self, holder: object) -> bool:
         return self.setdefault(0, holder) is holder
@@ -87,7 +87,7 @@ _FRAME_OR_TUPLE = frozenset({id(FrameType), id(tuple)})
 
 
 def is_handler(frame: FrameType) -> bool:
-    """Of a running frame. What a handler is given is the frame that it interrupts, which is quick to look for."""
+    """Return whether a running frame is a signal handler's, which is given the frame that it interrupts."""
     code = frame.f_code
     if not code.co_cellvars and not code.co_flags & inspect.CO_VARARGS:
         base, caller = first_local(frame), id(frame.f_back)
@@ -106,7 +106,7 @@ def is_signal_handler(arguments: list[object]) -> bool:
 
 
 def has_handlers() -> bool:
-    """Whether a signal may run any of the program's Python."""
+    """Return whether a signal may run any of the program's Python."""
     handlers = map(signal.getsignal, signal.valid_signals())
     return any(callable(handler) and handler is not signal.default_int_handler for handler in handlers)
 
@@ -124,5 +124,5 @@ def _ran_as_a_handler(frame: FrameType) -> bool:
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """Whether an exception came from outside the code in which it was raised."""
+    """Return whether an exception came from outside the code in which it was raised."""
     return isinstance(error, KeyboardInterrupt) or came_from_a_handler(error)

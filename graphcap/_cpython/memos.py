@@ -1,4 +1,4 @@
-"""Facts about objects such as classes and code, each kept no longer than its object lives."""
+"""Keeps facts about objects such as classes and code, each no longer than its object lives."""
 
 import functools
 import weakref
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 Memo = dict[int, tuple[T, weakref.ref[Any]]]
-"""By ``id``. Unlike a ``WeakKeyDictionary`` it runs no Python on a hit, and hashes no code object, which is slow."""
+"""A memo goes by ``id``. Unlike a ``WeakKeyDictionary`` it runs no Python on a hit, and hashes no code object."""
 
 
 def keep(memo: Memo[T], subject: object, fact: T) -> T:

@@ -26,7 +26,7 @@ _GRACE = 0.02
 
 _Place = tuple[str, int, int]
 _sleeps_at: dict[_Place, bool] = {}
-"""For each place at which a thread has been found: whether it has always stayed there."""
+"""This says, for each place at which a thread has been found, whether it has always stayed there."""
 _turn_began = 0.0
 
 
@@ -43,7 +43,7 @@ def renew_turn() -> None:
 
 @contextlib.contextmanager
 def pausing(is_busy: Callable[[FrameType], bool], is_exempt: Callable[[], bool]) -> Iterator[bool]:
-    """Gives True if no other thread can start a call until the block ends.
+    """Yield True if no other thread can start a call until the block ends.
 
     A thread whose innermost frame ``is_busy`` must leave that first. ``is_exempt`` is asked in each thread.
     """
@@ -101,7 +101,7 @@ def _monitor_calls(callback: Callable[..., None], block: Undoing) -> bool:
 
 
 def _api(name: str, arguments: int) -> Callable[..., Any]:
-    """A function of the interpreter's that takes and gives pointers, and is called with the GIL held."""
+    """Return a function of the interpreter's that takes and gives pointers, and is called with the GIL held."""
     return ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)((name, ctypes.pythonapi))
 
 
@@ -114,7 +114,7 @@ def _thread_states() -> Iterator[int]:
 
 @functools.cache
 def _profile_slot() -> tuple[int, int]:
-    """The word of a thread's state that holds its C profile function, and what ``sys.setprofile`` puts there."""
+    """Return the word of a thread's state for its C profile function, and what ``sys.setprofile`` puts there."""
     found: list[tuple[int, int]] = []
 
     def look() -> None:

@@ -1,4 +1,4 @@
-"""Warnings that would name graphcap's code as their source, where eager execution names the user's.
+"""Redirects warnings that would name graphcap's code as their source, where eager execution names the user's.
 
 Python takes a warning's module, line and record of earlier ones from a frame, and filters go by all three. So while
 graphcap makes calls on a step's behalf, a filter of its own comes first. It gives each such warning again from the
@@ -18,19 +18,19 @@ from graphcap._cpython.interrupts import Undoing
 T = TypeVar("T")
 
 GENERATED = "graphcap._generated"
-"""The module name of generated code. A function of it with a parameter ``origins`` has one for each of its lines."""
+"""Generated code has this module name. A function of it with a parameter ``origins`` has one for each line."""
 _OURS = ("graphcap._", "wrapt.", "torch._ops")
 
 
 class Origin(NamedTuple):
     names: dict[str, Any]
-    """The globals of its module."""
+    """These are the globals of its module."""
     file: str
     line: int
 
     @classmethod
     def of(cls, frame: FrameType | None) -> "Origin | None":
-        """The innermost line from this frame outwards that is not graphcap's own, or that graphcap's stands for."""
+        """Return the innermost line from this frame outwards that is not graphcap's, or that graphcap's stands for."""
         while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_OURS):
             if module == GENERATED and "origins" in frame.f_code.co_varnames:
                 found: Origin | None = frame.f_locals["origins"].get(frame.f_lineno)
@@ -50,7 +50,7 @@ class _Thread(threading.local):
     heard: list[Given] | None = None
     """While this is a list, each warning is added to it."""
     count = 0
-    """How many have been given again."""
+    """So many warnings have been given again."""
     is_muted = False
 
 
@@ -58,7 +58,7 @@ current = _Thread()
 
 
 class _Notes:
-    """Takes the place of a filter's regular expression, and so learns one part of each warning."""
+    """This takes the place of a filter's regular expression, and so learns one part of each warning."""
 
     pattern = "(?!)"
 

@@ -1,4 +1,4 @@
-"""A shortcut for large guards: if none of the objects on the way has been touched, all checks on them still hold.
+"""Speeds up large guards: if none of the objects on the way has been touched, all checks on them still hold.
 
 One vectorised comparison stands in for a thousand checks. Objects that do get touched, by the step or its caller, are
 taken out of it and checked as usual. The shortcut only ever says "hit"; anything else is left to the full guard.
@@ -26,7 +26,7 @@ def pays(checks: Sequence[Check]) -> bool:
 
 
 class _State:
-    """The words of one object, with their values at the end of the recorded call."""
+    """These are the words of one object, with their values at the end of the recorded call."""
 
     __slots__ = ("address", "far", "is_held", "lasting", "near")
 
@@ -53,7 +53,7 @@ class Shortcut:
         self._is_proven = False
         """The full guard has hit on these very words. Another thread may have written between a read and the survey."""
         self._rest: Callable[..., Any] | None = None
-        """Made on the first check, as many a state is never met again."""
+        """This checks what the words do not. It is made on the first check, as many a state is never met again."""
 
     def _survey(self, ref: Ref, written: set[int]) -> None:
         if ref in self._states:
@@ -96,7 +96,7 @@ class Shortcut:
         self._pins: list[Ref] = []
 
         def depth(ref: Ref) -> int | None:
-            """The level at which the object is known to be the old one, if that follows from its parents' words."""
+            """Return the level at which the object is known to be the old one, if its parents' words show that."""
             if ref not in depths:
                 depths[ref] = 0 if ref.name == ref.source and ref.name in self._scope.names else None
                 if ref.needs and all(self._states[need] is not None for need in ref.needs):

@@ -1,4 +1,4 @@
-"""Writes of attributes, items, globals and cells, as Python would resolve them. The reads are inherited."""
+"""Accounts for writes of attributes, items, globals and cells, as Python would resolve them. The reads are inherited."""
 
 import functools
 import types
@@ -29,11 +29,11 @@ from graphcap._trace.witness import UNKNOWN
 
 _DEEPEST_VIEW = 4
 NEW_ARRAY = object()
-"""Stands for an array that no path has led to."""
+"""This stands for an array that no path has led to."""
 
 
 class Store(NamedTuple):
-    """A write that a repeat may make unseen."""
+    """This is a write that a repeat may make unseen."""
 
     place: Place
     old: object
@@ -44,13 +44,13 @@ class Access(Reads):
     def __init__(self, inputs: Inputs, variables: Variables) -> None:
         super().__init__(inputs, variables)
         self.in_structs: dict[int, object] = {}
-        """By the address of a field: the variable that the step has stored there."""
+        """This maps the address of a struct's field to the variable that the step has stored there."""
         self.guarded_structs: set[tuple[int, int]] = set()
         self.stores: list[Store] = []
         self.edits = 0
-        """How often an older container or struct has been changed in a way that is no write of a place."""
+        """This counts the changes to older containers and structs that are no write of a place."""
         self.overwritten: dict[tuple[int, Any], tuple[Place, object]] | None = None
-        """While someone asks: what each place held before it was first written."""
+        """While this is a dict, it gets what each place held before it was first written."""
 
     def written_owners(self) -> set[int]:
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
@@ -62,12 +62,12 @@ class Access(Reads):
         )
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
-        """The ids of the known objects and ``__dict__``s in which something that the step read is different now."""
+        """Return the ids of the known objects and ``__dict__``s in which something that the step read has changed."""
         read = (holder for holder, key in changed if (holder, key) in self.first_read or holder in self.inputs.whole)
         return {*read, *self.mutated, *self.sequences.edits, *(holder for holder, _ in self.varied)}
 
     def written_among(self, reads: frozenset[object]) -> list[Place] | None:
-        """The written places that these entries of the log may have met. None if they may have met another edit."""
+        """Return the written places that these log entries may have met, or None if they may have met another edit."""
         if not reads.isdisjoint((*self.mutated, *self.sequences.edits)):
             return None
         edited = (ref.value for ref in self.mutated.values() if ref.kind is Kind.MAPPING)
@@ -81,17 +81,17 @@ class Access(Reads):
         ]
 
     def _may_own(self, place: Place, reads: frozenset[object]) -> bool:
-        """Whether a look-up by name on one of the owners that were read may have ended at this place."""
+        """Return whether a look-up by name on one of the owners that were read may have ended at this place."""
         is_in_a_dict = place.holder is not place.owner or type(place.holder) is dict
         return not is_in_a_dict or not reads.isdisjoint(self.owners.get(id(place.holder), ()))
 
     def owns(self, owner: object) -> bool:
-        """Whether no guard, effect or journal need know of a change to this object or to what it holds directly."""
+        """Return whether no guard, effect or journal need know of a change to this object or to what it holds directly."""
         parts = (item for item in vars(owner).values() if kind_of(item) in CONTAINERS)
         return not self.journals and not any(id(item) in self.known for item in (owner, *parts))
 
     def store_attribute(self, owner: Any, name: str, value: object, past_hook: bool = False) -> None:
-        """``MISSING`` deletes. ``past_hook``: the step has called past the special method that Python tries first."""
+        """``MISSING`` deletes. With ``past_hook``, the step has bypassed the special method that Python tries first."""
         cls, kind = type(owner), kind_of(owner)
         hook = None if past_hook else "__delattr__" if value is MISSING else "__setattr__"
         ref = self.known.get(id(owner))
@@ -164,7 +164,7 @@ class Access(Reads):
             needs_python(Code.WRITES_UNDER_LOCK)
 
     def changed_by_others(self) -> str | None:
-        """Once the call is over: the name of something that does not hold what the step saw or left there."""
+        """Once the call is over, name something that does not hold what the step saw or left there."""
         found = self.witness.discrepancy(self.inputs, self.sequences, self.mutated)
         if isinstance(found, Place):
             return self.source_of(found)[2] if id(found.owner) in self.known else str(found.key)
@@ -206,11 +206,11 @@ class Access(Reads):
             self.upsets += 1
 
     def lasting(self, value: object) -> object:
-        """A storable value itself, unless to hold it would keep it alive."""
+        """Return a storable value itself, unless to hold it would keep it alive."""
         return NEW_ARRAY if type(value) is wp.array and id(value) not in self.known else value
 
     def is_storable(self, value: Any, depth: int = 0) -> bool:
-        """Whether it can enter and leave a place without any Python running, such as a finalizer."""
+        """Return whether a value can enter and leave a place without any Python running, such as a finalizer."""
         if id(value) in self.known or kind_of(value) is Kind.VALUE:
             return True
         if type(value) is not wp.array or weakref.getweakrefcount(value) or depth > _DEEPEST_VIEW:

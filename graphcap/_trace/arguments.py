@@ -1,4 +1,4 @@
-"""The roots of a trace's paths: the step and its arguments."""
+"""Learns the roots of a trace's paths: the step and its arguments."""
 
 import functools
 import inspect
@@ -44,7 +44,7 @@ def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
 
 
 def _parameter_names(function: Any) -> list[str]:
-    """Names for the positional arguments, with the receiver's first if ``function`` is a bound method."""
+    """Return names for the positional arguments, with the receiver's first if ``function`` is a bound method."""
     while not isinstance(function, functools.partial) and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     code = getattr(function, "__code__", None)

@@ -1,4 +1,4 @@
-"""What a conditional body did to Python state while it was rehearsed, so that it can be judged and undone."""
+"""Notes what a rehearsed conditional body does to Python state, so that it can be judged and undone."""
 
 import collections
 import functools
@@ -49,7 +49,7 @@ class Journal:
     def __init__(self) -> None:
         self._entries: dict[tuple[int, Any], _Entry] = {}
         self.iterators: set[Any] = set()
-        """The code of generators made in the body, and the ids of its other iterators."""
+        """This holds the code of generators made in the body, and the ids of its other iterators."""
 
     def note_place(self, owner: Any, holder: object, key: object, label: str | None) -> None:
         if (id(holder), key) not in self._entries:
@@ -77,7 +77,7 @@ class Journal:
             self._entries[id(owner), places.MISSING] = _Entry(owner, label or f"a {type(owner).__name__}", now, undo)
 
     def lasting_change(self) -> str | None:
-        """The name of something that the body left changed, and that is still alive."""
+        """Return the name of something that the body left changed, and that is still alive."""
         entries = self._entries = {
             key: entry
             for key, entry in self._entries.items()

@@ -115,42 +115,42 @@ def is_entrance(frame: FrameType) -> bool:
 
 
 class Gate(Protocol):
-    """Picks the frames to observe within a call of compiled code. See ``takeover/compiled.py``."""
+    """A gate picks the frames to observe within a call of compiled code. See ``takeover/compiled.py``."""
 
     def admits(self, frame: FrameType, observer: "Observer") -> bool | None:
-        """None leaves it to the usual rules."""
+        """Return whether to observe a frame that starts. None leaves it to the usual rules."""
 
     def begins(self, frame: FrameType) -> None:
         """A frame that it has admitted is about to run."""
 
 
 class Observer:
-    """Observes one call. A frame is observed if it is an entrance, or if its caller is and it is not trusted."""
+    """This observes one call. A frame is observed if it is an entrance, or if its caller is and it is not trusted."""
 
     def __init__(self) -> None:
         self.stopped = False
         self.is_complete = True
-        """False once the call has done something that no guard accounts for."""
+        """This is false once the call has done something that no guard accounts for."""
         self.torch_scopes = 0
-        """How many scopes are open that have saved torch's dispatch keys, and will restore them."""
+        """So many open scopes have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
         self.torch_calls: set[str] | None = None
-        """In a sealed call: the names of those that it has made."""
+        """During a sealed call, this holds the names of the torch functions that it has called."""
         self.doors: set[CodeType] = set()
         self.gate: Gate | None = None
         self.enclosing: Observer | None = None
         self._threshold = 0
-        """The collector's first, while it is held off."""
+        """This keeps the garbage collector's first threshold while the collector is held off."""
 
     def looks_on(self) -> bool:
-        """Once it has stopped: whether it still wants to see the functions that start."""
+        """Return whether the observer, though it has stopped, still wants to see the functions that start."""
         return False
 
     def overhear(self, cause: Cause) -> None:
-        """It is looking on, and no recorder is left to take this cause."""
+        """Take a cause that is found during a survey, when no recorder is left to take it."""
 
     def step_aside(self) -> None:
-        """Once it has stopped: let the rest of the call run at full speed."""
+        """If the observer has stopped, let the rest of the call run at full speed."""
         if self.stopped:
             self.hook.remove()
 
@@ -162,7 +162,7 @@ class Observer:
             yield self.torch_calls
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
-        """A trusted function is starting. False if it must be observed all the same."""
+        """A trusted function is starting. Return False if it must be observed all the same."""
         return not (frame.f_code.co_name == "__call__" and runs_user_code(frames.arguments_in(frame)))
 
     def events_of(self, frame: FrameType) -> Events | None:
@@ -197,7 +197,7 @@ class Observer:
         self._threshold = 0
 
     def is_interrupted(self) -> bool:
-        """Whether a signal handler is running that began in code which is not observed."""
+        """Return whether a signal handler is running that began in code which is not observed."""
         frame: FrameType | None = sys._getframe(1)
         observes = self.hook.observes
         while frame is not None and not observes(frame):
@@ -208,7 +208,7 @@ class Observer:
         return False
 
     def _is_a_door(self, frame: FrameType) -> bool:
-        """Warp's own code may call anyone's, such as NumPy's, and is trusted all the same."""
+        """Return whether torch calls back into the user's code. Warp may call anyone's, and is trusted all the same."""
         if frame.f_code in self.doors:
             return True
         caller = frame.f_back and frame.f_back.f_globals.get("__name__")

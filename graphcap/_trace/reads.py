@@ -1,4 +1,4 @@
-"""Reads of attributes, items, globals and cells, as Python would resolve them."""
+"""Accounts for reads of attributes, items, globals and cells, as Python would resolve them."""
 
 import collections
 import enum
@@ -52,13 +52,13 @@ class Reads:
     def __init__(self, inputs: Inputs, variables: Variables) -> None:
         self.inputs, self.known, self.variables = inputs, inputs.known, variables
         self.judge: Callable[[Any, list[Any] | None], bool]
-        """Accounts for a call that Python makes on the step's behalf."""
+        """This accounts for a call that Python makes on the step's behalf."""
         self.addressed: set[int] = set()
-        """The ids of new objects whose address the step has taken."""
+        """These are the ids of new objects whose address the step has taken."""
         self.pointers: set[int] = set()
-        """The addresses that it has read off new arrays."""
+        """The step has read these addresses off new arrays."""
         self.oddities = 0
-        """How many new objects need more than their attributes to be made again."""
+        """So many new objects need more than their attributes to be made again."""
         self.new_classes: list[type] = []
         self.made_code: set[types.CodeType] = set()
         self.journals: list[Journal] = []
@@ -68,29 +68,29 @@ class Reads:
         """This says where the look-up of an attribute began, by the id of its owner and its name."""
         self.mutated: dict[int, Ref] = {}
         self.varied: set[tuple[int, Any]] = set()
-        """The places that held a variable when they were first read."""
+        """These places held a variable when they were first read."""
         self.drawn_from: list[Any] = []
-        """Lists that a host call takes items from, and may change."""
+        """A host call takes items from these lists, and may change them."""
         self.drawn_from_places: list[tuple[int, Any]] = []
-        """The globals and cells that such a call reads."""
+        """Such a call reads these globals and cells."""
         self.iterators: dict[int, object] = {}
-        """By id: those that are known to be self-contained."""
+        """These iterators, listed by id, are known to be self-contained."""
         self.locks_held = 0
         self.log: list[object] = []
-        """What is read: each attribute and global by its name and its owner's ``~id``, containers and cells by id."""
+        """This lists each read: an attribute or global by its name and its owner's ``~id``, a container or cell by id."""
         self.owners: collections.defaultdict[int, set[int]] = collections.defaultdict(set)
-        """By the id of a holder: how the owners of its places appear in the log. Objects may share a ``__dict__``."""
+        """This maps a holder's id to how the owners of its places appear in the log. Objects may share a ``__dict__``."""
         self.upsets = 0
-        """How often something has happened that must be seen each time, such as an edit of an older list."""
+        """Incrementing this stops ``Repeats`` from skipping the enclosing call."""
         self.unplaced_writes = 0
-        """How many writes the log's names would not show."""
+        """This counts the writes that the names in the log would not show."""
         self.on_read: Callable[[object], None] | None = None
-        """While someone asks: is given each older value, or container, that is read."""
+        """While this is set, it is given each older value or container that is read."""
         self.sequences = Sequences(inputs)
         self.witness = Witness()
         self._resolved: set[tuple[int, str]] = set()
         self._plain_of_new: dict[tuple[int, str], type] = {}
-        """By the id of a class: the attributes of its new instances that need nothing more."""
+        """These attributes of new instances need no further guard. They go by the id of the class and their name."""
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
     def report_reads(self, on_read: Callable[[object], None]) -> None:
@@ -168,11 +168,11 @@ class Reads:
         self.oddities += 1
 
     def has_made(self, function: types.FunctionType) -> bool:
-        """Of a function that no path has led to."""
+        """Return whether the step has made this function, to which no path has led."""
         return function.__code__ in self.made_code or is_made_on_trust(function)
 
     def is_in_warp(self) -> bool:
-        """Whether the running instruction is Warp's own, or that of ctypes on its behalf."""
+        """Return whether the running instruction is Warp's own, or that of ctypes on its behalf."""
         frame = self.inputs.frame
         while frame is not None and frame.f_globals.get("__name__") == "ctypes":
             frame = frame.f_back
@@ -203,7 +203,7 @@ class Reads:
         return getter is not None and type(getter) is not types.FunctionType and self.judge(getter, [owner])
 
     def _behind(self, proxy: Any) -> Any:
-        """The object that a ``weakref.proxy`` stands for: the one that its methods are bound to."""
+        """Return the object that a ``weakref.proxy`` stands for: the one that its methods are bound to."""
         target = proxy.__sizeof__.__self__
         if (ref := self.known.get(id(proxy))) is not None and (id(proxy), "") not in self._resolved:
             self._resolved.add((id(proxy), ""))
@@ -310,7 +310,7 @@ class Reads:
             self.inputs.learn(found, f"{measure} > 0" if truth else measure, [ref], f"len({ref.label})")
 
     def _size_after_writes(self, ref: Ref) -> None:
-        """It follows from the size at the start, and from which of the written keys were there then."""
+        """Guard the size of a changed container by its size at the start, and by which written keys it had then."""
         value, before = ref.value, self.inputs.before[id(ref.value)]
         length = len(before) // (2 if type(value) is dict else 1)
         self.inputs.learn(length, f"len({ref.name})", [ref], f"len({ref.label})")
@@ -334,7 +334,7 @@ class Reads:
                 needs_python(Code.USES_OBJECT, type(value).__name__, ref.label, severity=severity_of(value))
 
     def _read(self, place: Place, counts: bool = False) -> None:
-        """``counts``: the step is about to add to the number there."""
+        """Guard a place when it is first read. ``counts`` says that the step is about to add to the number there."""
         identity = place.identity
         if self.on_read is not None:
             self.on_read(places.get(place.holder, place.key))
@@ -378,7 +378,7 @@ class Reads:
         learnt.is_live = isinstance(place.owner, type)  # its name and bases are in no dict
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
-        """Source that reads a place, the paths that it needs, and its name for the user."""
+        """Return source that reads a place, the paths that it needs, and its name for the user."""
         ref, scope = self.known[id(place.owner)], self.inputs.scope
         needs = [ref]
         key = self.inputs.key_source(place.key, needs)
@@ -406,11 +406,11 @@ class Reads:
 
 
 def _is_fixed(cls: type) -> bool:
-    """Classes whose attributes nobody replaces, so that guarding them would only cost time."""
+    """Return whether nobody replaces the class's attributes, so that guarding them would only cost time."""
     return is_immutable(cls) or warp_types.is_core_type(cls)
 
 
 def _is_of_enum_itself(cls: type[enum.Enum], name: str) -> bool:
-    """A member, or something that all enums have."""
+    """Return whether the name is that of a member, or of something that all enums have."""
     owner = next((base for base in cls.__mro__ if name in vars(base)), cls)
     return name in cls.__members__ or owner.__module__ == "enum"

@@ -25,10 +25,10 @@ from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.script import Script
 
 Readings = Mapping[Hashable, object]
-"""By the number of an owner's path and a key. A ``Ref`` stands for a variable or an object, which the guard gives."""
+"""This is keyed by the number of an owner's path and a key. A ``Ref`` stands for a value that the guard gives."""
 
 _ITSELF, _AS_TRACED = object(), object()
-"""The keys for a container, and for the trace's copy of it or its length."""
+"""These keys stand for a container, and for the trace's copy of it or its length."""
 _CONTAINERS = frozenset(map(id, (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)))
 _READERS = frozenset(map(id, (len, all, any, sum, min, max, bool, list, tuple, sorted, enumerate, zip)))
 _MOST_ITEMS = _MOST_OBJECTS = 64
@@ -99,7 +99,7 @@ class Recall:
         return self._access.attribute_places.get((id(owner), name))
 
     def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
-        """What the step is to get from a place. ``MISSING`` leaves that to Python."""
+        """Return what the step is to get from a place. ``MISSING`` leaves that to Python."""
         if (now := self._held_by(place)) is MISSING:
             return MISSING
         readers = (path for path in new_paths if path.place is not None and (path.varies or path.value is now))
@@ -123,7 +123,7 @@ class Recall:
             self._first[id(owner.value), key], self._objects = (owner, ref), self._objects + 1
 
     def _held_by(self, place: Place) -> object:
-        """``MISSING`` if the step has written it, or if Python would compute it."""
+        """Return what the place holds, or ``MISSING`` if the step has written it or Python would compute it."""
         access, (owner, holder, key, is_attribute) = self._access, place
         if place.identity in access.written or id(holder) in access.mutated or access.unplaced_writes:
             return MISSING
@@ -132,7 +132,7 @@ class Recall:
         return MISSING if is_attribute and hasattr(type(value), "__get__") else value
 
     def _like(self, old: Any, now: Any) -> object:
-        """The old value, as the variable that the new one has been made."""
+        """Return the old value, as the variable that the new one has been made."""
         variables = self._access.variables
         if type(old) is tuple and type(now) is tuple and len(old) == len(now) and variables.holds_any(now):
             return tuple(map(self._like, old, now))

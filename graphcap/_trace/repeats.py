@@ -26,7 +26,7 @@ _MOST_STATES = 4
 _FIXED = (Kind.VALUE, Kind.CONSTANT)
 
 Stores = dict[tuple[int, Any], tuple[Place, object]]
-"""What a call left in some places, by their identity."""
+"""This maps the identity of a place to the place and what a call left there."""
 
 
 class _Unlike(Exception):
@@ -45,9 +45,9 @@ class _Begun(NamedTuple):
 class _Done(NamedTuple):
     reads: frozenset[object]
     state: object
-    """At its start."""
+    """This is the state at the start of the call."""
     overwrites: Stores
-    """Of the places that it wrote before it could have read them. What they held does not matter."""
+    """The call wrote these places before it could have read them, so what they held does not matter."""
     updates: Stores
     gives_container: bool
 
@@ -59,10 +59,10 @@ class Repeats:
         self._done: dict[int, dict[Hashable, list[_Done]]] = {}
         self._entered: dict[int, int] = {}
         self._in_vain: Counter[int] = Counter()
-        """By function: how many calls have been noted since its last repeat. Each raises the bar for the next."""
+        """This counts each function's calls that were noted since its last repeat. Each raises the bar for the next."""
 
     def _progress(self) -> Hashable:
-        """It changes with all that an untraced call would leave out."""
+        """Return a value that changes with all that an untraced call would leave out."""
         access, variables = self._access, self._access.variables
         return access.upsets, variables.steps, len(variables.pinned), self._script and len(self._script.statements)
 
@@ -159,7 +159,7 @@ class Repeats:
         raise _Unlike
 
     def _state(self, reads: frozenset[object], overwrites: Stores, later: dict[tuple[int, Any], Store]) -> object:
-        """What the step had done to anything that these reads may have met, before the ``later`` stores."""
+        """Return what the step had done to anything that these reads may have met, before the ``later`` stores."""
         access = self._access
         written = access.written_among(reads)
         if written is None or not reads.isdisjoint(part for at in access.varied for part in at):

@@ -1,4 +1,4 @@
-"""Reading and editing a few items of a list or deque that existed before the call, at a cost that ignores its length.
+"""Accounts for reads and edits of a few items of an older list or deque, at a cost that ignores its length.
 
 Edits are listed, for a replay to repeat. A later read is traced back through them to the item that the guard can see.
 """
@@ -14,7 +14,7 @@ _ARGUMENTS = {
     **{"append": "v", "appendleft": "v", "extend": "s", "__iadd__": "s", "insert": "iv", "__setitem__": "iv"},
     **{"pop": "i", "popleft": "", "__delitem__": "i", "clear": "", "rotate": "i"},
 }
-"""The methods that can be listed, with what each takes: a value, a sequence of values, or an index."""
+"""These methods can be listed. Each letter stands for an argument: a value, a sequence of values, or an index."""
 _SHORT = 64
 _MOST_STEPS = 16
 
@@ -29,7 +29,7 @@ class Edits:
         self._applied = 0
 
     def with_values(self, replace: Any, start: int = 0) -> list[tuple[str, list[Any]]]:
-        """The calls, with ``replace(value)`` for each value that they store."""
+        """Return the calls, with ``replace(value)`` for each value that they store."""
         forms = {"i": lambda index: index, "v": replace, "s": lambda values: [*map(replace, values)]}
         return [
             (name, [forms[form](arg) for form, arg in zip(_ARGUMENTS[name], args, strict=False)])
@@ -37,7 +37,7 @@ class Edits:
         ]
 
     def origin(self, index: int | slice, length: int) -> Any:
-        """Where items were when the call began with ``length`` of them. None for those that the step has put there."""
+        """Return where items were when the call began with ``length`` of them, or None for the step's own."""
         if self._origins is None:
             value = self.ref.value
             self._origins = list(range(length)) if type(value) is list else type(value)(range(length), value.maxlen)
@@ -52,7 +52,7 @@ class Sequences:
         self._inputs = inputs
         self.edits: dict[int, Edits] = {}
         self.seen: dict[tuple[int, int], tuple[Ref, Any]] = {}
-        """The items that are guarded, by the id of their sequence and their index at the start."""
+        """These items are guarded. They go by the id of their sequence and their index at the start."""
         self._asked: set[tuple[int, str]] = set()
         self._cursors: dict[int, tuple[object, Ref, int]] = {}
 
@@ -68,7 +68,7 @@ class Sequences:
         return length
 
     def read(self, ref: Ref, key: object) -> bool:
-        """False if the whole sequence has to be guarded for this."""
+        """Guard the items at an index or a slice. Return False if the whole sequence has to be guarded instead."""
         container = ref.value
         if type(container) not in (list, tuple, collections.deque):
             return False
@@ -109,7 +109,7 @@ class Sequences:
             self._inputs.learn(items[origin], source, [ref], label, (id(container), None))
 
     def edit(self, ref: Ref, name: str, args: tuple[Any, ...], uses_result: bool) -> bool:
-        """List a method call that is about to be made. False if it is not one that can be listed."""
+        """List a method call that is about to be made. Return False if it is not one that can be listed."""
         container, forms = ref.value, _ARGUMENTS.get(name)
         if type(container) not in (list, collections.deque) or forms is None or not hasattr(container, name):
             return False
@@ -156,7 +156,7 @@ class Sequences:
         self._cursors[id(iterator)] = iterator, self._inputs.known[id(container)], -backwards
 
     def advance(self, iterator: object) -> bool:
-        """Guard the item that an iterator is about to give. False if that is not enough."""
+        """Guard the item that an iterator is about to give. Return False if that is not enough."""
         if id(iterator) not in self._cursors:
             return False
         _, ref, index = self._cursors[id(iterator)]
@@ -168,6 +168,6 @@ class Sequences:
         return True
 
     def source_of(self, iterator: object) -> Any:
-        """The container that an iterator skims, which the caller must now guard whole. Anything else is itself."""
+        """Return the container that an iterator skims, which the caller must now guard whole, or else the argument."""
         cursor = self._cursors.pop(id(iterator), None)
         return iterator if cursor is None else cursor[1].value

@@ -1,4 +1,4 @@
-"""Warp's structs, field by field. One that the step fills before it uses it needs no guard on what it held."""
+"""Accounts for Warp's structs field by field. One that the step fills before use needs no guard on what it held."""
 
 import ctypes
 from collections.abc import Container
@@ -21,7 +21,7 @@ from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE, struct_fields
 
 
 def read(access: Access, struct: Any) -> list[Any]:
-    """Warp takes the struct's bytes. Returns the objects in it."""
+    """Warp takes the struct's bytes. Return the objects in it."""
     if id(struct) in access.known:
         _read_fields(access, struct)
         _guard_bytes(access, struct)
@@ -46,7 +46,7 @@ def _read_fields(access: Access, struct: Any) -> None:
 
 
 def _guard_bytes(access: Access, struct: Any) -> None:
-    """But for the fields that the step has written or that hold variables."""
+    """Guard a struct's bytes, except for the fields that the step has written or that hold variables."""
     ref, start = access.known[id(struct)], ctypes.addressof(struct_memory(struct))
     fields = list(leaves(struct))
     parts = [
@@ -63,7 +63,7 @@ def _guard_bytes(access: Access, struct: Any) -> None:
 
 
 def store(access: Access, struct: Any, name: str, value: Any) -> list[Any]:
-    """Warp sets a field. Returns the objects that it does more with than to keep them."""
+    """Warp sets a field. Return the objects that it does more with than to keep them."""
     access.edit(struct)
     if not has_field(struct, name):
         return [value]
@@ -82,7 +82,7 @@ def store(access: Access, struct: Any, name: str, value: Any) -> list[Any]:
 
 
 def assign(access: Access, struct: Any, source: Any) -> list[Any]:
-    """The same for all fields, from another struct."""
+    """Warp copies all fields from another struct. Return the same as ``store``."""
     if not isinstance(source, STRUCT_VALUE):
         return [source]
     if id(source) in access.known:

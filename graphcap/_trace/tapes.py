@@ -1,4 +1,4 @@
-"""The backward pass of a tape that the step has made. It follows from what is on the tape, so it needs no trace."""
+"""The backward pass of a tape that the step has made follows from what is on the tape, so it needs no trace."""
 
 from types import FunctionType
 from typing import Any
@@ -13,7 +13,7 @@ _SWITCH = "enable_backward"
 
 
 def operands_of_backward(access: Access, function: FunctionType, arguments: list[Any]) -> list[Any] | None:
-    """All that the call reads, if it is a backward pass that runs only Warp's Python and writes only to its tape."""
+    """Return all that the call reads, if it is a backward pass that runs only Warp's Python and only edits its tape."""
     if function is not wp.Tape.backward or len(arguments) != 3:
         return None
     tape, loss, grads = arguments

@@ -1,4 +1,4 @@
-"""The tracer: observes one call instruction by instruction, to learn exactly what it reads and writes."""
+"""The tracer observes one call instruction by instruction, to learn exactly what it reads and writes."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -70,7 +70,7 @@ def _give_up() -> None:
 
 
 class Host(NamedTuple):
-    """What a trace needs in order to make statements."""
+    """A trace needs this in order to make statements."""
 
     stagehand: Stagehand
     method: Method
@@ -78,7 +78,7 @@ class Host(NamedTuple):
     meetings: Meetings
     path: int
     surveys: Callable[[Cause], bool]
-    """Of the first cause: whether to look for the others."""
+    """This is asked about the first cause, and says whether to look for the others."""
 
 
 class _Activation(Stack):
@@ -113,7 +113,7 @@ class Tracer(Observer):
         host: Host | None = None,
         trust: Sequence[Any] = (),
     ) -> None:
-        """``varying``: the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
+        """``varying`` has the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
         self.inputs = Inputs(ignore, floats, _give_up)
         self.inputs.holds_tensors = host is None or not host.method.by_calls
@@ -329,7 +329,7 @@ class Tracer(Observer):
         return False
 
     def _arrive(self) -> None:
-        """A decision comes next."""
+        """A decision comes next, so paths may join here."""
         if self.joins is not None and (chain := self._chain(self.inputs.frame, [])):
             self.joins.arrive(chain)
 
@@ -344,7 +344,7 @@ class Tracer(Observer):
             self.joins.begin_pass(chain)
 
     def _chain(self, frame: FrameType | None, chain: list[Running]) -> list[Running]:
-        """The step's frames, if paths can join here: all of its state must be in frames that are traced."""
+        """Return the step's frames if paths can join here, for which all of its state must be in traced frames."""
         if not self.planner.may_add_statements():
             return []
         while frame is not None and not is_entrance(frame):
@@ -376,7 +376,7 @@ class Tracer(Observer):
         return self.stopped
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        """C code that called this function, or that consumes this generator, now has the value."""
+        """A function returns or yields. C code that has called it, or that consumes the generator, now has the value."""
         self._repeats.end(frame, value)
         self.inputs.frame = parent = frame.f_back
         if self.variables.live and parent is not None and not is_entrance(frame):

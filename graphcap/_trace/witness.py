@@ -1,4 +1,4 @@
-"""What the step itself saw and stored, to tell its writes from those of another thread or a signal handler.
+"""Notes what the step itself saw and stored, to tell its writes from those of another thread or a signal handler.
 
 A plan takes its effects from what the call left behind, so it would repeat such a write on every replay. And a value
 that changed between two reads would be guarded as the first and used as the second.
@@ -16,7 +16,7 @@ from graphcap._trace.sequences import Sequences
 from graphcap._warp import warp_types
 
 UNKNOWN = object()
-"""Stands for a stored value that C code will come up with."""
+"""This stands for a stored value that C code will come up with."""
 
 
 class Witness:
@@ -24,9 +24,9 @@ class Witness:
         self._expected: dict[tuple[int, Any], tuple[Place, Any]] = {}
         self._contents: dict[int, list[Any]] = {}
         self.were_there: dict[tuple[int, Any], bool] = {}
-        """For each written place, whether it held anything before."""
+        """This says for each written place whether it held anything before."""
         self.unsettled: list[Any] = []
-        """Containers that the running instruction changes in some way."""
+        """The running instruction changes these containers in some way."""
         self.edits_bytes = False
 
     def saw(self, place: Place, value: object) -> None:

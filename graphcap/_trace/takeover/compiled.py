@@ -1,4 +1,4 @@
-"""Calls of compiled code: of what ``torch.compile`` has made, and of Triton's kernels.
+"""Takes over calls of compiled code: of what ``torch.compile`` has made, and of Triton's kernels.
 
 Each is a sealed call that a replay makes again on the host, so its own checks, caches and compilers stay in charge.
 """
@@ -32,7 +32,7 @@ def _fall_back(code: Code, *data: object) -> None:
 
 
 class _Gate:
-    """Implements ``Gate`` for one call."""
+    """This implements ``Gate`` for one call."""
 
     def __init__(self, name: str, part_of: Callable[[FrameType, bool], Part], access: Access) -> None:
         self._name, self._part_of, self._access = name, part_of, access
@@ -105,7 +105,7 @@ class Compiled:
         self._access, self._planner, self._sealed = access, planner, sealed
 
     def call(self, wrapper: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-        """Of a function that ``torch.compile`` has made."""
+        """Return work that calls a function which ``torch.compile`` has made."""
         access, inputs, at = self._access, self._access.inputs, compiled.place_of_function(wrapper)
         cell = wrapper.__closure__[at]
         name = _name_of(cell.cell_contents)
@@ -143,7 +143,7 @@ class Compiled:
         return run
 
     def launch(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-        """Of a Triton kernel."""
+        """Return work that launches a Triton kernel."""
         access, layers = self._access, list(triton_kernels.layers_of(kernel))
         function, hooks = layers[-1], triton_kernels.hooks_of(kernel)
         name = getattr(function, "__name__", type(function).__name__)
@@ -175,7 +175,7 @@ class Compiled:
         _fall_back(Code.COMPILED_TAKES if is_for_operands else Code.CALLS_LIBRARY, name)
 
     def _require_itself(self, callee: object, name: str) -> bool:
-        """It has state that no tracer sees."""
+        """Guard the callee by its identity, as it has state that no tracer sees."""
         inputs = self._access.inputs
         if (ref := inputs.known.get(id(callee))) is None:
             _fall_back(Code.CALLS, name)

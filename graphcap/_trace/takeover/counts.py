@@ -1,4 +1,4 @@
-"""Where a loop keeps count. Its passes are only alike once those places hold variables."""
+"""Finds where a loop keeps count. Its passes are only alike once those places hold variables."""
 
 import functools
 import types
@@ -20,12 +20,12 @@ _RANGE_ITERATOR = type(iter(range(0)))
 _DEEPEST_GENERATOR = 4
 
 Numbers = Mapping[Hashable, Hashable]
-"""The places in which a loop may keep count, with what they hold."""
+"""This maps the places in which a loop may keep count to what they hold."""
 
 
 class _Count(NamedTuple):
     place: Hashable
-    """Slots of frames, or the label of an older object's place."""
+    """This is the way to a slot of a frame, or the label of an older object's place."""
     value: Any
     put: Callable[[Any], None]
 
@@ -34,13 +34,13 @@ class Counts:
     def __init__(self, access: Access, planner: Planner, paths: Paths) -> None:
         self._access, self._planner, self._paths = access, planner, paths
         self.roots: set[int] = set()
-        """Those of the variables that it has made."""
+        """These are the roots of the variables that it has made."""
 
     def numbers(self, chain: Sequence[Running]) -> Numbers:
         return {count.place: self._number(count.value) for count in self._all(chain)}
 
     def make_variables(self, chain: Sequence[Running], wanted: frozenset[Hashable]) -> None:
-        """Each place gets one of its own, as two may hold the same in one pass and not in the next."""
+        """Give each place a variable of its own, as two may hold the same number in one pass and not in the next."""
         seen = set[int]()
         for count in [count for count in self._all(chain) if count.place in wanted]:
             is_iterator = type(count.value) is _RANGE_ITERATOR
@@ -103,7 +103,7 @@ def differing(visits: Iterable[Numbers]) -> frozenset[Hashable]:
 def counts_of_loop(
     old: Sequence[Statement], new: Sequence[Statement], parting: int
 ) -> tuple[Hashable, frozenset[Hashable]]:
-    """If the decision at which two traces part ends a loop: its position, and where that keeps count."""
+    """If the decision at which two traces part ends a loop, return its position and where the loop keeps count."""
     last = next((statement.point for statement in reversed(new[:parting]) if statement.point is not None), None)
     position = last and last.position
     visits = [[s.point for s in trace if s.point is not None and s.point.position == position] for trace in (old, new)]

@@ -30,7 +30,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _guard_names(access: Access, first: types.FunctionType) -> bool:
-    """False if the source, or that of a ``wp.func`` that it calls, names something that has state of its own."""
+    """Guard what the source of a kernel and its ``wp.func``s names. Return False if any has state of its own."""
     functions, seen = [first], set[int]()
     for function in functions:
         names, values = set(_names_in(function.__code__)), []

@@ -1,4 +1,4 @@
-"""The state of a running step as plain data: its frames, and all that it has made or written so far.
+"""Describes a running step as plain data: its frames, and all that it has made or written so far.
 
 Older objects go by their paths and variables by their order, so the fingerprints of two traces can be compared.
 """
@@ -43,7 +43,7 @@ class Unknown(Exception):
 
 
 class Same:
-    """Equal only for the very same object, which it keeps alive."""
+    """This equals only a wrapper of the very same object, which it keeps alive."""
 
     __slots__ = ("value",)
 
@@ -66,7 +66,7 @@ def _plain(value: Any) -> Hashable:
 
 
 class Paths:
-    """Numbers for the paths of one trace. Another trace with the same table gives the same path the same number."""
+    """This numbers the paths of one trace. Another trace with the same table gives the same path the same number."""
 
     def __init__(self, access: Access, table: dict[Hashable, int]) -> None:
         self._constants, self._table = access.inputs.scope.names, table
@@ -94,9 +94,9 @@ class Fingerprint:
     def __init__(self, access: Access, paths: Paths, temporaries: Blocks) -> None:
         self._access, self._paths, self._temporaries = access, paths, temporaries
         self.variables: list[Variable] = []
-        """The late ones, in the order in which they were met."""
+        """These are the late variables, in the order in which they were met."""
         self.temporaries: dict[int, int] = {}
-        """The same for temporaries: by the number of each, its place in that order."""
+        """This maps the number of each temporary to its place in the order in which they were met."""
         self._seen: dict[int, tuple[int, object]] = {}
 
     def of(self, value: Any) -> Hashable:
@@ -126,7 +126,7 @@ class Fingerprint:
         return Same(link.frame.f_globals), tuple(slot.number for slot in lasting), self._all(values)
 
     def _holds_a_watched_object(self, value: object) -> bool:
-        """Whether it keeps a new object alive that has a finalizer or is weakly referred to."""
+        """Return whether a value keeps a new object alive that has a finalizer or is weakly referred to."""
         todo, seen, known = list[Any]([value]), set[int](), self._access.known
         while todo:
             item = todo.pop()
@@ -201,7 +201,7 @@ class Fingerprint:
         return self._all([extra, places.instance_dict(value), *(places.snapshot(value) if is_container else ())])
 
     def _address(self, address: int) -> tuple[int | None, int]:
-        """The temporary that it lies in, if any, and the offset in that."""
+        """Return the temporary that an address lies in, if any, and the offset in that."""
         if (place := place_in(self._temporaries, address)) is None:
             return None, address
         return self.temporaries.setdefault(place[0], len(self.temporaries)), place[1]
@@ -211,7 +211,7 @@ class Fingerprint:
         return self._address(array.ptr or 0), self._all(places.snapshot(attributes))
 
     def writes(self) -> Hashable:
-        """What the step has done to older objects."""
+        """Describe what the step has done to older objects."""
         access, path = self._access, self._paths.of
         found: list[Hashable] = []
         for identity, place in access.written.items():

@@ -1,4 +1,4 @@
-"""Iteration that a replay repeats: over a result whose length varies, and of iterators that are older than the call."""
+"""Lets a replay repeat an iteration over a result whose length varies, or of an iterator older than the call."""
 
 import dis
 import gc
@@ -35,7 +35,7 @@ _REACH_OUT = frozenset(
 
 
 def is_self_contained(access: Access, iterator: object) -> bool:
-    """Whether advancing an older iterator touches nothing that the step's Python does. If so, that is guarded.
+    """Return whether advancing an older iterator touches nothing that the step's Python does. If so, that is guarded.
 
     One that is so stays so, whatever it goes on to make for itself. A rerun must get the same answer.
     """
@@ -80,7 +80,7 @@ def _is_harmless(value: Any) -> bool:
 
 
 def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
-    """All that its code can reach, or None if that may be any of the program's state."""
+    """Return all that a generator's code can reach, or None if that may be any of the program's state."""
     frame, code = generator.gi_frame, generator.gi_code
     if frame is None:
         return []
@@ -105,10 +105,10 @@ def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
 
 
 class Cursor(Source):
-    """Takes an iterator's place in a ``for`` loop, ``zip`` or ``enumerate``. It stays right once the trace is over."""
+    """A cursor replaces an iterator in a ``for`` loop, ``zip`` or ``enumerate``. It stays right after the trace."""
 
     def __init__(self, planner: Planner, source: Any, index: int | None) -> None:
-        """``source``: a sequence, or without an index an older iterator."""
+        """``source`` is a sequence, or without an index an older iterator."""
         planner.variables.has_sources = True
         self._planner, self._observer, self.source, self.index = planner, current_observer(), source, index
 

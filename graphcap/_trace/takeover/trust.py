@@ -1,4 +1,4 @@
-"""The calls that the user has vouched for with ``trust=``. A trace makes them unseen, and a replay leaves them out."""
+"""Handles the calls that the user has listed in ``trust=``. A trace makes them unseen, and a replay skips them."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ _inner = _Inner()
 
 @contextlib.contextmanager
 def trusting(callables: Sequence[Any]) -> Iterator[None]:
-    """For a stage that runs inline in another's trace."""
+    """Trust these callables too, for a stage that runs inline in another's trace."""
     before = _inner.callables
     with Undoing(lambda: setattr(_inner, "callables", before)):
         _inner.callables = (*before, *map(_parts, callables))
@@ -49,7 +49,7 @@ def trusting(callables: Sequence[Any]) -> Iterator[None]:
 
 
 def _parts(function: Any) -> tuple[Any, Any]:
-    """What every look-up of a method gives alike, and its receiver."""
+    """Return what every look-up of a method gives alike, and its receiver."""
     if type(function) in C_FUNCTIONS and (receiver := receiver_of(function)) is not None:
         owner = receiver if isinstance(receiver, type) else type(receiver)
         return places.lookup(owner, function.__name__), receiver
@@ -61,7 +61,7 @@ class Trusted:
         self._access, self._script, self._callables = access, script, list(map(_parts, callables))
         self.calls: Vouched = {}
         self.before: Vouched = {}
-        """Those of the plan whose replay this trace repeats."""
+        """These are the trusted calls of the plan whose replay this trace repeats."""
 
     def _match(self, callee: Any, args: Sequence[Any]) -> tuple[Any, Any] | None:
         if not self._callables and not _inner.callables:
@@ -75,7 +75,7 @@ class Trusted:
         return self._match(callee, args) is not None
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], uses_result: bool) -> Work | None:
-        """None leaves the call as if it were not trusted, which is always right."""
+        """Return work that makes a trusted call. None leaves the call as if it were not trusted, which is always right."""
         if (parts := self._match(callee, args)) is None:
             return None
         inputs, receiver = self._access.inputs, _parts(callee)[1]
@@ -169,7 +169,7 @@ class Trusted:
 
 
 def _shows_all(value: Any) -> bool:
-    """Whether a new object is known to be no view of anything older."""
+    """Return whether a new object is known to be no view of anything older."""
     if type(value) is np.ndarray:
         return value.base is None and not value.dtype.hasobject
     is_plain = vouched.insides(value) is not None and type(value) is not types.MappingProxyType
@@ -177,7 +177,7 @@ def _shows_all(value: Any) -> bool:
 
 
 def _sorted_by_age(result: list[Any], is_known: Callable[[int], bool]) -> tuple[list[Any], list[Any]]:
-    """What only the result holds, cycles included; and the older objects that those hold."""
+    """Return what only the result holds, cycles included, and the older objects that those hold."""
     found: dict[int, Any] = {}
     edges, todo = {id(result): _note_insides(result, found, is_known)}, list(found)
     for key in todo:

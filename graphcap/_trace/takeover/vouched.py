@@ -1,4 +1,4 @@
-"""What the trusted calls of a trace were given and gave, as text that two traces can compare."""
+"""Notes the arguments and results of a trace's trusted calls, as text that two traces can compare."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,13 +22,13 @@ class Question(NamedTuple):
     where: Line | None
     given: str
     callee: int
-    """The id of its function, which the stage's options keep alive."""
+    """This is the id of its function, which the stage's options keep alive."""
 
 
 class Answer(NamedTuple):
     text: str
     value: Any = places.MISSING
-    """The result itself, if it cannot change."""
+    """This is the result itself, if it cannot change."""
     writes: bool = False
 
 
@@ -36,7 +36,7 @@ Vouched = dict[Question, list[Answer]]
 
 
 def insides(value: Any) -> list[Any] | None:
-    """All that a container or a plain object holds. None if that cannot be told."""
+    """Return all that a container or a plain object holds, or None if that cannot be told."""
     kind = kind_of(value)
     if kind not in (*CONTAINERS, Kind.OBJECT):
         return None
@@ -48,7 +48,7 @@ def insides(value: Any) -> list[Any] | None:
 
 
 def parts_of(values: Sequence[Any], closed: Mapping[int, object]) -> Iterator[Any]:
-    """Breadth first, and not into the objects with these ids."""
+    """Yield the values and all that they hold, breadth first. The objects with the ids in ``closed`` are not entered."""
     todo, seen = list(values), set[int]()
     for value in todo:
         if kind_of(value) is Kind.VALUE or id(value) not in seen:
@@ -84,7 +84,7 @@ def has_device_data(values: Sequence[Any]) -> bool:
 
 
 def digest(values: Sequence[Any]) -> str:
-    """Of the arrays and tensors in them."""
+    """Return a hash of the arrays and tensors that the values hold."""
     found = hashlib.sha256()
     for value in parts_of(values, {}):
         if kind_of(value) is Kind.TENSOR and _torch.usable() and _torch.tensors.is_ordinary(value):
@@ -95,13 +95,13 @@ def digest(values: Sequence[Any]) -> str:
 
 
 def merged(one: Vouched, other: Vouched) -> Vouched:
-    """For the paths of a plan: each different answer once."""
+    """Merge the trusted calls of two paths of a plan, keeping each different outcome once."""
     both = ((question, [*one.get(question, ()), *other.get(question, ())]) for question in one | other)
     return {question: list({(each.text, each.writes): each for each in answers}.values()) for question, answers in both}
 
 
 def first_breach(before: Vouched, now: Vouched, in_order: bool) -> tuple[Question, str] | None:
-    """A call that has not kept the user's word, and how. ``in_order``: both have taken the same path."""
+    """Return a call that has not kept the user's word, and how. With ``in_order``, both traces took the same path."""
     for question, answers in (*before.items(), *now.items()):
         if any(answer.writes for answer in answers):
             return question, "writes to an array that it is given"
