@@ -22,7 +22,7 @@ _size = attrgetter("nbytes")
 
 
 class Block:
-    """A block is one allocation. It is freed when its pool, its borrower and every graph that recorded it have let go."""
+    """This allocation is freed when its pool, its borrower and every graph that recorded it have let go."""
 
     __slots__ = ("events", "graphs", "layout", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
 

@@ -42,7 +42,7 @@ def called_back(function: F) -> F:
 
 
 @called_back
-def heard_again(work: Callable[[], Any]) -> Any:
+def with_events(work: Callable[[], Any]) -> Any:
     """Do some work with events on, from within a callback, where the interpreter sends none."""
 
     def resume() -> Any:
@@ -54,7 +54,7 @@ def heard_again(work: Callable[[], Any]) -> Any:
 
 
 def is_debugged() -> bool:
-    """Return whether pdb or a relative is stepping or has breakpoints. From Python 3.14 on it may use either interface."""
+    """Return whether pdb or a relative is stepping or has breakpoints. From Python 3.14 on it has two ways."""
     uses_monitoring = _monitoring is not None and _monitoring.get_tool(_monitoring.DEBUGGER_ID) == "bdbtracer"
     return uses_monitoring or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
 
@@ -65,8 +65,8 @@ class _TraceFunction:
         self._outer: Any = None
         self._on_start: OnStart | None = None
 
-    def install(self, on_start: OnStart, skims: bool) -> None:
-        """With ``skims``, instructions may be left out once any callback has had enough of them."""
+    def install(self, on_start: OnStart, may_disable: bool) -> None:
+        """With ``may_disable``, instructions may be left out once any callback has had enough of them."""
         self._outer, self._on_start = sys.gettrace(), on_start
         sys.settrace(self._on_call)
 
@@ -137,7 +137,7 @@ _innermost: dict[int, "_Monitor"] = {}
 _frames: dict[FrameType, tuple[Events, "_Monitor"]] = {}
 # Code goes by its id, as equal code objects are instrumented apart.
 _users: collections.Counter[int] = collections.Counter()
-_skimmed: set[int] = set()
+_disabled: set[int] = set()
 
 
 class _Monitor:
@@ -145,14 +145,19 @@ class _Monitor:
 
     def __init__(self) -> None:
         self.observes: Callable[[FrameType], bool] = _frames.__contains__
-        self.is_intact, self.skims = True, False
+        self.is_intact, self.may_disable = True, False
         self.on_start: OnStart | None = None
         self._codes: dict[int, CodeType] = {}
         self._thread = 0
         self._expects_error = False
 
-    def install(self, on_start: OnStart, skims: bool) -> None:
-        self.on_start, self.skims, self.is_intact, self._thread = on_start, skims, True, threading.get_ident()
+    def install(self, on_start: OnStart, may_disable: bool) -> None:
+        self.on_start, self.may_disable, self.is_intact, self._thread = (
+            on_start,
+            may_disable,
+            True,
+            threading.get_ident(),
+        )
         with unlocking(_lock), _lock:
             if not _tool and not _register():
                 self.is_intact = False
@@ -176,13 +181,13 @@ class _Monitor:
         self.on_start = None
 
     def arm(self, code: CodeType) -> None:
-        if id(code) not in self._codes or (not self.skims and id(code) in _skimmed):
+        if id(code) not in self._codes or (not self.may_disable and id(code) in _disabled):
             with unlocking(_lock), _lock:
                 if id(code) not in self._codes:
                     _users[id(code)] += 1
-                if id(code) in _skimmed and not self.skims:
+                if id(code) in _disabled and not self.may_disable:
                     _monitoring.set_local_events(_tool[0], code, 0)
-                    _skimmed.discard(id(code))
+                    _disabled.discard(id(code))
                 _monitoring.set_local_events(_tool[0], code, _LOCAL_EVENTS)
                 self._codes[id(code)] = code
 
@@ -193,7 +198,7 @@ class _Monitor:
                 _users[key] -= 1
                 if not _users[key]:
                     del _users[key]
-                    _skimmed.discard(key)
+                    _disabled.discard(key)
                     _monitoring.set_local_events(_tool[0], code, 0)
 
     def mute(self, frame: FrameType) -> None:
@@ -236,12 +241,12 @@ def _on_instruction(code: CodeType, offset: int) -> Any:
     if (found := _frames.get(frame := sys._getframe(1))) is None:
         return None
     try:
-        if found[0](frame, "opcode", None) is None or not all(monitor.skims for monitor in _installed):
+        if found[0](frame, "opcode", None) is None or not all(monitor.may_disable for monitor in _installed):
             return None
     except BaseException:
         found[1].note_error()
         raise
-    _skimmed.add(id(code))
+    _disabled.add(id(code))
     return ENOUGH
 
 

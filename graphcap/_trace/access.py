@@ -1,4 +1,4 @@
-"""Accounts for writes of attributes, items, globals and cells, as Python would resolve them. The reads are inherited."""
+"""Accounts for writes of attributes, items, globals and cells, as Python would resolve them."""
 
 import functools
 import types
@@ -22,10 +22,10 @@ from graphcap._guards.kinds import (
 )
 from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code, Severity
+from graphcap._trace.expected import UNKNOWN
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import Reads
 from graphcap._trace.variables.variables import Variables
-from graphcap._trace.witness import UNKNOWN
 
 _DEEPEST_VIEW = 4
 NEW_ARRAY = object()
@@ -53,7 +53,7 @@ class Access(Reads):
         """While this is a dict, it gets what each place held before it was first written."""
 
     def written_owners(self) -> set[int]:
-        edited = {id(ref.value) for ref, _ in self.inputs.raw if self.witness.edits_bytes}
+        edited = {id(ref.value) for ref, _ in self.inputs.raw if self.expected.edits_bytes}
         return (
             {id(place.owner) for place in self.written.values()}
             | edited
@@ -86,7 +86,7 @@ class Access(Reads):
         return not is_in_a_dict or not reads.isdisjoint(self.owners.get(id(place.holder), ()))
 
     def owns(self, owner: object) -> bool:
-        """Return whether no guard, effect or journal need know of a change to this object or to what it holds directly."""
+        """Return whether no guard, effect or journal need know of a change to this object or to its own containers."""
         parts = (item for item in vars(owner).values() if kind_of(item) in CONTAINERS)
         return not self.journals and not any(id(item) in self.known for item in (owner, *parts))
 
@@ -154,9 +154,13 @@ class Access(Reads):
         if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
         else:
-            self.upsets, self.edits = self.upsets + 1, self.edits + 1
+            self._count_edit()
             if name != "append":
                 self._check_locks()
+
+    def _count_edit(self) -> None:
+        self.edits += 1
+        self.uncacheable_effects += 1
 
     def _check_locks(self) -> None:
         """A replay reads at its start and writes at its end, which another thread could tell."""
@@ -165,7 +169,7 @@ class Access(Reads):
 
     def changed_by_others(self) -> str | None:
         """Once the call is over, name something that does not hold what the step saw or left there."""
-        found = self.witness.discrepancy(self.inputs, self.sequences, self.mutated)
+        found = self.expected.discrepancy(self.inputs, self.sequences, self.mutated)
         if isinstance(found, Place):
             return self.source_of(found)[2] if id(found.owner) in self.known else str(found.key)
         return None if found is None else found.label
@@ -184,7 +188,7 @@ class Access(Reads):
             self.overwritten.setdefault(identity, (place, places.get(place.holder, place.key)))
         if self.locks_held and places.get(place.holder, place.key) is not value:
             self._check_locks()
-        self.witness.stored(place, UNKNOWN if value is NEW_ARRAY else value)
+        self.expected.note_store(place, UNKNOWN if value is NEW_ARRAY else value)
         if isinstance(place.holder, dict | set) and identity[0] not in self.inputs.before:
             self.inputs.before[identity[0]] = places.snapshot(place.holder)
         if not self.journals and identity not in self.written and identity[0] in self.inputs.before:
@@ -195,7 +199,8 @@ class Access(Reads):
     def _list_write(self, place: Place, value: object) -> None:
         old = places.get(place.holder, place.key)
         if isinstance(place.owner, type):
-            self.upsets, self.unplaced_writes = self.upsets + 1, self.unplaced_writes + 1  # Python finds hooks unseen
+            self.uncacheable_effects += 1
+            self.unplaced_writes += 1  # Python finds hooks unseen
             self._plain_of_new.clear()
         elif self.is_storable(old) and (value is NEW_ARRAY or self.is_storable(value)):
             is_named = type(place.key) is str and type(place.holder) is not types.CellType
@@ -203,7 +208,7 @@ class Access(Reads):
             self.log += place.key if is_named else id(place.holder), ~id(place.owner)
             self.owners[id(place.holder)].add(~id(place.owner))
         else:
-            self.upsets += 1
+            self.uncacheable_effects += 1
 
     def lasting(self, value: object) -> object:
         """Return a storable value itself, unless to hold it would keep it alive."""
@@ -228,8 +233,9 @@ class Access(Reads):
             return
         listing = self.inputs.before[id(place.holder)]
         if is_held_only_by(old, [place, listing]):
-            listing[:] = [None if item is old() else item for item in listing]
-            needs_python(Code.DROPS_OBJECT, type(old()).__name__)
+            dying = old()
+            listing[:] = [None if item is dying else item for item in listing]
+            needs_python(Code.DROPS_OBJECT, type(dying).__name__)
 
     def _guard_what_is_dropped(self, place: Place, old: object) -> None:
         """A replay drops it only at its end, so a later call must not find an object there whose end can be noticed."""
@@ -255,9 +261,10 @@ class Access(Reads):
                 self.use(container)
                 self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))
-                self.mutated[id(container)], self.upsets, self.edits = ref, self.upsets + 1, self.edits + 1
+                self.mutated[id(container)] = ref
+                self._count_edit()
                 self.sequences.edits.pop(id(container), None)
-                self.witness.unsettled.append(container)
+                self.expected.changing.append(container)
         elif kind is Kind.OPAQUE and self.journals:
             needs_python(Code.CHANGES_OBJECT, type(container).__name__)
         else:
@@ -265,9 +272,10 @@ class Access(Reads):
 
     def edit(self, value: Any) -> None:
         """A vector or struct is about to change in place. For a known one, the end of the call shows how."""
-        ref, self.witness.edits_bytes = self.known.get(id(value)), True
-        self.upsets, self.unplaced_writes = self.upsets + (ref is not None), self.unplaced_writes + (ref is not None)
-        self.edits += ref is not None
+        self.expected.edits_bytes = True
+        if (ref := self.known.get(id(value))) is not None:
+            self._count_edit()
+            self.unplaced_writes += 1
         for journal in self.journals[-1:]:
             journal.note_raw(value, ref.label if ref else None)
 

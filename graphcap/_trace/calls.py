@@ -40,10 +40,10 @@ from graphcap._ir.listener import needs_host
 from graphcap._trace import safe
 from graphcap._trace.access import Access
 from graphcap._trace.caches import Caches
+from graphcap._trace.expected import UNKNOWN
 from graphcap._trace.floating_point import try_arithmetic
 from graphcap._trace.host_calls import is_native_ufunc
 from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
-from graphcap._trace.witness import UNKNOWN
 
 
 class Calls(Caches):
@@ -353,7 +353,7 @@ class Calls(Caches):
 
     def _no_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""
-        self.access.upsets += 1
+        self.access.uncacheable_effects += 1
         if self._is_in_a_handler:
             needs_python(Code.CALLS, "sys.exc_info")
         self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")

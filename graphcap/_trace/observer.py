@@ -85,8 +85,8 @@ def needs_python(code: Code, *data: object, severity: Severity = Severity.HOST) 
         observer.is_complete = False
     if (listener := own_listener()) is not None:
         listener.refuse(code, *data, severity=severity)
-    elif (observer := getattr(_thread, "observer", None)) is not None and observer.stopped and observer.looks_on():
-        observer.overhear(Cause(code, data, None, severity))
+    elif (observer := getattr(_thread, "observer", None)) is not None and observer.stopped and observer.is_surveying():
+        observer.note_late_cause(Cause(code, data, None, severity))
 
 
 def note_unknown_call(function: object) -> None:
@@ -136,29 +136,29 @@ class Observer:
         self.hook = Hook()
         self.torch_calls: set[str] | None = None
         """During a sealed call, this holds the names of the torch functions that it has called."""
-        self.doors: set[CodeType] = set()
+        self.callbacks: set[CodeType] = set()
         self.gate: Gate | None = None
         self.enclosing: Observer | None = None
         self._threshold = 0
         """This keeps the garbage collector's first threshold while the collector is held off."""
 
-    def looks_on(self) -> bool:
+    def is_surveying(self) -> bool:
         """Return whether the observer, though it has stopped, still wants to see the functions that start."""
         return False
 
-    def overhear(self, cause: Cause) -> None:
+    def note_late_cause(self, cause: Cause) -> None:
         """Take a cause that is found during a survey, when no recorder is left to take it."""
 
-    def step_aside(self) -> None:
+    def unhook(self) -> None:
         """If the observer has stopped, let the rest of the call run at full speed."""
         if self.stopped:
             self.hook.remove()
 
     @contextlib.contextmanager
-    def opening(self, doors: set[CodeType]) -> Iterator[set[str]]:
+    def observing_callbacks(self, callbacks: set[CodeType]) -> Iterator[set[str]]:
         """Observe these functions and all of the user's, whoever calls them."""
         with Undoing(lambda: setattr(self, "torch_calls", None)):
-            self.torch_calls, self.doors = set(), set(doors)
+            self.torch_calls, self.callbacks = set(), set(callbacks)
             yield self.torch_calls
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
@@ -169,7 +169,7 @@ class Observer:
         """An observed function is starting. The result gets its "opcode", "exception" and "return" events."""
         raise NotImplementedError
 
-    def observe(self, work: Callable[[], T], skims: bool = False) -> T:
+    def observe(self, work: Callable[[], T], may_disable: bool = False) -> T:
         enclosing, self.stopped = getattr(_thread, "observer", None), False
         self.enclosing = enclosing
 
@@ -182,7 +182,7 @@ class Observer:
             # Finalizers of unrelated garbage would look like the step's own work. The switch is the step's to use.
             gc.set_threshold(0)
             _thread.observer = self
-            self.hook.install(self._on_start, skims)
+            self.hook.install(self._on_start, may_disable)
             if not self.hook.is_intact:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             result = warning_hook.redirecting(work)
@@ -207,9 +207,9 @@ class Observer:
             frame = frame.f_back
         return False
 
-    def _is_a_door(self, frame: FrameType) -> bool:
+    def _is_a_callback(self, frame: FrameType) -> bool:
         """Return whether torch calls back into the user's code. Warp may call anyone's, and is trusted all the same."""
-        if frame.f_code in self.doors:
+        if frame.f_code in self.callbacks:
             return True
         caller = frame.f_back and frame.f_back.f_globals.get("__name__")
         is_from_torch = type(caller) is str and caller.startswith(("torch.", "graphcap._trace.", "graphcap._torch."))
@@ -223,14 +223,14 @@ class Observer:
 
     def _on_start(self, frame: FrameType) -> Any:
         code, parent = frame.f_code, frame.f_back
-        if self.stopped and not self.looks_on():
+        if self.stopped and not self.is_surveying():
             return None
         is_open = id(code) in _entrances
-        if not is_open and (gate := self.gate) is not None and code not in self.doors:
+        if not is_open and (gate := self.gate) is not None and code not in self.callbacks:
             if (is_admitted := gate.admits(frame, self)) is not None:
                 return self._let_in(frame, gate) if is_admitted else None
         elif not is_open:
-            is_open = self.torch_calls is not None and self._is_a_door(frame)
+            is_open = self.torch_calls is not None and self._is_a_callback(frame)
         if not is_open:
             trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
             if trust is _FORWARDS:

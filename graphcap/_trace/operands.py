@@ -78,7 +78,7 @@ class Operands:
         """True if the iterator that is being made will have only the items that it gives guarded."""
         if self.access.journals or not self.access.sequences.may_skim(container):
             return False
-        self.access.oddities += 1
+        self.access.unrebuildable += 1
         self.on_result = lambda iterator: self.access.sequences.skim(iterator, container, backwards)
         return True
 

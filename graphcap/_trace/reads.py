@@ -32,12 +32,12 @@ from graphcap._guards.kinds import (
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code
+from graphcap._trace.expected import ExpectedState
 from graphcap._trace.host_calls import has_host_methods
 from graphcap._trace.journal import Journal
 from graphcap._trace.observer import needs_python
 from graphcap._trace.sequences import Sequences
 from graphcap._trace.variables.variables import Variables
-from graphcap._trace.witness import Witness
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.library import library
 from graphcap._warp.trusted import is_made_on_trust
@@ -57,7 +57,7 @@ class Reads:
         """These are the ids of new objects whose address the step has taken."""
         self.pointers: set[int] = set()
         """The step has read these addresses off new arrays."""
-        self.oddities = 0
+        self.unrebuildable = 0
         """So many new objects need more than their attributes to be made again."""
         self.new_classes: list[type] = []
         self.made_code: set[types.CodeType] = set()
@@ -77,17 +77,17 @@ class Reads:
         """These iterators, listed by id, are known to be self-contained."""
         self.locks_held = 0
         self.log: list[object] = []
-        """This lists each read: an attribute or global by its name and its owner's ``~id``, a container or cell by id."""
+        """This lists reads: an attribute or global by its name and its owner's ``~id``, a container or cell by id."""
         self.owners: collections.defaultdict[int, set[int]] = collections.defaultdict(set)
-        """This maps a holder's id to how the owners of its places appear in the log. Objects may share a ``__dict__``."""
-        self.upsets = 0
+        """This maps a holder's id to the log's entries for its owners. Several objects may share a ``__dict__``."""
+        self.uncacheable_effects = 0
         """Incrementing this stops ``Repeats`` from skipping the enclosing call."""
         self.unplaced_writes = 0
         """This counts the writes that the names in the log would not show."""
         self.on_read: Callable[[object], None] | None = None
         """While this is set, it is given each older value or container that is read."""
         self.sequences = Sequences(inputs)
-        self.witness = Witness()
+        self.expected = ExpectedState()
         self._resolved: set[tuple[int, str]] = set()
         self._plain_of_new: dict[tuple[int, str], type] = {}
         """These attributes of new instances need no further guard. They go by the id of the class and their name."""
@@ -165,7 +165,7 @@ class Reads:
 
     def take_address(self, value: object) -> None:
         self.addressed.add(id(value))
-        self.oddities += 1
+        self.unrebuildable += 1
 
     def has_made(self, function: types.FunctionType) -> bool:
         """Return whether the step has made this function, to which no path has led."""
@@ -241,7 +241,7 @@ class Reads:
             else:
                 source = f"{inputs.scope.constant(places.lookup)}({ref.name}, {inputs.scope.constant(name)})"
             self.first_read.setdefault((id(owner), name), value)
-            self.witness.saw(Place(owner, owner, name, True), value)
+            self.expected.note_read(Place(owner, owner, name, True), value)
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> None:
@@ -314,7 +314,7 @@ class Reads:
         value, before = ref.value, self.inputs.before[id(ref.value)]
         length = len(before) // (2 if type(value) is dict else 1)
         self.inputs.learn(length, f"len({ref.name})", [ref], f"len({ref.label})")
-        for (holder, key), was_there in self.witness.were_there.items():
+        for (holder, key), was_there in self.expected.were_there.items():
             if holder == id(value):
                 needs = [ref]
                 source = f"{self.inputs.key_source(key, needs)} in {ref.name}"
@@ -348,7 +348,7 @@ class Reads:
                 return
             elif not self._make_variable(place, value, counts and not self.journals):
                 self.guard(place, value)
-            self.witness.saw(place, value)
+            self.expected.note_read(place, value)
         if place.is_attribute:
             self.attribute_places[id(place.owner), place.key] = place
         if place.is_attribute or self.known[id(place.owner)].label == "":

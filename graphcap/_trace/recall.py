@@ -36,7 +36,7 @@ _MOST_ITEMS = _MOST_OBJECTS = 64
 _MOST_ITEMS_AT_START = 4096
 
 
-class _Overtaken(NamedTuple):
+class _ConcurrentWrite(NamedTuple):
     place: Place
     old: Any
     new: Any
@@ -46,10 +46,10 @@ class _Overtaken(NamedTuple):
 class Recall:
     def __init__(self, access: Access, paths: Paths, script: Script, log: Log | None) -> None:
         self._access, self._paths, self._script = access, paths, script
-        self._log = log if log is not None and log.has_company else None
+        self._log = log if log is not None and log.has_other_writers else None
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
         self._objects = 0
-        self._overtaken: dict[tuple[int, Any], _Overtaken] = {}
+        self._concurrent_writes: dict[tuple[int, Any], _ConcurrentWrite] = {}
         states = self._log.states.values() if self._log else ()
         readings = (item for state in states for item in state.readings.items())
         containers: list[Any] = [value for key, value in readings if type(key) is tuple and key[1] is _ITSELF]
@@ -113,7 +113,7 @@ class Recall:
         if old is MISSING or unchanged(old, now):
             return MISSING if old is MISSING else now
         source, needs, self._script.changed_meanwhile = self._access.source_of(place)
-        self._overtaken[place.identity] = _Overtaken(place, old, now, is_a_count)
+        self._concurrent_writes[place.identity] = _ConcurrentWrite(place, old, now, is_a_count)
         if kind_of(old) is Kind.OBJECT and id(old) not in self._access.known:
             self._access.inputs.learn(old, source, needs, self._script.changed_meanwhile)
         return self._like(old, now)
@@ -163,7 +163,7 @@ class Recall:
     def _arrive(self) -> None:
         """The step's stores came before the other's write, though the rerun has made them after it."""
         self._at_start = {}
-        for identity, (place, old, new, is_a_count) in self._overtaken.items():
+        for identity, (place, old, new, is_a_count) in self._concurrent_writes.items():
             if identity in self._access.written:
                 ours = places.get(place.holder, place.key)
                 is_sum = is_a_count and type(old) is type(new) is type(ours)

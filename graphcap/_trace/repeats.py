@@ -29,20 +29,20 @@ Stores = dict[tuple[int, Any], tuple[Place, object]]
 """This maps the identity of a place to the place and what a call left there."""
 
 
-class _Unlike(Exception):
+class _NotComparable(Exception):
     """An object is one of this call's own, so nothing tells whether it is as it was."""
 
 
-class _Begun(NamedTuple):
+class _OpenCall(NamedTuple):
     function: Any
     arguments: list[Any]
     first_read: int
     first_store: int
     progress: Hashable
-    oddities: int
+    unrebuildable: int
 
 
-class _Done(NamedTuple):
+class _CachedCall(NamedTuple):
     reads: frozenset[object]
     state: object
     """This is the state at the start of the call."""
@@ -55,19 +55,20 @@ class _Done(NamedTuple):
 class Repeats:
     def __init__(self, access: Access, script: Script | None, returns_to_c: Callable[[FrameType], bool]) -> None:
         self._access, self._script, self._returns_to_c = access, script, returns_to_c
-        self._begun: dict[int, _Begun] = {}
-        self._done: dict[int, dict[Hashable, list[_Done]]] = {}
+        self._begun: dict[int, _OpenCall] = {}
+        self._done: dict[int, dict[Hashable, list[_CachedCall]]] = {}
         self._entered: dict[int, int] = {}
-        self._in_vain: Counter[int] = Counter()
+        self._misses: Counter[int] = Counter()
         """This counts each function's calls that were noted since its last repeat. Each raises the bar for the next."""
 
     def _progress(self) -> Hashable:
         """Return a value that changes with all that an untraced call would leave out."""
         access, variables = self._access, self._access.variables
-        return access.upsets, variables.steps, len(variables.pinned), self._script and len(self._script.statements)
+        statements = self._script and len(self._script.statements)
+        return access.uncacheable_effects, variables.steps, len(variables.pinned), statements
 
-    def _oddities(self) -> int:
-        return self._access.oddities + len(self._access.new_classes)
+    def _unrebuildable(self) -> int:
+        return self._access.unrebuildable + len(self._access.new_classes)
 
     def begin(self, frame: FrameType, function: FunctionType, arguments: list[Any]) -> bool:
         """A function starts in this frame. Return True if the call is a repeat."""
@@ -84,21 +85,21 @@ class Repeats:
             access.log += done.reads
             for place, value in done.updates.values():
                 access.write(place, value)
-            self._in_vain[id(function)] = 0
+            self._misses[id(function)] = 0
             return True
         if function.__code__.co_flags & inspect.CO_VARKEYWORDS:
             arguments = [*arguments[:-1], dict(arguments[-1])]
-        counts = len(access.log), len(access.stores), self._progress(), self._oddities()
-        self._begun[id(frame)] = _Begun(function, arguments, *counts)
+        counts = len(access.log), len(access.stores), self._progress(), self._unrebuildable()
+        self._begun[id(frame)] = _OpenCall(function, arguments, *counts)
         return False
 
-    def _earlier(self, function: FunctionType, arguments: list[Any]) -> _Done | None:
+    def _earlier(self, function: FunctionType, arguments: list[Any]) -> _CachedCall | None:
         if (calls := self._done.get(id(function))) is None:
             return None
         try:
             alike = calls.get(self._key(function, arguments), ())
             done = next((done for done in alike if done.state == self._state(done.reads, done.overwrites, {})), None)
-        except _Unlike:
+        except _NotComparable:
             return None
         olds = (places.get(place.holder, place.key) for place, _ in (done.overwrites.values() if done else ()))
         return done if all(map(self._access.is_storable, olds)) else None
@@ -114,14 +115,14 @@ class Repeats:
     def end(self, frame: FrameType, result: object) -> None:
         begun, access = self._begun.pop(id(frame), None), self._access
         if self._entered and self._entered.pop(id(frame), len(access.stores)) != len(access.stores):
-            access.upsets += 1  # in a repeat, these stores would be seen out of order with the others
-        if begun is None or len(access.log) - begun.first_read < _FEWEST_READS + self._in_vain[id(begun.function)]:
+            access.uncacheable_effects += 1  # in a repeat, these stores would be seen out of order with the others
+        if begun is None or len(access.log) - begun.first_read < _FEWEST_READS + self._misses[id(begun.function)]:
             return
         if begun.progress != self._progress() or (kind := kind_of(result)) is Kind.OPAQUE:
             return
         # A new object may hold what cannot be made again. It can leave the call as its result, on a tape or in a store.
         keeps_all = (kind is Kind.VALUE or id(result) in access.known) and runtime().tape is None
-        if begun.oddities != self._oddities() and not (keeps_all and len(access.stores) == begun.first_store):
+        if begun.unrebuildable != self._unrebuildable() and not (keeps_all and len(access.stores) == begun.first_store):
             return
         reads = frozenset(access.log[begun.first_read :])
         firsts = {store.place.identity: store for store in reversed(access.stores[begun.first_store :])}
@@ -134,11 +135,11 @@ class Repeats:
             return
         try:
             key, state = self._key(begun.function, begun.arguments), self._state(reads, overwrites, firsts)
-        except _Unlike:
+        except _NotComparable:
             return
         alike = self._done.setdefault(id(begun.function), {}).setdefault(key, [])
-        alike[:] = _Done(reads, state, overwrites, updates, kind in CONTAINERS), *alike[: _MOST_STATES - 1]
-        self._in_vain[id(begun.function)] += 1
+        alike[:] = _CachedCall(reads, state, overwrites, updates, kind in CONTAINERS), *alike[: _MOST_STATES - 1]
+        self._misses[id(begun.function)] += 1
 
     def _key(self, function: FunctionType, arguments: list[Any]) -> Hashable:
         if function.__code__.co_flags & inspect.CO_VARKEYWORDS:
@@ -147,7 +148,7 @@ class Repeats:
 
     def _token(self, value: Any) -> Hashable:
         if value is NEW_ARRAY or self._access.variables.holds_any(value):
-            raise _Unlike
+            raise _NotComparable
         if id(value) in self._access.known or value is places.MISSING:
             return id(value)
         if type(value) is tuple:
@@ -156,14 +157,14 @@ class Repeats:
             return id(type(value)), value if type(value) in (int, str) else repr(value)
         if kind_of(value) is Kind.CONSTANT:
             return id(self._access.inputs.root(value, type(value).__name__).value)  # which keeps the id valid
-        raise _Unlike
+        raise _NotComparable
 
     def _state(self, reads: frozenset[object], overwrites: Stores, later: dict[tuple[int, Any], Store]) -> object:
         """Return what the step had done to anything that these reads may have met, before the ``later`` stores."""
         access = self._access
         written = access.written_among(reads)
         if written is None or not reads.isdisjoint(part for at in access.varied for part in at):
-            raise _Unlike
+            raise _NotComparable
         held = [
             (at, self._token(later[at].old if at in later else places.get(place.holder, place.key)))
             for place in written

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphcap._guards.places import Place
 from graphcap._trace.access import Access
-from graphcap._trace.witness import UNKNOWN
+from graphcap._trace.expected import UNKNOWN
 from graphcap._warp.structs import (
     address_of,
     bytes_in,
@@ -54,7 +54,7 @@ def _guard_bytes(access: Access, struct: Any) -> None:
         for owner, name, at in fields
         if (id(vars(owner)), name) not in access.written and id(vars(owner)[name]) not in access.variables.live
     ]
-    if not access.witness.edits_bytes and len(parts) == len(fields):
+    if not access.expected.edits_bytes and len(parts) == len(fields):
         parts = [slice(None)]
     if (key := (id(struct), len(parts))) not in access.guarded_structs:
         access.guarded_structs.add(key)

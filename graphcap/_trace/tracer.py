@@ -138,7 +138,7 @@ class Tracer(Observer):
         self._activations: dict[int, _Activation] = {}
         """They are listed by the id of their frame."""
         self._entrance: FrameType | None = None
-        self._has_company = host is not None and host.log is not None and host.log.has_company
+        self._has_other_writers = host is not None and host.log is not None and host.log.has_other_writers
         self._count = 0
 
     def trace(self, roots: Call, work: Callable[[], Any] | None = None) -> Any:
@@ -159,10 +159,10 @@ class Tracer(Observer):
         if stop:
             self.release_collector()
 
-    def looks_on(self) -> bool:
+    def is_surveying(self) -> bool:
         return self.survey.is_on and self.survey.excused is None and is_innermost(self)
 
-    def overhear(self, cause: Cause) -> None:
+    def note_late_cause(self, cause: Cause) -> None:
         self.survey.note(cause)
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
@@ -209,7 +209,7 @@ class Tracer(Observer):
         if not is_entrance(frame):
             function = frames.function_of(frame)
             self.instructions.begin(function, arguments)
-            is_exposed = self._has_company and self._is_catching_up()  # a repeat would read what is there now
+            is_exposed = self._has_other_writers and self._is_catching_up()  # a repeat would read what is there now
             if self._expose is None and not is_exposed and self._repeats.begin(frame, function, arguments):
                 return None
             if (operands := tapes.operands_of_backward(self.access, function, arguments)) is not None:
@@ -258,7 +258,7 @@ class Tracer(Observer):
             if take_over is not None and not self.stopped and self._offer(take_over, activation):
                 return
             account_for(self.instructions, frame, activation)
-            if instruction.family.reads and (len(self.inputs.paths) > old_paths or self._has_company):
+            if instruction.family.reads and (len(self.inputs.paths) > old_paths or self._has_other_writers):
                 self._recall(frame, activation, self.inputs.paths[old_paths:])
             if self._expose is not None and not self.stopped:
                 self._expose(activation)
@@ -269,7 +269,7 @@ class Tracer(Observer):
             if is_interrupt(error) or isinstance(error, GraphcapError):
                 raise
             self._give_up_on(frame, error)
-        if self.calls.on_result is not None or self.access.witness.unsettled:
+        if self.calls.on_result is not None or self.access.expected.changing:
             self._await_end(activation)
 
     def _offer(self, take_over: Callable[[Takeover, Stack], bool], activation: _Activation) -> bool:
@@ -293,7 +293,7 @@ class Tracer(Observer):
         if activation.instruction.family.replaces:
             activation.on_result = self.calls.on_result
         self.calls.on_result = None
-        activation.changed, self.access.witness.unsettled = self.access.witness.unsettled, []
+        activation.changed, self.access.expected.changing = self.access.expected.changing, []
         activation.is_pending = True
 
     def _after_instruction(self, activation: _Activation) -> None:
@@ -303,14 +303,14 @@ class Tracer(Observer):
         if after is not None and not self.stopped:
             after()
         if changed:
-            self.access.witness.settle(changed)
+            self.access.expected.note_contents(changed)
 
     def _on_exception(self, frame: FrameType, activation: _Activation, error: BaseException) -> None:
         _, after, changed = activation.take_pending()
         if self.stopped:
             return
         self._repeats.forget(frame)
-        self.access.witness.settle(changed)
+        self.access.expected.note_contents(changed)
         if after is not None:  # the error may depend on the values of variables
             self.variables.pin_within([root.value() for root in self.variables.live.values()])
         if type(error) is not StopIteration and is_interrupt(error):  # the step may catch it
@@ -376,7 +376,7 @@ class Tracer(Observer):
         return self.stopped
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        """A function returns or yields. C code that has called it, or that consumes the generator, now has the value."""
+        """A function returns or yields. C code that called it, or that consumes the generator, now has the value."""
         self._repeats.end(frame, value)
         self.inputs.frame = parent = frame.f_back
         if self.variables.live and parent is not None and not is_entrance(frame):

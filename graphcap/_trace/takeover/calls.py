@@ -120,7 +120,7 @@ class PlannedCalls:
         if (collective := collectives.work_for(self._planner, function, given, kwargs)) is not None:
             return collective
         if (plain := plain_forms.of_warp(function)) is not None:
-            self._access.upsets += 1
+            self._access.uncacheable_effects += 1
             return functools.partial(plain, *given, **kwargs)
         if getattr(function, "__name__", "") == "_group_tensors_by_device_and_dtype":
             return None if type(function) is types.FunctionType else lambda: gradients.grouped(callee, *args, **kwargs)
@@ -232,7 +232,7 @@ class PlannedCalls:
             or not host_calls.is_getter(owner, places.lookup(type(owner), name))
         ):
             return None
-        self._access.upsets += 1
+        self._access.uncacheable_effects += 1
         form, read = self._inputs.scope.attribute("{}", name), functools.partial(getattr, owner, name)
         if planner.method.calls_getters:
             return planner.operation(Operation(name, form, [owner], read), How(Role.HOST, True, receiver=owner))

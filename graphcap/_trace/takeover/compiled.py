@@ -12,7 +12,7 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._cpython import frames
-from graphcap._cpython.events import heard_again
+from graphcap._cpython.events import with_events
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
@@ -38,16 +38,16 @@ class _Gate:
         self._name, self._part_of, self._access = name, part_of, access
         self.has_entered = False
         """What is compiled has been traced itself, and not just something that it has called."""
-        self._unheard: types.CodeType | None = None
+        self._awaited_code: types.CodeType | None = None
 
     def admits(self, frame: FrameType, observer: Observer) -> bool | None:
         is_called_by_users = frame.f_back is not None and observer.hook.observes(frame.f_back)
-        if frame.f_code is self._unheard:
-            self._unheard = None
+        if frame.f_code is self._awaited_code:
+            self._awaited_code = None
         part = self._part_of(frame, is_called_by_users)
         if part is Part.COMPILER:
             _fall_back(Code.COMPILES, self._name)
-            observer.step_aside()
+            observer.unhook()
         elif part is Part.CUDA_GRAPHS:
             _fall_back(Code.TORCH_GRAPH)
         elif part is Part.UNCOMPILED:
@@ -80,9 +80,9 @@ class _Gate:
                 access.cell(cell, False)
                 variables[name] = places.get(cell, "cell_contents")
         access.made_code.add(reader.__code__)
-        self._unheard = reader.__code__
+        self._awaited_code = reader.__code__
         try:
-            values = heard_again(functools.partial(visibly, reader, [variables, *helpers], {}))
+            values = with_events(functools.partial(visibly, reader, [variables, *helpers], {}))
         except (LookupError, AttributeError, TypeError, NameError) as error:
             if is_interrupt(error):
                 raise
@@ -97,7 +97,7 @@ class _Gate:
             if read.is_whole and kind_of(value) is Kind.OBJECT and (own := places.instance_dict(value)) is not None:
                 access.attribute(value, "__dict__")  # a guard of an unknown kind may look at any attribute
                 access.use(own)
-        return self._unheard is None
+        return self._awaited_code is None
 
 
 class Compiled:
@@ -156,7 +156,7 @@ class Compiled:
         def around(work: Work) -> Any:
             observer = current_observer()
             assert observer is not None
-            observer.doors |= {hook.__code__ for hook in hooks}
+            observer.callbacks |= {hook.__code__ for hook in hooks}
             for used in function.__code__.co_names if type(function) is types.FunctionType else ():
                 if used in function.__globals__:
                     access.global_name(function.__globals__, {}, used, False)

@@ -72,7 +72,7 @@ class Counts:
 
     def _store(self, place: places.Place, value: object) -> None:
         places.put(place.holder, place.key, value)
-        self._access.witness.stored(place, value)
+        self._access.expected.note_store(place, value)
 
     def _number(self, value: Any) -> Hashable:
         if (variable := self._access.variables.live.get(id(value))) is not None:

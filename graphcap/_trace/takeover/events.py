@@ -41,7 +41,7 @@ class Events:
         )
         if not is_plain or any(named.values()) or not listener.takes(stream.device, stream.cuda_stream, "an event"):
             return None
-        self._access.upsets += 1
+        self._access.uncacheable_effects += 1
         if function in _RECORD:
             return functools.partial(self._record, listener, stream, event)
         return type(None) if self._record_of(event) is not None else None

@@ -222,7 +222,9 @@ class Fingerprint:
         found += [(path(ref), self._all(places.snapshot(ref.value))) for ref in access.mutated.values()]
         found += [(path(edits.ref), self.of(edits.calls)) for edits in access.sequences.edits.values()]
         raw = ((ref, old, warp_types.raw_value(ref.value)) for ref, old in access.inputs.raw)
-        found += [(path(ref), _plain(now)) for ref, old, now in raw if now != old] if access.witness.edits_bytes else []
+        found += (
+            [(path(ref), _plain(now)) for ref, old, now in raw if now != old] if access.expected.edits_bytes else []
+        )
         return tuple(found)
 
     def place(self, place: places.Place) -> Hashable:

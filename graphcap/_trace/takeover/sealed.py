@@ -113,7 +113,7 @@ class Sealed:
                 self._look_into(places.get(cell, "cell_contents"), depth + 1)
 
     def _work(
-        self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], doors: set[types.CodeType]
+        self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], callbacks: set[types.CodeType]
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
         if planner.script is None:
@@ -122,11 +122,11 @@ class Sealed:
         if planner.script.is_sealed:
             observer = current_observer()
             assert observer is not None
-            observer.doors |= doors
+            observer.callbacks |= callbacks
             return functools.partial(callee, *args, **kwargs)
         planner.variables.pin_within([*args, *kwargs.values(), *_held_by(args, self._access.known)])
         what = planner.operation_of(name, call := functions.Call(callee), args, kwargs)
-        how = How(Role.TORCH, retains=True, seal=functools.partial(self._run, doors), takes_objects=True)
+        how = How(Role.TORCH, retains=True, seal=functools.partial(self._run, callbacks), takes_objects=True)
         if (work := planner.operation(what, how)) is None:
             return None
 
@@ -149,8 +149,8 @@ class Sealed:
         with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
             return self._run(self._backward_code, statement, operands, work)
 
-    def _run(self, doors: set[types.CodeType], statement: Statement, operands: Operands, work: Work) -> Any:
-        """``doors``: code to trace even if it is torch's."""
+    def _run(self, callbacks: set[types.CodeType], statement: Statement, operands: Operands, work: Work) -> Any:
+        """``callbacks``: code to trace even if it is torch's."""
         access, script, observer, tensors = self._access, self._planner.script, current_observer(), _torch.tensors
         assert script is not None
         assert observer is not None
@@ -162,7 +162,7 @@ class Sealed:
         draws = tensors.host_random_state()
         with (
             script.sealing(),
-            observer.opening(doors) as torch_calls,
+            observer.observing_callbacks(callbacks) as torch_calls,
             Undoing(lambda: setattr(access, "overwritten", None)),
         ):
             overwritten = access.overwritten = {}

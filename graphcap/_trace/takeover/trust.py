@@ -24,7 +24,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover import vouched
 from graphcap._trace.takeover.planner import Work
-from graphcap._trace.takeover.vouched import Answer, Question, Vouched
+from graphcap._trace.takeover.vouched import Outcome, TrustedCall, Vouched
 from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import is_scalar, is_warp_value
 
@@ -75,7 +75,7 @@ class Trusted:
         return self._match(callee, args) is not None
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], uses_result: bool) -> Work | None:
-        """Return work that makes a trusted call. None leaves the call as if it were not trusted, which is always right."""
+        """Return work that makes a trusted call. None treats the call as not trusted, which is always right."""
         if (parts := self._match(callee, args)) is None:
             return None
         inputs, receiver = self._access.inputs, _parts(callee)[1]
@@ -85,26 +85,26 @@ class Trusted:
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
             inputs.require_itself(ref)
         text = f"{vouched.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
-        question = Question(places.name_of(callee), here(), text, id(parts[0]))
-        self._access.upsets += 1
+        call = TrustedCall(places.name_of(callee), here(), text, id(parts[0]))
+        self._access.uncacheable_effects += 1
 
         def run() -> Any:
-            if self._script is not None and self._script.is_catching_up and self._is_answered(question, given):
-                return self.before[question][0].value
-            before, answers = is_verifying() and vouched.digest(given), self.calls.setdefault(question, [])
+            if self._script is not None and self._script.is_catching_up and self._has_known_result(call, given):
+                return self.before[call][0].value
+            before, outcomes = is_verifying() and vouched.digest(given), self.calls.setdefault(call, [])
             try:
                 result = [callee(*args, **kwargs)]
             except Exception as error:
-                answers.append(Answer(f"the exception {type(error).__name__}"))
+                outcomes.append(Outcome(f"the exception {type(error).__name__}"))
                 raise
             writes = bool(before) and before != vouched.digest(given)
             if not uses_result:
-                answers.append(Answer("no exception", None, writes))
+                outcomes.append(Outcome("no exception", None, writes))
                 return None
-            if (made := self._adopt(result, given, question.name)) is not None:
+            if (made := self._adopt(result, given, call.name)) is not None:
                 refusals.append(made)
             value = result[0] if kind_of(result[0]) is Kind.VALUE else MISSING
-            answers.append(Answer(vouched.text_of(result, inputs.known), value, writes))
+            outcomes.append(Outcome(vouched.text_of(result, inputs.known), value, writes))
             return result.pop()
 
         def work() -> Any:
@@ -112,16 +112,16 @@ class Trusted:
                 untraced(listener.catch_up)
             result = untraced(run) if listener is None else untraced(listener.unrecorded, run)
             for made in refusals:
-                needs_python(Code.TRUSTED_MAKES, question.name, made)
+                needs_python(Code.TRUSTED_MAKES, call.name, made)
             return result
 
         refusals: list[str] = []
         return work
 
-    def _is_answered(self, question: Question, given: Sequence[Any]) -> bool:
+    def _has_known_result(self, call: TrustedCall, given: Sequence[Any]) -> bool:
         """The replay has gone past this call, so the arrays no longer hold what it would have met."""
-        answers = self.before.get(question, [])
-        is_certain = len({answer.text for answer in answers}) == 1 and answers[0].value is not MISSING
+        outcomes = self.before.get(call, [])
+        is_certain = len({outcome.text for outcome in outcomes}) == 1 and outcomes[0].value is not MISSING
         return is_certain and (not is_verifying() or vouched.has_device_data(given))
 
     def _guard(self, given: Sequence[Any]) -> bool:

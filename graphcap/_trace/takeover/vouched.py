@@ -17,7 +17,7 @@ from graphcap._warp import warp_types
 _MOST_PARTS = 4096
 
 
-class Question(NamedTuple):
+class TrustedCall(NamedTuple):
     name: str
     where: Line | None
     given: str
@@ -25,14 +25,14 @@ class Question(NamedTuple):
     """This is the id of its function, which the stage's options keep alive."""
 
 
-class Answer(NamedTuple):
+class Outcome(NamedTuple):
     text: str
     value: Any = places.MISSING
     """This is the result itself, if it cannot change."""
     writes: bool = False
 
 
-Vouched = dict[Question, list[Answer]]
+Vouched = dict[TrustedCall, list[Outcome]]
 
 
 def insides(value: Any) -> list[Any] | None:
@@ -48,7 +48,7 @@ def insides(value: Any) -> list[Any] | None:
 
 
 def parts_of(values: Sequence[Any], closed: Mapping[int, object]) -> Iterator[Any]:
-    """Yield the values and all that they hold, breadth first. The objects with the ids in ``closed`` are not entered."""
+    """Yield the values and all that they hold, breadth first. Objects whose ids are in ``closed`` are not entered."""
     todo, seen = list(values), set[int]()
     for value in todo:
         if kind_of(value) is Kind.VALUE or id(value) not in seen:
@@ -96,22 +96,22 @@ def digest(values: Sequence[Any]) -> str:
 
 def merged(one: Vouched, other: Vouched) -> Vouched:
     """Merge the trusted calls of two paths of a plan, keeping each different outcome once."""
-    both = ((question, [*one.get(question, ()), *other.get(question, ())]) for question in one | other)
-    return {question: list({(each.text, each.writes): each for each in answers}.values()) for question, answers in both}
+    both = ((call, [*one.get(call, ()), *other.get(call, ())]) for call in one | other)
+    return {call: list({(each.text, each.writes): each for each in outcomes}.values()) for call, outcomes in both}
 
 
-def first_breach(before: Vouched, now: Vouched, in_order: bool) -> tuple[Question, str] | None:
+def first_breach(before: Vouched, now: Vouched, in_order: bool) -> tuple[TrustedCall, str] | None:
     """Return a call that has not kept the user's word, and how. With ``in_order``, both traces took the same path."""
-    for question, answers in (*before.items(), *now.items()):
-        if any(answer.writes for answer in answers):
-            return question, "writes to an array that it is given"
-    for question in filter(before.__contains__, now):
-        old, new = ([answer.text for answer in calls[question]] for calls in (before, now))
+    for call, outcomes in (*before.items(), *now.items()):
+        if any(outcome.writes for outcome in outcomes):
+            return call, "writes to an array that it is given"
+    for call in filter(before.__contains__, now):
+        old, new = ([outcome.text for outcome in calls[call]] for calls in (before, now))
         pairs = (
             zip(old, new, strict=True)
             if in_order and len(old) == len(new)
             else ((old[0], t) for t in new if t not in old)
         )
         if changed := next((pair for pair in pairs if pair[0] != pair[1]), None):
-            return question, "gave {}, and now gives {}".format(*changed)
+            return call, "gave {}, and now gives {}".format(*changed)
     return None

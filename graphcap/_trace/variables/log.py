@@ -53,7 +53,7 @@ class Log:
         self.states, self.spares = states, spares
         self.is_stale = any(state.is_stale() for state in states.values())
         """Something else has changed what the step reads since the replay began."""
-        self.has_company = self.is_stale or threading.active_count() > 1 or has_handlers()
+        self.has_other_writers = self.is_stale or threading.active_count() > 1 or has_handlers()
         """That may also happen during the rerun."""
         self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on

@@ -19,31 +19,31 @@ UNKNOWN = object()
 """This stands for a stored value that C code will come up with."""
 
 
-class Witness:
+class ExpectedState:
     def __init__(self) -> None:
-        self._expected: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        self._values: dict[tuple[int, Any], tuple[Place, Any]] = {}
         self._contents: dict[int, list[Any]] = {}
         self.were_there: dict[tuple[int, Any], bool] = {}
         """This says for each written place whether it held anything before."""
-        self.unsettled: list[Any] = []
+        self.changing: list[Any] = []
         """The running instruction changes these containers in some way."""
         self.edits_bytes = False
 
-    def saw(self, place: Place, value: object) -> None:
-        self._expected.setdefault(place.identity, (place, value))
+    def note_read(self, place: Place, value: object) -> None:
+        self._values.setdefault(place.identity, (place, value))
 
-    def stored(self, place: Place, value: object) -> None:
+    def note_store(self, place: Place, value: object) -> None:
         if place.identity not in self.were_there:
             self.were_there[place.identity] = places.get(place.holder, place.key) is not MISSING
-        self._expected[place.identity] = place, value
+        self._values[place.identity] = place, value
         self._contents.pop(id(place.holder), None)
 
-    def settle(self, containers: Sequence[Any]) -> None:
+    def note_contents(self, containers: Sequence[Any]) -> None:
         """The instruction that changed these has ended."""
         self._contents.update((id(container), places.snapshot(container)) for container in containers)
 
     def discrepancy(self, inputs: Inputs, sequences: Sequences, mutated: dict[int, Ref]) -> Place | Ref | None:
-        for (holder, _), (place, value) in self._expected.items():
+        for (holder, _), (place, value) in self._values.items():
             if value is not UNKNOWN and holder not in mutated and not _holds(place, value):
                 return place
         untouched = {holder: items for holder, items in inputs.listed.items() if holder not in inputs.before}
