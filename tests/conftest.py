@@ -8,9 +8,8 @@ import warp as wp
 from hypothesis import HealthCheck, settings
 from stand_in_driver import StandInDriver
 
-from graphcap._cuda import cuda_graph
+from graphcap._cuda.driver import driver_for, drivers
 from graphcap._ir.listener import active
-from graphcap._lower import graph
 from graphcap._trace.record.recorder import claim
 from graphcap._warp.runtime import any_warp_capture, core, runtime
 
@@ -35,8 +34,7 @@ def pytest_collection_modifyitems(items):
 
 
 def use_stand_in(monkeypatch):
-    driver, real = StandInDriver(), graph.driver_for
-    monkeypatch.setattr(graph, "driver_for", lambda device: driver if device.is_cpu else real(device))
+    monkeypatch.setitem(drivers, "cpu", StandInDriver())
 
 
 @pytest.fixture(params=["cpu", "cuda:0"])
@@ -54,7 +52,7 @@ def device(request, monkeypatch):
 def driver(device, monkeypatch):
     """The driver that builds the device's graphs: CUDA's, or for the CPU the stand-in."""
     use_stand_in(monkeypatch)
-    return graph.driver_for(device)
+    return driver_for(device)
 
 
 @pytest.fixture
@@ -62,21 +60,14 @@ def torch(device, monkeypatch):
     """Torch, on each device in turn."""
     module = pytest.importorskip("torch")
     if device.is_cpu:
-        monkeypatch.setattr("graphcap._torch.tensors.holds_cpu_ops", lambda: True)
-        workshop = importlib.import_module("stand_in_workshop").StandInWorkshop
-        monkeypatch.setattr("graphcap._torch.workshop.Workshop", workshop)
-        monkeypatch.setattr(cuda_graph, "append_to_capture", lambda device, shop, nodes: shop.append(nodes))
-        # Optimisers then choose their foreach forms, as on a GPU.
-        optimisers = sys.modules["torch.optim.optimizer"]
-        devices = [*optimisers._get_foreach_kernels_supported_devices(), "cpu"]
-        monkeypatch.setattr(optimisers, "_get_foreach_kernels_supported_devices", lambda: devices)
+        importlib.import_module("stand_in_capturer").register(monkeypatch.setitem, monkeypatch.setattr)
     return module
 
 
 @pytest.fixture
 def launches(torch, monkeypatch):
     """Lists each launch of a graph of torch calls, also of one that is given up later."""
-    graph, seen = importlib.import_module("graphcap._torch.run_graph").Graph, []
+    graph, seen = importlib.import_module("graphcap._torch.captured_graph").CapturedGraph, []
     launched = graph.launched
     monkeypatch.setattr(graph, "launched", lambda self, *args: (seen.append(self.facts), launched(self, *args))[1])
     return seen

@@ -16,6 +16,7 @@ _numbers = itertools.count(1)
 class _Handle:
     def __init__(self, kind, after=(), **fields):
         self.kind, self.after, self.number = kind, list(after), next(_numbers)
+        self.after_draw = []
         vars(self).update(fields)
 
     def __int__(self):
@@ -41,6 +42,8 @@ class StandInDriver:
 
     def current(self):
         return contextlib.nullcontext()
+
+    relaxed = current
 
     def new_graph(self):
         self.graphs.add(graph := _Handle("GRAPH", nodes=[]))
@@ -81,6 +84,25 @@ class StandInDriver:
     def nodes_of(self, graph):
         return [(node, node.kind) for node in graph.nodes]
 
+    def dependencies_of(self, node):
+        return list(node.after)
+
+    def add_edges(self, graph, edges):
+        for earlier, later in edges:
+            assert earlier in graph.nodes and later in graph.nodes and earlier not in later.after
+            later.after.append(earlier)
+
+    def take_copy(self, graph, node):
+        if (copy := getattr(node, "copy", None)) is not None:
+            graph.nodes.remove(node)
+        return copy
+
+    def frontier(self, stream):
+        return stream.graph, list(stream.frontier)
+
+    def set_frontier(self, stream, nodes):
+        stream.frontier = list(nodes)
+
     def instantiate(self, graph, stream):
         self.executables.add(executable := _Handle("EXECUTABLE", graph=graph, updates={}))
         return executable
@@ -97,7 +119,7 @@ class StandInDriver:
         """Returns the length of the longest path."""
         depths, todo = {}, graph.nodes[::-1]
         while todo:
-            node = next(node for node in todo if all(other in depths for other in node.after))
+            node = next(node for node in todo if all(other in depths for other in (*node.after, *node.after_draw)))
             todo.remove(node)
             depths[node] = 1 + max(map(depths.get, node.after), default=0)
             if node.kind == "KERNEL":

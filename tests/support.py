@@ -115,7 +115,7 @@ def on_graphs(step):
 
 def paths_of(step):
     plans = [state.plan for cache in select(step)[0].caches for state in cache.states.all() if state.plan]
-    return [path for plan in plans if plan.tree for path in plan.tree.paths]
+    return [path for plan in plans for path in plan.paths if path.statements]
 
 
 def segments_of(step):

@@ -77,7 +77,7 @@ def arena_of(bench, label, sim):
     steady, note = allocations(stage, 10), f"eager makes {allocations(sim.step, 1):g}"
     yield Row(f"{label}: allocations per step", steady, "", ("<=", 0), mode, note=note)
     if bench.device.is_cuda:
-        graphs = [graph for entry in entries_of(stage) for graph in entry.plan.program.graphs]
+        graphs = [graph for entry in entries_of(stage) for graph in entry.plan.paths[0].programs[0].graphs]
         if not graphs:
             raise RuntimeError(f"{label} has no graph to inspect: {stats.reason}")
         nodes = collections.Counter(

@@ -9,7 +9,7 @@ import warp as wp
 
 from graphcap._report.stats import select, stats
 from graphcap._stage.decorator import captured
-from graphcap._torch import tensors
+from graphcap._torch import capturer
 
 _UPDATES = 12
 """The graphs are made after the first few."""
@@ -33,7 +33,7 @@ def _train(device: str, decorate: Callable[[Any], Any]) -> tuple[Any, list[torch
 
 def _has_graphs(step: Any) -> bool:
     plans = (state.plan for cache in select(step)[0].caches for state in cache.states.all())
-    paths = (path for plan in plans if plan and plan.tree for path in plan.tree.paths)
+    paths = (path for plan in plans if plan for path in plan.paths)
     return any(segment.graphs for path in paths for segment in path.segments)
 
 
@@ -49,7 +49,7 @@ def fault_on(device: wp.Device) -> str | None:
         return "gives other weights than eager execution"
     if not (counts := stats(step)).replays:
         return f"is not replayed: {counts.reason}"
-    if device.is_cuda and tensors.has_pools() and not _has_graphs(step):
+    if device.is_cuda and capturer.has_pools() and not _has_graphs(step):
         return "is replayed, but without graphs"
     return None
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import warp as wp
@@ -11,11 +12,12 @@ from graphcap._cuda.driver import driver_of
 from graphcap._cuda.exclusive import alone
 from graphcap._cuda.interface import Driver, Handle
 from graphcap._cuda.spatial import GridBuild
-from graphcap._ir.ops import Node, Op, Patch, flatten
+from graphcap._ir.footprints import Footprint
+from graphcap._ir.ops import Node, Op, Patch, Primitive, flatten
 from graphcap._warp.ops.basic import Captured, Conditional, Copy, Fill, Native, While
 from graphcap._warp.ops.device_kernels import decide_op, moves_op
 from graphcap._warp.ops.kernels import Kernel
-from graphcap._warp.runtime import check, relaxed
+from graphcap._warp.runtime import check
 from graphcap.errors import CaptureError
 
 
@@ -47,7 +49,25 @@ class _KernelNode:
             raise CaptureError(f"patching {self._kernel.name} failed: {error!r}")
 
 
-class _Builder:
+class Piece(Primitive):
+    """The nodes that a stream capture has made for one call. They are in the graph already, but wait for nothing."""
+
+    patchable = False
+
+    def __init__(
+        self, device: wp.Device, name: str, first: Sequence[Handle], last: list[Handle], footprint: Footprint
+    ) -> None:
+        super().__init__(device)
+        self.name, self.first, self.last, self._footprint = name, first, last, footprint
+        self.writes = list(footprint.writes)
+
+    def footprint(self, op: Op) -> Footprint:
+        return self._footprint._replace(writes=tuple(self.writes))
+
+
+class Builder:
+    """Adds nodes to a graph, and keeps what is needed to patch them."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._depth = 0
@@ -72,6 +92,11 @@ class _Builder:
             return []
         return [self._add_kernel(graph, [], decide_op(Op(odd, (0,)), False)).handle]  # it sets nothing
 
+    def connect(self, executable: Handle) -> None:
+        """Have the patches go to this instance of the graph."""
+        for kernel in self.kernels:
+            kernel.update = self._driver.updater(executable, kernel.handle, kernel.params)
+
     def _add_kernel(self, graph: Handle, after: list[Handle], op: Op) -> _KernelNode:
         self.kernels.append(_KernelNode(self._driver, graph, after, op))
         return self.kernels[-1]
@@ -90,8 +115,11 @@ class _Builder:
         if isinstance(primitive, Conditional):
             return [self._add_conditional(graph, node, after)]
         self.patches.append(lambda data: None)  # its operands are part of the graph's shape, so they are the same
+        if isinstance(primitive, Piece):
+            self._driver.add_edges(graph, list(itertools.product(after, primitive.first)))
+            return primitive.last
         if isinstance(primitive, Captured):
-            return [self._driver.add_graph(graph, after, primitive.graph)]
+            return [self._driver.add_graph(graph, after, primitive.graph_of(op))]
         in_body = self._depth > 0 and isinstance(primitive, Native) and primitive.sorts
         ends = self._driver.add_work(graph, after, functools.partial(primitive.issue, op), in_body)
         if isinstance(primitive, GridBuild):
@@ -133,15 +161,14 @@ class CudaGraph:
     def __init__(self, driver: Driver, nodes: Sequence[Node], stream: int | None) -> None:
         self._driver = driver
         self._nodes = nodes  # their primitives keep the compiled kernels loaded
-        builder = _Builder(driver)
+        builder = Builder(driver)
         # A native call is captured, which another thread's wait for the device would break.
         captures = any(isinstance(node.ops[0].primitive, Native) for node in flatten(nodes))
         with driver.current(), alone() if captures else contextlib.nullcontext():
             self.handle = driver.new_graph()
             builder.add(self.handle, nodes, builder.root(self.handle, nodes))
             self._executable = driver.instantiate(self.handle, stream)
-        for kernel in builder.kernels:
-            kernel.update = driver.updater(self._executable, kernel.handle, kernel.params)
+        builder.connect(self._executable)
         self.patches, self._launch = builder.patches, driver.launcher(self._executable)
 
     def launch(self, stream: int | None) -> None:
@@ -153,11 +180,11 @@ class CudaGraph:
             self._driver.destroy(self.handle, self._executable)
 
 
-def append_to_capture(device: wp.Device, stream: int, nodes: Sequence[Node]) -> None:
+def append_to_capture(driver: Driver, stream: object, nodes: Sequence[Node]) -> None:
     """Add nodes to whatever graph a stream is capturing into."""
-    with relaxed(), (driver := driver_of(device)).current():
+    with driver.relaxed(), driver.current():
         graph, frontier = driver.frontier(stream)
-        driver.set_frontier(stream, _Builder(driver).add(graph, nodes, frontier))
+        driver.set_frontier(stream, Builder(driver).add(graph, nodes, frontier))
 
 
 def fill_user_graph(user_graph: wp.Graph, nodes: Sequence[Node]) -> None:
@@ -165,4 +192,4 @@ def fill_user_graph(user_graph: wp.Graph, nodes: Sequence[Node]) -> None:
     with (driver := driver_of(user_graph.device)).current():
         graph = driver.new_graph()
         user_graph.graph = ctypes.c_void_p(int(graph))
-        _Builder(driver).add(graph, nodes, [])
+        Builder(driver).add(graph, nodes, [])

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
-from graphcap._cuda.interface import Handle, KernelParams, KernelShape
+from graphcap._cuda.interface import Driver, Handle, KernelParams, KernelShape
 from graphcap._warp.runtime import check, core, native_stream, relaxed
 from graphcap.errors import CaptureError
 
@@ -37,13 +37,19 @@ def _host_source(copy: Any) -> int:
     return int(copy.srcHost if is_on_host else copy.srcDevice)  # or the driver calls it unified
 
 
-@functools.cache
-def _driver(alias: str) -> "CudaDriver":
-    return CudaDriver(wp.get_device(alias))
+drivers: dict[str, Any] = {}
+"""The driver that builds a device's graphs, by the device's alias. A GPU gets CUDA's when it is first asked for."""
 
 
 def driver_of(device: wp.Device) -> "CudaDriver":
-    return _driver(device.alias)
+    if device.alias not in drivers:
+        drivers[device.alias] = CudaDriver(device)
+    return cast("CudaDriver", drivers[device.alias])
+
+
+def driver_for(device: wp.Device) -> Driver | None:
+    """Return None for a device whose graphs are Warp's own, as the CPU's are."""
+    return driver_of(device) if device.is_cuda else drivers.get(device.alias)
 
 
 class CudaDriver:
@@ -56,12 +62,16 @@ class CudaDriver:
         is_13 = cuda().CUDA_VERSION >= 13000
         self._no_edge_data = (None,) if is_13 else ()
         self._capture_info = "cuStreamGetCaptureInfo" if is_13 else "cuStreamGetCaptureInfo_v3"
+        self._dependencies = "cuGraphNodeGetDependencies" if is_13 else "cuGraphNodeGetDependencies_v2"
         self._registered = self.new_stream()
         self.stream: int = self._registered.cuda_stream
         self._is_known = False
 
     def current(self) -> AbstractContextManager[object]:
         return cast("AbstractContextManager[object]", self._device.context_guard)
+
+    def relaxed(self) -> AbstractContextManager[object]:
+        return relaxed()
 
     def new_graph(self) -> Handle:
         return cast(Handle, call("cuGraphCreate", 0))
@@ -154,6 +164,24 @@ class CudaDriver:
         nodes = call("cuGraphGetNodes", graph, count)[0] if count else ()
         return [(node, call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_")) for node in nodes]
 
+    def dependencies_of(self, node: Handle) -> list[Handle]:
+        count = call(self._dependencies, node, 0)[-1]
+        return list(call(self._dependencies, node, count)[0]) if count else []
+
+    def add_edges(self, graph: Handle, edges: Sequence[tuple[Handle, Handle]]) -> None:
+        if edges:
+            call("cuGraphAddDependencies", graph, *zip(*edges, strict=True), *self._no_edge_data, len(edges))
+
+    def take_copy(self, graph: Handle, node: Handle) -> tuple[int, int, int] | None:
+        if call("cuGraphNodeGetType", node) != cuda().CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+            return None
+        copy, on_device = call("cuGraphMemcpyNodeGetParams", node), cuda().CUmemorytype.CU_MEMORYTYPE_DEVICE
+        is_plain = copy.Height == copy.Depth == 1 and not copy.srcXInBytes and not copy.dstXInBytes
+        if not is_plain or copy.srcMemoryType != on_device or copy.dstMemoryType != on_device:
+            return None
+        call("cuGraphDestroyNode", node)
+        return int(copy.dstDevice), copy.WidthInBytes, int(copy.srcDevice)
+
     def instantiate(self, graph: Handle, stream: int | None) -> Handle:
         made = ctypes.c_void_p()
         created = self._core.wp_cuda_graph_create_exec(self._context, stream, int(graph), ctypes.byref(made))
@@ -207,17 +235,7 @@ class CudaDriver:
         on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)
         return on_device and all(kind in _SELF_CONTAINED for _, kind in nodes)
 
-    def copy_in(self, graph: Handle) -> tuple[int, int, int] | None:
-        """The target, size and source, if a self-contained graph is one plain copy."""
-        nodes = self.nodes_of(graph)
-        if [kind for _, kind in nodes] != ["MEMCPY"]:
-            return None
-        copy = call("cuGraphMemcpyNodeGetParams", nodes[0][0])
-        is_plain = copy.Height == copy.Depth == 1 and not copy.srcXInBytes and not copy.dstXInBytes
-        return (int(copy.dstDevice), copy.WidthInBytes, int(copy.srcDevice)) if is_plain else None
-
     def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
-        """The graph that a stream is capturing into, and the nodes that its next node would wait for."""
         _, _, graph, nodes, *_ = call(self._capture_info, stream)
         return graph, list(nodes)
 

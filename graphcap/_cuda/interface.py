@@ -28,6 +28,9 @@ class Driver(Protocol):
     def current(self) -> AbstractContextManager[object]:
         """The scope in which graphs are built."""
 
+    def relaxed(self) -> AbstractContextManager[object]:
+        """The scope in which this thread may load modules and allocate while a capture is open."""
+
     def new_graph(self) -> Handle: ...
 
     def kernel_params(self, kernel: KernelShape, arguments: int) -> KernelParams:
@@ -56,6 +59,19 @@ class Driver(Protocol):
 
     def nodes_of(self, graph: Handle) -> list[tuple[Handle, str]]:
         """Each top-level node, with the driver's name for its type."""
+
+    def dependencies_of(self, node: Handle) -> list[Handle]: ...
+
+    def add_edges(self, graph: Handle, edges: Sequence[tuple[Handle, Handle]]) -> None:
+        """Have the second node of each pair wait for the first."""
+
+    def take_copy(self, graph: Handle, node: Handle) -> tuple[int, int, int] | None:
+        """If a node is one plain copy on the device, remove it, and return its target, size and source."""
+
+    def frontier(self, stream: Any) -> tuple[Handle, list[Handle]]:
+        """Return the graph that a stream is capturing into, and the nodes that its next node would wait for."""
+
+    def set_frontier(self, stream: Any, nodes: list[Handle]) -> None: ...
 
     def instantiate(self, graph: Handle, stream: int | None) -> Handle: ...
 

@@ -48,20 +48,13 @@ _LONGEST_LABEL = 200
 
 
 class Inputs:
-    def __init__(
-        self,
-        ignore: Sequence[str] = (),
-        floats: Callable[[Ref], bool] | None = None,
-        on_limit: Callable[[], object] = bool,
-    ) -> None:
+    def __init__(self, ignore: Sequence[str] = (), on_limit: Callable[[], object] = bool) -> None:
         self.scope = Scope()
         self.known: dict[int, Ref] = {}
         self.checks: list[Check] = []
         self.paths: list[Ref] = []
         self.raw: list[tuple[Ref, Any]] = []
         """Known values of kind BYTES, with their contents at the start."""
-        self.versions: list[tuple[Ref, int]] = []
-        """Known tensors, with autograd's count of their writes at the start."""
         self.whole: set[int] = set()
         """Containers whose every item is guarded."""
         self.before: dict[int, list[Any]] = {}
@@ -70,13 +63,13 @@ class Inputs:
         self.holds_arrays = True
         """False: an array's layout is guarded, but not its address."""
         self.holds_tensors = True
+        """The same for tensors."""
         self.handed_on: set[int] = set()
         """The ids of the arrays that code which is not traced has been given."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
         """Is told of the first path to each object."""
         self._placed: dict[Ref, str] = {}
         self._unplaced: set[Ref] = set()
-        self._floats = floats
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
         self._count = 0
@@ -127,6 +120,11 @@ class Inputs:
     def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
         if not ref.loose and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
+
+    def require_address(self, ref: Ref) -> None:
+        """Guard that a tensor stays where it is."""
+        address = _torch.tensors.address
+        self.require(ref, f"{self.scope.constant(address)}({ref.name}) != {address(ref.value)}")
 
     def require_itself(self, ref: Ref) -> None:
         """The very same object, which the guard keeps alive only if it cannot be held weakly."""
@@ -190,13 +188,10 @@ class Inputs:
         if ref.kind is Kind.TENSOR:
             tensors = _torch.tensors
             if tensors.is_ordinary(value):
-                floats = (
-                    not self.holds_arrays or not self.holds_tensors or (self._floats is not None and self._floats(ref))
-                )
-                self.versions += [(ref, tensors.version(value))] if self.holds_tensors else []
-                if not floats:
+                is_placed = self.holds_arrays and self.holds_tensors
+                if is_placed:
                     constant(value)  # the graph keeps the memory
-                return _torch.checks.mismatch(value, name, constant, not floats)
+                return _torch.checks.mismatch(value, name, constant, is_placed)
             ref.kind = Kind.OPAQUE
         if ref.kind is Kind.BYTES:
             if warp_types.owns_its_bytes(value):

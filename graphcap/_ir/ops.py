@@ -69,9 +69,7 @@ class Primitive:
     """False: the op cannot stand inside a conditional node."""
     patchable = True
     is_torch = False
-    """True: it is an op of torch's, so a graph that holds it must pass the self-check."""
-    hoisted = False
-    """True: the op depends on no other, so it may run ahead of all graphs."""
+    """True: it is an op of torch's in a conditional body, so a graph that holds it must pass the self-check."""
     deferred = False
     """True: no op depends on it, so it may run once, after all graphs."""
     afterwards: Op | None = None
@@ -87,6 +85,10 @@ class Primitive:
     def frozen_state(self) -> object:
         """What its nodes take from the host beside the operands. A graph is built again when that has changed."""
         return None
+
+    @property
+    def watches(self) -> bool:
+        return type(self).frozen_state is not Primitive.frozen_state
 
     def trial_key(self, op: Op) -> object:
         """Unless None: the first op with this key runs outside the graphs, which brings ``frozen_state`` up to date."""
@@ -109,9 +111,13 @@ class Primitive:
         """The part of ``may_write`` that only the op's node in a graph uses."""
         return ()
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
-        """The op with ``move(address, size)`` for each address, as far as those are known."""
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
+        """Return the op with ``move(address)`` in place of each address among its own operands."""
         return op
+
+    def addresses(self, op: Op) -> Sequence[int]:
+        """Return what may be addresses among its operands, where ``spans`` cannot tell the memory."""
+        return ()
 
 
 def issue_all(ops: Sequence[Op], stream: int | None) -> None:
@@ -141,13 +147,25 @@ def flatten(items: Sequence[N]) -> Iterator[N]:
 
 
 def bound(op: Op, values: Sequence[bytes]) -> Op:
-    """The op with these values for its variables."""
+    """Return the op and its bodies with these values for their variables."""
+    if op.bodies:
+        return op._replace(bodies=tuple(tuple(bound(inner, values) for inner in body) for body in op.bodies))
     if not op.bindings:
         return op
     data = bytearray(op.data)
     for start, end, variable in op.bindings:
         data[start:end] = values[variable]
     return op._replace(data=bytes(data))
+
+
+def relocated(op: Op, move: Callable[[int], int]) -> Op:
+    """Return the op and its bodies with ``move(address)`` in place of each address."""
+    op = op.primitive.relocated(op, move)
+    return op._replace(bodies=tuple(tuple(relocated(inner, move) for inner in body) for body in op.bodies))
+
+
+def has_torch(ops: Sequence[Op]) -> bool:
+    return any(op.primitive.is_torch for op in flatten(ops))
 
 
 def whole_footprint(op: Op) -> Footprint:
@@ -172,6 +190,13 @@ def can_be_undone(op: Op) -> bool:
     """Whether all that an op and its bodies do is to write memory that is known."""
     footprints = (inner.primitive.footprint(inner) for inner in flatten([op]) if not inner.primitive.is_torch)
     return all(footprint.writes_all is None and CONSOLE not in footprint.writes for footprint in footprints)
+
+
+def is_checkable(op: Op) -> bool:
+    """Tell whether an op can be in a graph of torch's, which is built once and has to pass the self-check."""
+    inner = [(inner, inner.primitive) for inner in flatten([op])]
+    is_plain = all(kind.in_graph and not kind.watches and not kind.afterwards for _, kind in inner)
+    return is_plain and all(kind.trial_key(each) is None for each, kind in inner) and can_be_undone(op)
 
 
 class Body(enum.Enum):

@@ -1,17 +1,18 @@
-"""The statement record: one thing that a replay does on the host, in the order of the program."""
+"""Statements: what a replay does in place of the step's Python, in the order of the program.
+
+Each kind has a type of its own, and none can be changed. Warp's ops are listed beside the statements, each of which
+says how many ops come before it.
+"""
 
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import types
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Line
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
-
-Roots = frozenset[int]
-"""What a value varies with. Sizes that depend on data have numbers from 0 up, and all else below."""
-
 
 CLEARS_CASTS = "clear_autocast_cache"
 ACCUMULATES = "backward"
@@ -22,11 +23,36 @@ ORDER_STREAMS = ("synchronize", "wait", "record", "query")
 """How the names of the statements begin after which another stream may count on all earlier results."""
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class DynamicSize:
+    """A size that depends on data, such as that of the result of ``nonzero``."""
+
+    statement: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class DynamicValue:
+    """A value that a host call gives, and that may differ in each call."""
+
+    statement: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class DynamicInput:
+    """A changing number that the step reads from its arguments or its state."""
+
+    number: int
+
+
+Roots = frozenset[DynamicSize | DynamicValue | DynamicInput]
+"""All that a value varies with. It is empty for a tensor whose layout is the same in each call."""
+
+
 class Block(NamedTuple):
     address: int
     size: int
     context: int | None
-    """CUDA's, or None for the host's memory."""
+    """This is CUDA's context, or None for the host's memory."""
 
 
 Blocks = Mapping[int, Block]
@@ -34,38 +60,94 @@ Blocks = Mapping[int, Block]
 
 
 def place_in(blocks: Blocks, address: int) -> tuple[int, int] | None:
-    """The number of the block that holds an address, and the offset in it."""
+    """Return the number of the block that holds an address, and the offset in it."""
     holders = (number for number, block in blocks.items() if 0 <= address - block.address < block.size)
     return next(((number, address - blocks[number].address) for number in holders), None)
 
 
-class Moves(NamedTuple):
-    """At a join: the numbers that the other path has for all that the step can still reach."""
+class Loan(NamedTuple):
+    """A tensor whose memory ops point into. A replay moves those addresses to wherever that call's tensor lies."""
 
-    variables: Mapping[int, int]
-    temporaries: Mapping[int, int]
+    source: int | str
+    """This is the statement that made the tensor, or the name under which the guard finds it."""
+    span: Span
+    """The trace had the tensor here."""
 
 
-class Role(enum.Enum):
-    COMPUTE = enum.auto()
-    """Pure work on variables."""
-    BRANCH = enum.auto()
-    """A test that a variable has the outcome that the trace saw."""
-    HOST = enum.auto()
-    """A call that must really be made."""
-    TORCH = enum.auto()
-    """A torch call that only gives a GPU work, so that a graph can stand for it."""
-    IDLE = enum.auto()
-    """A question that the guard has settled. A replay leaves it out."""
-    JOIN = enum.auto()
-    """A place just before a decision, at which another path may come in."""
+class Site(NamedTuple):
+    """The place in the user's program at which a statement was made."""
+
+    line: Line | None
+    origin: Any
+    """The statement's warnings name this place. See ``_cpython/warning_hook.py``."""
+    is_in_a_try: bool
+    """The step may catch what is raised here, or clean up after it."""
+
+
+class Progress(NamedTuple):
+    """How far the trace had come when a statement was made."""
+
+    ops: int = 0
+    """So many of the call's ops are launched before the statement."""
+    checks: int = 0
+    """So many of the guard's checks had been made."""
+    temporaries: Blocks = types.MappingProxyType({})
+    """These were alive when the last of those ops was launched. A later op may read one that has died since."""
+    loans: Sequence[Loan] = ()
+    """The ops that were launched last may point into these tensors."""
+
+
+class Result(NamedTuple):
+    """What the trace has learnt about a statement's result."""
+
+    roots: Roots = frozenset()
+    storage: int | None = None
+    """For a tensor, this is the address that its memory had in the trace."""
+    bytes: int = 0
+    """This counts the memory of a tensor that is no view."""
+    is_older: bool = False
+    """The result is an object that the step has already."""
+    views_temporary: bool = False
+    """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
+
+
+class Effects(NamedTuple):
+    """What a call does beside giving its result."""
+
+    written: frozenset[int] = frozenset()
+    """These are the addresses that the storages which it writes had in the trace."""
+    arrays: Sequence[Span] = ()
+    """A sealed call writes this memory of older Warp arrays."""
+    draws: bool = False
+    """It may draw random numbers."""
+    uses_library: bool = False
+    """It may use the workspace of cuBLAS or cuDNN."""
+    is_blank: bool = False
+    """Its result is new memory that nothing has written, as that of ``torch.empty`` is."""
+    is_sealed: bool = False
+    """It runs Python of the user's, which may give Warp work."""
+
+
+class Autograd(NamedTuple):
+    """The part that a call takes in autograd and autocast."""
+
+    retains: bool = False
+    """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
+    records: bool = False
+    """It adds nodes to autograd's graph, or changes where later nodes would be attached."""
+    casts: bool = False
+    """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
+    cast: frozenset[int] = frozenset()
+    """It reads the weights at these addresses only through that cache."""
+    cast_depth: int = 0
+    """So many of autocast's scopes are open around it."""
 
 
 class Kept(NamedTuple):
     """The bytes of the results that a replay holds."""
 
     fixed: int = 0
-    """In tensors of a fixed size, which the passes of a loop do not add to."""
+    """These lie in tensors of a fixed size, which the passes of a loop do not add to."""
     piled: int = 0
 
 
@@ -73,161 +155,146 @@ class Point(NamedTuple):
     """The state of the step at a join. Equal states have the same future, whatever has led to them."""
 
     position: Hashable
-    """The instruction of each frame."""
+    """This names the instruction that each frame is at."""
     state: Hashable | None = None
-    """None if it cannot be told."""
+    """This is None if the state cannot be told."""
     slots: Sequence[tuple[int, Roots]] = ()
-    """For each variable in the state: the statement that made it, and its roots."""
+    """Each variable in the state is listed by the statement that made it, with its roots."""
     temporaries: Sequence[int] = ()
-    """The number of each temporary in the state."""
+    """Each temporary in the state is listed by its number."""
     allocations: int = 0
-    """The number of the next one."""
+    """The next temporary gets this number."""
     numbers: Mapping[Hashable, Hashable] = {}
-    """The places in which a loop may keep count, with what they hold."""
+    """A loop may keep count in these places, which hold these values."""
     steps: int = 0
     kept: Kept = Kept()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, slots=True)
 class Statement:
-    """Its result goes to ``r[index]``, where ``index`` is its place in the list."""
+    """What all kinds have in common. A result goes to ``r[index]``, where ``index`` is the place in the list."""
 
-    role: Role
     name: str
     source: str
-    """An expression: the value, or for a branch what is true on any other outcome."""
+    """This Python expression gives the result."""
     reads: frozenset[int]
-    """The earlier statements whose results it uses."""
+    """It uses the results of these earlier statements."""
     inputs: frozenset[str]
-    """The paths that it uses, by their names in the guard."""
+    """It uses the values that the guard finds under these names."""
     roots: Roots
-    """Those of its operands."""
-    where: Line | None = None
-    ops: int = 0
-    """How many of the call's ops are launched before it."""
-    checks: int = 0
-    """How many of the guard's checks the trace had made by then."""
-    temporaries: Blocks = dataclasses.field(default_factory=dict)
-    """Those that were alive when the last of these ops was launched. Later ops may read one that has died since."""
-    result_roots: Roots = frozenset()
-    storage: int | None = None
-    """For a tensor result: the address of its memory in the trace."""
-    written: frozenset[int] = frozenset()
-    """Likewise for the tensors that it writes."""
-    bytes: int = 0
-    """For a tensor result that is no view."""
-    uses_library: bool = False
+    """Its operands vary with these."""
+    site: Site
+    progress: Progress
+    result: Result = Result()  # noqa: RUF009
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settled(Statement):
+    """A question whose answer follows from the guard, such as an input's size. A replay leaves it out."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Compute(Statement):
+    """Pure work on variables."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Branch(Statement):
+    """A test that a variable has the outcome that the trace saw. Its source is true for any other outcome."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Join(Statement):
+    """A place just before a decision, at which another path may come in."""
+
+    point: Point = Point(None)  # noqa: RUF009
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class CallStatement(Statement):
+    """A call of the step's that a replay repeats, by making it or by launching a graph of its work."""
+
+    effects: Effects = Effects()  # noqa: RUF009
+    autograd: Autograd = Autograd()  # noqa: RUF009
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class DeviceCall(CallStatement):
+    """A torch call that only gives the device work, so that a graph can stand for it."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class HostCall(CallStatement):
+    """A call that must really be made."""
+
     reads_back: bool = False
-    retains: bool = False
-    """Autograd may hold on to its operands, so they must not lie in a graph's memory."""
-    records: bool = False
-    """It adds nodes to autograd's graph, or changes where later nodes would be attached."""
     fixes_layout: bool = False
     """It is a host call only for its device, so its operands' layouts decide its result's, as in a graph."""
-    casts: bool = False
-    """It uses autocast's cache of cast weights, which lasts until a statement named ``CLEARS_CASTS``."""
-    cast: frozenset[int] = frozenset()
-    """The addresses of the weights that it reads only through that cache."""
-    cast_depth: int = 0
-    """How many of autocast's scopes are open around it."""
-    draws: bool = False
-    """It may draw random numbers."""
-    is_blank: bool = False
-    """Its result is new memory that nothing has written, as that of ``torch.empty`` is."""
-    arrays: Sequence[Span] = ()
-    """For a sealed call: the memory of the older Warp arrays that it writes."""
-    is_sealed: bool = False
-    """It runs Python of the user's, which may give Warp work."""
-    gives_older: bool = False
-    """Its result is an object that the step has already."""
-    views_temporary: bool = False
-    """Its result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     only_asks: bool = False
     """It has no effect, so a rerun may do without it."""
     is_on_side_stream: bool = False
     """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
-    is_in_a_try: bool = False
-    """The step may catch what is raised here, or clean up after it."""
-    origin: Any = None
-    """The place that its warnings are to name. See ``_cpython/warning_hook.py``."""
-    point: Point | None = None
     remark: Remark | None = None
-    """For a host call that the user could do something about."""
-    spent: list[float] | None = None
-    """For the same: one item, to which replays add the seconds that it takes."""
-    names: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    """The constants of its source."""
+    """``explain`` says this about a call that the user could do something about."""
 
 
-class Exit(NamedTuple):
-    """A replay has left the traced path."""
+class Role(enum.Enum):
+    """The kind of statement that an operation is expected to become. Making the call may show that it is another."""
 
-    at: int
-    error: BaseException | None = None
-    """What the statement raised, if it did not just have another outcome."""
+    COMPUTE = Compute
+    HOST = HostCall
+    TORCH = DeviceCall
 
 
-class Release(NamedTuple):
-    """Asks a replay to exchange these results for copies, if they lie in a graph's memory."""
+def as_kind(kind: type[Statement], old: Statement, **fields: Any) -> Statement:
+    """Return a statement of another kind, with all the fields that the two have in common."""
+    shared = (name for name in kind.__match_args__ if name in old.__match_args__)
+    return kind(**{name: getattr(old, name) for name in shared} | fields)
 
-    indices: Sequence[int]
-    then: Callable[[list[Any], list[Any]], Exit | None]
-    """The step that needs them."""
-    records: bool
-    """It adds nodes to autograd's graph, which must come after those of the graphs that have been launched."""
+
+def autograd_of(statement: Statement) -> Autograd:
+    return statement.autograd if isinstance(statement, CallStatement) else Autograd()
+
+
+def effects_of(statement: Statement) -> Effects:
+    return statement.effects if isinstance(statement, CallStatement) else Effects()
+
+
+def has_host_work(statements: Sequence[Statement]) -> bool:
+    """Tell whether a replay of these may have to wait for the device, or to take another way."""
+    return any(isinstance(statement, HostCall | Join) for statement in statements)
+
+
+class Moves(NamedTuple):
+    """The numbers that the other path has, at a join, for all that the step can still reach."""
+
+    variables: Mapping[int, int]
+    temporaries: Mapping[int, int]
 
 
 class Way(NamedTuple):
-    """Where a replay may go on from an exit."""
+    """A place at which a replay may go on after it has left a path."""
 
     path: int
-    """The number of a path in its plan."""
+    """This is the number of a path in its plan."""
     start: int
     moves: Moves | None = None
-    """None unless it is a join."""
-
-
-Slot = tuple[int, int]
-"""0 for the guard's findings or 1 for the statements' results, and an index in that list."""
-
-
-class TorchCall(NamedTuple):
-    tensors: Sequence[Slot]
-    written: Sequence[Slot]
-    cast: Sequence[Slot]
-    statement: Statement
-
-
-class RunFacts(NamedTuple):
-    """What a graph must know of a run of torch statements."""
-
-    span: range
-    ops: int
-    tensors: Sequence[Slot]
-    """Those that it is given."""
-    numbers: Sequence[Slot]
-    varying: Sequence[int]
-    """Which of the tensors vary in size."""
-    written: Sequence[int]
-    calls: Mapping[int, TorchCall]
-    """By statement."""
-    schedules: bool
-    uses_library: bool = True
-    differentiates: bool = False
-    """It runs a backward pass, which torch may do in a thread of its own."""
+    """This is None unless the way leads to a join."""
 
 
 class Method(NamedTuple):
     """How a step is traced. It starts with the cheapest way, and all the traces of one plan use the same."""
 
-    by_calls: bool = True
-    """Each call of torch and NumPy is a statement."""
     calls_getters: bool = False
-    """So is each read of a native property, which is otherwise guarded."""
+    """Each read of a native property is a statement. Otherwise it is guarded."""
     fixes_sizes: bool = False
     """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
     is_on_gpu: bool = False
     """Work for the CPU is a host call even before the first work for the GPU has come."""
+    lends: bool = True
+    """Warp's work on a tensor of a fixed size is recorded as ops. Otherwise each such call is a host call."""
+    skips: bool = True
+    """The body of ``skip_unless`` is a conditional. Otherwise it always runs, as it does eagerly."""
     counts: Mapping[Hashable, frozenset[Hashable]] = {}
     """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""
     loops: frozenset[tuple[int, int]] = frozenset()

@@ -10,8 +10,8 @@ from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._loops.choice import MOST_LAUNCHES, groups
 from graphcap._loops.loop import Loop
 from graphcap._loops.splice import aside
+from graphcap._lower.snapshots import Snapshot, arrays_of, writer_of
 from graphcap._messages import words_for
-from graphcap._plan.snapshots import Snapshot, arrays_of, writer_of
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
 from graphcap._warp.ops.basic import If, While, primitive_of
@@ -83,7 +83,7 @@ def if_(loop: Loop, recorder: Recorder) -> Cause | None:
         if not windows:
             check_size(loop, len(shape.starts) * _count(outcome))
         windows.append(outcome)
-    data = recorder.stand_ins.redirect(Op(primitive, (0 if loop.flag is None else loop.flag.ptr,))).data
+    data = (0 if loop.flag is None else loop.flag.ptr,)
     rest: tuple[Op, ...] = ()
     for group in reversed(groups(len(windows))):
         later = [Op(primitive, data, (windows[index], ()), where) for index in group[1:]]

@@ -164,7 +164,8 @@ def run_skip(
     situation = situation_of(device, stream)
     moved = stream is not None and stream is not device.stream
     with streams.using(device, stream if moved else None):
-        if situation.where is Where.EAGER or situation.no_conditionals is not None:
+        always_runs = situation.where is Where.STAGE and (stage := _recorder()) is not None and not stage.skips
+        if situation.where is Where.EAGER or situation.no_conditionals is not None or always_runs:
             visibly(body, (context,), {})
             return False
         with _recording(situation.where, device, stream) as recorder:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import warp as wp
 
 from graphcap._cuda import cuda_graph
-from graphcap._ir.footprints import Spans
+from graphcap._cuda.driver import driver_of
 from graphcap._ir.ops import Body, serial
-from graphcap._lower.checks import Temporaries
 from graphcap._lower.graph import Program
 from graphcap._trace.record.recorder import Recorder, claim, own_recorder
 from graphcap._warp import cpu_graph
@@ -34,8 +33,8 @@ def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
     if stream is None:
         cpu_graph.record(graph.apic_state, ops)
     else:
-        cuda_graph.append_to_capture(device, stream.cuda_stream, serial(ops))
-    keep_with(graph, (ops, recorder.arena, recorder.torch and recorder.torch.constants))
+        cuda_graph.append_to_capture(driver_of(device), stream.cuda_stream, serial(ops))
+    keep_with(graph, (ops, recorder.arena, recorder.torch and recorder.torch.bodies))
 
 
 @contextmanager
@@ -43,8 +42,7 @@ def once(device: wp.Device) -> Iterator[Recorder]:
     """Outside any capture: build a graph of what is recorded, and launch it once."""
     with aside(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
         yield recorder
-    temporaries = Temporaries(Spans(recorder.torch.made if recorder.torch else ()), ())
-    Program(device, ops, recorder.pending.streams, False, temporaries).launch()
+    Program(device, ops, recorder.pending.streams, schedules=False).launch()
 
 
 @contextmanager

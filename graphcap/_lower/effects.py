@@ -4,7 +4,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import Place
@@ -21,6 +20,11 @@ class Effects(NamedTuple):
     """Of the wanted values, whether the body has just run, and the statements' results: returns the call's result."""
     wanted: Sequence[Ref]
     writes: Sequence[str]
+    escaping: Sequence[int]
+    """The call returns or keeps the results of these statements."""
+    copies_arrays: bool
+    model: object
+    """``verify()`` compares the eager result with this."""
 
 
 def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
@@ -96,24 +100,19 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
             value = places.get(place.holder, place.key)
             stores.append(store(place, counted(place, value), value is places.MISSING))
             writes.append(access.source_of(place)[2])
-    if inputs.versions:
-        counts = _torch.remaking.writes_since([(ref.value, version) for ref, version in inputs.versions])
-        written = [
-            f"*[{results.name_of(ref)}] * {n}" for (ref, _), n in zip(inputs.versions, counts, strict=True) if n > 0
-        ]
-        stores += [f"if not ran: {constant(_torch.remaking.count_writes)}([{', '.join(written)}])"] if written else []
     returned = results.source(result)
     results.taped.share_a_slab(results.lines, constant)
     wanted = list(results.wanted.values())
+    facts = wanted, writes, results.escaping, results.copies_arrays, results.model(result)
     if not stores and result is None:
-        return Effects(None, wanted, writes)
+        return Effects(None, *facts)
     body = [
         f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
         *(line for line in results.lines if line != "pass"),
         *stores,
     ]
     lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]
-    return Effects(inputs.scope.function("apply", lines), wanted, writes)
+    return Effects(inputs.scope.function("apply", lines), *facts)
 
 
 def _repeated(edits: Edits, results: Results) -> list[str]:

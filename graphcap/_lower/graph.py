@@ -8,45 +8,25 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import warp as wp
 
+from graphcap._cuda.bindings import Bindings
 from graphcap._cuda.cuda_graph import CudaGraph
-from graphcap._cuda.driver import driver_of
-from graphcap._cuda.exclusive import alone
-from graphcap._cuda.interface import Driver
-from graphcap._ir.causes import Cause
-from graphcap._ir.footprints import Spans
+from graphcap._cuda.driver import driver_for
 from graphcap._ir.listener import T
-from graphcap._ir.ops import Node, Op, Patch, Primitive, bound, flatten, issue_all, serial
+from graphcap._ir.ops import Node, Op, bound, flatten, issue_all, serial
 from graphcap._lower import layout
-from graphcap._lower.checks import Check, Temporaries, checkable_runs, has_torch
 from graphcap._lower.race import Race
 from graphcap._warp.cpu_graph import CpuGraph, PatchableCpuGraph, can_record
 from graphcap._warp.runtime import current_stream, handle_of, release_after, run_joined, stream_of
 from graphcap.errors import CaptureError
 
 
-def driver_for(device: wp.Device) -> Driver | None:
-    return driver_of(device) if device.is_cuda else None
-
-
 class Graph:
     """It starts as one chain. Once reused, it times several layouts on the calls that come, and keeps the fastest."""
 
     def __init__(
-        self,
-        device: wp.Device,
-        ops: Sequence[Op],
-        stream: int | None,
-        schedules: bool,
-        follows: bool = False,
-        check: Check | None = None,
+        self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
     ) -> None:
-        """``follows``: any op's operands may be patched, so each needs a node of its own.
-
-        ``check``: what each layout must pass on its first launch.
-        """
-        self._check, self._unchecked = check, list[CudaGraph]()
-        self._proved: tuple[tuple[Node, ...], CudaGraph] | None = None
-        """The first layout that has passed."""
+        """With ``follows``, any op's operands may be patched, so each needs a node of its own."""
         self.ops, self.driver, self._follows = ops, driver_for(device), follows
         self.layouts, self.chosen = [serial(ops)], 0
         self.times: list[float] = []
@@ -61,10 +41,10 @@ class Graph:
         self._current = contextlib.nullcontext if self.driver is None else self.driver.current
         """Without a current context, which a new thread lacks, a patch crashes the driver."""
         primitives = dict.fromkeys(op.primitive for op in self._held)
-        self._watched = [each for each in primitives if type(each).frozen_state is not Primitive.frozen_state]
+        self._watched = [each for each in primitives if each.watches]
         self._frozen: list[object] | None = None
-        self._values: list[bytes] | None = None
-        self._bound: list[tuple[Patch, bytearray, list[tuple[slice, int]]]] = []
+        self._bindings = Bindings(self.driver, ())
+        self.bind = self._bindings.bind
         if self.driver is None:
             is_fixed = not follows and all(map(can_record, self._held))
             self._keep({0: (CpuGraph if is_fixed else PatchableCpuGraph)(ops)})
@@ -79,40 +59,16 @@ class Graph:
                 for graph in built.values():
                     graph.patches[at](self._held[at].data)
         self.layouts, self._race = layouts, Race(self.driver, len(built)) if len(built) > 1 else None
-        self._unchecked = list(built.values()) if self._check else []
         self._keep(built)
 
     def _keep(self, built: Mapping[int, "CudaGraph | CpuGraph | PatchableCpuGraph"]) -> None:
-        values, self._values = self._values, None
-        self.built, self.chosen = list(built.values()), max(built)
-        self._bound = [
-            (
-                graph.patches[at],
-                bytearray(op.data),
-                [(slice(*binding[:2]), binding.variable) for binding in op.bindings],
-            )
-            for index, graph in built.items()
-            for at, node in enumerate(flatten(self.layouts[index]))
-            if (op := node.ops[0]).bindings
-        ]
+        values, self.built, self.chosen = self._bindings.values, list(built.values()), max(built)
+        self._bindings = Bindings(self.driver, [(self.layouts[at], graph.patches) for at, graph in built.items()])
+        self.bind = self._bindings.bind
         if values is not None:
             self.bind(values)
-        if len(built) == 1 and self._launches_to_wait is None and not self._watched and not self._unchecked:
+        if len(built) == 1 and self._launches_to_wait is None and not self._watched:
             self.launch = self.built[0].launch  # type: ignore[method-assign]
-
-    def bind(self, values: list[bytes]) -> None:
-        """Give the variables their values for the next launch."""
-        old, self._values = self._values or [b""] * len(values), None  # unknown, should this be interrupted
-        if old != values:
-            with self._current():
-                for patch, data, bindings in self._bound:
-                    is_stale = False
-                    for where, variable in bindings:
-                        if values[variable] != old[variable]:
-                            data[where], is_stale = values[variable], True
-                    if is_stale:
-                        patch(data)
-        self._values = values
 
     def patch(self, ops: Sequence[Op]) -> None:
         """Take the operands of a flattened run of the same shape."""
@@ -127,7 +83,7 @@ class Graph:
     def launch(self, stream: int | None) -> None:
         """Once nothing is left to decide or to watch, the winner's own ``launch`` hides this method."""
         try:
-            if self.refusal is None and not self._unchecked:
+            if self.refusal is None:
                 self._bring_up_to_date(stream)
         except CaptureError as error:
             if self._follows:  # the matcher has a way of its own
@@ -135,8 +91,6 @@ class Graph:
             self.refusal = f"CUDA has refused its graph: {error}"
         if self.refusal is not None and (self._watched or not self.built):
             issue_all(self.current_ops(), stream)
-        elif self._unchecked:
-            self._launch_checked(stream)
         elif self._race is None:
             self.built[0].launch(stream)
         elif (won := self._race.launch([graph.launch for graph in self.built], stream)) is not None:
@@ -145,28 +99,8 @@ class Graph:
 
     def current_ops(self) -> Sequence[Op]:
         """With the values that the variables have for the next launch."""
-        return self.ops if self._values is None else [bound(op, self._values) for op in self.ops]
-
-    def _launch_checked(self, stream: int | None) -> None:
-        assert self._check is not None
-        graph, ops = self._unchecked[0], self.current_ops()
-        with alone() as is_alone:
-            failure = self._check(graph.launch, ops, stream) if is_alone else None
-        if is_alone and failure is None:
-            self._proved = self._proved or (self.layouts[0], graph)
-            del self._unchecked[0]
-            if len(self.built) == 1:
-                self._keep({0: graph})
-            return
-        if failure is not None:
-            self._unchecked, self._race, self._launches_to_wait = [], None, None
-            if self._proved is None:
-                self.built, self._bound, self.refusal = [], [], "its graph has failed the self-check"
-                self._check.failures.append(failure)
-            else:
-                self.layouts = [self._proved[0]]
-                self._keep({0: self._proved[1]})
-        issue_all(ops, stream)
+        values = self._bindings.values
+        return self.ops if values is None else [bound(op, values) for op in self.ops]
 
     def _bring_up_to_date(self, stream: int | None) -> None:
         frozen = [primitive.frozen_state() for primitive in self._watched]
@@ -191,7 +125,7 @@ def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
 
 def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
     """Runs of ops that a graph can hold (True), and the runs between them."""
-    ordered = sorted((op for op in ops if not op.primitive.deferred), key=lambda op: not op.primitive.hoisted)
+    ordered = [op for op in ops if not op.primitive.deferred]
     ordered += {op.primitive: op for op in ops if op.primitive.deferred}.values()
     tried: set[object] = {None}
 
@@ -200,9 +134,7 @@ def stretches(ops: Sequence[Op]) -> Iterator[tuple[bool, list[Op]]]:
         tried.add(key)
         return op.primitive.in_graph and not is_first
 
-    for in_graph, stretch in itertools.groupby(ordered, is_held):
-        run = list(stretch)
-        yield from checkable_runs(run) if in_graph else [(False, run)]
+    yield from ((in_graph, list(stretch)) for in_graph, stretch in itertools.groupby(ordered, is_held))
     if afterwards := dict.fromkeys(op.primitive.afterwards for op in flatten(ops) if op.primitive.afterwards):
         yield False, list(afterwards)
 
@@ -214,44 +146,28 @@ class Between:
         self.ops, self.launch = ops, functools.partial(issue_all, ops)
 
 
-_NO_TEMPORARIES = Temporaries(Spans(()), ())
-
-
 class Program:
+    """Warp's ops at fixed addresses, as graphs and the ops between those."""
+
     _stream: wp.Stream | None = None
 
-    def __init__(
-        self,
-        device: wp.Device,
-        ops: Sequence[Op],
-        streams: Collection[int | None],
-        schedules: bool,
-        temporaries: Temporaries = _NO_TEMPORARIES,
-    ) -> None:
+    def __init__(self, device: wp.Device, ops: Sequence[Op], streams: Collection[int | None], schedules: bool) -> None:
         self.device, self.ops = device, ops
         self._stream, self._streams = current_stream(device), tuple(streams)
         self._handle = handle_of(self._stream)
-        self.failures: list[Cause] = []
-        """Why graphs have been dropped. Their ops run one by one, which is right but slower than eager."""
-        self.parts: list[Graph | Between] = []
-        runs = list(stretches(ops))
-        for at, (in_graph, run) in enumerate(runs):
-            check = None
-            if in_graph and has_torch(run):
-                check = Check(device, [op for _, later in runs[at + 1 :] for op in later], temporaries, self.failures)
-            self.parts.append(Graph(device, run, self._handle, schedules, check=check) if in_graph else Between(run))
+        self.parts: list[Graph | Between] = [
+            Graph(device, run, self._handle, schedules) if in_graph else Between(run)
+            for in_graph, run in stretches(ops)
+        ]
         self.graphs = [part for part in self.parts if isinstance(part, Graph)]
-        self._one_stream = set(streams) <= {self._handle}
+        self.has_one_stream = set(streams) <= {self._handle}
 
-    def extend(self, other: "Program") -> None:
-        self.ops, self.parts, self.graphs = (
-            [*self.ops, *other.ops],
-            self.parts + other.parts,
-            self.graphs + other.graphs,
-        )
+    def bind(self, values: list[bytes]) -> None:
+        for graph in self.graphs:
+            graph.bind(values)
 
     def launch(self) -> None:
-        if self._one_stream and stream_of(self.device) is self._stream:
+        if self.has_one_stream and stream_of(self.device) is self._stream:
             for part in self.parts:
                 part.launch(self._handle)
         else:
@@ -259,7 +175,7 @@ class Program:
 
     def joined(self, function: Callable[..., T]) -> Callable[..., T]:
         """For other work on its memory, such as copying its results: in order with its launches on any stream."""
-        device, home, streams, is_alone = self.device, self._stream, self._streams, self._one_stream
+        device, home, streams, is_alone = self.device, self._stream, self._streams, self.has_one_stream
 
         def in_order(*args: object) -> T:
             if is_alone and stream_of(device) is home:

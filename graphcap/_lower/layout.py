@@ -10,6 +10,7 @@ WIDTHS = (4, 16)
 MOST_SCHEDULED_OPS = 30_000
 """The edge analysis needs memory quadratic in this."""
 _WORTH_TRYING = 0.95
+FEWEST_FOR_BRANCHES, _CLEARLY = 12, 0.85
 _MOVES_LOOKBACK = 64
 
 
@@ -88,3 +89,10 @@ def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
             break
         layouts.append(layout)
     return layouts
+
+
+def best_guess(ops: Sequence[Op]) -> tuple[Node, ...]:
+    """Return one layout for a graph that cannot time several. It has branches only if they clearly shorten it."""
+    chain, *wider = candidates(ops)
+    is_worth_it = wider and length(chain) >= FEWEST_FOR_BRANCHES and length(wider[-1]) <= _CLEARLY * length(chain)
+    return wider[-1] if is_worth_it else chain

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -20,13 +20,10 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._lower.slab import Taped
 from graphcap._trace.access import Access
-from graphcap._trace.record.stand_ins import StandIn
+from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import Variable
 from graphcap._warp import blocks, warp_types
 from graphcap._warp.structs import is_a_view
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _MOST_LINES = 400_000
 _OF_AN_ARRAY = ("ctype", "deleter", "device", "dtype")
@@ -38,18 +35,14 @@ class Results:
     """The arrays that the recorded call made stay with the graph. Each call gets copies, unless they are reused."""
 
     def __init__(
-        self,
-        access: Access,
-        device: wp.Device,
-        memory: tuple[Spans, Spans, Sequence[Span]],
-        stand_ins: Sequence[StandIn],
-        reuse: bool,
+        self, access: Access, script: Script, device: wp.Device, known: Spans, escaped: Spans, reuse: bool
     ) -> None:
+        """``known`` is the memory of the older arrays and of the arena, which the ``escaped`` blocks have left."""
         inputs, self._addressed, self._new_classes = access.inputs, access.addressed, access.new_classes
         self._has_made = access.has_made
         self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
-        self._known_memory, self._warp_blocks, self._torch_blocks = memory
-        self._stand_ins, self._reuse, self._variables = stand_ins, reuse, access.variables
+        self._known_memory, self._warp_blocks = known, escaped
+        self._script, self._reuse, self._variables = script, reuse, access.variables
         self.escaping: list[int] = []
         """The statements whose results the call returns or keeps."""
         self.lines: list[str] = []
@@ -59,7 +52,6 @@ class Results:
         self._built: dict[Any, str] = {}
         self._parts: set[int] = set()
         """The views into new structs, which a copy would not be."""
-        self._tensors_in: dict[Span, Tensor] = {}
         self._met_again: set[str] = set()
         self.taped = Taped(device, self._warp_blocks)
         self._alive: list[Any] = []  # keeps the ids in _built valid
@@ -114,11 +106,18 @@ class Results:
     def _variable(self, variable: Variable) -> str:
         if variable.ref is not None:
             return self.name_of(variable.ref)
+        view, is_a_view = variable.value(), self._script.statements[variable.index].result.views_temporary
+        if is_a_view and not variable.roots and kind_of(view) is Kind.TENSOR and not _torch.tensors.needs_grad(view):
+            return self._built.get(id(view)) or self._define(id(view), self._tensor_over_a_block(view))
         if variable.index not in self.escaping:
             self.escaping.append(variable.index)
             if kind_of(value := variable.value()) is Kind.TENSOR:
                 self._attributes(variable.source, value)
         return variable.source
+
+    @property
+    def copies_arrays(self) -> bool:
+        return bool(self.kept) and not self._reuse
 
     def has_built(self, value: object) -> bool:
         return id(value) in self._built
@@ -132,8 +131,6 @@ class Results:
             return places.MISSING
         if kind_of(value) in CONTAINERS:
             return [self.model(item) for item in places.snapshot(value)]
-        if kind_of(value) is Kind.TENSOR:
-            return _torch.remaking.apart(value)
         return value if kind_of(value) in (Kind.VALUE, Kind.ARRAY) else places.MISSING
 
     def listing(self, values: Sequence[Any]) -> str:
@@ -186,8 +183,6 @@ class Results:
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
                 self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
             self._attributes(name, value)
-        elif kind is Kind.TENSOR and not self._reuse:
-            self._attributes(name, value)
         elif kind is Kind.ARRAY and not self._reuse:  # it has a copy of the model's attributes, the user's own included
             for key, item in vars(value).items():
                 if not key.startswith("_") and key not in _OF_AN_ARRAY and kind_of(item) is not Kind.VALUE:
@@ -206,7 +201,7 @@ class Results:
         if kind is Kind.ARRAY:
             return self._array(value)
         if kind is Kind.TENSOR:
-            return self._tensor(value)
+            raise Unrepeatable(Code.KEEPS_ODD_TENSOR)  # no statement has made it
         if cls is list or cls is dict:
             return repr(cls())
         if cls is slice:
@@ -273,85 +268,41 @@ class Results:
                     self.lines.append(self._call(places.put, name, self._constant(places.Slot(slot)), item))
 
     def _block_of(self, span: Span) -> Span | None:
-        """The new block that a result lies in, or None if it is a view of memory that was there before."""
-        # Torch's pool reuses memory, so the latest storage at this address is the one that is alive.
-        in_torch = (block for block in reversed(self._torch_blocks) if block[0] <= span[0] < span[1] <= block[1])
-        block = self._warp_blocks.around(span) or next(in_torch, None)
-        if block is not None:
+        """Return the new block that a result lies in, or None if it is a view of memory that was there before."""
+        if (block := self._warp_blocks.around(span)) is not None:
             self.kept.add(block)
         elif span != (0, 0) and not self._known_memory.around(span):
             raise Unrepeatable(Code.KEEPS_FOREIGN_MEMORY)
         return block
 
-    def _copy_of(self, block: Span, device: wp.Device, tensor: "Tensor | None") -> str:
-        """A fresh copy of a block: a Warp array that owns it, or a tensor of bytes."""
-        if block not in self._built:
-            if self._warp_blocks.around(block):
-                self._define(block, f"{self._constant(blocks.BlockCopier(device, block))}()")
-            else:
-                self._define(block, f"{self._constant(_torch.tensors.bytes_of(tensor))}.clone()")
-        return self._built[block]
-
-    def _stand_in_for(self, span: Span) -> StandIn | None:
-        return next((item for item in self._stand_ins if item.span[0] <= span[0] < span[1] <= item.span[1]), None)
+    def _copy_of(self, block: Span, device: wp.Device) -> str:
+        """Return the name of a Warp array that owns a fresh copy of a block."""
+        return self._built.get(block) or self._define(block, f"{self._constant(blocks.BlockCopier(device, block))}()")
 
     def _array(self, array: wp.array) -> str:
-        span, model = blocks.span_of(array), self._constant(array)
         grad = self.source(array.grad)
-        if (item := self._stand_in_for(span)) is not None:
-            owner = self.name_of(item.ref)
-            return self._call(blocks.view_like, model, f"{owner}.data_ptr() + {array.ptr - item.span[0]}", owner, grad)
-        block = self._block_of(span)
+        if (tensor := self._script.loans.tensor_under(array)) is not None:
+            return self._call(blocks.tensor_viewer(array, _torch.tensors.address(tensor)), self.source(tensor), grad)
+        block = self._block_of(blocks.span_of(array))
         if self._reuse:
-            return model
+            return self._constant(array)
         if block is None:
-            return self._call(blocks.view_maker(array), array.ptr, model, grad)
+            return self._call(blocks.view_maker(array), array.ptr, self._constant(array), grad)
         if block not in self._built:
             self.taped.begin(block, array.device, len(self.lines))
-        owner = self._copy_of(block, array.device, blocks.tensor_under(array))
-        address = f"{owner}.ptr" if self._warp_blocks.around(block) else f"{owner}.data_ptr()"
+        owner = self._copy_of(block, array.device)
         self.taped.add(block, len(self.lines), array, grad)
-        return self._call(blocks.view_maker(array), f"{address} + {array.ptr - block[0]}", owner, grad)
+        return self._call(blocks.view_maker(array), f"{owner}.ptr + {array.ptr - block[0]}", owner, grad)
 
-    def _tensor(self, tensor: "Tensor") -> str:
-        tensors, remaking = _torch.tensors, _torch.remaking
-        with tensors.subclasses_disabled():
-            if not tensors.is_ordinary(tensor) or tensor.requires_grad:
-                raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
-            if not tensor.is_cuda and not (tensors.holds_cpu_ops() and self._device.is_cpu):
-                raise Unrepeatable(Code.KEEPS_ODD_TENSOR)
-        span, is_plain = tensors.span_of(tensor), False
-        item = self._stand_in_for(span)
-        block = self._block_of(span) if item is None else None
-        if self._reuse and item is None:
+    def _tensor_over_a_block(self, tensor: Any) -> str:
+        """This is for what ``wp.to_torch`` has made of a temporary. All other tensors are results of statements."""
+        tensors, span = _torch.tensors, _torch.tensors.span_of(tensor)
+        if (block := self._block_of(span)) is None or self._reuse:
             return self._constant(tensor)
-        relative = item.ref.value if item else self._relative_of(tensor, block)
-        if relative is not None and (make := remaking.strider(tensor, relative)) is not None:
-            return f"{self._constant(remaking.like(tensor, make, False, False))}({self.source(relative)})"
-        if item is not None:
-            make, source = tensors.view_maker(tensor, span[0] - item.span[0]), self.name_of(item.ref)
-        elif block is None:
-            make, source = remaking.alias, self._constant(tensor)
-        elif self._warp_blocks.around(block):
-            self.taped.expose(block)
-            make = tensors.view_maker(tensor, span[0] - block[0])
-            source = f"{self._constant(tensors.bytes_of)}({self._copy_of(block, self._device, None)})"
-        elif block not in self._built and tensors.fills_its_storage(tensor):
-            make, source, is_plain = remaking.clone, self._constant(tensor), True
-        else:
-            make, source = tensors.view_maker(tensor, span[0] - block[0]), self._copy_of(block, self._device, tensor)
-        made = f"{self._constant(remaking.like(tensor, make, is_plain, block is not None))}({source})"
-        if block is not None:
-            self._tensors_in.setdefault(block, tensor)
-        return self._define(block, made) if is_plain else made
-
-    def _relative_of(self, tensor: "Tensor", block: Span | None) -> "Tensor | None":
-        """A tensor to make this one from, so that they share their base and their count of writes."""
-        tensors, base = _torch.tensors, _torch.remaking.base_of(tensor)
-        if block is not None:
-            return base if base is not None and tensors.is_ordinary(base) else self._tensors_in.get(block)
-        known = [] if base is None else [ref.value for ref, _ in self._inputs.versions]
-        return next((other for other in known if other is base or _torch.remaking.base_of(other) is base), None)
+        self._alive.append(tensor)
+        self.taped.expose(block)
+        as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self._device))
+        return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
 
 
 def _is_a_number_with_attributes(value: object) -> bool:

@@ -2,9 +2,7 @@
 
 import functools
 import gc
-import weakref
-from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -15,110 +13,44 @@ from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass
 from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import Undoing
-from graphcap._guards import places
 from graphcap._guards.guards import Guard
 from graphcap._guards.inputs import Inputs
-from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.paths import Check, Ref
+from graphcap._guards.paths import Check
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import Method
+from graphcap._ir.statements import HostCall, Method
 from graphcap._lower.effects import changed_places
-from graphcap._plan.path import Path
-from graphcap._plan.plan import Made, Plan, guard_for_cause, make_plan
-from graphcap._plan.tree import Tree
+from graphcap._lower.guarding import guard_for_cause
+from graphcap._lower.lower import Lowered, StaysFrozen, lower
+from graphcap._lower.path import Path
+from graphcap._plan.hints import Changes
+from graphcap._plan.plan import Plan
 from graphcap._trace.record.recorder import Recorder
-from graphcap._trace.takeover.counts import counts_of_loop
 from graphcap._trace.takeover.joins import Meetings
-from graphcap._trace.takeover.vouched import Vouched, merged
+from graphcap._trace.takeover.torch_ops import DispatchedOps
+from graphcap._trace.takeover.vouched import Vouched
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._trace.variables.log import Log
 from graphcap._warp.config import config_check
 from graphcap._warp.runtime import process_state, runtime
 from graphcap.errors import CaptureError
 
-StaysFrozen = Callable[[Sequence[str] | None], bool]
-
 _TORCH_OPS_PER_LAUNCH = 1
 """Hearing a torch op costs about what recording a launch saves, so a step with more gains nothing by following."""
-_ABOUT_STAND_INS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
-_SPARED_BY_CALLS = (
-    *(Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE, Code.TORCH_READS_BACK, Code.TORCH_DRAWS, Code.TORCH_ALLOCATOR),
-    *(
-        Code.MIXES_TORCH,
-        Code.CALLS_LIBRARY,
-        Code.READS_NUMPY,
-        Code.READS_ARRAY,
-        Code.UPLOADS,
-        Code.WAITS,
-        Code.USES_RESULT,
-    ),
-    *(Code.KEEPS_ODD_TENSOR, Code.RECORDS_EVENT, Code.GIVES_FOREIGN_ARRAY, Code.TORCH_OP, Code.TORCH_AUTOGRAD),
-    *(Code.READS_STATE, Code.SETS_STATE, Code.WARNS),
-)
-"""Causes that may not arise once each call of torch and NumPy is a statement."""
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
-
-
-class Changes:
-    """What an instance's earlier calls have shown to change, which its next capture allows for."""
-
-    def __init__(self) -> None:
-        self.numbers: set[str] = set()
-        """The paths of the numbers that captures treat as variables."""
-        self.method = Method()
-        self._floating: set[str] = set()
-        self.fixed: set[str] = set()
-        """The paths of tensors for which a stand-in has not worked."""
-        self.surveyed: object = None
-        """The first cause of the last trace that had one."""
-        self._addresses: dict[str, int] = {}
-        self.moved: Counter[str] = Counter()
-        """By path: how often a capture in vain was followed by one that met the tensor at another address."""
-        self._warm_up: dict[int, weakref.ref[Any]] = {}
-
-    def note_loop(self, old: Path, new: Path) -> None:
-        position, places = counts_of_loop(old.statements, new.statements, new.span.start)
-        if places:
-            counts = self.method.counts
-            self.method = self.method._replace(counts={**counts, position: places.union(counts.get(position, ()))})
-
-    def keeps_moving(self, floating: Container[str]) -> bool:
-        """Whether a tensor does, for which nothing stands in."""
-        return any(times > 1 and label not in floating for label, times in self.moved.items())
-
-    def note_warm_up(self, call: Call) -> None:
-        tensors = [value for value in (*call[1], *call[2].values()) if kind_of(value) is Kind.TENSOR]
-        self._warm_up = {t.data_ptr(): weakref.ref(t) for t in tensors if _torch.tensors.is_ordinary(t)}
-
-    def moves(self, ref: Ref, call: Call, last_was_in_vain: bool) -> bool:
-        """Whether a tensor is expected at a new address next time.
-
-        It is if it has moved since a capture that never hit, or if it is an argument that the warm-up call did not get.
-        """
-        tensor, label = ref.value, ref.label
-        address, before = tensor.data_ptr(), self._addresses.get(label)
-        self._addresses[label] = address
-        if before not in (None, address) and last_was_in_vain:
-            self._floating.add(label)
-            self.moved[label] += 1
-        elif before is None and any(tensor is value for value in (*call[1], *call[2].values())):
-            earlier = self._warm_up.get(address)
-            # At the same address there is either the same memory, or a new tensor in a block that torch has reused.
-            if earlier is None or (earlier() is not tensor and not _torch.tensors.is_view(tensor)):
-                self._floating.add(label)
-        return label in self._floating and label not in self.fixed
 
 
 class Trace(NamedTuple):
     """What a capture has found out about one state of the step."""
 
     guard: Guard
+    path: Path | None
     plan: Plan | None
+    """This is the plan whose first path it is."""
     cause: Cause | None
-    """Why there is no plan."""
+    """This says why there is no path."""
     splits: Sequence[Cause]
     loops: Sequence[Any]
     device: wp.Device | None
@@ -128,6 +60,14 @@ class Trace(NamedTuple):
     remarks: Sequence[Remark] | None = None
     """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
     vouched: Vouched | None = None
+    has_statements: bool = False
+
+
+class Resumed(NamedTuple):
+    """A replay of the call has left this plan, and had done what is in the log."""
+
+    plan: Plan
+    log: Log
 
 
 def capture_call(
@@ -135,124 +75,114 @@ def capture_call(
     call: Call,
     options: Options,
     changes: Changes,
-    last_was_in_vain: bool,
     stays_frozen: StaysFrozen,
-    resumed: tuple[Tree, Log] | None = None,
+    resumed: Resumed | None = None,
 ) -> tuple[Trace, object]:
-    """The trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``.
-
-    ``resumed``: the tree that a replay of this call has left, and what it had done by then.
-    """
-    tree, log = resumed or (None, None)
-    labels, method = (changes.numbers, changes.method) if tree is None else (tree.labels, tree.method)
-    meetings, by_calls = Meetings({}, {}, {}, set()) if tree is None else tree.meetings, method.by_calls
-    stand_ins, made = recorder.stand_ins, None
-    stand_ins.is_on = not by_calls
-    if log is not None:
-        recorder.pending.launched_before, recorder.pending.is_held_back = log.launched, True
-
-    def floats(ref: Ref) -> bool:
-        return tree is None and changes.moves(ref, call, last_was_in_vain) and stand_ins.offer(ref)
-
-    def surveys(cause: Cause) -> bool:
-        """Not if the next trace will be by calls, or if the last survey began in the same way."""
-        beginning = cause.code, cause.where, by_calls
-        is_repeated, changes.surveyed = changes.surveyed == beginning, beginning
-        uses_torch = recorder.torch is not None and recorder.torch.is_used
-        return not is_repeated and (by_calls or not uses_torch or not _is_spared_by_calls(cause))
-
-    tracer: Tracer = Tracer(
-        options.ignore,
-        floats,
-        frozenset(labels),
-        Host(recorder, method, log, meetings, len(tree.paths) if tree else 0, surveys),
-        options.trust,
-    )
-    tracer.trusted.before = {} if tree is None else tree.vouched
+    """Return the trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
+    method = changes.method if resumed is None else resumed.plan.method
+    meetings = Meetings({}, {}, {}, set()) if resumed is None else resumed.plan.meetings
+    tracer = _new_tracer(recorder, options, changes, method, meetings, resumed)
     with Undoing(tracer.release, recorder.end):
-        torch_state = _torch.usable() and _torch.modes.state()
-        _guard_warp(tracer.inputs)
-        recorder.tracer = tracer
-        recorder.open(records_torch=True)
-        if recorder.torch is not None:
-            recorder.torch.records = not by_calls
-        before = _surroundings()
-        with warning_hook.listening(warned := list[warning_hook.Given]()):
-            result = tracer.trace(call)
-        _guard_filters(tracer.inputs, recorder, warned)
-        if tracer.script is not None and tracer.joins is not None:
-            tracer.script.end()
-            tracer.joins.end()
-        is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode has been left
-        if is_recorded and not _is_as_before(before, _surroundings()):
-            recorder.refuse(Code.LEAVES_SETTINGS)
-        _guard_torch(tracer, recorder, torch_state)
-        if recorder.cause is None:
-            gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
-            make = functools.partial(
-                make_plan, tracer, recorder, list(recorder.recording.top), result, options, before, stays_frozen
-            )
-            with recorder.pending.lock:
-                made = recorder.unrecorded(_plan_and_launch, tracer, recorder, make)
-        guard = guard_for_cause(tracer, stays_frozen(None)) if made is None else made.guard
-        wants_calls = False
-        may_fix_sizes = tracer.planner.has_sized and not method.fixes_sizes
-        changes.numbers.update(_fed_back(tracer))
-        if (better := tracer.planner.better) != method:
-            changes.method = better
-            changes.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
-        if made is not None and made.plan.path is not None and tracer.joins is not None:
-            made.plan.path.points = tracer.joins.points
-        remarks = _remarks(tracer, recorder.cause, call) if made is None else None
-    if made is not None and made.copies_results and made.plan.apply is not None:
-        result = made.plan.apply(made.found, True, made.results)
-    if made is not None and made.plan.path is not None and tree is None:
-        made.plan.tree = Tree(made.plan.program.device, meetings, method)
-        made.plan.tree.add(made.plan.path)
-    if made is not None and (whole := tree or made.plan.tree) is not None:
-        whole.vouched = merged(whole.vouched, made.plan.vouched)
-    cause = recorder.cause
-    if cause is not None and stand_ins.items and (stand_ins.conflicted or cause.code in _ABOUT_STAND_INS):
-        changes.fixed.update(item.ref.label for item in stand_ins.items)
-        cause = cause._replace(severity=Severity.PASSING)  # so try again, with the tensors in place
-    elif cause is not None and _began_on_the_cpu(cause, recorder) and not method.is_on_gpu:
-        changes.method, cause = changes.method._replace(is_on_gpu=True), cause._replace(severity=Severity.PASSING)
-    elif cause is not None and may_fix_sizes and _is_spared_by_calls(cause):
-        changes.method, cause = changes.method._replace(fixes_sizes=True), cause._replace(severity=Severity.PASSING)
-    elif cause is not None and wants_calls and not by_calls and _is_spared_by_calls(cause):
-        changes.method, cause = changes.method._replace(by_calls=True), cause._replace(severity=Severity.PASSING)
-    elif cause is None and changes.keeps_moving({item.ref.label for item in stand_ins.items}):
-        changes.method = changes.method._replace(by_calls=True)  # statements take a tensor at any address
+        result, before = _run_traced(tracer, recorder, call, method)
+        lowered = _lower_and_launch(
+            tracer, recorder, functools.partial(lower, tracer, recorder, result, options, stays_frozen, before)
+        )
+        path = lowered and lowered.path
+        guard = path.guard if path else guard_for_cause(tracer, stays_frozen(None))
+        cause, remarks = recorder.cause, None if path else _remarks(tracer, recorder.cause, call)
+        if changes.learn(tracer, recorder, method) and cause is not None:
+            cause = cause._replace(severity=Severity.PASSING)
+        results = tracer.script.results() if tracer.script else []
+    if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
+        result = lowered.path.apply(lowered.found, True, results)  # the arrays that the call made stay with the graph
+    plan = Plan(path, meetings, method) if path and resumed is None else None
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
-    return Trace(guard, made.plan if made else None, cause, *findings, remarks, tracer.trusted.calls), result
+    return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls, bool(results)), result
+
+
+def _new_tracer(
+    recorder: Recorder, options: Options, changes: Changes, method: Method, meetings: Meetings, resumed: Resumed | None
+) -> Tracer:
+    labels, log, number = (
+        (changes.numbers, None, 0) if resumed is None else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
+    )
+    host = Host(recorder, method, log, meetings, number, changes.wants_survey)
+    tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
+    if resumed is not None:
+        recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
+        tracer.trusted.before = resumed.plan.vouched
+    return tracer
+
+
+def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, method: Method) -> tuple[object, object]:
+    """Run the body, and guard the settings that it ran under. Return its result, and those settings."""
+    torch_state = _torch.usable() and _torch.modes.state()
+    _guard_warp(tracer.inputs)
+    recorder.tracer, recorder.skips = tracer, method.skips
+    recorder.open(records_torch=True)
+    if recorder.torch is not None:
+        recorder.torch.statements = DispatchedOps(tracer.planner)
+    before = _surroundings()
+    with warning_hook.listening(warned := list[warning_hook.Given]()):
+        result = tracer.trace(call)
+    _guard_filters(tracer.inputs, recorder, warned)
+    if tracer.script is not None and tracer.joins is not None:
+        tracer.script.end()
+        tracer.joins.end()
+    is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode has been left
+    if is_recorded and not _is_as_before(before, _surroundings()):
+        recorder.refuse(Code.LEAVES_SETTINGS)
+    if recorder.cause is None and any(op.primitive.is_torch for op in recorder.recording.top):
+        recorder.refuse(Code.TORCH_OP, "in the body of a skip that always runs")
+    _guard_torch(tracer, recorder, torch_state)
+    return result, before
+
+
+def _lower_and_launch(tracer: Tracer, recorder: Recorder, lower: Callable[[], Lowered]) -> Lowered | None:
+    """Lower the trace if it has met no cause, and launch the work that is pending, by the new graph if there is one."""
+    if recorder.cause is not None:
+        return None
+    gc.collect(0)  # temporaries in cycles must not look as if the step had kept them
+    pending = recorder.pending
+
+    def work() -> Lowered | None:
+        lowered = None
+        try:
+            lowered = _unless_refused(tracer, recorder, lower)
+        finally:
+            if lowered is None or lowered.path.statements or pending.done:  # or a free has made some ops run
+                pending.run()  # while the frames still hold the call's results
+            else:
+                pending.take()
+                for step in lowered.path.steps:
+                    step.run(lowered.found, [])
+        return lowered
+
+    with pending.lock:
+        return recorder.unrecorded(work)
+
+
+def _unless_refused(tracer: Tracer, recorder: Recorder, lower: Callable[[], Lowered]) -> Lowered | None:
+    try:
+        return lower() if recorder.cause is None else None  # a signal handler may have launched at the last moment
+    except Unrepeatable as refusal:
+        # A call that has changed what it read may only have been setting something up.
+        sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
+        sets_up |= refusal.cause.code is Code.CHANGED_MEANWHILE
+        recorder.cause = refusal.cause._replace(severity=Severity.PASSING if sets_up else Severity.HOST)
+    except RecursionError:
+        recorder.cause = Cause(Code.KEEPS_TOO_DEEP)
+    except CaptureError as error:
+        recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
+    return None
 
 
 def _remarks(tracer: Tracer, cause: Cause | None, call: Call) -> list[Remark] | None:
     assert tracer.script is not None
-    made = [statement.remark for statement in tracer.script.statements if statement.remark is not None]
+    made = [item.remark for item in tracer.script.statements if isinstance(item, HostCall) and item.remark is not None]
     if cause is not None and tracer.survey.remarks_are_new is None:  # it is about what the call has left behind
         made.append(Remark(cause, tuple(filter(None, [cause.where or definition_of(call[0])]))))
     return None if tracer.survey.remarks_are_new is False else [*tracer.survey.remarks, *made]
-
-
-def _is_spared_by_calls(cause: Cause) -> bool:
-    """Only the first cause counts, as the later ones may follow from it."""
-    if cause.earlier is not None:
-        return _is_spared_by_calls(cause.earlier)
-    return cause.code in _SPARED_BY_CALLS and not cause.in_body
-
-
-def _began_on_the_cpu(cause: Cause, recorder: Recorder) -> bool:
-    device = recorder.pending.device
-    return (cause.earlier or cause).code is Code.SECOND_DEVICE and device is not None and bool(device.is_cpu)
-
-
-def _fed_back(tracer: Tracer) -> list[str]:
-    """The paths of numbers that the call has read, and then replaced with a result of its host work."""
-    access, live = tracer.access, tracer.variables.live
-    read = (place for identity, place in access.written.items() if identity in access.first_read)
-    late = (place for place in read if (now := live.get(id(places.get(place.holder, place.key)))) and now.ref is None)
-    return [access.source_of(place)[2] for place in late]
 
 
 def _surroundings() -> tuple[object, ...]:
@@ -290,30 +220,6 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> Non
         inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
         if tracer.checks_before_cause is not None:
             tracer.checks_before_cause += 1
-
-
-def _plan_and_launch(tracer: Tracer, recorder: Recorder, make: Callable[[], Made]) -> Made | None:
-    pending, made = recorder.pending, None
-    try:
-        made = make() if recorder.cause is None else None  # a signal handler may have launched at the last moment
-    except Unrepeatable as refusal:
-        # A call that has changed what it read may only have been setting something up.
-        sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
-        sets_up |= refusal.cause.code is Code.CHANGED_MEANWHILE
-        recorder.cause = refusal.cause._replace(severity=Severity.PASSING if sets_up else Severity.HOST)
-    except RecursionError:
-        recorder.cause = Cause(Code.KEEPS_TOO_DEEP)
-    except CaptureError as error:
-        recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
-    finally:
-        if made is None or made.plan.path is not None or pending.done:  # or a free has made some ops run
-            recorder.recording.top += recorder.stand_ins.give_up()
-            pending.run()  # while the frames still hold the call's results
-        else:
-            pending.take()
-            recorder.stand_ins.is_on = False
-            made.plan.launch(made.found)
-    return made
 
 
 def _follows(recorder: Recorder) -> bool | None:

@@ -15,8 +15,8 @@ _FEWEST_BYTES = 1 << 12
 
 def bulky(statements: Sequence[Statement]) -> list[int]:
     """The statements whose results are worth letting go of."""
-    storages = {statement.storage for statement in statements if statement.bytes >= _FEWEST_BYTES} - {None}
-    return [at for at, item in enumerate(statements) if item.storage in storages and not item.gives_older]
+    storages = {item.result.storage for item in statements if item.result.bytes >= _FEWEST_BYTES} - {None}
+    return [at for at, item in enumerate(statements) if item.result.storage in storages and not item.result.is_older]
 
 
 class Spares:

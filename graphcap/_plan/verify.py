@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.guards import describe
@@ -15,9 +14,9 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op, Primitive, Runner, bound, flatten
+from graphcap._lower.path import Path
+from graphcap._lower.snapshots import Difference, Snapshot, named, writer_of, writes
 from graphcap._messages import placed
-from graphcap._plan.plan import Plan
-from graphcap._plan.snapshots import Difference, Snapshot, named, writer_of, writes
 from graphcap._plan.verify_steps import checked_launch
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.takeover.vouched import Vouched, first_breach
@@ -48,25 +47,22 @@ class _Logbook(Recorder):
         """Nothing is pending, so nothing is at risk."""
 
 
-def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
-    device = plan.program.device
-    if any(isinstance(op.primitive, UserGraph) for op in flatten(plan.program.ops)):
-        return _without_trial(name, plan, found, call, trust)
-    changing = found[len(found) - len(plan.stand_ins) :]
-    arrays = [*plan.arrays, *(named("a tensor argument", tensor) for tensor in changing)]
+def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
+    """Verify a call of a plan that has no statements."""
+    if any(isinstance(op.primitive, UserGraph) for op in flatten(path.ops)):
+        return _without_trial(name, path, found, call, trust)
+    arrays = path.memory.arrays
     before = Snapshot(arrays)
-    draws = device.is_cuda and _torch.uses_cuda() and _torch.usable()
-    rewind = _torch.generators.rewinder(_torch.loaded().device(device.alias)) if draws else lambda: None
-    plan.launch(found)
-    on_graph, returned = Snapshot(arrays), leaves_of(plan.result)
+    for step in path.steps:
+        step.run(found, [])
+    on_graph, returned = Snapshot(arrays), leaves_of(path.effects.model)
     before.restore()
-    rewind()
 
-    result, ops, unlike = _run_eagerly(name, plan, found, call, trust)
+    result, ops, unlike = _run_eagerly(name, path, found, call, trust)
     # Atomics make the very same ops round differently from run to run.
     differences = [d for d in on_graph.differences(Snapshot(arrays)) if unlike or not d.is_rounding]
     if differences:
-        ops = [*unlike, *ops, *flatten(plan.program.ops)]
+        ops = [*unlike, *ops, *flatten(path.ops)]
         first = next((d for op in ops for d in differences if writes(op, d.span)), differences[0])
         culprit = (
             f"; kernel {unlike[0].primitive.name} is the first to get other arguments ({unlike[0].where})"
@@ -79,25 +75,25 @@ def replay(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[
 
 
 def _run_eagerly(
-    name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]
+    name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]
 ) -> tuple[Any, list[Op], list[Op]]:
     """The body's result, its ops, and those of them that the plan does not have."""
-    logbook = _Logbook(plan.program.device)
+    logbook = _Logbook(path.streams.device)
     with logbook.opened(records_torch=False):
-        result = _with_trusted_calls(name, plan, call, trust) if plan.vouched else call[0](*call[1], **call[2])
-    lasting, ops = Spans(array.span for array in plan.arrays), logbook.recording.top
-    values = [] if plan.numbers is None else found[plan.numbers.packed]
-    graph_ops = {fingerprint(bound(op, values), lasting) for op in flatten(plan.program.ops)}
+        result = _with_trusted_calls(name, path, call, trust) if path.vouched else call[0](*call[1], **call[2])
+    lasting, ops = Spans(array.span for array in path.memory.arrays), logbook.recording.top
+    values = path.packer(found, []) if path.packer else []
+    graph_ops = {fingerprint(op, lasting) for op in flatten([bound(op, values) for op in path.ops])}
     return result, ops, [op for op in ops if fingerprint(op, lasting) not in graph_ops]
 
 
-def _without_trial(name: str, plan: Plan, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
+def _without_trial(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
     """A graph of the user's may write any memory, so its launch cannot be undone. Only the launches are compared."""
-    result, _, unlike = _run_eagerly(name, plan, found, call, trust)
-    has_loops = any(op.bodies for op in plan.program.ops)  # which eager execution runs with other kernels
-    if not has_loops and not plan.stand_ins and (stale := [op for op in unlike if isinstance(op.primitive, Kernel)]):
+    result, _, unlike = _run_eagerly(name, path, found, call, trust)
+    has_loops = any(op.bodies for op in path.ops)  # which eager execution runs with other kernels
+    if not has_loops and (stale := [op for op in unlike if isinstance(op.primitive, Kernel)]):
         raise error_for(name, Cause(Code.GRAPH_DIFFERS, (f"kernel {stale[0].primitive.name}",), stale[0].where))
-    check_constants(name, plan.result, result)
+    check_constants(name, path.effects.model, result)
     return result
 
 
@@ -112,12 +108,12 @@ def check_result(name: str, planned: Sequence[tuple[str, Any]], real: Sequence[t
             raise VerificationError(f"stage {name!r} differs from eager execution: {label} would have been stale.")
 
 
-def _with_trusted_calls(name: str, plan: Plan, call: Call, trust: Sequence[Any]) -> Any:
+def _with_trusted_calls(name: str, path: Path, call: Call, trust: Sequence[Any]) -> Any:
     """Only a tracer can tell what they give."""
     tracer = Tracer(trust=trust)
     with Undoing(tracer.release):
         result = tracer.trace(call)
-    check_trust(name, plan.vouched, tracer.trusted.calls)
+    check_trust(name, path.vouched, tracer.trusted.calls)
     return result
 
 
@@ -140,7 +136,7 @@ def _message(name: str, difference: Difference, kernel: str) -> str:
 
 def fingerprint(op: Op, lasting: Spans) -> tuple[str, str]:
     """The op without the addresses of temporaries, which differ between any two runs."""
-    data = op.primitive.relocated(op, lambda address, _: address if lasting.around((address, address + 1)) else 0).data
+    data = op.primitive.relocated(op, lambda address: address if lasting.around((address, address + 1)) else 0).data
     if isinstance(data, tuple):  # of some of these, only size tells an address from a number
         data = [word for word in data if not isinstance(word, int) or word < 2**32 or lasting.around((word, word + 1))]
     return op.primitive.name, repr(data)

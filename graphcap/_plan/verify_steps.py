@@ -10,9 +10,10 @@ import numpy as np
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.footprints import CONSOLE, Spans
 from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
+from graphcap._ir.runs import Step
 from graphcap._lower.graph import Between, Graph, Program
-from graphcap._lower.steps import Step
-from graphcap._plan.snapshots import Named, Snapshot, writes
+from graphcap._lower.snapshots import Named, Snapshot, writes
+from graphcap._lower.steps import PathStep
 from graphcap._warp.natives import takes_a_handle
 from graphcap._warp.ops.basic import Native
 
@@ -25,15 +26,16 @@ class Verifier:
         self._arrays, self._temporaries = arrays, temporaries
         self.faults: list[Cause] = []
 
-    def __call__(self, step: Step) -> Step:
-        if hasattr(step, "graphs"):
-            return functools.partial(step, faults=self.faults)  # type: ignore[call-arg]
-        program: Program | None = getattr(step, "program", None)
-        if program is None:
-            return step
-        checked = copy.copy(program)
-        checked.parts = [self._checked(part) if isinstance(part, Graph) else part for part in program.parts]
-        return functools.partial(step, program=checked)  # type: ignore[call-arg]
+    def __call__(self, step: PathStep) -> Step:
+        """Return what to run in place of a step."""
+        run: Any = step.run
+        if step.graphs is None:
+            return step.run
+        if not isinstance(step.graphs, Program):
+            return lambda found, results: run(found, results, self.faults)
+        checked = copy.copy(step.graphs)
+        checked.parts = [self._checked(part) if isinstance(part, Graph) else part for part in checked.parts]
+        return functools.partial(run, program=checked)
 
     def _checked(self, graph: Graph) -> Between:
         part = Between(graph.ops)

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphcap._ir.statements import Role
+from graphcap._ir.statements import DeviceCall, HostCall
+from graphcap._lower.path import Path
 from graphcap._messages import placed, words_for
-from graphcap._plan.path import Path
-from graphcap._plan.plan import Plan
-from graphcap._plan.tree import MOST_PATHS, Tree
+from graphcap._plan.plan import MOST_PATHS, Plan
 from graphcap._report.guarded import count
-from graphcap._report.outline import Outline, outlines_of_plan
+from graphcap._report.outline import Outline, outlines_of_path
 
 _MOST_CALLS = 12
 
@@ -27,13 +26,11 @@ class Branch(NamedTuple):
 
 
 def branches_of(plan: Plan) -> list[Branch]:
-    assert plan.tree is not None
-    paths, plans = plan.tree.paths, [plan, *plan.tree.plans]
+    paths = plan.paths
     ways = ((number, way) for number, path in enumerate(paths) for ways in path.ways.values() for way in ways)
     parents = {way.path: number for number, way in ways if way.moves is None}
     return [
-        _branch(number, path, parents.get(number), paths, outlines_of_plan(own))
-        for number, (path, own) in enumerate(zip(paths, plans, strict=False))
+        _branch(number, path, parents.get(number), paths, outlines_of_path(path)) for number, path in enumerate(paths)
     ]
 
 
@@ -43,22 +40,22 @@ def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], 
     if parent is not None:
         older, first = paths[parent], path.statements[start]
         came = sum(older.entries[at] - older.exits[at] for at in range(older.span.start, start)) + older.entries[start]
-        test = placed(f"on another outcome of {first.name.removeprefix('the result of ')}", first.where)
+        test = placed(f"on another outcome of {first.name.removeprefix('the result of ')}", first.site.line)
         taken = f"{test}, taken {path.entries[start]:,} of {count(came, 'time')}"
     joins = path.ways[stop][0].path if stop < len(path.statements) else None
     if joins is None:
         end = f"ends the call {count(path.ends, 'time')}"
     else:
-        end = placed(f"joins path {joins}", path.statements[stop].where)
+        end = placed(f"joins path {joins}", path.statements[stop].site.line)
     return Branch(number, parent, taken, end, joins, list(_work(path)), outlines)
 
 
 def _work(path: Path) -> Iterator[str]:
     own = [path.statements[index] for index in path.span]
-    if calls := sum(statement.role is Role.TORCH for statement in own):
+    if calls := sum(type(statement) is DeviceCall for statement in own):
         graphs = sum(len(segment.graphs) for segment in path.segments)
         yield f"{count(calls, 'torch call')} in {count(graphs, 'graph')}"
-    on_host = Counter(placed(statement.name, statement.where) for statement in own if statement.role is Role.HOST)
+    on_host = Counter(placed(statement.name, statement.site.line) for statement in own if type(statement) is HostCall)
     for call, times in list(on_host.items())[:_MOST_CALLS]:
         yield f"host call {call}" + (f" [{times} times]" if times > 1 else "")
     if len(on_host) > _MOST_CALLS:
@@ -75,12 +72,12 @@ def as_text(branches: Sequence[Branch], number: int = 0) -> Iterator[str]:
         yield from (f"{' ' if child == children[-1] else '|'}   {line}" for line in rest)
 
 
-def bounds_of(tree: Tree) -> Iterator[str]:
-    if any(segment.is_full for path in tree.paths for segment in path.segments):
+def bounds_of(plan: Plan) -> Iterator[str]:
+    if any(segment.is_full for path in plan.paths for segment in path.segments):
         yield "A run of torch calls has as many graphs as it may. For further sizes its calls are made one by one."
-    segments = (segment for path in tree.paths for outer in path.segments for segment in outer.family())
+    segments = (segment for path in plan.paths for outer in path.segments for segment in outer.family())
     for words in dict.fromkeys(words_for(segment.refusal) for segment in segments if segment.refusal is not None):
         yield f"A run of torch calls has been made one by one, as {words}."
-    if tree.lost_exits:
-        bound = f", as a plan holds at most {MOST_PATHS}" if len(tree.paths) >= MOST_PATHS else ""
-        yield f"{count(tree.lost_exits, 'call')} left the plan and added no path to it{bound}."
+    if plan.lost_exits:
+        bound = f", as a plan holds at most {MOST_PATHS}" if len(plan.paths) >= MOST_PATHS else ""
+        yield f"{count(plan.lost_exits, 'call')} left the plan and added no path to it{bound}."

@@ -21,7 +21,7 @@ from graphcap._report.advice import advice
 from graphcap._report.branches import Branch, as_text, bounds_of, branches_of
 from graphcap._report.draw import draw, draw_tree
 from graphcap._report.guarded import count, duration
-from graphcap._report.outline import Outline, outline_of, outlines_of_plan
+from graphcap._report.outline import Outline, outline_of, outlines_of_path
 from graphcap._report.stats import Selection, Stats, select, summarise
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import typical
@@ -189,18 +189,20 @@ def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
             yield f"A state without a replay, met {count(state.hits + 1, 'time')}: {cause and words_for(cause)}"
             outlines = []
         else:
-            outlines = outlines_of_plan(plan)
-            branches = () if plan.tree is None else branches_of(plan)
+            outlines = outlines_of_path(first := plan.paths[0])
+            branches = branches_of(plan) if first.statements else ()
             drawings.append(Drawing(f"graph {len(drawings)}", outlines, branches))
-            use = f"for any {', '.join(plan.changing)}, replayed" if plan.changing else "replayed"
+            use = f"for any {', '.join(first.changing)}, replayed" if first.changing else "replayed"
             yield f"Graph {len(drawings) - 1}, {use} {count(state.hits, 'time')}"
         yield from _indented(_guards(state.trace.guard, states[0].trace.guard, cache.frozen_writes is not None))
         if plan is not None:
-            yield from _indented(_section("A replay writes", plan.writes) or ["A replay writes no Python state."])
+            yield from _indented(
+                _section("A replay writes", plan.paths[0].effects.writes) or ["A replay writes no Python state."]
+            )
         yield from _indented(_section("Loops", map(_loop, state.trace.loops)))
         yield from _indented(_parts(outlines))
-        if plan is not None and plan.tree is not None:
-            yield from _indented([*as_text(drawings[-1].branches), *bounds_of(plan.tree)])
+        if plan is not None and drawings[-1].branches:
+            yield from _indented([*as_text(drawings[-1].branches), *bounds_of(plan)])
     for followed in list(cache.follower.matcher.graphs.values()) if cache.follower is not None else ():
         outline = outline_of(followed.graph)
         drawings.append(Drawing(f"graph {len(drawings)}, a piece of a followed call", [outline]))

@@ -1,14 +1,14 @@
 """Graphs as plain names and edges, to describe and draw. An outline keeps no graph or array alive."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from graphcap._ir.ops import Node, Op, flatten, serial
 from graphcap._lower import layout
-from graphcap._lower.graph import Graph
-from graphcap._plan.plan import Plan
-from graphcap._plan.snapshots import Named
+from graphcap._lower.graph import Graph, Program
+from graphcap._lower.path import Path
+from graphcap._lower.snapshots import Named
 from graphcap._warp.ops.basic import Copy, Fill, While
 
 _ON_CPU = "the CPU runs the ops in order; the edges show which depend on which"
@@ -35,13 +35,28 @@ class Outline(NamedTuple):
     race: tuple[str, ...] = ()
 
 
-def outlines_of_plan(plan: Plan) -> list[Outline]:
-    return [
-        outline_of(part, plan.arrays)
-        if isinstance(part, Graph)
-        else Outline(_boxes(serial(part.ops), plan.arrays), False, "launched one by one")
-        for part in plan.program.parts
-    ]
+def outlines_of_path(path: Path) -> list[Outline]:
+    return [outline for step in path.steps if step.graphs for outline in _outlines(step.graphs, path.memory.arrays)]
+
+
+def _outlines(graphs: Any, arrays: Sequence[Named]) -> Iterator[Outline]:
+    """Of a program, or of a segment's latest graph. One that is just a stream capture has no layout of graphcap's."""
+    if isinstance(graphs, Program):
+        for part in graphs.parts:
+            yield (
+                outline_of(part, arrays)
+                if isinstance(part, Graph)
+                else Outline(_boxes(serial(part.ops), arrays), False, "launched one by one")
+            )
+    elif (graph := next(reversed(graphs.graphs.values()), None)) is None:
+        ops = [op for launch in graphs.facts.launches for op in launch.ops]
+        yield from (
+            [Outline(_boxes(_dependencies(ops), arrays), True, "no graph has been made of it yet")] if ops else []
+        )
+    elif graph.program is not None:
+        yield from _outlines(graph.program, arrays)
+    elif graph.nodes:
+        yield Outline(_boxes(graph.nodes, arrays), True, _shape(graph.nodes))
 
 
 def outline_of(graph: Graph, arrays: Sequence[Named] = ()) -> Outline:

@@ -89,7 +89,7 @@ def summarise(selections: Sequence[Selection]) -> Stats:
     classes = [cache.findings.capture_class for cache in caches]
     classes += [selection.stage.options.capture_class for selection in selections if selection.stage is not None]
     plans = [state.plan for cache in caches for state in cache.states.all() if state.plan is not None]
-    plans += [other for plan in plans if plan.tree is not None for other in plan.tree.plans]
+    held = [path.memory for plan in plans for path in plan.paths]
     followed = [cache.follower.recorder.arena for cache in caches if cache.follower is not None]
     return Stats(
         selections[0].name,
@@ -97,8 +97,9 @@ def summarise(selections: Sequence[Selection]) -> Stats:
         graphs=sum(cache.graphs for cache in caches),
         reason=next((words_for(cause) for cause in reversed(causes) if cause), None),
         capture_class=max((found for found in classes if found), key=list(CaptureClass).index, default=None),
-        bytes_held=sum(plan.arena.held + plan.extra_bytes for plan in plans) + sum(arena.held for arena in followed),
-        peak_bytes=max((arena.peak for arena in (*followed, *(plan.arena for plan in plans))), default=0),
+        bytes_held=sum(memory.arena.held + memory.extra_bytes for memory in held)
+        + sum(arena.held for arena in followed),
+        peak_bytes=max((arena.peak for arena in (*followed, *(memory.arena for memory in held))), default=0),
         seconds=typical(total.latest),
         plain_seconds=typical(total.plain),
         first_seconds=total.first,

@@ -11,8 +11,9 @@ from graphcap._cpython.interrupts import Claim
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.remarks import Remark
-from graphcap._plan.capture import Changes, Trace
+from graphcap._plan.capture import Trace
 from graphcap._plan.follow import Follower
+from graphcap._plan.hints import Changes
 from graphcap._stage import modes
 from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding
@@ -33,6 +34,7 @@ class Findings(NamedTuple):
     """Why following has been given up."""
     remarks: Sequence[Remark] = ()
     """Those of the last trace that had a cause."""
+    has_statements: bool = False
 
 
 class Cache:
@@ -55,7 +57,6 @@ class Cache:
         """How many more calls are served as the last was, without asking a guard."""
         self.rests_following = False
         self.pace = Pace()
-        self.failed_checks = 0
         self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
         """The paths that every call has written, or None if the guards are not frozen."""
 
@@ -80,7 +81,7 @@ class Cache:
         self.states.lose_track()
         if found is not None:
             about, value = found
-            has_work = bool(findings.device) or self.changes.method.by_calls
+            has_work = bool(findings.device) or findings.has_statements
             may_vary = has_work and not self.changes.numbers.issuperset(about.numbers)
             missed, found = self.misses.note(about, value, may_vary, self.options.strict), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
@@ -112,8 +113,15 @@ class Cache:
         # With variables, this may have been a rare branch, which says nothing about the other calls.
         follows = trace.follows or (before.follows and (trace.follows is None or bool(self.changes.numbers)))
         remarks = before.remarks if trace.remarks is None else trace.remarks
+        has_statements = before.has_statements or trace.has_statements
         self.findings = Findings(
-            trace.device or before.device, trace.capture_class, trace.splits, follows, before.stuck, remarks
+            trace.device or before.device,
+            trace.capture_class,
+            trace.splits,
+            follows,
+            before.stuck,
+            remarks,
+            has_statements,
         )
         self.cause = trace.cause
 
@@ -137,11 +145,11 @@ class Cache:
         """Its calls will run their Python from now on."""
         self.forget(state)
         mode = Mode.FOLLOW if self.findings.follows else Mode.FALL_BACK
-        self.keep(State(state.trace._replace(plan=None, cause=cause), state.variant, mode))
+        self.keep(State(state.trace._replace(path=None, plan=None, cause=cause), state.variant, mode))
 
     def stand_aside(self) -> None:
         """The calls that are to be plain need no guard, unless one might find a plan without host work."""
-        if all(state.plan is None or state.plan.tree is not None for state in self.states.all()):
+        if all(state.plan is None or state.plan.has_host_work for state in self.states.all()):
             self.resting, self.pace.plain_calls = self.pace.plain_calls, 0
             self.states.expected, self.rests_following = None, False
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.remarks import Remark
-from graphcap._plan.tree import Tree
+from graphcap._ir.statements import HostCall
+from graphcap._plan.plan import Plan
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
 
@@ -24,9 +25,9 @@ class Remains:
 
 def remarks_of(cache: Cache) -> list[Remark]:
     states = cache.states.all()
-    trees = [state.plan.tree for state in states if state.plan is not None and state.plan.tree is not None]
-    calls = sum(tree.paths[0].entries[0] for tree in trees) + sum(s.hits for s in states if s.plan and not s.plan.tree)
-    remarks = [remark for tree in trees for remark in _host_calls(tree, calls)]
+    plans = [(state.plan, state.hits) for state in states if state.plan is not None]
+    calls = sum(plan.paths[0].entries[0] if plan.run is None else hits for plan, hits in plans)
+    remarks = [remark for plan, _ in plans for remark in _host_calls(plan, calls)]
     if cache.cause is None:
         return remarks
     if any(state.plan is None for state in states) or not states:
@@ -42,12 +43,12 @@ def remarks_of(cache: Cache) -> list[Remark]:
     return remarks
 
 
-def _host_calls(tree: Tree, calls: int) -> Iterator[Remark]:
-    for path in tree.paths:
-        for statement, visits in path.visits():
-            if statement.remark is None or statement.spent is None:
+def _host_calls(plan: Plan, calls: int) -> Iterator[Remark]:
+    for path in plan.paths:
+        for index, visits in path.visits():
+            if not isinstance(statement := path.statements[index], HostCall) or statement.remark is None:
                 continue
             if not calls:
                 yield statement.remark
             elif visits:
-                yield statement.remark._replace(times=visits / calls, seconds=statement.spent[0] / calls)
+                yield statement.remark._replace(times=visits / calls, seconds=path.seconds[index][0] / calls)

@@ -13,11 +13,12 @@ from graphcap._cpython.interrupts import Undoing, let_go
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
+from graphcap._ir.statements import autograd_of
 from graphcap._messages import words_for
 from graphcap._plan import verify, verify_paths
-from graphcap._plan.capture import Trace, capture_call
-from graphcap._plan.tree import Tree
-from graphcap._plan.walk import SideExit
+from graphcap._plan.capture import Resumed, Trace, capture_call
+from graphcap._plan.plan import Plan
+from graphcap._plan.replay import SideExit
 from graphcap._stage.cache import Cache
 from graphcap._stage.states import State
 from graphcap._trace.record.recorder import Recorder, claim
@@ -26,54 +27,58 @@ from graphcap._trace.variables.log import Log
 logger = logging.getLogger("graphcap")
 
 
-def walk(name: str, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool) -> object:
-    """Replay a plan with host work."""
+def replay(name: str, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool) -> object:
+    """Replay a plan with statements, and finish the call if it leaves the plan."""
     assert state.plan is not None
-    assert state.plan.tree is not None
     cache.counts.replays += 1
     cache.cause = None
-    verifier = verify_paths.verifier_for([state.plan, *state.plan.tree.plans]) if verifies else None
-    result = state.plan.tree.replay(found, call, verifier)
-    result = _finish(name, cache, state, result, call) if type(result) is SideExit else result
+    verifier = verify_paths.verifier_for(state.plan.paths) if verifies else None
+    result = state.plan.replay(found, call, verifier)
+    if type(result) is SideExit:
+        result = (
+            _verify(name, cache, state.plan, result, call)
+            if result.is_at_end
+            else _finish(name, cache, state, result, call)
+        )
     if verifier is not None and verifier.faults:
         raise verify.error_for(name, verifier.faults[0])
     return result
 
 
+def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> object:
+    """Run the body against the log of a whole replay, and compare what the two have asked for."""
+    log = Log(side.legs, side.states, side.spares, verifies=True)
+    recorder, trace, result = _rerun(cache, plan, log, call)
+    verify.check_trust(name, plan.vouched, trace.vouched or {}, in_order=False)
+    verify_paths.compare(name, plan.paths, recorder.recording.top, log.repeated)
+    verify.check_constants(name, side.path.effects.model, result)
+    return result
+
+
 def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
-    assert state.plan is not None
-    tree, counts, changes = state.plan.tree, cache.counts, cache.changes
-    assert tree is not None
-    if side.is_at_end:
-        log = Log(side.legs, side.states, side.spares, verifies=True)
-        recorder, trace, result = _rerun(cache, tree, log, call)
-        verify.check_trust(name, tree.vouched, trace.vouched or {}, in_order=False)
-        plans = [state.plan, *tree.plans]
-        verify_paths.compare(name, plans, recorder.recording.top, log.repeated)
-        verify.check_constants(name, next(plan for plan in plans if plan.path is side.path).result, result)
-        return result
-    counts.replays, counts.captures, tree.lost_exits = counts.replays - 1, counts.captures + 1, tree.lost_exits + 1
-    tree.labels.update(label for about in side.misses for label in about.numbers)
-    cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].where)
-    goes_on = tree.may_grow(side) and _guard_holds(state, side, call)
+    plan, counts, changes = state.plan, cache.counts, cache.changes
+    assert plan is not None
+    counts.replays, counts.captures, plan.lost_exits = counts.replays - 1, counts.captures + 1, plan.lost_exits + 1
+    plan.labels.update(label for about in side.misses for label in about.numbers)
+    cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].site.line)
+    goes_on = plan.may_grow(side) and _guard_holds(state, side, call)
     began = perf_counter()
     try:
-        _, trace, result = _rerun(cache, tree, Log(side.legs, side.states, side.spares, side.exit.error, goes_on), call)
+        _, trace, result = _rerun(cache, plan, Log(side.legs, side.states, side.spares, side.exit.error, goes_on), call)
         cache.cause = trace.cause
         if trace.remarks:
             cache.findings = cache.findings._replace(remarks=trace.remarks)
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
-        if trace.plan is not None and trace.plan.path is not None:
-            tree.plans.append(trace.plan)
-            tree.add(trace.plan.path, side)
-            changes.note_loop(side.path, trace.plan.path)
-            tree.lost_exits -= 1
+        if trace.path is not None:
+            plan.add(trace.path, side)
+            changes.note_loop(side.path, trace.path)
+            plan.lost_exits -= 1
         return result
     finally:
         counts.capturing += (perf_counter() - began) * (state.hits > 1)  # a first replay counts as a whole
-        if changes.method != tree.method:
+        if changes.method != plan.method:
             cache.forget(state)
-        elif tree.is_a_loss or side.has_polled:
+        elif plan.is_a_loss or side.has_polled:
             cache.give_up_on(state, cache.cause)
 
 
@@ -86,15 +91,15 @@ def _guard_holds(state: State, side: SideExit, call: Call) -> bool:
     if type(found) is list:
         return True
     is_of_a_tensor = state.trace.guard.about[found[0]].kind is Kind.TENSOR
-    return is_of_a_tensor and any(statement.retains for statement in side.path.statements[: side.exit.at])
+    return is_of_a_tensor and any(autograd_of(statement).retains for statement in side.path.statements[: side.exit.at])
 
 
-def _rerun(cache: Cache, tree: Tree, log: Log, call: Call) -> tuple[Recorder, Trace, object]:
+def _rerun(cache: Cache, plan: Plan, log: Log, call: Call) -> tuple[Recorder, Trace, object]:
     options = cache.options
     recorder = Recorder(None if options.device is None else wp.get_device(options.device))
     with Undoing(functools.partial(_let_go, log.locks), recorder.end):
         claim.wait_for(recorder)
-        return recorder, *capture_call(recorder, call, options, cache.changes, False, bool, (tree, log))
+        return recorder, *capture_call(recorder, call, options, cache.changes, bool, Resumed(plan, log))
 
 
 def _let_go(locks: Iterable[Any]) -> None:

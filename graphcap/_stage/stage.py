@@ -32,7 +32,7 @@ from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
 from graphcap._stage.remains import Remains
-from graphcap._stage.side_exits import walk
+from graphcap._stage.side_exits import replay
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
 from graphcap._torch.uncompiled import uncompiled
@@ -142,7 +142,6 @@ class Stage:
                     return (self._follow if decision.mode is Mode.FOLLOW else self._eager)(cache, call)
                 case Mode.WARM_UP, _:
                     cache.history = cache.history._replace(warmups=cache.history.warmups - 1)
-                    cache.changes.note_warm_up(call)
                     return self._eager(cache, call)
                 case Mode.EAGER, _:
                     return self._eager(cache, call, around.obstacle)
@@ -161,30 +160,19 @@ class Stage:
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
         assert plan is not None
-        if plan.tree is not None and is_debugged():  # in a side exit it would stop at lines whose work is done
+        if plan.run is not None:
+            cache.counts.replays += 1
+            cache.cause = None
+            return (
+                verify.replay(self.name, plan.paths[0], found, call, self.options.trust)
+                if verifies
+                else plan.run(found, call)
+            )
+        if is_debugged():  # in a side exit it would stop at lines whose work is done
             return self._eager(cache, call, Code.DEBUGGER)
-        if plan.tree is not None:
-            return self._paced(cache, call, functools.partial(walk, self.name, cache, state, found, call, verifies))
-        if plan.program.failures:
-            return self._drop(cache, state, plan.program.failures[0], call)
-        cache.counts.replays += 1
-        cache.cause = None
-        if plan.numbers is not None:
-            plan.numbers.update(found)
-        if verifies:
-            return verify.replay(self.name, plan, found, call, self.options.trust)
-        plan.launch(found)
-        return None if plan.apply is None else plan.apply(found, False)
-
-    def _drop(self, cache: Cache, state: State, failure: Cause, call: Call) -> object:
-        """A graph has failed the self-check. That may have been chance, so the first few are captured again."""
-        log.debug("stage %r: %s", self.name, words_for(failure))
-        cache.cause, cache.failed_checks = failure, cache.failed_checks + 1
-        if cache.failed_checks < modes.PATIENCE:
-            cache.forget(state)
-        else:
-            cache.give_up_on(state, failure)
-        return self._eager(cache, call)
+        if not plan.has_host_work:
+            return replay(self.name, cache, state, found, call, verifies)
+        return self._paced(cache, call, functools.partial(replay, self.name, cache, state, found, call, verifies))
 
     def _capture(self, cache: Cache, call: Call, decision: Decision, miss: Miss | None) -> object:
         if is_debugged():
@@ -197,9 +185,7 @@ class Stage:
             was_settled, method = cache.history.unpaid == 1, cache.changes.method
             cache.counts.captures += 1
             try:
-                trace, result = capture_call(
-                    recorder, call, self.options, cache.changes, not was_settled, cache.stays_frozen
-                )
+                trace, result = capture_call(recorder, call, self.options, cache.changes, cache.stays_frozen)
             except Exception as error:
                 cache.cause = Cause(Code.RAISES, (type(error).__name__,), origin_of(error))
                 raise

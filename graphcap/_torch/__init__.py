@@ -13,12 +13,13 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators hearing modes pools primitives remaking results schemas
+_LAZY = """autograd calls casts checks dispatch generators hearing modes pools capturer results schemas
     segments self_check tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
     from graphcap._torch import calls as calls
+    from graphcap._torch import capturer as capturer
     from graphcap._torch import casts as casts
     from graphcap._torch import checks as checks
     from graphcap._torch import dispatch as dispatch
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from graphcap._torch import hearing as hearing
     from graphcap._torch import modes as modes
     from graphcap._torch import pools as pools
-    from graphcap._torch import primitives as primitives
-    from graphcap._torch import remaking as remaking
     from graphcap._torch import results as results
     from graphcap._torch import schemas as schemas
     from graphcap._torch import segments as segments

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from graphcap._torch import schemas, tensors
+from graphcap._torch import capturer, schemas, tensors
 
 HELD = frozenset({"grad", "_grad", "grad_fn", "output_nr", "_base", "_version"})
 """Attributes of a tensor that a backward pass or an op may change. They are read in order with those calls."""
@@ -28,7 +28,7 @@ def is_backward(function: object) -> bool:
 def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any) -> bool:
     """Of that call's arguments. Torch's engine orders the nodes that it makes itself in a way of its own."""
     operands = (*roots, *seeds, *wanted)
-    return not creates_graph and all(isinstance(t, torch.Tensor) and tensors.is_on_device(t) for t in operands)
+    return not creates_graph and all(isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in operands)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:

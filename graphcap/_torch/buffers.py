@@ -1,15 +1,21 @@
-"""Buffers that stand in for a graph's inputs when those come at ever new addresses."""
+"""Static buffers, which stand in for a graph's inputs when those come at ever new addresses."""
+
+import itertools
+from collections.abc import Sequence
 
 import torch
 
-from graphcap._torch import tensors
-from graphcap._torch.results import like
+from graphcap._ir.footprints import Spans
+from graphcap._ir.ops import Op
+from graphcap._torch import modes, tensors
+from graphcap._torch.results import copy_all, like
+from graphcap._warp.ops.basic import Copy, primitive_of
 
 _ALIGNMENT = 64
 
 
 def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """``copy_``, also for tensors that are expanded."""
+    """Do what ``copy_`` does, also for tensors that are expanded."""
     source, strides = source.detach() if source.requires_grad else source, buffer.stride()
     if 0 in strides:
         shape = [size if stride else 1 for size, stride in zip(buffer.shape, strides, strict=True)]
@@ -19,9 +25,51 @@ def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that is laid out and aligned alike, as that decides the order in which a kernel adds."""
+    """Return a copy that is laid out and aligned alike, as that decides the order in which a kernel adds."""
     start, end = tensors.span_of(tensor)
     offset = start % _ALIGNMENT // tensor.element_size()
     with torch.inference_mode(False):
         flat = torch.empty(offset + (end - start) // tensor.element_size(), dtype=tensor.dtype, device=tensor.device)
         return like(tensor, fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
+
+
+class StaticBuffers:
+    """Each launch copies the tensors into their buffers, and copies those back that the graph writes."""
+
+    def __init__(self, buffers: dict[int, torch.Tensor], written: Sequence[int], fixed: Spans, writes: Spans) -> None:
+        """``buffers`` and ``written`` go by the numbers of the inputs.
+
+        The graph also uses the memory in ``fixed``, and writes the part of it that is in ``writes``.
+        """
+        self.by_input, self._fixed, self._writes = buffers, fixed, writes
+        self._buffers, self._written = list(buffers.values()), [at for at in written if at in buffers]
+        self._spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
+        self._are_alike = len(buffers) > 1 and all(
+            buffer.is_contiguous() and buffer.dtype is self._buffers[0].dtype for buffer in self._buffers
+        )
+        """One kernel can fill them all."""
+        self._copy = primitive_of(Copy, tensors.device_of(self._buffers[0])) if self._written else None
+
+    def copy_in(self, given: Sequence[torch.Tensor]) -> bool:
+        """Return False if a copy would not act as its tensor does, as that shares memory which is written."""
+        sources, spans = [given[at] for at in self.by_input], {}
+        for (at, (start, end)), source in zip(self._spans.items(), sources, strict=True):
+            spans[at] = span = (address := source.data_ptr(), address + end - start)
+            if (address - start) % 16 or self._writes.overlaps(span):
+                return False
+        for at, other in itertools.product(self._written, spans):
+            if self._fixed.overlaps(spans[at]) if at == other else Spans([spans[other]]).overlaps(spans[at]):
+                return False
+        if self._are_alike:
+            copy_all(self._buffers, [item.detach() if item.requires_grad else item for item in sources])
+        else:
+            for buffer, source in zip(self._buffers, sources, strict=True):
+                fill(buffer, source)
+        return True
+
+    def copy_back(self, given: Sequence[torch.Tensor]) -> None:
+        """The bytes are copied past torch, which would count a write, or refuse one to an inference tensor."""
+        for at in self._written:
+            assert self._copy is not None
+            start, end = self._spans[at]
+            self._copy.issue(Op(self._copy, (given[at].data_ptr(), end - start, start)), modes.current_stream())

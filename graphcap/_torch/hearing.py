@@ -1,15 +1,26 @@
 """What a torch call that is a statement turns out to do, by the ops that the dispatcher hears in it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from graphcap._ir.causes import Code
-from graphcap._ir.statements import Role, Statement
-from graphcap._torch import autograd, modes, schemas, tensors
+from graphcap._ir.statements import (
+    Autograd,
+    Compute,
+    DeviceCall,
+    DynamicSize,
+    DynamicValue,
+    Effects,
+    HostCall,
+    Result,
+    Roots,
+    Settled,
+    Statement,
+    as_kind,
+)
+from graphcap._torch import autograd, capturer, modes, schemas, tensors
 from graphcap._torch.calls import SIZE_BY_DATA_UNHEARD
 from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
 
@@ -49,8 +60,8 @@ class Heard:
                 torch.Tag.dynamic_output_shape in func.tags or func is aten._local_scalar_dense.default
             )
         self._reads_back |= way is Way.NEEDS_HOST or (name == "_to_copy" and str(kwargs.get("device")) == "cpu")
-        to_host = torch.device(kwargs.get("device") or "cuda").type != "cuda" and not tensors.holds_cpu_ops()
-        on_host = to_host or not all(map(tensors.is_on_device, given))
+        to_host = torch.device(kwargs.get("device") or "cuda").type not in capturer.capturers
+        on_host = to_host or not all(map(capturer.is_on_device, given))
         if "index_put" in name and _has_mask(args[1]):  # torch turns only the simplest of these into a masked fill
             is_fill = (
                 len(tensors_in(args[1])) == 1 and args[2].numel() == 1 and not args[2].is_cuda and not any(args[3:])
@@ -59,7 +70,7 @@ class Heard:
         elif name == "lift_fresh" or name == "scalar_tensor":  # a number on its way into an op, or data being uploaded
             on_host = bool(given) and (given[0].is_cuda or given[0].dim() > 0)
         elif name == "fill_":
-            on_host = not tensors.is_on_device(args[0])
+            on_host = not capturer.is_on_device(args[0])
         elif func in _CHECK_ON_HOST:
             on_host = True
         elif name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
@@ -69,42 +80,43 @@ class Heard:
         self._needs_host |= on_host or has_generator or is_odd
         self._is_odd |= is_odd or name == "lift_fresh"
 
-    def conclude(
-        self, statement: Statement, index: int, call: Any, result: Any, refuse: Callable[..., None]
-    ) -> Code | None:
-        """Fill in the statement. Returns the cause that says how it waited for the device, if it did."""
+    def conclude(self, planned: Statement, index: int, call: Any, result: Any) -> Statement:
+        """Return the statement as what its ops have shown it to be. ``call`` is the script's description of it."""
         made, given = tensors_in(result), call.operands.tensors
-        if call.layouts != [tensors.extent(tensor) for tensor in given]:
-            refuse(Code.TORCH_RESHAPES, call.name)
         self._sizes_by_data |= call.name in SIZE_BY_DATA_UNHEARD and len(given) > 1
-        statement.written = frozenset(self._written)
-        statement.uses_library = any(map(schemas.may_use_a_library, self.ops))
-        statement.draws = any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops)
-        statement.is_blank = any("empty" in func.__name__ for func in self.ops[-1:])
-        statement.retains = autograd.has_joined(given, made, bool(self._written))
-        statement.records = statement.retains and torch.is_grad_enabled()
-        if call.role is Role.HOST or self._reads_back or self._sizes_by_data:
-            statement.role = Role.HOST
+        effects = Effects(
+            written=frozenset(self._written),
+            draws=any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops),
+            uses_library=any(map(schemas.may_use_a_library, self.ops)),
+            is_blank=any("empty" in func.__name__ for func in self.ops[-1:]),
+        )
+        retains = autograd.has_joined(given, made, bool(self._written))
+        facts = {"effects": effects, "autograd": Autograd(retains, retains and torch.is_grad_enabled())}
+        if isinstance(planned, HostCall) or self.waits:
             if self._sizes_by_data or not made:
-                statement.result_roots = frozenset({index if made else -1 - index})
-            elif call.role is not Role.HOST:
-                statement.result_roots = statement.roots
-            return Code.TORCH_READS_BACK if self._reads_back or self._sizes_by_data else None
-        statement.result_roots = frozenset() if self._has_fixed_size(call, made) else statement.roots
+                roots: Roots = frozenset({DynamicSize(index) if made else DynamicValue(index)})
+            else:
+                roots = planned.result.roots if isinstance(planned, HostCall) else planned.roots
+            return as_kind(HostCall, planned, result=Result(roots), **facts)
+        outcome = Result(frozenset() if self._has_fixed_size(call, made) else planned.roots)
         if not self.ops and not made:
-            statement.role = Role.COMPUTE if statement.roots else Role.IDLE
-        elif (
-            self._needs_host or (not made and result is not None) or not all(map(tensors.is_on_device, (*made, *given)))
-        ):
-            statement.role, statement.fixes_layout = Role.HOST, bool(self.ops) and not self._is_odd
-        elif statement.retains and not autograd.is_recorded(given, made):
-            statement.role = Role.HOST  # a new leaf must not lie in a graph's memory
-        elif torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):
-            statement.casts = statement.retains = True
-            statement.cast_depth = modes.autocast_nesting()
+            return as_kind(Compute if planned.roots else Settled, planned, result=outcome)
+        is_on_device = all(map(capturer.is_on_device, (*made, *given)))
+        if self._needs_host or (not made and result is not None) or not is_on_device:
+            return as_kind(HostCall, planned, result=outcome, fixes_layout=bool(self.ops) and not self._is_odd, **facts)
+        if retains and not autograd.is_recorded(given, made):  # a new leaf must not lie in a graph's memory
+            return as_kind(HostCall, planned, result=outcome, **facts)
+        if torch._C._is_any_autocast_enabled() and any(tensor.requires_grad for tensor in given):
             weights = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in self._used)
-            statement.cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
-        return None
+            cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
+            records = retains and torch.is_grad_enabled()
+            facts["autograd"] = Autograd(True, records, True, cast, modes.autocast_nesting())
+        return as_kind(DeviceCall, planned, result=outcome, **facts)
+
+    @property
+    def waits(self) -> bool:
+        """Tell whether the host has had to wait for the device."""
+        return self._reads_back or self._sizes_by_data
 
     def _has_fixed_size(self, call: Any, made: list[torch.Tensor]) -> bool:
         """Whether a result is likely to have this size whatever the operands vary with. A branch makes sure."""

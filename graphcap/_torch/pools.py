@@ -79,10 +79,6 @@ class Pool:
         segments = torch.cuda.memory_snapshot(self._workspaces)  # type: ignore[no-untyped-call]
         return any(0 <= trial.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
 
-    def frees(self) -> int:
-        """How many blocks torch has freed on the device so far. An op that raises this had temporaries of its own."""
-        return int(torch.cuda.memory_stats_as_nested_dict(self.device.ordinal)["allocation"]["all"]["freed"])
-
     def _enter(self, pool: PoolId, block: Undoing) -> None:
         ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
         block.undos += [functools.partial(torch.cuda.set_device, torch.cuda.current_device())]
@@ -97,10 +93,10 @@ class Pool:
             self._enter(self._id, block)
             return driver.capture(work, self._stream)
 
-    def capture_whole(self, work: Callable[[], object]) -> tuple[Any, torch.cuda.CUDAGraph]:
-        """The same as a graph of torch's own, which can hold random draws."""
+    def capture_whole(self, work: Callable[[], object], keeps_graph: bool) -> torch.cuda.CUDAGraph:
+        """Capture into a graph of torch's own, which can hold random draws. One that it keeps can still be edited."""
         ordinal = self.device.ordinal
-        graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream(ordinal)
+        graph, before = torch.cuda.CUDAGraph(keep_graph=keeps_graph), torch.cuda.current_stream(ordinal)
         side = torch_stream(ordinal, self.stream)
 
         def end() -> None:
@@ -117,7 +113,8 @@ class Pool:
             with Undoing(functools.partial(_leave_pool, ordinal, self._id), end):
                 with torch.inference_mode(False):  # all graphs share the tensors that this makes for the seed
                     graph.capture_begin(self._id, "relaxed")
-                return work(), graph
+                work()
+        return graph
 
     def make_workspaces(self) -> None:
         """cuBLAS and cuBLASLt each take one for a thread and a stream at the first product, and keep it for good."""
@@ -161,3 +158,11 @@ def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
     if not handle:
         return torch.cuda.default_stream(ordinal)
     return torch.cuda.ExternalStream(handle, device=ordinal)  # type: ignore[no-untyped-call]
+
+
+def on_stream(device: wp.Device, stream: int | None) -> contextlib.AbstractContextManager[object]:
+    """Have torch work in order with a stream."""
+    current = device.is_cuda and side_stream(device.ordinal)
+    if device.is_cpu or current == (stream or 0) or (not current and device.stream.is_blocking):
+        return contextlib.nullcontext()
+    return torch.cuda.stream(torch_stream(device.ordinal, stream))

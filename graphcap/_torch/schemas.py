@@ -10,19 +10,19 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.footprints import Span
 from graphcap._torch import tensors
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-_WORKSPACE: Span = (1, 2)
+WORKSPACE: Span = (1, 2)
 """Stands for the memory that cuBLAS uses in every product."""
 
 
 class Way(enum.Enum):
     CAPTURED = enum.auto()
-    REISSUED = enum.auto()
+    BETWEEN_GRAPHS = enum.auto()
     """A graph would point into a library's own memory, such as a cuFFT plan's, which a cache may drop."""
     NEEDS_HOST = enum.auto()
     UNCAPTURABLE = enum.auto()
@@ -34,7 +34,7 @@ _NEEDS_HOST = (
     r"|_linalg_check_errors"
 )
 _OVERLOADS_THAT_NEED_HOST = ("where.default", "repeat_interleave.self_Tensor")
-_REISSUED = r"_?fft_\w+|stft|linalg_(cholesky|inv|lu_factor)_ex|_?linalg_solve_(ex|triangular)|linalg_lu_solve"
+_BETWEEN_GRAPHS = r"_?fft_\w+|stft|linalg_(cholesky|inv|lu_factor)_ex|_?linalg_solve_(ex|triangular)|linalg_lu_solve"
 _JUST_ARITHMETIC = r"linalg_(vector_norm|norm|cross|vecdot|diagonal|matmul|multi_dot)|_?linalg__?powsum"
 _UNCAPTURABLE = (
     r"_?linalg_\w+|_?cholesky\w*|_?lu_\w+|geqrf|or[gm]qr|triangular_solve|svd|qr|inverse|pinverse|s?logdet|det"
@@ -57,8 +57,8 @@ def way_of(func: OpOverload) -> Way:
         return Way.NEEDS_HOST
     if func.__name__ in _OVERLOADS_THAT_NEED_HOST:
         return Way.NEEDS_HOST
-    if re.fullmatch(_REISSUED, name):
-        return Way.REISSUED
+    if re.fullmatch(_BETWEEN_GRAPHS, name):
+        return Way.BETWEEN_GRAPHS
     if func.namespace != "aten" or (re.fullmatch(_UNCAPTURABLE, name) and not re.fullmatch(_JUST_ARITHMETIC, name)):
         return Way.UNCAPTURABLE
     return Way.CAPTURED
@@ -75,7 +75,7 @@ def way_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> Way:
 
 def may_be_captured(name: str) -> bool:
     """Of a function's name: whether it is safe to try, whatever its arguments."""
-    is_risky = re.fullmatch(f"{_REISSUED}|{_UNCAPTURABLE}|{_RECURRENT}|{OWN_GENERATOR}", name)
+    is_risky = re.fullmatch(f"{_BETWEEN_GRAPHS}|{_UNCAPTURABLE}|{_RECURRENT}|{OWN_GENERATOR}", name)
     return not is_risky or bool(re.fullmatch(_JUST_ARITHMETIC, name))
 
 
@@ -121,15 +121,3 @@ def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torc
     if re.search("batch_norm|instance_norm", func.__name__):  # their schemas do not admit to updating the statistics
         writes += ["running_mean", "running_var"]
     return tensors_in([given.get(name) for name in writes])
-
-
-def footprint_of(func: OpOverload, args: Arguments, kwargs: Keywords, result: object) -> Footprint | None:
-    """What an op without temporaries touches, if its schema can be relied on for that."""
-    is_product = func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
-    if (may_use_a_library(func) and not is_product) or torch.Tag.nondeterministic_seeded in func.tags:
-        return None
-    given = [tensor for tensor in tensors_in(args, kwargs) if tensor.is_cuda]
-    older = set(map(tensors.storage_span, given))
-    made = [span for span in map(tensors.storage_span, tensors_in(result)) if span not in older]
-    writes = (*map(tensors.span_of, written_by(func, args, kwargs)), *made, *[_WORKSPACE] * is_product)
-    return Footprint(tuple(map(tensors.span_of, given)), writes)

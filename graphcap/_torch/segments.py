@@ -1,7 +1,10 @@
-"""A run of torch statements as graphs: one for each set of sizes, made once those sizes have come back."""
+"""A segment serves one run of device work. It does the work piece by piece at first, and by graphs once that is hot.
+
+It has a graph for each set of sizes that has come back.
+"""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,36 +15,43 @@ from graphcap._cpython.interrupts import is_interrupt
 from graphcap._cuda.exclusive import alone
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
-from graphcap._ir.statements import Exit, RunFacts
-from graphcap._torch import modes, pools, tensors, workshop
+from graphcap._ir.runs import Exit, FromGuard, RunFacts, Values
+from graphcap._torch import capturer, modes, pools, tensors
+from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
+from graphcap._torch.capturer import Capturer
 from graphcap._torch.results import owned, storage_of
-from graphcap._torch.run_graph import Calls, Graph, Lists, WritesMore
+from graphcap._torch.run_graph import OpsGraph, Program, RunGraph
+from graphcap.errors import CaptureError
 
 MOST_GRAPHS = 256
 _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
-_MOVES_BEFORE_FLOATING = 2
+_MOVES_BEFORE_A_BUFFER = 2
+_MOST_BYTES_TO_COPY_BACK = 1 << 22
 _FREE_FAILURES = 2
 """A graph may fail by chance, or for something that is not always there, such as a hook."""
 
 
 class Segment:
-    def __init__(self, run: Calls, facts: RunFacts, shop: Callable[[], workshop.Workshop] | None = None) -> None:
-        """``shop`` makes the workshop for its graphs."""
-        self._run, self._facts = run, facts
-        self.graphs: dict[object, Graph] = {}
+    def __init__(self, run: Calls, facts: RunFacts, new_capturer: Callable[[], Capturer] | None = None) -> None:
+        self._run, self.facts = run, facts
+        self.graphs: dict[object, Any] = {}
         self.is_full = self.is_futile = False
         self.refusal: Cause | None = None
-        """Why it has last had to do without a graph."""
+        """This says why it has last had to do without a graph."""
+        self._operands = [(type(operand) is FromGuard, operand.index) for operand in facts.tensors]
         self._seen: set[object] = set()
         self._runs, self._failures, self._last = 0, 0, list[int]()
         self._moved: set[int] = set()
-        self._floating: set[int] = set()
+        self._buffered: set[int] = set()
         self._moves: Counter[object] = Counter()
-        self._new_shop = shop or workshop.Workshop
-        self._shops: dict[int, workshop.Workshop] = {}
-        """By stream. Graphs share memory only with those that are launched in the same order."""
+        self._in_place = list(facts.written)
+        """It writes these inputs where they are, and so has a graph for each of their addresses."""
+        self._written_at: defaultdict[int, set[int]] = defaultdict(set)
+        self._new_capturer = new_capturer or capturer.current()
+        self._capturers: dict[int, Capturer] = {}
+        """There is one for each stream, as graphs share memory only with those that are launched in the same order."""
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
         """With ``faults``, a graph is checked once more, and a difference is added to that list."""
@@ -50,7 +60,7 @@ class Segment:
         return None if key is None else self._one_by_one(key, found, results)
 
     def family(self) -> list["Segment"]:
-        """Itself, and those that serve the caller's backward passes through its graphs."""
+        """Return itself, and those that serve the caller's backward passes through its graphs."""
         return [self]
 
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
@@ -60,89 +70,105 @@ class Segment:
         return exit
 
     def _launch(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
-        """None if a graph has done the work, and else what sets this run apart."""
-        lists, facts = (found, results), self._facts
-        given = [lists[which][index] for which, index in facts.tensors]
-        addresses = [tensor.data_ptr() for tensor in given]
+        """Return None if a graph has done the work, and else what sets this run apart."""
+        values, facts = Values(found, results), self.facts
+        given = [(found if is_found else results)[index] for is_found, index in self._operands]
+        addresses = list(map(torch.Tensor.data_ptr, given))
         key = (
             modes.current_stream(),
-            *[repr(lists[which][index]) for which, index in facts.numbers],
+            *[repr(values.of(operand)) for operand in facts.numbers],
             *[(given[index].shape, given[index].stride()) for index in facts.varying],
-            *[addresses[index] for index in facts.written],
+            *[addresses[index] for index in self._in_place],
         )
         graph = self.graphs.get(variant := self._variant(key, given))
         if graph is not None and [addresses[index] for index in graph.fixed] != graph.addresses:
             self._note_move(key, variant, given)
             graph = None
+        if graph is None and not self._is_due(key, variant, given):
+            return key
         if graph is None or faults is not None:
-            if graph is None and not self._is_due(key, variant, addresses):
+            if (graph := self._first_launch(variant, given, values, faults)) is None:
                 return key
-            if (graph := self._launch_checked(variant, given, lists, faults)) is None:
-                return key
-        elif graph.admits(given):
+        elif graph.admits(given, values):
             graph.launch()
+            graph.buffers.copy_back(given)
         else:
             return key
-        graph.launched(given, found, results)
+        graph.launched(given, values)
         return None
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
-        """Which of its graphs is meant."""
+        """Tell which of its graphs is meant."""
         return key
 
-    def _drop(self, variant: object) -> None:
-        if (graph := self.graphs.pop(variant, None)) is not None:
-            graph.drop()
-
-    def _give_up(self, cause: Cause | None) -> None:
-        self.is_futile, self.refusal = True, cause
-
-    def _note_failure(self, cause: Cause) -> None:
-        logging.getLogger("graphcap").debug(
-            "a run of torch calls cannot be a graph: %s %s", cause.code.name, cause.data
-        )
-        self.refusal, self._failures = cause, self._failures + 1
-        if self._failures > _FREE_FAILURES or cause.code is Code.NO_ROOM:
-            self._give_up(cause)
+    # Inputs that move
 
     def _note_move(self, key: object, variant: object, given: list[torch.Tensor]) -> None:
         """An input has another address than a graph holds. Those in earlier graphs settle once these are all made."""
         graph = self.graphs[variant]
         moved = {at for at, old in zip(graph.fixed, graph.addresses, strict=True) if given[at].data_ptr() != old}
-        if moved <= graph.unfloated:  # no buffer can stand in, so the graph waits for its addresses
+        if moved <= graph.unbuffered:  # no buffer can stand in, so the graph waits for its addresses
             return
         self._moves[key] += 1
-        is_settling = self._moves[key] <= _MOVES_BEFORE_FLOATING
-        self._floating |= {at for at in moved if not is_settling or storage_of(given[at]) not in owned}
+        is_settling = self._moves[key] <= _MOVES_BEFORE_A_BUFFER
+        self._buffered |= {at for at in moved if not is_settling or storage_of(given[at]) not in owned}
         self._drop(variant)
         self._seen.discard(key)
 
-    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
+    def _note_writes(self, given: Sequence[torch.Tensor]) -> bool:
+        """Give a buffer to each small input that it writes at ever new addresses. Return whether there was one."""
+        for at in self._in_place if not self.facts.varying else ():
+            tensor = given[at]
+            is_small = tensor.is_contiguous() and 0 < tensor.nbytes <= _MOST_BYTES_TO_COPY_BACK
+            is_shared = sum(storage_of(other) == storage_of(tensor) for other in given) > 1
+            if is_small and not is_shared and storage_of(tensor) not in owned:
+                self._written_at[at].add(tensor.data_ptr())
+        restless = {at for at in self._in_place if len(self._written_at[at]) > _MOVES_BEFORE_A_BUFFER}
+        if restless:
+            self._in_place = [at for at in self._in_place if at not in restless]
+            self._buffered |= restless
+            self._drop_all()
+        return bool(restless)
+
+    def _moving(self, given: Sequence[torch.Tensor]) -> list[int]:
+        # Another graph's result has one address for each of its sizes.
+        moved = (index for index in self._moved if storage_of(given[index]) not in owned)
+        return sorted({*moved, *self._buffered}.difference(self._in_place))
+
+    # New graphs
+
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor]) -> bool:
+        addresses = [tensor.data_ptr() for tensor in given]
         self._moved.update(index for index, old in enumerate(self._last) if addresses[index] != old)
         self._runs, self._last = self._runs + 1, addresses
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._moves.clear()
-        is_due = key in self._seen and variant not in self.graphs and self._runs > _RUNS_BEFORE_A_GRAPH
+        if self._note_writes(given):
+            return False
+        is_due = variant not in self.graphs and self._is_hot(key)
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
         return is_due and len(self.graphs) < MOST_GRAPHS and not self.is_futile
 
-    def _launch_checked(
-        self, variant: object, given: list[torch.Tensor], lists: Lists, faults: list[Cause] | None
-    ) -> Graph | None:
-        """The graph that has done the work and passed the self-check, which is captured first if need be."""
+    def _is_hot(self, key: object) -> bool:
+        return key in self._seen and self._runs > _RUNS_BEFORE_A_GRAPH
+
+    def _first_launch(
+        self, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
+    ) -> RunGraph | None:
+        """Return the graph that has done the work and passed the self-check, which is captured first if need be."""
         is_new, failure = variant not in self.graphs, None
         try:
             with alone() as is_alone:
                 if not is_alone or active.listener is not None:
                     return None
-                if is_new and not self._capture(variant, given, lists):
+                if is_new and not self._capture(variant, given, values):
                     return None
-                if self.graphs[variant].admits(given):
-                    self.graphs[variant].launch_checked(given, lists, self._workshop().device)
-                    is_new = False
-                    return self.graphs[variant]
-                return None
+                if not (graph := self.graphs[variant]).admits(given, values):
+                    return None
+                graph.launch_checked(given, values, self._capturer().device)
+                is_new = False
+                return graph  # type: ignore[no-any-return]
         except Exception as error:  # whatever it was, no work has been done, so the calls can be made one by one
             if is_interrupt(error):
                 raise
@@ -154,36 +180,85 @@ class Segment:
         if faults is not None and failure.code is Code.GRAPH_DIFFERS:
             faults.append(failure)
         if not self.graphs:
-            self._shops.clear()
+            self._capturers.clear()
         pools.release_retired_pools()
         return None
 
-    def _workshop(self) -> workshop.Workshop:
-        if (stream := modes.current_stream()) not in self._shops:
-            self._shops[stream] = self._new_shop()
-        return self._shops[stream]
+    def _capturer(self) -> Capturer:
+        if (stream := modes.current_stream()) not in self._capturers:
+            self._capturers[stream] = self._new_capturer()
+        return self._capturers[stream]
 
-    def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
-        graph = Graph(self._run, self._facts, given, floating)
-        return graph if self._facts.ops >= 3 + len(graph.floating) else None  # or the copies cost more than it saves
+    def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
+        graph = CapturedGraph(self._run, self.facts, given, moving)
+        is_worth_it = self.facts.launches or self.facts.size >= 3 + len(
+            graph.buffers.by_input
+        )  # else the copies cost more
+        return graph if is_worth_it else None
 
-    def _capture(self, variant: object, given: list[torch.Tensor], lists: Lists) -> bool:
-        # Another graph's result has one address for each of its sizes.
-        moving = (index for index in self._moved if storage_of(given[index]) not in owned)
-        graph = self._new_graph(given, sorted({*moving, *self._floating}.difference(self._facts.written)))
-        if graph is None:
+    def _capture(self, variant: object, given: list[torch.Tensor], values: Values) -> bool:
+        if (graph := self._new_graph(given, self._moving(given))) is None:
             self._give_up(None)
             return False
-        graph.unfloated = self._floating.difference(graph.floating)
+        graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
         try:
-            graph.capture(given, lists, self._workshop())
+            graph.capture(given, values, self._capturer())
         except WritesMore as more:
-            self._facts = self._facts._replace(written=[*self._facts.written, *more.inputs])
-            for other in list(self.graphs):
-                self._drop(other)
+            self.facts = self.facts._replace(written=[*self.facts.written, *more.inputs])
+            self._in_place += more.inputs
+            self._drop_all()
             return False
         self.graphs[variant] = graph
         return True
+
+    # Giving graphs up
+
+    def _drop(self, variant: object) -> None:
+        if (graph := self.graphs.pop(variant, None)) is not None:
+            graph.drop()
+
+    def _drop_all(self) -> None:
+        for variant in list(self.graphs):
+            self._drop(variant)
+
+    def _give_up(self, cause: Cause | None) -> None:
+        self.is_futile, self.refusal = True, cause
+
+    def _note_failure(self, cause: Cause) -> None:
+        logger = logging.getLogger("graphcap")
+        logger.debug("a run of torch calls cannot be a graph: %s %s", cause.code.name, cause.data)
+        self.refusal, self._failures = cause, self._failures + 1
+        if self._failures > _FREE_FAILURES or cause.code is Code.NO_ROOM:
+            self._give_up(cause)
+
+
+class OpsSegment(Segment):
+    """Serves a run of Warp's ops alone. Its graphs are built from the ops, which needs no capture and no check."""
+
+    def __init__(self, run: Calls, facts: RunFacts, program_of: Program) -> None:
+        super().__init__(run, facts)
+        self._program_of = program_of
+
+    def _is_hot(self, key: object) -> bool:
+        return self._runs > 1
+
+    def _first_launch(
+        self, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
+    ) -> RunGraph | None:
+        if (graph := self.graphs.get(variant)) is None:
+            graph = OpsGraph(self.facts, given, self._moving(given))
+            graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
+            try:
+                graph.build(given, values, self._program_of)
+            except CaptureError as error:
+                self._note_failure(_cause_of(error))
+                return None
+            self.graphs[variant] = graph
+        if not graph.admits(given, values):
+            return None
+        graph.launch()
+        graph.buffers.copy_back(given)
+        return graph
 
 
 def _cause_of(error: Exception) -> Cause:

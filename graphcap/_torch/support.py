@@ -39,10 +39,10 @@ INTERNALS = (
     Internal("torch.cuda.Stream.synchronize", is_hooked=True),
     Internal("torch.cuda.Event.record", is_hooked=True),
     Internal("torch.cuda.CUDAGraph.replay", is_hooked=True),
-    # primitives.py
+    # body_ops.py
     Internal("torch._C._ExcludeDispatchKeyGuard"),
     Internal("torch._C._dispatch_tls_local_exclude_set", tried_with=()),
-    # remaking.py
+    # counts of writes, in tensors.py
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
     # results.py and self_check.py

@@ -2,19 +2,22 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import warp as wp
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.footprints import Span
 
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 unheard = torch._C._DisableTorchDispatch
+set_versions = torch._C._autograd._unsafe_set_version_counter
+count_writes = torch._C._increment_version
 
 # wp.dtype_to_torch maps these to signed types, but wp.to_torch keeps them unsigned.
 _UNSIGNED = {wp.uint16: torch.uint16, wp.uint32: torch.uint32, wp.uint64: torch.uint64}
@@ -35,24 +38,6 @@ def outside_modes() -> Iterator[None]:
     """
     with torch._C.DisableTorchFunction(), unheard(), torch.inference_mode(False):
         yield
-
-
-def holds_cpu_ops() -> bool:
-    """The tests turn this on, with a stand-in for torch's graphs, so that the CPU runs what is meant for a GPU."""
-    return False
-
-
-def is_on_device(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda or holds_cpu_ops()
-
-
-def makes_graphs() -> bool:
-    return holds_cpu_ops() or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-
-
-def has_pools() -> bool:
-    """Whether torch's allocator can keep memory apart for a graph."""
-    return holds_cpu_ops() or torch.cuda.get_allocator_backend() == "native"
 
 
 def device_of(tensor: torch.Tensor) -> wp.Device:
@@ -218,14 +203,6 @@ def storage_span(tensor: torch.Tensor) -> Span:
 
 
 @plainly
-def can_float(tensor: torch.Tensor) -> bool:
-    """Whether a copy can stand in for this tensor."""
-    start, end = span_of(tensor)
-    is_compact = 0 < end - start <= 16 * tensor.numel() * tensor.element_size()
-    return is_on_device(tensor) and is_compact and not tensor.requires_grad
-
-
-@plainly
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether others may know the tensor's memory under another name."""
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
@@ -276,9 +253,10 @@ def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], tor
     return make
 
 
-@plainly
-def fills_its_storage(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and span_of(tensor) == storage_span(tensor)
+def keeping_versions(written: Sequence[torch.Tensor]) -> Undoing:
+    """Open a block whose writes to these tensors autograd does not count."""
+    counted = tuple([tensor for tensor in written if not tensor.is_inference()])
+    return Undoing(functools.partial(set_versions, counted, tuple([tensor._version for tensor in counted])))
 
 
 def host_random_state() -> bytes:

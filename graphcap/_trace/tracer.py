@@ -15,7 +15,6 @@ from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
-from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.statements import Method
@@ -108,15 +107,14 @@ class Tracer(Observer):
     def __init__(
         self,
         ignore: Sequence[str] = (),
-        floats: Callable[[Ref], bool] | None = None,
         varying: frozenset[str] = frozenset(),
         host: Host | None = None,
         trust: Sequence[Any] = (),
     ) -> None:
         """``varying`` has the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
-        self.inputs = Inputs(ignore, floats, _give_up)
-        self.inputs.holds_tensors = host is None or not host.method.by_calls
+        self.inputs = Inputs(ignore, _give_up)
+        self.inputs.holds_tensors = host is None
         self.variables = Variables(self.inputs, varying)
         self.access = Access(self.inputs, self.variables)
         self.calls = Calls(self.access)

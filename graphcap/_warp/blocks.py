@@ -89,6 +89,12 @@ def view_maker(array: wp.array) -> Callable[[int | None, object, wp.array | None
     return make
 
 
+def tensor_viewer(array: wp.array, start: int) -> Callable[[Any, wp.array | None], wp.array]:
+    """Return a function that views a tensor as ``array`` views the one at ``start``. It also takes a gradient."""
+    make, offset = view_maker(view_like(array, array.ptr, None, None)), array.ptr - start
+    return lambda tensor, grad: make(tensor.data_ptr() + offset, tensor, grad)
+
+
 class BlockCopier:
     """Makes fresh copies of one block, on Warp's current stream."""
 

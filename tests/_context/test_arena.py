@@ -37,7 +37,7 @@ def test_no_allocation_in_a_replay_and_all_is_freed(device, monkeypatch):
     assert live == held != set()
     if device.is_cuda:
         (entry,) = select(step)[0].caches[0].states.all()
-        graph = entry.plan.program.graphs[0]
+        graph = entry.plan.paths[0].programs[0].graphs[0]
         assert {kind for _, kind in graph.driver.nodes_of(graph.built[0].handle)} == {"KERNEL"}
         del entry
     graphcap.invalidate(step)

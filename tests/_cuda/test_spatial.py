@@ -43,7 +43,7 @@ def scattered(count, seed=0):
 
 def between_graphs(step):
     """How many ops a replay launches one by one."""
-    program = select(step)[0].caches[0].states.all()[-1].plan.program
+    program = select(step)[0].caches[0].states.all()[-1].plan.paths[0].programs[0]
     return sum(len(part.ops) for part in program.parts if part not in program.graphs)
 
 

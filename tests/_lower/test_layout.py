@@ -45,7 +45,7 @@ def test_independent_chains_get_branches(device, chains, lengths):
         step()
         wp.synchronize()
     (entry,) = select(step)[0].caches[0].states.all()
-    found = [layout.length(steps) for steps in layout.candidates(entry.plan.program.ops)]
+    found = [layout.length(steps) for steps in layout.candidates(entry.plan.paths[0].programs[0].ops)]
     assert (found[0], found[-1]) == (lengths[0], lengths[-1])
     assert all(set(x.numpy()) == {160} for x in arrays)
     assert stats(step).replays == 38

@@ -39,7 +39,7 @@ def test_work_on_an_upload_of_constants_is_in_a_graph():
         return terms
 
     (state,) = select(replayed(body))[0].caches[0].states.all()
-    assert [op.primitive.name for op in state.plan.program.ops] == ["add_array"] * 2
+    assert [op.primitive.name for op in state.plan.paths[0].programs[0].ops] == ["add_array"] * 2
 
 
 def test_an_upload_of_new_data_goes_into_a_struct():

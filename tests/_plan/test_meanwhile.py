@@ -19,7 +19,7 @@ from support import bump, keep_python, paths_of, repeat, twins, value, zeros
 
 import graphcap
 from graphcap._lower.graph import Program
-from graphcap._plan import walk
+from graphcap._plan import replay
 from graphcap._trace import lookout, tracer
 
 
@@ -92,7 +92,7 @@ def meanwhile(monkeypatch, action, after=1):
 
 
 def test_a_loop_sees_what_it_polls(device, monkeypatch, signs):
-    monkeypatch.setattr(walk, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(replay, "_SECONDS_BETWEEN_LOOKS", 0)
     (s, is_given, give), x, most = signs, zeros(), np.zeros(1)
 
     @graphcap.captured

@@ -111,7 +111,7 @@ def test_a_graph_that_does_nothing_is_found_in_a_plan_with_host_work(device):
     with graphcap.verify():
         repeat(step, 6)
     assert stats(step).replays >= 3
-    programs = [step.program for path in paths_of(step) for step in path.steps if hasattr(step, "program")]
+    programs = [program for path in paths_of(step) for program in path.programs]
     programs[0].parts[0].launch = lambda stream: None
     with graphcap.verify(), pytest.raises(VerificationError, match=r"kernel add.* is 24\.0 on the graph and 28\.0"):
         step()

@@ -173,7 +173,7 @@ def test_merged_moves_and_race_times_are_outlined():
     with wp.ScopedDevice("cpu"):
         repeat(step, 3, zeros(), zeros())
     (entry,) = select(step)[0].caches[0].states.all()
-    (graph,) = entry.plan.program.graphs
+    (graph,) = entry.plan.paths[0].programs[0].graphs
     graph.layouts, graph.chosen = outline.layout.candidates(graph.ops), 1
     graph.driver, graph.times = object(), [9e-6, 7e-6]
     text = text_of(step)

@@ -17,17 +17,16 @@ import warnings
 import torch
 import torch.distributed as dist
 import warp as wp
-from stand_in_workshop import StandInWorkshop
+import stand_in_capturer
 from support import plain
 from training_support import Learner, launches_of
 
 import graphcap
-from graphcap._torch import tensors, workshop
 
 device = sys.argv[1]
 wp.set_device(device)
 if device == "cpu":
-    tensors.holds_cpu_ops, workshop.Workshop = lambda: True, StandInWorkshop
+    stand_in_capturer.register()
 dist.init_process_group("gloo" if device == "cpu" else "nccl")
 rank = dist.get_rank()
 warnings.simplefilter("error", graphcap.FallbackWarning)

@@ -36,7 +36,7 @@ def test_warp_and_torch_in_turn(device, side_stream):
     with on_side:
         repeat(step, 16)
         assert tensor.item() == 196605
-    assert stats(step).replays == (14 if device.is_cuda else 13)
+    assert stats(step).replays == 14
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cuda")])

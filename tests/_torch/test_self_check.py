@@ -17,7 +17,7 @@ from graphcap._cuda import cuda_graph
 torch = pytest.importorskip("torch")
 results = importlib.import_module("graphcap._torch.results")
 self_check = importlib.import_module("graphcap._torch.self_check")
-workshop = importlib.import_module("graphcap._torch.workshop")
+capturer = importlib.import_module("graphcap._torch.capturer")
 aten = torch.ops.aten
 
 DAMAGES = {
@@ -29,7 +29,7 @@ DAMAGES = {
 @pytest.fixture(params=DAMAGES)
 def sabotage(request, torch, device, monkeypatch):
     """``sabotage(op)`` damages that op in every capture of torch calls, and nowhere else."""
-    elsewhere, capture = torch.full((256,), 0.25, device=str(device)), workshop.Workshop.capture
+    elsewhere, capture = torch.full((256,), 0.25, device=str(device)), capturer.current().capture
 
     class Saboteur(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -44,7 +44,7 @@ def sabotage(request, torch, device, monkeypatch):
 
         return capture(self, damaged_work, *rest)
 
-    monkeypatch.setattr(workshop.Workshop, "capture", damaged)
+    monkeypatch.setattr(capturer.current(), "capture", damaged)
     return lambda op: setattr(Saboteur, "op", op)
 
 

@@ -137,10 +137,9 @@ learners(make, 30)
 """
 
 IN_GRAPHS = """
-import stand_in_workshop
-from graphcap._torch import tensors, workshop
+import stand_in_capturer
 
-tensors.holds_cpu_ops, workshop.Workshop = lambda: True, stand_in_workshop.StandInWorkshop
+stand_in_capturer.register()
 """
 
 

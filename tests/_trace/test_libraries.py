@@ -351,7 +351,7 @@ def test_streams_that_fork_and_join_by_events_share_one_graph(device):
     wp.synchronize_event(events[1])
     assert (value(total), stats(step).replays) == (18 * 19, 4)
     (state,) = select(step)[0].caches[0].states.all()
-    assert (state.plan.tree, len(state.plan.program.graphs)) == (None, 1)
+    assert (state.plan.paths[0].statements, len(state.plan.paths[0].programs[0].graphs)) == ([], 1)
 
 
 def test_a_returned_event_is_the_callers_own(device):

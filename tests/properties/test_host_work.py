@@ -51,8 +51,8 @@ class Poison:
 
     def spread(self, stage):
         states = (state for cache in select(stage)[0].caches for state in cache.states.all() if state.plan)
-        for plan in (plan for state in states for plan in (state.plan, *getattr(state.plan.tree, "plans", ()))):
-            for address, (space, _) in plan.arena._blocks.items():
+        for path in (path for state in states for path in state.plan.paths):
+            for address, (space, _) in path.memory.arena._blocks.items():
                 self._bytes(space, address).fill_(255)
         for block in self._freed:
             if not block[2]:

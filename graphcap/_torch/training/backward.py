@@ -10,7 +10,7 @@ import torch
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
 from graphcap._torch.autograd import OwnFunction, has_own_hooks
-from graphcap._torch.remaking import set_versions
+from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.passes import MODIFIED, Pass, current, places_of
 from graphcap._torch.training.records import NoGraph, Record, Saved, mask_of, reading
 

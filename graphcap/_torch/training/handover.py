@@ -17,8 +17,8 @@ import warp as wp
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause
 from graphcap._torch import autograd, results, tensors
-from graphcap._torch.remaking import set_versions
 from graphcap._torch.results import owned, storage_of
+from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.backward import leaves_behind
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import Route, attach, looks_inside

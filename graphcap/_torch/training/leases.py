@@ -36,7 +36,7 @@ class Lease:
         """``wanted``: what its nodes may read. ``contexts``: those that a backward pass can really reach."""
         forward, self._contexts = self.forward, contexts
         sources, forward.sources = forward.sources, [None] * len(forward.sources)
-        forward.given, forward.lists, forward.origins = [], [], {}
+        forward.given, forward.values, forward.origins = [], [], {}
         for at in places_of(forward.items(wanted & ~forward.freed)):
             if sources[at] is forward.places[at].memory or storage_of(sources[at]) in owned:
                 self._in_graphs.add(at)
@@ -58,7 +58,7 @@ class Lease:
             return False
         self._lost |= ~needed | forward.records[-1].contexts
         places = (forward.places[at].memory for at in places_of(forward.items(needed)) if at in self._in_graphs)
-        device = forward.records[-1].shop.device
+        device = forward.records[-1].capturer.device
         if spans := [tensors.span_of(memory) for memory in places if memory.device == device]:
             self._copy = Snapshot(device, spans)
         for record in forward.records:

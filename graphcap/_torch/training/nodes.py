@@ -15,11 +15,11 @@ import torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.exclusive import capture_streams
 from graphcap._ir.causes import Cause
-from graphcap._ir.statements import RunFacts
-from graphcap._torch import casts, modes, results, tensors, workshop
+from graphcap._ir.runs import FromGuard, RunFacts
+from graphcap._torch import capturer, casts, modes, results, tensors
 from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after
-from graphcap._torch.remaking import set_versions
 from graphcap._torch.segments import Segment
+from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
 from graphcap._torch.training.records import Saved, mask_of, reading
@@ -85,12 +85,12 @@ class Route:
 class _Variant:
     """A route's backward pass towards some of its ends, under some of torch's settings, as a graph."""
 
-    def __init__(self, route: Route, key: Sequence[Any], shop: Any) -> None:
+    def __init__(self, route: Route, key: Sequence[Any], beside: Any) -> None:
         self.key, self.read = key, -1
         """``read``: the saved tensors, which show when it first runs."""
         self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
-        facts = RunFacts(range(len(route.ends)), 2 * route.size, [(0, 0)], [], [0], [], {}, False)
-        self.segment = Segment(self._run, facts, lambda: workshop.Workshop(shop))
+        facts = RunFacts(range(len(route.ends)), 2 * route.size, [FromGuard(0)], varying=[0])
+        self.segment = Segment(self._run, facts, lambda: capturer.current()(beside))
 
     def _run(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
         assert self._work is not None
@@ -159,7 +159,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
     def one_by_one(seed: torch.Tensor) -> list[Gradient]:
         terms: list[Gradient] = [None] * len(route.ends)
         try:
-            with capture_streams(), reading(lease.reader(read)), last.shop.lending_stream():
+            with capture_streams(), reading(lease.reader(read)), last.capturer.lending_stream():
                 route.run(seed, wanted, terms, creates_graph)
         except RuntimeError as error:
             if str(error).startswith((SPENT, MODIFIED)) and torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
@@ -175,7 +175,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
         return one_by_one(seed), mask_of(read)
     key = wanted, modes.state()
     if (variant := next((other for other in route.variants if other.key == key), None)) is None:
-        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.shop)]
+        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.capturer)]
     if variant.read < 0 or lease.objection(variant.read) is not None:
         terms = one_by_one(seed)
         variant.read = mask_of(read)

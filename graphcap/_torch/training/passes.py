@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from graphcap._ir.causes import Cause
+from graphcap._ir.runs import Values
 from graphcap._torch.buffers import fill
 from graphcap._torch.results import owned, storage_of
-from graphcap._torch.run_graph import Lists
 from graphcap._torch.training.records import Origin, Place, Record, Saved, bits_of
 
 SPENT = (
@@ -27,7 +27,7 @@ class Pass:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.given: list[torch.Tensor] = []
-        self.lists: list[Lists] = []
+        self.values: list[Values] = []
         """For each record: where its statements found their operands."""
         self.saved: list[Saved] = []
         self.places: list[Place] = []
@@ -46,10 +46,10 @@ class Pass:
         self._numbers: dict[int, int] = {}
         self._numbered = 0
 
-    def add(self, record: Record, given: Sequence[torch.Tensor], lists: Lists) -> None:
+    def add(self, record: Record, given: Sequence[torch.Tensor], values: Values) -> None:
         self.records.append(record)
         self.given += given
-        self.lists.append(lists)
+        self.values.append(values)
         self.saved += record.saved
         self.places += record.places
         inputs = self.given

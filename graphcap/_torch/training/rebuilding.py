@@ -12,10 +12,12 @@ import torch
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.exclusive import alone
+from graphcap._ir.runs import Values
+from graphcap._ir.statements import effects_of
 from graphcap._torch import results, self_check, tensors
-from graphcap._torch.remaking import keeping_versions
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.schemas import tensors_in
+from graphcap._torch.tensors import keeping_versions
 from graphcap._torch.training.passes import MODIFIED, Pass
 from graphcap._torch.training.records import Record, Saved, Step
 
@@ -44,22 +46,21 @@ class _Rebuilder:
         self._read: set[int] = set()
         """The ids of the tensors that the running call only reads."""
 
-    def make_again(self, record: Record, lists: Sequence[list[Any]], step: Step) -> None:
-        call, made, old = step.call, self.made, lists[1][step.statement]
-        operands = [lists[which][at] for which, at in call.tensors]
+    def make_again(self, record: Record, values: Values, step: Step) -> None:
+        call, made, old = step.call, self.made, values.results[step.statement]
+        operands = list(map(values.of, call.tensors))
         made.update(results.copies_of([tensor for tensor in operands if id(tensor) not in made], self._bases))
-        copies = list(lists[0]), list(lists[1])
-        for (which, at), tensor in zip(call.tensors, operands, strict=True):
-            copies[which][at] = self._pair(tensor, made.get(id(tensor), tensor))
+        real = [self._pair(tensor, made.get(id(tensor), tensor)) for tensor in operands]
+        copy = values.replacing(zip(call.tensors, real, strict=True))
         self._saved = iter(step.packed)
-        self._read = {id(copies[which][at]) for which, at in call.tensors if (which, at) not in call.written}
-        written = [copies[which][at] for which, at in call.written if storage_of(lists[which][at]) not in owned]
+        self._read = {id(copy.of(operand)) for operand in call.tensors if operand not in call.written}
+        written = [copy.of(operand) for operand in call.written if storage_of(values.of(operand)) not in owned]
         saving = torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack)
-        with _without_effect(record.shop.device, step, written), torch._C._EnableTorchFunction(), saving:
-            exit = record.make_again(step.statement)(*copies)
+        with _without_effect(record.capturer.device, step, written), torch._C._EnableTorchFunction(), saving:
+            exit = record.make_again(step.statement)(*copy)
         if exit is not None:
             raise exit.error
-        for theirs, ours in zip(tensors_in(old), tensors_in(copies[1][step.statement]), strict=True):
+        for theirs, ours in zip(tensors_in(old), tensors_in(copy.results[step.statement]), strict=True):
             made[id(theirs)] = self._pair(theirs, ours)
 
     def _pair(self, theirs: torch.Tensor, ours: torch.Tensor, is_own: bool = False) -> torch.Tensor:
@@ -95,13 +96,13 @@ def _start_of(storage: Any, size: int) -> torch.Tensor:
 @contextlib.contextmanager
 def _without_effect(device: torch.device, step: Step, written: Sequence[torch.Tensor]) -> Iterator[None]:
     """A call may also draw, or write older memory, as batch normalisation does its statistics."""
-    statement = step.call.statement
-    if not written and not statement.draws:
+    effects = effects_of(step.call.statement)
+    if not written and not effects.draws:
         yield
         return
     with (
         alone(),
-        self_check.undone(device, [*map(tensors.span_of, written), *statement.arrays]),
+        self_check.undone(device, [*map(tensors.span_of, written), *effects.arrays]),
         keeping_versions(written),
     ):
         yield
@@ -111,11 +112,11 @@ def rebuild(forward: Pass, steps: int, bases: dict[int, torch.Tensor]) -> dict[i
     """By the id of each of the graphs' tensors that these steps use or make: the caller's, as ``copies_of`` gives."""
     rebuilder = _Rebuilder(forward, bases)
     with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors
-        for record, lists in zip(forward.records, forward.lists, strict=True):
+        for record, values in zip(forward.records, forward.values, strict=True):
             own = {step.statement: step for at, step in enumerate(record.steps, record.first_step) if steps >> at & 1}
             for index in sorted([*own, *record.clearings]) if own else ():
                 if index in own:
-                    rebuilder.make_again(record, lists, own[index])
+                    rebuilder.make_again(record, values, own[index])
                 else:
                     torch.clear_autocast_cache()
         rebuilder.finish()

@@ -13,13 +13,13 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from graphcap._cpython.interrupts import Claim, Undoing
-from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, RunFacts, TorchCall
+from graphcap._ir.runs import RunFacts, TorchCall, Values
+from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view
-from graphcap._torch.remaking import set_versions
 from graphcap._torch.results import storage_of
-from graphcap._torch.run_graph import Lists
 from graphcap._torch.schemas import tensors_in
+from graphcap._torch.tensors import set_versions
 
 
 class NoGraph(RuntimeError):
@@ -158,7 +158,7 @@ class Record:
         """How results have been handed over from the chain that it ends. See ``handover.py``."""
         self.listed: dict[int, list[Saved]] = {}
         """The members of some sets of that chain's saved tensors."""
-        self.shop: Any = None
+        self.capturer: Any = None
         self.issuer: Any = None
         """These own its memory: torch's, and that of the arrays which sealed calls have made."""
         self.make_again: Any = None
@@ -213,19 +213,19 @@ class Record:
             self.places.append(place)
         return self._place_numbers[key]
 
-    def turn_to(self, index: int | None, facts: RunFacts, lists: Lists) -> None:
+    def turn_to(self, index: int | None, facts: RunFacts, values: Values) -> None:
         """The call of this statement comes next, or with None no more."""
         if self._current is not None:
             with tensors.subclasses_disabled():
-                self._end_step(*self._current, facts, lists)
+                self._end_step(*self._current, facts, values)
         self._current = None if index is None else (index, len(self.saved))
 
-    def _end_step(self, index: int, first: int, facts: RunFacts, lists: Lists) -> None:
+    def _end_step(self, index: int, first: int, facts: RunFacts, values: Values) -> None:
         call = facts.calls[index]
-        if not call.statement.records or call.statement.name in BACKWARD_PASSES:
+        if not autograd_of(call.statement).records or call.statement.name in BACKWARD_PASSES:
             return
-        packed, written = self.saved[first:], [lists[which][at] for which, at in call.written]
-        made = [tensor for tensor in (*tensors_in(lists[1][index]), *written) if tensor.grad_fn is not None]
+        packed, written = self.saved[first:], list(map(values.of, call.written))
+        made = [tensor for tensor in (*tensors_in(values.results[index]), *written) if tensor.grad_fn is not None]
         for node in self.new_nodes(made):
             is_context = isinstance(node, BackwardCFunction)
             if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
@@ -235,7 +235,7 @@ class Record:
         steps = 1 << self.first_step + len(self.steps)
         saved_bits = (1 << len(self.saved) - first) - 1 << self.first_saved + first
         self.steps.append(Step(index, call, packed))
-        for tensor in (*made, *(lists[which][at] for which, at in call.tensors)):
+        for tensor in (*made, *map(values.of, call.tensors)):
             if tensor.grad_fn is not None:
                 origin = self._origin_in(storage_of(tensor))
                 steps, saved_bits = steps | origin.steps, saved_bits | origin.saved

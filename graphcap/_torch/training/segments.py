@@ -8,11 +8,14 @@ import torch
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause, Code
-from graphcap._ir.statements import Exit, Release, RunFacts
-from graphcap._torch import casts, tensors, workshop
+from graphcap._ir.ops import Op
+from graphcap._ir.runs import Exit, Release, RunFacts, Values
+from graphcap._ir.statements import autograd_of
+from graphcap._torch import casts, tensors
 from graphcap._torch.autograd import is_inert_view
+from graphcap._torch.captured_graph import Calls, CapturedGraph, Reference, Watcher, covers
+from graphcap._torch.capturer import Capturer
 from graphcap._torch.results import cached, owned, storage_of
-from graphcap._torch.run_graph import BlankMarker, Calls, Graph, Lists, Tell, covers
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
 from graphcap._torch.training.passes import Pass, current
@@ -43,12 +46,28 @@ def _sources_of(given: Sequence[torch.Tensor], forward: Pass) -> tuple[int, ...]
     )
 
 
-class AutogradGraph(Graph):
+class _Recording:
+    """A ``Watcher`` that tells a record of each call, and then another watcher."""
+
+    def __init__(self, record: Record, facts: RunFacts, values: Values, other: Watcher | None) -> None:
+        self._record, self._facts, self._values, self._other = record, facts, values, other
+
+    def before_call(self, index: int | None) -> None:
+        self._record.turn_to(index, self._facts, self._values)
+        if self._other is not None:
+            self._other.before_call(index)
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        assert self._other is not None
+        self._other.take_ops(ops)
+
+
+class AutogradGraph(CapturedGraph):
     record: Record
     backwards: Backwards
 
     def __init__(
-        self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], floating: Iterable[int], issuing: Any
+        self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int], issuing: Any
     ) -> None:
         forward = current.replay.forward
         self._issuing, self._issuer = issuing, None
@@ -59,8 +78,8 @@ class AutogradGraph(Graph):
         """By input: the proxy that an earlier graph has for it."""
         is_own = [at not in self._shared and not _is_of_the_chain(tensor, forward) for at, tensor in enumerate(given)]
         lent = [at for at in self._shared if self._sources[at] in buffered]
-        super().__init__(calls, facts, given, sorted({*lent, *(at for at in floating if is_own[at])}))
-        if not set(lent) <= set(self.floating):
+        super().__init__(calls, facts, given, sorted({*lent, *(at for at in moving if is_own[at])}))
+        if not set(lent) <= self.buffers.by_input.keys():
             raise self.refusal("it writes a leaf of which an earlier graph has a copy")
         self._casts: casts.HeldCasts | None = None
 
@@ -75,12 +94,12 @@ class AutogradGraph(Graph):
 
     # Launching
 
-    def admits(self, given: Sequence[torch.Tensor]) -> bool:
+    def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
         replay, record = current.replay, self.record
         if not self.backwards.admits(given, self.written):
             return False
         replay.claimed.append(record)
-        if record.claim.take(replay) and self._vacate() and super().admits(given):
+        if record.claim.take(replay) and self._vacate() and super().admits(given, values):
             if self._casts is not None:
                 self._casts.refresh(given)
             return True
@@ -93,10 +112,10 @@ class AutogradGraph(Graph):
         self.record.is_dropped |= lease is not None and not lease.move_out()
         return not self.record.is_dropped
 
-    def launched(self, given: Sequence[torch.Tensor], found: list[Any], results: list[Any]) -> None:
-        super().launched(given, found, results)
+    def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
+        super().launched(given, values)
         self.record.launches += 1
-        current.replay.forward.add(self.record, given, (found, results))
+        current.replay.forward.add(self.record, given, values)
         self.backwards.launched()
 
     def drop(self) -> None:
@@ -107,8 +126,8 @@ class AutogradGraph(Graph):
 
     # Capturing
 
-    def _stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self.backwards = self._prepare(given, inputs := super()._stand_ins(given), self.floating)
+    def static_inputs(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self.backwards = self._prepare(given, inputs := super().static_inputs(given), list(self.buffers.by_input))
         self.record = self.backwards.record
         if weights := self._cast_weights(given):
             self._casts = casts.HeldCasts({at: inputs[at] for at in weights})
@@ -125,7 +144,7 @@ class AutogradGraph(Graph):
             raise self.refusal("it writes a weight whose cast autocast keeps")
         return weights
 
-    def _prepare(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], floating: Sequence[int]) -> Backwards:
+    def _prepare(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], moving: Sequence[int]) -> Backwards:
         """Exchange the inputs for proxies, and start a record."""
         forward, proxied = current.replay.forward, []
         first = len(forward.given)
@@ -137,34 +156,25 @@ class AutogradGraph(Graph):
             elif source not in forward.origins:
                 inputs[at] = proxy_for(inputs[at], given[at].requires_grad)
                 proxied.append(at)
-        record = Record(forward.records, inputs, proxied, floating)
+        record = Record(forward.records, inputs, proxied, moving)
         return Backwards(record, given, self._issuing is not None)
 
-    def _capture_calls(self, given: Sequence[torch.Tensor], lists: Lists, tell: Tell | None, shop: Any) -> None:
-        work = functools.partial(self._record_calls, self.backwards, lists, tell)
+    def _capture_calls(self, values: Values, watcher: Watcher | None, capturer: Capturer) -> None:
+        work = functools.partial(self._record_calls, self.backwards, values, watcher)
         if self._issuing is not None:
-            self._issuer = issuer = self._issuing(shop.stream)
+            self._issuer = issuer = self._issuing(capturer.driver, capturer.stream)
             work = functools.partial(issuer.run, work)
         work()
 
-    def _record_calls(self, backwards: Backwards, lists: Lists, tell: Tell | None) -> None:
+    def _record_calls(self, backwards: Backwards, values: Values, watcher: Watcher | None) -> None:
         replay, record = current.replay, backwards.record
-
-        def turn_to(index: int) -> None:
-            record.turn_to(index, self.facts, lists)
-            if tell is not None:
-                tell(index)
-
         with Undoing(lambda: setattr(replay, "recording", None)), record.saving():
             replay.recording = backwards
-            self._make_calls(lists, turn_to)
-            record.turn_to(None, self.facts, lists)
+            self._make_calls(values, _Recording(record, self.facts, values, watcher))
 
-    def _sort_results(
-        self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], shop: workshop.Workshop
-    ) -> None:
+    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], capturer: Capturer) -> None:
         record, chain = self.record, self.record.chain()
-        record.shop, record.issuer = shop, self._issuer
+        record.capturer, record.issuer = capturer, self._issuer
         saved = (at - record.first_input for at in record.proxies.keys() & {place.input for place in record.places})
         if foreign := {at for at in saved if owned.get(storage_of(inputs[at]), record) not in chain}:
             raise _Foreign(foreign)
@@ -187,7 +197,7 @@ class AutogradGraph(Graph):
                 made.setdefault(storage, result)
             elif not result.requires_grad:
                 cached[id(result)] = result
-        own_buffers = (buffer for at, buffer in zip(self.floating, self.buffers, strict=True) if at not in self._shared)
+        own_buffers = (buffer for at, buffer in self.buffers.by_input.items() if at not in self._shared)
         for storage in {*made, *map(storage_of, (*self.backwards.gradients(), *own_buffers))} - {0}:
             owned[storage] = record
 
@@ -202,7 +212,7 @@ class AutogradGraph(Graph):
             index = None if result.grad_fn is not None else by_storage.get(storage_of(result))
             if id(result) in by_id:
                 self._note_view(at, by_id[id(result)], None)
-            elif index is not None and index in self.floating:
+            elif index is not None and index in self.buffers.by_input:
                 self._note_view(at, index, inputs[index])
             else:
                 if index is not None and result.dtype is given[index].dtype and type(result) is torch.Tensor:
@@ -216,21 +226,21 @@ class AutogradGraph(Graph):
     def _compared(self, results: Sequence[Any]) -> list[torch.Tensor]:
         return [*super()._compared(results), *self.backwards.gradients()]
 
-    def _reference(self, given: Sequence[torch.Tensor], lists: Lists, blank: set[int]) -> list[torch.Tensor]:
+    def _reference(self, given: Sequence[torch.Tensor], values: Values, blank: set[int]) -> list[torch.Tensor]:
         """Its leaves are proxies too, so that no gradient is delivered and no hook runs."""
         backwards = self._prepare(given, inputs := list(given), ())
         for at in self._casts.casts if self._casts else ():
             inputs[at] = given[at]
-        copies, runs_older_nodes = self._lists_with(inputs, lists), self.record.previous and self.facts.differentiates
-        with self.record.shop.lending_stream() if runs_older_nodes else Undoing():
-            self._record_calls(backwards, copies, marker := BlankMarker(copies[1], blank))
-        marker(self._span.stop)
+        copy = values.replacing(zip(self.facts.tensors, inputs, strict=True))
+        runs_older_nodes = self.record.previous and self.facts.differentiates
+        with self.record.capturer.lending_stream() if runs_older_nodes else Undoing():
+            self._record_calls(backwards, copy, Reference(self.facts, copy, blank))
         if len(backwards.record.saved) != len(self.record.saved):
             raise self.refusal("autograd saves other tensors in a capture")
         for ours, theirs in zip(self.record.saved, backwards.record.saved, strict=True):
             if ours.tensor is not None and theirs.tensor is not None:
                 ours.is_on_host = ours.tensor.is_cuda and not theirs.tensor.is_cuda
-        return [*super()._compared(copies[1][self._span]), *backwards.gradients()]
+        return [*super()._compared(copy.results[self._span]), *backwards.gradients()]
 
 
 def _is_of_the_chain(tensor: torch.Tensor, forward: Pass) -> bool:
@@ -265,12 +275,15 @@ class AutogradSegment(Segment):
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
     def family(self) -> list[Segment]:
-        records = [graph.record for graph in self.graphs.values()]  # type: ignore[attr-defined]
+        records = [graph.record for graph in self.graphs.values()]
         routes = (route for record in records for layout in record.layouts.values() for route in layout.routes)
         return [self, *(variant.segment for route in routes for variant in route.variants)]
 
-    def _is_due(self, key: object, variant: object, addresses: list[int]) -> bool:
-        return super()._is_due(key, variant, addresses) and not current.replay.is_broken
+    def _note_writes(self, given: Sequence[torch.Tensor]) -> bool:
+        return False  # a backward pass would read the buffer, and miss later writes
+
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor]) -> bool:
+        return super()._is_due(key, variant, given) and not current.replay.is_broken
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
         """A graph continues one particular chain."""
@@ -289,21 +302,23 @@ class AutogradSegment(Segment):
 
     def _refuse(self, why: str) -> None:
         """If the caller's backward pass has lost its graph, that is the better reason."""
-        first = next(iter(self._facts.calls.values())).statement
+        first = next(iter(self.facts.calls.values())).statement
         deeper = (other.refusal for other in self.family()[1:] if other.refusal is not None and other.is_futile)
-        self._give_up(next(deeper, Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.where)))
+        self._give_up(next(deeper, Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.site.line)))
 
     def _give_up(self, cause: Cause | None) -> None:
         super()._give_up(cause)
-        for variant in list(self.graphs):
-            self._drop(variant)
+        self._drop_all()
 
-    def _new_graph(self, given: Sequence[torch.Tensor], floating: Iterable[int]) -> Graph | None:
+    def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
         for variant, old in list(self.graphs.items()):
-            if any(record.is_dropped for record in old.record.chain()):  # type: ignore[attr-defined]
+            if any(record.is_dropped for record in old.record.chain()):
                 self._drop(variant)
-        forward, statements = current.replay.forward, [call.statement for call in self._facts.calls.values()]
-        if any(id(given[index]) in forward.origins for index in self._facts.written) or any(map(_is_odd, given)):
+        forward, statements = (
+            current.replay.forward,
+            [autograd_of(call.statement) for call in self.facts.calls.values()],
+        )
+        if any(id(given[index]) in forward.origins for index in self.facts.written) or any(map(_is_odd, given)):
             return None
         if any(statement.casts for statement in statements):
             # Autocast keeps its casts of leaves only, and a proxy is one.
@@ -315,17 +330,17 @@ class AutogradSegment(Segment):
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
                 record.is_dropped = True
             raise NoGraph("an earlier graph was captured in another thread")
-        self._shops.clear()  # its results may be in use while another graph runs
-        return AutogradGraph(self._run, self._facts, given, floating, self._issuing)
+        self._capturers.clear()  # its results may be in use while another graph runs
+        return AutogradGraph(self._run, self.facts, given, moving, self._issuing)
 
-    def _capture(self, variant: object, given: list[torch.Tensor], lists: Lists) -> bool:
+    def _capture(self, variant: object, given: list[torch.Tensor], values: Values) -> bool:
         try:
-            is_captured = super()._capture(variant, given, lists)
+            is_captured = super()._capture(variant, given, values)
         except _Foreign as foreign:
-            if foreign.inputs <= self._floating:
+            if foreign.inputs <= self._buffered:
                 self._give_up(None)
-            self._floating |= foreign.inputs
+            self._buffered |= foreign.inputs
             return False
         if is_captured:
-            self.graphs[variant].record.make_again = self._alone  # type: ignore[attr-defined]
+            self.graphs[variant].record.make_again = self._alone
         return is_captured

@@ -12,6 +12,7 @@ import warp as wp
 
 from graphcap._context.arena import Arena
 from graphcap._cuda import cuda_graph
+from graphcap._cuda.driver import driver_of
 from graphcap._ir.ops import Body, Op, Recording, serial
 from graphcap._trace.record.pending import Pending
 from graphcap._warp.runtime import begin_pretence, end_pretence, keep_with, open_capture, wait
@@ -74,7 +75,7 @@ class InnerCaptures:
             self.end()
             self._ended = []
             opened.begin()
-            cuda_graph.append_to_capture(device, stream.cuda_stream, serial(opened.ops))
+            cuda_graph.append_to_capture(driver_of(device), stream.cuda_stream, serial(opened.ops))
             for forked in self._pending.streams - opened.streams_before:
                 wait(stream, forked, stream.cuda_stream)
             self._own(open_capture(device, stream), opened.ops)

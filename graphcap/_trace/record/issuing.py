@@ -7,6 +7,7 @@ import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda import cuda_graph
+from graphcap._cuda.interface import Driver
 from graphcap._ir.causes import Cause
 from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import T, own_listener
@@ -31,10 +32,10 @@ class Issuing(Recorder):
 
     defers = False
 
-    def __init__(self, device: wp.Device, stream: int) -> None:
+    def __init__(self, device: wp.Device, driver: Driver, stream: object) -> None:
         """``stream``: the one that is capturing."""
         super().__init__(device, beside_capture=True)
-        self._stream, self._ops = stream, list[Op]()
+        self._driver, self._stream, self._ops = driver, stream, list[Op]()
         self.memory = Spans(())
         """Afterwards: that of the arrays which were made."""
 
@@ -55,7 +56,7 @@ class Issuing(Recorder):
     ) -> bool:
         self._ops.append(op := Op(primitive, data, bodies))
         # As a node, since some ops can be issued only on Warp's current stream, which is not the capture's.
-        self.unrecorded(cuda_graph.append_to_capture, self.pending.device, self._stream, serial([op]))
+        self.unrecorded(cuda_graph.append_to_capture, self._driver, self._stream, serial([op]))
         return True
 
     def _meet(self, cause: Cause, splits: bool) -> None:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -25,7 +24,6 @@ from graphcap._trace.observer import current_observer
 from graphcap._trace.record.inner_captures import InnerCaptures
 from graphcap._trace.record.pending import Pending
 from graphcap._trace.record.rehearsals import Rehearsals
-from graphcap._trace.record.stand_ins import StandIns
 from graphcap._trace.tracer import Tracer, current_tracer
 from graphcap._warp.hooks import patcher
 from graphcap._warp.ops.basic import If, While, carry_over, primitive_of
@@ -62,7 +60,8 @@ class Recorder:
         self.pending = Pending(self.recording, device)
         self.captures = InnerCaptures(self.recording, self.pending, self.arena)
         self.rehearsals = Rehearsals(self.recording, remembers=is_following)
-        self.stand_ins = StandIns(weakref.proxy(self))
+        self.skips = True
+        """False has the body of each ``skip_unless`` recorded as ordinary work."""
         self.tracer: Tracer | None = None
         """That of a capture. Recording begins before it is on, and ends after it."""
         self.torch: TorchOps | None = None
@@ -88,7 +87,7 @@ class Recorder:
         self._state = State.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
             if _torch.usable():
-                self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch, self.stand_ins)
+                self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch)
             else:
                 self._mode = self._mode or _torch.tripwire.Tripwire()  # type: ignore[no-untyped-call]
             self._mode.enter()
@@ -122,13 +121,15 @@ class Recorder:
             self.close()
         finally:
             self.tracer = None
+            if self.torch is not None:
+                self.torch.statements = None
             let_go(self.pending.lock)  # an interrupt may have left it taken
             if self._mode is not None:
                 self._mode.leave()
 
     def _stop(self) -> None:
         self._state, active.thread = State.STOPPED, 0
-        if self.recording.bodies or self.stand_ins.is_on:
+        if self.recording.bodies:
             self.flush()
         self.pending.run()
         self.captures.realize()
@@ -165,12 +166,9 @@ class Recorder:
             return False
         if not self.is_following and (tracer := current_tracer() or self.tracer) and tracer.is_interrupted():
             self.refuse(Code.INTERRUPTED, severity=Severity.PASSING)
-        op = self.stand_ins.redirect(Op(primitive, data, bodies, None if self.is_following else here()))
+        op = Op(primitive, data, bodies, None if self.is_following else here())
         recording = self.recording
         if not primitive.in_body and recording.bodies:
-            if recording.may_leave_bodies and primitive.hoisted:
-                recording.top.append(op)
-                return True
             recording.leave_bodies()
             if recording.bodies and not (primitive.in_graph and self.captures.is_innermost):
                 self.interrupt(Code.ALLOCATES if primitive.in_graph else Code.OUTSIDE_GRAPHS, primitive.name)
@@ -299,9 +297,8 @@ class Recorder:
             self.interrupt(Code.READS_BACK)
 
     def catch_up(self) -> None:
-        """Run the pending work now, but go on recording for a plan."""
+        """Run the pending work now, but go on recording for a plan. Open bodies stay as they are."""
         with self.pending.lock:
-            self.recording.leave_bodies()
             self.unrecorded(self.pending.run)
 
     def perform(self, work: Callable[[], T], hears_torch: bool) -> tuple[T, Any]:
@@ -351,7 +348,6 @@ class Recorder:
         """Run the pending work now."""
         with self.pending.lock:
             self.recording.leave_bodies()
-            self.recording.top += self.stand_ins.give_up()
             self.unrecorded(self.pending.run)
             if not self.recording.bodies and not self.captures.any:
                 self.unrecorded(self.pending.release, self._is_unplanned)

@@ -10,7 +10,7 @@ from graphcap._cpython.liveness import Running, suspended
 from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
-from graphcap._ir.statements import Statement
+from graphcap._ir.statements import Join, Roots, Statement
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.fingerprints import Paths
 from graphcap._trace.takeover.iterators import Cursor
@@ -33,7 +33,7 @@ class _Count(NamedTuple):
 class Counts:
     def __init__(self, access: Access, planner: Planner, paths: Paths) -> None:
         self._access, self._planner, self._paths = access, planner, paths
-        self.roots: set[int] = set()
+        self.roots: Roots = frozenset()
         """These are the roots of the variables that it has made."""
 
     def numbers(self, chain: Sequence[Running]) -> Numbers:
@@ -88,9 +88,8 @@ class Counts:
             self._make_variable(_Count(count.place, 0, functools.partial(setattr, cursor, "index")))
         elif (old := variables.live.get(id(value))) is None or old.ref is not None or is_shared:
             source = self._access.inputs.scope.constant(value) if old is None else old.source
-            if (made := script.compute("a count", source, [] if old is None else [old])) is None:
+            if (made := script.compute("a count", source, [] if old is None else [old], is_dynamic=True)) is None:
                 return
-            script.statements[made.index].result_roots = made.roots = frozenset({-1 - made.index})
             self.roots |= made.roots
             count.put(variables.add(made, value))
 
@@ -104,9 +103,9 @@ def counts_of_loop(
     old: Sequence[Statement], new: Sequence[Statement], parting: int
 ) -> tuple[Hashable, frozenset[Hashable]]:
     """If the decision at which two traces part ends a loop, return its position and where the loop keeps count."""
-    last = next((statement.point for statement in reversed(new[:parting]) if statement.point is not None), None)
+    last = next((statement.point for statement in reversed(new[:parting]) if isinstance(statement, Join)), None)
     position = last and last.position
-    visits = [[s.point for s in trace if s.point is not None and s.point.position == position] for trace in (old, new)]
+    visits = [[s.point for s in trace if isinstance(s, Join) and s.point.position == position] for trace in (old, new)]
     if len(visits[0]) == len(visits[1]):
         return position, frozenset()
     return position, differing(point.numbers for points in visits for point in points)

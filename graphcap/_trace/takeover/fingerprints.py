@@ -26,6 +26,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import is_data
+from graphcap._trace.variables.loans import Loans
 from graphcap._trace.variables.variables import Variable, is_warp_value
 from graphcap._warp import warp_types
 
@@ -91,8 +92,8 @@ class Paths:
 
 
 class Fingerprint:
-    def __init__(self, access: Access, paths: Paths, temporaries: Blocks) -> None:
-        self._access, self._paths, self._temporaries = access, paths, temporaries
+    def __init__(self, access: Access, paths: Paths, temporaries: Blocks, loans: Loans) -> None:
+        self._access, self._paths, self._temporaries, self._loans = access, paths, temporaries, loans
         self.variables: list[Variable] = []
         """These are the late variables, in the order in which they were met."""
         self.temporaries: dict[int, int] = {}
@@ -208,6 +209,8 @@ class Fingerprint:
 
     def _array(self, array: wp.array) -> Hashable:
         attributes = {name: item for name, item in vars(array).items() if name not in warp_types.ABOUT_MEMORY}
+        if (tensor := self._loans.tensor_under(array)) is not None:
+            return self.of(tensor), array.ptr - _torch.tensors.address(tensor), self._all(places.snapshot(attributes))
         return self._address(array.ptr or 0), self._all(places.snapshot(attributes))
 
     def writes(self) -> Hashable:

@@ -7,7 +7,7 @@ finds the loop and its counts. The next has a join at the start of each pass.
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from graphcap._ir.statements import Method, Statement
+from graphcap._ir.statements import Method, Roots, Statement
 from graphcap._trace.takeover.counts import Numbers, differing
 from graphcap._trace.takeover.fingerprints import Same
 
@@ -26,7 +26,7 @@ class Folding:
         self._passes[position].append(numbers)
         self._loops[position] = id(position[0][0].value), position[0][1]
 
-    def review(self, better: Method, has_joined: bool, required: Iterable[Statement], counts: set[int]) -> Method:
+    def review(self, better: Method, has_joined: bool, required: Iterable[Statement], counts: Roots) -> Method:
         """How to trace next. ``required``: the branches that pin a variable. ``counts``: the roots of counts."""
         method = self._method
         if max(map(len, self._passes.values()), default=0) + (not method.loops) < _FEWEST_PASSES:
@@ -34,7 +34,7 @@ class Folding:
         found = {at: differing(passes) | method.counts.get(at, frozenset()) for at, passes in self._passes.items()}
         if any(found.values()) and any(method.counts.get(at) != places for at, places in found.items()):
             return better._replace(loops=method.loops.union(self._loops.values()), counts={**better.counts, **found})
-        pins = Counter(statement.where for statement in required if not counts.isdisjoint(statement.roots))
+        pins = Counter(statement.site.line for statement in required if not counts.isdisjoint(statement.roots))
         if method.loops and has_joined and max(pins.values(), default=0) < _FEWEST_PASSES:
             return better
         others = {at: places for at, places in better.counts.items() if at not in found}

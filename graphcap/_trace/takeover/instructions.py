@@ -16,6 +16,7 @@ from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code, Severity
+from graphcap._ir.statements import DynamicSize
 from graphcap._trace.access import Access
 from graphcap._trace.host_calls import is_getter
 from graphcap._trace.observer import needs_python
@@ -264,7 +265,7 @@ class Operators:
         """Return a cursor if the sequence's length may depend on data, or its items may change meanwhile."""
         variable = self._live.get(id(value))
         if kind_of(value) is Kind.TENSOR:
-            fits = variable is not None and any(root >= 0 for root in variable.roots) and value.ndim > 0
+            fits = variable is not None and DynamicSize in map(type, variable.roots) and value.ndim > 0
         elif type(value) is np.ndarray:
             fits = value.ndim > 0 and not value.dtype.hasobject and (variable or id(value) in self._access.known)
         else:

@@ -6,11 +6,11 @@ from multiplying, and what folds a loop.
 
 import sys
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graphcap import _torch
 from graphcap._cpython.liveness import Running
-from graphcap._ir.statements import Moves, Point, Statement, Way
+from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.counts import Counts
 from graphcap._trace.takeover.fingerprints import Fingerprint, Paths, Same, Unknown
@@ -26,7 +26,7 @@ _MOST_BYTES_IN_A_PASS = 1 << 18
 class Meetings(NamedTuple):
     """What the traces of one plan share."""
 
-    points: dict[Hashable, tuple[int, int, Statement]]
+    points: dict[Hashable, tuple[int, int, Join]]
     """By state: the number of a path, and its join's index and statement."""
     paths: dict[Hashable, int]
     iterators: dict[int, object]
@@ -39,7 +39,7 @@ class Joins:
         """``path``: the number that this trace's path will have in its plan."""
         self._access, self._planner, self.shared, self._path = access, planner, shared, path
         self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
-        self.points: dict[Hashable, tuple[int, int, Statement]] = {}
+        self.points: dict[Hashable, tuple[int, int, Join]] = {}
         self.cut: tuple[int, Way] | None = None
         """The statement at which the path ends, and where it goes on."""
         self.any, self._handled = False, sys.exception()
@@ -74,11 +74,10 @@ class Joins:
         self._positions.add(position)
         if position in self._planner.method.counts:
             self._counts.make_variables(chain, self._planner.method.counts[position])
-        statement = script.join(position)
-        if statement is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
+        index = script.join(position)
+        if index is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
             return
-        assert statement.point is not None
-        fingerprint = Fingerprint(self._access, self.paths, statement.temporaries)
+        fingerprint = Fingerprint(self._access, self.paths, script.statements[index].progress.temporaries, script.loans)
         try:
             state = (
                 position,
@@ -91,15 +90,13 @@ class Joins:
             return
         slots = [(variable.index, variable.roots) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.stagehand.arena.allocations
-        statement.point = Point(
-            position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept
-        )
-        script.keep_only(statement.point)
-        self._meet(statement, len(script.statements) - 1)
+        point = Point(position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept)
+        script.amend(index, point=point)
+        script.keep_only(point)
+        self._meet(cast(Join, script.statements[index]), index)
 
-    def _meet(self, statement: Statement, index: int) -> None:
+    def _meet(self, statement: Join, index: int) -> None:
         point = statement.point
-        assert point is not None
         found = self.points.get(point.state) or self.shared.points.get(point.state)
         if found is not None and (moves := _moves(statement, found[2])) is not None:
             self.cut = index, Way(*found[:2], moves)
@@ -127,14 +124,12 @@ def _position_of(chain: Sequence[Running]) -> tuple[tuple[Same, int], ...]:
     return tuple((Same(link.frame.f_code), link.offset) for link in chain)
 
 
-def _moves(ours: Statement, theirs: Statement) -> Moves | None:
+def _moves(ours: Join, theirs: Join) -> Moves | None:
     """None if a loop would pile up results, or if to copy one temporary across would overwrite another."""
-    assert ours.point is not None
-    assert theirs.point is not None
     if ours.point.kept.piled - theirs.point.kept.piled > _MOST_BYTES_IN_A_PASS:
         return None
     temporaries = dict(zip(ours.point.temporaries, theirs.point.temporaries, strict=True))
-    pairs = [(ours.temporaries[old], theirs.temporaries[new]) for old, new in temporaries.items()]
+    pairs = [(ours.progress.temporaries[old], theirs.progress.temporaries[new]) for old, new in temporaries.items()]
     if not {old for old, _ in pairs}.isdisjoint(new for old, new in pairs if old != new):
         return None
     slots = zip(ours.point.slots, theirs.point.slots, strict=True)

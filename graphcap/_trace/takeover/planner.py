@@ -52,6 +52,8 @@ class How(NamedTuple):
     """It may be given any older object."""
     is_optional: bool = False
     """It is a statement only for its operands' sake. Otherwise it would be recorded as ops, or its answer guarded."""
+    precedes_bodies: bool = False
+    """It needs nothing of the open bodies, which eager code is sure to run once."""
     may_use_torch: bool = False
     """It runs Python that is not traced, as a generator's is, so a replay must open torch's scopes around it."""
 
@@ -85,14 +87,15 @@ class Planner:
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
-        return Operands(self.inputs, self.variables, self.use)
+        return Operands(self.inputs, self.variables, self.use, None if self.script is None else self.script.loans)
 
-    def may_add_statements(self, is_pure: bool = False) -> bool:
+    def may_add_statements(self, in_a_body: bool = False) -> bool:
+        """``in_a_body`` is for a statement that may come ahead of the conditional body that is being recorded."""
         if self.script is None or not self.script.is_open or (listener := own_listener()) is None:
             return False
         if self.script.is_sealed:
             return False
-        return is_pure or not (listener.recording.bodies or self.access.journals)
+        return in_a_body or not (listener.recording.bodies or self.access.journals)
 
     @property
     def writes_host_memory(self) -> bool:
@@ -137,7 +140,7 @@ class Planner:
             return None
         if is_pure and operands.is_early:
             return self._early(what, source, operands) if self.variables.has_room() else None
-        if self.script is None or not self.may_add_statements(is_pure):
+        if self.script is None or not self.may_add_statements(is_pure or how.precedes_bodies):
             return None
         has_stream = False
         if how.only_looks:

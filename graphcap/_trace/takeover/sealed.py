@@ -21,8 +21,8 @@ from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
-from graphcap._ir.ops import Op, can_be_undone
-from graphcap._ir.statements import BACKWARD_PASSES, Role, Statement
+from graphcap._ir.ops import Op, is_checkable
+from graphcap._ir.statements import BACKWARD_PASSES, Effects, HostCall, Role, as_kind, autograd_of, effects_of
 from graphcap._torch import transforms
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
@@ -47,7 +47,7 @@ class Sealed:
         self._backward_code: set[types.CodeType] = set()
         self.around_backward: Around | None = None
         """Set once a backward pass may run compiled code."""
-        self._lent: list[tuple[weakref.ref[Any], Statement]] = []
+        self._lent: list[tuple[weakref.ref[Any], int]] = []
         """The operands of its calls, which a backward pass may find again on their contexts."""
         self._is_on_host = False
         """The call that is being made runs code that no graph is known to hold."""
@@ -88,8 +88,8 @@ class Sealed:
                 script.require_facts(variable, _torch.tensors.kind_and_shape, value)
                 variable.roots = frozenset()
 
-        def seal(statement: Statement, operands: Operands, work: Work) -> Any:
-            return self._run(set(), statement, operands, functools.partial(self._on_host, around, work))
+        def seal(index: int, operands: Operands, work: Work) -> Any:
+            return self._run(set(), index, operands, functools.partial(self._on_host, around, work))
 
         how = How(Role.HOST, retains=True, seal=seal, takes_objects=True)
         return planner.operation(planner.operation_of(name, callee, args, kwargs), how)
@@ -143,44 +143,26 @@ class Sealed:
 
         return run
 
-    def backward(self, statement: Statement, operands: Operands, work: Work) -> Any:
+    def backward(self, index: int, operands: Operands, work: Work) -> Any:
         if self.around_backward is not None:
             work = functools.partial(self._on_host, self.around_backward, work)
         with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
-            return self._run(self._backward_code, statement, operands, work)
+            return self._run(self._backward_code, index, operands, work)
 
-    def _run(self, callbacks: set[types.CodeType], statement: Statement, operands: Operands, work: Work) -> Any:
-        """``callbacks``: code to trace even if it is torch's."""
-        access, script, observer, tensors = self._access, self._planner.script, current_observer(), _torch.tensors
+    def _run(self, callbacks: set[types.CodeType], index: int, operands: Operands, work: Work) -> Any:
+        """Run a torch call that calls back into user code, and refuse a replay if that code changes existing state.
+
+        The code in ``callbacks`` is traced even if it is torch's.
+        """
+        script, tensors = self._planner.script, _torch.tensors
         assert script is not None
-        assert observer is not None
-        written_before, self._is_on_host = set(access.written), False
-        reads, progress = len(access.log), (access.edits, len(script.statements))
-        met = [(ref(), lender) for ref, lender in self._lent] if statement.name in BACKWARD_PASSES else []
+        name, self._is_on_host = script.statements[index].name, False
+        met = [(ref(), lender) for ref, lender in self._lent] if name in BACKWARD_PASSES else []
         lent = [(tensor, lender) for tensor, lender in met if tensor is not None]
         versions = {id(tensor): tensors.version(tensor) for tensor in (*operands.tensors, *(item[0] for item in lent))}
         draws = tensors.host_random_state()
-        with (
-            script.sealing(),
-            observer.observing_callbacks(callbacks) as torch_calls,
-            Undoing(lambda: setattr(access, "overwritten", None)),
-        ):
-            overwritten = access.overwritten = {}
-            result, ops = script.stagehand.sealed(work)
-        statement.is_sealed, read = True, frozenset(access.log[reads:])
-        self._originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
-        has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())
-        if has_changed or progress != (access.edits, len(script.statements)):
-            needs_python(Code.SEALED_CHANGES, statement.name)
-        elif self._has_read_a_change(read):
-            needs_python(Code.SEALED_READS, statement.name)
-        older = list(self._tensors_among(read))
-        for ref in () if self._is_on_host else older:  # its Python finds them by itself, so no buffer can stand in
-            address = access.inputs.scope.constant(tensors.address)
-            access.inputs.require(ref, f"{address}({ref.name}) != {tensors.address(ref.value)}")
-        script.refs.update((ref.name, ref) for ref in older)
-        statement.inputs |= {ref.name for ref in older}
-        operands.refs += older
+        result, ops, read, torch_calls = self._trace(name, callbacks, work)
+        older = self._take_older_tensors(index, read, operands)
         in_warp = Spans(span for op in ops or () for span in op.primitive.may_write(op))
 
         def may_have_written(tensor: Any) -> bool:
@@ -188,24 +170,64 @@ class Sealed:
             is_uncounted = "data" in read or in_warp.overlaps(tensors.span_of(tensor))
             return is_uncounted or tensors.version(tensor) != versions[id(tensor)]
 
-        written = [tensor for tensor in operands.tensors if self._is_on_host or may_have_written(tensor)]
-        written += (ref.value for ref in older)  # how they stood before is not known
-        statement.written = frozenset(tensors.storage_span(tensor)[0] for tensor in written)
         for tensor, lender in lent:  # a graph holds both passes or neither
-            lender.written |= {tensors.storage_span(tensor)[0]} if may_have_written(tensor) else set()
-        self._lent += ((weakref.ref(tensor), statement) for tensor in operands.tensors)
-        statement.records = _torch.training.functions.is_recorded(result)
-        statement.draws, statement.casts = True, _torch.casts.is_on()
-        arrays = (ref.value for ref in access.known.values() if ref.kind is Kind.ARRAY)
+            if may_have_written(tensor):
+                effects = effects_of(script.statements[lender])
+                script.amend(lender, effects=effects._replace(written=effects.written | _storages_of([tensor])))
+        self._lent += ((weakref.ref(tensor), index) for tensor in operands.tensors)
+        written = [tensor for tensor in operands.tensors if self._is_on_host or may_have_written(tensor)]
+        written += older  # how they stood before is not known
+        arrays = (ref.value for ref in self._access.known.values() if ref.kind is Kind.ARRAY)
         spans = (blocks.span_of(part) for array in arrays for part in (array, array.grad) if part is not None)
-        statement.arrays = [span for span in spans if in_warp.overlaps(span)] if ops else ()
-        used = [*operands.tensors, *(ref.value for ref in older), *_torch.schemas.tensors_in(result)]
-        needs_host = self._is_on_host or operands.spans or operands.has_numpy or draws != tensors.host_random_state()
-        needs_host = needs_host or any(kind_of(variable.value()) is Kind.ARRAY for variable in operands.variables)
-        needs_host = needs_host or not all(map(_torch.schemas.may_be_captured, torch_calls))
-        if needs_host or not _fit_a_graph(ops) or not all(map(tensors.is_on_device, used)):
-            statement.role = Role.HOST
+        effects = Effects(
+            _storages_of(written), [*filter(in_warp.overlaps, spans)] if ops else (), True, is_sealed=True
+        )
+        records, casts = _torch.training.functions.is_recorded(result), _torch.casts.is_on()
+        autograd = autograd_of(script.statements[index])._replace(records=records, casts=casts)
+        script.amend(index, effects=effects, autograd=autograd)
+        used = [*operands.tensors, *older, *_torch.schemas.tensors_in(result)]
+        if (
+            self._is_on_host
+            or draws != tensors.host_random_state()
+            or not _fits_a_graph(operands, torch_calls, ops, used)
+        ):
+            script.statements[index] = as_kind(HostCall, script.statements[index])
         return result
+
+    def _trace(
+        self, name: str, callbacks: set[types.CodeType], work: Work
+    ) -> tuple[Any, list[Op] | None, frozenset[object], set[str]]:
+        """Return the call's result, its ops, what its Python has read, and the names of its calls of torch."""
+        access, script, observer = self._access, self._planner.script, current_observer()
+        assert script is not None
+        assert observer is not None
+        written_before, reads, progress = set(access.written), len(access.log), (access.edits, len(script.statements))
+        with (
+            script.sealing(),
+            observer.observing_callbacks(callbacks) as torch_calls,
+            Undoing(lambda: setattr(access, "overwritten", None)),
+        ):
+            overwritten = access.overwritten = {}
+            result, ops = script.stagehand.sealed(work)
+        read = frozenset(access.log[reads:])
+        self._originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
+        has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())
+        if has_changed or progress != (access.edits, len(script.statements)):
+            needs_python(Code.SEALED_CHANGES, name)
+        elif self._has_read_a_change(read):
+            needs_python(Code.SEALED_READS, name)
+        return result, ops, read, torch_calls
+
+    def _take_older_tensors(self, index: int, read: frozenset[object], operands: Operands) -> list[Any]:
+        """Make operands of the tensors that the call's Python has found by itself, and return them."""
+        script, older = self._planner.script, list(self._tensors_among(read))
+        assert script is not None
+        for ref in () if self._is_on_host else older:  # no buffer can stand in for them
+            self._access.inputs.require_address(ref)
+        script.refs.update((ref.name, ref) for ref in older)
+        script.amend(index, inputs=script.statements[index].inputs | {ref.name for ref in older})
+        operands.refs += older
+        return [ref.value for ref in older]
 
     def _has_read_a_change(self, read: frozenset[object]) -> bool:
         access = self._access
@@ -256,14 +278,15 @@ def _is_slot(descriptor: object) -> bool:
     return type(descriptor) is types.MemberDescriptorType
 
 
-def _fit_a_graph(ops: Sequence[Op] | None) -> bool:
-    return ops is not None and all(
-        op.primitive.in_body
-        and op.primitive.frozen_state() is None
-        and op.primitive.trial_key(op) is None
-        and can_be_undone(op)
-        for op in ops
-    )
+def _storages_of(tensors: Iterable[Any]) -> frozenset[int]:
+    return frozenset(_torch.tensors.storage_span(tensor)[0] for tensor in tensors)
+
+
+def _fits_a_graph(operands: Operands, torch_calls: set[str], ops: Sequence[Op] | None, used: Sequence[Any]) -> bool:
+    has_arrays = operands.spans or any(kind_of(variable.value()) is Kind.ARRAY for variable in operands.variables)
+    if ops is None or has_arrays or operands.has_numpy or not all(map(_torch.schemas.may_be_captured, torch_calls)):
+        return False
+    return all(op.primitive.in_body and is_checkable(op) for op in ops) and all(map(_torch.capturer.is_on_device, used))
 
 
 def _is_data(values: Iterable[Any]) -> bool:

@@ -12,7 +12,7 @@ from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.statements import Role
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
 from graphcap._trace.variables.operands import NotPlain
-from graphcap._warp import warp_types
+from graphcap._warp import blocks, warp_types
 
 _OF_A_PLAIN_UPLOAD = {"data", "dtype", "shape", "device", "requires_grad"}
 
@@ -56,16 +56,25 @@ def into_a_temporary(planner: Planner, upload: Work, operands: Sequence[Any], kw
 
 
 def view_of(planner: Planner, array: wp.array) -> Work | None:
-    """For ``wp.to_torch`` of an older array, whose guard fixes its memory."""
-    if type(array) is not wp.array or id(array) not in planner.inputs.known or array.requires_grad or not array.size:
+    """Plan ``wp.to_torch`` of an older array or a temporary. Its memory is fixed, so no replay needs the call."""
+    if type(array) is not wp.array or array.requires_grad or not array.size or id(array) in planner.variables.live:
         return None
-    if _torch.tensors.scalar_dtype(array) is None or planner.inputs.known[id(array)].loose:
+    script, ref = planner.script, planner.inputs.known.get(id(array))
+    if script is None or _torch.tensors.scalar_dtype(array) is None or (ref is not None and ref.loose):
         return None
-    with _torch.tensors.unheard():
-        made = wp.to_torch(array)
-    planner.inputs.root(made, "a constant")
+    if ref is None and script.loans.tensor_under(array) is not None:
+        return None
+
+    def tensor_over(array: wp.array) -> Any:
+        with _torch.tensors.unheard():
+            return wp.to_torch(array)
+
+    fixed = tensor_over(array if ref is not None else blocks.view_like(array, array.ptr, None, None))
+    planner.inputs.root(fixed, "a constant")
     planner.inputs.handed_on.add(id(array))
-    return planner.operation(Operation("to_torch", "{}.detach()", [made], made.detach))
+    # The step's own tensor must keep a temporary alive, and the statement must name that as its operand.
+    operands, form = ([fixed], "{}.detach()") if ref is not None else ([fixed, array], "({}, {})[0].detach()")
+    return planner.operation(Operation("to_torch", form, operands, lambda: tensor_over(array).detach()))
 
 
 def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
@@ -99,7 +108,7 @@ def _listed(planner: Planner, part: Any, tensor: Any) -> Any:
 
 
 def _is_on_device(planner: Planner, tensor: Any) -> bool:
-    return planner.script is not None and _torch.tensors.is_plain(tensor) and _torch.tensors.is_on_device(tensor)
+    return planner.script is not None and _torch.tensors.is_plain(tensor) and _torch.capturer.is_on_device(tensor)
 
 
 def _constant(planner: Planner, numbers: Any, dtype: Any, beside: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 import warp as wp
 
+from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role
@@ -21,6 +22,9 @@ class WarpCalls:
     def how(self, function: Any, code: Code | None, given: list[Any], kwargs: dict[str, Any]) -> How | None:
         """Return None if the call is to be recorded as ops. ``code`` says why it always needs the host, if it does."""
         planner = self._planner
+        values = [*given, *kwargs.values()]
+        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
+        has_data = code is None and not self._lend(list(filter(is_data, flat)), kwargs)
         pairs = zip(self._state_at_start, process_state(), strict=True)
         if runtime().tape is not None or not all(old is None or old == new for old, new in pairs):
             return None
@@ -28,9 +32,6 @@ class WarpCalls:
             return How(Role.HOST, waits=True, reads_back=code)
         if planner.is_beside_a_gpu and host_calls.works_on_the_cpu(function, given, kwargs):
             return How(Role.HOST, waits=True)
-        values = [*given, *kwargs.values()]
-        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
-        has_data = any(map(is_data, flat))
         if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
             flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
             flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
@@ -39,3 +40,18 @@ class WarpCalls:
             planner.has_sized = True
             is_needed = not planner.method.fixes_sizes
         return How(Role.HOST, waits=True, is_optional=True) if is_needed else None
+
+    def _lend(self, data: list[Any], kwargs: dict[str, Any]) -> bool:
+        """Let ops point into these tensors. Return False if the call must be made again with each replay's own."""
+        planner, script = self._planner, self._planner.script
+        if not data or script is None or script.is_sealed or not planner.method.lends:
+            return not data
+        for tensor in data:
+            if kind_of(tensor) is not Kind.TENSOR or not _torch.tensors.is_ordinary(tensor):
+                return False
+            _, device, needs_grad = _torch.tensors.kind(tensor)
+            # Warp gives a tensor that requires a gradient a ``grad``, and takes that along.
+            takes_grad = needs_grad if kwargs.get("requires_grad") is None else kwargs["requires_grad"]
+            if takes_grad or (device.type == "cpu") != planner.is_on_cpu:
+                return False
+        return all(map(script.loans.lend, data))

@@ -10,7 +10,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import Kept, Role
+from graphcap._ir.statements import Compute, DeviceCall, HostCall, Kept, autograd_of, effects_of
 from graphcap._trace.variables import views
 from graphcap._trace.variables.identities import Identities
 from graphcap._trace.variables.variables import Variable, is_of_another_class, is_scalar, is_warp_value
@@ -46,22 +46,24 @@ class Adoption(Identities):
     def _unpacked(self, whole: Variable, items: Sequence[Any]) -> list[Any]:
         self.branch(whole, f"len({whole.source}) != {len(items)}")
         source = self.statements[whole.index]
-        made, is_guessed = [], source.role is not Role.TORCH or source.retains
+        made, is_guessed = [], type(source) is not DeviceCall or autograd_of(source).retains
         for at, item in enumerate(items):
             if (variable := self.compute(_AN_ITEM, f"{whole.source}[{at}]", [whole])) is not None:
-                is_view = source.views_temporary and views.looks_into(self._temporaries, item)
+                is_view = source.result.views_temporary and views.looks_into(self._temporaries, item)
                 item = item if self._log is None or is_view else self._log.result(variable.index)
                 variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
-                item = (self._adopt_view if source.views_temporary else self.adopt)(variable, item, False, is_guessed)
+                item = (self._adopt_view if source.result.views_temporary else self.adopt)(
+                    variable, item, False, is_guessed
+                )
             made.append(item)
         return made
 
     def _is_new(self, variable: Variable) -> bool:
         """Whether a container is a part of a sealed call's result, which no one else holds."""
         statement = self.statements[variable.index]
-        while statement.role is Role.COMPUTE and len(statement.reads) == 1:
+        while type(statement) is Compute and len(statement.reads) == 1:
             statement = self.statements[min(statement.reads)]
-        return statement.is_sealed
+        return effects_of(statement).is_sealed
 
     def _unpacked_dict(self, whole: Variable, value: dict[str, Any]) -> dict[str, Any]:
         self._require_class(whole, value)
@@ -76,7 +78,7 @@ class Adoption(Identities):
 
         ``is_certain``: every replay gets an object of this class. ``is_guessed``: a tensor may have another layout.
         """
-        cls, kind, statement = type(value), kind_of(value), self.statements[variable.index]
+        cls, kind, index = type(value), kind_of(value), variable.index
         if not self.is_open:
             return value
         is_record = issubclass(cls, tuple) and getattr(cls, "n_fields", len(value)) != len(value)  # as time.localtime's
@@ -93,21 +95,21 @@ class Adoption(Identities):
             and _is_worth_unpacking([*value.values()])
         ):
             return self._unpacked_dict(variable, value)
-        is_new_range = cls is range and statement.name == "range"
+        is_new_range = cls is range and self.statements[index].name == "range"
         if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
             if not (is_certain and value is None):
                 self.require(variable, value)
             return value
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            statement.storage = _torch.tensors.storage_span(value)[0]
+            self.amend_result(index, storage=_torch.tensors.storage_span(value)[0])
         value = value if is_scalar(value) else self.unless_older(variable, value)
-        if statement.gives_older:
+        if self.statements[index].result.is_older:
             return value
         if not is_certain:
             self._require_class(variable, value)
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            statement.bytes = _torch.tensors.own_bytes(value)
-            self._keep(statement.bytes, is_fixed=not variable.roots)
+            self.amend_result(index, bytes=(size := _torch.tensors.own_bytes(value)))
+            self._keep(size, is_fixed=not variable.roots)
             if is_guessed:
                 self.require_facts(
                     variable, _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape, value
@@ -136,12 +138,14 @@ class Adoption(Identities):
     def _adopt_view(self, variable: Variable, result: Any, is_certain: bool, is_guessed: bool) -> Any:
         """``adopt`` for a result of a call that was given one of Warp's temporaries, or a view of one."""
         statement, temporaries = self.statements[variable.index], self._temporaries
-        statement.views_temporary = is_view = views.looks_into(temporaries, result)
-        was_a_copy = self._log is not None and not self._log.leg.statements[variable.index].views_temporary
+        self.amend_result(variable.index, views_temporary=(is_view := views.looks_into(temporaries, result)))
+        was_a_copy = self._log is not None and not self._log.leg.statements[variable.index].result.views_temporary
         is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.roots))
         result = self.adopt(variable, result, is_certain, is_guessed)
-        if statement.gives_older or id(result) not in self._variables.live:
-            statement.views_temporary &= not statement.gives_older
+        if self.statements[variable.index].result.is_older:
+            self.amend_result(variable.index, views_temporary=False)
+            return result
+        if id(result) not in self._variables.live:
             return result
         if was_a_copy and is_view:  # a replay would not have it follow its temporary to a new path
             self._has_strayed = True
@@ -152,7 +156,8 @@ class Adoption(Identities):
             self._views.append(variable)
             late = (self._variables.late.get(index) for index in statement.reads)
             data = sum(item is not None and not is_scalar(item.value()) for item in late) + len(statement.inputs)
-            if statement.retains or statement.reads_back or (type(result) is np.void and data > 1):
+            reads_back = isinstance(statement, HostCall) and statement.reads_back
+            if autograd_of(statement).retains or reads_back or (type(result) is np.void and data > 1):
                 self.stagehand.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
         return result
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.paths import Ref
-from graphcap._ir.statements import Role, Statement
+from graphcap._ir.statements import Branch, Statement
 from graphcap._trace.variables.statements import Statements
 from graphcap._trace.variables.variables import Variable
 
@@ -20,7 +20,7 @@ _OLDER = "an older object"
 class Identities(Statements):
     def _logged_test(self, what: str) -> Statement | None:
         old = self._logged()
-        is_a_test = old is not None and old.role is Role.BRANCH and old.name in (f"being {what}", f"not being {what}")
+        is_a_test = old is not None and type(old) is Branch and old.name in (f"being {what}", f"not being {what}")
         return old if is_a_test else None
 
     def _repeat(self, old: Statement, what: str) -> bool:
@@ -37,7 +37,8 @@ class Identities(Statements):
         statement, late = self.statements[variable.index], self._variables.late
         while (old := self._logged_test(_OLDER)) is not None:
             if self._repeat(old, _OLDER):
-                statement.gives_older, older = True, late.get(min(old.reads)) if len(old.reads) > 1 else None
+                self.amend_result(variable.index, is_older=True)
+                older = late.get(min(old.reads)) if len(old.reads) > 1 else None
                 return value if older is None or (found := older.value()) is None else found
         older, known = self._variables.live.get(id(value)), self._inputs.known.get(id(value))
         if older is None and known is None:
@@ -45,7 +46,7 @@ class Identities(Statements):
         if self._log is not None:
             is_given_back = known is None and older is not None and older.index in statement.reads
             return self._for_two(value, is_given_back or id(value) in self._log.spares)
-        statement.gives_older = True
+        self.amend_result(variable.index, is_older=True)
         if older is not None:
             self._test(f"being {_OLDER}", f"{variable.source} is not {older.source}", [variable, older])
         elif known is not None:

@@ -14,6 +14,8 @@ class Leg(NamedTuple):
 
     statements: Sequence[Statement]
     """All of the path's."""
+    constants: Mapping[str, object]
+    """Their sources use these names."""
     labels: frozenset[str]
     """The numbers that were variables when the path was traced."""
     span: range
@@ -24,8 +26,8 @@ class Leg(NamedTuple):
 
     @property
     def ops(self) -> int:
-        first = self.statements[self.span.start].ops if self.span.start or self.moves is not None else 0
-        return self.statements[self.span.stop].ops - first
+        first = self.statements[self.span.start].progress.ops if self.span.start or self.moves is not None else 0
+        return self.statements[self.span.stop].progress.ops - first
 
 
 class State(NamedTuple):
@@ -33,6 +35,15 @@ class State(NamedTuple):
 
     readings: Mapping[Hashable, object]
     is_stale: Callable[[], bool]
+
+
+class Repeated(NamedTuple):
+    """A statement of a rerun and the one that the replay made in its place, each with the constants of its source."""
+
+    new: Statement
+    new_constants: Mapping[str, object]
+    old: Statement
+    old_constants: Mapping[str, object]
 
 
 class Log:
@@ -55,7 +66,7 @@ class Log:
         """Something else has changed what the step reads since the replay began."""
         self.has_other_writers = self.is_stale or threading.active_count() > 1 or has_handlers()
         """That may also happen during the rerun."""
-        self.verifies, self.repeated = verifies, list[tuple[Statement, Statement]]()
+        self.verifies, self.repeated = verifies, list[Repeated]()
         self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
         self.locks: set[Any] = set()
         """Those that the rerun of an interrupted replay has taken."""
@@ -70,7 +81,9 @@ class Log:
 
     def turn(self) -> Leg:
         before, self.leg = self.leg, self._legs.pop()
-        self._offset += before.statements[before.span.stop].ops - self.leg.statements[self.leg.span.start].ops
+        self._offset += (
+            before.statements[before.span.stop].progress.ops - self.leg.statements[self.leg.span.start].progress.ops
+        )
         return self.leg
 
     def ends_at(self, index: int) -> bool:
@@ -90,7 +103,7 @@ class Log:
         return self.states[id(self.leg.statements)].readings
 
     def ops_before(self, index: int) -> int:
-        return self.leg.statements[index].ops + self._offset
+        return self.leg.statements[index].progress.ops + self._offset
 
     def result(self, index: int) -> Any:
         return self.leg.results[index - self.leg.span.start]
@@ -99,7 +112,7 @@ class Log:
         """For a rerun that has come to another call than this one."""
         old = self.statement(index)
         return (VerificationError if self.verifies else GraphcapError)(
-            f"the step did not reach {old.name} ({old.where}) again when it was run a second time to finish a replay, "
-            "so something that it reads has changed unguarded. Either its ignore= or trust= is wrong, or another "
-            "thread has replaced an object that it uses without taking a lock."
+            f"the step did not reach {old.name} ({old.site.line}) again when it was run a second time to finish a "
+            "replay, so something that it reads has changed unguarded. Either its ignore= or trust= is wrong, or "
+            "another thread has replaced an object that it uses without taking a lock."
         )

@@ -14,6 +14,8 @@ from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of, kind_of_type
 from graphcap._guards.paths import Ref
 from graphcap._ir.footprints import Span
+from graphcap._ir.statements import Roots
+from graphcap._trace.variables.loans import Loans
 from graphcap._trace.variables.variables import Variable, Variables, is_warp_value
 from graphcap._warp import blocks, warp_types
 
@@ -28,9 +30,10 @@ class NotPlain(Exception):
 class Operands:
     """Gathers what the operands of one call need."""
 
-    def __init__(self, inputs: Inputs, variables: Variables, use: Callable[[Any], None]) -> None:
+    def __init__(self, inputs: Inputs, variables: Variables, use: Callable[[Any], None], loans: Loans | None) -> None:
         """``use`` guards the items of a container."""
         self._inputs, self._live, self._use = inputs, variables.live, use
+        self._loans = loans
         self.variables: list[Variable] = []
         self.refs: list[Ref] = []
         self.spans: list[Span] = []
@@ -47,7 +50,7 @@ class Operands:
         return not self.refs and not self.spans and all(variable.ref is not None for variable in self.variables)
 
     @property
-    def roots(self) -> frozenset[int]:
+    def roots(self) -> Roots:
         return frozenset().union(*(variable.roots for variable in self.variables))
 
     def label(self, value: Any, in_expression: bool = False) -> str:
@@ -94,7 +97,7 @@ class Operands:
         if cls in (list, tuple) and not depth:
             self.sequences.append(value)
         if kind is Kind.TENSOR:
-            if self._inputs.holds_tensors or not _torch.tensors.is_plain(value):
+            if not _torch.tensors.is_plain(value):
                 raise NotPlain
             self.tensors.append(value)
         if cls is np.ndarray and value.dtype.hasobject:
@@ -114,9 +117,19 @@ class Operands:
         if ref is not None and (kind in (Kind.TENSOR, Kind.ARRAY) or cls is np.ndarray):
             self.refs.append(ref)
             return ref.name
+        if cls is wp.array and self._loans and (tensor := self._loans.tensor_under(value)) is not None:
+            return self._view_of_tensor(value, tensor)
         if cls is wp.array:
             return constant(self._view_of(value))
         raise NotPlain
+
+    def _view_of_tensor(self, array: wp.array, tensor: Any) -> str:
+        if array.grad is not None:
+            raise NotPlain
+        owner = self._live.get(id(tensor)) or self._inputs.known[id(tensor)]
+        self.variables.append(owner) if isinstance(owner, Variable) else self.refs.append(owner)
+        maker = self._inputs.scope.constant(blocks.tensor_viewer(array, _torch.tensors.address(tensor)))
+        return f"{maker}({owner.source if isinstance(owner, Variable) else owner.name}, None)"
 
     def _view_of(self, array: wp.array) -> wp.array:
         """One that does not keep the step's own array alive."""

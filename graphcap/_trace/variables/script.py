@@ -13,7 +13,19 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import Role, Roots, Statement
+from graphcap._ir.statements import (
+    Autograd,
+    CallStatement,
+    DynamicValue,
+    HostCall,
+    Result,
+    Role,
+    Settled,
+    Statement,
+    as_kind,
+    autograd_of,
+    effects_of,
+)
 from graphcap._trace.variables import views
 from graphcap._trace.variables.adoption import Adoption
 from graphcap._trace.variables.log import Log
@@ -23,8 +35,8 @@ from graphcap._trace.variables.variables import Variable, Variables
 
 _ONLY_LOOK = ("numpy", "getitem", "T")
 
-Seal = Callable[[Statement, Operands, Callable[[], Any]], Any]
-"""Makes a call that runs the user's Python, and fills in its statement."""
+Seal = Callable[[int, Operands, Callable[[], Any]], Any]
+"""Makes a call that runs the user's Python, and amends the statement with this number."""
 
 
 class Planned(NamedTuple):
@@ -59,7 +71,6 @@ class Script(Adoption):
         self.older_graph: str | None = None
         """The path of an input whose own autograd graph the step has built upon."""
         self._has_graph: dict[Ref, bool] = {}
-        self._moving: dict[Variable, Roots] = {}
         variables.pin_late, inputs.on_object = self.pin, self.meet
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
@@ -70,91 +81,114 @@ class Script(Adoption):
         return result
 
     def _run(self, call: Planned, work: Callable[[], Any]) -> Any:
-        stagehand, operands = self.stagehand, call.operands
         if not self._lines_up(call.name, call.waits, call.is_optional):
             return work()
+        index = self._list(call)
+        result = self._make(index, call, work) if self._log is None else self._repeat_call(index, call, work)
+        self._note_use(self.statements[index], call, result)
+        return result if type(self.statements[index]) is Settled else self._variable_for(index, call, result)
+
+    def _list(self, call: Planned) -> int:
+        """Add the statement that a call is expected to be."""
+        operands = call.operands
         if call.waits:
             self._run_pending()
         self._ask_for_graphs(operands)
-        index = self._append(call.role, call.name, call.source, operands.variables, operands.refs)
-        statement = self.statements[index]
-        statement.retains, statement.records = call.retains, call.sets_flags
-        statement.is_on_side_stream, statement.only_asks = call.is_on_side_stream, call.only_asks
+        index = self._append(call.role.value, call.name, call.source, operands.variables, operands.refs)
         if call.retains:
             self.gradients.clear()
+        if call.role is not Role.COMPUTE and (call.retains or call.sets_flags):
+            self.amend(index, autograd=Autograd(call.retains, call.sets_flags))
+        if call.role is Role.HOST:
+            self.amend(index, is_on_side_stream=call.is_on_side_stream, only_asks=call.only_asks)
         self.spans += operands.spans
         self.uses_numpy |= operands.has_numpy and call.name != "getitem"
         if (error := self._arrives(index)) is not None:
-            stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
+            self.stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
             raise error
-        reads_back, seconds = call.reads_back, perf_counter()
-        if self._log is not None:
-            old = self._log.leg.statements[index]
-            statement.role, statement.result_roots, statement.written = old.role, old.result_roots, old.written
-            statement.retains, statement.records, statement.casts = old.retains, old.records, old.casts
-            statement.is_sealed, statement.fixes_layout = old.is_sealed, old.fixes_layout
-            statement.cast, statement.cast_depth, statement.arrays = old.cast, old.cast_depth, old.arrays
-            result = self._answer(index, call, work)
-        else:
-            try:
-                if call.seal is not None:
-                    result, heard = call.seal(statement, operands, work), None
-                    self._ask_for_graphs(operands)  # its Python may have found more
-                elif call.retains:
-                    result, heard = stagehand.unheard(work), None
-                else:
-                    result, heard = stagehand.perform(work, call.is_torch)
-            except Exception as failure:
-                stagehand.refuse(Code.RAISES, type(failure).__name__)
-                raise
-            seconds = perf_counter() - seconds
-            is_new = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
-            statement.result_roots = statement.roots | {-1 - index} if is_new else statement.roots
-            if heard is not None:
-                with _torch.tensors.subclasses_disabled():
-                    reads_back = heard.conclude(statement, index, call, result, stagehand.refuse) or reads_back
-            if statement.role is Role.HOST and (reads_back or not _is_torch_for_the_cpu(call)):
-                cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.where)
-                statement.remark, statement.spent = Remark(cause, site(), True, 1, seconds), [0.0]
-        on_host = (
-            tensor for tensor, layout in zip(operands.tensors, call.layouts, strict=True) if layout[-1].type == "cpu"
-        )
-        self.writes_host_memory |= any(call.retains or _storage_of(tensor) in statement.written for tensor in on_host)
+        return index
+
+    def _make(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
+        """Make the call, and complete its statement with what that has shown."""
+        stagehand, operands, began = self.stagehand, call.operands, perf_counter()
+        try:
+            if call.seal is not None:
+                result, heard = call.seal(index, operands, work), None
+                self._ask_for_graphs(operands)  # its Python may have found more
+            elif call.retains:
+                result, heard = stagehand.unheard(work), None
+            else:
+                result, heard = stagehand.perform(work, call.is_torch)
+        except Exception as failure:
+            stagehand.refuse(Code.RAISES, type(failure).__name__)
+            raise
+        seconds, reads_back, roots = perf_counter() - began, call.reads_back, self.statements[index].roots
+        is_dynamic = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
+        self.amend(index, result=Result(roots | {DynamicValue(index)} if is_dynamic else roots))
+        if heard is not None:
+            with _torch.tensors.subclasses_disabled():
+                if call.layouts != [_torch.tensors.extent(tensor) for tensor in operands.tensors]:
+                    stagehand.refuse(Code.TORCH_RESHAPES, call.name)
+                self.statements[index] = heard.conclude(self.statements[index], index, call, result)
+            reads_back = Code.TORCH_READS_BACK if heard.waits else reads_back
+        if type(statement := self.statements[index]) is HostCall and (reads_back or not _is_torch_for_the_cpu(call)):
+            cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.site.line)
+            self.amend(index, remark=Remark(cause, site(), True, 1, seconds), reads_back=reads_back is not None)
+            stagehand.splits += [cause] if reads_back else []
+        return result
+
+    def _repeat_call(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
+        """Answer a call from the log. Its statement is what the replay's trace has found it to be."""
+        assert self._log is not None
+        old, fields = self._log.leg.statements[index], dict[str, Any]()
+        if isinstance(old, CallStatement):
+            fields = {"effects": old.effects, "autograd": old.autograd}
+        if isinstance(old, HostCall):
+            fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
+        self.statements[index] = as_kind(type(old), self.statements[index], result=Result(old.result.roots), **fields)
+        self.stagehand.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
+        return self._answer(index, call, work)
+
+    def _note_use(self, statement: Statement, call: Planned, result: object) -> None:
+        """Note what the call means for the host's memory and for a later backward pass."""
+        operands, written = call.operands, effects_of(statement).written
+        pairs = zip(operands.tensors, call.layouts, strict=True)
+        on_host = (tensor for tensor, layout in pairs if layout[-1].type == "cpu")
+        self.writes_host_memory |= any(call.retains or _storage_of(tensor) in written for tensor in on_host)
         self.writes_host_memory |= operands.has_numpy and call.name != "getitem"
         self.writes_host_memory |= operands.has_arrays and call.name not in _ONLY_LOOK
         if call.name == "next" and _torch.usable() and _torch.training.functions.is_recorded(result):
             self.older_graph = "what an iterator gives"
-        if statement.retains:
+        if autograd_of(statement).retains:
             self.older_graph = next((ref.label for ref in operands.refs if self._has_graph.get(ref)), self.older_graph)
-        if reads_back is not None:
-            statement.reads_back = True
-            stagehand.splits.append(Cause(reads_back, (call.name,), statement.where))
-        if statement.role is Role.IDLE:
-            return result
-        variable = Variable(f"the result of {call.name}", statement.result_roots, index=index)
+
+    def _variable_for(self, index: int, call: Planned, result: Any) -> Any:
+        """Return what the step gets for a call's result."""
+        statement, operands = self.statements[index], call.operands
+        variable = Variable(f"the result of {call.name}", statement.result.roots, index=index)
         if self._works_in_place(call, index, result):
             # A graph keeps its results, and the addresses of tensors that it kept could never come back.
-            statement.gives_older, statement.source = True, f"({statement.source}, None)[1]"
-            self._note_moving(statement, variable, operands)
+            self.amend(index, source=f"({statement.source}, None)[1]", result=statement.result._replace(is_older=True))
+            self._note_moving(variable, operands)
             return operands.sequences[0]
         is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
         if type(result) is list:
             self._note_list(call, variable, result)
-        is_free = statement.role is Role.HOST and not statement.fixes_layout
+        is_free = isinstance(statement, HostCall) and not statement.fixes_layout
         is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
         late = (self.statements[item.index] for item in operands.variables if item.ref is None)
-        is_of_temporaries = operands.spans or any(item.views_temporary for item in late)
+        is_of_temporaries = operands.spans or any(item.result.views_temporary for item in late)
         result = (self._adopt_view if is_of_temporaries else self.adopt)(variable, result, is_certain, is_guessed)
-        self._note_moving(statement, variable, operands)
+        self._note_moving(variable, operands)
         return result
 
     def _works_in_place(self, call: Planned, index: int, result: object) -> bool:
-        """Whether it gives back its list of tensors, as ``_foreach_add_`` does.
+        """Tell whether a call gives back its list of tensors, as ``_foreach_add_`` does.
 
         That stays the step's own. It can be no variable, as a replay makes the call with a copy.
         """
         if self._log is not None:
-            return result is None and self._log.leg.statements[index].gives_older
+            return result is None and self._log.leg.statements[index].result.is_older
         return call.is_torch and any(result is first for first in call.operands.sequences[:1])
 
     def _ask_for_graphs(self, operands: Operands) -> None:
@@ -182,25 +216,29 @@ class Script(Adoption):
         """From the log, but this run has temporaries of its own."""
         assert self._log is not None
         old, result = self._log.leg.statements[index], self._log.result(index)
-        is_view = bool(old.temporaries) and views.looks_into(old.temporaries, result)
+        is_view = bool(old.progress.temporaries) and views.looks_into(old.progress.temporaries, result)
         if is_view and not call.operands.spans and views.can_move(result):
-            return views.moved(result, old.temporaries, self._temporaries, work)
-        is_made_again = old.role is Role.IDLE or (is_view and not old.gives_older)
+            return views.moved(result, old.progress.temporaries, self._temporaries, work)
+        is_made_again = type(old) is Settled or (is_view and not old.result.is_older)
         if call.name in ("acquire", "release") and self._log.is_interrupted:
             self._log.locks.update(ref.value for ref in call.operands.refs)
             is_made_again = True
         return self.stagehand.perform(work, False)[0] if is_made_again else result
 
-    def _note_moving(self, statement: Statement, result: Variable, operands: Operands) -> None:
+    def _note_moving(self, result: Variable, operands: Operands) -> None:
         """A copy can stand in for a view such as ``storage[t]``, except where it is written."""
-        for operand in operands.variables:
-            storage = self.statements[operand.index].storage if operand in self._moving else None
-            if storage in statement.written:
-                statement.roots |= self._moving[operand]
-            elif storage is not None and storage == statement.storage:
-                self._moving[result] = self._moving[operand]
-        if statement.roots and statement.storage in map(_storage_of, operands.tensors):
-            self._moving[result] = statement.roots
+        statement = self.statements[result.index]
+        roots, own = statement.roots, statement.result.storage
+        for operand in (operand for operand in operands.variables if operand.moves_with):
+            storage = self.statements[operand.index].result.storage
+            if storage in effects_of(statement).written:
+                roots |= operand.moves_with
+            elif storage is not None and storage == own:
+                result.moves_with = operand.moves_with
+        if roots and own in map(_storage_of, operands.tensors):
+            result.moves_with = roots
+        if roots != statement.roots:
+            self.amend(result.index, roots=roots)
 
     def results(self) -> list[Any]:
         """What a replay's log would hold now, as far as it is still alive."""
@@ -213,7 +251,7 @@ class Script(Adoption):
 
 def _is_torch_for_the_cpu(call: Planned) -> bool:
     """No graph holds such a call, whatever the user writes."""
-    return (call.is_torch or call.retains or call.only_looks) and not _torch.tensors.makes_graphs()
+    return (call.is_torch or call.retains or call.only_looks) and not _torch.capturer.makes_graphs()
 
 
 def _storage_of(tensor: Any) -> int | None:

@@ -13,14 +13,29 @@ from graphcap._guards.kinds import same_value
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import PendingWork
-from graphcap._ir.ops import Op
-from graphcap._ir.statements import Blocks, Kept, Point, Role, Statement
-from graphcap._trace.variables.log import Log
+from graphcap._ir.ops import Op, Recording
+from graphcap._ir.statements import (
+    Blocks,
+    Branch,
+    Compute,
+    DynamicValue,
+    HostCall,
+    Join,
+    Kept,
+    Point,
+    Progress,
+    Result,
+    Roots,
+    Settled,
+    Site,
+    Statement,
+)
+from graphcap._trace.variables.loans import Loans
+from graphcap._trace.variables.log import Log, Repeated
 from graphcap._trace.variables.variables import Variable, Variables
 
 MOST_STATEMENTS = 50_000
 _THE_END, _A_DECISION = "the end", "a decision"
-_WITHOUT_EFFECT = (Role.BRANCH, Role.COMPUTE, Role.IDLE, Role.JOIN)
 
 
 class Stagehand(Protocol):
@@ -29,6 +44,7 @@ class Stagehand(Protocol):
     cause: Cause | None
     splits: list[Cause]
     arena: Arena
+    recording: Recording
 
     @property
     def pending(self) -> PendingWork: ...
@@ -54,9 +70,9 @@ class Statements:
         self.statements: list[Statement] = []
         self.refs: dict[str, Ref] = {}
         self._views: list[Variable] = []
-        self._ops = 0
-        self._temporaries: Blocks = {}
-        """The count of ops, and the living temporaries, when a statement last had the pending work run."""
+        self.loans = Loans(inputs, variables)
+        self._progress = Progress()
+        """This is how things stood when a statement last had the pending work run."""
         self._has_strayed = False
         self.changed_meanwhile: str | None = None
         """In a rerun: something that does not hold what the replay saw there."""
@@ -98,7 +114,26 @@ class Statements:
 
     def _run_pending(self) -> None:
         self.stagehand.catch_up()
-        self._ops, self._temporaries = self.stagehand.pending.recorded, self.stagehand.arena.in_use()
+        ops, temporaries = self.stagehand.pending.recorded, self.stagehand.arena.in_use()
+        self._progress = Progress(ops, 0, temporaries, self.loans.listed(self.refs))
+        if not self.stagehand.recording.bodies:
+            self.loans.end_unreachable()
+
+    @property
+    def _temporaries(self) -> Blocks:
+        return self._progress.temporaries
+
+    @property
+    def has_work(self) -> bool:
+        """Tell whether a replay has more to do than to launch the ops as they were recorded."""
+        return bool(self.loans) or any(type(statement) is not Settled for statement in self.statements)
+
+    def amend(self, index: int, **fields: Any) -> None:
+        """Put a statement with other values for these fields in the place of one that has been listed."""
+        self.statements[index] = dataclasses.replace(self.statements[index], **fields)
+
+    def amend_result(self, index: int, **fields: Any) -> None:
+        self.amend(index, result=self.statements[index].result._replace(**fields))
 
     def _logged(self) -> Statement | None:
         """In a rerun: what the replay did next."""
@@ -111,9 +146,9 @@ class Statements:
         """
         while self._log is not None and (old := self._logged()) is not None:
             is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.stagehand.pending.recorded
-            if old.role is not Role.BRANCH and old.name == name and old.where in (None, here()) and is_in_step:
+            if type(old) is not Branch and old.name == name and old.site.line in (None, here()) and is_in_step:
                 break
-            if old.role is Role.BRANCH or ((old.role in _WITHOUT_EFFECT or old.only_asks) and not is_optional):
+            if type(old) is Branch or (_has_no_effect(old) and not is_optional):
                 self._skip(old)
             elif is_optional:
                 self._has_strayed = True
@@ -126,33 +161,33 @@ class Statements:
 
     def pass_tests(self) -> None:
         """The rerun has not made the tests that come next in the log, and will not. It may end at one of them."""
-        while (old := self._logged()) is not None and old.role is Role.BRANCH:
+        while (old := self._logged()) is not None and type(old) is Branch:
             self._skip(old)
 
     def _skip(self, old: Statement) -> None:
         self._has_strayed = True
-        self._arrives(self._append(old.role, old.name, old.source, ()))
+        self._arrives(self._append(type(old), old.name, old.source, ()))
 
     def _append(
-        self, role: Role, name: str, source: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()
+        self, kind: type[Statement], name: str, source: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()
     ) -> int:
         if self._log is not None and self._log.turns_at(len(self.statements)) is not None:
             self._turn(self._log)
         refs = [*refs, *(variable.ref for variable in variables if variable.ref is not None)]
         self.refs.update((ref.name, ref) for ref in refs)
         reads = frozenset(variable.index for variable in variables if variable.ref is None)
-        roots = frozenset[int]().union(*(variable.roots for variable in variables))
+        roots = Roots().union(*(variable.roots for variable in variables))
         index, inputs, checks = len(self.statements), frozenset(ref.name for ref in refs), len(self._inputs.checks)
-        where = None if role is Role.IDLE else here()
-        statement = Statement(role, name, source, reads, inputs, roots, where, self._ops, checks, self._temporaries)
-        statement.names, statement.origin = self._inputs.scope.names, Origin.of(self._inputs.frame)
-        statement.is_in_a_try = self.is_in_a_try()
+        site = Site(None if kind is Settled else here(), Origin.of(self._inputs.frame), self.is_in_a_try())
+        statement = kind(name, source, reads, inputs, roots, site, self._progress._replace(checks=checks))
         self.statements.append(statement)
         if (log := self._log) is not None:
             old = log.leg.statements[index]
-            statement.point = old.point
+            if isinstance(old, Join) and kind is Join:
+                self.amend(index, point=old.point)
             self._has_strayed |= reads != old.reads and not log.ends_at(index)
-            log.repeated += [(statement, old)] if log.verifies and not self._has_strayed else []
+            if log.verifies and not self._has_strayed:
+                log.repeated.append(Repeated(statement, self._inputs.scope.names, old, log.leg.constants))
         elif index == MOST_STATEMENTS:
             self.stagehand.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
         return index
@@ -164,20 +199,23 @@ class Statements:
         variables.labels = leg.labels
         if leg.moves is None:
             return
-        point, statements = leg.statements[leg.span.start].point, list(leg.statements[: leg.span.start])
-        assert point is not None
+        join, statements = leg.statements[leg.span.start], list(leg.statements[: leg.span.start])
+        assert isinstance(join, Join)
+        point = join.point
         roots, moves = dict(point.slots), leg.moves.variables
         for key, variable in list(variables.live.items()):
             if variable.ref is None and variable.index not in moves:
                 variables.live.pop(key, None)
             elif variable.ref is None:
-                storage, variable.index = self.statements[variable.index].storage, moves[variable.index]
-                statements[variable.index] = dataclasses.replace(statements[variable.index], storage=storage)
+                storage, variable.index = self.statements[variable.index].result.storage, moves[variable.index]
+                theirs = statements[variable.index]
+                statements[variable.index] = dataclasses.replace(theirs, result=theirs.result._replace(storage=storage))
                 variable.roots = roots[variable.index]
         variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
         self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
         self.stagehand.arena.renumber(leg.moves.temporaries, point.allocations)
-        self._temporaries = self.stagehand.arena.in_use()
+        self._progress = self._progress._replace(temporaries=self.stagehand.arena.in_use(), loans=())
+        self.loans.end_unreachable()
         self._inputs.make_room()
 
     def _leave_first_path(self) -> None:
@@ -191,7 +229,7 @@ class Statements:
             return None
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
-        self.stagehand.take_over(log.leg.statements[index].temporaries, self._temporaries)
+        self.stagehand.take_over(log.leg.statements[index].progress.temporaries, self._temporaries)
         self.on_arrival()
         if self.changed_meanwhile is not None:
             self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
@@ -206,23 +244,23 @@ class Statements:
     def end(self) -> None:
         """The body has returned. A last statement lets a replay stop here, as it does for ``verify()``."""
         self._lines_up(_THE_END, waits=True, is_optional=False)
-        if self.is_catching_up or (self.is_open and any(item.role is not Role.IDLE for item in self.statements)):
+        if self.is_catching_up or (self.is_open and self.has_work):
             self._run_pending()
-            self._arrives(self._append(Role.IDLE, _THE_END, "None", ()))
+            self._arrives(self._append(Settled, _THE_END, "None", ()))
 
-    def join(self, position: Hashable) -> Statement | None:
-        """Mark a place at which paths may meet. Returns the statement, unless it repeats one from the log."""
+    def join(self, position: Hashable) -> int | None:
+        """Mark a place at which paths may meet. Return the statement's number, unless it repeats one from the log."""
         self.gradients.clear()  # another path may not have read them
         if not self._lines_up(_A_DECISION, waits=True, is_optional=True) or not self.is_open:
             return None
         is_new = self._log is None
         self._run_pending()
-        self._arrives(index := self._append(Role.JOIN, _A_DECISION, "True", ()))
+        self._arrives(index := self._append(Join, _A_DECISION, "True", ()))
         if is_new:
-            self.statements[index].point = Point(position)
-        elif (point := self.statements[index].point) is not None and point.state is not None:
-            self.keep_only(point)
-        return self.statements[index] if is_new else None
+            self.amend(index, point=Point(position))
+        elif isinstance(join := self.statements[index], Join) and join.point.state is not None:
+            self.keep_only(join.point)
+        return index if is_new else None
 
     def keep_only(self, point: Point) -> None:
         """A path that comes in has no other variables. The step may meet one again, as it does a ``grad``."""
@@ -230,19 +268,26 @@ class Statements:
         for key, variable in list(live.items()):
             if variable.ref is None and variable.index not in kept:
                 live.pop(key, None)
+        self.loans.end_unreachable()
 
-    def compute(self, name: str, source: str, variables: Sequence[Variable]) -> Variable | None:
-        """A statement that stands for no call of the step's. None if the replay has made none such."""
+    def compute(
+        self, name: str, source: str, variables: Sequence[Variable], is_dynamic: bool = False
+    ) -> Variable | None:
+        """Add a statement that stands for no call of the step's. Return None if the replay has made none such.
+
+        A result that ``is_dynamic`` may have any value, whatever it is computed from.
+        """
         if not self._lines_up(name, waits=False, is_optional=True):
             return None
-        index = self._append(Role.COMPUTE, name, source, variables)
+        index = self._append(Compute, name, source, variables)
         self._arrives(index)
-        self.statements[index].result_roots = roots = self.statements[index].roots
+        roots: Roots = frozenset({DynamicValue(index)}) if is_dynamic else self.statements[index].roots
+        self.amend(index, result=Result(roots))
         return Variable(name, roots, index=index)
 
     def branch(self, variable: Variable, differs: str) -> bool:
         """False if the replay has made no such test."""
-        if (old := self._logged()) is not None and (old.role is not Role.BRANCH or old.where != here()):
+        if (old := self._logged()) is not None and (type(old) is not Branch or old.site.line != here()):
             self._has_strayed = True
             return False
         if self.is_open:
@@ -250,7 +295,7 @@ class Statements:
         return True
 
     def _test(self, name: str, differs: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()) -> None:
-        self._arrives(self._append(Role.BRANCH, name, differs, variables, refs))
+        self._arrives(self._append(Branch, name, differs, variables, refs))
 
     def require(self, variable: Variable, value: object) -> bool:
         constant, name = self._inputs.scope.constant, variable.source
@@ -259,3 +304,7 @@ class Statements:
         is_tested = self.branch(variable, f"not {constant(same_value)}({name}, {constant(value)})")
         self.required += self.statements[-1:] if self._log is None else ()
         return is_tested
+
+
+def _has_no_effect(statement: Statement) -> bool:
+    return statement.only_asks if isinstance(statement, HostCall) else isinstance(statement, Compute | Settled | Join)

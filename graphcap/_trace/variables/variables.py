@@ -19,6 +19,7 @@ from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
 from graphcap._guards.paths import Ref, Scope
+from graphcap._ir.statements import DynamicInput, Roots
 from graphcap._warp import warp_types
 
 MOST_STEPS = 20_000
@@ -54,14 +55,27 @@ class Source:
 
 
 class Variable:
-    __slots__ = ("counter", "index", "is_own", "is_restless", "label", "operands", "ref", "roots", "value")
+    __slots__ = (
+        "counter",
+        "index",
+        "is_own",
+        "is_restless",
+        "label",
+        "moves_with",
+        "operands",
+        "ref",
+        "roots",
+        "value",
+    )
 
-    def __init__(self, label: str, roots: frozenset[int], ref: Ref | None = None, index: int = -1) -> None:
+    def __init__(self, label: str, roots: Roots, ref: Ref | None = None, index: int = -1) -> None:
         self.label, self.roots, self.ref, self.index = label, roots, ref, index
         self.value: Callable[[], Any] = bool
         self.operands: Sequence[Variable] = ()
         self.counter: Ref | None = None
         """The path of the number from which ``+=`` and ``-=`` alone have made it."""
+        self.moves_with: Roots = frozenset()
+        """For a view such as ``storage[t]``: what its address varies with."""
         self.is_own = False
         """For a list: nothing else holds it, so the step may edit it."""
         self.is_restless = True
@@ -112,7 +126,7 @@ class Variables:
             self.late[variable.index] = variable
         return value
 
-    def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, roots: frozenset[int]) -> Variable:
+    def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, roots: Roots) -> Variable:
         ref = self._refs.get(source) if is_scalar(value) or type(value) in (bool, bytes) else None
         if ref is None:  # a loop may compute the same again and again
             ref = self._refs[source] = self._inputs.path(value, source, needs, label)
@@ -138,7 +152,7 @@ class Variables:
         return tuple(self._root(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))
 
     def _root(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
-        variable = self._early(value, source, needs, label, frozenset({-(1 << 30) - len(self.roots)}))
+        variable = self._early(value, source, needs, label, frozenset({DynamicInput(len(self.roots))}))
         assert variable.ref is not None
         variable.ref.place, variable.counter = place, variable.ref
         variable.is_restless = label in self.labels

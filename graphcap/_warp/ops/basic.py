@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsInt, cast
@@ -9,11 +10,13 @@ from typing import Any, SupportsInt, cast
 import warp as wp
 
 from graphcap._ir.footprints import Footprint, Span
-from graphcap._ir.ops import Op, Primitive, issue_all
+from graphcap._ir.ops import Op, Primitive, bound, issue_all
 from graphcap._ir.statements import Blocks
 from graphcap._warp.blocks import CURRENT_STREAM
 from graphcap._warp.natives import Role, role_of
-from graphcap._warp.runtime import check, core, read_int32
+from graphcap._warp.runtime import check, core, current_stream, handle_of, read_int32
+
+_LOWEST_ADDRESS = 1 << 20
 
 _primitives: dict[tuple[object, ...], Primitive] = {}
 
@@ -22,6 +25,12 @@ def primitive_of(kind: Callable[..., Primitive], device: wp.Device, *details: ob
     """The one primitive of this kind on this device. Ops match only if their primitives are the same object."""
     key = (kind, device.alias, details)
     return _primitives.get(key) or _primitives.setdefault(key, kind(device, *details))
+
+
+def issue_with(ops: Sequence[Op], values: Sequence[bytes] | None) -> None:
+    """Run ops one by one on Warp's current stream, with these values for their variables."""
+    ops = ops if values is None else [bound(op, values) for op in ops]
+    issue_all(ops, handle_of(current_stream(ops[0].primitive.device)))
 
 
 class Fill(Primitive):
@@ -42,9 +51,9 @@ class Fill(Primitive):
         address, size, _ = op.data
         return Footprint(writes=((address, address + size),))
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         address, size, pattern = op.data
-        return op._replace(data=(move(address, size), size, pattern))
+        return op._replace(data=(move(address), size, pattern))
 
 
 class WideFill(Fill):
@@ -67,9 +76,9 @@ class Copy(Primitive):
         address, size, source = op.data
         return Footprint(reads=((source, source + size),), writes=((address, address + size),))
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         address, size, source = op.data
-        return op._replace(data=(move(address, size), size, move(source, size)))
+        return op._replace(data=(move(address), size, move(source)))
 
 
 def carry_over(old: Blocks, new: Blocks) -> None:
@@ -85,8 +94,8 @@ def carry_over(old: Blocks, new: Blocks) -> None:
 class Conditional(Primitive):
     """An op whose ``data`` begins with the address of a flag."""
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
-        return op._replace(data=(move(op.data[0], 4), *op.data[1:]))
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
+        return op._replace(data=(move(op.data[0]), *op.data[1:]))
 
 
 class If(Conditional):
@@ -160,7 +169,9 @@ class Captured(Primitive):
     """A primitive that brings its nodes with it, in a small graph of their own."""
 
     patchable = False
-    graph: SupportsInt
+
+    def graph_of(self, op: Op) -> SupportsInt:
+        raise NotImplementedError
 
 
 class _Address(int):
@@ -210,11 +221,28 @@ class Native(Primitive):
         check(result or self._function.restype is not ctypes.c_bool, self.name)
 
     def addresses(self, op: Op) -> list[int]:
-        """Every word among the arguments that could be an address."""
         words: list[int] = []
         for arg in op.data:
-            if isinstance(arg, bytes):
-                words += memoryview(arg[: len(arg) // 8 * 8]).cast("Q")
-            elif isinstance(arg, int):
-                words.append(arg)
+            words += _words_of(arg) if isinstance(arg, bytes) else [arg] if isinstance(arg, int) else []
         return words
+
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
+        """The types of the arguments do not tell addresses from numbers, but no number is as large."""
+        return op._replace(data=tuple(_moved(arg, move) for arg in op.data))
+
+
+def _words_of(data: bytes) -> list[int]:
+    return memoryview(data[: len(data) // 8 * 8]).cast("Q").tolist()
+
+
+def _moved(arg: Any, move: Callable[[int], int]) -> object:
+    """Return a frozen argument with ``move`` applied to each of its words that is large enough to be an address."""
+    if not isinstance(arg, int | bytes):
+        return arg
+    words = [arg] if isinstance(arg, int) else _words_of(arg)
+    if (moved := [move(word) if word >= _LOWEST_ADDRESS else word for word in words]) == words:
+        return arg
+    data = struct.pack(f"<{len(moved)}Q", *moved) + (b"" if isinstance(arg, int) else arg[8 * len(moved) :])
+    if isinstance(arg, _Address | _Numbers):
+        return frozen(type(arg._as_parameter_).from_buffer_copy(data))
+    return moved[0] if isinstance(arg, int) else data

@@ -29,11 +29,11 @@ class Pass(Kernel):
     def footprint(self, op: Op) -> Footprint:
         return Footprint(writes_all="is launched in Warp's deterministic mode")
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         data = bytearray(super().relocated(op, move).data)
         for start, size in self._hidden:  # a counter's array is described there once more
             for at in range(start, start + size - 7, 8):
-                data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little"), 1).to_bytes(8, "little")
+                data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little")).to_bytes(8, "little")
         return op._replace(data=bytes(data))
 
 

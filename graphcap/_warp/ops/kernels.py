@@ -91,8 +91,8 @@ class Kernel(Primitive):
     def spans(self, op: Op) -> Sequence[Span]:
         return [span for _, span in self.operands.spans(op.data)]
 
-    def relocated(self, op: Op, move: Callable[[int, int], int]) -> Op:
+    def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         data = bytearray(op.data)
         for at in self.operands.pointers:
-            data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little"), 1).to_bytes(8, "little")
+            data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little")).to_bytes(8, "little")
         return op._replace(data=bytes(data))

@@ -144,7 +144,7 @@ def test_an_exception_in_a_late_pass_leaves_eagers_state(device, torch):
 @pytest.mark.parametrize("leaves", [False, True])
 def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, leaves):
     """Without graphs, each pass has tensors of its own. A side exit must still get those that are alive."""
-    monkeypatch.setattr("graphcap._torch.tensors.has_pools", lambda: False)
+    monkeypatch.setattr("graphcap._torch.capturer.has_pools", lambda: False)
     monkeypatch.setattr("graphcap._trace.variables.adoption._MOST_KEPT_BYTES", 1 << 18)
     made, alive = [], []
 

@@ -11,7 +11,7 @@ import graphcap
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
-Graph = importlib.import_module("graphcap._torch.run_graph").Graph
+Graph = importlib.import_module("graphcap._torch.captured_graph").CapturedGraph
 
 
 def batch(number, *shape):

@@ -128,7 +128,7 @@ def test_temporaries_are_reused_once_the_graph_has_died(device):
         return step, lambda step, _: step(), [x]
 
     (state,) = select(twins(make, 6, last=3))[0].caches[0].states.all()
-    assert state.plan.arena.held <= 4 << 20
+    assert state.plan.paths[0].memory.arena.held <= 4 << 20
 
 
 @pytest.mark.parametrize("cpu_first", [False, True])

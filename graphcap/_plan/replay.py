@@ -1,4 +1,4 @@
-"""One replay's way through the paths of a plan."""
+"""One replay: it takes the steps of a plan's first path, and turns to another path wherever a test fails."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,9 +11,10 @@ from graphcap import _torch
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.guards import Guarded
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Blocks, Exit, Release, Role, Statement, Way
-from graphcap._lower.steps import Step
-from graphcap._plan.path import Path
+from graphcap._ir.runs import Exit, Release, Step
+from graphcap._ir.statements import Blocks, Branch, Join, Statement, Way
+from graphcap._lower.path import Path
+from graphcap._lower.steps import PathStep
 from graphcap._plan.spares import Spares
 from graphcap._trace.takeover import locks
 from graphcap._trace.variables import views
@@ -41,19 +42,20 @@ class SideExit(NamedTuple):
     @property
     def has_polled(self) -> bool:
         """Whether a loop has ended for another thread's or a handler's sake, as it is likely to do again."""
-        return self.exit.error is None and self.path.statements[self.exit.at].role is Role.JOIN and not self.misses
+        return self.exit.error is None and type(self.path.statements[self.exit.at]) is Join and not self.misses
 
     @property
     def is_at_a_test(self) -> bool:
         """Only there can another path begin."""
-        return self.exit.error is None and self.path.statements[self.exit.at].role is Role.BRANCH
+        return self.exit.error is None and type(self.path.statements[self.exit.at]) is Branch
 
 
 class Paths(Protocol):
-    """See ``tree.py``."""
+    """See ``plan.py``."""
 
     device: wp.Device
     paths: list[Path]
+    bulky: list[Sequence[int]]
     uses_torch: bool
     differentiates: bool
     orders_streams: bool
@@ -61,17 +63,17 @@ class Paths(Protocol):
     replays: int
 
 
-class Walk:
+class Replay:
     __slots__ = (
-        "_call _checked _found _legs _looked_at _mark _reached _results _settled _spares _stretches _tree".split()
+        "_call _checked _found _legs _looked_at _mark _reached _results _settled _spares _stretches _plan".split()
     )
 
-    def __init__(self, tree: Paths, found: list[Any], call: Call, checked: Callable[[Step], Step] | None) -> None:
+    def __init__(self, plan: Paths, found: list[Any], call: Call, checked: Callable[[PathStep], Step] | None) -> None:
         """``checked``: under ``verify()``, what to run for each step. The body then follows, from the plan's end."""
-        self._tree, self._call, self._checked = tree, call, checked
+        self._plan, self._call, self._checked = plan, call, checked
         self._found: dict[int, Any] = {0: found}
         """By path: what its guard gave."""
-        self._results: list[Any] = [None] * tree.paths[0].span.stop
+        self._results: list[Any] = [None] * plan.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
         """Since the last join: each way that it took, and the statement at which it left that path."""
         self._legs: list[Leg] = []
@@ -88,7 +90,7 @@ class Walk:
     def run(self) -> Any:
         """The call's result, or a ``SideExit``."""
         try:
-            way, exit, misses = self._walk()
+            way, exit, misses = self._follow_paths()
         except BaseException as error:
             if self._mark is None or not is_interrupt(error):
                 raise
@@ -96,63 +98,63 @@ class Walk:
             del self._stretches[stretches:], self._legs[legs:]
             self._stretches.append((way, at))
             exit, misses = Exit(at, error), []
-        path = self._tree.paths[way.path]
+        path = self._plan.paths[way.path]
         if exit is None and self._checked is not None:
             self._stretches.append((way, (exit := Exit(len(path.statements) - 1)).at))
         if exit is not None:
             return self._leave(path, exit, misses)
         path.ends += 1
-        self._tree.replays += 1
-        self._take_out(path.escaping, everywhere=False)
+        self._plan.replays += 1
+        self._take_out(path.effects.escaping, everywhere=False)
         result = None if path.apply is None else path.apply(self._found[way.path], False, self._results)
-        if path.copies_results and self._tree.orders_streams:
+        if path.effects.copies_arrays and self._plan.orders_streams:
             self._wait_for_copies()
         return result
 
-    def _walk(self) -> tuple[Way, Exit | None, list[Guarded]]:
+    def _follow_paths(self) -> tuple[Way, Exit | None, list[Guarded]]:
         """As far as the paths go. Returns the last way, and where and why that was left if it was."""
-        tree, way, taken = self._tree, _START, set[int]()
-        path = tree.paths[0]
+        plan, way, taken = self._plan, _START, set[int]()
+        path = plan.paths[0]
         path.entries[0] += 1
         exit = self._take(way, 0, path.first_wait) if path.first_wait else None
         if exit is None:
-            for number in tree.likely:  # a guard reads only what was there at the start, so let it overlap the device
-                self._found[number] = tree.paths[number].guard.check(*self._call)
+            for number in plan.likely:  # a guard reads only what was there at the start, so let it overlap the device
+                self._found[number] = plan.paths[number].guard.check(*self._call)
             exit = self._take(way, path.first_wait)
         while exit is not None:
             self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), len(self._legs)
             self._stretches.append((way, exit.at))
             self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
-            if not isinstance(outcome := self._way_on(tree.paths[way.path], exit), Way):
+            if not isinstance(outcome := self._way_on(plan.paths[way.path], exit), Way):
                 return way, exit, outcome
             way = outcome
             self._mark = way, way.start, self._results, self._stretches, len(self._stretches), len(self._legs)
             taken.add(way.path)
-            exit = self._take(way, 0 if way.moves is None else tree.paths[way.path].joins[way.start])
-        tree.likely = list(taken - {0})
+            exit = self._take(way, 0 if way.moves is None else plan.paths[way.path].joins[way.start])
+        plan.likely = list(taken - {0})
         return way, None, []
 
     def _take(self, way: Way, start: int, stop: int | None = None) -> Exit | None:
         """Some of the steps of a path."""
-        path, found, results = self._tree.paths[way.path], self._found[way.path], self._results
-        steps, step = path.steps[start:stop], None
+        path, found, results = self._plan.paths[way.path], self._found[way.path], self._results
+        step, checked = None, self._checked
         try:
-            for step in steps if self._checked is None else map(self._checked, steps):
-                if (outcome := step(found, results)) is not None:
+            for step in path.steps[start:stop]:
+                if (outcome := (step.run if checked is None else checked(step))(found, results)) is not None:
                     if isinstance(outcome, Release):
                         self._release(outcome)
                         outcome = outcome.then(found, results)
                     if outcome is not None:
                         return outcome
         except BaseException as error:
-            if step not in path.starts or not is_interrupt(error):
+            if step is None or not is_interrupt(error):
                 raise
-            return Exit(path.starts[step], error)
+            return Exit(min(step.start, len(path.statements) - 1), error)
         return None
 
     def _release(self, release: Release) -> None:
         values = [self._results[at] for at in release.indices]
-        if self._tree.differentiates and _torch.training.handover.is_needed(values, release.records):
+        if self._plan.differentiates and _torch.training.handover.is_needed(values, release.records):
             self._take_out(range(len(self._results)))
         elif values:
             self._exchange(_torch.results.copies_of(values))
@@ -162,13 +164,17 @@ class Walk:
         misses: list[Guarded] = []
         path.exits[exit.at] += 1
         for way in path.ways.get(exit.at, ()) if exit.error is None else ():
-            other = self._tree.paths[way.path]
+            other = self._plan.paths[way.path]
             if way.path not in self._found:
                 self._found[way.path] = other.guard.check(*self._call)
             if type(found := self._found[way.path]) is not list:
                 misses.append(other.guard.about[found[0]])
                 continue
-            if way.moves is None and (failure := other.first_test(found, self._results)) is not None:
+            if (
+                way.moves is None
+                and other.first_test
+                and (failure := other.first_test(found, self._results)) is not None
+            ):
                 if isinstance(failure, Exit) and failure.error is not None and is_interrupt(failure.error):
                     raise failure.error
                 continue
@@ -177,8 +183,10 @@ class Walk:
                 break
             if comes_back:
                 self._take_out(range(exit.at) if way.moves is None else way.moves.variables)
-            if temporaries := path.statements[exit.at].temporaries:
-                self._carry_over(path.statements[: exit.at], temporaries, other.statements[way.start].temporaries, way)
+            if temporaries := path.statements[exit.at].progress.temporaries:
+                self._carry_over(
+                    path.statements[: exit.at], temporaries, other.statements[way.start].progress.temporaries, way
+                )
             if way.moves is None:
                 self._results += [None] * (other.span.stop - len(self._results))
             else:
@@ -196,16 +204,16 @@ class Walk:
         if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return False
         self._looked_at = now
-        return any(path.is_stale(self._call, found) for path, found in self._admitted())
+        return any(path.reruns.is_stale(self._call, found) for path, found in self._admitted())
 
     def _admitted(self) -> list[tuple[Path, list[Any]]]:
-        return [(self._tree.paths[at], found) for at, found in self._found.items() if type(found) is list]
+        return [(self._plan.paths[at], found) for at, found in self._found.items() if type(found) is list]
 
     def _wait_for_copies(self) -> None:
         """The step has ordered another stream after its results, and so would not have that wait for their copies."""
-        if self._tree.device.is_cuda:
-            wp.synchronize_stream(self._tree.device.stream)
-        if self._tree.uses_torch and _torch.uses_cuda():
+        if self._plan.device.is_cuda:
+            wp.synchronize_stream(self._plan.device.stream)
+        if self._plan.uses_torch and _torch.uses_cuda():
             _torch.loaded().cuda.current_stream().synchronize()
 
     def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks, way: Way) -> None:
@@ -213,7 +221,9 @@ class Walk:
         if way.moves is not None:
             old = {theirs: old[ours] for ours, theirs in way.moves.temporaries.items()}
         carry_over(old, new)
-        viewing = (view for view, statement in zip(self._results, made, strict=False) if statement.views_temporary)
+        viewing = (
+            view for view, statement in zip(self._results, made, strict=False) if statement.result.views_temporary
+        )
         if moved := {id(view): views.moved(view, old, new) for view in viewing}:
             self._log_stretches(has_spares=True)  # the log keeps each view as its statement made it
             self._results = list(map(moved.get, map(id, self._results), self._results))
@@ -221,25 +231,36 @@ class Walk:
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         """An interrupt is the step's affair only where it may catch that, or clean up after it."""
         if exit.error is not None and is_interrupt(exit.error):
-            if not path.statements[exit.at].is_in_a_try:
+            if not path.statements[exit.at].site.is_in_a_try:
                 raise exit.error
             locks.release_all()  # the rerun takes them again, as far as it gets
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
         self._log_stretches(has_spares=False)
         states = {
-            id(other.statements): State(other.readings(found), functools.partial(other.is_stale, self._call, found))
+            id(other.statements): State(
+                other.reruns.readings(found), functools.partial(other.reruns.is_stale, self._call, found)
+            )
             for other, found in self._admitted()
         }
         return SideExit(path, exit, self._legs, misses, states, self._spares.ids() if self._spares else set())
 
     def _log_stretches(self, has_spares: bool) -> None:
         for way, stop in self._stretches:
-            path, results = self._tree.paths[way.path], self._results[way.start : stop]
-            self._legs.append(Leg(path.statements, path.labels, range(way.start, stop), results, way.moves))
-            if path.bulky and has_spares:
+            path, results = self._plan.paths[way.path], self._results[way.start : stop]
+            self._legs.append(
+                Leg(
+                    path.statements,
+                    path.reruns.constants,
+                    path.reruns.labels,
+                    range(way.start, stop),
+                    results,
+                    way.moves,
+                )
+            )
+            if self._plan.bulky[way.path] and has_spares:
                 self._spares = self._spares or Spares()
-                self._spares.note(self._legs[-1], path.bulky)
+                self._spares.note(self._legs[-1], self._plan.bulky[way.path])
         self._stretches = []
 
     def _renumber(self, moves: Mapping[int, int], length: int) -> None:
@@ -252,11 +273,11 @@ class Walk:
 
     def _take_out(self, indices: Collection[int], everywhere: bool = True, leaves_the_plan: bool = False) -> None:
         """Exchange these results for copies, where a graph would overwrite them. No others are needed any more."""
-        results, tree = self._results, self._tree
-        if not tree.uses_torch:
+        results, plan = self._results, self._plan
+        if not plan.uses_torch:
             return
         values = [results[at] for at in indices]
-        if tree.differentiates:
+        if plan.differentiates:
             copies = _torch.training.handover.copies_of(values, leaves_the_plan)
         else:
             copies = _torch.results.copies_of(values)
@@ -265,12 +286,12 @@ class Walk:
         elif copies:
             for at in indices:
                 results[at] = copies.get(id(results[at]), results[at])
-            if tree.orders_streams:
+            if plan.orders_streams:
                 self._wait_for_copies()
 
     def _exchange(self, copies: Mapping[int, Any]) -> None:
         """A rerun is given each result from wherever it first appeared."""
         for listed in (self._results, *(leg.results for leg in self._legs[self._settled :])) if copies else ():
             listed[:] = map(copies.get, map(id, listed), listed)
-        if copies and self._tree.orders_streams:
+        if copies and self._plan.orders_streams:
             self._wait_for_copies()

@@ -1,0 +1,88 @@
+"""Makes one graph of a stream capture's calls and the ops between them, with edges from any schedule.
+
+Each call is captured as a *piece* that waits for nothing. Once the capture has ended, the pieces and the ops are laid
+out like any other list of ops, which adds the ops' nodes and all the edges.
+"""
+
+from collections.abc import Callable, Sequence
+
+import warp as wp
+
+from graphcap._cuda.bindings import Bindings
+from graphcap._cuda.cuda_graph import Builder, Piece
+from graphcap._cuda.interface import Driver, Handle
+from graphcap._ir.causes import Line
+from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.ops import Node, Op
+from graphcap._warp.ops.basic import Copy, primitive_of
+
+_SCRATCH: Span = (2, 3)
+"""Stands for the memory that calls use for scratch, one after the other."""
+
+
+class Assembly:
+    def __init__(
+        self, device: wp.Device, driver: Driver, stream: object, arrange: Callable[[Sequence[Op]], Sequence[Node]]
+    ) -> None:
+        self._device, self._driver, self._stream, self._arrange = device, driver, stream, arrange
+        self._ops: list[Op] = []
+        self._with_scratch: Piece | None = None
+        self._builder = Builder(driver)
+        self.nodes: Sequence[Node] = ()
+        """This is the layout, once the graph is complete."""
+
+    def end_piece(
+        self, name: str, where: Line | None, footprint: Footprint, made: Sequence[Span] = (), has_scratch: bool = False
+    ) -> None:
+        """Take what has been captured since the last piece for the work of one call, which has ``made`` this memory.
+
+        A call that ``has_scratch`` has freed memory of its own. All memory that is made later may lie there.
+        """
+        if self._with_scratch is not None:
+            self._with_scratch.writes += made
+        if last := self._driver.frontier(self._stream)[1]:
+            self._driver.set_frontier(self._stream, [])
+            piece = Piece(self._device, name, self._roots_of(last), last, footprint)
+            piece.writes += (*made, _SCRATCH) if has_scratch else made
+            self._with_scratch = piece if has_scratch else self._with_scratch
+            self._ops.append(Op(piece, (), where=where))
+
+    def _roots_of(self, last: list[Handle]) -> list[Handle]:
+        nodes, roots, seen = list(last), [], set(map(int, last))
+        for node in nodes:
+            earlier = self._driver.dependencies_of(node)
+            roots += [] if earlier else [node]
+            nodes += (other for other in earlier if int(other) not in seen)
+            seen.update(map(int, earlier))
+        return roots
+
+    def add_ops(self, ops: Sequence[Op]) -> None:
+        self._ops += ops
+
+    def end_capture(self) -> None:
+        """CUDA wants a capture to end with all of its work joined."""
+        pieces = (op.primitive for op in self._ops if isinstance(op.primitive, Piece))
+        self._driver.set_frontier(self._stream, [node for piece in pieces for node in piece.last])
+
+    def complete(self, graph: Handle) -> None:
+        """Add the ops and the edges to the graph that the capture has made."""
+        with self._driver.current():
+            self.nodes = self._arrange([self._as_copy(graph, op) for op in self._ops])
+            self._builder.add(graph, self.nodes, self._builder.root(graph, self.nodes))
+
+    def _as_copy(self, graph: Handle, op: Op) -> Op:
+        """graphcap's own copy is a kernel, which is quicker in a graph and can share a node with others."""
+        piece = op.primitive
+        if not isinstance(piece, Piece) or len(piece.last) > 1 or list(map(int, piece.first)) != [int(piece.last[0])]:
+            return op
+        if (
+            _SCRATCH in piece.writes
+            or piece.footprint(op).writes_all
+            or (copy := self._driver.take_copy(graph, piece.last[0])) is None
+        ):
+            return op
+        return Op(primitive_of(Copy, self._device), copy, where=op.where)
+
+    def bindings(self, executable: Handle) -> Bindings:
+        self._builder.connect(executable)
+        return Bindings(self._driver, [(self.nodes, self._builder.patches)])

@@ -1,0 +1,93 @@
+"""Generates the Python functions that make a path's statements and launch its ops."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from graphcap._guards.paths import Ref, Scope
+from graphcap._ir.ops import Op, flatten
+from graphcap._ir.runs import Exit, Step
+from graphcap._ir.statements import Branch, DeviceCall, HostCall, Settled, Statement
+from graphcap._lower.graph import Program
+from graphcap._trace.variables.variables import Variable
+
+Launcher = Callable[[list[Any], list[Any], Any], None]
+"""Launches the ops between two statements. It takes the two lists of ``Values``, and a ``Watcher`` or None."""
+
+
+class Codegen:
+    """Every function takes ``f``, the list that the guard has found, and ``r``, the statements' results."""
+
+    def __init__(
+        self, scope: Scope, statements: Sequence[Statement], wanted: Sequence[Ref], packed: Sequence[Variable]
+    ) -> None:
+        """The guard finds the ``wanted`` values. ``packed`` lists the bytes that are bound into launches."""
+        self.scope, self._statements, self._packed = scope, statements, packed
+        self.wanted = wanted
+        self.found = {ref.name: (index, ref) for index, ref in enumerate(wanted)}
+        self.seconds: defaultdict[int, list[float]] = defaultdict(lambda: [0.0])
+        """Replays add up here how long each host call with a remark takes."""
+
+    def _loads(self, names: Iterable[str]) -> list[str]:
+        return [f" {name} = f[{self.found[name][0]}]" for name in sorted(set(names))]
+
+    def _packed_for(self, ops: Sequence[Op]) -> tuple[list[str], str] | None:
+        """Return the lines that load the variables of these ops, and source for the list of their bytes."""
+        packed, used = self._packed, {binding.variable for op in flatten(ops) for binding in op.bindings}
+        if not used:
+            return None
+        values = ", ".join(packed[index].source if index in used else "b''" for index in range(max(used) + 1))
+        return self._loads(packed[index].source for index in used if packed[index].ref is not None), f"[{values}]"
+
+    def packer(self, ops: Sequence[Op]) -> Callable[[list[Any], list[Any]], list[bytes]] | None:
+        if (packed := self._packed_for(ops)) is None:
+            return None
+        return self.scope.function("pack", ["def pack(f, r):", *packed[0], f" return {packed[1]}"])
+
+    def program_step(self, program: Program) -> Step:
+        packed = self._packed_for(program.ops)
+        bind = [] if packed is None else [*packed[0], f" {self.scope.constant(program)}.bind({packed[1]})"]
+        head = f"def step(f, r, program={self.scope.constant(program)}):"
+        return self.scope.function("step", [head, *bind, " program.launch()"])
+
+    def function(self, items: Iterable[int | Launcher]) -> Callable[..., Exit | None]:
+        return self.scope.function("step", self.lines(items))
+
+    def lines(self, items: Iterable[int | Launcher]) -> list[str]:
+        """Return the source of a function that makes these statements and launches, with one line for each."""
+        constant, statements = self.scope.constant, self._statements
+        live = [item for item in items if not isinstance(item, int) or type(statements[item]) is not Settled]
+        loads = self._loads(name for item in live if isinstance(item, int) for name in statements[item].inputs)
+        at_line = {number: item for number, item in enumerate(live, len(loads) + 3) if isinstance(item, int)}
+        origins = {line: statements[index].site.origin for line, index in at_line.items()}
+        return [
+            f"def step(f, r, watcher=None, origins={constant(origins)}):",
+            *loads,
+            " try:",
+            *(
+                f"  {self._line(item) if isinstance(item, int) else f'{constant(item)}(f, r, watcher)'}"
+                for item in live
+            ),
+            "  pass",
+            " except BaseException as error:",
+            f"  if (at := {constant(at_line)}.get(error.__traceback__.tb_lineno)) is None: raise",
+            f"  return {constant(Exit)}(at, error)",
+        ]
+
+    def _line(self, index: int) -> str:
+        statement, constant = self._statements[index], self.scope.constant
+        store = f"r[{index}] = {statement.source}"
+        match statement:
+            case Branch():
+                return f"if {statement.source}: return {constant(Exit(index))}"
+            case DeviceCall():
+                return f"watcher and watcher.before_call({index}); {store}"
+            case HostCall(remark=remark) if remark is not None:
+                clock, seconds = constant(perf_counter), constant(self.seconds[index])
+                return f"began = {clock}(); {store}; {seconds}[0] += {clock}() - began"
+        return store
+
+
+def compile_one(scope: Scope, sources: Mapping[int, Sequence[str]], index: int) -> Callable[..., Exit | None]:
+    return scope.function("step", sources[index])

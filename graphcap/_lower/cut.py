@@ -1,0 +1,220 @@
+"""Cuts a trace into the parts of a path, and only where the host needs the device. This pass is pure.
+
+Torch's calls and Warp's ops that follow each other form a *run*, which one graph can serve. The statements between
+runs stay on the host.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
+
+from graphcap._ir.ops import Op, has_torch
+from graphcap._ir.statements import (
+    ACCUMULATES,
+    CLEARS_CASTS,
+    Branch,
+    Compute,
+    DeviceCall,
+    DynamicSize,
+    Join,
+    Roots,
+    Settled,
+    Statement,
+    autograd_of,
+    effects_of,
+)
+
+FEWEST_IN_A_GRAPH = 4
+"""Launching a graph costs about as much as three calls."""
+_MOST_TO_REPEAT = 24
+"""So many calls of a fixed size may be repeated in the graph for each size around them, to save a launch."""
+_QUESTIONS = (Compute, Branch, Settled)
+
+
+class Ops(NamedTuple):
+    """Ops that are launched just before the statement with this number."""
+
+    before: int
+    ops: Sequence[Op]
+
+
+Item = int | Ops
+"""A statement, by its number, or ops."""
+
+
+class Run(NamedTuple):
+    """Device work that one graph can serve, with the questions that it asks about its own tensors."""
+
+    items: list[Item]
+    roots: Roots | None
+    """Its graphs differ by these. It is None for statements that no graph can stand for."""
+    size: int
+    retains: bool = False
+    """Autograd records some of it."""
+    is_closed: bool = False
+    """Nothing may follow in its graph."""
+
+    @property
+    def has_ops(self) -> bool:
+        return any(isinstance(item, Ops) for item in self.items)
+
+
+class OnHost(NamedTuple):
+    """Statements that a replay makes one by one."""
+
+    span: range
+
+
+class Facts(NamedTuple):
+    """What the cut depends on, beside the trace."""
+
+    makes_graphs: bool
+    """Torch's calls can go into graphs."""
+    may_join: Callable[[Op], bool]
+    """This tells whether an op can share a graph with them."""
+    outer_casts: int | None
+    """If a scope of the caller's keeps autocast's cache, this is the depth of that scope."""
+
+
+def cut(statements: Sequence[Statement], span: range, ops: Sequence[Op], facts: Facts) -> Iterator[Run | OnHost | Ops]:
+    """Yield the parts for a span of statements, in order. A part begins at each join."""
+    recorded = [item for item in statements if type(item) is DeviceCall and item.autograd.retains]
+    is_recorded = any(item.autograd.records or item.effects.is_sealed for item in recorded)
+    # Calls that autograd records go into graphs all together, or each short run would break them up.
+    together = sum(FEWEST_IN_A_GRAPH if item.effects.is_sealed else 1 for item in recorded) if is_recorded else None
+
+    def is_worth_a_graph(run: Run) -> bool:
+        if any(isinstance(item, Ops) and has_torch(item.ops) for item in run.items):
+            return True
+        has_calls = any(isinstance(item, int) and type(statements[item]) is DeviceCall for item in run.items)
+        size = together if run.retains and together is not None else run.size
+        return facts.makes_graphs and run.roots is not None and has_calls and size >= FEWEST_IN_A_GRAPH
+
+    for block in _blocks(statements, _in_order(statements, span, ops), facts.may_join):
+        if isinstance(block, Ops):
+            yield block
+            continue
+        runs = runs_of(statements, block, _split_casts(statements, block, facts.outer_casts))
+        for is_graph, group in itertools.groupby(runs, is_worth_a_graph):
+            alike = list(group)
+            yield from alike if is_graph else _one_by_one([item for run in alike for item in run.items])
+
+
+def _in_order(statements: Sequence[Statement], span: range, ops: Sequence[Op]) -> Iterator[Item]:
+    """Merge the two lists of a trace. A path that ends by a join launches the ops that come before that."""
+    done = statements[span.start].progress.ops if span.start else 0
+    for index in range(span.start, span.stop + 1):
+        ready = statements[index].progress.ops if index < len(statements) else len(ops)
+        if ready > done:
+            yield Ops(index, ops[done:ready])
+        yield from [index] if index in span else []
+        done = ready
+
+
+def _blocks(
+    statements: Sequence[Statement], items: Iterator[Item], may_join: Callable[[Op], bool]
+) -> Iterator[list[Item] | Ops]:
+    """Cut at joins, and around the ops that cannot share a graph with torch's calls."""
+    block: list[Item] = []
+    for item in items:
+        if isinstance(item, int) and type(statements[item]) is Join:
+            yield block
+            block = []
+            continue
+        if isinstance(item, int):
+            block.append(item)
+            continue
+        # Warp's own ops stay together, as they are scheduled best that way.
+        for is_torch, group in itertools.groupby(item.ops, lambda op: has_torch([op])):
+            alike = list(group)
+            for ops in [[op] for op in alike] if is_torch else [alike]:
+                if all(map(may_join, ops)):
+                    block.append(Ops(item.before, ops))
+                else:
+                    yield from (block, Ops(item.before, ops))
+                    block = []
+    yield block
+
+
+def _one_by_one(items: Sequence[Item]) -> Iterator[OnHost | Ops]:
+    for first, *rest in (list(group) for _, group in itertools.groupby(items, type)):
+        if isinstance(first, Ops):
+            yield Ops(first.before, [op for item in (first, *rest) if isinstance(item, Ops) for op in item.ops])
+        else:
+            yield OnHost(range(first, first + 1 + len(rest)))
+
+
+def _roots_of(statement: Statement) -> Roots | None:
+    """A graph for autograd has memory of its own, so there is none for each size."""
+    is_held = type(statement) is DeviceCall or statement.name == CLEARS_CASTS
+    return statement.roots if is_held and not (autograd_of(statement).retains and statement.roots) else None
+
+
+def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_depth: int | None) -> set[int]:
+    """Return the statements that share autocast's cache with another that is not in their run. No graph may hold those.
+
+    A graph can read the cache that the caller's own scope keeps, if neither autograd nor a scope of the step's has a
+    part in that.
+    """
+    own = {item: statements[item] for item in block if isinstance(item, int)}
+    if not any(autograd_of(item).casts or item.name == CLEARS_CASTS for item in own.values()):
+        return set()
+    if outer_depth is not None:
+        casting = ((at, item, autograd_of(item)) for at, item in own.items() if autograd_of(item).casts)
+        users = (
+            at
+            for at, item, part in casting
+            if part.records or effects_of(item).is_sealed or part.cast_depth != outer_depth
+        )
+        return {*users, *(at for at, item in own.items() if item.name == CLEARS_CASTS)}
+    split, sharing = set[int](), list[int]()
+    for index, statement in enumerate(statements):
+        sharing += [index] if autograd_of(statement).casts or sharing else []
+        if statement.name == CLEARS_CASTS:
+            calls = (statements[at] for at in sharing if not isinstance(statements[at], _QUESTIONS))
+            is_whole = bool(sharing) and sharing[0] in own and index in own
+            if not is_whole or any(statements[at].roots for at in sharing) or None in map(_roots_of, calls):
+                split.update([*sharing, index])
+            sharing = []
+    return split.union(sharing)
+
+
+def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Container[int] = ()) -> list[Run]:
+    """Group items by what they vary with. Statements that only ask about a run's own tensors stay in it."""
+    runs: list[Run] = []
+    for item in block:
+        if isinstance(item, Ops):
+            runs.append(Run([item], frozenset(), len(item.ops)))
+        else:
+            statement, last = statements[item], runs[-1] if runs else None
+            roots = None if item in alone else _roots_of(statement)
+            if last is not None and last.roots is not None and isinstance(statement, _QUESTIONS):
+                roots = last.roots if statement.roots <= last.roots else None
+            closes = statement.name == ACCUMULATES and roots is not None
+            runs.append(Run([item], roots, type(statement) is DeviceCall, autograd_of(statement).retains, closes))
+        _merge_last(runs, lambda first, second: first.roots == second.roots)
+    merged: list[Run] = []
+    for run in runs:
+        merged.append(run)
+        while _merge_last(merged, _are_better_as_one):
+            pass
+    return merged
+
+
+def _are_better_as_one(first: Run, second: Run) -> bool:
+    if first.roots is None or second.roots is None or first.retains or second.retains:
+        return False
+    fixed, other = (first, second) if not first.roots else (second, first)
+    is_by_sizes = all(type(root) is DynamicSize for root in other.roots or ())
+    is_short = not fixed.roots and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
+    return first.roots == second.roots or (is_short and is_by_sizes)
+
+
+def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
+    if len(runs) < 2 or runs[-2].is_closed or not belong(*runs[-2:]):
+        return False
+    second, first = runs.pop(), runs.pop()
+    first.items.extend(second.items)  # a copy would take quadratic time
+    retains = first.retains or second.retains
+    runs.append(Run(first.items, first.roots or second.roots, first.size + second.size, retains, second.is_closed))
+    return True

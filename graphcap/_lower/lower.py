@@ -1,0 +1,179 @@
+"""Lowers a trace to a path. ``lower`` lists the passes in their order."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from graphcap import _torch
+from graphcap._context.options import Options
+from graphcap._guards.guards import build_guard
+from graphcap._guards.paths import Check, Ref, leading_through
+from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.footprints import Span, Spans
+from graphcap._ir.ops import Op, flatten, is_checkable
+from graphcap._ir.runs import Exit
+from graphcap._ir.statements import has_host_work
+from graphcap._lower import guarding, ownership
+from graphcap._lower.codegen import Codegen
+from graphcap._lower.cut import Facts, cut
+from graphcap._lower.effects import Effects, build_effects, changed_places
+from graphcap._lower.graph import Program
+from graphcap._lower.path import Memory, Path, Reruns
+from graphcap._lower.results import Results
+from graphcap._lower.snapshots import arrays_of
+from graphcap._lower.staleness import readings_from, staleness_test
+from graphcap._lower.steps import PathStep, StepMaker, Target
+from graphcap._trace.record.recorder import Recorder
+from graphcap._trace.tracer import Tracer
+from graphcap._warp.runtime import runtime
+
+StaysFrozen = Callable[[Sequence[str] | None], bool]
+"""Tells whether the guards are still frozen after a call that wrote these places, or with None any."""
+
+
+class Lowered(NamedTuple):
+    path: Path
+    found: list[Any]
+    """The guard would have returned this for the traced call."""
+
+
+def lower(
+    tracer: Tracer, recorder: Recorder, result: object, options: Options, stays_frozen: StaysFrozen, keep: object
+) -> Lowered:
+    """Make the path for a call that has just returned ``result``. The path also keeps ``keep`` alive.
+
+    Raises ``Unrepeatable`` if what the call has done or left behind cannot be done again.
+    """
+    passes = _Passes(tracer, recorder, options)
+    memory, escaped = passes.claim_memory(keep)
+    effects = passes.rebuild_effects(result, memory, escaped)
+    checks, wanted = passes.complete_checks(effects, stays_frozen), passes.list_wanted(effects)
+    path = passes.build_path(checks, wanted, effects, memory)
+    if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
+        raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
+    return Lowered(path, [ref.value for ref in (effects.wanted if path.statements else wanted)])
+
+
+class _Passes:
+    def __init__(self, tracer: Tracer, recorder: Recorder, options: Options) -> None:
+        assert tracer.script is not None
+        assert tracer.joins is not None
+        assert tracer.recall is not None
+        self._tracer, self._recorder, self._options = tracer, recorder, options
+        self._script, self._joins, self._inputs = tracer.script, tracer.joins, tracer.inputs
+        self._device: wp.Device = recorder.pending.device or runtime().default_device
+        self._ops, self._traced_checks = list(recorder.recording.top), len(tracer.inputs.checks)
+        self._statements = statements = self._script.statements if self._script.has_work else []
+        self._span = span = range(self._script.start, self._joins.cut[0] if self._joins.cut else len(statements))
+        first = statements[span.start].progress.ops if span.start else 0
+        self._own_ops = self._ops[first : statements[span.stop].progress.ops if span.stop < len(statements) else None]
+        self._bodies = recorder.torch and recorder.torch.bodies
+        self._changed = changed_places(tracer)
+        self._readings = tracer.recall.readings() if statements else {}
+
+    def claim_memory(self, keep: object) -> tuple[Memory, list[Span]]:
+        """Make sure that all which the ops point at will last. Also return the temporaries that outlive the call."""
+        arena, arrays = self._recorder.arena, arrays_of(self._inputs)
+        escaped, of_bodies = arena.end_call(), self._bodies.spans() if self._bodies else []
+        older = [array.span for array in arrays]
+        ownership.check_owned(self._ops, self._script, [*older, *arena.spans(), *escaped, *of_bodies])
+        ownership.check_addresses(self._ops, self._script, older, self._tracer.access.pointers)
+        extra_bytes = sum(end - start for start, end in (*escaped, *Spans(of_bodies).all()))
+        return Memory(arena, arrays, extra_bytes, [self._inputs.scope.names, keep, self._bodies]), escaped
+
+    def rebuild_effects(self, result: object, memory: Memory, escaped: list[Span]) -> Effects:
+        # An array whose memory has been released may be kept, and then points at what it would point at eagerly: junk.
+        known = Spans([*(array.span for array in memory.arrays), *memory.arena.spans()])
+        reuses = self._options.outputs == "reuse"
+        results = Results(self._tracer.access, self._script, self._device, known, Spans(escaped), reuses)
+        effects = build_effects(self._tracer, results, result, self._changed)
+        if not results.kept >= set(escaped):
+            raise Unrepeatable(Code.KEEPS_UNSEEN)
+        return effects
+
+    def complete_checks(self, effects: Effects, stays_frozen: StaysFrozen) -> list[Check]:
+        """Add the checks that only the whole call shows to be needed, and return those that this path must make."""
+        tracer, inputs, changed = self._tracer, self._inputs, self._changed
+        if self._statements:
+            guarding.guard_host_work(tracer)
+        guarding.unplace_idle_arrays(tracer, ops := [*self._ops, *self._recorder.sealed_ops], changed)
+        guarding.guard_modules(tracer, ops)
+        inputs.require_distinct(tracer.access.written_owners())
+        are_counters = all(root.ref is not None and root.ref.place in changed for root in tracer.variables.roots)
+        if stays_frozen(None if has_host_work(self._statements) else effects.writes) and are_counters:
+            own = leading_through(changed, inputs.paths)
+            return [check for check in inputs.checks if check.ref in own]
+        if not self._statements:
+            return inputs.checks
+        return guarding.checks_of_path(
+            inputs.checks, self._script, self._span, self._traced_checks, self._joins.shared.unplaced
+        )
+
+    def list_wanted(self, effects: Effects) -> list[Ref]:
+        """Return the values that the guard must find: first those of the effects, and then those of the steps."""
+        statements, span, variables = self._statements, self._span, self._tracer.variables
+        bound = {binding.variable for op in flatten(self._own_ops) for binding in op.bindings}
+        loans = (loan.source for item in statements[span.start : span.stop + 1] for loan in item.progress.loans)
+        used = {*(name for index in span for name in statements[index].inputs), *(n for n in loans if type(n) is str)}
+        return [
+            *(() if self._joins.cut else effects.wanted),
+            *(item.ref for at, item in enumerate(variables.packed) if item.ref is not None and at in bound),
+            *map(self._script.refs.__getitem__, sorted(used)),
+            *(value for value in self._readings.values() if type(value) is Ref),
+        ]
+
+    def build_path(self, checks: list[Check], wanted: list[Ref], effects: Effects, memory: Memory) -> Path:
+        scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
+        guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
+        codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
+        maker = StepMaker(codegen, self._statements, target)
+        parts = cut(self._statements, self._span, self._ops, self._facts_for_the_cut())
+        steps = [step for part in parts for step in maker.steps_for(part)]
+        if joined is not None:
+            leaving = Exit(self._span.stop)
+            steps.append(PathStep(lambda *_: leaving, leaving.at))
+        readings, is_stale = readings_from(self._readings, wanted), staleness_test(scope, guard, checks, wanted)
+        return Path(
+            guard,
+            self._statements,
+            self._span,
+            steps,
+            first_test=codegen.function([self._span.start]) if self._span.start < len(self._statements) else None,
+            ways={self._span.stop: [joined[1]]} if joined else {},
+            effects=effects,
+            ops=self._own_ops,
+            packer=None if self._statements else codegen.packer(self._ops),
+            memory=memory,
+            streams=target.streams,
+            reruns=Reruns(scope.names, variables.labels, readings, is_stale, self._joins.points),
+            uses_torch=bool(self._script.loans) or bool(self._recorder.torch and self._recorder.torch.is_used),
+            changing=variables.changing,
+            vouched=self._tracer.trusted.calls,
+            seconds=codegen.seconds,
+        )
+
+    def _target(self) -> Target:
+        schedules = self._options.schedule == "auto"
+        program_of = functools.partial(
+            Program, self._device, streams=self._recorder.pending.streams, schedules=schedules
+        )
+        return Target(program_of(()), program_of, schedules, Spans(self._bodies.made if self._bodies else ()))
+
+    def _facts_for_the_cut(self) -> Facts:
+        if not self._statements or not _torch.usable():
+            return Facts(False, lambda op: False, None)
+        makes_graphs, packed = _torch.capturer.has_pools(), self._tracer.variables.packed
+        takes_ops = makes_graphs and _torch.capturer.takes_ops_of(self._device)
+
+        def may_join(op: Op) -> bool:
+            """A graph is patched before its launch, so with nothing that its own statements compute."""
+            is_early = all(
+                packed[binding.variable].ref is not None for each in flatten([op]) for binding in each.bindings
+            )
+            return takes_ops and is_early and is_checkable(op)
+
+        return Facts(
+            makes_graphs, may_join, _torch.modes.autocast_nesting() if _torch.casts.outlasts_the_call() else None
+        )

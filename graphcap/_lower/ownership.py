@@ -1,0 +1,67 @@
+"""Makes sure that all the memory which a path's ops point at is the path's own, and stays where they expect it."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import warp as wp
+
+from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.footprints import CONSOLE, Span, Spans
+from graphcap._ir.ops import Op, flatten
+from graphcap._ir.statements import Statement, has_host_work
+from graphcap._trace.variables.script import Script
+from graphcap._warp.ops.kernels import Kernel
+
+
+def check_owned(ops: Sequence[Op], script: Script, memory: Sequence[Span]) -> None:
+    """Ops may also point into lent tensors, which they follow. A host call holds the addresses that it had."""
+    fixed = [*memory, CONSOLE, (0, 4)]
+    for_ops, for_calls = Spans([*fixed, *script.loans.spans()]), Spans(fixed)
+    for op in flatten(ops):
+        if not all(span[0] >= span[1] or for_ops.around(span) for span in op.primitive.spans(op)):
+            raise Unrepeatable(Code.UNOWNED_MEMORY, op.primitive.name, where=op.where)
+    if not all(span[0] >= span[1] or for_calls.around(span) for span in script.spans):
+        raise Unrepeatable(Code.UNOWNED_MEMORY, "a host call")
+
+
+def check_addresses(ops: Sequence[Op], script: Script, arrays: Sequence[Span], taken: Iterable[int]) -> None:
+    """Memory whose address the step may have stored cannot move. Its Python has read the addresses in ``taken``.
+
+    A temporary moves when a replay turns to another path, and a lent tensor may move with each call.
+    """
+    holding: dict[int, Statement] = {}  # statements share their mapping until work is launched again
+    for statement in script.statements if has_host_work(script.statements) else ():
+        if statement.progress.temporaries:
+            holding.setdefault(id(statement.progress.temporaries), statement)
+    if not holding and not script.loans:
+        return
+    stored = [(address, address + 1) for address in (*taken, *_stored_by(ops))]
+    script.loans.guard_overlaps(Spans([*stored, *arrays]))
+    overlaps = Spans(stored).overlaps
+    for statement in holding.values():
+        if any(overlaps((at, at + size)) for at, size, _ in statement.progress.temporaries.values()):
+            raise Unrepeatable(Code.STORES_ADDRESS, where=statement.site.line)
+
+
+def _stored_by(ops: Sequence[Op]) -> Iterator[int]:
+    may_store: dict[Kernel, bool] = {}
+    for op in flatten(ops):
+        if isinstance(primitive := op.primitive, Kernel):
+            if primitive not in may_store:
+                may_store[primitive] = _may_store_an_address(primitive.kernel)
+            yield from (start for start, _ in (primitive.spans(op) if may_store[primitive] else ()))
+        elif type(op.data) is tuple:  # the pattern of a fill may be a struct
+            patterns = (part for part in op.data if type(part) is bytes and not len(part) % 8)
+            yield from (word for pattern in patterns for (word,) in struct.iter_unpack("Q", pattern))
+
+
+def _may_store_an_address(kernel: wp.Kernel) -> bool:
+    items = [parameter.type.dtype for parameter in kernel.adj.args if wp.types.is_array(parameter.type)]
+    takes_addresses = "ptr" in kernel.func.__code__.co_names
+    return any(_has_an_array(item) or (takes_addresses and item in (wp.uint64, wp.int64)) for item in items)
+
+
+def _has_an_array(kind: Any) -> bool:
+    fields = (field.type for field in kind.vars.values()) if wp.types.type_is_struct(kind) else ()
+    return any(wp.types.is_array(field) or _has_an_array(field) for field in fields)

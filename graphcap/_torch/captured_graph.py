@@ -1,0 +1,284 @@
+"""The graph of a run with torch's work in it: one stream capture of the run's own calls, and its self-check."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cuda.assembly import Assembly
+from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.footprints import Footprint, Spans
+from graphcap._ir.ops import Node, Op
+from graphcap._ir.runs import Exit, RunFacts, Values
+from graphcap._ir.statements import autograd_of, effects_of
+from graphcap._torch import self_check, tensors
+from graphcap._torch.capturer import Capturer
+from graphcap._torch.results import cached, like, owned, storage_of
+from graphcap._torch.run_graph import RunGraph
+from graphcap._torch.schemas import WORKSPACE, tensors_in
+from graphcap._torch.self_check import Written
+from graphcap._torch.tensors import keeping_versions, set_versions
+from graphcap._warp.ops.basic import issue_with
+
+
+class Watcher(Protocol):
+    """Is shown a run's work while that is being captured or checked."""
+
+    def before_call(self, index: int | None) -> None:
+        """The call of this statement comes next, or with None no call."""
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        """These ops come next, and are the watcher's to launch."""
+
+
+Calls = Callable[..., Exit | None]
+"""Does a run's work piece by piece. It takes the two lists of ``Values``, and perhaps a ``Watcher``."""
+
+
+class WritesMore(Exception):
+    """At these sizes a call writes an input where the trace wrote a copy of it."""
+
+    def __init__(self, inputs: Iterable[int]) -> None:
+        self.inputs = list(inputs)
+
+
+class CapturedGraph(RunGraph):
+    def __init__(self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
+        super().__init__(facts, given, moving)
+        self._calls, self._span = calls, slice(facts.span.start, facts.span.stop)
+        self.results: list[Any] = []
+        self.own: list[int] = []
+        """The results at these places lie in its own memory."""
+        self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
+        """Each result that looks into an input is listed with its place, the input's, and a way to make it."""
+        self.writes: dict[int, int] = {}
+        """A launch moves autograd's count of an input's writes this far."""
+        self.nodes: Sequence[Node] = ()
+        """This is its layout, unless it is just as the stream capture left it."""
+        self._memory: list[tuple[Written, int]] = []
+        """It writes this older memory. Each part comes with the first statement that does."""
+
+    def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
+        results = values.results
+        results[self._span] = self.results
+        for place, index, make in self.views:
+            results[place] = make(given[index])
+        if self.writes:
+            counted = tuple([given[index] for index in self.writes])
+            set_versions(counted, tuple([given[index]._version + count for index, count in self.writes.items()]))
+
+    # Capturing
+
+    def capture(self, given: Sequence[torch.Tensor], values: Values, capturer: Capturer) -> None:
+        """No work is done. Raises ``Unrepeatable`` or ``WritesMore`` if there can be no such graph."""
+        facts, inputs = self.facts, self.static_inputs(given)
+        static = values.replacing(zip(facts.tensors, inputs, strict=True))
+        pieces = _Pieces(facts, static, capturer) if facts.arrange is not None else None
+        # A sealed call may find a tensor by itself, and write that in place of its stand-in.
+        counted = [(at, t) for at in facts.written for t in {id(t): t for t in (given[at], inputs[at])}.values()]
+        before = [tensors.version(tensor) for _, tensor in counted]
+
+        def work() -> None:
+            self._capture_calls(static, pieces, capturer)
+            if pieces is not None:
+                pieces.assembly.end_capture()
+
+        with self._keeping_versions(given), torch._C._EnableTorchFunction():
+            capturer.prepare(facts.uses_library, facts.differentiates)
+            self.launch, bindings = capturer.capture(work, None if pieces is None else pieces.assembly)
+            for (at, tensor), old in zip(counted, before, strict=True):
+                if (count := tensors.version(tensor) - old) and not given[at].is_inference():
+                    self.writes[at] = self.writes.get(at, 0) + count
+        if pieces is not None and bindings is not None:
+            self.nodes, self.bind = pieces.assembly.nodes, bindings.bind
+        self.results = static.results[self._span]
+        self._find_memory(given, inputs, static)
+        self._sort_results(given, inputs, capturer)
+
+    def _keeping_versions(self, given: Sequence[torch.Tensor]) -> Undoing:
+        return keeping_versions([given[at] for at in self.facts.written])
+
+    def _capture_calls(self, values: Values, watcher: Watcher | None, capturer: Capturer) -> None:
+        self._make_calls(values, watcher)
+
+    def _make_calls(self, values: Values, watcher: Watcher | None) -> None:
+        if (exit := self._calls(*values, watcher)) is None:
+            return watcher.before_call(None) if watcher is not None else None
+        error = exit.error
+        if error is not None and (isinstance(error, Unrepeatable | torch.OutOfMemoryError) or is_interrupt(error)):
+            raise error
+        raise self.refusal(exit.error or "a test has another outcome", exit.at)
+
+    def refusal(self, why: object, index: int | None = None) -> Unrepeatable:
+        """Return the error for a run that cannot be a graph. The statement at ``index`` is to blame."""
+        name, where = self._describe(index)
+        return Unrepeatable(Code.NO_GRAPH, name, str(why).strip().partition("\n")[0], where=where)
+
+    def _describe(self, index: int | None) -> tuple[str, Any]:
+        calls = self.facts.calls
+        if not calls:
+            ops = [op for launch in self.facts.launches for op in launch.ops]
+            return (f"the ops from {ops[0].primitive.name} on", ops[0].where) if ops else ("the backward pass", None)
+        if index is not None and index in calls:
+            return calls[index].statement.name, calls[index].statement.site.line
+        first = next(iter(calls.values())).statement
+        return f"the calls from {first.name} on", first.site.line
+
+    def _find_memory(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], static: Values) -> None:
+        writers: dict[int, int] = {}
+        for index, call in self.facts.calls.items():
+            for tensor in map(static.of, call.written):
+                writers.setdefault(storage_of(tensor), index)
+            self._memory += ((Written.of_warp(span), index) for span in effects_of(call.statement).arrays)
+        for item in (item for launch in self.facts.launches for item in launch.borrowed if item.is_written):
+            writers.setdefault(storage_of(static.of(item.operand)), self._span.stop)
+        writers.pop(0, None)
+        if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in writers} - {*self.facts.written}:
+            raise WritesMore(unseen)
+        written = [given[at] for at in self.facts.written if given[at].numel()]
+        covered, storages = Spans(map(tensors.span_of, written)), set(map(storage_of, written))
+        # A view that the run takes may reach beyond the tensor that it is given.
+        views = (item for item in self.results if isinstance(item, torch.Tensor) and storage_of(item) in storages)
+        written += (view for view in views if view.numel() and not covered.around(tensors.span_of(view)))
+        spans = {tensors.span_of(tensor): tensor for tensor in written}
+        self._memory += ((Written(span, t.dtype), writers.get(storage_of(t), -1)) for span, t in spans.items())
+        arrays = Spans(span for span in self.arrays if not self.facts.scratch.overlaps(span)).all()
+        self._memory += ((Written.of_warp(span), self._span.stop) for span in arrays if span not in spans)
+
+    def _note_view(self, at: int, index: int, buffer: torch.Tensor | None) -> None:
+        """A result is an input, or looks into its buffer."""
+        make = _itself if buffer is None else _viewer(self.results[at], buffer)
+        self.views.append((self._span.start + at, index, make))
+        self.results[at] = None
+
+    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], capturer: Capturer) -> None:
+        """Sort the results into the graph's own, and views of its inputs, which may be other objects next time."""
+        by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
+        by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
+        made: dict[int, torch.Tensor] = {}
+        for at, result in enumerate(self.results):
+            if not isinstance(result, torch.Tensor):
+                continue
+            index = by_storage.get(storage := storage_of(result))
+            if id(result) in by_id:
+                self._note_view(at, by_id[id(result)], None)
+            elif index is not None and index in self.buffers.by_input:
+                self._note_view(at, index, inputs[index])
+            elif index is None and storage:
+                self.own += [] if covers(made.get(storage)) else [at]
+                made.setdefault(storage, result)
+            else:
+                cached[id(result)] = result
+        for storage, result in made.items():
+            owned[storage] = capturer
+            capturer.disown(result)
+
+    # Checking
+
+    def launch_checked(self, given: Sequence[torch.Tensor], values: Values, device: torch.device) -> None:
+        """Launch it, beside its calls made one by one. Raises ``Unrepeatable``, with no work done, if they differ."""
+        blank = {index for index, call in self.facts.calls.items() if effects_of(call.statement).is_blank}
+
+        def launch() -> list[torch.Tensor]:
+            self.launch()
+            self.buffers.copy_back(given)
+            return self._compared(self.results)
+
+        def reference() -> list[torch.Tensor]:
+            with self._keeping_versions(given), torch._C._EnableTorchFunction():
+                return self._reference(given, values, blank)
+
+        memory = [written for written, _ in self._memory]
+        if unequal := self_check.differences(device, reference, launch, memory, has_blanks=bool(blank)):
+            blamed = [*(index for _, index in self._memory), *(self._span.start + at for at in self.own)]
+            known = [blamed[at] if at < len(blamed) else self._span.stop - 1 for at in unequal if at >= 0]
+            name, where = self._describe(min(known, default=None))
+            raise Unrepeatable(Code.GRAPH_DIFFERS, name, where=where)
+
+    def _compared(self, results: Sequence[Any]) -> list[torch.Tensor]:
+        return [results[at] for at in self.own]
+
+    def _reference(self, given: Sequence[torch.Tensor], values: Values, blank: set[int]) -> list[torch.Tensor]:
+        copy = values.replacing(())
+        self._make_calls(copy, Reference(self.facts, copy, blank))
+        return self._compared(copy.results[self._span])
+
+
+class _Pieces:
+    """A ``Watcher`` that hands each call to an assembly, with the memory that the call has used."""
+
+    def __init__(self, facts: RunFacts, values: Values, capturer: Capturer) -> None:
+        assert facts.arrange is not None
+        self._facts, self._values, self._capturer = facts, values, capturer
+        device = wp.get_device(str(capturer.device))
+        self.assembly = Assembly(device, capturer.driver, capturer.stream, facts.arrange)
+        self._running: tuple[int, int] | None = None
+        """The statement whose call is being made, and the count of frees at its start."""
+
+    def before_call(self, index: int | None) -> None:
+        frees = self._capturer.frees()
+        if self._running is not None:
+            with tensors.subclasses_disabled():
+                self._end_piece(self._running[0], frees != self._running[1])
+        self._running = None if index is None else (index, frees)
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        self.before_call(None)
+        self.assembly.add_ops(ops)
+
+    def _end_piece(self, index: int, has_scratch: bool) -> None:
+        call, values = self._facts.calls[index], self._values
+        name, line = call.statement.name, call.statement.site.line
+        if autograd_of(call.statement).retains:
+            self.assembly.end_piece(name, line, Footprint(writes_all="autograd keeps tensors of its own"))
+            return
+        given = list(map(values.of, call.tensors))
+        writes = [tensors.span_of(tensor) for tensor in map(values.of, call.written)]
+        writes += [WORKSPACE] if effects_of(call.statement).uses_library else []
+        made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
+        footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
+        self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
+
+
+class Reference:
+    """A ``Watcher`` for the run that a graph is compared with.
+
+    It fills each result that nothing has written, so that the self-check can tell what stays so.
+    """
+
+    def __init__(self, facts: RunFacts, values: Values, blank: set[int]) -> None:
+        self._facts, self._values, self._blank = facts, values, blank
+        self._last: int | None = None
+
+    def before_call(self, index: int | None) -> None:
+        if self._last in self._blank and isinstance(result := self._values.results[self._last], torch.Tensor):
+            with tensors.outside_modes():
+                tensors.bytes_of(result).fill_(self_check.UNWRITTEN)
+        self._last = index
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        self.before_call(None)
+        issue_with(ops, self._facts.packed and self._facts.packed(*self._values))
+
+
+def covers(tensor: torch.Tensor | None) -> bool:
+    """Whether to compare this result is to compare all that lie in its storage."""
+    return tensor is not None and tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
+
+
+def _itself(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    make = tensors.view_maker(view, view.data_ptr() - buffer.data_ptr())
+
+    def view_of(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_inference() == torch.is_inference_mode_enabled():
+            return like(view, make(tensor))
+        with torch._C._InferenceMode(tensor.is_inference()):  # a view is of its base's kind
+            return like(view, make(tensor))
+
+    return view_of

@@ -1,0 +1,125 @@
+"""Captures torch's work into graphs. This is the seam between graphcap and torch's own graphs and allocator."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._cuda.assembly import Assembly
+from graphcap._cuda.bindings import Bindings
+from graphcap._cuda.driver import driver_of
+from graphcap._cuda.interface import Driver, Handle
+from graphcap._torch import generators, pools, tensors, uses_cuda
+
+Launch = Callable[[], object]
+
+
+class Capturer:
+    """The graphs of one capturer share their memory, so only one of them may be in use at a time."""
+
+    def __init__(self, beside: "Capturer | None" = None) -> None:
+        """Pass as ``beside`` the capturer that made the autograd nodes which this one is to run."""
+        self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
+        self._pool: pools.Pool = pools.Pool(wp.get_cuda_device(self.device.index), beside._pool if beside else None)
+        self.driver: Driver = driver_of(self._pool.device)
+        self.stream: Any = self._pool.stream
+
+    @staticmethod
+    def has_pools() -> bool:
+        """Tell whether torch's allocator is of the kind that can keep memory apart for a graph."""
+        return torch.cuda.get_allocator_backend() == "native"
+
+    def prepare(self, uses_library: bool, differentiates: bool = False) -> None:
+        """Make what a capture cannot make for itself."""
+        if not self._is_private:
+            raise RuntimeError("torch's allocator keeps no memory apart for graphs")
+        if uses_library:
+            self._pool.make_workspaces()
+        if differentiates:
+            _in_autograds_thread(self._pool.make_workspaces, self.device)
+
+    @functools.cached_property
+    def _is_private(self) -> bool:
+        return self._pool.is_private()
+
+    def capture(self, work: Callable[[], object], assembly: Assembly | None) -> tuple[Launch, Bindings | None]:
+        """Return a function that launches what ``work`` gives the device, draws included. The caller is ``alone``."""
+        try:
+            graph = self._pool.capture_whole(work, keeps_graph=assembly is not None)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
+                pools.Pool(self._pool.device).capture_whole(bool, keeps_graph=False)
+            raise
+        if assembly is None:
+            return generators.Launcher(graph, self.device), None
+        assembly.complete(graph.raw_cuda_graph())
+        graph.instantiate()
+        return generators.Launcher(graph, self.device), assembly.bindings(graph.raw_cuda_graph_exec())
+
+    def capture_op(self, work: Callable[[], object]) -> tuple[Any, Handle]:
+        """Return the result of one op, and a small graph of the work that would fill it in. The caller owns that."""
+        result, graph = self._pool.capture(work)
+        if not driver_of(self._pool.device).is_self_contained(graph):
+            self.driver.destroy(graph)
+            raise RuntimeError("the op needs the host's memory")
+        return result, graph
+
+    def lending_stream(self) -> Undoing:
+        """Open a block for a backward pass without a graph, through nodes that were made here and so use this stream.
+
+        If that pass raises, torch does not have the caller's stream wait for what it has launched.
+        """
+        if torch.cuda.is_current_stream_capturing():
+            return Undoing()
+        self._pool.make_workspaces()
+        own = pools.torch_stream(self.device.index, self.stream)
+        return Undoing(functools.partial(torch.cuda.current_stream(self.device).wait_stream, own))
+
+    def disown(self, tensor: torch.Tensor) -> None:
+        """Let later graphs use a result's memory too."""
+        torch._C._free_And_Remove_DeleterFn(tensor.untyped_storage()._cdata)
+
+    def frees(self) -> int:
+        """Count the blocks that torch has freed on the device. A call that raises this had scratch memory."""
+        return int(torch.cuda.memory_stats_as_nested_dict(self.device)["allocation"]["all"]["freed"])
+
+
+capturers: dict[str, type[Capturer]] = {"cuda": Capturer}
+"""By torch's name for it, each kind of device whose work goes into graphs."""
+
+
+def current() -> type[Capturer]:
+    """Return the capturer that was registered last."""
+    return next(reversed(capturers.values()))
+
+
+def is_on_device(tensor: torch.Tensor) -> bool:
+    """Tell whether a graph can hold work on this tensor. A capture would not stop work on another GPU."""
+    return tensor.get_device() == torch.cuda.current_device() if tensor.is_cuda else tensor.device.type in capturers
+
+
+def makes_graphs() -> bool:
+    return "cpu" in capturers or uses_cuda()
+
+
+def takes_ops_of(device: wp.Device) -> bool:
+    """Tell whether Warp's work on this device can share a graph with torch's."""
+    if device.is_cpu:
+        return "cpu" in capturers
+    return uses_cuda() and bool(device.ordinal == torch.cuda.current_device())
+
+
+def has_pools() -> bool:
+    return makes_graphs() and current().has_pools()
+
+
+def _in_autograds_thread(work: Callable[[], None], device: torch.device) -> None:
+    """Torch runs a device's backward passes in a thread of its own, which has library handles of its own."""
+    with tensors.outside_modes():
+        leaf = torch.empty(1, device=device, requires_grad=True)
+        leaf.register_hook(lambda _: work())  # type: ignore[no-untyped-call]
+        torch.autograd.grad(leaf, leaf, leaf.detach())

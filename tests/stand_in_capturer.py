@@ -1,0 +1,135 @@
+"""Stands in for torch's CUDA graphs on the CPU. Like them, it does no work in a capture, and fixes addresses."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import types
+import weakref
+
+import torch
+from stand_in_driver import StandInDriver
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from graphcap._torch import capturer, tensors
+from graphcap._torch.schemas import Way, counting_writes, tensors_in, way_of, written_by
+
+
+def _frozen(tensor):
+    """The same memory, whatever becomes of the tensor."""
+    start, end = tensors.span_of(tensor)
+    if start == end:
+        return tensor.clone()
+    flat = torch.frombuffer((ctypes.c_char * (end - start)).from_address(start), dtype=tensor.dtype)
+    frozen = flat.as_strided(tensor.shape, tensor.stride())
+    torch._C._set_conj(frozen, tensor.is_conj())
+    torch._C._set_neg(frozen, tensor.is_neg())
+    return frozen
+
+
+class _Capture(TorchDispatchMode):
+    def __init__(self, driver, stream):
+        super().__init__()
+        self.driver, self.stream, self.memory, self.draws = driver, stream, [], []
+
+    def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.namespace != "aten":  # a custom op, whose own calls are captured
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if torch.Tag.inplace_view in func.tags and way_of(func) is Way.CAPTURED:
+            return func(*args, **kwargs)
+        if way_of(func) is not Way.CAPTURED:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        written, state = written_by(func, args, kwargs), torch.get_rng_state()
+        saved = [tensor.clone() for tensor in written]
+        run = functools.partial(func, *args, **kwargs)
+        result = counting_writes(run, func, args, kwargs) if func.__name__.startswith("_foreach_") else run()
+        torch.set_rng_state(state)
+        for tensor, old in zip(written, saved, strict=True):
+            _frozen(tensor).copy_(old)
+        older = set(map(tensors.storage_span, tensors_in(args, kwargs)))
+        made = {at: t for at, t in enumerate(tensors_in(result)) if tensors.storage_span(t) not in older}
+        lifted = args if func is torch.ops.aten.lift_fresh.default else ()
+        self.memory += [tensor.untyped_storage() for tensor in (*made.values(), *lifted)]
+        for tensor in made.values():
+            tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
+        if made or written:
+            self._add(func, *tree_map_only(torch.Tensor, _frozen, (args, kwargs, made)))
+        return result
+
+    def _add(self, func, args, kwargs, made):
+        is_training = torch.is_grad_enabled()  # some kernels keep more for a backward pass then
+
+        def work(stream):
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode():
+                with torch.set_grad_enabled(is_training):
+                    results = tensors_in(func(*args, **kwargs))
+                for at, tensor in made.items():
+                    tensor.copy_(results[at])
+
+        (node,) = self.stream.frontier = self.driver.add_work(self.stream.graph, self.stream.frontier, work)
+        if torch.Tag.nondeterministic_seeded in func.tags:  # a real graph gives each draw its offset in advance
+            node.after_draw, self.draws = self.draws, [node]
+        if func is torch.ops.aten.copy_.default and _is_a_plain_copy(*args[:2]):
+            node.copy = args[0].data_ptr(), args[0].nbytes, args[1].data_ptr()
+
+
+def _is_a_plain_copy(target, source):
+    is_alike = isinstance(source, torch.Tensor) and tensors.extent(target) == tensors.extent(source)
+    return is_alike and target.is_contiguous() and target.numel() and tensors.is_ordinary(source)
+
+
+class StandInCapturer:
+    """Takes the place of ``Capturer``, and builds its graphs on the stand-in driver."""
+
+    device, driver = torch.device("cpu"), StandInDriver()
+
+    def __init__(self, beside=None):
+        self.memory = []
+        self.stream = types.SimpleNamespace(graph=None, frontier=[])
+
+    @staticmethod
+    def has_pools():
+        return True
+
+    def prepare(self, uses_library, differentiates=False):
+        pass
+
+    def capture_op(self, work):
+        self.stream.graph, self.stream.frontier = self.driver.new_graph(), []
+        try:
+            with _Capture(self.driver, self.stream) as capture:
+                self.memory.append(capture.memory)
+                return work(), self.stream.graph
+        except BaseException:
+            self.driver.destroy(self.stream.graph)
+            raise
+
+    def capture(self, work, assembly):
+        _, graph = self.capture_op(work)
+        if assembly is not None:
+            assembly.complete(graph)
+        executable = self.driver.instantiate(graph, None)
+        launch = functools.partial(self.driver.launcher(executable), None)
+        weakref.finalize(launch, self.driver.destroy, graph, executable)
+        return launch, assembly and assembly.bindings(executable)
+
+    def lending_stream(self):
+        return contextlib.nullcontext()
+
+    def disown(self, tensor):
+        pass
+
+    def frees(self):
+        return 0
+
+
+def register(setitem=dict.__setitem__, setattr=setattr):
+    """Have torch's work on the CPU go into graphs. A test passes the two methods of its ``monkeypatch``."""
+    setitem(capturer.capturers, "cpu", StandInCapturer)
+    # Optimisers then choose their foreach forms, as on a GPU.
+    optimisers = sys.modules["torch.optim.optimizer"]
+    devices = [*optimisers._get_foreach_kernels_supported_devices(), "cpu"]
+    setattr(optimisers, "_get_foreach_kernels_supported_devices", lambda: devices)
