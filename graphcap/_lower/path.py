@@ -19,6 +19,8 @@ from graphcap._lower.steps import PathStep
 from graphcap._trace.recall import Readings
 from graphcap._trace.takeover.vouched import Vouched
 
+_BULKY_BYTES = 1 << 12
+
 
 @dataclasses.dataclass
 class Memory:
@@ -90,6 +92,9 @@ class Path:
         apply = self.effects.apply
         is_copying = apply is not None and self.effects.copies_arrays and not self.statements
         self.apply = self.streams.joined(apply) if apply is not None and is_copying else apply
+        large = {item.result.storage for item in self.statements if item.result.bytes >= _BULKY_BYTES} - {None}
+        self.bulky = [index for index, item in own.items() if item.result.storage in large and not item.result.is_older]
+        """The results of these statements are worth letting go of in a loop."""
         self.ends = 0
         """So many replays have ended on it."""
         self.entries, self.exits = Counter[int](), Counter[int]()

@@ -14,7 +14,6 @@ from graphcap._ir.listener import Call
 from graphcap._ir.statements import CallStatement, Method, Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
-from graphcap._plan.spares import bulky
 from graphcap._plan.verify_steps import Verifier
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import Meetings
@@ -32,8 +31,6 @@ class Plan:
     def __init__(self, first: Path, meetings: Meetings, method: Method) -> None:
         self.device, self.meetings, self.method = first.streams.device, meetings, method
         self.paths: list[Path] = []
-        self.bulky: list[Sequence[int]] = []
-        """For each path, this lists the statements whose results a loop should let go of."""
         self.labels: set[str] = set()
         """The next path is to treat these numbers as variables."""
         self.vouched: Vouched = {}
@@ -58,7 +55,6 @@ class Plan:
         self.orders_streams |= path.orders_streams
         if path.memory.arena.held or path.memory.extra_bytes:  # which each stream's replay would use
             self._in_order = self._in_order or path.streams.joined(operator.call)
-        self.bulky.append([index for index in bulky(path.statements) if index in path.span])
         self.paths.append(path)
         self.labels |= path.reruns.labels
         self.vouched = merged(self.vouched, path.vouched)

@@ -55,7 +55,6 @@ class Paths(Protocol):
 
     device: wp.Device
     paths: list[Path]
-    bulky: list[Sequence[int]]
     uses_torch: bool
     differentiates: bool
     orders_streams: bool
@@ -258,9 +257,9 @@ class Replay:
                     way.moves,
                 )
             )
-            if self._plan.bulky[way.path] and has_spares:
+            if path.bulky and has_spares:
                 self._spares = self._spares or Spares()
-                self._spares.note(self._legs[-1], self._plan.bulky[way.path])
+                self._spares.note(self._legs[-1], path.bulky)
         self._stretches = []
 
     def _renumber(self, moves: Mapping[int, int], length: int) -> None:

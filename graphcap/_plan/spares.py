@@ -3,20 +3,11 @@
 A rerun needs a tensor for each result, but never its values once it is dead. So one from an earlier pass will do.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from graphcap import _torch
-from graphcap._ir.statements import Statement
 from graphcap._trace.variables.log import Leg
-
-_FEWEST_BYTES = 1 << 12
-
-
-def bulky(statements: Sequence[Statement]) -> list[int]:
-    """The statements whose results are worth letting go of."""
-    storages = {item.result.storage for item in statements if item.result.bytes >= _FEWEST_BYTES} - {None}
-    return [at for at, item in enumerate(statements) if item.result.storage in storages and not item.result.is_older]
 
 
 class Spares:

@@ -87,8 +87,8 @@ def signs(request, monkeypatch):
 
 def meanwhile(monkeypatch, action, after=1):
     """Has something happen in the midst of the next replay, as it comes to a turn for this time."""
-    turns, way_on = iter(range(after, -1, -1)), walk.Walk._way_on
-    monkeypatch.setattr(walk.Walk, "_way_on", lambda *args: (next(turns, 0) == 1 and action(), way_on(*args))[1])
+    turns, way_on = iter(range(after, -1, -1)), replay.Replay._way_on
+    monkeypatch.setattr(replay.Replay, "_way_on", lambda *args: (next(turns, 0) == 1 and action(), way_on(*args))[1])
 
 
 def test_a_loop_sees_what_it_polls(device, monkeypatch, signs):
@@ -194,7 +194,7 @@ def alarm():
     signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("where", [(walk.Walk, "_way_on"), (wp.array, "to"), (Program, "launch")])
+@pytest.mark.parametrize("where", [(replay.Replay, "_way_on"), (wp.array, "to"), (Program, "launch")])
 @pytest.mark.parametrize("logs", [False, True])
 def test_the_step_handles_what_a_signal_raises(device, monkeypatch, alarm, where, logs):
     class Reading(logging.Handler):

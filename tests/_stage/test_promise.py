@@ -427,8 +427,8 @@ def test_frozen_guards_in_one_state_what_another_writes(device):
 
 
 def test_a_free_while_the_plan_is_made_doubles_no_work(device, monkeypatch):
-    x, garbage, make_plan = zeros(), [zeros()], capture.make_plan
-    monkeypatch.setattr(capture, "make_plan", lambda *args: (garbage.clear(), make_plan(*args))[1])
+    x, garbage, lower = zeros(), [zeros()], capture.lower
+    monkeypatch.setattr(capture, "lower", lambda *args: (garbage.clear(), lower(*args))[1])
     step = captured(lambda: bump(x))
     repeat(step, 4)
     assert value(x) == 4

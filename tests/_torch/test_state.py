@@ -137,7 +137,7 @@ def test_inference_mode_entered_in_a_step_that_turns_eager(device, torch):
         step()
         assert torch.zeros(1).item() == 0
     assert (value(x), torch._C._len_torch_dispatch_stack()) == (4, 0)
-    assert_modes(step, eager=2, captures=2, reason="it calls")
+    assert_modes(step, eager=3, captures=1, reason="it calls")
 
 
 @contextlib.contextmanager
