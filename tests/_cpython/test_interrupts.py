@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -77,8 +78,10 @@ class Injector:
 
     def __call__(self, frame, event, arg):
         code = frame.f_code
-        if not code.co_filename.startswith((PACKAGE, "<graphcap")) or code.co_name == "__del__":
+        if not code.co_filename.startswith((PACKAGE, "<graphcap")):
             return None
+        if event == "call" and any(outer.f_code.co_name == "__del__" for outer, _ in traceback.walk_stack(frame)):
+            return None  # Python would swallow the exception
         if event == "line" and (place := (code.co_filename, frame.f_lineno)) not in self.done:
             self.done.add(place)
             if self.place is None and len(self.done) % self.every == 0:

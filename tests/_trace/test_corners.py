@@ -194,7 +194,7 @@ def test_chain_over_a_generator_in_a_for_loop(x):
     return step, lambda: groups[0].gains.append(5.0)
 
 
-@like_eager(eager=2, captures=2, follows=12, reason="reads the NumPy array gain.numbers")
+@like_eager(eager=2, captures=1, follows=13, reason="reads the NumPy array gain.numbers")
 def test_array_protocol_under_an_operator(x):
     class Quantity(Plain):
         def __array__(self, dtype=None, copy=None):
@@ -259,7 +259,7 @@ def test_numpy_view_taken_before_the_first_launch(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=1, replays=14)
 def test_new_numpy_array_as_an_output(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -269,7 +269,7 @@ def test_new_numpy_array_as_an_output(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=1, replays=14)
 def test_new_numpy_array_as_an_input(x):
     def step():
         amount = np.zeros(1, np.float32)
@@ -280,7 +280,7 @@ def test_new_numpy_array_as_an_input(x):
     return step, None
 
 
-@like_eager_on_the_cpu(eager=1, captures=2, replays=13)
+@like_eager_on_the_cpu(eager=1, captures=1, replays=14)
 def test_new_numpy_array_wrapped_without_a_copy(x):
     def step():
         out = np.zeros(1, np.float32)
@@ -349,7 +349,7 @@ def test_outer_iterator_in_a_body_that_also_enumerates(x):
     return in_a_loop(make_body)
 
 
-@like_eager(eager=15, captures=1, reason="changes a ndarray in a conditional body")
+@like_eager(eager=15, captures=1, reason="the result of zeros .* in a conditional body")
 def test_numpy_out_in_a_body(x):
     def make_body():
         t = np.zeros(1)
