@@ -280,24 +280,3 @@ class Way(NamedTuple):
     start: int
     moves: Moves | None = None
     """This is None unless the way leads to a join."""
-
-
-class Method(NamedTuple):
-    """How a step is traced. It starts with the cheapest way, and all the traces of one plan use the same."""
-
-    calls_getters: bool = False
-    """Each read of a native property is a statement. Otherwise it is guarded."""
-    fixes_sizes: bool = False
-    """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
-    is_on_gpu: bool = False
-    """Work for the CPU is a host call even before the first work for the GPU has come."""
-    lends: bool = True
-    """Warp's work on a tensor of a fixed size is recorded as ops. Otherwise each such call is a host call."""
-    skips: bool = True
-    """The body of ``skip_unless`` is a conditional. Otherwise it always runs, as it does eagerly."""
-    counts: Mapping[Hashable, frozenset[Hashable]] = {}
-    """By the position of a loop's test: the places in which it keeps count, which are to hold variables."""
-    loops: frozenset[tuple[int, int]] = frozenset()
-    """The loops with a join at the start of each pass. See ``_trace/takeover/folding.py``."""
-    folds: bool = True
-    """False once that has been tried in vain."""

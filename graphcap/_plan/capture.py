@@ -17,18 +17,19 @@ from graphcap._guards.guards import Guard
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.paths import Check
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
+from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import HostCall, Method
+from graphcap._ir.statements import HostCall
 from graphcap._lower.effects import changed_places
 from graphcap._lower.guarding import guard_for_cause
 from graphcap._lower.lower import Lowered, StaysFrozen, lower
 from graphcap._lower.path import Path
-from graphcap._plan.hints import Changes
+from graphcap._plan.feedback import Feedback
 from graphcap._plan.plan import Plan
 from graphcap._trace.record.recorder import Recorder
-from graphcap._trace.takeover.joins import Meetings
+from graphcap._trace.takeover.joins import JoinTable
 from graphcap._trace.takeover.torch_ops import DispatchedOps
 from graphcap._trace.takeover.vouched import Vouched
 from graphcap._trace.tracer import Host, Tracer
@@ -74,39 +75,39 @@ def capture_call(
     recorder: Recorder,
     call: Call,
     options: Options,
-    changes: Changes,
+    feedback: Feedback,
     stays_frozen: StaysFrozen,
     resumed: Resumed | None = None,
 ) -> tuple[Trace, object]:
     """Return the trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
-    method = changes.method if resumed is None else resumed.plan.method
-    meetings = Meetings({}, {}, {}, set()) if resumed is None else resumed.plan.meetings
-    tracer = _new_tracer(recorder, options, changes, method, meetings, resumed)
+    hints = feedback.hints if resumed is None else resumed.plan.hints
+    join_table = JoinTable({}, {}, {}, set()) if resumed is None else resumed.plan.join_table
+    tracer = _new_tracer(recorder, options, feedback, hints, join_table, resumed)
     with Undoing(tracer.release, recorder.end):
-        result, before = _run_traced(tracer, recorder, call, method)
+        result, before = _run_traced(tracer, recorder, call, hints)
         lowered = _lower_and_launch(
             tracer, recorder, functools.partial(lower, tracer, recorder, result, options, stays_frozen, before)
         )
         path = lowered and lowered.path
         guard = path.guard if path else guard_for_cause(tracer, stays_frozen(None))
         cause, remarks = recorder.cause, None if path else _remarks(tracer, recorder.cause, call)
-        if changes.learn(tracer, recorder, method) and cause is not None:
+        if feedback.learn(tracer, recorder, hints) and cause is not None:
             cause = cause._replace(severity=Severity.PASSING)
         results = tracer.script.results() if tracer.script else []
     if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
         result = lowered.path.apply(lowered.found, True, results)  # the arrays that the call made stay with the graph
-    plan = Plan(path, meetings, method) if path and resumed is None else None
+    plan = Plan(path, join_table, hints) if path and resumed is None else None
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
     return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls, bool(results)), result
 
 
 def _new_tracer(
-    recorder: Recorder, options: Options, changes: Changes, method: Method, meetings: Meetings, resumed: Resumed | None
+    recorder: Recorder, options: Options, feedback: Feedback, hints: Hints, table: JoinTable, resumed: Resumed | None
 ) -> Tracer:
     labels, log, number = (
-        (changes.numbers, None, 0) if resumed is None else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
+        (feedback.numbers, None, 0) if resumed is None else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
     )
-    host = Host(recorder, method, log, meetings, number, changes.wants_survey)
+    host = Host(recorder, hints, log, table, number, feedback.wants_survey)
     tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
@@ -114,11 +115,11 @@ def _new_tracer(
     return tracer
 
 
-def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, method: Method) -> tuple[object, object]:
+def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, hints: Hints) -> tuple[object, object]:
     """Run the body, and guard the settings that it ran under. Return its result, and those settings."""
     torch_state = _torch.usable() and _torch.modes.state()
     _guard_warp(tracer.inputs)
-    recorder.tracer, recorder.skips = tracer, method.skips
+    recorder.tracer, recorder.skips = tracer, hints.skips
     recorder.open(records_torch=True)
     if recorder.torch is not None:
         recorder.torch.statements = DispatchedOps(tracer.planner)

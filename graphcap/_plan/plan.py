@@ -10,13 +10,14 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._cpython.warning_hook import redirecting
+from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import CallStatement, Method, Way, autograd_of, has_host_work
+from graphcap._ir.statements import CallStatement, Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
 from graphcap._trace.takeover import locks
-from graphcap._trace.takeover.joins import Meetings
+from graphcap._trace.takeover.joins import JoinTable
 from graphcap._trace.takeover.vouched import Vouched, merged
 
 MOST_PATHS = 64
@@ -28,8 +29,8 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Plan:
-    def __init__(self, first: Path, meetings: Meetings, method: Method) -> None:
-        self.device, self.meetings, self.method = first.streams.device, meetings, method
+    def __init__(self, first: Path, join_table: JoinTable, hints: Hints) -> None:
+        self.device, self.join_table, self.hints = first.streams.device, join_table, hints
         self.paths: list[Path] = []
         self.labels: set[str] = set()
         """The next path is to treat these numbers as variables."""
@@ -58,7 +59,7 @@ class Plan:
         self.paths.append(path)
         self.labels |= path.reruns.labels
         self.vouched = merged(self.vouched, path.vouched)
-        self.meetings.points.update(path.reruns.points)
+        self.join_table.points.update(path.reruns.points)
         if side is not None:
             side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))
 

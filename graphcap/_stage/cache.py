@@ -12,8 +12,8 @@ from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.remarks import Remark
 from graphcap._plan.capture import Trace
+from graphcap._plan.feedback import Feedback
 from graphcap._plan.follow import Follower
-from graphcap._plan.hints import Changes
 from graphcap._stage import modes
 from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding
@@ -50,7 +50,7 @@ class Cache:
 
     def reset(self) -> None:
         self.history = History(self.options.warmup)
-        self.states, self.misses, self.changes = States(), Misses(max(self.options.max_graphs, 2)), Changes()
+        self.states, self.misses, self.feedback = States(), Misses(max(self.options.max_graphs, 2)), Feedback()
         self.findings = Findings(capture_class=self.findings.capture_class)
         self.follower: Follower | None = None
         self.resting = 0
@@ -82,7 +82,7 @@ class Cache:
         if found is not None:
             about, value = found
             has_work = bool(findings.device) or findings.has_statements
-            may_vary = has_work and not self.changes.numbers.issuperset(about.numbers)
+            may_vary = has_work and not self.feedback.numbers.issuperset(about.numbers)
             missed, found = self.misses.note(about, value, may_vary, self.options.strict), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
         facts = Facts(None, None, self.history, missed, findings.follows, findings.stuck is not None, is_frozen)
@@ -90,7 +90,7 @@ class Cache:
 
     def _note_hit(self, state: State) -> None:
         self.history = modes.after_hit(self.history, not state.hits, state.plan is not None)
-        if self.changes.numbers and self.follower is not None and not any(other.hits for other in self.states.all()):
+        if self.feedback.numbers and self.follower is not None and not any(other.hits for other in self.states.all()):
             self.follower.matcher.graphs.clear()  # the plans do their work from now on
         self.misses.in_a_row = self.resting = 0
         state.hits += 1
@@ -102,7 +102,7 @@ class Cache:
             self.stays_frozen(None)
         if decision.makes_variables:
             missed = {label for miss in self.misses.latest for label in miss.about.numbers}
-            self.changes.numbers |= self.states.disputed_numbers() | missed
+            self.feedback.numbers |= self.states.disputed_numbers() | missed
         if decision.starts_afresh:
             self.drop_unused(keep=0)
             self.history = modes.before_variables(self.history)
@@ -111,7 +111,7 @@ class Cache:
     def learn(self, trace: Trace) -> None:
         before = self.findings
         # With variables, this may have been a rare branch, which says nothing about the other calls.
-        follows = trace.follows or (before.follows and (trace.follows is None or bool(self.changes.numbers)))
+        follows = trace.follows or (before.follows and (trace.follows is None or bool(self.feedback.numbers)))
         remarks = before.remarks if trace.remarks is None else trace.remarks
         has_statements = before.has_statements or trace.has_statements
         self.findings = Findings(
@@ -129,7 +129,7 @@ class Cache:
         states, most = self.states, self.options.max_graphs
         while states.by_id and (len(states.by_id) >= most or self.graphs >= most):
             oldest = min(states.all(), key=lambda other: other.used)
-            self._evict(oldest, oldest.hits, states.clock - oldest.used <= 2 * most, bool(self.changes.numbers))
+            self._evict(oldest, oldest.hits, states.clock - oldest.used <= 2 * most, bool(self.feedback.numbers))
         states.by_id[id(state)] = state
         states.note_use(state)
 
@@ -183,7 +183,7 @@ class Cache:
         if matcher.is_crowded:
             matcher.is_crowded = False
             self.drop_unused(keep=most // 4 or 1)
-            if self.changes.numbers and len(self.states.by_id) > (most // 2 or 1):  # more branches than graphs
+            if self.feedback.numbers and len(self.states.by_id) > (most // 2 or 1):  # more branches than graphs
                 self._evict(min(self.states.all(), key=lambda state: state.hits), 0, has_variables=True)
                 self.states.lose_track()
         matcher.most_graphs = max(most - (self.graphs - len(matcher.graphs)), 1)

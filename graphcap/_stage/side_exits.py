@@ -56,7 +56,7 @@ def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> 
 
 
 def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
-    plan, counts, changes = state.plan, cache.counts, cache.changes
+    plan, counts, feedback = state.plan, cache.counts, cache.feedback
     assert plan is not None
     counts.replays, counts.captures, plan.lost_exits = counts.replays - 1, counts.captures + 1, plan.lost_exits + 1
     plan.labels.update(label for about in side.misses for label in about.numbers)
@@ -71,12 +71,12 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
         if trace.path is not None:
             plan.add(trace.path, side)
-            changes.note_loop(side.path, trace.path)
+            feedback.note_loop(side.path, trace.path)
             plan.lost_exits -= 1
         return result
     finally:
         counts.capturing += (perf_counter() - began) * (state.hits > 1)  # a first replay counts as a whole
-        if changes.method != plan.method:
+        if feedback.hints != plan.hints:
             cache.forget(state)
         elif plan.is_a_loss or side.has_polled:
             cache.give_up_on(state, cache.cause)
@@ -99,7 +99,7 @@ def _rerun(cache: Cache, plan: Plan, log: Log, call: Call) -> tuple[Recorder, Tr
     recorder = Recorder(None if options.device is None else wp.get_device(options.device))
     with Undoing(functools.partial(_let_go, log.locks), recorder.end):
         claim.wait_for(recorder)
-        return recorder, *capture_call(recorder, call, options, cache.changes, bool, Resumed(plan, log))
+        return recorder, *capture_call(recorder, call, options, cache.feedback, bool, Resumed(plan, log))
 
 
 def _let_go(locks: Iterable[Any]) -> None:

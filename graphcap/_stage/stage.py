@@ -182,10 +182,10 @@ class Stage:
             if not claim.take(recorder):
                 return self._eager(cache, call, Code.OTHER_THREAD)
             cache.prepare(decision)
-            was_settled, method = cache.history.unpaid == 1, cache.changes.method
+            was_settled, hints = cache.history.unpaid == 1, cache.feedback.hints
             cache.counts.captures += 1
             try:
-                trace, result = capture_call(recorder, call, self.options, cache.changes, cache.stays_frozen)
+                trace, result = capture_call(recorder, call, self.options, cache.feedback, cache.stays_frozen)
             except Exception as error:
                 cache.cause = Cause(Code.RAISES, (type(error).__name__,), origin_of(error))
                 raise
@@ -197,7 +197,7 @@ class Stage:
         if declared is not None and order.index(trace.capture_class) > order.index(declared):
             cache.keep(State(trace, settings().variant, Mode.REFUSE))
             raise self._breach(trace)
-        if cache.changes.method != method:  # the next trace is the first of its kind
+        if cache.feedback.hints != hints:  # the next trace is the first of its kind
             cache.drop_unused(keep=0)
             cache.history = cache.history._replace(unpaid=min(cache.history.unpaid - 1, 1), wasted=0)
             return result

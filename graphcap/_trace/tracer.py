@@ -17,8 +17,8 @@ from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
+from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call, needs_host
-from graphcap._ir.statements import Method
 from graphcap._trace import structs, tapes
 from graphcap._trace.access import Access
 from graphcap._trace.arguments import learn_call
@@ -36,7 +36,7 @@ from graphcap._trace.recall import Recall
 from graphcap._trace.repeats import Repeats
 from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
-from graphcap._trace.takeover.joins import Joins, Meetings
+from graphcap._trace.takeover.joins import Joins, JoinTable
 from graphcap._trace.takeover.passing import Passing
 from graphcap._trace.takeover.planner import Planner
 from graphcap._trace.takeover.trust import Trusted
@@ -73,9 +73,9 @@ class Host(NamedTuple):
     """A trace needs this in order to make statements."""
 
     stagehand: Stagehand
-    method: Method
+    hints: Hints
     log: Log | None
-    meetings: Meetings
+    join_table: JoinTable
     path: int
     surveys: Callable[[Cause], bool]
     """This is asked about the first cause, and says whether to look for the others."""
@@ -121,8 +121,8 @@ class Tracer(Observer):
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
         self.script = None if host is None else Script(self.inputs, self.variables, host.stagehand, host.log)
-        self.planner = Planner(self.access, self.script, host.method if host else Method())
-        self.joins = host and Joins(self.access, self.planner, host.meetings, host.path)
+        self.planner = Planner(self.access, self.script, host.hints if host else Hints())
+        self.joins = host and Joins(self.access, self.planner, host.join_table, host.path)
         self.recall: Recall | None = None
         if host is not None and self.script is not None and self.joins is not None:
             self.recall = Recall(self.access, self.joins.paths, self.script, host.log)

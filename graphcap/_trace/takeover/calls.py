@@ -234,10 +234,10 @@ class PlannedCalls:
             return None
         self._access.uncacheable_effects += 1
         form, read = self._inputs.scope.attribute("{}", name), functools.partial(getattr, owner, name)
-        if planner.method.calls_getters:
+        if planner.hints.calls_getters:
             return planner.operation(Operation(name, form, [owner], read), How(Role.HOST, True, receiver=owner))
         if planner.writes_host_memory:  # the step's own work may have changed the answer
-            planner.better = planner.better._replace(calls_getters=True)
+            planner.next_hints = planner.next_hints._replace(calls_getters=True)
             needs_python(Code.READS_STATE, ref.label, name, severity=Severity.PASSING)
 
         planner.has_guarded_a_getter = True

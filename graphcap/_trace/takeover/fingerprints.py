@@ -103,7 +103,7 @@ class Fingerprint:
     def of(self, value: Any) -> Hashable:
         kind, variable = kind_of(value), self._access.variables.live.get(id(value))
         if variable is not None and variable.ref is not None:
-            return "early", self._paths.of(variable.ref), variable.is_restless
+            return "early", self._paths.of(variable.ref), variable.keeps_changing
         if type(value) is wp.Graph and (listener := own_listener()) and (ops := listener.captures.ops_of(value)):
             spans = {span for op in flatten(ops) for span in op.primitive.spans(op)}
             return Same(ops), tuple(self._address(start) for start, _ in sorted(spans))  # another trace has its own

@@ -61,7 +61,7 @@ def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: boo
         return None
 
     frame = planner.inputs.frame
-    while planner.method.folds and frame is not None and not is_entrance(frame):
+    while planner.hints.folds and frame is not None and not is_entrance(frame):
         planner.loops.update((id(frame.f_code), start) for start in loops_around(frame.f_code, frame.f_lasti))
         frame = frame.f_back
 

@@ -113,7 +113,7 @@ class Operators:
     def _load(self, stack: Stack, container: Any, key: Any) -> bool:
         if id(container) not in self._live and not is_data(container) and not is_warp_value(container):
             is_table = type(container) in (tuple, list) and id(key) in self._live and len(container) <= 256
-            if not (is_table and self._live[id(key)].is_restless and all(map(is_scalar, container))):
+            if not (is_table and self._live[id(key)].keeps_changing and all(map(is_scalar, container))):
                 self._pin([] if kind_of(container) is Kind.OBJECT else [key])
                 return False
         if kind_of(container) is Kind.TENSOR:

@@ -23,7 +23,7 @@ _MOST_BYTES_IN_A_PASS = 1 << 18
 """A replay keeps every pass's NumPy arrays, and tensors whose size varies, until the call ends."""
 
 
-class Meetings(NamedTuple):
+class JoinTable(NamedTuple):
     """What the traces of one plan share."""
 
     points: dict[Hashable, tuple[int, int, Join]]
@@ -35,7 +35,7 @@ class Meetings(NamedTuple):
 
 
 class Joins:
-    def __init__(self, access: Access, planner: Planner, shared: Meetings, path: int) -> None:
+    def __init__(self, access: Access, planner: Planner, shared: JoinTable, path: int) -> None:
         """``path``: the number that this trace's path will have in its plan."""
         self._access, self._planner, self.shared, self._path = access, planner, shared, path
         self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
@@ -44,7 +44,7 @@ class Joins:
         """The statement at which the path ends, and where it goes on."""
         self.any, self._handled = False, sys.exception()
         self._positions, self._is_in_a_loop = set[Hashable](), False
-        self._counts, self.folding = Counts(access, planner, self.paths), Folding(planner.method)
+        self._counts, self.folding = Counts(access, planner, self.paths), Folding(planner.hints)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Of a loop that runs backward passes."""
@@ -52,7 +52,7 @@ class Joins:
         script = self._planner.script
         assert script is not None
         script.kept = script.kept._replace(fixed=0)
-        if position in self._planner.method.counts:
+        if position in self._planner.hints.counts:
             self.arrive(chain)
 
     def end(self) -> None:
@@ -61,9 +61,9 @@ class Joins:
         assert planner.script is not None
         if planner.script.is_open:
             has_joined, required = self.cut is not None or self._path > 0, planner.script.required
-            planner.better = self.folding.review(planner.better, has_joined, required, self._counts.roots)
+            planner.next_hints = self.folding.review(planner.next_hints, has_joined, required, self._counts.roots)
             if has_joined and planner.has_guarded_a_getter and self._is_in_a_loop:  # it may be polling that
-                planner.better = planner.better._replace(calls_getters=True)
+                planner.next_hints = planner.next_hints._replace(calls_getters=True)
 
     def arrive(self, chain: Sequence[Running]) -> None:
         """``chain``: the step's frames, innermost first."""
@@ -72,8 +72,8 @@ class Joins:
         position, self.any = _position_of(chain), True
         self._is_in_a_loop |= position in self._positions
         self._positions.add(position)
-        if position in self._planner.method.counts:
-            self._counts.make_variables(chain, self._planner.method.counts[position])
+        if position in self._planner.hints.counts:
+            self._counts.make_variables(chain, self._planner.hints.counts[position])
         index = script.join(position)
         if index is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
             return

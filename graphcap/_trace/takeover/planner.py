@@ -10,8 +10,9 @@ from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
+from graphcap._ir.hints import Hints
 from graphcap._ir.listener import own_listener
-from graphcap._ir.statements import Method, Role
+from graphcap._ir.statements import Role
 from graphcap._trace.access import Access
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.script import Planned, Script, Seal
@@ -70,17 +71,17 @@ def _are_plain(operands: Operands) -> bool:
 
 
 class Planner:
-    def __init__(self, access: Access, script: Script | None, method: Method) -> None:
+    def __init__(self, access: Access, script: Script | None, hints: Hints) -> None:
         self.access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
         self.use = access.use
-        self.method = self.better = method
+        self.hints = self.next_hints = hints
         """How the next trace should be made."""
         self.has_sized = False
         """It has allocated a Warp array whose size is a variable."""
         self.has_guarded_a_getter = False
         self.has_communication_hook = False
         """It has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
-        self.loops = set(method.loops)
+        self.loops = set(hints.loops)
         """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []
         """The older events of Warp's that it has recorded, so that a wait for one is no host call."""
@@ -114,7 +115,7 @@ class Planner:
     def is_beside_a_gpu(self) -> bool:
         """Whether work for the CPU is the host's affair, as the step's graphs are a GPU's."""
         listener = own_listener()
-        return self.method.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
+        return self.hints.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
 
     def call(self, name: str, function: Any, *operands: object, how: How = PURE) -> Work | None:
         return self.operation(self.operation_of(name, function, operands, {}), how)

@@ -38,7 +38,7 @@ def into_a_temporary(planner: Planner, upload: Work, operands: Sequence[Any], kw
     """For ``wp.array(data)``. Work on its result can be in graphs only if that has the same address in every call."""
     may_vary = any(map(is_data, operands)) or any(planner.variables.within(operands))
     planner.has_sized |= may_vary
-    if (may_vary and not planner.method.fixes_sizes) or not kwargs.keys() <= _OF_A_PLAIN_UPLOAD:
+    if (may_vary and not planner.hints.fixes_sizes) or not kwargs.keys() <= _OF_A_PLAIN_UPLOAD:
         return upload
 
     def work() -> Any:

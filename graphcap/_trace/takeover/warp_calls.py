@@ -35,16 +35,16 @@ class WarpCalls:
         if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
             flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
             flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
-        is_needed = has_data or any(variable.is_restless for variable in planner.variables.within(flat))
+        is_needed = has_data or any(variable.keeps_changing for variable in planner.variables.within(flat))
         if is_needed and not has_data and function in _ALLOCATE:
             planner.has_sized = True
-            is_needed = not planner.method.fixes_sizes
+            is_needed = not planner.hints.fixes_sizes
         return How(Role.HOST, waits=True, is_optional=True) if is_needed else None
 
     def _lend(self, data: list[Any], kwargs: dict[str, Any]) -> bool:
         """Let ops point into these tensors. Return False if the call must be made again with each replay's own."""
         planner, script = self._planner, self._planner.script
-        if not data or script is None or script.is_sealed or not planner.method.lends:
+        if not data or script is None or script.is_sealed or not planner.hints.lends:
             return not data
         for tensor in data:
             if kind_of(tensor) is not Kind.TENSOR or not _torch.tensors.is_ordinary(tensor):

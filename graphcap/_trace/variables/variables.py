@@ -59,7 +59,7 @@ class Variable:
         "counter",
         "index",
         "is_own",
-        "is_restless",
+        "keeps_changing",
         "label",
         "moves_with",
         "operands",
@@ -78,7 +78,7 @@ class Variable:
         """For a view such as ``storage[t]``: what its address varies with."""
         self.is_own = False
         """For a list: nothing else holds it, so the step may edit it."""
-        self.is_restless = True
+        self.keeps_changing = True
         """False for a counter that has not been seen to take ever new values, so that pinning it may cost nothing."""
 
     @property
@@ -155,7 +155,7 @@ class Variables:
         variable = self._early(value, source, needs, label, frozenset({DynamicInput(len(self.roots))}))
         assert variable.ref is not None
         variable.ref.place, variable.counter = place, variable.ref
-        variable.is_restless = label in self.labels
+        variable.keeps_changing = label in self.labels
         self.roots.append(variable)
         return self.add(variable, value)
 
@@ -173,7 +173,7 @@ class Variables:
         variable = self._early(value, source, needs, label, frozenset().union(*(item.roots for item in operands)))
         assert variable.ref is not None
         variable.ref.is_derived, variable.operands = True, operands
-        variable.is_restless = any(operand.is_restless for operand in operands)
+        variable.keeps_changing = any(operand.keeps_changing for operand in operands)
         return variable
 
     def pin(self, variable: Variable) -> None:
@@ -245,7 +245,7 @@ class Variables:
         """Once the call is over: the paths whose changes the plan keeps up with."""
         launched = frozenset().union(*(variable.roots for variable in self.packed))
         free = (root for root in self.roots if root not in self.pinned)
-        return [root.label for root in free if root.is_restless or root.roots <= launched]
+        return [root.label for root in free if root.keeps_changing or root.roots <= launched]
 
 
 def _shows_its_referents(value: object) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from graphcap._guards import places
 from graphcap._ir.causes import Cause, Code
-from graphcap._ir.statements import Method
+from graphcap._ir.hints import Hints
 from graphcap._lower.path import Path
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.takeover.counts import counts_of_loop
@@ -21,11 +21,11 @@ _ABOUT_SIZES = (
 )
 
 
-class Changes:
+class Feedback:
     def __init__(self) -> None:
         self.numbers: set[str] = set()
         """Traces treat the numbers with these labels as variables."""
-        self.method = Method()
+        self.hints = Hints()
         self.surveyed: object = None
         """This is the first cause of the last trace that had one."""
 
@@ -34,24 +34,24 @@ class Changes:
         is_repeated, self.surveyed = self.surveyed == (cause.code, cause.where), (cause.code, cause.where)
         return not is_repeated
 
-    def learn(self, tracer: Tracer, recorder: Recorder, method: Method) -> bool:
-        """Take note of a trace that was made by ``method``. Return whether the next one may well avoid its cause."""
+    def learn(self, tracer: Tracer, recorder: Recorder, hints: Hints) -> bool:
+        """Take note of a trace that was made by ``hints``. Return whether the next one may well avoid its cause."""
         self.numbers.update(_fed_back(tracer))
-        remedies = _remedies(tracer, recorder, method)
-        if (better := tracer.planner.better._replace(**remedies)) != method:
-            self.method = better
+        remedies = _remedies(tracer, recorder, hints)
+        if (better := tracer.planner.next_hints._replace(**remedies)) != hints:
+            self.hints = better
             self.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
         return bool(remedies)
 
     def note_loop(self, old: Path, new: Path) -> None:
         position, places = counts_of_loop(old.statements, new.statements, new.span.start)
         if places:
-            counts = self.method.counts
-            self.method = self.method._replace(counts={**counts, position: places.union(counts.get(position, ()))})
+            counts = self.hints.counts
+            self.hints = self.hints._replace(counts={**counts, position: places.union(counts.get(position, ()))})
 
 
-def _remedies(tracer: Tracer, recorder: Recorder, method: Method) -> dict[str, Any]:
-    """Return the changes to the method that would remove the call's first cause, from which later ones may follow."""
+def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any]:
+    """Return the changes to the hints that would remove the call's first cause, from which later ones may follow."""
     if (cause := recorder.cause) is None:
         return {}
     while cause.earlier is not None:
@@ -63,7 +63,7 @@ def _remedies(tracer: Tracer, recorder: Recorder, method: Method) -> dict[str, A
         "lends": (False, cause.code in _ABOUT_LOANS and script is not None and bool(script.loans)),
         "skips": (False, any(op.primitive.is_torch for op in recorder.recording.top)),
     }
-    return {name: value for name, (value, helps) in wanted.items() if helps and getattr(method, name) != value}
+    return {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
 
 
 def _fed_back(tracer: Tracer) -> list[str]:

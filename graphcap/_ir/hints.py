@@ -1,0 +1,25 @@
+"""Hints: what the earlier traces of a step have shown about how to trace it."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+
+class Hints(NamedTuple):
+    """The defaults are the cheapest way to trace. All the traces of one plan have the same hints."""
+
+    calls_getters: bool = False
+    """Each read of a native property is a statement. Otherwise it is guarded."""
+    fixes_sizes: bool = False
+    """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
+    is_on_gpu: bool = False
+    """Work for the CPU is a host call even before the first work for the GPU has come."""
+    lends: bool = True
+    """Warp's work on a tensor of a fixed size is recorded as ops. Otherwise each such call is a host call."""
+    skips: bool = True
+    """The body of ``skip_unless`` is a conditional. Otherwise it always runs, as it does eagerly."""
+    counts: Mapping[Hashable, frozenset[Hashable]] = {}
+    """This maps a position in a loop to the places in which the loop keeps count, which are to hold variables."""
+    loops: frozenset[tuple[int, int]] = frozenset()
+    """These loops have a join at the start of each pass. Each goes by the id of its code, and that offset."""
+    folds: bool = True
+    """Loops that run backward passes are to become one body. This is False once that has been tried in vain."""
