@@ -9,8 +9,9 @@ from typing import Any
 import warp as wp
 
 from graphcap._cpython import frames
+from graphcap._rules.rule import Trust
+from graphcap._rules.table import rule_for_code
 from graphcap._warp import warp_types
-from graphcap._warp.trusted import Trust, trust_in_warp
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def noticing(found: dict[int, Any]) -> Iterator[None]:
     def on_call(frame: FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
         module = frame.f_globals.get("__name__") or ""
-        trusted = module.startswith("warp.") and trust_in_warp(module, code.co_qualname) is not Trust.TRACED
+        trusted = module.startswith("warp.") and rule_for_code(code, frame.f_globals).trust is not Trust.TRACED
         if trusted and code.co_name not in ("__del__", "__init__"):
             _collect(frames.arguments_in(frame), found)
         local = None if outer is None else outer(frame, event, arg)

@@ -1,4 +1,4 @@
-"""Calls of functions with an ``lru_cache``. A hit is guarded by asking the cache again, and a miss is set-up."""
+"""Guards a hit of an ``lru_cache`` by asking the cache again. A miss counts as set-up, and is not replayed."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _DATA = (Kind.VALUE, Kind.ARRAY, Kind.TENSOR, Kind.BYTES, *CONTAINERS)
 
 
 class _Hits:
-    """As many as a cache had when it was last asked. It has fewer once it has been cleared."""
+    """Counts the hits that a cache had when it was last asked. It has fewer once it has been cleared."""
 
     count = 1
 
@@ -60,7 +60,7 @@ class Caches(Operands):
         self.on_result = on_result
 
     def _watcher(self, function: Any, name: str, args: Sequence[Any]) -> Callable[[object], None]:
-        """Gives a rehearsal up before it fills the cache from anything that may change.
+        """Return a callback that gives a rehearsal up before it fills the cache from what may change.
 
         If the device skips the body, eager code fills the cache later, from what is there then.
         """

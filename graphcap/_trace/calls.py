@@ -1,18 +1,12 @@
-"""Calls of code that the tracer cannot see into. Each is known to be safe, or it rules out a replay."""
+"""Guards what a call of native code reads, and notes what it writes, as its rule says. Without a rule it is refused."""
 
-import abc
-import builtins
 import collections
-import contextvars
 import enum
 import functools
 import inspect
 import operator
-import re
 import sys
-import time
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,57 +15,81 @@ import numpy as np
 from graphcap import _torch
 from graphcap._context.caller import entry_of_library
 from graphcap._guards import places
-from graphcap._guards.kinds import (
-    C_FUNCTIONS,
-    CONTAINERS,
-    LRU_CACHE,
-    WRAPPERS,
-    Kind,
-    is_native,
-    kind_of,
-    kind_of_type,
-    package_of,
-    receiver_of,
-    severity_of,
-    stays_on_host,
-)
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, kind_of_type, package_of, severity_of
+from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import needs_host
-from graphcap._trace import safe
+from graphcap._rules.callables import Call, describe, runs_python, split
+from graphcap._rules.rule import Rule
+from graphcap._rules.table import rule_for
 from graphcap._trace.access import Access
 from graphcap._trace.caches import Caches
 from graphcap._trace.expected import UNKNOWN
 from graphcap._trace.floating_point import try_arithmetic
-from graphcap._trace.host_calls import is_native_ufunc
 from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
 
 
 class Calls(Caches):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
-        self.uses_result, self._has_keywords = True, False
-        self.asked_torch = False
+        self.uses_result, self.asked_torch = True, False
         access.judge = self.judge
         self._is_in_a_handler = sys.exception() is not None
-        self._special: dict[Any, Callable[..., Any]] = {
-            getattr: lambda owner, name, *_: access.attribute(owner, name),
-            hasattr: access.attribute,
-            setattr: access.store_attribute,
-            delattr: lambda owner, name: self._delete_attribute(owner, name),
-            vars: lambda owner: access.attribute(owner, "__dict__"),
-            len: access.size,
-            id: self._pin,
-            **{query: functools.partial(self.ask_again, query, ()) for query in safe.QUERIES},
-            sys.exc_info: self._no_outer_exception,
-            vars(abc)["_abc_instancecheck"]: lambda cls, value: self.ask_again(issubclass, (type(value), cls)),
-            vars(abc)["_abc_subclasscheck"]: lambda cls, other: self.ask_again(issubclass, (other, cls)),
-            iter: self._iter,
-            next: self._next,
-            builtins.__build_class__: lambda *_: setattr(self, "on_result", access.new_classes.append),
+        self.readers: dict[str, Callable[[Call], object]] = {
+            "nothing": lambda call: None,
+            "everything": lambda call: self.read(call.args),
+            "others": lambda call: self.read(call.args[1:]),
+            "items": lambda call: self.move(call.args),
+            "other_items": lambda call: self.move(call.args[1:]),
+            "positional_items": lambda call: self.move(call.positional),
+            "repr": lambda call: self._read_as_text(call, by_str=False),
+            "str": lambda call: self._read_as_text(call, by_str=True),
+            "hash": self._read_hash,
+            "address": lambda call: self._pin(call.args[0]),
+            "size": lambda call: access.size(call.args[0]) if call.args else None,
+            "truth": lambda call: access.size(call.args[0], truth=True) if call.args else None,
+            "classes": lambda call: access.hashed(*call.args[1:2]),
+            "instance_check": lambda call: self.ask_again(issubclass, (type(call.args[1]), call.args[0])),
+            "subclass_check": lambda call: self.ask_again(issubclass, (call.args[1], call.args[0])),
+            "attribute": lambda call: access.attribute(*call.args[:2]),
+            "attributes": lambda call: access.attribute(call.args[0], "__dict__"),
+            "state": lambda call: self._read_state(call.args[0]),
+            "item": lambda call: access.item(*call.args[:2]),
+            "subscript": lambda call: self.subscript(*call.args[:2]),
+            "getter": lambda call: self._get(call.function, call.args[0]),
+            "forwards": lambda call: self._iterate_over(call.args[0], backwards=False),
+            "backwards": lambda call: self._iterate_over(call.args[0], backwards=True),
+            "next": lambda call: self._advance(call.args[0]),
+            "iteration": lambda call: self.iterate(call.args[0]),
+            "constructor": lambda call: self._read_constructor(call.function),
+            "construction": lambda call: self._judge_native(call.args[0], call.args[1:], call.names) or None,
+            "cache": lambda call: self._await_cached(call.function, call.args, call.names),
+            "referent": lambda call: self._read_referent(call.function),
+            "context_variable": self._read_context_variable,
+            "exception": lambda call: self._read_outer_exception(),
+            "task": lambda call: self._read_running_loop(),
+            "pointer": lambda call: access.is_in_warp(),  # only Warp's own code is known not to follow one
+            "new_receiver": lambda call: id(call.args[0]) not in self.known,
         }
+        """Each guards what a call reads, or returns False if it cannot. ``Rule.reads`` names one."""
+        self.writers: dict[str, Callable[[Call], object]] = {
+            "first": lambda call: access.mutate(call.args[0]),
+            "container": self._write_container,
+            "attribute": self._write_attribute,
+            "item": lambda call: access.store_item(*call.args[:3]),
+            "items": lambda call: self._write_items(*call.args),
+            "default": lambda call: self._write_default(*call.args[:3]),
+            "member": lambda call: access.store_item(call.args[0], call.args[1], True),
+            "removal": lambda call: access.store_item(call.args[0], call.args[1], MISSING),
+            "arrays": self._write_arrays,
+            "outputs": self._write_outputs,
+            "iterator": lambda call: self.note_iterator(),
+            "class": lambda call: setattr(self, "on_result", access.new_classes.append),
+        }
+        """Each notes what a call changes or makes. ``Rule.writes`` names one."""
 
     def judge(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...] = ()) -> bool:
-        """Account for a call. ``args`` is None if they are not known. True if C code will run the call."""
+        """Account for a call, and return True if native code will run it. ``args`` is None if they are not known."""
         cls = type(function)
         if cls is types.FunctionType:
             if function.__code__.co_flags & inspect.CO_GENERATOR and self.access.journals:
@@ -83,232 +101,56 @@ class Calls(Caches):
             return self.judge(function.__func__, args, names)
         if issubclass(cls, enum.EnumType):
             self.access.hashed(*args or ())
-        if issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
+        if runs_python(function):
             return False
         if issubclass(cls, functools.partial):
             self.access.log.append(id(function.keywords))
             given = None if args is None else [*function.args, *args, *function.keywords.values()]
             return self.judge(function.func, given, (*names, *function.keywords))
-        if package_of(function) == "torch" and _torch.refuses():
+        return self._judge_native(function, args, names)
+
+    def _judge_native(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...]) -> bool:
+        is_of_torch = package_of(function) == "torch"
+        if is_of_torch and _torch.refuses():
             return True
-        if issubclass(cls, type):
-            if issubclass(function, np.number):
-                try_arithmetic(function, args or (), names)
-            elif function is types.SimpleNamespace:
-                self.move((args or ())[: len(args or ()) - len(names)])
-            return self._construct(function, args or ())
-        if not (id(function) in safe.POINTS and self.access.is_in_warp()) and not self._is_safe(function, args, names):
-            self._refuse(function, args)
-        return True
+        rule = rule_for(call := describe(function, args, names))
+        if is_of_torch and not isinstance(function, type):
+            note_torch_call(function, args)
+            self.asked_torch |= rule.reads is not None
+        if rule.replay == "ask":
+            self.ask_again(split(function)[0], call.args)
+        if rule.reads is None or self.readers[rule.reads](call) is False:
+            self._refuse(call, rule)
+            return True
+        if rule.does_arithmetic:
+            try_arithmetic(split(function)[0], call.args, names)
+        if rule.writes is not None:
+            self.writers[rule.writes](call)
+        return rule.reads != "constructor"
 
-    def _as_written(self, function: Any, args: Sequence[Any] | None) -> str | None:
-        """How the user would name it."""
-        is_unbound = type(function) is types.MethodDescriptorType and args
-        receiver = args[0] if args and is_unbound else receiver_of(function) if type(function) in C_FUNCTIONS else None
-        if (owner := self.known.get(id(receiver))) is not None and receiver is not None:
-            return f"{owner.label}.{function.__name__}"
-        if receiver is not None and not isinstance(receiver, type):
-            return f"{type(receiver).__module__}.{function.__qualname__}".removeprefix("builtins.")
-        return ref.label if (ref := self.known.get(id(function))) is not None else None
-
-    def _refuse(self, function: Any, args: Sequence[Any] | None = None) -> None:
-        note_unknown_call(function)
-        if function is time.sleep:
-            needs_python(Code.SLEEPS)
+    def _refuse(self, call: Call, rule: Rule) -> None:
+        note_unknown_call(function := call.function)
+        if rule.replay == "refuse" and rule.cause is not None:
+            needs_python(rule.cause)
             return
         name, package = places.name_of(function), package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
         code = Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS
-        written = entry_of_library() or self._as_written(function, args)
-        if package == "torch" and _torch.calls.is_seen(function):
-            needs_host(code, name, written or name)
+        written = entry_of_library() or self._as_written(call) or name
+        if rule.device == "waits":
+            needs_host(code, name, written)
         else:
-            needs_python(code, name, written or name, severity=severity_of(function))
+            needs_python(code, name, written, severity=severity_of(function))
 
-    def _construct(self, cls: type, args: Sequence[Any]) -> bool:
-        kind = kind_of_type(cls)
-        if cls is type and len(args) == 1:
-            return False
-        if cls is bool and args:
-            self.access.size(args[0], truth=True)
-        elif cls is reversed and len(args) == 1 and self.skim(args[0], backwards=True):
-            pass
-        elif cls in safe.MOVING_TYPES:
-            self.move(args)
-        elif cls in safe.KEEPS_ARGUMENTS or issubclass(cls, BaseException):
-            pass
-        elif kind is Kind.VALUE or kind in CONTAINERS or cls in safe.COMPUTING_TYPES or cls.__module__ == "itertools":
-            if not places.is_overridden(cls, "__init__") and type(cls.__new__) is not types.FunctionType:
-                self.read(args)
-                self.show(args if cls is str else (), by_str=True)
-            self.note_iterator()
-        elif package_of(cls) == "torch" and _torch.calls.is_safe(cls):
-            self.read(args)
-        elif kind is Kind.OPAQUE or cls is type or (kind is Kind.CONSTANT and is_native(cls)):
-            self._refuse(cls)
-        else:
-            if kind is Kind.OBJECT and type(cls.__new__) is types.FunctionType:
-                self.access.class_attribute(cls, "__new__")
-            return False
-        return True
-
-    def _is_safe(self, function: Any, args: Sequence[Any] | None, names: tuple[str, ...]) -> bool:
-        cls, self._has_keywords = type(function), bool(names)
-        if cls is LRU_CACHE and args is not None:
-            self._await_cached(function, args, names)
-        elif issubclass(cls, weakref.ref):
-            if (ref := self.known.get(id(function))) is not None:
-                self.inputs.learn(function(), f"{ref.name}()", [ref], f"{ref.label}()")
-        elif is_native_ufunc(function) or (cls is type(np.prod) and not function.__name__.startswith("save")):
-            self.read(args or ())
-            if cls is np.ufunc:
-                try_arithmetic(function, args or (), names)
-            if cls is not np.ufunc or "out" in names or len(args or ()) - len(names) > function.nin:
-                for array in (arg for arg in args or () if isinstance(arg, np.ndarray)):
-                    self.access.mutate(array)
-        elif cls in (operator.attrgetter, operator.itemgetter) and args:
-            self._get(function, args[0])
-        elif package_of(function) == "torch":
-            note_torch_call(function, args)
-            if _torch.calls.is_query(function, args):
-                self.ask_again(function, args or ())
-            elif not _torch.calls.is_safe(function, args):
-                return False
-            self.asked_torch = True
-            self.read(args or ())
-        elif cls not in C_FUNCTIONS:
-            return False
-        elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
-            is_safe = bool(args) and self._method(args[0], function.__name__, args[1:])  # type: ignore[index]
-            if is_safe and package_of(function) == "numpy":
-                try_arithmetic(function, args or (), names)
-            return is_safe
-        elif receiver_of(function) is None:
-            return self._function(function, args)
-        else:
-            is_safe = self._method(receiver := function.__self__, function.__name__, args)
-            if is_safe and package_of(function) == "numpy" and not isinstance(receiver, type):
-                try_arithmetic(getattr(type(receiver), function.__name__), [receiver, *(args or ())], names)
-            return is_safe
-        return True
-
-    def _function(self, function: Any, args: Sequence[Any] | None) -> bool:
-        package, name = package_of(function), function.__name__
-        special = self._special.get(function)
-        if special is not None:
-            if args is None:
-                return function is len
-            try:
-                special(*args)
-            except TypeError:  # a form of the call that is not covered, such as iter(callable, sentinel)
-                return False
-        elif (package, name) == ("_asyncio", "current_task") and not args:  # logging asks; without a loop it raises
-            self.ask_again(running_loop := sys.modules["_asyncio"]._get_running_loop, ())
-            return running_loop() is None
-        elif package in ("math", "cmath") or name in safe.COMPUTES.get(package, ()):
-            self.read(args or ())
-            if function is hash and args:
-                self._pin(args[0])
-            self.show((args or ()) if name in ("repr", "ascii", "format") else (), by_str=name == "format")
-        elif args and name in safe.EDITS_FIRST.get(package, ()):
-            self.read(args)
-            self.access.mutate(args[0])
-        else:
-            self.access.hashed(*(args or ())[1:2])
-            return name in safe.LOOKS_AT_TYPES and stays_on_host(function)
-        return True
-
-    def _method(self, receiver: Any, name: str, args: Sequence[Any] | None) -> bool:
-        access, kind = self.access, kind_of(receiver)
-        if args and type(args[0]) is str and name in ("__getattribute__", "__setattr__", "__delattr__"):
-            if name != "__setattr__":
-                access.attribute(receiver, args[0])
-            if name != "__getattribute__":
-                access.store_attribute(receiver, args[0], args[1] if args[1:] else places.MISSING, past_hook=True)
-        elif isinstance(receiver, type):
-            if name == "__call__":
-                self._construct(receiver, args or ())
-            elif name in safe.MAKERS:
-                self.read(args or ())
-                self.note_iterator()
-            else:
-                return name in safe.OF_CLASSES
-        elif name == "__get__":  # it binds a function
-            return type(receiver) in (types.FunctionType, classmethod, staticmethod)
-        elif kind in CONTAINERS:
-            self._container_method(receiver, name, args)
-        elif type(receiver) is str and name.startswith("format") and re.search(r"{[^}:!]*\.", receiver):
-            return False  # it reads attributes
-        elif kind is Kind.VALUE or isinstance(receiver, int | float | str) or is_native_ufunc(receiver):
-            self.read(args or ())
-            self.show((args or ()) if name.startswith("format") else ())
-        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__eq__", "__ne__"):
-            self.read([receiver, *(args or ())])
-        elif kind in (Kind.OBJECT, Kind.TENSOR) and name in ("__init__", "with_traceback"):
-            return id(receiver) not in self.known or (name == "__init__" and not args)
-        elif isinstance(receiver, property) and name == "__init__":
-            return receiver.fget is None  # so it is new
-        elif kind is Kind.OBJECT and name == "__reduce_ex__" and not hasattr(type(receiver), "__slots__"):
-            access.attribute(receiver, "__dict__")
-            access.use(places.instance_dict(receiver))
-        elif name in safe.IMMUTABLE.get(type(receiver), ()):
-            self.read([receiver, *(args or ())])
-        elif type(receiver) is contextvars.ContextVar and name == "get" and args is not None:
-            if not all(kind_of(arg) in (Kind.VALUE, Kind.CONSTANT) or id(arg) in self.known for arg in args):
-                return False
-            self.ask_again(receiver.get, args)
-        elif type(receiver) is np.ndarray and name not in ("tofile", "dump"):
-            access.mutate(receiver) if access.journals and name in ("fill", "sort", "put") else access.use(receiver)
-            self.read(args or ())
-        elif type(receiver) is types.GeneratorType or type(receiver) in safe.VIEWS:
-            self.iterate(receiver)
-        else:
-            return False
-        return True
-
-    def _container_method(self, container: Any, name: str, args: Sequence[Any] | None) -> None:
-        access, is_mapping = self.access, isinstance(container, dict | types.MappingProxyType)
-        if name == "__len__":
-            access.size(container)
-        elif args and name in safe.READS_ITEM and (name != "__contains__" or kind_of(container) is not Kind.SEQUENCE):
-            self.subscript(container, args[0]) if name == "__getitem__" else access.item(container, args[0])
-        elif args and is_mapping and name in ("__setitem__", "setdefault"):
-            if name == "setdefault":
-                access.item(container, args[0])
-            if name == "__setitem__" or not dict.__contains__(container, args[0]):
-                access.store_item(container, args[0], args[1] if args[1:] else None)
-        elif args and kind_of(container) is not Kind.SEQUENCE and name in ("add", *safe.REMOVES_KEY):
-            access.store_item(container, args[0], True if name == "add" else places.MISSING)
-        elif name == "__reduce_ex__" and not hasattr(type(container), "__slots__"):
-            self.move([container])
-            if (attributes := places.instance_dict(container)) is not None:
-                access.attribute(container, "__dict__")
-                access.use(attributes)
-        elif name in safe.MOVES_ALL or name in safe.READS_ALL or name in safe.READS_ITEM:
-            (self.move if name in safe.MOVES_ALL else self.read)([container, *(args or ())])
-            self.show([container] if name == "__repr__" else ())
-        else:
-            if (
-                name == "update"
-                and args
-                and all(type(arg) is dict for arg in args)
-                and isinstance(container, dict)
-                and len(args) == 1
-                and not self._has_keywords
-            ):
-                for other in args:
-                    self.move([other])
-                    for key, value in other.items():
-                        access.store_item(container, key, value)
-                return
-            if name in ("extend", "__iadd__"):
-                self.move(args or ())
-            elif name in ("update", "__init__"):
-                self.read(args or ())
-            elif name not in safe.STORES_ARGUMENTS and (args or name == "sort"):
-                self.read([container, *(args or ())])
-            access.call_method(container, name, None if args is None else tuple(args), self.uses_result)
+    def _as_written(self, call: Call) -> str | None:
+        """Return the callable's name as the user would write it, if that is known."""
+        function, receiver = call.function, call.args[0] if call.has_receiver else None
+        if receiver is not None and (owner := self.known.get(id(receiver))) is not None:
+            return f"{owner.label}.{function.__name__}"
+        if receiver is not None and not isinstance(receiver, type):
+            return f"{type(receiver).__module__}.{function.__qualname__}".removeprefix("builtins.")
+        return ref.label if (ref := self.known.get(id(function))) is not None else None
 
     def subscript(self, container: Any, key: object) -> None:
         kind = kind_of(container)
@@ -335,25 +177,80 @@ class Calls(Caches):
             if type(getter) is operator.itemgetter:
                 self.subscript(owner, key)
             elif "." in key:
-                self._refuse(getter)
+                self._refuse(call := describe(getter, None), rule_for(call))
             else:
                 self.access.attribute(owner, key)
 
-    def _iter(self, iterable: object) -> None:
-        if not self.skim(iterable, backwards=False):
+    def _iterate_over(self, iterable: object, backwards: bool) -> None:
+        if not self.skim(iterable, backwards):
             self.move([iterable])
 
-    def _next(self, iterator: object, *_: object) -> None:
+    def _advance(self, iterator: object) -> None:
         if not self.access.sequences.advance(iterator):
             self.iterate(iterator)
 
-    def _delete_attribute(self, owner: Any, name: str) -> None:
-        self.access.attribute(owner, name)
-        self.access.store_attribute(owner, name, places.MISSING)
+    def _read_as_text(self, call: Call, by_str: bool) -> None:
+        self.read(call.args)
+        self.show(call.args, by_str)
 
-    def _no_outer_exception(self) -> None:
+    def _read_hash(self, call: Call) -> None:
+        self.read(call.args)
+        self._pin(tuple(call.args))
+
+    def _read_state(self, value: object) -> None:
+        if kind_of(value) in CONTAINERS:
+            self.move([value])
+        if (attributes := places.instance_dict(value)) is not None:
+            self.access.attribute(value, "__dict__")
+            self.access.use(attributes)
+
+    def _read_constructor(self, cls: type) -> None:
+        """The class's Python is traced, but no instruction looks its ``__new__`` up."""
+        if kind_of_type(cls) is Kind.OBJECT and type(cls.__new__) is types.FunctionType:
+            self.access.class_attribute(cls, "__new__")
+
+    def _read_referent(self, weak: Any) -> None:
+        if (ref := self.known.get(id(weak))) is not None:
+            self.inputs.learn(weak(), f"{ref.name}()", [ref], f"{ref.label}()")
+
+    def _read_context_variable(self, call: Call) -> bool:
+        variable, *args = call.args
+        if can_ask := all(kind_of(arg) in (Kind.VALUE, Kind.CONSTANT) or id(arg) in self.known for arg in args):
+            self.ask_again(variable.get, args)
+        return can_ask
+
+    def _read_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""
         self.access.uncacheable_effects += 1
         if self._is_in_a_handler:
             needs_python(Code.CALLS, "sys.exc_info")
         self.inputs.learn(None, f"{self.inputs.scope.constant(sys.exception)}()", (), "the exception being handled")
+
+    def _read_running_loop(self) -> bool:
+        """``logging`` asks for the current task, and that only raises while no event loop runs."""
+        self.ask_again(running_loop := sys.modules["_asyncio"]._get_running_loop, ())
+        return running_loop() is None
+
+    def _write_container(self, call: Call) -> None:
+        args = tuple(call.args[1:]) if call.is_complete else None
+        self.access.call_method(call.args[0], call.function.__name__, args, self.uses_result)
+
+    def _write_attribute(self, call: Call) -> None:
+        owner, name, value, *_ = *call.args, MISSING
+        self.access.store_attribute(owner, name, value, past_hook=call.has_receiver)
+
+    def _write_items(self, mapping: Any, other: dict[Any, Any]) -> None:
+        for key, value in other.items():
+            self.access.store_item(mapping, key, value)
+
+    def _write_default(self, mapping: Any, key: object, value: object = None) -> None:
+        if not dict.__contains__(mapping, key):
+            self.access.store_item(mapping, key, value)
+
+    def _write_arrays(self, call: Call) -> None:
+        for array in (arg for arg in call.args if isinstance(arg, np.ndarray)):
+            self.access.mutate(array)
+
+    def _write_outputs(self, call: Call) -> None:
+        if "out" in call.names or len(call.positional) > call.function.nin:
+            self._write_arrays(call)

@@ -1,4 +1,4 @@
-"""NumPy's arithmetic on constants, which a replay leaves out. That is only the same if it has nothing to report."""
+"""A replay leaves out NumPy's arithmetic on constants, which is only right if that has no error to report."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
-from graphcap._trace.host_calls import is_native_ufunc
+from graphcap._rules.of_numpy import is_native_ufunc
 from graphcap._trace.observer import current_observer, needs_python
 
 

@@ -8,7 +8,6 @@ device has the pending work run first.
 import functools
 import gc
 import sys
-import time
 import types
 from collections.abc import Callable
 from types import FrameType
@@ -21,19 +20,11 @@ from graphcap._cpython.legacy import Entry, entry_of, result_depth
 from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards import places
-from graphcap._guards.kinds import (
-    C_FUNCTIONS,
-    WRAPPERS,
-    Kind,
-    is_native,
-    kind_of,
-    kind_of_type,
-    package_of,
-    receiver_of,
-    stays_on_host,
-)
+from graphcap._guards.kinds import C_FUNCTIONS, Kind, is_native, kind_of, package_of, receiver_of, stays_on_host
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Call
+from graphcap._rules.callables import describe, runs_python
+from graphcap._rules.table import rule_for
 from graphcap._trace.observer import Observer, needs_python, note_torch_call, note_unknown_call, visibly
 from graphcap._warp import warp_types
 
@@ -51,7 +42,6 @@ _OPERANDS = {
 }
 """Instructions that look at so many operands, but not at the objects in those."""
 _COMPUTES = {"binary": 2, "compare": 2, "contains": 2, "use": 1, "format": 1}
-_BLIND_CALLS = frozenset(map(id, (len, isinstance, getattr, hasattr, type, range, enumerate, zip, super, list.append)))
 
 
 def _is_blind(value: object) -> bool:
@@ -69,10 +59,8 @@ def _is_plain(value: object) -> bool:
 
 
 def _is_blind_call(function: Any, args: list[object]) -> bool:
-    function = function.__func__ if type(function) is types.MethodType else function
-    cls = type(function)
-    is_python = cls is types.FunctionType or issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__")
-    if is_python or id(function) in _BLIND_CALLS or (issubclass(cls, type) and not is_native(function)):
+    is_python = runs_python(function) or (isinstance(function, type) and not is_native(function))
+    if is_python or rule_for(describe(function, args)).device == "never":
         # The function may be trusted, and then nobody sees what it does with a list.
         items = [item for arg in args if type(arg) in (list, tuple) for item in cast("list[object]", arg)]
         return all(map(_is_blind, [*args, *items]))
@@ -93,13 +81,6 @@ def _may_see_memory(entry: Entry, base: int) -> bool:
     return not _is_blind_call(function, args)
 
 
-_QUIET_PACKAGES = frozenset(
-    """builtins math cmath operator _operator itertools functools _functools collections _collections _struct _bisect
-    _heapq _random _abc _weakref weakref re _sre _contextvars contextvars time datetime types sys numpy nvtx""".split()
-)
-"""Their C code gives no GPU work, and neither wakes another thread nor waits for one."""
-
-
 def _is_foreign(value: object) -> bool:
     """Whether C code that uses the value may reach a GPU unheard."""
     cls = type(value)
@@ -111,25 +92,21 @@ def _is_foreign(value: object) -> bool:
 
 
 def _is_quiet(function: Any, args: list[object]) -> bool:
-    while type(function) is types.MethodType:
-        function = function.__func__
-    cls = type(function)
-    if cls is types.FunctionType or issubclass(cls, WRAPPERS) or places.is_overridden(cls, "__call__"):
+    """Return True if a call gives no GPU work that the recorder would miss, and needs none that is pending."""
+    if runs_python(function):
         return True
-    if issubclass(cls, functools.partial):
+    if issubclass(type(function), functools.partial):
         return _is_quiet(function.func, [*function.args, *args, *function.keywords.values()])
-    if id(function) in _BLIND_CALLS or warp_types.is_warp_function(function):  # the recorder hears Warp's library
+    call = describe(function, args)
+    if (device := rule_for(call).device) == "never":
         return True
-    if issubclass(cls, type) and kind_of_type(function) in (Kind.OBJECT, Kind.ARRAY, Kind.BYTES):
-        return True
-    if (package := package_of(function)) == "torch":
+    if package_of(call.function) == "torch":
         if _torch.refuses():
             return False
-        note_torch_call(function, args)
-        if _torch.calls.minds_modes(function, args):
-            needs_python(Code.CALLS, function.__name__, severity=Severity.EAGER)
-        return _torch.calls.is_safe(function, args) or _torch.calls.is_query(function, args)
-    return package in _QUIET_PACKAGES and function is not time.sleep and not any(map(_is_foreign, args))
+        note_torch_call(call.function, args)
+    if device == "changed":
+        needs_python(Code.CALLS, call.function.__name__, severity=Severity.EAGER)
+    return device == "heard" or (device == "arguments" and not any(map(_is_foreign, args)))
 
 
 def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:

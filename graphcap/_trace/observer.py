@@ -16,10 +16,12 @@ from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.listener import T, own_listener
+from graphcap._rules.of_warp import runs_user_code
+from graphcap._rules.rule import Trust
+from graphcap._rules.table import rule_for_code
 from graphcap._torch.compiled import is_of_wrapper
 from graphcap._torch.transforms import is_the_users
 from graphcap._torch.uncompiled import keep_callbacks_from_compiler
-from graphcap._warp.trusted import Trust, runs_user_code, trust_in_warp
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,7 +31,6 @@ _ENUM = vars(enum)
 _FORWARDS, _TRACED = Trust.FORWARDS_ARGUMENTS, Trust.TRACED  # an enum's members are slow to look up
 
 
-_READ_THEIR_ARGUMENTS = ("graphcap.scratch", "graphcap._context.temporary", "graphcap._context.pool")
 _trust: Memo[Trust] = {}
 
 
@@ -41,21 +42,7 @@ def trust_in(frame: FrameType) -> Trust:
 def trust_of(code: CodeType, names: dict[str, Any]) -> Trust:
     if found := _trust.get(id(code)):
         return found[0]
-    return keep(_trust, code, _trust_by_name(code, names.get("__name__") or ""))
-
-
-def _trust_by_name(code: CodeType, module: str) -> Trust:
-    if module in _READ_THEIR_ARGUMENTS:
-        return Trust.READS_ARGUMENTS
-    if module in ("enum", "graphcap.torch._array") or module.startswith("graphcap._"):
-        return Trust.FORWARDS_ARGUMENTS
-    if module == "logging" and code.co_qualname == "Logger.findCaller":
-        return Trust.READS_STACK
-    if module == "torch.cuda" and code.co_qualname.partition(".")[0] in ("stream", "StreamContext"):
-        return Trust.FORWARDS_ARGUMENTS  # recorded work keeps the order of the program, whatever its stream
-    if module.startswith(("torch._ops", "torch._library")):  # the dispatcher hears these calls
-        return Trust.READS_ARGUMENTS if code.co_name == "__call__" else Trust.FORWARDS_ARGUMENTS
-    return trust_in_warp(module, code.co_qualname)
+    return keep(_trust, code, rule_for_code(code, names).trust)
 
 
 def traced(function: F) -> F:

@@ -1,4 +1,4 @@
-"""What C code can see of the values that it is given, and the guards that follow from that."""
+"""Guards what native code can see of the values that it is given."""
 
 import gc
 import itertools
@@ -22,17 +22,19 @@ from graphcap._guards.kinds import (
 )
 from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Code
-from graphcap._trace import safe, structs
+from graphcap._rules.attributes import describes_a_device
+from graphcap._trace import structs
 from graphcap._trace.access import Access
-from graphcap._trace.host_calls import describes_a_device
 from graphcap._trace.observer import needs_python
 from graphcap._warp import warp_types
 
 _LEAVES = frozenset(map(id, (*SIMPLE, wp.array)))
+_KNOWN_PACKAGES = ("graphcap", "builtins", "typing", "warp", "torch")
+"""Warp may be given their objects without a guard on what those hold."""
 
 
 def looks_at_items(iterator: object, depth: int = 0) -> bool:
-    """Whether C code in it, or in an iterator that it draws from, computes with what passes through."""
+    """Return True if native code in an iterator, or in one that it draws from, computes with what passes through."""
     cls = type(iterator)
     if cls in (zip, enumerate, itertools.chain, itertools.islice) or (cls is tuple and depth):
         return depth > 8 or any(looks_at_items(inner, depth + 1) for inner in gc.get_referents(iterator))
@@ -68,14 +70,14 @@ class Operands:
             self.read([] if describes_a_device(answer) else [answer])
 
     def show(self, values: Sequence[Any], by_str: bool = False) -> None:
-        """These are being made text, and the usual text of an object holds its address."""
+        """Guard values that are being turned into text, as the usual text of an object holds its address."""
         values = [value for value in values if not (by_str and places.is_overridden(type(value), "__str__"))]
         for value, _ in self._walk(values, set()):
             if not places.is_overridden(type(value), "__repr__"):
                 self._pin(value)
 
     def skim(self, container: Any, backwards: bool) -> bool:
-        """True if the iterator that is being made will have only the items that it gives guarded."""
+        """Guard only the items that the new iterator will give, and return False if that cannot be done."""
         if self.access.journals or not self.access.sequences.may_skim(container):
             return False
         self.access.unrebuildable += 1
@@ -83,7 +85,7 @@ class Operands:
         return True
 
     def _pin(self, value: Any) -> None:
-        """The step uses an object's address."""
+        """Guard an object's identity, as the step uses its address."""
         ref = self.known.get(id(value))
         if ref is not None and ref.kind is not Kind.CONSTANT:
             self.inputs.require(ref, f"id({ref.name}) != {id(value)}")
@@ -106,7 +108,7 @@ class Operands:
                 needs_python(Code.ADVANCES_ITERATOR)
 
     def _walk(self, values: Sequence[Any], seen: set[int]) -> Iterator[tuple[Any, Kind]]:
-        """Everything in and below ``values`` that is not a plain container, guarding the containers on the way."""
+        """Yield all in and below ``values`` that is not a plain container, and guard the containers on the way."""
         todo = list(values)[::-1]
         while todo:
             if id(type(value := todo.pop())) in _LEAVES:
@@ -183,5 +185,5 @@ class Operands:
                         structs.read_bytes(self.access, memory)
                 elif kind is Kind.OPAQUE:
                     self.read([value])
-                elif kind is Kind.OBJECT and package_of(value) not in safe.OWN_STATE:
+                elif kind is Kind.OBJECT and package_of(value) not in _KNOWN_PACKAGES:
                     needs_python(Code.GIVES_OBJECT, type(value).__name__)

@@ -32,15 +32,15 @@ from graphcap._guards.kinds import (
 from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
 from graphcap._ir.causes import Code
+from graphcap._rules.attributes import has_host_methods
+from graphcap._rules.table import is_made_on_trust
 from graphcap._trace.expected import ExpectedState
-from graphcap._trace.host_calls import has_host_methods
 from graphcap._trace.journal import Journal
 from graphcap._trace.observer import needs_python
 from graphcap._trace.sequences import Sequences
 from graphcap._trace.variables.variables import Variables
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.library import library
-from graphcap._warp.trusted import is_made_on_trust
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]

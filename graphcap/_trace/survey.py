@@ -18,7 +18,7 @@ from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.remarks import Remark
-from graphcap._trace import host_calls
+from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.iterators import is_self_contained
@@ -102,7 +102,7 @@ class Survey:
         if name.startswith("call"):
             return self._forecast(*_call_at(name, top, argument))
         if name == "load_attribute" and kind_of(owner := OBJECTS[top]) is Kind.OPAQUE:
-            return host_calls.is_getter(owner, places.lookup(type(owner), argument[0]))
+            return is_getter(owner, places.lookup(type(owner), argument[0]))
         if name in ("load_attribute", "store_attribute") and kind_of(OBJECTS[top]) is Kind.TENSOR:
             attribute = argument if name == "store_attribute" else argument[0]
             return bool(_torch.usable()) and attribute in (*_torch.autograd.HELD, *_torch.autograd.SETTABLE)

@@ -5,9 +5,9 @@ from typing import Any
 
 import warp as wp
 
+from graphcap._rules.table import is_made_on_trust
 from graphcap._trace.access import Access
 from graphcap._warp import internals
-from graphcap._warp.trusted import is_made_on_trust
 
 _SWITCH = "enable_backward"
 

@@ -19,6 +19,7 @@ from graphcap._guards.paths import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call, needs_host
+from graphcap._rules.rule import Trust
 from graphcap._trace import structs, tapes
 from graphcap._trace.access import Access
 from graphcap._trace.arguments import learn_call
@@ -46,7 +47,6 @@ from graphcap._trace.variables.statements import Stagehand
 from graphcap._trace.variables.variables import MOST_STEPS, Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
-from graphcap._warp.trusted import Trust
 from graphcap.errors import GraphcapError
 
 Expose = Callable[[Stack], None]
@@ -171,7 +171,7 @@ class Tracer(Observer):
         elif trust is Trust.READS_STACK:
             if frames.arguments_in(frame)[1:] != [False, 1]:  # it would look past the step's own frames
                 needs_python(Code.CALLS, code.co_qualname)
-        elif trust is Trust.DEFINES or trust is Trust.DEFINES_KERNEL:
+        elif trust is Trust.DEFINES:
             if code.co_name == "kernel" and (arguments := frames.arguments_in(frame))[0] is None:  # only its options
                 self.calls.read(arguments)
             else:

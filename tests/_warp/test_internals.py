@@ -12,7 +12,8 @@ import pytest
 import warp as wp
 
 import graphcap
-from graphcap._warp import internals, natives, support, trusted, versions
+from graphcap._rules import of_warp
+from graphcap._warp import internals, natives, support, versions
 from graphcap._warp.runtime import core, runtime
 
 PACKAGE = Path(graphcap.__file__).parent
@@ -132,10 +133,13 @@ def test_every_private_attribute_of_a_warp_object_is_still_in_warp(warp_source):
     assert missing(private, lambda name: re.search(rf"\b{name}\b", warp_source)) == []
 
 
-@pytest.mark.parametrize("module", trusted._RULES)
-def test_every_trusted_pattern_matches_a_function(module):
+COVERED = [rule.covers for rule in of_warp.ROWS if rule.covers.forms == ("python",)]
+
+
+@pytest.mark.parametrize("module", sorted({covered.owners[0] for covered in COVERED}))
+def test_every_pattern_of_a_rule_matches_a_function(module):
     names = set(qualified_names(module))
-    patterns = [branch for pattern in trusted._RULES[module].values() for branch in alternatives(pattern)]
+    patterns = [pattern for covered in COVERED if covered.owners == (module,) for pattern in covered.names.split()]
     assert missing(patterns, lambda pattern: is_elsewhere(pattern) or matches(pattern, names)) == []
 
 

@@ -9,8 +9,8 @@ from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
+from graphcap._rules.callables import split
 from graphcap._trace.takeover import plain_forms
-from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.instructions import Operators
 from graphcap._trace.takeover.planner import Work, is_data
 from graphcap._trace.takeover.trust import Trusted

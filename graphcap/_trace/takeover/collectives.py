@@ -1,27 +1,21 @@
-"""Collectives, and what ``DistributedDataParallel`` asks of its reducer, as host calls."""
+"""Makes host calls of collectives and of a ``DistributedDataParallel``'s reducer. Each rank makes its own, in order."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from graphcap import _torch
 from graphcap._cpython import frames
 from graphcap._guards import places
-from graphcap._guards.kinds import Kind, kind_of, package_of
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.statements import Role
-from graphcap._torch import distributed
 from graphcap._trace.takeover.planner import How, Planner, Work
 
 
-def work_for(planner: Planner, function: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-    """``given`` begins with a method's receiver."""
-    if distributed.is_query(function):
-        return _guarded(planner, function, given, kwargs)
-    is_reducers = bool(given) and distributed.is_reducer(given[0]) and package_of(function) == "torch"
-    if not (is_reducers or distributed.is_collective(function)) or not _torch.usable():
-        return None
-    how = How(Role.HOST, is_torch=True, retains=is_reducers, takes_objects=True)
-    if is_reducers:
+def call(
+    planner: Planner, function: Any, given: Sequence[Any], kwargs: dict[str, Any], is_of_reducer: bool
+) -> Work | None:
+    if is_of_reducer:
         _guard_hooks(planner)
+    how = How(Role.HOST, is_torch=True, retains=is_of_reducer, takes_objects=True)
     return planner.operation(planner.operation_of(function.__name__, function, given, kwargs), how)
 
 
@@ -35,7 +29,8 @@ def _guard_hooks(planner: Planner) -> None:
             planner.has_communication_hook |= bool(hooks)
 
 
-def _guarded(planner: Planner, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+def query(planner: Planner, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+    """Have the guard ask a question about a process group again, such as for this process's rank."""
     inputs, needs = planner.inputs, list[Any]()
     planner.variables.pin_within([*args, *kwargs.values()])
     if not all(kind_of(value) is Kind.VALUE or id(value) in inputs.known for value in (*args, *kwargs.values())):

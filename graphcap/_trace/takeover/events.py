@@ -1,4 +1,4 @@
-"""Forks and joins of streams by events. Recorded work keeps the program's order, so they need not split a graph."""
+"""Records the events that fork and join streams. Recorded work keeps the program's order, so they split no graph."""
 
 import functools
 from collections.abc import Sequence
@@ -11,26 +11,23 @@ from graphcap._trace.access import Access
 from graphcap._trace.takeover.planner import Planner, Work
 from graphcap._warp.ops.basic import EventRecord
 
-_RECORD, _WAIT = (wp.Stream.record_event, wp.record_event), (wp.Stream.wait_event, wp.wait_event)
-_EITHER = frozenset(map(id, (*_RECORD, *_WAIT)))
-
 
 class Events:
     def __init__(self, access: Access, planner: Planner) -> None:
         self._access, self._planner = access, planner
         self._recorded: dict[int, EventRecord] = {}
-        """By the event's id. A weak mapping would run Python of its own in the middle of the traced step."""
+        """The key is the event's id. A weak mapping would run Python of its own in the middle of the traced step."""
 
     def _record_of(self, event: wp.Event | None) -> EventRecord | None:
         found = self._recorded.get(id(event))
         return found if found is not None and found.event() is event else None
 
     def work_for(self, function: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-        """What to do in place of a call. Timed and external events keep their places, as host calls."""
-        listener = own_listener() if id(function) in _EITHER else None
+        """Return what to do in place of a call. Timed and external events keep their places, as host calls."""
+        listener = own_listener()
         if listener is None or listener.recording.bodies:
             return None
-        is_method = function in (_RECORD[0], _WAIT[0])
+        is_method = function in (wp.Stream.record_event, wp.Stream.wait_event)
         if not is_method and not wp.get_device().is_cuda:
             return None
         stream, *rest = given if is_method else (wp.get_stream(), *given)
@@ -42,7 +39,7 @@ class Events:
         if not is_plain or any(named.values()) or not listener.takes(stream.device, stream.cuda_stream, "an event"):
             return None
         self._access.uncacheable_effects += 1
-        if function in _RECORD:
+        if function.__name__ == "record_event":
             return functools.partial(self._record, listener, stream, event)
         return type(None) if self._record_of(event) is not None else None
 

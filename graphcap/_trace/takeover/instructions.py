@@ -17,8 +17,8 @@ from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.statements import DynamicSize
+from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
-from graphcap._trace.host_calls import is_getter
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import NUMPY_LAYOUT
 from graphcap._trace.takeover import gradients, locks, uploads

@@ -12,10 +12,11 @@ import numpy as np
 
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role
-from graphcap._trace import host_calls
+from graphcap._rules.attributes import has_host_methods
+from graphcap._rules.callables import describe
+from graphcap._rules.table import rule_for
 from graphcap._trace.access import Access
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover import locks
@@ -73,10 +74,12 @@ def _reaches_nothing(access: Access, iterator: object) -> bool:
 def _is_harmless(value: Any) -> bool:
     if type(value) is types.ModuleType:
         return value.__name__ in _MODULES
-    if kind_of(value) in (Kind.VALUE, Kind.TENSOR) or host_calls.has_host_methods(value):
+    if kind_of(value) in (Kind.VALUE, Kind.TENSOR) or has_host_methods(value):
         return type(value) not in locks.TYPES
     is_builder = any(value is builder for builder in _BUILDERS)
-    return is_builder or host_calls.is_host_function(value) or host_calls.is_pure(value, MISSING)
+    rule = rule_for(call := describe(value, None))
+    is_plain = rule.replay in ("host", "compute") and rule.statement in (None, "array")
+    return is_builder or (is_plain and all(isinstance(receiver, type) for receiver in call.args))
 
 
 def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:

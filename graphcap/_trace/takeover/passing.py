@@ -1,7 +1,5 @@
-"""A call that stays the step's own is given variables. It only passes them on, or binds them, or else it pins them."""
+"""Follows variables into a call that is no statement. The call passes them on, binds them, or else pins them."""
 
-import abc
-import collections
 import ctypes
 import functools
 import inspect
@@ -13,16 +11,16 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, WRAPPERS, Kind, kind_of, kind_of_type, package_of
-from graphcap._guards.places import MISSING
+from graphcap._guards.kinds import WRAPPERS, Kind, kind_of, package_of
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import Binding, Op
+from graphcap._rules.callables import Call, describe
+from graphcap._rules.table import rule_for
 from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced, needs_python
 from graphcap._trace.operands import looks_at_items
-from graphcap._trace.takeover.calls import split
 from graphcap._trace.takeover.planner import Planner, is_data
 from graphcap._trace.variables.variables import Variable
 from graphcap._warp import warp_types
@@ -31,13 +29,7 @@ from graphcap._warp.ops.packers import PACKING_ERRORS, Field, value_parameter
 from graphcap._warp.runtime import runtime
 from graphcap._warp.structs import leaves, type_of
 
-_LOOK_AT_CLASSES = frozenset(map(id, (isinstance, type, callable, hasattr, super, vars(abc)["_abc_instancecheck"])))
-_KEEP_ALL = frozenset(map(id, (slice, types.SimpleNamespace, functools.partial, object.__new__)))
-_MOVE_ITEMS = frozenset(map(id, (len, list, tuple, zip, enumerate, reversed, iter, next, bool, tuple.__new__)))
-_STORE_LAST = frozenset("append appendleft insert __setitem__ setdefault get pop __setattr__".split())
-_PASS_ALL = frozenset("items keys values copy extend update clear popleft __len__ __iter__ __init__".split())
 _LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
-_FORWARD = (wp.capture_if, wp.capture_while)
 _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
 
 
@@ -47,62 +39,70 @@ class Passing:
         self._planner, self._variables = planner, planner.variables
         self._pin, self._pin_itself = planner.variables.pin_within, planner.variables.pin_itself
         self.after: Callable[[], None] | None = None
-        """What to do once the instruction has ended well."""
+        """This is called once the instruction has ended well."""
         self.moves = False
         """The call that is about to be made only passes on what it is given."""
         self.packed: dict[tuple[Variable, object], tuple[int, bytes]] = {}
-        """By variable and type of parameter: its place among the packed values, and its bytes."""
+        """This maps a variable and a type of parameter to its place among the packed values, and to its bytes."""
         self._launching: Sequence[Any] = ()
 
     def give(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        function, receiver = split(callee)
-        cls, name, values = type(function), places.name_of(function).rpartition(".")[2], [*args, *kwargs.values()]
-        if receiver is MISSING and args and cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
-            receiver, values = args[0], values[1:]
-        if function is wp.launch or function is wp.launch_tiled:
-            self._bind_after(args, kwargs)
-        elif issubclass(cls, functools.partial):
-            self.give(function.func, [*function.args, *args], function.keywords | kwargs)
-        elif cls is types.FunctionType:
-            self._pin([] if is_traced(function) or function in _FORWARD else [receiver, *values])
-        elif (
-            issubclass(cls, WRAPPERS)
-            or id(function) in _LOOK_AT_CLASSES
-            or _goes_to_python(function, [receiver, *values])
-        ):
-            self._pin(values[1:] if function is hasattr else ())
-            self.moves = _is_a_named_tuple(function)
-        elif (looked_at := _looked_at_by(function, args, values)) is not None:
-            self.moves = _stay_unseen(values, function is dict or function is collections.OrderedDict)
-            for value in looked_at:
-                self._pin_itself(value)
-            if function is dict or function is collections.OrderedDict:  # it hashes the keys of pairs
+        """Pin the variables among the arguments that the call may look at, as its rule says."""
+        if issubclass(type(callee), functools.partial):
+            self.give(callee.func, [*callee.args, *args], callee.keywords | kwargs)
+            return
+        call = describe(callee, [*args, *kwargs.values()], tuple(kwargs))
+        if _goes_to_traced_python(call):
+            return
+        rule, values = rule_for(call), call.args
+        match rule.variables:
+            case "pins":
+                self._pin(values)
+            case "binds":
+                self._bind_after(args, kwargs)
+            case "packs":
+                self.moves = True
+            case "name":
+                self._pin(values[1:])
+            case "moves":
+                self._move(values, values)
+            case "attribute":
+                self._move(values, values[1:2] if rule.writes is None and is_data(values[0]) else values[:2])
+            case "pairs":
+                self._move(values, args, hashes=True)
                 self._pin([self._keys_among(item) for item in args if type(item) is not dict])
-        elif (kind_of(receiver) in CONTAINERS or name == "__setattr__") and name in _STORE_LAST | _PASS_ALL:
-            self.moves = _stay_unseen(values, kind_of(receiver) is not Kind.SEQUENCE and name in _PASS_ALL)
-            self._pin_itself(receiver)
-            self._pin(values[:1] if name in _STORE_LAST and not name.startswith("append") else [])
-            for value in values if name in _PASS_ALL else ():
-                is_moved = type(value) is dict or (type(value) in (list, tuple) and kind_of(receiver) is Kind.SEQUENCE)
-                self._pin_itself(value) if is_moved and kind_of(receiver) is not Kind.SET else self._pin([value])
-        else:
-            self._pin([receiver, *values])
+            case "appends" | "stores":
+                self._move(values[1:], values[:1])
+                self._pin(values[1:2] if rule.variables == "stores" else ())
+            case "merges":
+                kind = kind_of(values[0])
+                self._move(values[1:], values[:1], hashes=kind is not Kind.SEQUENCE)
+                for value in values[1:]:
+                    is_moved = type(value) is dict or (type(value) in (list, tuple) and kind is Kind.SEQUENCE)
+                    self._pin_itself(value) if is_moved and kind is not Kind.SET else self._pin([value])
+
+    def _move(self, values: Sequence[Any], looked_at: Sequence[Any], hashes: bool = False) -> None:
+        """Note whether the items that Python gives to the iterators among ``values`` are only passed on."""
+        is_lazy = (kind_of(value) in (Kind.OPAQUE, Kind.OBJECT) for value in values)
+        self.moves = not any(map(looks_at_items, values)) and not (hashes and any(is_lazy))
+        for value in looked_at:
+            self._pin_itself(value)
 
     def _keys_among(self, pairs: Any) -> Any:
-        """All of it, unless it is plainly a list of pairs."""
+        """Return the keys of what is plainly a list of pairs, and else the whole argument."""
         is_listed = type(pairs) in (list, tuple) and id(pairs) not in self._variables.live
         is_plain = is_listed and all(type(pair) is tuple and len(pair) == 2 for pair in pairs)
         return [key for key, _ in pairs] if is_plain else pairs
 
     def trusted(self, arguments: list[Any]) -> None:
-        """A function that is not traced is about to read these."""
+        """Pin the variables in the arguments of a function that is not traced, unless a launch binds them."""
         spared, self._launching = self._launching, ()
         for variable in self._variables.within(arguments):
             if not any(variable.value() is value for value in spared):
                 self._variables.pin(variable)
 
     def returned(self, value: object, name: str, is_passed_on: bool) -> None:
-        """A function returns a value. Unless that is only passed on, C code may look at it."""
+        """Pin the result of a function, as native code may look at it, unless it is only passed on."""
         if not is_passed_on or name in _GIVE_NUMBERS:
             self._pin([value])
 
@@ -169,36 +169,13 @@ class Passing:
         return Binding(where.start, where.stop, slot) if op.data[where] == packed else None
 
 
-def _stay_unseen(values: list[Any], hashes: bool) -> bool:
-    """Whether the items that Python gives to the iterators among these are only passed on."""
-    is_lazy = (kind_of(value) in (Kind.OPAQUE, Kind.OBJECT) for value in values)
-    return not any(map(looks_at_items, values)) and not (hashes and any(is_lazy))
-
-
-def _looked_at_by(function: object, args: list[Any], values: list[Any]) -> list[Any] | None:
-    """For a built-in that only moves items and attributes: the arguments that it does more with than to keep them."""
-    if id(function) in _KEEP_ALL:
-        return []
-    if id(function) in _MOVE_ITEMS:
-        return values
-    if function is getattr or function is setattr:
-        return values[1:2] if function is getattr and values and is_data(values[0]) else values[:2]
-    return args if function is dict or function is collections.OrderedDict else None
-
-
-def _is_a_named_tuple(cls: object) -> bool:
-    is_a_tuple = isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_make")
-    return is_a_tuple and type(cls.__new__) is types.FunctionType
-
-
-def _goes_to_python(function: Any, values: list[Any]) -> bool:
+def _goes_to_traced_python(call: Call) -> bool:
+    function, cls = call.function, type(call.function)
+    if cls is types.FunctionType:
+        return is_traced(function)
     if package_of(function) == "torch" and _torch.usable():
-        flat = [item for value in values for item in (value if type(value) in (list, tuple) else (value,))]
-        if _torch.calls.looks_at_classes(function) or any(map(_torch.calls.has_python_hook, flat)):
+        flat = [item for value in call.args for item in (value if type(value) in (list, tuple) else (value,))]
+        if any(map(_torch.calls.has_python_hook, flat)):
             return True
-    hook = places.lookup(type(function), "__call__")
-    if type(hook) is types.FunctionType:
-        return is_traced(hook)
-    if not isinstance(function, type) or issubclass(function, BaseException):
-        return False
-    return kind_of_type(function) is Kind.OBJECT or _is_a_named_tuple(function)
+    hook = places.lookup(cls, "__call__")
+    return issubclass(cls, WRAPPERS) or (type(hook) is types.FunctionType and is_traced(hook))

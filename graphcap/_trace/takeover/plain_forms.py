@@ -1,13 +1,11 @@
-"""Built-ins, and two of Warp's methods, written out in plain Python. The tracer sees all that these do."""
+"""Writes some built-ins and two of Warp's methods out in plain Python, so that the tracer sees all that they do."""
 
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import warp as wp
 
 from graphcap._trace.observer import traced
-from graphcap._warp import trusted
 
 
 @traced
@@ -50,7 +48,7 @@ def _all(items: Iterable[Any], /) -> bool:
 
 @traced
 def mapped(function: Any, items: Iterable[Any]) -> list[Any]:
-    """For a ``map`` that is made into a list or a tuple at once."""
+    """Stand in for a ``map`` that is made into a list or a tuple at once."""
     results = []
     for item in items:
         try:
@@ -78,7 +76,7 @@ def print_to(file: Any, texts: list[str], options: dict[str, Any]) -> None:
 def _borrow(
     store: Any, shape: Any, dtype: Any, pinned: bool = False, device: Any = None, requires_grad: bool = False
 ) -> Any:
-    """What ``warp.fem`` lends when it has no pool. The arena does that pool's job, and has no pinned memory."""
+    """Lend an array as ``warp.fem`` does without a pool. The arena does that pool's job, and has no pinned memory."""
     array = wp.array(shape=shape, dtype=dtype, device=device, requires_grad=requires_grad)
     return store.add_temporary_convenience_methods(array)
 
@@ -89,7 +87,4 @@ def _transfer_buffer(matrix: object) -> tuple[Any, None]:
     return wp.empty(1, dtype=wp.int32, device="cpu"), None
 
 
-def of_warp(function: Any) -> Callable[..., Any] | None:
-    """What to call in place of one of Warp's methods, if anything."""
-    name = (function.__module__, function.__qualname__) if type(function) is types.FunctionType else None
-    return _borrow if name == trusted.POOL_LENDS else _transfer_buffer if name == trusted.SPARSE_LENDS else None
+OF_WARP: dict[str, Callable[..., Any]] = {"borrow": _borrow, "_setup_nnz_sync_transfer": _transfer_buffer}

@@ -8,7 +8,7 @@ from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import Role
-from graphcap._trace import host_calls
+from graphcap._rules.of_warp import works_on_the_cpu
 from graphcap._trace.takeover.planner import How, Planner, is_data
 from graphcap._warp.runtime import process_state, runtime
 
@@ -30,7 +30,7 @@ class WarpCalls:
             return None
         if code is not None or function is wp.to_torch:
             return How(Role.HOST, waits=True, reads_back=code)
-        if planner.is_beside_a_gpu and host_calls.works_on_the_cpu(function, given, kwargs):
+        if planner.is_beside_a_gpu and works_on_the_cpu(function, given, kwargs):
             return How(Role.HOST, waits=True)
         if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
             flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
