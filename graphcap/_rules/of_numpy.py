@@ -29,7 +29,7 @@ def _is_a_draw(call: Call) -> bool:
         return False
     function = split(call.function)[0]
     is_a_method = places.lookup(type(call.args[0]), getattr(function, "__name__", "")) is function
-    return is_a_method and (function.__name__ != "shuffle" or type(call.positional[-1]) is np.ndarray)
+    return is_a_method and (function.__name__ != "shuffle" or type(call.args[-1]) is np.ndarray)
 
 
 def _saves_nothing(call: Call) -> bool:

@@ -57,7 +57,7 @@ def _is_an_op_of(namespace: str) -> Callable[[Call], bool]:
 
 
 def _is_a_script(name: str) -> Callable[[Call], bool]:
-    return lambda call: type(call.function).__name__ == name and not _torch.calls.has_python_ops(call.function)
+    return lambda call: type(call.function).__name__ == name
 
 
 def _has_receiver(test: Callable[[Any], bool]) -> Callable[[Call], bool]:
@@ -131,8 +131,8 @@ _NATIVE = [
     Rule(instances(r"torch\._ops torch\._library\.custom_ops"), "device", statement="sealed"),
     Rule(native(_TORCH, "apply"), "device", statement="sealed", when=_has_receiver(lambda cls: isinstance(cls, type))),
     # Neither can be skipped, as a script may fuse ops into kernels that bypass the dispatcher.
-    Rule(instances(_TORCH), "device", statement="torch", when=_is_a_script("ScriptFunction")),
-    Rule(instances(_TORCH), "host", statement="torch", when=_is_a_script("ScriptMethod")),  # no weight is an operand
+    Rule(instances(_TORCH), "device", statement="script", when=_is_a_script("ScriptFunction")),
+    Rule(instances(_TORCH), "host", statement="script", when=_is_a_script("ScriptMethod")),  # no weight is an operand
     Rule(functions(_TORCH, "_group_tensors_by_device_and_dtype"), "skip", statement="grouping"),
     _host("_broadcast_coalesced", statement="collective"),
     _host(".+", statement="reducer", when=_has_receiver(is_reducer)),

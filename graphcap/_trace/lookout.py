@@ -14,9 +14,8 @@ from types import FrameType
 from typing import Any, cast
 
 from graphcap import _torch
-from graphcap._cpython import legacy as frames
 from graphcap._cpython.events import ENOUGH, Events, called_back
-from graphcap._cpython.legacy import Entry, entry_of, result_depth
+from graphcap._cpython.opcodes import Looks
 from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards import places
@@ -28,24 +27,12 @@ from graphcap._rules.table import rule_for
 from graphcap._trace.observer import Observer, needs_python, note_torch_call, note_unknown_call, visibly
 from graphcap._warp import warp_types
 
-_OPERANDS = {
-    **dict.fromkeys(("load_global", "load_cell", "load_super", "store_global", "store_cell", "identical"), 0),
-    **dict.fromkeys(
-        ("make_function", "raise_error", "import_module", "hash_keys", "join", "delete_global", "delete_cell"), 0
-    ),
-    **dict.fromkeys(("load_attribute", "store_attribute", "truth", "get_iterator", "advance", "iterate", "merge"), 1),
-    "load_special": 1,
-    "load_item": 2,
-    "delete_item": 2,
-    "store_item": 3,
-    "load_slice": 3,
-}
-"""Instructions that look at so many operands, but not at the objects in those."""
-_COMPUTES = {"binary": 2, "compare": 2, "contains": 2, "use": 1, "format": 1}
+# An enum's members are slow to look up.
+_AT_OPERANDS, _AT_CONTENTS, _AS_CALLEE = Looks.AT_OPERANDS, Looks.AT_CONTENTS, Looks.AS_CALLEE
 
 
 def _is_blind(value: object) -> bool:
-    """Whether C code that is given the value finds no array's memory in it, short of looking into its items."""
+    """Return True if native code finds no array's memory in a value, short of looking into its items."""
     kind, cls = kind_of(value), type(value)
     if kind is Kind.OPAQUE:
         iterates = cls.__module__ == "builtins" and hasattr(cls, "__next__") and cls not in (map, filter)
@@ -54,35 +41,35 @@ def _is_blind(value: object) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    """The same, however deep it looks."""
+    """Return True if native code finds no array's memory in a value, however deep it looks."""
     return kind_of(value) is Kind.VALUE or (kind_of(value) is Kind.BYTES and _is_blind(value))
 
 
 def _is_blind_call(function: Any, args: list[object]) -> bool:
-    is_python = runs_python(function) or (isinstance(function, type) and not is_native(function))
-    if is_python or rule_for(describe(function, args)).device == "never":
-        # The function may be trusted, and then nobody sees what it does with a list.
-        items = [item for arg in args if type(arg) in (list, tuple) for item in cast("list[object]", arg)]
-        return all(map(_is_blind, [*args, *items]))
-    is_builtin = package_of(function) in ("builtins", "math") and receiver_of(function) is None
-    return is_builtin and all(map(_is_plain, args))
-
-
-def _may_see_memory(entry: Entry, base: int) -> bool:
-    name, top, argument = entry
-    top += base
-    if name in _OPERANDS:
-        return not all(map(_is_blind, frames.present(top + 1 - _OPERANDS[name], top)))
-    if name in _COMPUTES:
-        return not all(map(_is_plain, frames.present(top + 1 - _COMPUTES[name], top)))
-    if (depth := result_depth(name, argument)) is None:
+    # The function may be trusted, and then nobody sees what it does with a list.
+    items = [item for arg in args if type(arg) in (list, tuple) for item in cast("list[object]", arg)]
+    if not all(map(_is_blind, [*args, *items])):
+        return False
+    if runs_python(function) or (issubclass(type(function), type) and not is_native(function)):
         return True
-    function, *args = frames.present(top - depth, top)
+    is_builtin = package_of(function) in ("builtins", "math") and receiver_of(function) is None
+    return (is_builtin and all(map(_is_plain, args))) or rule_for(describe(function, args)).device == "never"
+
+
+def _may_see_memory(stack: Stack) -> bool:
+    looks = stack.instruction.family.looks
+    if looks is _AT_OPERANDS:
+        return not all(map(_is_blind, stack.operands()))
+    if looks is _AT_CONTENTS:
+        return not all(map(_is_plain, stack.operands()))
+    if looks is not _AS_CALLEE:
+        return True
+    function, *args = stack.operands()
     return not _is_blind_call(function, args)
 
 
 def _is_foreign(value: object) -> bool:
-    """Whether C code that uses the value may reach a GPU unheard."""
+    """Return True if native code that uses the value may reach a GPU unheard."""
     cls = type(value)
     if cls in (list, tuple):
         return len(items := cast("list[object]", value)) > 64 or any(map(_is_foreign, items))
@@ -109,40 +96,33 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
     return device == "heard" or (device == "arguments" and not any(map(_is_foreign, args)))
 
 
-def _may_reach_a_gpu(entry: Entry, base: int) -> bool | None:
-    """None if the instruction would need another class of operand for that."""
-    name, top, argument = entry
-    top += base
-    if name.startswith("call"):
-        bottom = top - cast(int, result_depth(name, argument))
-        if type(frames.OBJECTS[bottom if frames.ADDRESSES[bottom] else bottom + 1]) is types.FunctionType:
+def _may_reach_a_gpu(stack: Stack) -> bool | None:
+    """Return None in place of False if the instruction would need another class of operand to reach one."""
+    family = stack.instruction.family
+    if family.looks is _AS_CALLEE:
+        if type(stack.callee()) is types.FunctionType:
             return False
-        function, *args = frames.present(bottom, top)
-        if name == "call_unpacked":
-            if not all(type(part) in (list, tuple, dict) for part in args):
-                return True
-            args = [item for part in args for item in (part.values() if type(part) is dict else part)]
-        return not _is_quiet(function, args)
-    operands = frames.present(top + 1 - _OPERANDS.get(name, _COMPUTES.get(name, 1)), top)
-    if name == "binary" and argument in ("@", "@=") and kind_of(operands[0]) is Kind.TENSOR:
+        function, args, kwargs = stack.call()
+        return stack.hides_arguments() or not _is_quiet(function, [*args, *kwargs.values()])
+    operands = stack.operands()
+    if family.name == "binary" and stack.instruction.name in ("@", "@=") and kind_of(operands[0]) is Kind.TENSOR:
         return not _is_quiet(_torch.loaded().matmul, operands)
-    if name == "enter":
+    if family.name == "enter":
         return not _is_quiet(places.lookup(type(operands[0]), "__enter__"), operands)
-    if name.endswith("_item") and kind_of(operands[-2]) is Kind.TENSOR:
+    if family.name.endswith("_item") and kind_of(operands[-2]) is Kind.TENSOR:
         return _torch.calls.has_listed_tensor(operands[-1] if type(operands[-1]) is tuple else operands[-1:])
-    if name in _OPERANDS:
+    if family.looks is _AT_OPERANDS:
         operands = [operand for operand in operands if type(operand) not in (list, tuple)]
     return any(map(_is_foreign, operands)) or None
 
 
 def may_overtake(stack: Stack, on_host: bool) -> bool | None:
-    entry, base = entry_of(stack)
-    return _may_see_memory(entry, base) if on_host else _may_reach_a_gpu(entry, base)
+    return _may_see_memory(stack) if on_host else _may_reach_a_gpu(stack)
 
 
 @functools.lru_cache(maxsize=1)
 def _has_foreign_arrays(modules: int) -> bool:
-    """Whether the process has a native class of device arrays, such as CuPy's, which any operator might be given."""
+    """Return True if the process has a native class of device arrays, such as CuPy's, which any operator may get."""
     todo, seen = [object], set()
     while todo:
         cls = todo.pop()
@@ -163,7 +143,7 @@ class Lookout(Observer):
         super().__init__()
         self._flush, self._on_host, self._skims = flush, on_host, False
         self._harmless: dict[int, set[int]] = {}
-        """By the id of a table: the instructions that need no second look."""
+        """This maps the id of a function's table to the instructions that need no second look."""
         self.instructions = 0
 
     def follow(self, call: Call) -> object:
@@ -187,7 +167,7 @@ class Lookout(Observer):
             stack.instruction = instruction
             verdict = may_overtake(stack, self._on_host)
             if verdict:
-                if instruction.family.name.startswith("call"):
+                if instruction.family.looks is _AS_CALLEE:
                     note_unknown_call(stack.callee())
                 self._flush()
             if instruction.loads_a_counter:

@@ -11,8 +11,7 @@ from typing import Any
 
 from graphcap import _torch
 from graphcap._context.caller import here, site
-from graphcap._cpython import legacy as frames
-from graphcap._cpython.legacy import OBJECTS, entry_of
+from graphcap._cpython.opcodes import Looks
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
@@ -29,7 +28,7 @@ _OF_NATIVE_CODE = frozenset(
     {Code.CALLS, Code.CALLS_LIBRARY, Code.USES_OBJECT, Code.READS_STATE, Code.SETS_STATE, Code.GIVES_OBJECT}
     | {Code.READS_NUMPY, Code.READS_BACK, Code.READS_ARRAY, Code.CHANGES, Code.TORCH_AUTOGRAD, Code.TORCH_MODE}
 )
-"""The causes that end the recording, but not the survey."""
+"""These causes end the recording, but not the survey."""
 _HOST_CALLS = frozenset(
     {Code.READS_ARRAY, Code.READS_BACK, Code.UPLOADS, Code.WAITS, Code.WAITS_IN_WARP, Code.RECORDS_EVENT}
     | {Code.TORCH_READS_BACK, Code.TORCH_PRINTS}
@@ -40,21 +39,21 @@ _STATEMENTS = frozenset(
 )
 
 Forecast = Callable[[Any, list[Any], dict[str, Any]], Cause | bool]
-"""Of a call: the host call that it would be, True if it would be another statement, and else False."""
+"""This returns the host call that a call would be, True if it would be another statement, and else False."""
 
 
 class Survey:
     is_on = False
-    """Also once it is released, as a generator that was traced may run again."""
+    """The class holds this default for a survey that was released, as a traced generator may run again."""
 
     def __init__(self, access: Access, forecast: Forecast, is_wanted: Callable[[Cause], bool]) -> None:
         """``is_wanted`` is asked about the first cause."""
         self._access, self._forecast, self._is_wanted = access, forecast, is_wanted
         self._remarks: dict[object, Remark] = {}
         self.remarks_are_new: bool | None = None
-        """None until there is a cause."""
+        """This is None until there is a cause."""
         self.excused: int | None = None
-        """The id of a frame whose instruction would be a statement."""
+        """This is the id of a frame whose instruction would be a statement."""
         self._timing: tuple[object, float] | None = None
         self._iterators: set[int] = set()
         self._count = 0
@@ -84,7 +83,7 @@ class Survey:
         return key
 
     def before(self, frame: FrameType, stack: Stack) -> bool:
-        """An instruction is about to run. True if it, or one that has led to it, would be a statement."""
+        """Return True if the next instruction, or one that has led to it, would be a statement."""
         self._count += 1
         self.is_on &= self._count < _MOST_INSTRUCTIONS
         if self.excused is not None and any(id(outer) == self.excused for outer in _callers(frame)):
@@ -92,42 +91,32 @@ class Survey:
         if self._timing is not None and (old := self._remarks.get(self._timing[0])) is not None:
             self._remarks[self._timing[0]] = old._replace(seconds=old.seconds + perf_counter() - self._timing[1])
         self.excused = self._timing = None
-        entry, base = entry_of(stack)
-        if found := self._statement_at(entry[0], base + entry[1], entry[2]):
+        if found := self._statement_at(stack):
             self.excused = id(frame)
             self._timing = None if found is True else (self._add(found, True), perf_counter())
         return bool(found)
 
-    def _statement_at(self, name: str, top: int, argument: Any) -> Cause | bool:
-        if name.startswith("call"):
-            return self._forecast(*_call_at(name, top, argument))
-        if name == "load_attribute" and kind_of(owner := OBJECTS[top]) is Kind.OPAQUE:
-            return is_getter(owner, places.lookup(type(owner), argument[0]))
-        if name in ("load_attribute", "store_attribute") and kind_of(OBJECTS[top]) is Kind.TENSOR:
-            attribute = argument if name == "store_attribute" else argument[0]
-            return bool(_torch.usable()) and attribute in (*_torch.autograd.HELD, *_torch.autograd.SETTABLE)
-        if name == "truth" and kind_of(OBJECTS[top]) is Kind.TENSOR:
-            return Cause(Code.TORCH_READS_BACK, ("bool",))
-        if name in ("enter", "load_special") and type(OBJECTS[top]) in locks.TYPES:
-            return locks.is_of_logging(self._access.inputs.frame) and Cause(Code.HOST_CALL, ("acquire",))
-        if name == "get_iterator" and is_self_contained(self._access, OBJECTS[top]):
-            self._iterators.add(id(OBJECTS[top]))
-            return True
-        return name == "advance" and id(OBJECTS[top]) in self._iterators and Cause(Code.HOST_CALL, ("next",))
+    def _statement_at(self, stack: Stack) -> Cause | bool:
+        instruction = stack.instruction
+        if instruction.family.looks is Looks.AS_CALLEE:
+            return self._forecast(*stack.call())
+        match instruction.family.name:
+            case "load_attribute" if kind_of(owner := stack.peek()) is Kind.OPAQUE:
+                return is_getter(owner, places.lookup(type(owner), instruction.name))
+            case "load_attribute" | "store_attribute" if kind_of(stack.peek()) is Kind.TENSOR:
+                return bool(_torch.usable()) and instruction.name in (*_torch.autograd.HELD, *_torch.autograd.SETTABLE)
+            case "truth" if kind_of(stack.peek()) is Kind.TENSOR:
+                return Cause(Code.TORCH_READS_BACK, ("bool",))
+            case "enter" | "load_special" if type(stack.peek()) in locks.TYPES:
+                return locks.is_of_logging(self._access.inputs.frame) and Cause(Code.HOST_CALL, ("acquire",))
+            case "get_iterator" if is_self_contained(self._access, stack.peek()):
+                self._iterators.add(id(stack.peek()))
+                return True
+            case "advance" if id(stack.peek()) in self._iterators:
+                return Cause(Code.HOST_CALL, ("next",))
+        return False
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     while (frame := frame and frame.f_back) is not None:
         yield frame
-
-
-def _call_at(name: str, top: int, argument: Any) -> tuple[Any, list[Any], dict[str, Any]]:
-    if name == "call_unpacked":
-        function, positional, *rest = frames.present(top - 2 - argument, top)
-        keywords = rest[0] if rest and type(rest[0]) is dict else {}
-        return function, list(positional) if type(positional) in (list, tuple) else [], keywords
-    count, names = argument[:2] if name == "call" else (argument, OBJECTS[top])
-    top -= name == "call_keywords"
-    function, *given = frames.present(top - count - 1, top)
-    split_at = len(given) - len(names)
-    return function, given[:split_at], dict(zip(names, given[split_at:], strict=True))

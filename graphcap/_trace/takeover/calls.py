@@ -139,6 +139,8 @@ class PlannedCalls:
         match rule.statement:
             case "torch" | "tensor":
                 return How(role, is_torch=True)
+            case "script":
+                return None if _torch.calls.has_python_ops(call.function) else How(role, is_torch=True)
             case "flags":
                 return How(role, is_torch=True, retains=True, sets_flags=True)
             case "warp" | "event" | "to_torch" | "array_of_warp":
