@@ -52,6 +52,7 @@ class Takeover(Operators):
             stack.replace(stack.depths()[0], functools.partial(plain_forms.call, function))
             return True
         if not stack.hides_arguments():
+            self._access.use(positional)  # nothing else would guard its items if the call becomes a statement
             return self._call(stack, *stack.call())
         if type(function) is not types.FunctionType:
             self._pin([positional, *keywords])
