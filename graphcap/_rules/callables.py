@@ -4,6 +4,7 @@ import functools
 import re
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from graphcap._guards.kinds import C_FUNCTIONS, MAY_BE_BOUND, WRAPPERS, Kind, receiver_of
@@ -16,7 +17,8 @@ Owner = str | type | Kind | Callable[[Any], bool]
 """Patterns for the name of a module, an exact class, a kind of class, or a test of the class or the function."""
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     function: Any
     args: Sequence[Any]
     """A method's receiver comes first, and the values of the keyword arguments come last."""
@@ -66,9 +68,9 @@ def runs_python(function: Any) -> bool:
     cls = type(function)
     if cls is types.MethodType:
         return runs_python(function.__func__)
-    if cls is types.FunctionType or cls in C_FUNCTIONS:
-        return cls is types.FunctionType
-    return issubclass(cls, WRAPPERS) or is_overridden(cls, "__call__")
+    if cls is type or cls in C_FUNCTIONS:
+        return False
+    return cls is types.FunctionType or issubclass(cls, WRAPPERS) or is_overridden(cls, "__call__")
 
 
 class Callee(NamedTuple):

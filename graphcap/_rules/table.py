@@ -5,7 +5,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from graphcap._cpython.memos import Memo, keep
-from graphcap._guards.kinds import C_FUNCTIONS, kind_of, kind_of_type, package_of
+from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, kind_of_type, package_of
 from graphcap._rules import of_numpy, of_python, of_torch, of_warp
 from graphcap._rules.callables import Call, Callee, Form, native
 from graphcap._rules.rule import Rule, Trust
@@ -23,16 +23,14 @@ class Table:
 
     def __init__(self, rows: Sequence[Rule]) -> None:
         self.rows = tuple(rows)
-        self._of_code: Memo[tuple[Rule, ...]] = {}
-        self._of_native: Memo[dict[Hashable, tuple[Rule, ...]]] = {}
+        self._by_identity: Memo[tuple[Rule, ...]] = {}
+        """This is for code objects, native functions and classes."""
+        self._by_class: Memo[dict[Hashable, tuple[Rule, ...]]] = {}
+        """This is for methods and callable objects."""
 
     def rule_for(self, call: Call) -> Rule:
-        function = call.function
-        if type(function) is FunctionType:
-            rules = self._rules_of_code(function.__code__, function.__globals__)
-        else:
-            rules = self._rules_of_native(call)
-        for rule in rules:
+        found = self._by_identity.get(id(call.function))
+        for rule in found[0] if found else self._rules_of(call):
             if rule.when is None or rule.when(call):
                 break
         return rule
@@ -42,32 +40,36 @@ class Table:
         return self._rules_of_code(code, names)[-1]
 
     def _rules_of_code(self, code: CodeType, names: dict[str, Any]) -> tuple[Rule, ...]:
-        if found := self._of_code.get(id(code)):
+        if found := self._by_identity.get(id(code)):
             return found[0]
         callee = Callee("python", code, names.get("__name__") or "", code.co_qualname)
-        return keep(self._of_code, code, self.search(callee))
+        return keep(self._by_identity, code, self.search(callee))
 
-    def _rules_of_native(self, call: Call) -> tuple[Rule, ...]:
-        """Only the class of a callable object is looked at, as the object may have a ``__getattr__`` of the user's."""
-        function, cls, kind, defined_in = call.function, type(call.function), None, None
-        form: Form
-        if cls in C_FUNCTIONS or "cython_function" in cls.__name__:
-            name, defined_in = function.__name__, getattr(function, "__objclass__", None)
-            if not call.has_receiver:
-                form, subject = ("function", function) if defined_in is None else ("unbound", defined_in)
-            elif issubclass(type(receiver := call.args[0]), type):
-                form, subject = "class_method", receiver
-            else:
-                form, subject, kind = "method", type(receiver), kind_of(receiver)
-        elif issubclass(cls, type):
-            form, subject, name, kind = "class", function, function.__name__, kind_of_type(function)
+    def _rules_of(self, call: Call) -> tuple[Rule, ...]:
+        function, cls = call.function, type(call.function)
+        if call.has_receiver and issubclass(type(receiver := call.args[0]), type):
+            return self._rules_in_class("class_method", receiver, function)
+        if call.has_receiver:
+            return self._rules_in_class("method", type(receiver), function, kind_of(receiver))
+        if cls is FunctionType:
+            return self._rules_of_code(function.__code__, function.__globals__)
+        if issubclass(cls, type):
+            callee = Callee("class", function, function.__module__ or "", function.__name__, kind_of_type(function))
+        elif cls not in C_FUNCTIONS and "cython_function" not in cls.__name__:
+            return self._rules_in_class("object", cls, None)  # its __getattr__ may be the user's, so it is not asked
+        elif hasattr(function, "__objclass__"):
+            return self._rules_in_class("unbound", function.__objclass__, function)
         else:
-            form, subject, name = "object", cls, ""
-        found = self._of_native.get(id(subject))
-        cache = found[0] if found else keep(self._of_native, subject, {})
-        if (rules := cache.get(key := (form, name, kind, id(defined_in)))) is None:
-            module = subject.__module__ if form in ("function", "class", "object") else None
-            rules = cache[key] = self.search(Callee(form, subject, module or package_of(function), name, kind))
+            callee = Callee("function", function, function.__module__ or "", function.__name__)
+        return keep(self._by_identity, function, self.search(callee))
+
+    def _rules_in_class(self, form: Form, cls: type, method: Any, kind: Kind | None = None) -> tuple[Rule, ...]:
+        found = self._by_class.get(id(cls))
+        cache = found[0] if found else keep(self._by_class, cls, {})
+        name = "" if method is None else method.__name__
+        if (rules := cache.get(key := (form, name, kind, id(getattr(method, "__objclass__", None))))) is None:
+            module = (cls.__module__ or "") if method is None else package_of(method)
+            rules = cache[key] = self.search(Callee(form, cls, module, name, kind))
         return rules
 
     def search(self, callee: Callee) -> tuple[Rule, ...]:

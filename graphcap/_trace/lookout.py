@@ -19,7 +19,7 @@ from graphcap._cpython.opcodes import Looks
 from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards import places
-from graphcap._guards.kinds import C_FUNCTIONS, Kind, is_native, kind_of, package_of, receiver_of, stays_on_host
+from graphcap._guards.kinds import C_FUNCTIONS, SIMPLE, Kind, is_native, kind_of, package_of, receiver_of, stays_on_host
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Call
 from graphcap._rules.callables import describe, runs_python
@@ -27,13 +27,16 @@ from graphcap._rules.table import rule_for
 from graphcap._trace.observer import Observer, needs_python, note_torch_call, note_unknown_call, visibly
 from graphcap._warp import warp_types
 
+_SIMPLE = frozenset(map(id, SIMPLE))
 # An enum's members are slow to look up.
 _AT_OPERANDS, _AT_CONTENTS, _AS_CALLEE = Looks.AT_OPERANDS, Looks.AT_CONTENTS, Looks.AS_CALLEE
 
 
 def _is_blind(value: object) -> bool:
     """Return True if native code finds no array's memory in a value, short of looking into its items."""
-    kind, cls = kind_of(value), type(value)
+    if id(cls := type(value)) in _SIMPLE:
+        return True
+    kind = kind_of(value)
     if kind is Kind.OPAQUE:
         iterates = cls.__module__ == "builtins" and hasattr(cls, "__next__") and cls not in (map, filter)
         return cls is types.GeneratorType or (iterates and all(map(_is_blind, gc.get_referents(value))))
@@ -71,6 +74,8 @@ def _may_see_memory(stack: Stack) -> bool:
 def _is_foreign(value: object) -> bool:
     """Return True if native code that uses the value may reach a GPU unheard."""
     cls = type(value)
+    if id(cls) in _SIMPLE:
+        return False
     if cls in (list, tuple):
         return len(items := cast("list[object]", value)) > 64 or any(map(_is_foreign, items))
     if cls in C_FUNCTIONS:
@@ -82,18 +87,21 @@ def _is_quiet(function: Any, args: list[object]) -> bool:
     """Return True if a call gives no GPU work that the recorder would miss, and needs none that is pending."""
     if runs_python(function):
         return True
+    call = describe(function, args)
+    device = rule_for(call).device
+    if device == "never":
+        return True
     if issubclass(type(function), functools.partial):
         return _is_quiet(function.func, [*function.args, *args, *function.keywords.values()])
-    call = describe(function, args)
-    if (device := rule_for(call).device) == "never":
-        return True
+    if device == "arguments":
+        return not any(map(_is_foreign, args))
     if package_of(call.function) == "torch":
         if _torch.refuses():
             return False
         note_torch_call(call.function, args)
     if device == "changed":
         needs_python(Code.CALLS, call.function.__name__, severity=Severity.EAGER)
-    return device == "heard" or (device == "arguments" and not any(map(_is_foreign, args)))
+    return device == "heard"
 
 
 def _may_reach_a_gpu(stack: Stack) -> bool | None:
@@ -103,7 +111,7 @@ def _may_reach_a_gpu(stack: Stack) -> bool | None:
         if type(stack.callee()) is types.FunctionType:
             return False
         function, args, kwargs = stack.call()
-        return stack.hides_arguments() or not _is_quiet(function, [*args, *kwargs.values()])
+        return (not args and stack.hides_arguments()) or not _is_quiet(function, [*args, *kwargs.values()])
     operands = stack.operands()
     if family.name == "binary" and stack.instruction.name in ("@", "@=") and kind_of(operands[0]) is Kind.TENSOR:
         return not _is_quiet(_torch.loaded().matmul, operands)
