@@ -74,6 +74,7 @@ def is_elsewhere(pattern):
     """Whether a pattern is for other versions of Warp than this one."""
     return {
         r"_ConfigModule\.__getattribute__": versions.VERSION >= (1, 18),
+        r"BsrMatrix\._setup_nnz_sync_transfer": versions.VERSION < (1, 20),
         "take_cpu_block_error": versions.VERSION < (1, 18),
         r"\w+_temp_storage_size": versions.VERSION < (1, 20),
     }.get(pattern, False)
