@@ -17,6 +17,7 @@ WORDS: Any = (ctypes.c_size_t * 2**54).from_address(0)
 OBJECTS: Any = (ctypes.py_object * 2**54).from_address(0)
 ADDRESSES: Any = WORDS
 """This gives the address of the object in a slot of a frame, or 0 if the slot is empty."""
+_object_at = vars(_ctypes)["PyObj_FromPtr"]
 
 if VERSION >= (3, 14):  # a slot's two lowest bits are tags: 1 for a borrowed reference, 3 for a number of Python's own
 
@@ -26,10 +27,8 @@ if VERSION >= (3, 14):  # a slot's two lowest bits are tags: 1 for a borrowed re
             return 0 if word & 2 else word & ~1
 
     class _Objects:
-        _at = vars(_ctypes)["PyObj_FromPtr"]
-
         def __getitem__(self, slot: int) -> Any:
-            return self._at(WORDS[slot] & ~1)
+            return _object_at(WORDS[slot] & ~1)
 
     ADDRESSES, OBJECTS = _Addresses(), _Objects()
 
@@ -54,11 +53,14 @@ def function_slot(frame: object) -> int:
 
 def present(first: int, last: int) -> list[Any]:
     """Return the objects in a run of slots, without the empty slots that calls and unbound locals leave."""
-    if ADDRESSES is WORDS:
-        first += first <= last and not WORDS[first]
-        if all(WORDS[first : last + 1]):
-            return OBJECTS[first : last + 1]  # type: ignore[no-any-return]
-    return [OBJECTS[slot] for slot in range(first, last + 1) if ADDRESSES[slot]]
+    if ADDRESSES is not WORDS:
+        return [_object_at(word & ~1) for word in WORDS[first : last + 1] if word > 1 and not word & 2]
+    words = WORDS[first : last + 1]
+    if all(words):
+        return OBJECTS[first : last + 1]  # type: ignore[no-any-return]
+    if words.count(0) == 1 and (gap := words.index(0)) < 2:  # that of a call is one of its first two slots
+        return [OBJECTS[first], *OBJECTS[first + 2 : last + 1]] if gap else OBJECTS[first + 1 : last + 1]
+    return [OBJECTS[slot] for slot in range(first, last + 1) if WORDS[slot]]
 
 
 def replace(slot: int, value: object) -> None:

@@ -227,7 +227,7 @@ class Observer:
             if parent is None or not self.hook.observes(parent):
                 return None
             try:
-                if trust is not Trust.TRACED and self.skips(frame, trust):
+                if trust is not _TRACED and self.skips(frame, trust):
                     return None
                 if is_of_wrapper(code, frame.f_globals) and _torch.usable():  # no statement stands for it
                     keep_callbacks_from_compiler()

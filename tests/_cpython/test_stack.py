@@ -138,4 +138,4 @@ def test_raw_memory_stays_in_one_folder():
             else:
                 names = {node.attr} - {"_memory"} if isinstance(node, ast.Attribute) else set()
             found |= {path.name} if names & raw else set()
-    assert found <= {"lookout.py", "survey.py"}
+    assert not found
