@@ -43,7 +43,7 @@ from graphcap._trace.takeover.planner import Planner
 from graphcap._trace.takeover.trust import Trusted
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.script import Script
-from graphcap._trace.variables.statements import Stagehand
+from graphcap._trace.variables.statements import RecorderInterface
 from graphcap._trace.variables.variables import MOST_STEPS, Variables
 from graphcap._warp.config import noisy_option
 from graphcap._warp.runtime import runtime
@@ -72,7 +72,7 @@ def _give_up() -> None:
 class Host(NamedTuple):
     """A trace needs this in order to make statements."""
 
-    stagehand: Stagehand
+    recorder: RecorderInterface
     hints: Hints
     log: Log | None
     join_table: JoinTable
@@ -120,7 +120,7 @@ class Tracer(Observer):
         self.access = Access(self.inputs, self.variables)
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
-        self.script = None if host is None else Script(self.inputs, self.variables, host.stagehand, host.log)
+        self.script = None if host is None else Script(self.inputs, self.variables, host.recorder, host.log)
         self.planner = Planner(self.access, self.script, host.hints if host else Hints())
         self.joins = host and Joins(self.access, self.planner, host.join_table, host.path)
         self.recall: Recall | None = None

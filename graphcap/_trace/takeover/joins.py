@@ -89,7 +89,7 @@ class Joins:
         except (Unknown, RecursionError):
             return
         slots = [(variable.index, variable.roots) for variable in fingerprint.variables]
-        temporaries = list(fingerprint.temporaries), script.stagehand.arena.allocations
+        temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
         point = Point(position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept)
         script.amend(index, point=point)
         script.keep_only(point)

@@ -208,7 +208,7 @@ class Sealed:
             Undoing(lambda: setattr(access, "overwritten", None)),
         ):
             overwritten = access.overwritten = {}
-            result, ops = script.stagehand.sealed(work)
+            result, ops = script.recorder.sealed(work)
         read = frozenset(access.log[reads:])
         self._originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
         has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())

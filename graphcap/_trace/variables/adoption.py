@@ -39,7 +39,7 @@ class Adoption(Identities):
             value[:] = self._unpacked(variable, value)
         # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
         elif (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
-            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+            self.recorder.refuse(Code.USES_RESULT, variable.label)
         if is_pinned:
             self._variables.forget(variable)
 
@@ -119,14 +119,14 @@ class Adoption(Identities):
         elif issubclass(cls, _OTHER_VIEWS) or not (
             is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
         ):
-            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+            self.recorder.refuse(Code.USES_RESULT, variable.label)
             return value
         return self._variables.add(variable, value)
 
     def _keep(self, size: int, is_fixed: bool) -> None:
         self.kept = Kept(self.kept.fixed + size * is_fixed, self.kept.piled + size * (not is_fixed))
         if sum(self.kept) > _MOST_KEPT_BYTES and not self.is_catching_up:
-            self.stagehand.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+            self.recorder.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
 
     def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
         constant = self._inputs.scope.constant
@@ -158,7 +158,7 @@ class Adoption(Identities):
             data = sum(item is not None and not is_scalar(item.value()) for item in late) + len(statement.inputs)
             reads_back = isinstance(statement, HostCall) and statement.reads_back
             if autograd_of(statement).retains or reads_back or (type(result) is np.void and data > 1):
-                self.stagehand.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
+                self.recorder.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
         return result
 
 

@@ -61,7 +61,7 @@ class Identities(Statements):
         """
         is_a_tensor = kind_of(value) is Kind.TENSOR and not (value.requires_grad and value.is_leaf)
         if may_have_a_twin and (is_a_tensor or type(value) is np.ndarray):
-            twin = self.stagehand.perform(lambda: value[...], False)[0]
+            twin = self.recorder.perform(lambda: value[...], False)[0]
             self._variables.note_original(twin, value)
             return twin
         self._has_strayed = True

@@ -30,7 +30,7 @@ from graphcap._trace.variables import views
 from graphcap._trace.variables.adoption import Adoption
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.operands import Operands
-from graphcap._trace.variables.statements import Stagehand
+from graphcap._trace.variables.statements import RecorderInterface
 from graphcap._trace.variables.variables import Variable, Variables
 
 _ONLY_LOOK = ("numpy", "getitem", "T")
@@ -63,8 +63,8 @@ class Planned(NamedTuple):
 
 
 class Script(Adoption):
-    def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
-        super().__init__(inputs, variables, stagehand, log)
+    def __init__(self, inputs: Inputs, variables: Variables, recorder: RecorderInterface, log: Log | None) -> None:
+        super().__init__(inputs, variables, recorder, log)
         self.spans: list[Span] = []
         """The memory of the step's own Warp arrays that the calls are given."""
         self.writes_host_memory = self.uses_numpy = False
@@ -104,23 +104,23 @@ class Script(Adoption):
         self.spans += operands.spans
         self.uses_numpy |= operands.has_numpy and call.name != "getitem"
         if (error := self._arrives(index)) is not None:
-            self.stagehand.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
+            self.recorder.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
             raise error
         return index
 
     def _make(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, and complete its statement with what that has shown."""
-        stagehand, operands, began = self.stagehand, call.operands, perf_counter()
+        recorder, operands, began = self.recorder, call.operands, perf_counter()
         try:
             if call.seal is not None:
                 result, heard = call.seal(index, operands, work), None
                 self._ask_for_graphs(operands)  # its Python may have found more
             elif call.retains:
-                result, heard = stagehand.unheard(work), None
+                result, heard = recorder.unheard(work), None
             else:
-                result, heard = stagehand.perform(work, call.is_torch)
+                result, heard = recorder.perform(work, call.is_torch)
         except Exception as failure:
-            stagehand.refuse(Code.RAISES, type(failure).__name__)
+            recorder.refuse(Code.RAISES, type(failure).__name__)
             raise
         seconds, reads_back, roots = perf_counter() - began, call.reads_back, self.statements[index].roots
         is_dynamic = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
@@ -128,13 +128,13 @@ class Script(Adoption):
         if heard is not None:
             with _torch.tensors.subclasses_disabled():
                 if call.layouts != [_torch.tensors.extent(tensor) for tensor in operands.tensors]:
-                    stagehand.refuse(Code.TORCH_RESHAPES, call.name)
+                    recorder.refuse(Code.TORCH_RESHAPES, call.name)
                 self.statements[index] = heard.conclude(self.statements[index], index, call, result)
             reads_back = Code.TORCH_READS_BACK if heard.waits else reads_back
         if type(statement := self.statements[index]) is HostCall and (reads_back or not _is_torch_for_the_cpu(call)):
             cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.site.line)
             self.amend(index, remark=Remark(cause, site(), True, 1, seconds), reads_back=reads_back is not None)
-            stagehand.splits += [cause] if reads_back else []
+            recorder.splits += [cause] if reads_back else []
         return result
 
     def _repeat_call(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
@@ -146,7 +146,7 @@ class Script(Adoption):
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
         self.statements[index] = as_kind(type(old), self.statements[index], result=Result(old.result.roots), **fields)
-        self.stagehand.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
+        self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
 
     def _note_use(self, statement: Statement, call: Planned, result: object) -> None:
@@ -206,7 +206,7 @@ class Script(Adoption):
         held = (operand.value() for operand in call.operands.variables)
         is_given = any(result is given for given in call.operands.sequences) and id(result) not in self._variables.live
         if is_given or call.operands.has_inner_lists:  # it may be one of those, of which a replay has only copies
-            self.stagehand.refuse(Code.USES_RESULT, variable.label)
+            self.recorder.refuse(Code.USES_RESULT, variable.label)
         elif call.name in ("tolist", "list") or (
             call.role is Role.COMPUTE and not any(type(items) is list and list in map(type, items) for items in held)
         ):
@@ -223,7 +223,7 @@ class Script(Adoption):
         if call.name in ("acquire", "release") and self._log.is_interrupted:
             self._log.locks.update(ref.value for ref in call.operands.refs)
             is_made_again = True
-        return self.stagehand.perform(work, False)[0] if is_made_again else result
+        return self.recorder.perform(work, False)[0] if is_made_again else result
 
     def _note_moving(self, result: Variable, operands: Operands) -> None:
         """A copy can stand in for a view such as ``storage[t]``, except where it is written."""

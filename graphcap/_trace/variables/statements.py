@@ -38,7 +38,7 @@ MOST_STATEMENTS = 50_000
 _THE_END, _A_DECISION = "the end", "a decision"
 
 
-class Stagehand(Protocol):
+class RecorderInterface(Protocol):
     """What statements need of the recorder. See ``_trace/record/recorder.py``."""
 
     cause: Cause | None
@@ -65,8 +65,8 @@ class Statements:
     the call, but leaves no path behind.
     """
 
-    def __init__(self, inputs: Inputs, variables: Variables, stagehand: Stagehand, log: Log | None) -> None:
-        self._inputs, self._variables, self.stagehand, self._log = inputs, variables, stagehand, log
+    def __init__(self, inputs: Inputs, variables: Variables, recorder: RecorderInterface, log: Log | None) -> None:
+        self._inputs, self._variables, self.recorder, self._log = inputs, variables, recorder, log
         self.statements: list[Statement] = []
         self.refs: dict[str, Ref] = {}
         self._views: list[Variable] = []
@@ -99,7 +99,7 @@ class Statements:
 
     @property
     def is_open(self) -> bool:
-        cause = self.stagehand.cause
+        cause = self.recorder.cause
         return self._log is not None or cause is None or cause.severity is Severity.PASSING
 
     @property
@@ -113,10 +113,10 @@ class Statements:
         return Undoing(lambda: setattr(self, "is_sealed", False))
 
     def _run_pending(self) -> None:
-        self.stagehand.catch_up()
-        ops, temporaries = self.stagehand.pending.recorded, self.stagehand.arena.in_use()
+        self.recorder.catch_up()
+        ops, temporaries = self.recorder.pending.recorded, self.recorder.arena.in_use()
         self._progress = Progress(ops, 0, temporaries, self.loans.listed(self.refs))
-        if not self.stagehand.recording.bodies:
+        if not self.recorder.recording.bodies:
             self.loans.end_unreachable()
 
     @property
@@ -145,7 +145,7 @@ class Statements:
         ``is_optional``: the step's own call will do as well, as it has no effect or is recorded as ops.
         """
         while self._log is not None and (old := self._logged()) is not None:
-            is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.stagehand.pending.recorded
+            is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.recorder.pending.recorded
             if type(old) is not Branch and old.name == name and old.site.line in (None, here()) and is_in_step:
                 break
             if type(old) is Branch or (_has_no_effect(old) and not is_optional):
@@ -155,7 +155,7 @@ class Statements:
                 return False
             else:
                 error, self._log = self._log.error_at(len(self.statements)), None
-                self.stagehand.refuse(Code.STRAYS, severity=Severity.EAGER)
+                self.recorder.refuse(Code.STRAYS, severity=Severity.EAGER)
                 raise error
         return True
 
@@ -189,7 +189,7 @@ class Statements:
             if log.verifies and not self._has_strayed:
                 log.repeated.append(Repeated(statement, self._inputs.scope.names, old, log.leg.constants))
         elif index == MOST_STATEMENTS:
-            self.stagehand.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
+            self.recorder.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
         return index
 
     def _turn(self, log: Log) -> None:
@@ -213,8 +213,8 @@ class Statements:
                 variable.roots = roots[variable.index]
         variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
         self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
-        self.stagehand.arena.renumber(leg.moves.temporaries, point.allocations)
-        self._progress = self._progress._replace(temporaries=self.stagehand.arena.in_use(), loans=())
+        self.recorder.arena.renumber(leg.moves.temporaries, point.allocations)
+        self._progress = self._progress._replace(temporaries=self.recorder.arena.in_use(), loans=())
         self.loans.end_unreachable()
         self._inputs.make_room()
 
@@ -229,14 +229,14 @@ class Statements:
             return None
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
-        self.stagehand.take_over(log.leg.statements[index].progress.temporaries, self._temporaries)
+        self.recorder.take_over(log.leg.statements[index].progress.temporaries, self._temporaries)
         self.on_arrival()
         if self.changed_meanwhile is not None:
-            self.stagehand.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
+            self.recorder.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
         elif not log.goes_on or self._has_strayed:
-            self.stagehand.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
+            self.recorder.refuse(Code.STRAYS if log.goes_on else Code.TOO_MANY_PATHS, severity=Severity.EAGER)
         elif self.holds_a_fixed_view:
-            self.stagehand.refuse(Code.VIEWS_TEMPORARY)
+            self.recorder.refuse(Code.VIEWS_TEMPORARY)
         if log.error is not None and log.is_interrupted:
             raise log.error
         return log.error
