@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from graphcap._torch import capturer, tensors
-from graphcap._torch.schemas import Way, counting_writes, tensors_in, way_of, written_by
+from graphcap._torch.schemas import OpKind, counting_writes, kind_of, tensors_in, written_by
 
 
 def _frozen(tensor):
@@ -38,9 +38,9 @@ class _Capture(TorchDispatchMode):
         if func.namespace != "aten":  # a custom op, whose own calls are captured
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        if torch.Tag.inplace_view in func.tags and way_of(func) is Way.CAPTURED:
+        if torch.Tag.inplace_view in func.tags and kind_of(func) is OpKind.CAPTURABLE:
             return func(*args, **kwargs)
-        if way_of(func) is not Way.CAPTURED:
+        if kind_of(func) is not OpKind.CAPTURABLE:
             raise RuntimeError("operation not permitted when stream is capturing")
         written, state = written_by(func, args, kwargs), torch.get_rng_state()
         saved = [tensor.clone() for tensor in written]

@@ -28,12 +28,12 @@ from graphcap._torch.hearing import Heard
 from graphcap._torch.schemas import (
     Arguments,
     Keywords,
-    Way,
+    OpKind,
     counting_writes,
     is_composite,
     is_pure_view,
+    kind_of_call,
     tensors_in,
-    way_of_call,
     written_by,
 )
 from graphcap._warp.hooks.patcher import split_at
@@ -141,16 +141,16 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _take(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """Return the result of an op that no statement is making. Raises ``Unrepeatable`` if it must just be run."""
-        given, way, recording = tensors_in(args, kwargs), way_of_call(func, args, kwargs), self.listener.recording
+        given, kind, recording = tensors_in(args, kwargs), kind_of_call(func, args, kwargs), self.listener.recording
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
             raise Unrepeatable(Code.TORCH_AUTOGRAD)
-        if way is Way.NEEDS_HOST:
+        if kind is OpKind.NEEDS_HOST:
             raise Unrepeatable(Code.TORCH_READS_BACK)
         if not all(map(tensors.is_ordinary, given)) or kwargs.get("layout") not in (None, torch.strided):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
         if recording.bodies:
             try:
-                return self._record(func, args, kwargs, way)
+                return self._record(func, args, kwargs, kind)
             except Unrepeatable:
                 if not recording.may_leave_bodies:
                     raise
@@ -167,7 +167,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 raise Unrepeatable(Code.TORCH_OP)
             return work()
 
-    def _record(self, func: OpOverload, args: Arguments, kwargs: Keywords, way: Way) -> object:
+    def _record(self, func: OpOverload, args: Arguments, kwargs: Keywords, kind: OpKind) -> object:
         """Record an op of a conditional body, and return the result that its work will fill in."""
         given, name, recording = tensors_in(args, kwargs), func.overloadpacket.__name__, self.listener.recording
         if func is aten.lift_fresh.default or (name == "scalar_tensor" and self._device_of([], kwargs) is None):
@@ -176,7 +176,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Unrepeatable(Code.TORCH_OP)
         if is_pure_view(func):
             return func(*args, **kwargs)
-        if way is Way.UNCAPTURABLE or (way is Way.BETWEEN_GRAPHS and not recording.is_in(Body.CAPTURED)):
+        if kind is OpKind.UNCAPTURABLE or (kind is OpKind.BETWEEN_GRAPHS and not recording.is_in(Body.CAPTURED)):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
         bodies = self._bodies_on(self._device_of(given, kwargs), name)
         resizes = kwargs and any(not tensor.numel() for tensor in written_by(func, args, kwargs))  # as an out= may
@@ -212,7 +212,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             blank = self._as_a_statement(aten.empty_strided.default, (list(model.shape), list(model.stride())), options)
             args = (blank, *args[1:])
         drawn = self._as_a_statement(func, args, kwargs)
-        return self._record(aten.copy_.default, (written[0], drawn), {}, Way.CAPTURED) if overwrites else drawn
+        return self._record(aten.copy_.default, (written[0], drawn), {}, OpKind.CAPTURABLE) if overwrites else drawn
 
     def _device_of(self, given: list[torch.Tensor], kwargs: Keywords) -> wp.Device | None:
         """Return None unless the op is all on one device whose work goes into graphs."""

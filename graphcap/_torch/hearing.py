@@ -22,7 +22,7 @@ from graphcap._ir.statements import (
 )
 from graphcap._torch import autograd, capturer, modes, schemas, tensors
 from graphcap._torch.calls import SIZE_BY_DATA_UNHEARD
-from graphcap._torch.schemas import Arguments, Keywords, Way, tensors_in
+from graphcap._torch.schemas import Arguments, Keywords, OpKind, tensors_in
 
 aten = torch.ops.aten
 _CHECK_ON_HOST = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
@@ -44,10 +44,10 @@ class Heard:
 
     def note(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         self.ops.append(func)
-        given, written, way = (
+        given, written, kind = (
             tensors_in(args, kwargs),
             schemas.written_by(func, args, kwargs),
-            schemas.way_of_call(func, args, kwargs),
+            schemas.kind_of_call(func, args, kwargs),
         )
         self._written.update(tensors.storage_span(tensor)[0] for tensor in written if tensors.is_ordinary(tensor))
         name = func.overloadpacket.__name__
@@ -59,7 +59,7 @@ class Heard:
             self._sizes_by_data |= (
                 torch.Tag.dynamic_output_shape in func.tags or func is aten._local_scalar_dense.default
             )
-        self._reads_back |= way is Way.NEEDS_HOST or (name == "_to_copy" and str(kwargs.get("device")) == "cpu")
+        self._reads_back |= kind is OpKind.NEEDS_HOST or (name == "_to_copy" and str(kwargs.get("device")) == "cpu")
         to_host = torch.device(kwargs.get("device") or "cuda").type not in capturer.capturers
         on_host = to_host or not all(map(capturer.is_on_device, given))
         if "index_put" in name and _has_mask(args[1]):  # torch turns only the simplest of these into a masked fill
@@ -74,9 +74,9 @@ class Heard:
         elif func in _CHECK_ON_HOST:
             on_host = True
         elif name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
-            way = Way.CAPTURED
+            kind = OpKind.CAPTURABLE
         has_generator = kwargs.get("generator") is not None
-        is_odd = way is not Way.CAPTURED or not all(map(tensors.is_ordinary, given))
+        is_odd = kind is not OpKind.CAPTURABLE or not all(map(tensors.is_ordinary, given))
         self._needs_host |= on_host or has_generator or is_odd
         self._is_odd |= is_odd or name == "lift_fresh"
 

@@ -20,8 +20,8 @@ WORKSPACE: Span = (1, 2)
 """Stands for the memory that cuBLAS uses in every product."""
 
 
-class Way(enum.Enum):
-    CAPTURED = enum.auto()
+class OpKind(enum.Enum):
+    CAPTURABLE = enum.auto()
     BETWEEN_GRAPHS = enum.auto()
     """A graph would point into a library's own memory, such as a cuFFT plan's, which a cache may drop."""
     NEEDS_HOST = enum.auto()
@@ -51,26 +51,26 @@ _WITHOUT_A_LIBRARY = re.compile(
 
 
 @functools.cache
-def way_of(func: OpOverload) -> Way:
+def kind_of(func: OpOverload) -> OpKind:
     name = func.overloadpacket.__name__
     if torch.Tag.data_dependent_output in func.tags or re.fullmatch(_NEEDS_HOST, name):
-        return Way.NEEDS_HOST
+        return OpKind.NEEDS_HOST
     if func.__name__ in _OVERLOADS_THAT_NEED_HOST:
-        return Way.NEEDS_HOST
+        return OpKind.NEEDS_HOST
     if re.fullmatch(_BETWEEN_GRAPHS, name):
-        return Way.BETWEEN_GRAPHS
+        return OpKind.BETWEEN_GRAPHS
     if func.namespace != "aten" or (re.fullmatch(_UNCAPTURABLE, name) and not re.fullmatch(_JUST_ARITHMETIC, name)):
-        return Way.UNCAPTURABLE
-    return Way.CAPTURED
+        return OpKind.UNCAPTURABLE
+    return OpKind.CAPTURABLE
 
 
-def way_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> Way:
+def kind_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> OpKind:
     """cuDNN keeps the state of a recurrent layer's dropout in a buffer, which torch replaces after each new seed."""
     if re.fullmatch(_RECURRENT, func.overloadpacket.__name__):
         given = _by_name(func, args, kwargs)
         if given.get("dropout") and given.get("train"):
-            return Way.UNCAPTURABLE
-    return way_of(func)
+            return OpKind.UNCAPTURABLE
+    return kind_of(func)
 
 
 def may_be_captured(name: str) -> bool:
