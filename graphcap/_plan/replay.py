@@ -18,7 +18,7 @@ from graphcap._lower.steps import PathStep
 from graphcap._plan.spares import Spares
 from graphcap._trace.takeover import locks
 from graphcap._trace.variables import views
-from graphcap._trace.variables.log import Leg, State
+from graphcap._trace.variables.log import LogEntry, GuardedState
 from graphcap._warp.ops.basic import carry_over
 
 _START = Way(0, 0)
@@ -28,10 +28,10 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 class SideExit(NamedTuple):
     path: Path
     exit: Exit
-    legs: Sequence[Leg]
+    log: Sequence[LogEntry]
     misses: Sequence[Guarded]
     """What kept the call from the paths that go on from there."""
-    states: Mapping[int, State]
+    states: Mapping[int, GuardedState]
     spares: set[int]
     """For these two, see ``Log``."""
 
@@ -64,7 +64,7 @@ class Paths(Protocol):
 
 class Replay:
     __slots__ = (
-        "_call _checked _found _legs _looked_at _mark _reached _results _settled _spares _stretches _plan".split()
+        "_call _checked _found _log _looked_at _mark _reached _results _settled _spares _stretches _plan".split()
     )
 
     def __init__(self, plan: Paths, found: list[Any], call: Call, checked: Callable[[PathStep], Step] | None) -> None:
@@ -75,9 +75,9 @@ class Replay:
         self._results: list[Any] = [None] * plan.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
         """Since the last join: each way that it took, and the statement at which it left that path."""
-        self._legs: list[Leg] = []
+        self._log: list[LogEntry] = []
         self._settled = 0
-        """So many legs hold no living result that a graph could overwrite."""
+        """So many entries of the log hold no living result that a graph could overwrite."""
         self._reached: dict[int, int] = {}
         """By path: the furthest statement that it has come to since then."""
         self._spares: Spares | None = None
@@ -93,8 +93,8 @@ class Replay:
         except BaseException as error:
             if self._mark is None or not is_interrupt(error):
                 raise
-            way, at, self._results, self._stretches, stretches, legs = self._mark
-            del self._stretches[stretches:], self._legs[legs:]
+            way, at, self._results, self._stretches, stretches, entries = self._mark
+            del self._stretches[stretches:], self._log[entries:]
             self._stretches.append((way, at))
             exit, misses = Exit(at, error), []
         path = self._plan.paths[way.path]
@@ -121,13 +121,13 @@ class Replay:
                 self._found[number] = plan.paths[number].guard.check(*self._call)
             exit = self._take(way, path.first_wait)
         while exit is not None:
-            self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), len(self._legs)
+            self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), len(self._log)
             self._stretches.append((way, exit.at))
             self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
             if not isinstance(outcome := self._way_on(plan.paths[way.path], exit), Way):
                 return way, exit, outcome
             way = outcome
-            self._mark = way, way.start, self._results, self._stretches, len(self._stretches), len(self._legs)
+            self._mark = way, way.start, self._results, self._stretches, len(self._stretches), len(self._log)
             taken.add(way.path)
             exit = self._take(way, 0 if way.moves is None else plan.paths[way.path].joins[way.start])
         plan.likely = list(taken - {0})
@@ -191,7 +191,7 @@ class Replay:
             else:
                 self._renumber(way.moves.variables, other.span.stop)
             if comes_back:
-                self._settled, self._reached = len(self._legs), {}
+                self._settled, self._reached = len(self._log), {}
             other.entries[way.start] += 1
             return way
         return misses
@@ -237,18 +237,18 @@ class Replay:
         self._wait_for_copies()  # the rest of the step may use any stream
         self._log_stretches(has_spares=False)
         states = {
-            id(other.statements): State(
+            id(other.statements): GuardedState(
                 other.reruns.readings(found), functools.partial(other.reruns.is_stale, self._call, found)
             )
             for other, found in self._admitted()
         }
-        return SideExit(path, exit, self._legs, misses, states, self._spares.ids() if self._spares else set())
+        return SideExit(path, exit, self._log, misses, states, self._spares.ids() if self._spares else set())
 
     def _log_stretches(self, has_spares: bool) -> None:
         for way, stop in self._stretches:
             path, results = self._plan.paths[way.path], self._results[way.start : stop]
-            self._legs.append(
-                Leg(
+            self._log.append(
+                LogEntry(
                     path.statements,
                     path.reruns.constants,
                     path.reruns.labels,
@@ -259,7 +259,7 @@ class Replay:
             )
             if path.bulky and has_spares:
                 self._spares = self._spares or Spares()
-                self._spares.note(self._legs[-1], path.bulky)
+                self._spares.note(self._log[-1], path.bulky)
         self._stretches = []
 
     def _renumber(self, moves: Mapping[int, int], length: int) -> None:
@@ -290,7 +290,7 @@ class Replay:
 
     def _exchange(self, copies: Mapping[int, Any]) -> None:
         """A rerun is given each result from wherever it first appeared."""
-        for listed in (self._results, *(leg.results for leg in self._legs[self._settled :])) if copies else ():
+        for listed in (self._results, *(entry.results for entry in self._log[self._settled :])) if copies else ():
             listed[:] = map(copies.get, map(id, listed), listed)
         if copies and self._plan.orders_streams:
             self._wait_for_copies()

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphcap import _torch
-from graphcap._trace.variables.log import Leg
+from graphcap._trace.variables.log import LogEntry
 
 
 class Spares:
     def __init__(self) -> None:
         self._spares: dict[tuple[int, int], Any] = {}
-        self._living: list[tuple[Leg, int]] = []
+        self._living: list[tuple[LogEntry, int]] = []
 
-    def note(self, leg: Leg, indices: Iterable[int]) -> None:
-        self._living += [(leg, index) for index in indices if index in leg.span]
+    def note(self, entry: LogEntry, indices: Iterable[int]) -> None:
+        self._living += [(entry, index) for index in indices if index in entry.span]
 
     def ids(self) -> set[int]:
         return set(map(id, self._spares.values()))
@@ -24,15 +24,15 @@ class Spares:
     def sweep(self, alive: Iterable[Any]) -> None:
         noted, self._living, living, layout = self._living, [], set(map(id, alive)), _torch.tensors.layout
         exchanged: dict[int, Any] = {}
-        for leg, index in noted:
-            result = leg.results[index - leg.span.start]
+        for entry, index in noted:
+            result = entry.results[index - entry.span.start]
             if id(result) in living:
-                self._living.append((leg, index))
+                self._living.append((entry, index))
                 continue
-            spare = self._spares.setdefault((id(leg.statements), index), result)
+            spare = self._spares.setdefault((id(entry.statements), index), result)
             if spare is not result and layout(spare) == layout(result):
                 exchanged[id(result)] = spare
-        for results in {id(leg): leg.results for leg, _ in noted}.values() if exchanged else ():
+        for results in {id(entry): entry.results for entry, _ in noted}.values() if exchanged else ():
             results[:] = [
                 tuple(map(exchanged.get, map(id, item), item)) if type(item) is tuple else exchanged.get(id(item), item)
                 for item in results

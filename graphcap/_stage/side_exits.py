@@ -47,7 +47,7 @@ def replay(name: str, cache: Cache, state: State, found: list[Any], call: Call, 
 
 def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> object:
     """Run the body against the log of a whole replay, and compare what the two have asked for."""
-    log = Log(side.legs, side.states, side.spares, verifies=True)
+    log = Log(side.log, side.states, side.spares, verifies=True)
     recorder, trace, result = _rerun(cache, plan, log, call)
     verify.check_trust(name, plan.vouched, trace.vouched or {}, in_order=False)
     verify_paths.compare(name, plan.paths, recorder.recording.top, log.repeated)
@@ -64,7 +64,7 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     goes_on = plan.may_grow(side) and _guard_holds(state, side, call)
     began = perf_counter()
     try:
-        _, trace, result = _rerun(cache, plan, Log(side.legs, side.states, side.spares, side.exit.error, goes_on), call)
+        _, trace, result = _rerun(cache, plan, Log(side.log, side.states, side.spares, side.exit.error, goes_on), call)
         cache.cause = trace.cause
         if trace.remarks:
             cache.findings = cache.findings._replace(remarks=trace.remarks)

@@ -13,7 +13,7 @@ from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import T, own_listener
 from graphcap._ir.ops import Op, Primitive, serial
 from graphcap._messages import words_for
-from graphcap._trace.record.recorder import Recorder, State
+from graphcap._trace.record.recorder import Recorder, Phase
 from graphcap._warp import internals
 from graphcap._warp.hooks import patcher
 
@@ -48,7 +48,7 @@ class Issuing(Recorder):
         return result
 
     def open(self, records_torch: bool) -> None:
-        self._state = State.RECORDING
+        self._state = Phase.RECORDING
         patcher.install(self)
 
     def record(

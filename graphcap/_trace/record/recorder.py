@@ -38,7 +38,7 @@ claim = Claim()
 """Held by the recorder that is open, or about to be."""
 
 
-class State(enum.Enum):
+class Phase(enum.Enum):
     CLOSED = enum.auto()
     RECORDING = enum.auto()
     STOPPED = enum.auto()
@@ -74,7 +74,7 @@ class Recorder:
         self.sealed_ops: list[Op] = []
         """Those of sealed calls, which are in no graph of the plan's."""
         self._is_sealed = self._has_passed = False
-        self._state = State.CLOSED
+        self._state = Phase.CLOSED
 
     def restart(self, runner: Runner) -> None:
         """Forget a finished call, to record the next."""
@@ -84,7 +84,7 @@ class Recorder:
 
     def open(self, records_torch: bool) -> None:
         """Start recording. The caller has taken ``claim`` for this recorder."""
-        self._state = State.RECORDING
+        self._state = Phase.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
             if _torch.usable():
                 self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch)
@@ -104,11 +104,11 @@ class Recorder:
         """Run what is pending, and stop recording. Called again after an interrupt, it finishes the job."""
         if claim.is_held_by(self):
             try:
-                if self._state is not State.CLOSED:
+                if self._state is not Phase.CLOSED:
                     with self.pending.lock:
                         self._stop()
             finally:
-                self._state = State.CLOSED
+                self._state = Phase.CLOSED
                 patcher.uninstall()
                 self.arena.end_call()
                 self.pending.release(self._is_unplanned)
@@ -128,7 +128,7 @@ class Recorder:
                 self._mode.leave()
 
     def _stop(self) -> None:
-        self._state, active.thread = State.STOPPED, 0
+        self._state, active.thread = Phase.STOPPED, 0
         if self.recording.bodies:
             self.flush()
         self.pending.run()
@@ -146,7 +146,7 @@ class Recorder:
         pending = self.pending
         if pending.device is None:
             pending.adopt(device)
-        if self._state is not State.RECORDING:
+        if self._state is not Phase.RECORDING:
             return False
         if device is not pending.device:
             self.interrupt(Code.SECOND_DEVICE, name, str(device), str(pending.device))
@@ -173,9 +173,9 @@ class Recorder:
             if recording.bodies and not (primitive.in_graph and self.captures.is_innermost):
                 self.interrupt(Code.ALLOCATES if primitive.in_graph else Code.OUTSIDE_GRAPHS, primitive.name)
                 return False
-        if self._state is State.RECORDING:
+        if self._state is Phase.RECORDING:
             recording.ops.append(op)
-        return self._state is State.RECORDING
+        return self._state is Phase.RECORDING
 
     def record_conditional(self, device: Device, flag: int, stream: int | None, calls: list[Call | None]) -> bool:
         """The user's own ``wp.capture_while`` (one call) or ``wp.capture_if`` (two)."""
@@ -228,7 +228,7 @@ class Recorder:
         try:
             return function(*args)
         finally:
-            if active.listener is self and self._state is State.RECORDING:
+            if active.listener is self and self._state is Phase.RECORDING:
                 active.thread = thread
 
     # Causes
@@ -289,7 +289,7 @@ class Recorder:
 
     def expose(self) -> None:
         """Something that passes no hook may be about to look at an array."""
-        if self._state is not State.RECORDING or self.pending.device is None:
+        if self._state is not Phase.RECORDING or self.pending.device is None:
             return
         if self.recording.may_leave_bodies:
             self.flush()
@@ -335,7 +335,7 @@ class Recorder:
         with Undoing(mode.come_back) as block:
             mode.leave()
             result = work()
-            if self._state is State.CLOSED and self.tracer is not None and not self.tracer.torch_scopes:
+            if self._state is Phase.CLOSED and self.tracer is not None and not self.tracer.torch_scopes:
                 block.undos.clear()  # the call has met a cause, and the rest of the step is eager's
             return result
 

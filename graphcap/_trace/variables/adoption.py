@@ -139,7 +139,7 @@ class Adoption(Identities):
         """``adopt`` for a result of a call that was given one of Warp's temporaries, or a view of one."""
         statement, temporaries = self.statements[variable.index], self._temporaries
         self.amend_result(variable.index, views_temporary=(is_view := views.looks_into(temporaries, result)))
-        was_a_copy = self._log is not None and not self._log.leg.statements[variable.index].result.views_temporary
+        was_a_copy = self._log is not None and not self._log.entry.statements[variable.index].result.views_temporary
         is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.roots))
         result = self.adopt(variable, result, is_certain, is_guessed)
         if self.statements[variable.index].result.is_older:

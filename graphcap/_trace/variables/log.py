@@ -9,7 +9,7 @@ from graphcap._ir.statements import Moves, Statement
 from graphcap.errors import GraphcapError, VerificationError
 
 
-class Leg(NamedTuple):
+class LogEntry(NamedTuple):
     """A stretch of one path."""
 
     statements: Sequence[Statement]
@@ -30,7 +30,7 @@ class Leg(NamedTuple):
         return self.statements[self.span.stop].progress.ops - first
 
 
-class State(NamedTuple):
+class GuardedState(NamedTuple):
     """The Python state that one path of a replay has relied on. See ``_trace/recall.py``."""
 
     readings: Mapping[Hashable, object]
@@ -49,8 +49,8 @@ class Repeated(NamedTuple):
 class Log:
     def __init__(
         self,
-        legs: Sequence[Leg],
-        states: Mapping[int, State],
+        entries: Sequence[LogEntry],
+        states: Mapping[int, GuardedState],
         spares: Container[int],
         error: BaseException | None = None,
         goes_on: bool = False,
@@ -67,32 +67,32 @@ class Log:
         self.has_other_writers = self.is_stale or threading.active_count() > 1 or has_handlers()
         """That may also happen during the rerun."""
         self.verifies, self.repeated = verifies, list[Repeated]()
-        self._legs, self.error, self.goes_on = list(legs)[::-1], error, goes_on
+        self._entries, self.error, self.goes_on = list(entries)[::-1], error, goes_on
         self.locks: set[Any] = set()
         """Those that the rerun of an interrupted replay has taken."""
-        self.launched = sum(leg.ops for leg in legs)
-        self.leg = self._legs.pop()
+        self.launched = sum(entry.ops for entry in entries)
+        self.entry = self._entries.pop()
         self._offset = 0
-        """How many more ops the rerun has met than the path of this leg had at the same place."""
+        """How many more ops the rerun has met than the path of this entry had at the same place."""
 
-    def turns_at(self, index: int) -> Leg | None:
-        """The next leg, if it begins in place of this statement."""
-        return self._legs[-1] if self._legs and index == self.leg.span.stop else None
+    def turns_at(self, index: int) -> LogEntry | None:
+        """The next entry, if it begins in place of this statement."""
+        return self._entries[-1] if self._entries and index == self.entry.span.stop else None
 
-    def turn(self) -> Leg:
-        before, self.leg = self.leg, self._legs.pop()
+    def turn(self) -> LogEntry:
+        before, self.entry = self.entry, self._entries.pop()
         self._offset += (
-            before.statements[before.span.stop].progress.ops - self.leg.statements[self.leg.span.start].progress.ops
+            before.statements[before.span.stop].progress.ops - self.entry.statements[self.entry.span.start].progress.ops
         )
-        return self.leg
+        return self.entry
 
     def ends_at(self, index: int) -> bool:
-        return not self._legs and index == self.leg.span.stop
+        return not self._entries and index == self.entry.span.stop
 
     def statement(self, index: int) -> Statement:
         """What the replay did in this place. Where it went on by another path, that is this path's first test."""
-        leg = self.turns_at(index)
-        return (self.leg if leg is None or leg.moves is not None else leg).statements[index]
+        entry = self.turns_at(index)
+        return (self.entry if entry is None or entry.moves is not None else entry).statements[index]
 
     @property
     def is_interrupted(self) -> bool:
@@ -100,13 +100,13 @@ class Log:
 
     @property
     def readings(self) -> Mapping[Hashable, object]:
-        return self.states[id(self.leg.statements)].readings
+        return self.states[id(self.entry.statements)].readings
 
     def ops_before(self, index: int) -> int:
-        return self.leg.statements[index].progress.ops + self._offset
+        return self.entry.statements[index].progress.ops + self._offset
 
     def result(self, index: int) -> Any:
-        return self.leg.results[index - self.leg.span.start]
+        return self.entry.results[index - self.entry.span.start]
 
     def error_at(self, index: int) -> GraphcapError:
         """For a rerun that has come to another call than this one."""

@@ -140,7 +140,7 @@ class Script(Adoption):
     def _repeat_call(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """Answer a call from the log. Its statement is what the replay's trace has found it to be."""
         assert self._log is not None
-        old, fields = self._log.leg.statements[index], dict[str, Any]()
+        old, fields = self._log.entry.statements[index], dict[str, Any]()
         if isinstance(old, CallStatement):
             fields = {"effects": old.effects, "autograd": old.autograd}
         if isinstance(old, HostCall):
@@ -188,7 +188,7 @@ class Script(Adoption):
         That stays the step's own. It can be no variable, as a replay makes the call with a copy.
         """
         if self._log is not None:
-            return result is None and self._log.leg.statements[index].result.is_older
+            return result is None and self._log.entry.statements[index].result.is_older
         return call.is_torch and any(result is first for first in call.operands.sequences[:1])
 
     def _ask_for_graphs(self, operands: Operands) -> None:
@@ -215,7 +215,7 @@ class Script(Adoption):
     def _answer(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """From the log, but this run has temporaries of its own."""
         assert self._log is not None
-        old, result = self._log.leg.statements[index], self._log.result(index)
+        old, result = self._log.entry.statements[index], self._log.result(index)
         is_view = bool(old.progress.temporaries) and views.looks_into(old.progress.temporaries, result)
         if is_view and not call.operands.spans and views.can_move(result):
             return views.moved(result, old.progress.temporaries, self._temporaries, work)

@@ -91,7 +91,7 @@ class Statements:
         """In a rerun: how many checks it has in common with the plan's first path."""
         self._labels = variables.labels
         if log is not None:
-            variables.labels = log.leg.labels
+            variables.labels = log.entry.labels
 
     @property
     def is_catching_up(self) -> bool:
@@ -182,27 +182,27 @@ class Statements:
         statement = kind(name, source, reads, inputs, roots, site, self._progress._replace(checks=checks))
         self.statements.append(statement)
         if (log := self._log) is not None:
-            old = log.leg.statements[index]
+            old = log.entry.statements[index]
             if isinstance(old, Join) and kind is Join:
                 self.amend(index, point=old.point)
             self._has_strayed |= reads != old.reads and not log.ends_at(index)
             if log.verifies and not self._has_strayed:
-                log.repeated.append(Repeated(statement, self._inputs.scope.names, old, log.leg.constants))
+                log.repeated.append(Repeated(statement, self._inputs.scope.names, old, log.entry.constants))
         elif index == MOST_STATEMENTS:
             self.recorder.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
         return index
 
     def _turn(self, log: Log) -> None:
         """Go on as the next path of the replay was traced. After a join, that has its own numbers for all results."""
-        leg, variables = log.turn(), self._variables
+        entry, variables = log.turn(), self._variables
         self._leave_first_path()
-        variables.labels = leg.labels
-        if leg.moves is None:
+        variables.labels = entry.labels
+        if entry.moves is None:
             return
-        join, statements = leg.statements[leg.span.start], list(leg.statements[: leg.span.start])
+        join, statements = entry.statements[entry.span.start], list(entry.statements[: entry.span.start])
         assert isinstance(join, Join)
         point = join.point
-        roots, moves = dict(point.slots), leg.moves.variables
+        roots, moves = dict(point.slots), entry.moves.variables
         for key, variable in list(variables.live.items()):
             if variable.ref is None and variable.index not in moves:
                 variables.live.pop(key, None)
@@ -213,7 +213,7 @@ class Statements:
                 variable.roots = roots[variable.index]
         variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
         self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
-        self.recorder.arena.renumber(leg.moves.temporaries, point.allocations)
+        self.recorder.arena.renumber(entry.moves.temporaries, point.allocations)
         self._progress = self._progress._replace(temporaries=self.recorder.arena.in_use(), loans=())
         self.loans.end_unreachable()
         self._inputs.make_room()
@@ -229,7 +229,7 @@ class Statements:
             return None
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
-        self.recorder.take_over(log.leg.statements[index].progress.temporaries, self._temporaries)
+        self.recorder.take_over(log.entry.statements[index].progress.temporaries, self._temporaries)
         self.on_arrival()
         if self.changed_meanwhile is not None:
             self.recorder.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)

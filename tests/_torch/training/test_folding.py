@@ -161,7 +161,7 @@ def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, le
     sweep = Spares.sweep
 
     def watch(spares, living):
-        made.extend(weakref.ref(leg.results[at - leg.span.start]) for leg, at in spares._living)
+        made.extend(weakref.ref(entry.results[at - entry.span.start]) for entry, at in spares._living)
         sweep(spares, living)
         alive.append(len({id(ref()) for ref in made if ref() is not None}))
 
