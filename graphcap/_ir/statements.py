@@ -44,7 +44,7 @@ class DynamicInput:
     number: int
 
 
-Roots = frozenset[DynamicSize | DynamicValue | DynamicInput]
+DynamicSet = frozenset[DynamicSize | DynamicValue | DynamicInput]
 """All that a value varies with. It is empty for a tensor whose layout is the same in each call."""
 
 
@@ -100,7 +100,7 @@ class Progress(NamedTuple):
 class Result(NamedTuple):
     """What the trace has learnt about a statement's result."""
 
-    roots: Roots = frozenset()
+    varies_with: DynamicSet = frozenset()
     storage: int | None = None
     """For a tensor, this is the address that its memory had in the trace."""
     bytes: int = 0
@@ -158,8 +158,8 @@ class Point(NamedTuple):
     """This names the instruction that each frame is at."""
     state: Hashable | None = None
     """This is None if the state cannot be told."""
-    slots: Sequence[tuple[int, Roots]] = ()
-    """Each variable in the state is listed by the statement that made it, with its roots."""
+    slots: Sequence[tuple[int, DynamicSet]] = ()
+    """Each variable in the state is listed by the statement that made it, with what it varies with."""
     temporaries: Sequence[int] = ()
     """Each temporary in the state is listed by its number."""
     allocations: int = 0
@@ -181,7 +181,7 @@ class Statement:
     """It uses the results of these earlier statements."""
     inputs: frozenset[str]
     """It uses the values that the guard finds under these names."""
-    roots: Roots
+    varies_with: DynamicSet
     """Its operands vary with these."""
     site: Site
     progress: Progress

@@ -15,9 +15,9 @@ from graphcap._ir.statements import (
     Branch,
     Compute,
     DeviceCall,
+    DynamicSet,
     DynamicSize,
     Join,
-    Roots,
     Settled,
     Statement,
     autograd_of,
@@ -46,7 +46,7 @@ class Run(NamedTuple):
     """Device work that one graph can serve, with the questions that it asks about its own tensors."""
 
     items: list[Item]
-    roots: Roots | None
+    varies_with: DynamicSet | None
     """Its graphs differ by these. It is None for statements that no graph can stand for."""
     size: int
     retains: bool = False
@@ -88,7 +88,7 @@ def cut(statements: Sequence[Statement], span: range, ops: Sequence[Op], facts: 
             return True
         has_calls = any(isinstance(item, int) and type(statements[item]) is DeviceCall for item in run.items)
         size = together if run.retains and together is not None else run.size
-        return facts.makes_graphs and run.roots is not None and has_calls and size >= FEWEST_IN_A_GRAPH
+        return facts.makes_graphs and run.varies_with is not None and has_calls and size >= FEWEST_IN_A_GRAPH
 
     for block in _blocks(statements, _in_order(statements, span, ops), facts.may_join):
         if isinstance(block, Ops):
@@ -144,10 +144,10 @@ def _one_by_one(items: Sequence[Item]) -> Iterator[OnHost | Ops]:
             yield OnHost(range(first, first + 1 + len(rest)))
 
 
-def _roots_of(statement: Statement) -> Roots | None:
+def _varies_with(statement: Statement) -> DynamicSet | None:
     """A graph for autograd has memory of its own, so there is none for each size."""
     is_held = type(statement) is DeviceCall or statement.name == CLEARS_CASTS
-    return statement.roots if is_held and not (autograd_of(statement).retains and statement.roots) else None
+    return statement.varies_with if is_held and not (autograd_of(statement).retains and statement.varies_with) else None
 
 
 def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_depth: int | None) -> set[int]:
@@ -173,7 +173,7 @@ def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_d
         if statement.name == CLEARS_CASTS:
             calls = (statements[at] for at in sharing if not isinstance(statements[at], _QUESTIONS))
             is_whole = bool(sharing) and sharing[0] in own and index in own
-            if not is_whole or any(statements[at].roots for at in sharing) or None in map(_roots_of, calls):
+            if not is_whole or any(statements[at].varies_with for at in sharing) or None in map(_varies_with, calls):
                 split.update([*sharing, index])
             sharing = []
     return split.union(sharing)
@@ -187,12 +187,12 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
             runs.append(Run([item], frozenset(), len(item.ops)))
         else:
             statement, last = statements[item], runs[-1] if runs else None
-            roots = None if item in alone else _roots_of(statement)
-            if last is not None and last.roots is not None and isinstance(statement, _QUESTIONS):
-                roots = last.roots if statement.roots <= last.roots else None
-            closes = statement.name == ACCUMULATES and roots is not None
-            runs.append(Run([item], roots, type(statement) is DeviceCall, autograd_of(statement).retains, closes))
-        _merge_last(runs, lambda first, second: first.roots == second.roots)
+            varies_with = None if item in alone else _varies_with(statement)
+            if last is not None and last.varies_with is not None and isinstance(statement, _QUESTIONS):
+                varies_with = last.varies_with if statement.varies_with <= last.varies_with else None
+            closes = statement.name == ACCUMULATES and varies_with is not None
+            runs.append(Run([item], varies_with, type(statement) is DeviceCall, autograd_of(statement).retains, closes))
+        _merge_last(runs, lambda first, second: first.varies_with == second.varies_with)
     merged: list[Run] = []
     for run in runs:
         merged.append(run)
@@ -202,12 +202,12 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
 
 
 def _are_better_as_one(first: Run, second: Run) -> bool:
-    if first.roots is None or second.roots is None or first.retains or second.retains:
+    if first.varies_with is None or second.varies_with is None or first.retains or second.retains:
         return False
-    fixed, other = (first, second) if not first.roots else (second, first)
-    is_by_sizes = all(type(root) is DynamicSize for root in other.roots or ())
-    is_short = not fixed.roots and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
-    return first.roots == second.roots or (is_short and is_by_sizes)
+    fixed, other = (first, second) if not first.varies_with else (second, first)
+    is_by_sizes = all(type(item) is DynamicSize for item in other.varies_with or ())
+    is_short = not fixed.varies_with and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
+    return first.varies_with == second.varies_with or (is_short and is_by_sizes)
 
 
 def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
@@ -216,5 +216,7 @@ def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
     second, first = runs.pop(), runs.pop()
     first.items.extend(second.items)  # a copy would take quadratic time
     retains = first.retains or second.retains
-    runs.append(Run(first.items, first.roots or second.roots, first.size + second.size, retains, second.is_closed))
+    runs.append(
+        Run(first.items, first.varies_with or second.varies_with, first.size + second.size, retains, second.is_closed)
+    )
     return True

@@ -101,7 +101,9 @@ class _Passes:
         guarding.unplace_idle_arrays(tracer, ops := [*self._ops, *self._recorder.sealed_ops], changed)
         guarding.guard_modules(tracer, ops)
         inputs.require_distinct(tracer.access.written_owners())
-        are_counters = all(root.ref is not None and root.ref.place in changed for root in tracer.variables.roots)
+        are_counters = all(
+            variable.ref is not None and variable.ref.place in changed for variable in tracer.variables.read
+        )
         if stays_frozen(None if has_host_work(self._statements) else effects.writes) and are_counters:
             own = leading_through(changed, inputs.paths)
             return [check for check in inputs.checks if check.ref in own]

@@ -107,7 +107,12 @@ class Results:
         if variable.ref is not None:
             return self.name_of(variable.ref)
         view, is_a_view = variable.value(), self._script.statements[variable.index].result.views_temporary
-        if is_a_view and not variable.roots and kind_of(view) is Kind.TENSOR and not _torch.tensors.needs_grad(view):
+        if (
+            is_a_view
+            and not variable.varies_with
+            and kind_of(view) is Kind.TENSOR
+            and not _torch.tensors.needs_grad(view)
+        ):
             return self._built.get(id(view)) or self._define(id(view), self._tensor_over_a_block(view))
         if variable.index not in self.escaping:
             self.escaping.append(variable.index)

@@ -201,7 +201,7 @@ class StepMaker:
             run.size,
             given,
             numbers=[operand for operand, storage in older.items() if storage is None],
-            varying=[at for at, index in late if self._statements[index].result.roots],
+            varying=[at for at, index in late if self._statements[index].result.varies_with],
             written=[at for at, operand in enumerate(given) if older[operand] in written],
             calls=calls,
             launches=launches,
@@ -214,7 +214,7 @@ class StepMaker:
 
     def _arrangement(self, run: Run) -> Any:
         """A run whose sizes vary has too many graphs to schedule each, and autograd hides what its calls share."""
-        is_long = run.size >= layout.FEWEST_FOR_BRANCHES and not run.roots and not run.retains
+        is_long = run.size >= layout.FEWEST_FOR_BRANCHES and not run.varies_with and not run.retains
         if self._target.schedules and (is_long or run.has_ops):
             return layout.best_guess
         return serial if run.has_ops else None

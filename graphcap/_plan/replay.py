@@ -18,7 +18,7 @@ from graphcap._lower.steps import PathStep
 from graphcap._plan.spares import Spares
 from graphcap._trace.takeover import locks
 from graphcap._trace.variables import views
-from graphcap._trace.variables.log import LogEntry, GuardedState
+from graphcap._trace.variables.log import GuardedState, LogEntry
 from graphcap._warp.ops.basic import carry_over
 
 _START = Way(0, 0)

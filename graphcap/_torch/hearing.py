@@ -10,12 +10,12 @@ from graphcap._ir.statements import (
     Autograd,
     Compute,
     DeviceCall,
+    DynamicSet,
     DynamicSize,
     DynamicValue,
     Effects,
     HostCall,
     Result,
-    Roots,
     Settled,
     Statement,
     as_kind,
@@ -94,13 +94,13 @@ class Heard:
         facts = {"effects": effects, "autograd": Autograd(retains, retains and torch.is_grad_enabled())}
         if isinstance(planned, HostCall) or self.waits:
             if self._sizes_by_data or not made:
-                roots: Roots = frozenset({DynamicSize(index) if made else DynamicValue(index)})
+                varies_with: DynamicSet = frozenset({DynamicSize(index) if made else DynamicValue(index)})
             else:
-                roots = planned.result.roots if isinstance(planned, HostCall) else planned.roots
-            return as_kind(HostCall, planned, result=Result(roots), **facts)
-        outcome = Result(frozenset() if self._has_fixed_size(call, made) else planned.roots)
+                varies_with = planned.result.varies_with if isinstance(planned, HostCall) else planned.varies_with
+            return as_kind(HostCall, planned, result=Result(varies_with), **facts)
+        outcome = Result(frozenset() if self._has_fixed_size(call, made) else planned.varies_with)
         if not self.ops and not made:
-            return as_kind(Compute if planned.roots else Settled, planned, result=outcome)
+            return as_kind(Compute if planned.varies_with else Settled, planned, result=outcome)
         is_on_device = all(map(capturer.is_on_device, (*made, *given)))
         if self._needs_host or (not made and result is not None) or not is_on_device:
             return as_kind(HostCall, planned, result=outcome, fixes_layout=bool(self.ops) and not self._is_odd, **facts)
@@ -122,7 +122,7 @@ class Heard:
         """Whether a result is likely to have this size whatever the operands vary with. A branch makes sure."""
         if len(made) != 1 or not self.ops:
             return False
-        varying = [item.value() for item in call.operands.variables if item.roots]
+        varying = [item.value() for item in call.operands.variables if item.varies_with]
         sizes_vary = any(isinstance(value, torch.Tensor) for value in varying)
         if self.ops[-1].is_view:  # x[t] and x[t : t + n], but not x[:t]
             is_indexing = set(self.ops) <= {aten.select.int, aten.slice.Tensor}

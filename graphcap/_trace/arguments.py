@@ -29,7 +29,7 @@ def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
     inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
 
     def learn(value: Any, source: str, label: str) -> Any:
-        if (made := variables.root(value, source, (), label)) is None:
+        if (made := variables.for_input(value, source, (), label)) is None:
             inputs.learn(value, source, (), label)
         return made
 

@@ -364,7 +364,7 @@ class Reads:
         )
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_writable:
             return False
-        made = self.variables.root(value, *self.source_of(place), counts, place.identity)
+        made = self.variables.for_input(value, *self.source_of(place), counts, place.identity)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made

@@ -13,7 +13,7 @@ from graphcap._ir.footprints import Spans
 from graphcap._ir.listener import T, own_listener
 from graphcap._ir.ops import Op, Primitive, serial
 from graphcap._messages import words_for
-from graphcap._trace.record.recorder import Recorder, Phase
+from graphcap._trace.record.recorder import Phase, Recorder
 from graphcap._warp import internals
 from graphcap._warp.hooks import patcher
 

@@ -10,7 +10,7 @@ from graphcap._cpython.liveness import Running, suspended
 from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
-from graphcap._ir.statements import Join, Roots, Statement
+from graphcap._ir.statements import DynamicSet, Join, Statement
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.fingerprints import Paths
 from graphcap._trace.takeover.iterators import Cursor
@@ -33,8 +33,8 @@ class _Count(NamedTuple):
 class Counts:
     def __init__(self, access: Access, planner: Planner, paths: Paths) -> None:
         self._access, self._planner, self._paths = access, planner, paths
-        self.roots: Roots = frozenset()
-        """These are the roots of the variables that it has made."""
+        self.varies_with: DynamicSet = frozenset()
+        """These are all that the variables which it has made vary with."""
 
     def numbers(self, chain: Sequence[Running]) -> Numbers:
         return {count.place: self._number(count.value) for count in self._all(chain)}
@@ -90,7 +90,7 @@ class Counts:
             source = self._access.inputs.scope.constant(value) if old is None else old.source
             if (made := script.compute("a count", source, [] if old is None else [old], is_dynamic=True)) is None:
                 return
-            self.roots |= made.roots
+            self.varies_with |= made.varies_with
             count.put(variables.add(made, value))
 
 

@@ -153,14 +153,14 @@ class Fingerprint:
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
         if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
-            return "also older", self._paths.of(ref), bool(variable.roots)
+            return "also older", self._paths.of(ref), bool(variable.varies_with)
         if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
             place = place_in(self._temporaries, address := value.__array_interface__["data"][0])
             return "late", place and self._address(address)[0]
         if kind_of(value) is not Kind.TENSOR:
             return "late", variable.is_own  # a bare False would equal the constant 0
         cls, shape, strides, *rest = _torch.tensors.layout(value)
-        return cls, *rest, self.of(vars(value)), len(shape), None if variable.roots else (shape, strides)
+        return cls, *rest, self.of(vars(value)), len(shape), None if variable.varies_with else (shape, strides)
 
     def _insides(self, value: Any, kind: Kind) -> Hashable:
         cls = type(value)

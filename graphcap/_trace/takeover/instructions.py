@@ -87,7 +87,7 @@ class Operators:
         if kind_of(owner) is Kind.TENSOR:
             if name in _torch.autograd.HELD or name in _torch.autograd.FLAGS:
                 return self._take(stack, gradients.read(self._planner, owner, name))
-            if name not in _VIEWS_OF_TENSORS and not (variable and variable.roots and name in _SIZES_OF_TENSORS):
+            if name not in _VIEWS_OF_TENSORS and not (variable and variable.varies_with and name in _SIZES_OF_TENSORS):
                 return False
         elif callable(found) or (variable is None and (found is MISSING or name in NUMPY_LAYOUT)):
             return False
@@ -265,7 +265,7 @@ class Operators:
         """Return a cursor if the sequence's length may depend on data, or its items may change meanwhile."""
         variable = self._live.get(id(value))
         if kind_of(value) is Kind.TENSOR:
-            fits = variable is not None and DynamicSize in map(type, variable.roots) and value.ndim > 0
+            fits = variable is not None and DynamicSize in map(type, variable.varies_with) and value.ndim > 0
         elif type(value) is np.ndarray:
             fits = value.ndim > 0 and not value.dtype.hasobject and (variable or id(value) in self._access.known)
         else:

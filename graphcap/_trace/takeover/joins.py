@@ -61,7 +61,7 @@ class Joins:
         assert planner.script is not None
         if planner.script.is_open:
             has_joined, required = self.cut is not None or self._path > 0, planner.script.required
-            planner.next_hints = self.folding.review(planner.next_hints, has_joined, required, self._counts.roots)
+            planner.next_hints = self.folding.review(planner.next_hints, has_joined, required, self._counts.varies_with)
             if has_joined and planner.has_guarded_a_getter and self._is_in_a_loop:  # it may be polling that
                 planner.next_hints = planner.next_hints._replace(calls_getters=True)
 
@@ -88,7 +88,7 @@ class Joins:
             numbers = self._counts.numbers(chain)
         except (Unknown, RecursionError):
             return
-        slots = [(variable.index, variable.roots) for variable in fingerprint.variables]
+        slots = [(variable.index, variable.varies_with) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
         point = Point(position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept)
         script.amend(index, point=point)

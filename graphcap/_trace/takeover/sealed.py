@@ -84,9 +84,9 @@ class Sealed:
         for variable in planner.variables.within([*new, *_held_by(values, known)] if pins else ()):
             if kind_of(value := variable.value()) is not Kind.TENSOR:
                 planner.variables.pin(variable)
-            elif variable.roots:
+            elif variable.varies_with:
                 script.require_facts(variable, _torch.tensors.kind_and_shape, value)
-                variable.roots = frozenset()
+                variable.varies_with = frozenset()
 
         def seal(index: int, operands: Operands, work: Work) -> Any:
             return self._run(set(), index, operands, functools.partial(self._on_host, around, work))

@@ -130,7 +130,7 @@ class Trusted:
         parts, todo = dict[int, Any](), list(given)
         for value in todo:
             kind, variable = kind_of(value), access.variables.live.get(id(value))
-            is_fixed_tensor = kind is Kind.TENSOR and variable is not None and not variable.roots
+            is_fixed_tensor = kind is Kind.TENSOR and variable is not None and not variable.varies_with
             if variable is not None and not (is_scalar(value) or is_warp_value(value) or is_fixed_tensor):
                 return False
             if id(value) in parts:

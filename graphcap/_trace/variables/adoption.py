@@ -38,7 +38,7 @@ class Adoption(Identities):
         elif is_pinned := variable.is_own and len(value) <= _MOST_UNPACKED:
             value[:] = self._unpacked(variable, value)
         # Any op on a tensor is heard, so one of a fixed size can be shown to unknown code.
-        elif (variable.roots or kind_of(value) is not Kind.TENSOR) and self.is_open:
+        elif (variable.varies_with or kind_of(value) is not Kind.TENSOR) and self.is_open:
             self.recorder.refuse(Code.USES_RESULT, variable.label)
         if is_pinned:
             self._variables.forget(variable)
@@ -109,10 +109,10 @@ class Adoption(Identities):
             self._require_class(variable, value)
         if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             self.amend_result(index, bytes=(size := _torch.tensors.own_bytes(value)))
-            self._keep(size, is_fixed=not variable.roots)
+            self._keep(size, is_fixed=not variable.varies_with)
             if is_guessed:
                 self.require_facts(
-                    variable, _torch.tensors.kind if variable.roots else _torch.tensors.kind_and_shape, value
+                    variable, _torch.tensors.kind if variable.varies_with else _torch.tensors.kind_and_shape, value
                 )
         elif cls is np.ndarray and not value.dtype.hasobject:
             self._keep(value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0, is_fixed=False)
@@ -140,7 +140,7 @@ class Adoption(Identities):
         statement, temporaries = self.statements[variable.index], self._temporaries
         self.amend_result(variable.index, views_temporary=(is_view := views.looks_into(temporaries, result)))
         was_a_copy = self._log is not None and not self._log.entry.statements[variable.index].result.views_temporary
-        is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.roots))
+        is_data = type(result) is np.ndarray or (kind_of(result) is Kind.TENSOR and bool(variable.varies_with))
         result = self.adopt(variable, result, is_certain, is_guessed)
         if self.statements[variable.index].result.is_older:
             self.amend_result(variable.index, views_temporary=False)

@@ -28,7 +28,7 @@ class Identities(Statements):
         assert self._log is not None
         is_same = old.name == f"being {what}" and not self._log.ends_at(len(self.statements))
         read = sorted(old.reads, reverse=True)[: None if is_same else 1]
-        variables = [self._variables.late.get(index) or Variable(what, old.roots, index=index) for index in read]
+        variables = [self._variables.late.get(index) or Variable(what, old.varies_with, index=index) for index in read]
         self._test(old.name if is_same else f"not being {what}", "False", variables)
         return is_same
 

@@ -42,7 +42,7 @@ class Loans:
     def lend(self, tensor: Any) -> bool:
         """Let ops point into a tensor. Return False if they cannot, as its size varies."""
         variable, ref = self._live.get(id(tensor)), self._inputs.known.get(id(tensor))
-        if variable is not None and variable.roots:
+        if variable is not None and variable.varies_with:
             return False
         holder, span = variable or ref, _torch.tensors.span_of(tensor)
         # Any other tensor lies in memory that the plan owns, or else the plan is refused.

@@ -14,7 +14,7 @@ from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of, kind_of_type
 from graphcap._guards.paths import Ref
 from graphcap._ir.footprints import Span
-from graphcap._ir.statements import Roots
+from graphcap._ir.statements import DynamicSet
 from graphcap._trace.variables.loans import Loans
 from graphcap._trace.variables.variables import Variable, Variables, is_warp_value
 from graphcap._warp import blocks, warp_types
@@ -50,8 +50,8 @@ class Operands:
         return not self.refs and not self.spans and all(variable.ref is not None for variable in self.variables)
 
     @property
-    def roots(self) -> Roots:
-        return frozenset().union(*(variable.roots for variable in self.variables))
+    def varies_with(self) -> DynamicSet:
+        return frozenset().union(*(variable.varies_with for variable in self.variables))
 
     def label(self, value: Any, in_expression: bool = False) -> str:
         variable = self._live.get(id(value))

@@ -122,9 +122,9 @@ class Script(Adoption):
         except Exception as failure:
             recorder.refuse(Code.RAISES, type(failure).__name__)
             raise
-        seconds, reads_back, roots = perf_counter() - began, call.reads_back, self.statements[index].roots
+        seconds, reads_back, varies_with = perf_counter() - began, call.reads_back, self.statements[index].varies_with
         is_dynamic = (call.role is Role.HOST or bool(operands.refs)) and not (call.retains or call.only_looks)
-        self.amend(index, result=Result(roots | {DynamicValue(index)} if is_dynamic else roots))
+        self.amend(index, result=Result(varies_with | {DynamicValue(index)} if is_dynamic else varies_with))
         if heard is not None:
             with _torch.tensors.subclasses_disabled():
                 if call.layouts != [_torch.tensors.extent(tensor) for tensor in operands.tensors]:
@@ -145,7 +145,7 @@ class Script(Adoption):
             fields = {"effects": old.effects, "autograd": old.autograd}
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
-        self.statements[index] = as_kind(type(old), self.statements[index], result=Result(old.result.roots), **fields)
+        self.statements[index] = as_kind(type(old), self.statements[index], result=Result(old.result.varies_with), **fields)
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
 
@@ -165,7 +165,7 @@ class Script(Adoption):
     def _variable_for(self, index: int, call: Planned, result: Any) -> Any:
         """Return what the step gets for a call's result."""
         statement, operands = self.statements[index], call.operands
-        variable = Variable(f"the result of {call.name}", statement.result.roots, index=index)
+        variable = Variable(f"the result of {call.name}", statement.result.varies_with, index=index)
         if self._works_in_place(call, index, result):
             # A graph keeps its results, and the addresses of tensors that it kept could never come back.
             self.amend(index, source=f"({statement.source}, None)[1]", result=statement.result._replace(is_older=True))
@@ -175,7 +175,7 @@ class Script(Adoption):
         if type(result) is list:
             self._note_list(call, variable, result)
         is_free = isinstance(statement, HostCall) and not statement.fixes_layout
-        is_guessed = is_free or call.retains or (bool(statement.roots) and not variable.roots)
+        is_guessed = is_free or call.retains or (bool(statement.varies_with) and not variable.varies_with)
         late = (self.statements[item.index] for item in operands.variables if item.ref is None)
         is_of_temporaries = operands.spans or any(item.result.views_temporary for item in late)
         result = (self._adopt_view if is_of_temporaries else self.adopt)(variable, result, is_certain, is_guessed)
@@ -228,17 +228,17 @@ class Script(Adoption):
     def _note_moving(self, result: Variable, operands: Operands) -> None:
         """A copy can stand in for a view such as ``storage[t]``, except where it is written."""
         statement = self.statements[result.index]
-        roots, own = statement.roots, statement.result.storage
+        varies_with, own = statement.varies_with, statement.result.storage
         for operand in (operand for operand in operands.variables if operand.moves_with):
             storage = self.statements[operand.index].result.storage
             if storage in effects_of(statement).written:
-                roots |= operand.moves_with
+                varies_with |= operand.moves_with
             elif storage is not None and storage == own:
                 result.moves_with = operand.moves_with
-        if roots and own in map(_storage_of, operands.tensors):
-            result.moves_with = roots
-        if roots != statement.roots:
-            self.amend(result.index, roots=roots)
+        if varies_with and own in map(_storage_of, operands.tensors):
+            result.moves_with = varies_with
+        if varies_with != statement.varies_with:
+            self.amend(result.index, varies_with=varies_with)
 
     def results(self) -> list[Any]:
         """What a replay's log would hold now, as far as it is still alive."""

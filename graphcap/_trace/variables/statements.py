@@ -18,6 +18,7 @@ from graphcap._ir.statements import (
     Blocks,
     Branch,
     Compute,
+    DynamicSet,
     DynamicValue,
     HostCall,
     Join,
@@ -25,7 +26,6 @@ from graphcap._ir.statements import (
     Point,
     Progress,
     Result,
-    Roots,
     Settled,
     Site,
     Statement,
@@ -176,10 +176,10 @@ class Statements:
         refs = [*refs, *(variable.ref for variable in variables if variable.ref is not None)]
         self.refs.update((ref.name, ref) for ref in refs)
         reads = frozenset(variable.index for variable in variables if variable.ref is None)
-        roots = Roots().union(*(variable.roots for variable in variables))
+        varies_with = DynamicSet().union(*(variable.varies_with for variable in variables))
         index, inputs, checks = len(self.statements), frozenset(ref.name for ref in refs), len(self._inputs.checks)
         site = Site(None if kind is Settled else here(), Origin.of(self._inputs.frame), self.is_in_a_try())
-        statement = kind(name, source, reads, inputs, roots, site, self._progress._replace(checks=checks))
+        statement = kind(name, source, reads, inputs, varies_with, site, self._progress._replace(checks=checks))
         self.statements.append(statement)
         if (log := self._log) is not None:
             old = log.entry.statements[index]
@@ -202,7 +202,7 @@ class Statements:
         join, statements = entry.statements[entry.span.start], list(entry.statements[: entry.span.start])
         assert isinstance(join, Join)
         point = join.point
-        roots, moves = dict(point.slots), entry.moves.variables
+        varies_with, moves = dict(point.slots), entry.moves.variables
         for key, variable in list(variables.live.items()):
             if variable.ref is None and variable.index not in moves:
                 variables.live.pop(key, None)
@@ -210,7 +210,7 @@ class Statements:
                 storage, variable.index = self.statements[variable.index].result.storage, moves[variable.index]
                 theirs = statements[variable.index]
                 statements[variable.index] = dataclasses.replace(theirs, result=theirs.result._replace(storage=storage))
-                variable.roots = roots[variable.index]
+                variable.varies_with = varies_with[variable.index]
         variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
         self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
         self.recorder.arena.renumber(entry.moves.temporaries, point.allocations)
@@ -281,9 +281,9 @@ class Statements:
             return None
         index = self._append(Compute, name, source, variables)
         self._arrives(index)
-        roots: Roots = frozenset({DynamicValue(index)}) if is_dynamic else self.statements[index].roots
-        self.amend(index, result=Result(roots))
-        return Variable(name, roots, index=index)
+        varies_with: DynamicSet = frozenset({DynamicValue(index)}) if is_dynamic else self.statements[index].varies_with
+        self.amend(index, result=Result(varies_with))
+        return Variable(name, varies_with, index=index)
 
     def branch(self, variable: Variable, differs: str) -> bool:
         """False if the replay has made no such test."""

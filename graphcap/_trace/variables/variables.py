@@ -19,7 +19,7 @@ from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
 from graphcap._guards.paths import Ref, Scope
-from graphcap._ir.statements import DynamicInput, Roots
+from graphcap._ir.statements import DynamicInput, DynamicSet
 from graphcap._warp import warp_types
 
 MOST_STEPS = 20_000
@@ -64,17 +64,17 @@ class Variable:
         "moves_with",
         "operands",
         "ref",
-        "roots",
         "value",
+        "varies_with",
     )
 
-    def __init__(self, label: str, roots: Roots, ref: Ref | None = None, index: int = -1) -> None:
-        self.label, self.roots, self.ref, self.index = label, roots, ref, index
+    def __init__(self, label: str, varies_with: DynamicSet, ref: Ref | None = None, index: int = -1) -> None:
+        self.label, self.varies_with, self.ref, self.index = label, varies_with, ref, index
         self.value: Callable[[], Any] = bool
         self.operands: Sequence[Variable] = ()
         self.counter: Ref | None = None
         """The path of the number from which ``+=`` and ``-=`` alone have made it."""
-        self.moves_with: Roots = frozenset()
+        self.moves_with: DynamicSet = frozenset()
         """For a view such as ``storage[t]``: what its address varies with."""
         self.is_own = False
         """For a list: nothing else holds it, so the step may edit it."""
@@ -93,7 +93,7 @@ class Variables:
         self.live: dict[int, Variable] = {}
         self.late: dict[int, Variable] = {}
         """By the statement that made each."""
-        self.roots: list[Variable] = []
+        self.read: list[Variable] = []
         self.pinned: set[Variable] = set()
         self.packed: list[Variable] = []
         """The bytes of each variable that is bound into a launch."""
@@ -126,15 +126,15 @@ class Variables:
             self.late[variable.index] = variable
         return value
 
-    def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, roots: Roots) -> Variable:
+    def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, varies_with: DynamicSet) -> Variable:
         ref = self._refs.get(source) if is_scalar(value) or type(value) in (bool, bytes) else None
         if ref is None:  # a loop may compute the same again and again
             ref = self._refs[source] = self._inputs.path(value, source, needs, label)
             ref.varies = True
             self._inputs.require(ref, is_of_another_class(ref.name, value, self._inputs.scope))
-        return Variable(label, roots, ref)
+        return Variable(label, varies_with, ref)
 
-    def root(
+    def for_input(
         self, value: Any, source: str, needs: Sequence[Ref], label: str, counts: bool = False, place: object = None
     ) -> Any:
         """A variable's object for a number that the step is reading, if that changes, and otherwise None.
@@ -145,18 +145,18 @@ class Variables:
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_wanted or not self.has_room():
             return None
         if type(value) is not tuple:
-            return self._root(value, source, needs, label, place)
+            return self._input(value, source, needs, label, place)
         whole = self._inputs.path(value, source, needs, label)
         whole.varies, whole.place = True, place
         self._inputs.require(whole, f"type({whole.name}) is not tuple or len({whole.name}) != {len(value)}")
-        return tuple(self._root(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))
+        return tuple(self._input(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))
 
-    def _root(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
-        variable = self._early(value, source, needs, label, frozenset({DynamicInput(len(self.roots))}))
+    def _input(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
+        variable = self._early(value, source, needs, label, frozenset({DynamicInput(len(self.read))}))
         assert variable.ref is not None
         variable.ref.place, variable.counter = place, variable.ref
         variable.keeps_changing = label in self.labels
-        self.roots.append(variable)
+        self.read.append(variable)
         return self.add(variable, value)
 
     def has_room(self) -> bool:
@@ -170,7 +170,7 @@ class Variables:
         needs = list(dict.fromkeys(root for ref in refs for root in (ref.needs if ref.is_derived else (ref,))))
         if len(label) > _LONGEST_LABEL or "a number computed" in label:
             label = f"a number computed from {', '.join(root.label for root in needs[:3])}"
-        variable = self._early(value, source, needs, label, frozenset().union(*(item.roots for item in operands)))
+        variable = self._early(value, source, needs, label, frozenset().union(*(item.varies_with for item in operands)))
         assert variable.ref is not None
         variable.ref.is_derived, variable.operands = True, operands
         variable.keeps_changing = any(operand.keeps_changing for operand in operands)
@@ -243,9 +243,9 @@ class Variables:
     @property
     def changing(self) -> list[str]:
         """Once the call is over: the paths whose changes the plan keeps up with."""
-        launched = frozenset().union(*(variable.roots for variable in self.packed))
-        free = (root for root in self.roots if root not in self.pinned)
-        return [root.label for root in free if root.keeps_changing or root.roots <= launched]
+        launched = frozenset().union(*(variable.varies_with for variable in self.packed))
+        free = (root for root in self.read if root not in self.pinned)
+        return [root.label for root in free if root.keeps_changing or root.varies_with <= launched]
 
 
 def _shows_its_referents(value: object) -> bool:
