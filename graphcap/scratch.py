@@ -9,7 +9,7 @@ from typing import Any
 
 import warp as wp
 
-from graphcap._context.pool import Pool
+from graphcap._context.pool import BlockPool
 from graphcap._context.temporary import Temporary, borrow_from
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import is_recording, needs_host
@@ -32,7 +32,7 @@ class TemporaryStore:
     """A thread-safe pool of memory for temporary arrays, on any number of devices."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[str, bool], Pool] = {}
+        self._pools: dict[tuple[str, bool], BlockPool] = {}
 
     def borrow(
         self,
@@ -54,7 +54,7 @@ class TemporaryStore:
             return Temporary(shape=shape, dtype=dtype, device=device, pinned=pinned, requires_grad=requires_grad)
         device = wp.get_device(device)
         key = (device.alias, bool(pinned) and device.is_cpu)
-        pool = self._pools.get(key) or self._pools.setdefault(key, Pool(device, pinned=key[1]))
+        pool = self._pools.get(key) or self._pools.setdefault(key, BlockPool(device, pinned=key[1]))
         if not requires_grad:
             return borrow_from(pool, nbytes, shape, dtype)
         grad = borrow_from(pool, nbytes, shape, dtype)

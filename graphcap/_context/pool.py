@@ -21,16 +21,16 @@ Graphs = tuple[object, ...]
 _size = attrgetter("nbytes")
 
 
-class Block:
+class PooledBlock:
     """This allocation is freed when its pool, its borrower and every graph that recorded it have let go."""
 
     __slots__ = ("events", "graphs", "layout", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
 
-    def __init__(self, memory: wp.array, pool: "Pool") -> None:
+    def __init__(self, memory: wp.array, pool: "BlockPool") -> None:
         self.memory = memory
         self.ptr: int = memory.ptr
         self.nbytes: int = memory.capacity
-        self.pool: weakref.ref[Pool] | None = weakref.ref(pool)
+        self.pool: weakref.ref[BlockPool] | None = weakref.ref(pool)
         self.graphs: tuple[weakref.ref[object], ...] = ()
         # Where the last borrower's work was queued.
         self.streams: Streams = ()
@@ -42,12 +42,12 @@ class Block:
         self.layout: tuple[tuple[int, ...], object, dict[str, object]] = ((), None, {})
 
 
-class Loan:
+class BlockLoan:
     """A loan is the right to use a block. The block goes back when the last holder of the loan drops it."""
 
     __slots__ = ("block", "graphs")
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: PooledBlock) -> None:
         self.block = block
         # The graphs that were open when the block was lent.
         self.graphs = block.graphs
@@ -77,22 +77,22 @@ class Loan:
             pool.forget(self.block)
 
 
-class Pool:
+class BlockPool:
     """A pool has the blocks of one kind of memory on one device."""
 
     def __init__(self, device: wp.Device, pinned: bool) -> None:
-        self.returned: deque[tuple[Block, bool]] = deque()
+        self.returned: deque[tuple[PooledBlock, bool]] = deque()
         self.has_lost_graph = False
         self._device = device
         self._pinned = pinned
         # Reentrant, because a finaliser of the user's may borrow.
         self._lock = threading.RLock()
-        self._blocks: set[Block] = set()
-        self._free: list[Block] = []  # by size
+        self._blocks: set[PooledBlock] = set()
+        self._free: list[PooledBlock] = []  # by size
         # Returned, but part of a live graph. True if that same capture may have the block again.
-        self._recorded: dict[Block, bool] = {}
+        self._recorded: dict[PooledBlock, bool] = {}
 
-    def lend(self, nbytes: int) -> Loan:
+    def lend(self, nbytes: int) -> BlockLoan:
         """Lend the smallest block that fits and is safe to use from here on."""
         streams = current_streams(self._device, self._pinned)
         graphs = open_graphs(streams)
@@ -105,9 +105,9 @@ class Pool:
         elif block.unsettled or block.events or block.streams != streams:
             self._wait_for_last_borrower(block, streams)
         block.streams = streams
-        return Loan(block)
+        return BlockLoan(block)
 
-    def forget(self, block: Block) -> None:
+    def forget(self, block: PooledBlock) -> None:
         with unlocking(self._lock), self._lock:
             self._blocks.discard(block)
 
@@ -137,14 +137,14 @@ class Pool:
             for block in list(self._recorded):
                 self._free_if_graphs_are_gone(block)
 
-    def _free_if_graphs_are_gone(self, block: Block) -> None:
+    def _free_if_graphs_are_gone(self, block: PooledBlock) -> None:
         if all(graph() is None for graph in block.graphs):
             del self._recorded[block]
             block.graphs = ()
             block.unsettled = self._pinned or self._device.is_cuda
             insort(self._free, block, key=_size)
 
-    def _take_recorded(self, nbytes: int, streams: Streams, graphs: Graphs) -> Block | None:
+    def _take_recorded(self, nbytes: int, streams: Streams, graphs: Graphs) -> PooledBlock | None:
         """Take a block that this capture borrowed and returned earlier on this stream: the graph orders the two uses.
 
         One that was borrowed before the capture does not qualify, since every replay may read what it held then.
@@ -164,7 +164,7 @@ class Pool:
             del self._recorded[block]
         return block
 
-    def _take_free(self, nbytes: int, streams: Streams, graphs: Graphs) -> Block | None:
+    def _take_free(self, nbytes: int, streams: Streams, graphs: Graphs) -> PooledBlock | None:
         free = self._free
         for index in range(bisect_left(free, nbytes, key=_size), len(free)):
             block = free[index]
@@ -178,17 +178,17 @@ class Pool:
                 return free.pop(index)
         return None
 
-    def _grow(self, nbytes: int, graphs: Graphs) -> Block:
+    def _grow(self, nbytes: int, graphs: Graphs) -> PooledBlock:
         # Growing geometrically bounds the number of blocks when requests creep upwards. A block that fits and was
         # passed over is no sign of that, and outgrowing it would inflate the pool with each capture.
         if self._free and self._free[-1].nbytes < nbytes:
             nbytes = max(nbytes, (3 * self._free[-1].nbytes + 1) // 2)
         memory = blocks.owned_block(nbytes, self._device, self._pinned, capturing=bool(graphs))
-        block = Block(memory, self)
+        block = PooledBlock(memory, self)
         self._blocks.add(block)
         return block
 
-    def _wait_for_last_borrower(self, block: Block, streams: Streams) -> None:
+    def _wait_for_last_borrower(self, block: PooledBlock, streams: Streams) -> None:
         if block.unsettled:
             for stream in streams:
                 wp.synchronize_device(stream.device)
@@ -209,7 +209,7 @@ def current_streams(device: wp.Device, pinned: bool) -> Streams:
     return (device.stream,) if device.is_cuda else ()
 
 
-def _hand_over(block: Block, graphs: Graphs) -> None:
+def _hand_over(block: PooledBlock, graphs: Graphs) -> None:
     """Give each graph a share in the block, which keeps the memory even if the pool goes first."""
     owner = block.pool
 
@@ -223,7 +223,7 @@ def _hand_over(block: Block, graphs: Graphs) -> None:
             block.graphs += (weakref.ref(graph, notify_pool),)
 
 
-def _mark_end_of_work(block: Block) -> None:
+def _mark_end_of_work(block: PooledBlock) -> None:
     """The next borrower of pinned memory may write from the host at once, so copies in flight must be waited for."""
     if is_recording():
         block.unsettled = True

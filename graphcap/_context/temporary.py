@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import warp as wp
 
-from graphcap._context.pool import Loan, Pool
+from graphcap._context.pool import BlockLoan, BlockPool
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import needs_host
 from graphcap._warp.runtime import runtime
@@ -18,7 +18,7 @@ class Temporary(wp.array):  # type: ignore[misc]
     One that came from no store is an ordinary array, freed on collection, on which those methods do nothing.
     """
 
-    _loan: Loan | None = None
+    _loan: BlockLoan | None = None
     _is_detached = False
     # Apart from ``grad``, which the user may replace with an array that is not ours to release.
     _lent_grad: "Temporary | None" = None
@@ -84,12 +84,12 @@ class Temporary(wp.array):  # type: ignore[misc]
         return view
 
 
-def _drop(loan: Loan) -> None:
+def _drop(loan: BlockLoan) -> None:
     """Take the last reference that a finaliser held."""
 
 
 def borrow_from(
-    pool: Pool, nbytes: int, shape: tuple[int, ...], dtype: Any, grad: Temporary | None = None
+    pool: BlockPool, nbytes: int, shape: tuple[int, ...], dtype: Any, grad: Temporary | None = None
 ) -> Temporary:
     loan = pool.lend(nbytes)
     block = loan.block

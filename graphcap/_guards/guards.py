@@ -11,7 +11,7 @@ from graphcap import _torch
 from graphcap._context.caller import Position, line_of
 from graphcap._guards import shortcut
 from graphcap._guards.kinds import NUMBERS, Kind, is_numeric, kind_of
-from graphcap._guards.paths import Check, Ref, Scope, compile_checks, leading_through
+from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Line
 
@@ -55,7 +55,11 @@ class Guard(NamedTuple):
 
 
 def build_guard(
-    scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[Any], touched: set[int] | None = None
+    scope: GlobalScope,
+    checks: Sequence[Check],
+    wanted: Sequence[Ref],
+    written: set[Any],
+    touched: set[int] | None = None,
 ) -> Guard:
     """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
     changing = leading_through(written, (check.ref for check in checks))
@@ -72,7 +76,7 @@ def build_guard(
     return Guard(check, about)
 
 
-def _compiled_on_first_use(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
+def _compiled_on_first_use(scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
     compiled = functools.cache(functools.partial(compile_checks, scope, checks, wanted))
     return lambda function, args, kwargs: compiled()(function, args, kwargs)
 

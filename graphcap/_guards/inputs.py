@@ -30,7 +30,7 @@ from graphcap._guards.kinds import (
     same_value,
     values_of,
 )
-from graphcap._guards.paths import Check, Ref, Scope
+from graphcap._guards.paths import Check, GlobalScope, Ref
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.patcher import is_redirected
 
@@ -49,7 +49,7 @@ _LONGEST_LABEL = 200
 
 class Inputs:
     def __init__(self, ignore: Sequence[str] = (), on_limit: Callable[[], object] = bool) -> None:
-        self.scope = Scope()
+        self.scope = GlobalScope()
         self.known: dict[int, Ref] = {}
         self.checks: list[Check] = []
         self.paths: list[Ref] = []

@@ -82,7 +82,7 @@ class Check(NamedTuple):
     position: Position | None
 
 
-class Scope:
+class GlobalScope:
     """The globals of generated code. The user's keys and values enter it as constants, never as text."""
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ class Scope:
         return made[name]
 
 
-def compile_checks(scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
+def compile_checks(scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
     lines = ["def guard(fn, args, kwargs):", " try:"]
     check_at_line: dict[int, int] = {}
     loaded: set[Ref] = set()

@@ -19,7 +19,7 @@ class _Missing:
 MISSING: Any = _Missing()
 
 
-class Slot(str):
+class SlotName(str):
     """The name of an attribute that is kept in the object itself, which for a dict or a set is not an item."""
 
 
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 def slot(owner: Any, name: str) -> Place:
-    return Place(owner, owner, Slot(name) if issubclass(type(owner), dict | set | frozenset) else name, True)
+    return Place(owner, owner, SlotName(name) if issubclass(type(owner), dict | set | frozenset) else name, True)
 
 
 def lookup(cls: type, name: str) -> Any:
@@ -76,9 +76,9 @@ def borrowed(cls: type, name: str) -> Any:
 
 def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
-    if type(key) is not Slot and issubclass(cls, (dict, types.MappingProxyType)):
+    if type(key) is not SlotName and issubclass(cls, (dict, types.MappingProxyType)):
         return base_of(holder).get(holder, key, MISSING)
-    if type(key) is not Slot and issubclass(cls, (set, frozenset)):
+    if type(key) is not SlotName and issubclass(cls, (set, frozenset)):
         return base_of(holder).__contains__(holder, key) or MISSING
     if issubclass(cls, type) and not isinstance(
         lookup(cls, key), types.GetSetDescriptorType | types.MemberDescriptorType
@@ -94,10 +94,10 @@ def put(holder: Any, key: Any, value: object) -> None:
     """Store a value, or with ``MISSING`` make sure that there is none."""
     if value is MISSING and get(holder, key) is MISSING:
         return
-    if type(key) is not Slot and isinstance(holder, dict):
+    if type(key) is not SlotName and isinstance(holder, dict):
         base = base_of(holder)
         base.__delitem__(holder, key) if value is MISSING else base.__setitem__(holder, key, value)
-    elif type(key) is not Slot and isinstance(holder, set):
+    elif type(key) is not SlotName and isinstance(holder, set):
         (set.remove if value is MISSING else set.add)(holder, key)
     else:
         base = type if isinstance(holder, type) else object

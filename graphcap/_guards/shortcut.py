@@ -11,7 +11,7 @@ from typing import Any
 from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
 from graphcap._guards.kinds import Kind, is_native, receiver_of
-from graphcap._guards.paths import Check, Ref, Scope, compile_checks
+from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks
 from graphcap._warp.hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120
@@ -39,7 +39,7 @@ class _State:
 
 
 class Shortcut:
-    def __init__(self, scope: Scope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[int]) -> None:
+    def __init__(self, scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[int]) -> None:
         """``written`` holds the ids of the containers, ``__dict__``s and other objects that the step has changed."""
         self._scope, self._checks, self._wanted = scope, checks, wanted
         self._states: dict[Ref, _State | None] = {}

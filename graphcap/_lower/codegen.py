@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from graphcap._guards.paths import Ref, Scope
+from graphcap._guards.paths import GlobalScope, Ref
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.runs import Exit, Step
 from graphcap._ir.statements import Branch, DeviceCall, HostCall, Settled, Statement
@@ -20,7 +20,7 @@ class Codegen:
     """Every function takes ``f``, the list that the guard has found, and ``r``, the statements' results."""
 
     def __init__(
-        self, scope: Scope, statements: Sequence[Statement], wanted: Sequence[Ref], packed: Sequence[Variable]
+        self, scope: GlobalScope, statements: Sequence[Statement], wanted: Sequence[Ref], packed: Sequence[Variable]
     ) -> None:
         """The guard finds the ``wanted`` values. ``packed`` lists the bytes that are bound into launches."""
         self.scope, self._statements, self._packed = scope, statements, packed
@@ -89,5 +89,5 @@ class Codegen:
         return store
 
 
-def compile_one(scope: Scope, sources: Mapping[int, Sequence[str]], index: int) -> Callable[..., Exit | None]:
+def compile_one(scope: GlobalScope, sources: Mapping[int, Sequence[str]], index: int) -> Callable[..., Exit | None]:
     return scope.function("step", sources[index])

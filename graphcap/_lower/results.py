@@ -269,8 +269,8 @@ class Results:
         for cls in type(value).__mro__:
             for slot, descriptor in () if is_native(cls) else vars(cls).items():
                 if type(descriptor) is types.MemberDescriptorType:
-                    item = self.source(places.get(value, places.Slot(slot)))
-                    self.lines.append(self._call(places.put, name, self._constant(places.Slot(slot)), item))
+                    item = self.source(places.get(value, places.SlotName(slot)))
+                    self.lines.append(self._call(places.put, name, self._constant(places.SlotName(slot)), item))
 
     def _block_of(self, span: Span) -> Span | None:
         """Return the new block that a result lies in, or None if it is a view of memory that was there before."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphcap._guards.guards import Guard
 from graphcap._guards.kinds import Kind, same_value
-from graphcap._guards.paths import Check, Ref, Scope, compile_checks, in_order
+from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks, in_order
 from graphcap._ir.listener import Call
 from graphcap._trace.recall import Readings
 
@@ -18,7 +18,7 @@ def readings_from(readings: Readings, wanted: Sequence[Ref]) -> Callable[[list[A
 
 
 def staleness_test(
-    scope: Scope, whole: Guard, checks: Sequence[Check], wanted: Sequence[Ref]
+    scope: GlobalScope, whole: Guard, checks: Sequence[Check], wanted: Sequence[Ref]
 ) -> Callable[[Call, list[Any]], bool]:
     """The guard again. If it misses, then once more without the checks whose outcome the replay itself may change."""
     inputs = [at for at, ref in enumerate(wanted) if ref.varies and not ref.is_derived]

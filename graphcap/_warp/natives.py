@@ -9,7 +9,7 @@ import warp as wp
 from graphcap._ir.causes import Code
 
 
-class Role(enum.Enum):
+class NativeRole(enum.Enum):
     HARMLESS = enum.auto()
     """Neither reads nor writes array memory."""
     RELEASE = enum.auto()
@@ -28,29 +28,29 @@ class Role(enum.Enum):
 
 
 _ROLES = {
-    Role.HARMLESS: r"builtin_.*|\w+_bits_to_float|float_to_\w+_bits|get_error_string|is_\w+|alloc_tracker_.*"
+    NativeRole.HARMLESS: r"builtin_.*|\w+_bits_to_float|float_to_\w+_bits|get_error_string|is_\w+|alloc_tracker_.*"
     r"|cuda_context_(get_\w+|is_primary|push_current|pop_current|set_current|set_stream)|cuda_get_.*"
     r"|cuda_device_(get|is)_.*|cuda_driver_.*|cuda_stream_(is_\w+|get_\w+|create|register)|cuda_event_create"
     r"|cuda_(load_module|compile_\w+|configure_\w+|set_kernel_\w+|is_\w+|pointer_get_memory_kind)|cuda_toolkit_version"
     r"|\w+_temp_storage_size|deterministic_\w+_workspace_size|nvrtc_.*|take_cpu_block_error"
     r"|apic_(get|register)_.*|alloc_pinned|alloc_device_managed"
     r"|volume_get_(grid_info|tile_and_voxel_count|voxel_size)",
-    Role.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
-    Role.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
-    Role.STREAM_NODE: r"deterministic_(sort_reduce|counter_(scan|writeback|validate_replay))_device",
-    Role.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)|bsr_\w+_device"
+    NativeRole.RELEASE: r"free_.*|\w+_destroy(_device|_host)?|cuda_unload_module|apic_destroy_.*",
+    NativeRole.NODE: r"array_fill_(device|host)|array_copy_device|memtile_device",
+    NativeRole.STREAM_NODE: r"deterministic_(sort_reduce|counter_(scan|writeback|validate_replay))_device",
+    NativeRole.SCRATCH: r"(array_(scan|sum|inner)|runlength_encode)_[a-z0-9]+_(device|host)|bsr_\w+_device"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_device",
-    Role.SORT: r"(radix|segmented)_sort_pairs_[a-z0-9]+_(device|host)",
+    NativeRole.SORT: r"(radix|segmented)_sort_pairs_[a-z0-9]+_(device|host)",
     # On a GPU, `_cuda/spatial_hooks.py` takes those updates that a graph can hold.
-    Role.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_re(fit|build))_(device|host)|array_copy_host|bsr_\w+_host"
+    NativeRole.BETWEEN: r"(hash_grid_update|mesh_refit|bvh_re(fit|build))_(device|host)|array_copy_host|bsr_\w+_host"
     r"|volume_((index_)?rebuild_from_\w+|get_(tiles|voxels))_host",
 }
 
 
 @functools.cache
-def role_of(symbol: str) -> Role:
+def role_of(symbol: str) -> NativeRole:
     name = symbol.removeprefix("wp_")
-    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), Role.UNKNOWN)
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), NativeRole.UNKNOWN)
 
 
 def code_for(symbol: str) -> Code:

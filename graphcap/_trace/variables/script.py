@@ -145,7 +145,9 @@ class Script(Adoption):
             fields = {"effects": old.effects, "autograd": old.autograd}
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
-        self.statements[index] = as_kind(type(old), self.statements[index], result=Result(old.result.varies_with), **fields)
+        self.statements[index] = as_kind(
+            type(old), self.statements[index], result=Result(old.result.varies_with), **fields
+        )
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
 

@@ -18,7 +18,7 @@ from graphcap._cpython import objects
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
-from graphcap._guards.paths import Ref, Scope
+from graphcap._guards.paths import GlobalScope, Ref
 from graphcap._ir.statements import DynamicInput, DynamicSet
 from graphcap._warp import warp_types
 
@@ -34,7 +34,7 @@ def is_scalar(value: object) -> bool:
     return cls is int or cls is float or (cls is str and value != "") or issubclass(cls, np.number)
 
 
-def is_of_another_class(source: str, value: object, scope: Scope) -> str:
+def is_of_another_class(source: str, value: object, scope: GlobalScope) -> str:
     """A test that is true for each value which a trace would not treat as it treats this one."""
     differs = f"type({source}) is not {scope.constant(type(value))}"
     if type(value) is np.ndarray:

@@ -14,7 +14,7 @@ from graphcap._ir.ops import Body
 from graphcap._warp import expansion
 from graphcap._warp.hooks.library import library
 from graphcap._warp.ops.basic import Fill, primitive_of
-from graphcap._warp.ops.expanded import Pass, Watch
+from graphcap._warp.ops.expanded import KernelPass, StatusCheck
 from graphcap._warp.runtime import handle_of
 
 
@@ -41,17 +41,17 @@ def record_expansion(listener: Listener, command: wp.Launch, stream: wp.Stream, 
     with listener.pending.lock, library.handling(handlers), expansion.as_if_captured():
         expand()
     for status in statuses:  # its array has died, but the arena has given the block to no one yet
-        watch = primitive_of(Watch, device, command.kernel.key)
-        assert isinstance(watch, Watch)
+        watch = primitive_of(StatusCheck, device, command.kernel.key)
+        assert isinstance(watch, StatusCheck)
         listener.record(watch, watch.data_for(status), where)
 
 
-def _pass(listener: Listener, command: wp.Launch, values: list[Any]) -> Pass:
-    key = Pass, command.hooks, command.block_dim, command.max_blocks, command.adjoint, len(values)
+def _pass(listener: Listener, command: wp.Launch, values: list[Any]) -> KernelPass:
+    key = KernelPass, command.hooks, command.block_dim, command.max_blocks, command.adjoint, len(values)
     if key not in listener.primitives:
         options = command.bounds, command.max_blocks, command.block_dim, command.adjoint
         whole = wp.Launch(command.kernel, command.device, command.hooks, values, None, *options)
         whole.module_exec = command.module_exec  # the module may have been loaded again since
-        listener.primitives[key] = Pass(whole, len(values) - len(command.params))
-    found: Pass = listener.primitives[key]
+        listener.primitives[key] = KernelPass(whole, len(values) - len(command.params))
+    found: KernelPass = listener.primitives[key]
     return found

@@ -10,7 +10,7 @@ from graphcap._ir.listener import Listener, active, own_listener, run_in_order
 from graphcap._ir.ops import Primitive
 from graphcap._warp import natives
 from graphcap._warp.blocks import CURRENT_STREAM
-from graphcap._warp.natives import Role
+from graphcap._warp.natives import NativeRole
 from graphcap._warp.ops.basic import Copy, Fill, Native, WideFill, frozen, primitive_of
 from graphcap._warp.ops.device_kernels import LONGEST_PATTERN
 from graphcap._warp.runtime import core, device_of, runtime
@@ -97,7 +97,7 @@ def _record(
 def _native(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:
     if symbol.endswith("_host"):
         device = runtime().cpu_device
-    elif natives.role_of(symbol) is Role.NODE:
+    elif natives.role_of(symbol) is NativeRole.NODE:
         device = device_of(args[0])
     elif not natives.takes_a_handle(symbol) or len(runtime().cuda_devices) == 1:
         device = device_of(None)
@@ -148,14 +148,14 @@ def _is_capturing(listener: Listener, symbol: str, real: _Function, args: _Argum
     return listener.captures.is_open or real(*args)
 
 
-_BY_ROLE: dict[Role, _Function] = {
-    Role.RELEASE: _release,
-    Role.NODE: _native,
-    Role.STREAM_NODE: _native,
-    Role.SCRATCH: _native,
-    Role.SORT: _native,
-    Role.BETWEEN: _native,
-    Role.UNKNOWN: _unknown,
+_BY_ROLE: dict[NativeRole, _Function] = {
+    NativeRole.RELEASE: _release,
+    NativeRole.NODE: _native,
+    NativeRole.STREAM_NODE: _native,
+    NativeRole.SCRATCH: _native,
+    NativeRole.SORT: _native,
+    NativeRole.BETWEEN: _native,
+    NativeRole.UNKNOWN: _unknown,
 }
 _HANDLERS: dict[str, _Function] = {
     "wp_alloc_host": _allocate,

@@ -13,7 +13,7 @@ from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, Primitive, bound, issue_all
 from graphcap._ir.statements import Blocks
 from graphcap._warp.blocks import CURRENT_STREAM
-from graphcap._warp.natives import Role, role_of
+from graphcap._warp.natives import NativeRole, role_of
 from graphcap._warp.runtime import check, core, current_stream, handle_of, read_int32
 
 _LOWEST_ADDRESS = 1 << 20
@@ -211,9 +211,9 @@ class Native(Primitive):
     def __init__(self, device: wp.Device, symbol: str) -> None:
         super().__init__(device)
         self.name = re.sub(r"^wp_|_(device|host)$", "", symbol)
-        self.in_graph = role_of(symbol) is not Role.BETWEEN
-        self.sorts = role_of(symbol) is Role.SORT
-        self.in_body = role_of(symbol) in (Role.NODE, Role.STREAM_NODE, Role.SORT)
+        self.in_graph = role_of(symbol) is not NativeRole.BETWEEN
+        self.sorts = role_of(symbol) is NativeRole.SORT
+        self.in_body = role_of(symbol) in (NativeRole.NODE, NativeRole.STREAM_NODE, NativeRole.SORT)
         self.symbol, self._function = symbol, getattr(core(), symbol)
 
     def issue(self, op: Op, stream: int | None) -> None:

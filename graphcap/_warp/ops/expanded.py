@@ -19,7 +19,7 @@ _watched: list[str] = []
 """The key of each kernel that has a watch. A latch names one by its index."""
 
 
-class Pass(Kernel):
+class KernelPass(Kernel):
     """A launch whose last ``hidden`` parameters are Warp's own, and lead to memory that no analysis sees."""
 
     def __init__(self, command: wp.Launch, hidden: int) -> None:
@@ -63,7 +63,7 @@ class Latch(Primitive):
         return Footprint()
 
 
-class Watch(Kernel):
+class StatusCheck(Kernel):
     """Raises if a status is bad: at once when issued, and from a graph once all of the call's graphs are launched."""
 
     patchable = False

@@ -15,7 +15,7 @@ from graphcap._lower.graph import Program
 from graphcap._warp import expansion, internals
 from graphcap._warp.hooks import library
 from graphcap._warp.ops.basic import If, primitive_of
-from graphcap._warp.ops.expanded import Pass, Watch
+from graphcap._warp.ops.expanded import KernelPass, StatusCheck
 from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 wp.set_module_options({"deterministic": wp.DeterministicMode.RUN_TO_RUN})
@@ -160,7 +160,7 @@ def test_too_many_records_raise_from_a_replay_as_they_do_eagerly(cuda):
 
 @pytest.mark.parametrize("in_body", [False, True])
 def test_a_watch_raises_once_from_a_graph(device, in_body):
-    status, always, watch = flag(0), flag(1), primitive_of(Watch, device, "some_kernel")
+    status, always, watch = flag(0), flag(1), primitive_of(StatusCheck, device, "some_kernel")
     op = Op(watch, watch.data_for(status.ptr))
     ops = [Op(primitive_of(If, device), (always.ptr,), ((op,), ()))] if in_body else [op]
     program = Program(device, ops, [handle_of(current_stream(device))], schedules=True)
@@ -220,7 +220,7 @@ def test_a_counter_expands_into_two_passes_that_can_be_relocated(monkeypatch):
     scan, writeback = "deterministic_counter_scan", "deterministic_counter_writeback"
     assert names == ["compact", "copy", scan, "compact", writeback, "status of compact"]
 
-    first = next(op for op in ops if isinstance(op.primitive, Pass))
+    first = next(op for op in ops if isinstance(op.primitive, KernelPass))
     counter = sums.count.ptr.to_bytes(8, "little")
     moved = first.primitive.relocated(first, lambda address, _: 4096 if address == sums.count.ptr else address)
     assert (first.data.count(counter), moved.data.count(counter)) == (2, 0)
