@@ -11,8 +11,8 @@ from graphcap import _torch
 from graphcap._context.caller import Position, line_of
 from graphcap._guards import shortcut
 from graphcap._guards.kinds import NUMBERS, Kind, is_numeric, kind_of
-from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._guards.places import MISSING
+from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._ir.causes import Line
 
 

@@ -30,7 +30,7 @@ from graphcap._guards.kinds import (
     same_value,
     values_of,
 )
-from graphcap._guards.paths import Check, GlobalScope, Ref
+from graphcap._guards.refs import Check, GlobalScope, Ref
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.patcher import is_redirected
 
@@ -52,7 +52,7 @@ class Inputs:
         self.scope = GlobalScope()
         self.known: dict[int, Ref] = {}
         self.checks: list[Check] = []
-        self.paths: list[Ref] = []
+        self.refs: list[Ref] = []
         self.raw: list[tuple[Ref, Any]] = []
         """Known values of kind BYTES, with their contents at the start."""
         self.whole: set[int] = set()
@@ -91,24 +91,24 @@ class Inputs:
             self._on_limit()
         return self._room >= 0
 
-    def path(self, value: Any, source: str, needs: Sequence[Ref], label: str) -> Ref:
+    def new_ref(self, value: Any, source: str, needs: Sequence[Ref], label: str) -> Ref:
         self._count += 1
         if len(label) > _LONGEST_LABEL:
             label = f"{label[: _LONGEST_LABEL // 3]}...{label[-_LONGEST_LABEL // 3 :]}"
         ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
-        self.paths.append(ref)
-        ref.loose = self.is_ignored(label, needs)
+        self.refs.append(ref)
+        ref.is_ignored = self.is_ignored(label, needs)
         return ref
 
     def is_ignored(self, label: str, needs: Sequence[Ref]) -> bool:
         if not self._ignore:
             return False
-        return label in self._ignore or label.startswith(self._ignore_below) or any(need.loose for need in needs)
+        return label in self._ignore or label.startswith(self._ignore_below) or any(need.is_ignored for need in needs)
 
     def given(self, value: Any, name: str, label: str) -> Ref:
         """A parameter or a constant of the guard, which needs no loading."""
-        self.paths.append(Ref(name, name, (), label, value, kind_of(value)))
-        return self.paths[-1]
+        self.refs.append(Ref(name, name, (), label, value, kind_of(value)))
+        return self.refs[-1]
 
     def root(self, value: Any, label: str) -> Ref:
         """An object that is simply there, such as a module."""
@@ -118,7 +118,7 @@ class Inputs:
         return ref
 
     def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
-        if not ref.loose and self._spend(1):
+        if not ref.is_ignored and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
 
     def require_address(self, ref: Ref) -> None:
@@ -134,7 +134,7 @@ class Inputs:
 
     def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> Ref:
         """The step has read ``value`` from ``source``."""
-        ref = self.path(value, source, needs, label)
+        ref = self.new_ref(value, source, needs, label)
         name, constant, ref.place = ref.name, self.scope.constant, place
         if ref.kind is Kind.VALUE or value is places.MISSING:
             unique = value is None or type(value) is bool or value is places.MISSING
@@ -142,8 +142,8 @@ class Inputs:
             self.require(ref, f"{name} is not {constant(value)}{equal}")
         elif ref.kind is Kind.CONSTANT:
             self.require(ref, f"{name} is not {constant(value)}")
-            self.root(value, label).loose |= ref.loose
-        elif (earlier := self.known.get(id(value))) is not None and (ref.loose or not earlier.loose):
+            self.root(value, label).is_ignored |= ref.is_ignored
+        elif (earlier := self.known.get(id(value))) is not None and (ref.is_ignored or not earlier.is_ignored):
             self.require(ref, f"{name} is not {earlier.name}", [earlier])
         else:
             self.known[id(value)] = ref
@@ -152,7 +152,7 @@ class Inputs:
                 self._placed[ref] = fails
             if fails:
                 self.require(ref, fails)
-            if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.loose:
+            if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.is_ignored:
                 self.guard_class(type(value))
             self._learn_parts(ref)
             self.on_object(ref)
@@ -164,8 +164,8 @@ class Inputs:
             return
         for base in cls.__mro__:
             if id(base) not in self._classes and not is_native(base) and base.__module__ not in sys.stdlib_module_names:
-                names = self.root(places.behind(vars(base)), f"{base.__name__}.__dict__")
-                size = self.path(len(names.value), f"len({names.name})", [names], f"len({names.label})")
+                names = self.root(places.unproxied(vars(base)), f"{base.__name__}.__dict__")
+                size = self.new_ref(len(names.value), f"len({names.name})", [names], f"len({names.label})")
                 self.require(size, f"{size.name} != {size.value}")
             self._classes[id(base)] = base
 
@@ -226,9 +226,11 @@ class Inputs:
             if part in ("args", "keywords"):
                 self.learn_contents(inner)
         if cls is types.MappingProxyType:  # all reads are of the mapping itself, which the step may write too
-            self.learn(places.behind(value), f"{self.scope.constant(places.behind)}({ref.name})", [ref], ref.label)
+            self.learn(
+                places.unproxied(value), f"{self.scope.constant(places.unproxied)}({ref.name})", [ref], ref.label
+            )
         if ref.kind is Kind.ARRAY and value.grad is not None and id(value.grad) not in self.known:
-            self.known[id(value.grad)] = self.path(value.grad, f"{ref.name}.grad", [ref], f"{ref.label}.grad")
+            self.known[id(value.grad)] = self.new_ref(value.grad, f"{ref.name}.grad", [ref], f"{ref.label}.grad")
 
     def learn_contents(self, container: Any) -> None:
         """The step may have read every item of this container."""
@@ -252,7 +254,7 @@ class Inputs:
     def _learn_items(self, ref: Ref, listing: Any, items: list[Any], label: Callable[[int], str]) -> None:
         constant, place = self.scope.constant, (id(ref.value), None)
         source, like = (ref.name, type(ref.value)) if listing is None else (f"{constant(listing)}({ref.name})", list)
-        ref = self.path(like(items), source, [ref], ref.label)
+        ref = self.new_ref(like(items), source, [ref], ref.label)
         ref.place, ref.is_copy = place, True
         if len(items) > 4 and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
             expected = constant(ref.value)
@@ -292,7 +294,7 @@ class Inputs:
         """Objects that were two must stay two, where a write or a comparison could tell."""
         groups: dict[object, list[Ref]] = {}
         for ref in self.known.values():
-            if ref.kind is not Kind.CONSTANT and not ref.loose:
+            if ref.kind is not Kind.CONSTANT and not ref.is_ignored:
                 groups.setdefault(self._lookalikes(ref), []).append(ref)
         for refs in groups.values():
             cls = type(refs[0].value)

@@ -67,7 +67,7 @@ def is_overridden(cls: type, name: str) -> bool:
     return type(lookup(cls, name)) is types.FunctionType
 
 
-def borrowed(cls: type, name: str) -> Any:
+def borrowed_c_method(cls: type, name: str) -> Any:
     """A special method that a Python class has taken from C, as in ``__getattr__ = dict.get``; else None."""
     owner = next((base for base in cls.__mro__ if name in base.__dict__), object)
     hook = None if is_native(owner) else owner.__dict__[name]
@@ -104,7 +104,7 @@ def put(holder: Any, key: Any, value: object) -> None:
         base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
 
 
-def behind(container: Any) -> Any:
+def unproxied(container: Any) -> Any:
     """The mapping that a read-only proxy shows, such as a class's ``__dict__``. Anything else is itself."""
     while type(container) is types.MappingProxyType:
         (container,) = gc.get_referents(container)

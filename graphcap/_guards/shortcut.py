@@ -11,7 +11,7 @@ from typing import Any
 from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
 from graphcap._guards.kinds import Kind, is_native, receiver_of
-from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks
+from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks
 from graphcap._warp.hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from graphcap._guards.paths import GlobalScope, Ref
+from graphcap._guards.refs import GlobalScope, Ref
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.runs import Exit, Step
 from graphcap._ir.statements import Branch, DeviceCall, HostCall, Settled, Statement

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._guards import places
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import Place
+from graphcap._guards.refs import Ref
 from graphcap._lower.results import Results
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
@@ -133,4 +133,4 @@ def _repeated(edits: Edits, results: Results) -> list[str]:
 
 def _stores_directly(cls: type, name: str) -> bool:
     plain = not hasattr(type(places.lookup(cls, name)), "__set__") or cls is types.CellType
-    return plain and not places.is_overridden(cls, "__setattr__") and not places.borrowed(cls, "__setattr__")
+    return plain and not places.is_overridden(cls, "__setattr__") and not places.borrowed_c_method(cls, "__setattr__")

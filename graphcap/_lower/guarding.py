@@ -8,7 +8,7 @@ import warp as wp
 
 from graphcap._guards.guards import Guard, build_guard
 from graphcap._guards.kinds import Kind
-from graphcap._guards.paths import Check, leading_through
+from graphcap._guards.refs import Check, leading_through
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, flatten

@@ -9,7 +9,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._context.options import Options
 from graphcap._guards.guards import build_guard
-from graphcap._guards.paths import Check, Ref, leading_through
+from graphcap._guards.refs import Check, Ref, leading_through
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Op, flatten, is_checkable
@@ -105,7 +105,7 @@ class _Passes:
             variable.ref is not None and variable.ref.place in changed for variable in tracer.variables.read
         )
         if stays_frozen(None if has_host_work(self._statements) else effects.writes) and are_counters:
-            own = leading_through(changed, inputs.paths)
+            own = leading_through(changed, inputs.refs)
             return [check for check in inputs.checks if check.ref in own]
         if not self._statements:
             return inputs.checks

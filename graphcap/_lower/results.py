@@ -15,7 +15,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, base_of, contents, is_native, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._lower.slab import Taped

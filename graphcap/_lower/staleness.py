@@ -6,7 +6,7 @@ from typing import Any
 
 from graphcap._guards.guards import Guard
 from graphcap._guards.kinds import Kind, same_value
-from graphcap._guards.paths import Check, GlobalScope, Ref, compile_checks, in_order
+from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, in_order
 from graphcap._ir.listener import Call
 from graphcap._trace.recall import Readings
 

@@ -15,7 +15,7 @@ from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards.guards import Guard
 from graphcap._guards.inputs import Inputs
-from graphcap._guards.paths import Check
+from graphcap._guards.refs import Check
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
@@ -209,7 +209,7 @@ def _guard_filters(inputs: Inputs, recorder: Recorder, warned: Sequence[warning_
         recorder.refuse(Code.WARNS, shown.text, severity=Severity.PASSING)  # it may come from an import
     elif warned:
         filters, constant = warning_hook.users_filters(), inputs.scope.constant
-        ref = inputs.path(filters, f"{constant(warning_hook.users_filters)}()", (), "the warning filters")
+        ref = inputs.new_ref(filters, f"{constant(warning_hook.users_filters)}()", (), "the warning filters")
         inputs.require(ref, f"{ref.name} != {constant(filters)}")
 
 
@@ -217,7 +217,7 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> Non
     """The same for torch, if the step has used it. The check comes first, as a cause may depend on it too."""
     inputs, constant = tracer.inputs, tracer.inputs.scope.constant
     if torch_state and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
-        ref = inputs.path(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")
+        ref = inputs.new_ref(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")
         inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
         if tracer.checks_before_cause is not None:
             tracer.checks_before_cause += 1

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.paths import NAMES
+from graphcap._guards.refs import NAMES
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.statements import Statement

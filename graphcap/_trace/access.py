@@ -100,7 +100,7 @@ class Access(Reads):
             return
         if hook is not None and places.is_overridden(cls, hook):
             return
-        if hook is not None and (taken := places.borrowed(cls, hook)) is not None:
+        if hook is not None and (taken := places.borrowed_c_method(cls, hook)) is not None:
             self.judge(taken, [owner, name, value] if hook == "__setattr__" else [owner, name])
             return
         descriptor = places.lookup(cls, name)
@@ -240,7 +240,7 @@ class Access(Reads):
     def _guard_what_is_dropped(self, place: Place, old: object) -> None:
         """A replay drops it only at its end, so a later call must not find an object there whose end can be noticed."""
         inputs, (source, needs, label) = self.inputs, self.source_of(place, absent=True)
-        ref, constant = inputs.path(None, source, needs, label), inputs.scope.constant
+        ref, constant = inputs.new_ref(None, source, needs, label), inputs.scope.constant
         ref.is_live = True
         inputs.require(
             ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_must_die_on_time)}({ref.name})"

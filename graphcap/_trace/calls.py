@@ -157,7 +157,7 @@ class Calls(Caches):
         self.access.item(container, key)
         if kind is Kind.TENSOR:
             self.index_tensor(key)
-        if kind is Kind.OBJECT and (hook := places.borrowed(type(container), "__getitem__")) is not None:
+        if kind is Kind.OBJECT and (hook := places.borrowed_c_method(type(container), "__getitem__")) is not None:
             self.judge(hook, [container, key])
         elif kind is Kind.TENSOR or kind is Kind.OPAQUE or type(key) is slice:
             self.read([key])

@@ -9,8 +9,8 @@ from typing import Any
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
+from graphcap._guards.refs import Ref
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Sequences
 from graphcap._warp import warp_types

@@ -90,7 +90,10 @@ class Instructions:
     def _store(self, container: Any, key: object, value: object) -> None:
         if places.is_overridden(type(container), "__setitem__") and kind_of(container) in CONTAINERS:
             return
-        if kind_of(container) is Kind.OBJECT and (hook := places.borrowed(type(container), "__setitem__")) is not None:
+        if (
+            kind_of(container) is Kind.OBJECT
+            and (hook := places.borrowed_c_method(type(container), "__setitem__")) is not None
+        ):
             self.calls.judge(hook, [container, key, value])
         self.access.store_item(container, key, value)
         if kind_of(container) is Kind.TENSOR:

@@ -20,7 +20,7 @@ from graphcap._guards.kinds import (
     package_of,
     receiver_of,
 )
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
 from graphcap._rules.attributes import describes_a_device
 from graphcap._trace import structs

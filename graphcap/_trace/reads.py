@@ -29,8 +29,8 @@ from graphcap._guards.kinds import (
     package_of,
     severity_of,
 )
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
 from graphcap._rules.attributes import has_host_methods
 from graphcap._rules.table import is_made_on_trust
@@ -131,7 +131,7 @@ class Reads:
             self.class_attribute(cls, name)
         elif type(descriptor) in _SLOTS:
             if name == "__dict__" and isinstance(owner, type):  # a new proxy each time
-                self.inputs.root(places.behind(vars(owner)), f"{ref.label}.__dict__")
+                self.inputs.root(places.unproxied(vars(owner)), f"{ref.label}.__dict__")
             else:
                 return self._read(places.slot(owner, name), counts)
         elif hasattr(type(descriptor), "__set__") and hasattr(type(descriptor), "__get__"):
@@ -156,7 +156,7 @@ class Reads:
             if holder is not None:
                 self._read(Place(owner, holder, name, True))
             self.class_attribute(cls, name)
-            if descriptor is MISSING and (hook := places.borrowed(cls, "__getattr__")) is not None:
+            if descriptor is MISSING and (hook := places.borrowed_c_method(cls, "__getattr__")) is not None:
                 self.judge(hook, [owner, name])
                 self._resolved.discard((id(owner), name))
                 return None
@@ -230,7 +230,7 @@ class Reads:
         if owner is None:
             if not hasattr(cls, name):
                 label = f"hasattr({ref.label}, {name!r})"
-                absent = inputs.path(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", [ref], label)
+                absent = inputs.new_ref(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", [ref], label)
                 inputs.require(absent, absent.name)
         elif not is_native(owner) and (id(owner), name) not in self.written:
             value = owner.__dict__[name]
@@ -278,7 +278,7 @@ class Reads:
     def item(self, container: Any, key: object, counts: bool = False) -> None:
         if type(key) is not str and type(key) is not int:
             self.hashed(key)
-        ref = self._container(container := places.behind(container))
+        ref = self._container(container := places.unproxied(container))
         if ref is None or id(container) in self.inputs.whole:
             return None
         if ref.kind in (Kind.MAPPING, Kind.SET) and is_hashable(key):
@@ -289,7 +289,7 @@ class Reads:
 
     def size(self, value: Any, truth: bool = False) -> None:
         """The step takes the length of a value, or only asks whether it is empty."""
-        ref = self._container(value := places.behind(value))
+        ref = self._container(value := places.unproxied(value))
         if ref is None or id(value) in self.inputs.whole:
             return
         if ref.kind is Kind.OPAQUE and not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__"):
@@ -322,7 +322,7 @@ class Reads:
 
     def use(self, value: Any) -> None:
         """C code is about to look at the value itself, though not at the objects that it holds."""
-        ref = self._container(value := places.behind(self.sequences.source_of(value)))
+        ref = self._container(value := places.unproxied(self.sequences.source_of(value)))
         if ref is None:
             return
         if ref.kind in CONTAINERS:

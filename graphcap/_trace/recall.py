@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, is_hashable, kind_of
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING, Place
+from graphcap._guards.refs import Ref
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.takeover.fingerprints import Paths
@@ -61,7 +61,7 @@ class Recall:
 
     def before(self, frame: FrameType, stack: Stack, new_paths: list[Ref]) -> Callable[[], None] | None:
         """An instruction has been accounted for, with these paths, and is about to run. Return what to do after it."""
-        if any(path.loose for path in new_paths):
+        if any(path.is_ignored for path in new_paths):
             return None
         log = self._log if self._script.is_catching_up else None
         place, expected = self._place_read_by(frame, stack), MISSING

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 
 _ARGUMENTS = {
     **{"append": "v", "appendleft": "v", "extend": "s", "__iadd__": "s", "insert": "iv", "__setitem__": "iv"},

@@ -15,7 +15,7 @@ from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call, needs_host
@@ -251,14 +251,14 @@ class Tracer(Observer):
         activation.only_moves = False
         account_for, take_over = _HANDLERS[instruction.family]
         try:
-            old_paths = len(self.inputs.paths)
+            old_paths = len(self.inputs.refs)
             if self.survey.is_on and self.survey.before(frame, activation) and self.stopped:
                 return
             if take_over is not None and not self.stopped and self._offer(take_over, activation):
                 return
             account_for(self.instructions, frame, activation)
-            if instruction.family.reads and (len(self.inputs.paths) > old_paths or self._has_other_writers):
-                self._recall(frame, activation, self.inputs.paths[old_paths:])
+            if instruction.family.reads and (len(self.inputs.refs) > old_paths or self._has_other_writers):
+                self._recall(frame, activation, self.inputs.refs[old_paths:])
             if self._expose is not None and not self.stopped:
                 self._expose(activation)
         except Abandon:

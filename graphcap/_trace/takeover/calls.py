@@ -10,8 +10,8 @@ from typing import Any
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.statements import Role
 from graphcap._rules.attributes import is_getter

@@ -116,7 +116,7 @@ class Compiled:
         if not self._require_itself(wrapper, name):
             return None
         ref, stance = inputs.known[id(wrapper)], compiled.stance()
-        asked = inputs.path(stance, f"{inputs.scope.constant(compiled.stance)}()", (), "torch.compile's stance")
+        asked = inputs.new_ref(stance, f"{inputs.scope.constant(compiled.stance)}()", (), "torch.compile's stance")
         inputs.require(asked, f"{asked.name} != {inputs.scope.constant(stance)}")
         if id(cell) not in inputs.known:
             inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)

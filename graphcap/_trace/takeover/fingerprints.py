@@ -18,7 +18,7 @@ from graphcap._cpython.liveness import Running, suspended
 from graphcap._cpython.references import death_can_be_noticed
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
-from graphcap._guards.paths import NAMES, Ref, in_order
+from graphcap._guards.refs import NAMES, Ref, in_order
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import flatten
 from graphcap._ir.statements import Blocks, place_in
@@ -73,7 +73,7 @@ class Paths:
         self._constants, self._table = access.inputs.scope.names, table
         self._numbers: dict[str, int] = {}
         self._done: set[Ref] = set()
-        self._paths, self._by_name = access.inputs.paths, dict[str, Ref]()
+        self._paths, self._by_name = access.inputs.refs, dict[str, Ref]()
         self._listed = 0
 
     def of(self, ref: Ref) -> int:

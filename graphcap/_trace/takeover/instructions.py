@@ -13,8 +13,8 @@ from graphcap._cpython.bytecode import function_of_operator
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
-from graphcap._guards.paths import Ref
 from graphcap._guards.places import MISSING
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.statements import DynamicSize
 from graphcap._rules.attributes import is_getter

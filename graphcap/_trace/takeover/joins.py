@@ -108,7 +108,7 @@ class Joins:
         access, planner, labels = self._access, self._planner, self._access.variables.labels
         fixed = frozenset(
             ref.label
-            for ref in (access.inputs.paths if labels else ())
+            for ref in (access.inputs.refs if labels else ())
             if not ref.varies and (ref.label in labels or (ref.is_copy and any(ref.label in one for one in labels)))
         )
         device, tape, *streams = process_state()

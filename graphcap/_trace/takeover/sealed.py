@@ -18,7 +18,7 @@ from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, is_checkable

@@ -60,7 +60,7 @@ def view_of(planner: Planner, array: wp.array) -> Work | None:
     if type(array) is not wp.array or array.requires_grad or not array.size or id(array) in planner.variables.live:
         return None
     script, ref = planner.script, planner.inputs.known.get(id(array))
-    if script is None or _torch.tensors.scalar_dtype(array) is None or (ref is not None and ref.loose):
+    if script is None or _torch.tensors.scalar_dtype(array) is None or (ref is not None and ref.is_ignored):
         return None
     if ref is None and script.loans.tensor_under(array) is not None:
         return None

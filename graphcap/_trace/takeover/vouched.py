@@ -10,7 +10,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Line
 from graphcap._warp import warp_types
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.statements import Branch, Statement
 from graphcap._trace.variables.statements import Statements
 from graphcap._trace.variables.variables import Variable

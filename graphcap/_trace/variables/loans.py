@@ -12,7 +12,7 @@ import warp as wp
 from graphcap import _torch
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.statements import Loan

@@ -12,7 +12,7 @@ from graphcap._guards import places
 from graphcap._guards.guards import describe
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of, kind_of_type
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.footprints import Span
 from graphcap._ir.statements import DynamicSet
 from graphcap._trace.variables.loans import Loans

@@ -9,7 +9,7 @@ from graphcap._context.caller import site
 from graphcap._cpython import warning_hook
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark

@@ -10,7 +10,7 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.warning_hook import Origin
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import same_value
-from graphcap._guards.paths import Ref
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import PendingWork
 from graphcap._ir.ops import Op, Recording

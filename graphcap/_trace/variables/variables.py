@@ -18,7 +18,7 @@ from graphcap._cpython import objects
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, is_numeric, kind_of, receiver_of
-from graphcap._guards.paths import GlobalScope, Ref
+from graphcap._guards.refs import GlobalScope, Ref
 from graphcap._ir.statements import DynamicInput, DynamicSet
 from graphcap._warp import warp_types
 
@@ -129,7 +129,7 @@ class Variables:
     def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, varies_with: DynamicSet) -> Variable:
         ref = self._refs.get(source) if is_scalar(value) or type(value) in (bool, bytes) else None
         if ref is None:  # a loop may compute the same again and again
-            ref = self._refs[source] = self._inputs.path(value, source, needs, label)
+            ref = self._refs[source] = self._inputs.new_ref(value, source, needs, label)
             ref.varies = True
             self._inputs.require(ref, is_of_another_class(ref.name, value, self._inputs.scope))
         return Variable(label, varies_with, ref)
@@ -146,7 +146,7 @@ class Variables:
             return None
         if type(value) is not tuple:
             return self._input(value, source, needs, label, place)
-        whole = self._inputs.path(value, source, needs, label)
+        whole = self._inputs.new_ref(value, source, needs, label)
         whole.varies, whole.place = True, place
         self._inputs.require(whole, f"type({whole.name}) is not tuple or len({whole.name}) != {len(value)}")
         return tuple(self._input(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))

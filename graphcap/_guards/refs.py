@@ -22,10 +22,10 @@ class Ref:
         "depth",
         "is_copy",
         "is_derived",
+        "is_ignored",
         "is_live",
         "kind",
         "label",
-        "loose",
         "name",
         "needs",
         "place",
@@ -38,7 +38,7 @@ class Ref:
         self.name, self.source, self.needs = name, source, needs
         self.label, self.value, self.kind = label, value, kind
         self.depth: int = 1 + max([need.depth for need in needs], default=0)
-        self.loose = False
+        self.is_ignored = False
         """The user asked for this path to be left unguarded."""
         self.place: Any = None
         self.is_copy = False
