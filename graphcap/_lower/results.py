@@ -304,7 +304,7 @@ class Results:
         tensors, span = _torch.tensors, _torch.tensors.span_of(tensor)
         if (block := self._block_of(span)) is None or self._reuse:
             return self._constant(tensor)
-        self._alive.append(tensor)
+        self._constant(tensor)  # the path keeps its constants, and so the block that its ops write
         self.taped.expose(block)
         as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self._device))
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)

@@ -84,6 +84,8 @@ class Heard:
         """Return the statement as what its ops have shown it to be. ``call`` is the script's description of it."""
         made, given = tensors_in(result), call.operands.tensors
         self._sizes_by_data |= call.name in SIZE_BY_DATA_UNHEARD and len(given) > 1
+        # Torch reads the values for a tensor's text with all dispatch modes disabled.
+        self._reads_back |= isinstance(result, str) and call.name != "type"
         effects = Effects(
             written=frozenset(self._written),
             draws=any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops),
