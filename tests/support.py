@@ -160,7 +160,7 @@ def torch_twins(make, calls, *, replays=None, reason=None):
         step, arguments = make()
         step = decorate(step)
         results = [step(*arguments(number)) for number in range(calls)]
-        torch.cuda.synchronize()
+        wp.synchronize()
         outcomes.append([torch.tensor(r.numpy()) if isinstance(r, wp.array) else r for r in results])
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
     found = graphcap.stats(step)

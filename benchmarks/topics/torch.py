@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import time
 
 import bridge
 import torch
+import warp as wp
 from environment import Environment, OneGraph, PhysicsGraph, Plain
 from harness import Row, State, joined, mode_of, reason_of
 
@@ -30,14 +32,14 @@ def environment(bench):
     times = bench.compare(
         {name: functools.partial(with_a_fresh_action, step) for name, step in steps.items()}, 12, state
     )
-    label, mode = f"RL environment, {env.d.nworld} worlds", mode_of(env.step)
+    mode = mode_of(env.step)
     note = joined(state.agreement("usual", "graphcap"), reason_of(env.step), f"torch {torch.__version__}")
     ratio = times["usual"] / times["graphcap"]
     yield Row("Environment: faster than the usual way", ratio, "x", bench.on_gpu(">", 1), mode, times, note)
     if "hand" in times:
         ratio = times["graphcap"] / times["hand"]
         shown, note = {name: times[name] for name in ("eager", "hand", "graphcap")}, state.agreement("hand")
-        yield Row("Environment / one hand-built graph", ratio, "x", ("<=", 1.05), mode, shown, note, label)
+        yield Row("Environment / one hand-built graph", ratio, "x", ("<=", 1.05), mode, shown, note)
 
 
 def bridging(bench):
@@ -81,6 +83,37 @@ def reward_terms(bench):
     )
 
 
+@wp.kernel
+def add_one(x: wp.array(dtype=float)):
+    x[wp.tid()] += 1.0
+
+
+def torch_and_warp(bench):
+    """Torch's calls and Warp's launches take turns 30 times, with and without a host call before them."""
+    state, action = torch.zeros(4096, device=str(bench.device)), torch.rand(4096, device=str(bench.device))
+    array = wp.from_torch(state)
+
+    def step():
+        for _ in range(30):
+            state.copy_(torch.tanh(state + action))
+            wp.launch(add_one, len(state), [array], device=bench.device)
+
+    def with_a_clock():
+        time.perf_counter()
+        step()
+
+    def on_torchs_stream():
+        with wp.ScopedStream(wp.stream_from_torch(torch.cuda.current_stream()), sync_enter=False):
+            step()
+
+    hand = {"hand": one_stream_graph(on_torchs_stream)} if bench.device.is_cuda else {}
+    for name, function in (("Torch and Warp in turn", step), ("The same with a clock", with_a_clock)):
+        stage = graphcap.captured(function)
+        times = bench.compare({"eager": function, "graphcap": stage, **hand}, 100)
+        ratio = times["graphcap"] / times["hand" if hand else "eager"]
+        yield Row(f"{name} / hand", ratio, "x", bench.on_gpu("<=", 1.05), mode_of(stage), times)
+
+
 def rollout(bench):
     """A policy whose results go into storage at a changing index."""
     policy = torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(64, 64), torch.nn.ELU())))
@@ -101,4 +134,4 @@ def rollout(bench):
     yield Row("storage[t].copy_: faster than eager", ratio, "x", bench.on_gpu(">", 1), mode_of(stage), times)
 
 
-BENCHMARKS = (environment, reward_terms, rollout, bridging)
+BENCHMARKS = (environment, reward_terms, torch_and_warp, rollout, bridging)

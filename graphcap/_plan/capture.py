@@ -91,7 +91,9 @@ def capture_call(
         path = lowered and lowered.path
         guard = path.guard if path else guard_for_cause(tracer, stays_frozen(None))
         cause, remarks = recorder.cause, None if path else _remarks(tracer, recorder.cause, call)
-        if feedback.learn(tracer, recorder, hints) and cause is not None:
+        # An op is no statement if its operand came from code that is not traced, as it may while a cache is filled.
+        may_pass = cause is not None and cause.code is Code.TORCH_OP and _may_be_setting_up(tracer)
+        if (feedback.learn(tracer, recorder, hints) or may_pass) and cause is not None:
             cause = cause._replace(severity=Severity.PASSING)
         results = tracer.script.results() if tracer.script else []
     if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
@@ -167,15 +169,18 @@ def _unless_refused(tracer: Tracer, recorder: Recorder, lower: Callable[[], Lowe
     try:
         return lower() if recorder.cause is None else None  # a signal handler may have launched at the last moment
     except Unrepeatable as refusal:
-        # A call that has changed what it read may only have been setting something up.
-        sets_up = not changed_places(tracer).isdisjoint(tracer.access.first_read)
-        sets_up |= refusal.cause.code is Code.CHANGED_MEANWHILE
+        sets_up = _may_be_setting_up(tracer) or refusal.cause.code is Code.CHANGED_MEANWHILE
         recorder.cause = refusal.cause._replace(severity=Severity.PASSING if sets_up else Severity.HOST)
     except RecursionError:
         recorder.cause = Cause(Code.KEEPS_TOO_DEEP)
     except CaptureError as error:
         recorder.cause = Cause(Code.GRAPH_REFUSED, (str(error),), severity=Severity.EAGER)
     return None
+
+
+def _may_be_setting_up(tracer: Tracer) -> bool:
+    """A call that has changed what it read may do something else the next time."""
+    return not changed_places(tracer).isdisjoint(tracer.access.first_read)
 
 
 def _remarks(tracer: Tracer, cause: Cause | None, call: Call) -> list[Remark] | None:

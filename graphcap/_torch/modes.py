@@ -52,7 +52,7 @@ _GETTERS += [torch.is_anomaly_enabled, _has_saved_tensor_hooks, *_OF_AUTOCAST, a
 
 
 def state() -> list[Any]:
-    found = [getter() for getter in _GETTERS]
+    found = list(map(operator.call, _GETTERS))
     found += (forward_ad._current_level, torch.cuda._initialized and _C._cuda_getDevice())
     for index in range(_C._len_torch_function_stack()):
         mode = _C._get_function_stack_at(index)

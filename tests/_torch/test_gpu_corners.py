@@ -268,7 +268,7 @@ def test_followed_launches_of_short_lived_tensors(cuda, how):
 
         return step, lambda number: (float(number),)
 
-    twins(make, calls=20, reason="on call after call, now")
+    twins(make, calls=20, reason="on call after call, now" if how == "tensor" else "the result of from_torch")
 
 
 def test_index_list_that_holds_tensors(cuda):
@@ -281,7 +281,7 @@ def test_index_list_that_holds_tensors(cuda):
 
         return step, nothing
 
-    twins(make, reason="it indexes with a list of tensors")
+    twins(make, replays=8)
 
 
 # Everyday torch that should stay on the graph

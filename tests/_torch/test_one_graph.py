@@ -60,9 +60,10 @@ def test_policy_with_a_fresh_action(cuda, mode):
     assert twins(make).captures == 1
 
 
-def test_fresh_argument_is_written_back_and_may_be_kept(cuda):
+def test_fresh_argument_is_written_back_and_may_be_kept(device):
     def make():
-        env, batch = SimpleNamespace(last=torch.zeros(4, device="cuda")), torch.arange(80.0, device="cuda").view(20, 4)
+        batch = torch.arange(80.0, device=str(device)).view(20, 4)
+        env = SimpleNamespace(last=batch.new_zeros(4))
 
         def step(action):
             action.clamp_(max=30.0)
@@ -146,29 +147,27 @@ def test_training_flag_grad_mode_and_moved_storage(cuda):
 
 
 @pytest.mark.parametrize(
-    ("act", "cause"),
+    "act",
     [
-        (lambda t, w: t.sum().item(), None),
-        (lambda t, w: t[t > 2].shape[0], None),
-        (lambda t, w: t.nonzero().shape[0], None),
-        (lambda t, w: torch.autograd.grad((t * w).sum(), w)[0].tolist(), None),
-        (lambda t, w: str(t), ""),
-        (lambda t, w: t.cpu().tolist(), None),
+        lambda t, w: t.sum().item(),
+        lambda t, w: t[t > 2].shape[0],
+        lambda t, w: t.nonzero().shape[0],
+        lambda t, w: torch.autograd.grad((t * w).sum(), w)[0].tolist(),
+        lambda t, w: str(t),
+        lambda t, w: repr([t]),
+        lambda t, w: t.cpu().tolist(),
     ],
 )
-def test_what_needs_the_host_gives_eagers_results(cuda, act, cause):
+def test_what_needs_the_host_gives_eagers_results(device, act):
     def run(decorate):
-        x, w = zeros(3), torch.ones(3, device="cuda", requires_grad=True)
+        x, w = zeros(3), torch.ones(3, device=str(device), requires_grad=True)
         t = wp.to_torch(x)
         step = decorate(lambda: (bump(x), t.mul_(1.5), bump(x), act(t, w), bump(x), bump(x))[3])
         return repeat(step, 8), step
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", graphcap.FallbackWarning)
-        results, step = run(captured)
+    results, step = run(captured)
     assert results == run(lambda step: step)[0]
-    assert stats(step).replays == (5 if cause is None else 0)
-    assert cause is None or cause in stats(step).reason
+    assert stats(step).replays == 6
 
 
 def test_torch_op_that_first_appears_in_a_followed_call(cuda):
@@ -220,8 +219,7 @@ def test_step_that_reads_through_a_bridge(device):
     @captured
     def step():
         wp.launch(add_array, 1, [view.x.wp_array, view.inner.y.wp_array])
-        if device.is_cuda:
-            view.x += view.inner.y[0] * 0
+        view.x += view.inner.y[0] * 0
 
     repeat(step, 5)
     data.inner.y = full(100)
@@ -276,6 +274,6 @@ def test_nccl_collective_is_never_dropped(cuda, tmp_path, monkeypatch):
     step = captured(lambda: (bump(x), distributed.all_gather_into_tensor(gathered, tensor), bump(x)) and None)
     try:
         repeat(step, 6)
-        assert (gathered.item(), value(x), stats(step).replays) == (11, 12, 3)
+        assert (gathered.item(), value(x), stats(step).replays) == (11, 12, 4)
     finally:
         distributed.destroy_process_group()

@@ -152,12 +152,12 @@ def beside_warp():
 
 
 def test_a_graph_of_warps_and_torchs_ops(cuda, monkeypatch):
-    add_node = cuda_graph._Builder._add_node
+    add_node = cuda_graph.Builder._add_node
 
     def lossy(self, graph, node, after):
         return after if node.ops[0].primitive.name == "sin" else add_node(self, graph, node, after)
 
-    monkeypatch.setattr(cuda_graph._Builder, "_add_node", lossy)
+    monkeypatch.setattr(cuda_graph.Builder, "_add_node", lossy)
     with pytest.warns(graphcap.FallbackWarning, match=r"other results .* for sin .test_self_check.py:\d+"):
         twins(beside_warp, 40, last=5, bodies=5)
 

@@ -309,7 +309,7 @@ print(total.item(), graphcap.stats(Env.step).replays, "torch._dynamo" in sys.mod
 
 
 @pytest.mark.parametrize(
-    ("allocator", "replays"), [("", 54), ("expandable_segments:True", 54), ("backend:cudaMallocAsync", 51)]
+    ("allocator", "replays"), [("", 54), ("expandable_segments:True", 54), ("backend:cudaMallocAsync", 54)]
 )
 def test_a_process_that_uses_only_torch(cuda, allocator, replays):
     pytest.importorskip("torch")

@@ -56,7 +56,7 @@ def test_the_default_generator_is_given_another_state(cuda, reads_back):
         return step, call, ()
 
     try:
-        assert has_graphs(twins(make, 30, last=10)) == reads_back
+        assert has_graphs(twins(make, 30, last=10))
     finally:
         default.graphsafe_set_state(own)
 
