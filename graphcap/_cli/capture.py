@@ -12,8 +12,8 @@ from typing import Any
 
 from graphcap._cli import sources, targets
 from graphcap._cli.checkpoints import Finder, compile_with_checkpoints
-from graphcap._cli.program import Program, UsageError, compile_plainly
-from graphcap._cli.targets import Place, Target, TargetError, did_you_mean
+from graphcap._cli.program import UsageError, UserProgram, compile_plainly
+from graphcap._cli.targets import CaptureTarget, Definition, TargetError, did_you_mean
 from graphcap._report.stats import stats
 from graphcap._stage.decorator import captured
 from graphcap._trace.observer import traced
@@ -23,10 +23,10 @@ WARMUP = 3
 
 
 @dataclasses.dataclass
-class _Wish:
+class _Request:
     """This is a target, and what has become of it."""
 
-    target: Target
+    target: CaptureTarget
     label: str
     trust: Sequence[str]
     names: dict[str, Any] | None = None
@@ -37,11 +37,11 @@ class _Wish:
 
 
 class Captures:
-    def __init__(self, program: Program, spellings: Sequence[str], trust: Sequence[str] = ()) -> None:
+    def __init__(self, program: UserProgram, spellings: Sequence[str], trust: Sequence[str] = ()) -> None:
         """Raise ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
         self._program = program
         self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
-        wanted: dict[Target, None] = {}
+        wanted: dict[CaptureTarget, None] = {}
         refusals = []
         for spelling in spellings:
             try:
@@ -51,12 +51,12 @@ class Captures:
         if refusals:
             raise UsageError("\n".join(refusals))
         uses = collections.Counter(target.name for target in wanted)
-        self._wishes = [_Wish(each, each.name if uses[each.name] == 1 else str(each), trust) for each in wanted]
+        self._requests = [_Request(each, each.name if uses[each.name] == 1 else str(each), trust) for each in wanted]
 
-    def _is_main(self, target: Target) -> bool:
+    def _is_main(self, target: CaptureTarget) -> bool:
         return target.module in ("__main__", self._program.name)
 
-    def _checked(self, target: Target) -> Target:
+    def _checked(self, target: CaptureTarget) -> CaptureTarget:
         is_own = self._source is not None and sources.defines(self._source.tree, target.path[0])
         if self._program.is_module and target.module == self._program.given and is_own:
             target = target._replace(module=self._program.name)  # a package stands for its __main__
@@ -75,7 +75,7 @@ class Captures:
                     raise
         return target
 
-    def _doubt_module(self, target: Target) -> None:
+    def _doubt_module(self, target: CaptureTarget) -> None:
         """The program may yet add to ``sys.path``, so only a plain slip of the pen is refused."""
         meant = [target._replace(module=name) for name in sources.near_modules(target.module, [self._program.name])]
         fitting = [other for other in meant if self._defines(other)]
@@ -84,40 +84,44 @@ class Captures:
             raise TargetError(words)
         _tell(target, f"{words} The program starts, as it may add one.")
 
-    def _defines(self, target: Target) -> bool:
+    def _defines(self, target: CaptureTarget) -> bool:
         source = self._source if self._is_main(target) else sources.source_of(target.module)
         return source is not None and target.path in sources.functions_of(source.tree)
 
     def install(self) -> None:
-        for module in dict.fromkeys(wish.target.module for wish in self._wishes if wish.target.module != "__main__"):
-            wishes = [wish for wish in self._wishes if wish.target.module == module]
-            sys.meta_path.insert(0, Finder(module, functools.partial(_look, wishes)))
-            if module in sys.modules and not self._is_main(wishes[0].target):
-                _look(wishes, vars(sys.modules[module]), True, ())
+        for module in dict.fromkeys(
+            request.target.module for request in self._requests if request.target.module != "__main__"
+        ):
+            requests = [request for request in self._requests if request.target.module == module]
+            sys.meta_path.insert(0, Finder(module, functools.partial(_decorate_defined, requests)))
+            if module in sys.modules and not self._is_main(requests[0].target):
+                _decorate_defined(requests, vars(sys.modules[module]), True, ())
 
     def compile_main(self, source: bytes, path: str) -> CodeType:
-        if wishes := [wish for wish in self._wishes if self._is_main(wish.target)]:
-            return compile_with_checkpoints(source, path, functools.partial(_look, wishes))
+        if requests := [request for request in self._requests if self._is_main(request.target)]:
+            return compile_with_checkpoints(source, path, functools.partial(_decorate_defined, requests))
         return compile_plainly(source, path)
 
     @property
     def has_failed(self) -> bool:
-        return not all(wish.stages for wish in self._wishes)
+        return not all(request.stages for request in self._requests)
 
     def tell_of_unused(self) -> None:
-        for wish in self._wishes:
-            is_unreached = self._is_main(wish.target) and wish.target.path[0] not in (wish.names or ())
-            if wish.names is None or (is_unreached and self._defines(wish.target)):
-                _tell(wish.target, self._never_imported(wish.target))
-            elif not wish.stages:
-                _tell(wish.target, _why_not(wish, wish.names))
-            elif not any(stats(stage).calls for stage in wish.stages.values()):
-                others = _overrides(wish.target, wish.names) or targets.near(
-                    wish.target, targets.functions_in(wish.names)
+        for request in self._requests:
+            is_unreached = self._is_main(request.target) and request.target.path[0] not in (request.names or ())
+            if request.names is None or (is_unreached and self._defines(request.target)):
+                _tell(request.target, self._never_imported(request.target))
+            elif not request.stages:
+                _tell(request.target, _why_not(request, request.names))
+            elif not any(stats(stage).calls for stage in request.stages.values()):
+                others = _overrides(request.target, request.names) or targets.near(
+                    request.target, targets.functions_in(request.names)
                 )
-                _tell(wish.target, f"it was never called.{did_you_mean(others)} --suggest names what is called often.")
+                _tell(
+                    request.target, f"it was never called.{did_you_mean(others)} --suggest names what is called often."
+                )
 
-    def _never_imported(self, target: Target) -> str:
+    def _never_imported(self, target: CaptureTarget) -> str:
         if self._is_main(target):
             return "the program ended before it was defined."
         loaded = {
@@ -133,21 +137,21 @@ def _is_home_of(value: object, module: str) -> bool:
     return issubclass(type(value), type | FunctionType) and value.__module__ == module
 
 
-def _tell(target: Target, words: str) -> None:
+def _tell(target: CaptureTarget, words: str) -> None:
     print(f"graphcap: --capture {target}: {words}", file=sys.stderr)
 
 
-def _why_not(wish: _Wish, names: dict[str, Any]) -> str:
+def _why_not(request: _Request, names: dict[str, Any]) -> str:
     try:
-        targets.resolve(wish.target, names)
-        for name in wish.trust:
+        targets.resolve(request.target, names)
+        for name in request.trust:
             targets.trusted(name, names)
     except TargetError as error:
         return str(error)
     return "it was defined too late to be decorated. Write @graphcap.captured above it."
 
 
-def _overrides(target: Target, names: dict[str, Any]) -> list[Target]:
+def _overrides(target: CaptureTarget, names: dict[str, Any]) -> list[CaptureTarget]:
     owner = functools.reduce(
         lambda found, name: getattr(found, name, None), target.path[1:-1], names.get(target.path[0])
     )
@@ -156,7 +160,7 @@ def _overrides(target: Target, names: dict[str, Any]) -> list[Target]:
         heir = heirs.pop()
         heirs += type.__subclasses__(heir)
         if target.path[-1] in vars(heir) and "<locals>" not in heir.__qualname__:
-            found.append(Target(heir.__module__, (*heir.__qualname__.split("."), target.path[-1])))
+            found.append(CaptureTarget(heir.__module__, (*heir.__qualname__.split("."), target.path[-1])))
     return found[:3]
 
 
@@ -170,29 +174,31 @@ def _with_lazy_name(names: dict[str, Any], name: str) -> dict[str, Any]:
     return names
 
 
-def _look(wishes: Sequence[_Wish], names: dict[str, Any], has_ended: bool, later: Collection[str]) -> None:
+def _decorate_defined(
+    requests: Sequence[_Request], names: dict[str, Any], has_ended: bool, later: Collection[str]
+) -> None:
     """Decorate whatever exists by now. A mistake is told once, and the program goes on."""
-    for wish in wishes:
-        wish.names, head = names, wish.target.path[0]
+    for request in requests:
+        request.names, head = names, request.target.path[0]
         is_defined = callable(names.get(head)) or inspect.ismodule(names.get(head))
-        if wish.target.name in later or not (has_ended or is_defined):
+        if request.target.name in later or not (has_ended or is_defined):
             continue
         try:
-            place = targets.resolve(wish.target, _with_lazy_name(names, head))
+            place = targets.resolve(request.target, _with_lazy_name(names, head))
             stage = targets.stage_in(place.value)
-            stage = _decorate(place, names, wish) if stage is None else stage
-            wish.stages[id(stage)] = stage
+            stage = _decorate(place, names, request) if stage is None else stage
+            request.stages[id(stage)] = stage
         except TargetError as error:
             # The end of the program's own module is the end of the run, when all is told anyway.
             is_news = has_ended != (names.get("__name__") == "__main__")
-            if is_news and not wish.is_told and not wish.stages:
-                wish.is_told = True
-                _tell(wish.target, f"{error} The program goes on.")
+            if is_news and not request.is_told and not request.stages:
+                request.is_told = True
+                _tell(request.target, f"{error} The program goes on.")
 
 
-def _decorate(place: Place, names: dict[str, Any], wish: _Wish) -> Any:
-    trust = [targets.trusted(name, names) for name in wish.trust]
-    decorate = captured(stage=wish.label, warmup=WARMUP, trust=trust)
+def _decorate(place: Definition, names: dict[str, Any], request: _Request) -> Any:
+    trust = [targets.trusted(name, names) for name in request.trust]
+    decorate = captured(stage=request.label, warmup=WARMUP, trust=trust)
     owner, name, plain = place
     if inspect.isclass(owner):
         is_inherited = name not in vars(owner) and type(plain) is FunctionType

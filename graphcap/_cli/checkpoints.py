@@ -10,15 +10,15 @@ from typing import Any
 
 import wrapt
 
-Look = Callable[[dict[str, Any], bool, Collection[str]], None]
+Callback = Callable[[dict[str, Any], bool, Collection[str]], None]
 """This gets a module's globals, whether its body has ended, and the names that it is yet to decorate itself."""
 
 _PLACEHOLDER = "\0graphcap's checkpoint"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def compile_with_checkpoints(source: bytes, path: str, look: Look) -> CodeType:
-    """Compile a module so that it calls ``look`` after its statements. It has the same lines, and no new globals."""
+def compile_with_checkpoints(source: bytes, path: str, callback: Callback) -> CodeType:
+    """Compile a module so that it runs ``callback`` after its statements. It has the same lines, and no new globals."""
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     futures = [node.lineno for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
@@ -30,7 +30,7 @@ def compile_with_checkpoints(source: bytes, path: str, look: Look) -> CodeType:
 
     def arrive(has_ended: bool) -> None:
         frame = sys._getframe(1)
-        look(
+        callback(
             frame.f_globals, has_ended, [name for name, line in own.items() if frame.f_lineno < line and not has_ended]
         )
 
@@ -70,20 +70,20 @@ class _SourceLoader(SourceFileLoader):
 class _OtherLoader(wrapt.ObjectProxy):  # type: ignore[misc]
     """Without a source file there is one checkpoint, at the end."""
 
-    def __init__(self, loader: object, look: Look) -> None:
+    def __init__(self, loader: object, callback: Callback) -> None:
         super().__init__(loader)
-        self._self_look = look
+        self._self_callback = callback
 
     def exec_module(self, module: ModuleType) -> None:
         self.__wrapped__.exec_module(module)
-        self._self_look(vars(module), True, ())
+        self._self_callback(vars(module), True, ())
 
 
 class Finder:
     """This entry of ``sys.meta_path`` gives one module checkpoints, whenever the program imports it."""
 
-    def __init__(self, module: str, look: Look) -> None:
-        self._module, self._look = module, look
+    def __init__(self, module: str, callback: Callback) -> None:
+        self._module, self._callback = module, callback
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._module:
@@ -92,7 +92,7 @@ class Finder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and type(spec.loader) is SourceFileLoader:
             spec.loader = loader = _SourceLoader(name, spec.loader.path)
-            loader.compiler = functools.partial(compile_with_checkpoints, look=self._look)
+            loader.compiler = functools.partial(compile_with_checkpoints, callback=self._callback)
         elif spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _OtherLoader(spec.loader, self._look)
+            spec.loader = _OtherLoader(spec.loader, self._callback)
         return spec

@@ -64,7 +64,7 @@ class Sample(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Record:
+class FunctionProfile:
     """This records the calls of one function in which it launched anything."""
 
     code: CodeType
@@ -75,7 +75,7 @@ class Record:
 
 
 class Profile(NamedTuple):
-    launches: Mapping[tuple[tuple[Record, ...], int, bool], int]
+    launches: Mapping[tuple[tuple[FunctionProfile, ...], int, bool], int]
     """These go by the stack from the inside out, the line in its innermost function, and whether they are small."""
     imported: frozenset[str]
     """These modules came through the import system, where ``--capture`` would meet them."""
@@ -88,7 +88,7 @@ class _Call:
 
     __slots__ = ("began", "launches", "launching", "record")
 
-    def __init__(self, record: Record, frame: FrameType) -> None:
+    def __init__(self, record: FunctionProfile, frame: FrameType) -> None:
         self.record, self.launches, self.launching, self.began = record, 0, 0.0, perf_counter()
         frame.f_trace, frame.f_trace_lines = self, False
 
@@ -112,12 +112,12 @@ class _OnReturn:
 
 class Profiler:
     def __init__(self) -> None:
-        self._launches: collections.Counter[tuple[tuple[Record, ...], int, bool]] = collections.Counter()
+        self._launches: collections.Counter[tuple[tuple[FunctionProfile, ...], int, bool]] = collections.Counter()
         self._imported = set(sys.modules)
         self._sizes = {id(inspect.unwrap(function).__code__): size for function, size in _LAUNCHERS.items()}
         # Code goes by its id, which is far quicker to hash. `_kept` keeps an id from being used again.
         self._starts: dict[int, Callable[[FrameType], Any]] = dict.fromkeys(self._sizes, self._on_launch)
-        self._records: dict[int, Record | None] = {}
+        self._records: dict[int, FunctionProfile | None] = {}
         self._kept: list[CodeType] = []
         self._torch_counter: Any = None
         self._awaits_torch, self._uses_warp = True, False
@@ -198,11 +198,13 @@ class Profiler:
             call.launching += seconds
         self._launches[tuple([call.record for call in calls]), line, size <= SMALL] += 1
 
-    def _record_of(self, frame: FrameType) -> Record | None:
+    def _record_of(self, frame: FrameType) -> FunctionProfile | None:
         code = frame.f_code
         if id(code) not in self._records:
             self._kept.append(code)
-            record = self._records[id(code)] = Record(code, frame.f_globals) if _is_the_programs(frame) else None
+            record = self._records[id(code)] = (
+                FunctionProfile(code, frame.f_globals) if _is_the_programs(frame) else None
+            )
             if record is not None:
                 self._starts[id(code)] = lambda frame: _Call(record, frame)
         return self._records[id(code)]

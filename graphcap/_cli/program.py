@@ -25,7 +25,7 @@ def compile_plainly(source: bytes, path: str) -> CodeType:
     return compile(source, path, "exec", dont_inherit=True)
 
 
-class Program(NamedTuple):
+class UserProgram(NamedTuple):
     given: str
     """This is the script or the module, as on the command line."""
     arguments: Sequence[str]
@@ -40,7 +40,7 @@ class Program(NamedTuple):
         return [*(["-m"] if self.is_module else ["--"] * self.given.startswith("-")), self.given, *self.arguments]
 
 
-def prepare(given: str, arguments: Sequence[str], is_module: bool = False) -> Program:
+def prepare(given: str, arguments: Sequence[str], is_module: bool = False) -> UserProgram:
     """Find the program, and give this process its ``sys.argv`` and ``sys.path``."""
     if not is_module:
         try:
@@ -51,16 +51,16 @@ def prepare(given: str, arguments: Sequence[str], is_module: bool = False) -> Pr
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(given))
     if not is_module:
-        return Program(given, arguments, False, Path(given).stem, text)
+        return UserProgram(given, arguments, False, Path(given).stem, text)
     if not all(given.split(".")):
         raise UsageError(f"-m needs the full name of a module, not {given!r}")
     spec = sources.locate(f"{given}.__main__") or sources.locate(given)
     loader = spec and spec.loader
     text = loader.get_data(loader.path) if isinstance(loader, SourceFileLoader) else b""
-    return Program(given, arguments, True, spec.name if spec else given, text)
+    return UserProgram(given, arguments, True, spec.name if spec else given, text)
 
 
-def execute(program: Program, compiler: Compiler = compile_plainly) -> str | int | None:
+def execute(program: UserProgram, compiler: Compiler = compile_plainly) -> str | int | None:
     """Run the program, and return what to give to ``sys.exit``."""
     # runpy would put the old __main__ back before the program's threads and exit handlers have run.
     module = sys.modules["__main__"] = ModuleType("__main__")
@@ -78,13 +78,13 @@ def execute(program: Program, compiler: Compiler = compile_plainly) -> str | int
     return 0
 
 
-def _load_script(program: Program, compiler: Compiler, names: dict[str, Any]) -> CodeType:
+def _load_script(program: UserProgram, compiler: Compiler, names: dict[str, Any]) -> CodeType:
     path = os.path.join(os.getcwd(), program.given)
     names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     return compiler(program.text, path)
 
 
-def _load_module(program: Program, compiler: Compiler, names: dict[str, Any]) -> CodeType:
+def _load_module(program: UserProgram, compiler: Compiler, names: dict[str, Any]) -> CodeType:
     try:
         spec = importlib.util.find_spec(program.given)
     except ModuleNotFoundError as error:

@@ -31,7 +31,7 @@ class Function(NamedTuple):
     is_stage: bool = False
 
 
-class Site(NamedTuple):
+class LaunchSite(NamedTuple):
     stack: tuple[Function, ...]
     """The outermost function comes first."""
     line: str
@@ -53,7 +53,7 @@ class Ranking(NamedTuple):
     """These would be suggested if their launches were small."""
 
 
-def rank(launches: Mapping[Site, int]) -> Ranking:
+def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
     total = sum(launches.values())
     within = _tally((function, count) for site, count in launches.items() for function in set(site.stack))
     small = _tally((each, count) for site, count in launches.items() if site.is_small for each in set(site.stack))
@@ -91,7 +91,7 @@ def _tally(counts: Iterable[tuple[Function, int]]) -> collections.Counter[Functi
     return tally
 
 
-def _by_outermost(launches: Mapping[Site, int], among: set[Function]) -> Sequence[tuple[Function, int]]:
+def _by_outermost(launches: Mapping[LaunchSite, int], among: set[Function]) -> Sequence[tuple[Function, int]]:
     firsts = ((next((each for each in site.stack if each in among), None), count) for site, count in launches.items())
     return _tally((function, count) for function, count in firsts if function is not None).most_common()
 
@@ -101,7 +101,7 @@ def _is_hot(function: Function) -> bool:
     return function.calls >= LEAST_CALLS and is_busy
 
 
-def _only_drives(outer: Function, named: set[Function], launches: Mapping[Site, int]) -> bool:
+def _only_drives(outer: Function, named: set[Function], launches: Mapping[LaunchSite, int]) -> bool:
     """Return whether a function is like an epoch: rare or very long, with its launches in far more frequent calls."""
     if outer.calls >= MANY and outer.launches_per_call <= MOST_LAUNCHES:
         return False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from graphcap._cli import verification
 from graphcap._cli.capture import Captures
 from graphcap._cli.profiler import Profiler
-from graphcap._cli.program import Program, UsageError, execute
+from graphcap._cli.program import UsageError, UserProgram, execute
 from graphcap._cli.suggest import suggestions
 from graphcap._report.explain import advice_on
 from graphcap._report.report import report
@@ -18,7 +18,9 @@ from graphcap._report.stats import select
 Status = str | int | None
 
 
-def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False, trust: Sequence[str] = ()) -> Status:
+def run(
+    program: UserProgram, spellings: Sequence[str] = (), verifies: bool = False, trust: Sequence[str] = ()
+) -> Status:
     """A program that succeeds still fails with 1 for a difference, and with 2 for a target that was not decorated."""
     captures = Captures(program, spellings, trust)
     differences = verification.start() if verifies else []
@@ -40,7 +42,7 @@ def run(program: Program, spellings: Sequence[str] = (), verifies: bool = False,
     return status
 
 
-def suggest(program: Program, command: Sequence[str]) -> Status:
+def suggest(program: UserProgram, command: Sequence[str]) -> Status:
     """``command`` has the words that start ``graphcap`` here."""
     os.environ["GRAPHCAP_DISABLE"] = "1"  # a replay would hide its launches
     profiler = Profiler()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphcap._cli import targets
-from graphcap._cli.targets import Target, TargetError
+from graphcap._cli.targets import CaptureTarget, TargetError
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MAKE_NAMES = frozenset({"globals", "locals", "vars", "exec", "setattr", "__dict__", "modules"})
@@ -22,7 +22,7 @@ _PLAIN_BASES = frozenset({"object", "ABC", "abc.ABC"})
 _MOST_HOPS = 12
 
 
-class Source(NamedTuple):
+class ParsedModule(NamedTuple):
     tree: ast.Module
     package: str | None = None
 
@@ -46,16 +46,16 @@ def _search_path(package: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
-def parsed(text: bytes, package: str | None = None) -> Source | None:
+def parsed(text: bytes, package: str | None = None) -> ParsedModule | None:
     """Return None if the source is not Python. Running it will say so, and will give its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return Source(ast.parse(text), package)
+            return ParsedModule(ast.parse(text), package)
     except (SyntaxError, ValueError):
         return None
 
 
-def source_of(module: str) -> Source | None:
+def source_of(module: str) -> ParsedModule | None:
     spec = locate(module)
     if spec is None or not isinstance(spec.loader, SourceFileLoader):
         return None
@@ -130,7 +130,7 @@ def _decorators(node: _Function | ast.ClassDef) -> set[str]:
     return {ast.unparse(getattr(each, "func", each)).rpartition(".")[2] for each in node.decorator_list}
 
 
-def _definition(source: Source, name: str, hops: int) -> tuple[Source, ast.AST] | None:
+def _definition(source: ParsedModule, name: str, hops: int) -> tuple[ParsedModule, ast.AST] | None:
     """Return the one statement that defines a global, behind any ``from ... import``, or None if that is uncertain."""
     found = _bindings(source.tree, name)
     if len(found) != 1 or not hops:
@@ -145,7 +145,7 @@ def _definition(source: Source, name: str, hops: int) -> tuple[Source, ast.AST] 
     return _definition(other, original, hops - 1) if other and original else None
 
 
-def _lineage(source: Source, node: ast.ClassDef, name: str, hops: int) -> list[ast.ClassDef] | None:
+def _lineage(source: ParsedModule, node: ast.ClassDef, name: str, hops: int) -> list[ast.ClassDef] | None:
     """Return a class and its bases, or None if it may get ``name`` from somewhere else."""
     if node.keywords or _decorators(node) - _PLAIN_DECORATORS or may_bind_unseen(source.tree, name):
         return None
@@ -160,7 +160,7 @@ def _lineage(source: Source, node: ast.ClassDef, name: str, hops: int) -> list[a
     return classes
 
 
-def check(target: Target, source: Source) -> None:
+def check(target: CaptureTarget, source: ParsedModule) -> None:
     """Raise if the source shows for certain that the target does not exist, or can be no stage."""
     head = target.path[0]
     if not _bindings(source.tree, head) and not may_bind_unseen(source.tree, head):

@@ -8,23 +8,23 @@ import sys
 from collections.abc import Sequence
 
 from graphcap._cli import ranking, targets
-from graphcap._cli.profiler import SMALL, Profile, Record, Sample
-from graphcap._cli.program import Program
-from graphcap._cli.ranking import Function, Ranking, Site
-from graphcap._cli.targets import Target, TargetError
+from graphcap._cli.profiler import SMALL, FunctionProfile, Profile, Sample
+from graphcap._cli.program import UserProgram
+from graphcap._cli.ranking import Function, LaunchSite, Ranking
+from graphcap._cli.targets import CaptureTarget, TargetError
 from graphcap._ir.causes import Line
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 
-def suggestions(profile: Profile, program: Program, command: Sequence[str]) -> str:
+def suggestions(profile: Profile, program: UserProgram, command: Sequence[str]) -> str:
     records = {record for stack, _, _ in profile.launches for record in stack}
     functions = {record: _described(record, profile.imported) for record in records}
-    launches: collections.Counter[Site] = collections.Counter()
+    launches: collections.Counter[LaunchSite] = collections.Counter()
     for (stack, line, is_small), count in profile.launches.items():
         where = str(Line(stack[0].code.co_filename, line)) if stack else ""
-        launches[Site(tuple(functions[record] for record in reversed(stack)), where, is_small)] += count
+        launches[LaunchSite(tuple(functions[record] for record in reversed(stack)), where, is_small)] += count
     remarks = []
     if not profile.is_whole:
         remarks.append("The profile ends early: an interrupt, a debugger or another tracer has switched it off.")
@@ -82,7 +82,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
 
 
-def _described(record: Record, imported: frozenset[str]) -> Function:
+def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:
     """Medians leave out the call that compiled the kernels."""
     code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
     launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
@@ -96,7 +96,7 @@ def _described(record: Record, imported: frozenset[str]) -> Function:
         return function._replace(objection=str(error))
 
 
-def _target_of(record: Record, imported: frozenset[str]) -> Target:
+def _target_of(record: FunctionProfile, imported: frozenset[str]) -> CaptureTarget:
     """The target goes through the checks of ``--capture`` itself, so that no suggestion is refused."""
     code, names = record.code, record.names
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):

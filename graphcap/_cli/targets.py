@@ -25,7 +25,7 @@ class TargetError(Exception):
     """A target is malformed, does not exist or cannot be a stage."""
 
 
-class Target(NamedTuple):
+class CaptureTarget(NamedTuple):
     module: str
     path: tuple[str, ...]
 
@@ -37,14 +37,14 @@ class Target(NamedTuple):
         return f"{self.module}:{self.name}"
 
 
-def parse(text: str) -> Target:
+def parse(text: str) -> CaptureTarget:
     module, _, name = text.partition(":")
     path = tuple(name.split("."))
     if "<locals>" in path:
         raise TargetError(IS_LOCAL.format(path[-1]))
     is_a_module = all(re.fullmatch(r"[^/\\]+", part) for part in module.split(".")) and not module.endswith(".py")
     if is_a_module and all(map(str.isidentifier, path)):
-        return Target(module, path)
+        return CaptureTarget(module, path)
     raise TargetError("Write module:function or module:Class.method." + did_you_mean(_respellings(text)))
 
 
@@ -63,16 +63,16 @@ def did_you_mean(spellings: Iterable[object]) -> str:
     return listed and f" Did you mean {listed}?"
 
 
-def near(target: Target, paths: Iterable[Sequence[str]]) -> list[Target]:
+def near(target: CaptureTarget, paths: Iterable[Sequence[str]]) -> list[CaptureTarget]:
     """Return the likeliest of a module's other functions. One with the same last name comes first."""
     others = {".".join(path): tuple(path) for path in paths if tuple(path) != target.path}
     alike = [name for name, path in others.items() if path[-1] == target.path[-1] or path[:-1] == target.path]
     ordinary = [name for name in others if not name.endswith("__") or name.endswith("__call__")]
     names = [name for name in alike if name in ordinary] + difflib.get_close_matches(target.name, ordinary)
-    return [Target(target.module, others[name]) for name in dict.fromkeys(names)][:3]
+    return [CaptureTarget(target.module, others[name]) for name in dict.fromkeys(names)][:3]
 
 
-def missing(target: Target, depth: int, paths: Iterable[Sequence[str]]) -> TargetError:
+def missing(target: CaptureTarget, depth: int, paths: Iterable[Sequence[str]]) -> TargetError:
     """``target.path[depth]`` is the first name that does not exist."""
     owner = ".".join(target.path[:depth]) or f"module {target.module}"
     return TargetError(f"{owner} has no {target.path[depth]!r}.{did_you_mean(near(target, paths))}")
@@ -90,7 +90,7 @@ def functions_in(names: Mapping[str, Any], depth: int = 3) -> list[tuple[str, ..
     return paths
 
 
-class Place(NamedTuple):
+class Definition(NamedTuple):
     """This says where a target is bound, and to what. Without an owner it is a global."""
 
     owner: Any
@@ -98,25 +98,25 @@ class Place(NamedTuple):
     value: Any
 
 
-def resolve(target: Target, names: Mapping[str, Any]) -> Place:
+def resolve(target: CaptureTarget, names: Mapping[str, Any]) -> Definition:
     """Find a target among its module's globals, or raise why it can be no stage."""
     head, *rest = target.path
     if head not in names:
         raise missing(target, 0, functions_in(names))
-    place = Place(None, head, names[head])
+    place = Definition(None, head, names[head])
     for depth, name in enumerate(rest, 1):
         owner = place.value
         if inspect.isroutine(owner):
             raise TargetError(IS_LOCAL.format(name))
         if not inspect.isclass(owner) and not inspect.ismodule(owner):
-            meant = Target(type(owner).__module__, (*type(owner).__qualname__.split("."), *target.path[depth:]))
+            meant = CaptureTarget(type(owner).__module__, (*type(owner).__qualname__.split("."), *target.path[depth:]))
             raise TargetError(f"{place.name} is an instance. Name the method by its class.{did_you_mean([meant])}")
         if inspect.isclass(owner) and name.startswith("__") and not name.endswith("__"):
             name = f"_{owner.__name__.lstrip('_')}{name}"
         scopes = [vars(scope) for scope in (owner.__mro__ if inspect.isclass(owner) else [owner])]
         if (scope := next((scope for scope in scopes if name in scope), None)) is None:
             raise missing(target, depth, functions_in({head: names[head]}))
-        place = Place(owner, name, scope[name])
+        place = Definition(owner, name, scope[name])
     if (objection := _objection(place.value)) is not None:
         methods = functions_in({head: names[head]}) if objection is IS_A_CLASS else []
         raise TargetError(objection.format(target.name) + did_you_mean(near(target, methods)))

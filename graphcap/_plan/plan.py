@@ -52,7 +52,7 @@ class Plan:
         self.uses_torch |= path.uses_torch
         self.differentiates |= any(autograd_of(statement).retains for statement in calls)
         if self.differentiates and self._caller is None:
-            self._caller = _torch.training.passes.Caller()
+            self._caller = _torch.training.passes.CallerHistory()
         self.orders_streams |= path.orders_streams
         if path.memory.arena.held or path.memory.extra_bytes:  # which each stream's replay would use
             self._in_order = self._in_order or path.streams.joined(operator.call)

@@ -14,7 +14,7 @@ from graphcap._report.outline import Outline, outlines_of_path
 _MOST_CALLS = 12
 
 
-class Branch(NamedTuple):
+class PathSummary(NamedTuple):
     number: int
     parent: int | None
     taken: str
@@ -25,7 +25,7 @@ class Branch(NamedTuple):
     outlines: Sequence[Outline]
 
 
-def branches_of(plan: Plan) -> list[Branch]:
+def branches_of(plan: Plan) -> list[PathSummary]:
     paths = plan.paths
     ways = ((number, way) for number, path in enumerate(paths) for ways in path.ways.values() for way in ways)
     parents = {way.path: number for number, way in ways if way.moves is None}
@@ -34,7 +34,7 @@ def branches_of(plan: Plan) -> list[Branch]:
     ]
 
 
-def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], outlines: list[Outline]) -> Branch:
+def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], outlines: list[Outline]) -> PathSummary:
     start, stop = path.span.start, path.span.stop
     taken = f"taken {count(path.entries[start], 'time')}"
     if parent is not None:
@@ -47,7 +47,7 @@ def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], 
         end = f"ends the call {count(path.ends, 'time')}"
     else:
         end = placed(f"joins path {joins}", path.statements[stop].site.line)
-    return Branch(number, parent, taken, end, joins, list(_work(path)), outlines)
+    return PathSummary(number, parent, taken, end, joins, list(_work(path)), outlines)
 
 
 def _work(path: Path) -> Iterator[str]:
@@ -62,7 +62,7 @@ def _work(path: Path) -> Iterator[str]:
         yield f"and {len(on_host) - _MOST_CALLS} more host calls"
 
 
-def as_text(branches: Sequence[Branch], number: int = 0) -> Iterator[str]:
+def as_text(branches: Sequence[PathSummary], number: int = 0) -> Iterator[str]:
     branch, children = branches[number], [other.number for other in branches if other.parent == number]
     yield f"Path {number}, {branch.taken}; {branch.end}"
     yield from (f"{'|' if children else ' '}   {line}" for line in branch.work)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphcap._report.branches import Branch
+from graphcap._report.branches import PathSummary
 from graphcap._report.outline import Box, Outline
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def draw(title: str, outlines: Sequence[Outline]) -> Any:
     return picture
 
 
-def draw_tree(title: str, branches: Sequence[Branch]) -> Any:
+def draw_tree(title: str, branches: Sequence[PathSummary]) -> Any:
     """The same for a plan with host work: a box for each path, which starts with its host calls."""
     picture = _picture(title, _LEGEND, "Dashed arrow: a join.")
     for branch in branches:

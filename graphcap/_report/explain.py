@@ -18,7 +18,7 @@ from graphcap._loops.loop import LoopRecord
 from graphcap._messages import advice_for, placed, words_for, words_for_miss
 from graphcap._report import guarded
 from graphcap._report.advice import advice
-from graphcap._report.branches import Branch, as_text, bounds_of, branches_of
+from graphcap._report.branches import PathSummary, as_text, bounds_of, branches_of
 from graphcap._report.draw import draw, draw_tree
 from graphcap._report.guarded import count, duration
 from graphcap._report.outline import Outline, outline_of, outlines_of_path
@@ -40,7 +40,7 @@ class Drawing(NamedTuple):
 
     title: str
     outlines: Sequence[Outline]
-    branches: Sequence[Branch] = ()
+    branches: Sequence[PathSummary] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

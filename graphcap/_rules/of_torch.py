@@ -125,7 +125,9 @@ _NATIVE = [
     Rule(classes(_TORCH), "refuse", when=_is_unsupported),
     Rule(classes("torch", "Size"), "skip", "everything", variables="passes", device="heard"),
     Rule(classes(r"torch torch\._C", _SAFE_CLASSES), "skip", "everything", device="heard"),
-    Rule(native(_TORCH), "refuse", device="changed", when=lambda c: _torch.calls.minds_modes(c.function, c.args)),
+    Rule(
+        native(_TORCH), "refuse", device="changed", when=lambda c: _torch.calls.differs_under_modes(c.function, c.args)
+    ),
     Rule(instances(r"torch\._ops"), "device", statement="torch", when=_is_an_op_of("aten")),
     Rule(instances(r"torch\._ops"), "host", statement="torch", when=_is_an_op_of("profiler")),
     Rule(instances(r"torch\._ops torch\._library\.custom_ops"), "device", statement="sealed"),
@@ -138,7 +140,7 @@ _NATIVE = [
     _host(".+", statement="reducer", when=_has_receiver(is_reducer)),
     _host("item tolist numpy", device="waits", cause=Code.TORCH_READS_BACK),
     _host("from_numpy", device="waits"),
-    _host(".+", device="waits", when=lambda call: call.function.__name__ in _torch.calls.SIZE_BY_DATA_UNHEARD),
+    _host(".+", device="waits", when=lambda call: call.function.__name__ in _torch.calls.SIZED_BY_A_HOST_TENSOR),
     _host("requires_grad_ detach_ retain_grad", device="waits", statement="flags"),
     _host("(get|set)_state manual_seed initial_seed", device="waits", when=_has_receiver(_is_a_generator)),
     _host("is_capturing _unsafe_set_version_counter range(Push|Pop|Start|End)A? markA"),

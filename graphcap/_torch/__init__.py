@@ -13,7 +13,7 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators hearing modes pools capturer results schemas
+_LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer results schemas
     segments self_check tensors training tripwire""".split()
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from graphcap._torch import checks as checks
     from graphcap._torch import dispatch as dispatch
     from graphcap._torch import generators as generators
-    from graphcap._torch import hearing as hearing
     from graphcap._torch import modes as modes
+    from graphcap._torch import observed as observed
     from graphcap._torch import pools as pools
     from graphcap._torch import results as results
     from graphcap._torch import schemas as schemas

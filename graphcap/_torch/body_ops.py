@@ -170,7 +170,7 @@ class BodyOps:
             if (span := tensors.storage_span(tensor)) not in older:
                 self.made.append(span)
                 self._spared_bytes += span[1] - span[0]
-                self._spared += [tensors.storage_of(tensor)] if self._spared_bytes < _MOST_SPARED_BYTES else []
+                self._spared += [tensors.storage(tensor)] if self._spared_bytes < _MOST_SPARED_BYTES else []
 
     def capture_again(self, func: OpOverload, work: Callable[[], object]) -> Handle:
         """Capture an op whose operands have moved. Its scratch must not lie where other ops keep their results."""

@@ -18,7 +18,7 @@ _OF_THE_LAYOUT = frozenset(
 )
 _MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)|nuclear_norm")
 _PRODUCTS = re.compile(r"(linalg_|i|__[ri]?)?matmul(__)?|_?scaled_dot_product_attention(_math)?")
-SIZE_BY_DATA_UNHEARD = frozenset({"tensor_split", "_reshape_from_tensor", "_pad_packed_sequence"})
+SIZED_BY_A_HOST_TENSOR = frozenset({"tensor_split", "_reshape_from_tensor", "_pad_packed_sequence"})
 """They take sizes from a tensor on the CPU, and the dispatcher hears only the ops that follow."""
 
 
@@ -51,7 +51,7 @@ def namespace_of(op: object) -> str | None:
     return str(op).partition(".")[0] if isinstance(op, torch._ops.OpOverloadPacket | torch._ops.OpOverload) else None
 
 
-def minds_modes(function: object, args: Sequence[Any] | None) -> bool:
+def differs_under_modes(function: object, args: Sequence[Any] | None) -> bool:
     """Return True if a call has other rounding or fewer checks while any dispatch mode is open."""
     name = getattr(function, "__name__", "")
     if _PRODUCTS.fullmatch(name) or name.endswith("quantile"):

@@ -24,7 +24,9 @@ class Capturer:
     def __init__(self, beside: "Capturer | None" = None) -> None:
         """Pass as ``beside`` the capturer that made the autograd nodes which this one is to run."""
         self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
-        self._pool: pools.Pool = pools.Pool(wp.get_cuda_device(self.device.index), beside._pool if beside else None)
+        self._pool: pools.GraphPool = pools.GraphPool(
+            wp.get_cuda_device(self.device.index), beside._pool if beside else None
+        )
         self.driver: Driver = driver_of(self._pool.device)
         self.stream: Any = self._pool.stream
 
@@ -52,7 +54,7 @@ class Capturer:
             graph = self._pool.capture_whole(work, keeps_graph=assembly is not None)
         except BaseException:
             with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
-                pools.Pool(self._pool.device).capture_whole(bool, keeps_graph=False)
+                pools.GraphPool(self._pool.device).capture_whole(bool, keeps_graph=False)
             raise
         if assembly is None:
             return generators.Launcher(graph, self.device), None

@@ -12,7 +12,7 @@ def _nothing(tensor: object) -> bool:
     return False
 
 
-class _Layout:
+class _TensorCheck:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.fits: Callable[[Any], bool] = _nothing
         self._layout = tensors.layout(tensor)
@@ -28,7 +28,7 @@ class _Layout:
 
 def mismatch(tensor: torch.Tensor, name: str, constant: Callable[[Any], str], with_address: bool) -> str:
     """Source that is true unless ``name`` is a tensor like this one."""
-    layout = constant(_Layout(tensor))
+    layout = constant(_TensorCheck(tensor))
     differs = f"not {layout}.fits({name}) and {layout}.differs({name})"
     if not with_address:
         return differs

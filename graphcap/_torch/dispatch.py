@@ -24,7 +24,7 @@ from graphcap._ir.listener import Listener, own_listener, run_in_order
 from graphcap._ir.ops import Body
 from graphcap._torch import capturer, modes, pools, side_stream, tensors
 from graphcap._torch.body_ops import BodyOps
-from graphcap._torch.hearing import Heard
+from graphcap._torch.observed import ObservedOps
 from graphcap._torch.schemas import (
     Arguments,
     Keywords,
@@ -67,7 +67,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.records = records
         self.statements: Statements | None = None
         self.count, self.is_used = 0, False
-        self.heard: Heard | None = None
+        self.heard: ObservedOps | None = None
         """While a statement runs, this notes its ops."""
         self.outer_mode: str | None = None
         self.bodies: BodyOps | None = None

@@ -55,13 +55,13 @@ def _capture_stream(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, P
     return driver_of(wp.get_cuda_device(ordinal)).new_stream(), _new_pool(ordinal)
 
 
-class Pool:
+class GraphPool:
     """Memory for torch's temporaries that no tensor outside the graph is ever given."""
 
     _stream: wp.Stream
     _workspaces: PoolId
 
-    def __init__(self, device: wp.Device, beside: "Pool | None" = None) -> None:
+    def __init__(self, device: wp.Device, beside: "GraphPool | None" = None) -> None:
         """``beside``: a pool on whose stream this one is to capture too."""
         self.device, self._retire = device, _retired.append
         if beside is None:

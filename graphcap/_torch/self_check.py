@@ -32,7 +32,7 @@ def _copies_of(views: list[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-class Snapshot:
+class MemorySnapshot:
     """A copy of some memory, which must outlive it."""
 
     def __init__(self, device: torch.device, spans: Iterable[Span]) -> None:
@@ -68,7 +68,7 @@ class _Part(NamedTuple):
 @contextlib.contextmanager
 def undone(device: torch.device, spans: Iterable[Span]) -> Iterator[None]:
     """What the block writes to this memory, and what it draws, is taken back."""
-    with Undoing(Snapshot(device, spans).restore, generators.rewinder(device)):
+    with Undoing(MemorySnapshot(device, spans).restore, generators.rewinder(device)):
         yield
 
 
@@ -95,7 +95,7 @@ def differences(
 def _compare(
     device: torch.device, reference: Work, launch: Work, written: Sequence[Written], spans: list[Span], has_blanks: bool
 ) -> list[int]:
-    before, rewind = Snapshot(device, spans), generators.rewinder(device)
+    before, rewind = MemorySnapshot(device, spans), generators.rewinder(device)
 
     with tensors.outside_modes():
         views = [tensors.bytes_at(device, span) for span, _ in written]

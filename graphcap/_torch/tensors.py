@@ -15,7 +15,7 @@ from graphcap._ir.footprints import Span
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
-unheard = torch._C._DisableTorchDispatch
+dispatch_modes_disabled = torch._C._DisableTorchDispatch
 set_versions = torch._C._autograd._unsafe_set_version_counter
 count_writes = torch._C._increment_version
 
@@ -36,7 +36,7 @@ def outside_modes() -> Iterator[None]:
 
     A default device would turn a view into a copy, and a tensor made in inference mode could not be written later.
     """
-    with torch._C.DisableTorchFunction(), unheard(), torch.inference_mode(False):
+    with torch._C.DisableTorchFunction(), dispatch_modes_disabled(), torch.inference_mode(False):
         yield
 
 
@@ -191,7 +191,7 @@ def span_of(tensor: torch.Tensor) -> Span:
 
 
 @plainly
-def storage_of(tensor: torch.Tensor) -> Any:
+def storage(tensor: torch.Tensor) -> Any:
     """Holding this keeps the memory even if the tensor is resized or given other data."""
     return tensor.untyped_storage()
 

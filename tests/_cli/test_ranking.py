@@ -1,6 +1,6 @@
 import pytest
 
-from graphcap._cli.ranking import Function, Site, rank
+from graphcap._cli.ranking import Function, LaunchSite, rank
 
 
 def function(name, calls, launches=10, between=1e-5, **fields):
@@ -13,7 +13,7 @@ LOCAL = function("local", 100, target=None, objection="it is local")
 
 
 def ranked(launches, is_small=True):
-    found = rank({Site((MODULE, *stack), "sim.py:9", is_small): count for stack, count in launches.items()})
+    found = rank({LaunchSite((MODULE, *stack), "sim.py:9", is_small): count for stack, count in launches.items()})
     found = found._replace(suggested=[each for each, _ in found.suggested], loops=[each for each, _ in found.loops])
     return {kind: [each.name for each in listed] for kind, listed in found._asdict().items() if listed}
 

@@ -167,7 +167,7 @@ def refuse_memory(*_):
 
 
 def test_without_room_for_the_check_there_is_no_graph(torch, device, monkeypatch):
-    monkeypatch.setattr(self_check.Snapshot, "__init__", refuse_memory)
+    monkeypatch.setattr(self_check.MemorySnapshot, "__init__", refuse_memory)
     stage = with_a_read_back(device, noisy_update)
     assert not has_graphs(stage) and "no room" in str(graphcap.explain(stage))
 
@@ -190,9 +190,9 @@ def test_a_device_that_is_really_full(cuda, tmp_path, tail):
 
 
 def test_its_copies_do_not_stay(torch, device, monkeypatch):
-    made, take = [], self_check.Snapshot.__init__
+    made, take = [], self_check.MemorySnapshot.__init__
     monkeypatch.setattr(
-        self_check.Snapshot, "__init__", lambda self, *args: made.append(weakref.ref(self)) or take(self, *args)
+        self_check.MemorySnapshot, "__init__", lambda self, *args: made.append(weakref.ref(self)) or take(self, *args)
     )
     gc.disable()
     try:

@@ -11,8 +11,8 @@ from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
 from graphcap._torch.autograd import OwnFunction, has_own_hooks
 from graphcap._torch.tensors import set_versions
-from graphcap._torch.training.passes import MODIFIED, Pass, current, places_of
-from graphcap._torch.training.records import NoGraph, Record, Saved, mask_of, reading
+from graphcap._torch.training.passes import MODIFIED, ForwardPass, current, places_of
+from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading
 
 
 def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
@@ -27,7 +27,7 @@ def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
 class _Backward:
     """One backward pass in a graph."""
 
-    def __init__(self, leaves: Sequence[int], read: Sequence[Saved], record: Record, retains: bool) -> None:
+    def __init__(self, leaves: Sequence[int], read: Sequence[SavedItem], record: AutogradRecord, retains: bool) -> None:
         """``leaves``: the numbers of the inputs behind its roots."""
         self.leaves, self.read = leaves, mask_of(read)
         self.frees = 0 if retains else self.read & ~record.contexts
@@ -39,7 +39,7 @@ class _Backward:
         """By the number of an input: what is added to its ``grad``."""
         self.versions: tuple[int, ...] = ()
 
-    def admits(self, forward: Pass, inputs: Sequence[torch.Tensor]) -> bool:
+    def admits(self, forward: ForwardPass, inputs: Sequence[torch.Tensor]) -> bool:
         if self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)):
             return False
         return all(_is_plain_leaf(inputs[at]) for at in self.leaves)
@@ -90,7 +90,7 @@ def _accumulate(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
 class Backwards:
     """The backward passes of one graph."""
 
-    def __init__(self, record: Record, given: Sequence[torch.Tensor], is_sealed: bool) -> None:
+    def __init__(self, record: AutogradRecord, given: Sequence[torch.Tensor], is_sealed: bool) -> None:
         """``is_sealed``: nodes may give Warp work, which only this thread's recorder hears."""
         self.record, self.passes = record, list[_Backward]()
         self.given, self._is_sealed = given, is_sealed
@@ -98,7 +98,7 @@ class Backwards:
         self._freed = 0
 
     def add(self, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any) -> Any:
-        record, forward, read = self.record, current.replay.forward, list[Saved]()
+        record, forward, read = self.record, current.replay.forward, list[SavedItem]()
         inputs, numbers = [*forward.given, *self.given], record.leaves()
         with tensors.subclasses_disabled():
             if torch._C._current_graph_task_id() != -1:

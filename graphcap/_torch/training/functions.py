@@ -44,7 +44,7 @@ def parts_of(callee: Any) -> Parts | None:
     return None
 
 
-class Call:
+class FunctionCall:
     """What a statement calls in place of one of them."""
 
     def __init__(self, callee: Any) -> None:

@@ -22,7 +22,7 @@ from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.backward import leaves_behind
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import Route, attach, looks_inside
-from graphcap._torch.training.passes import Caller, Pass, Replay, current, places_of
+from graphcap._torch.training.passes import CallerHistory, ForwardPass, ReplayState, current, places_of
 from graphcap._torch.training.rebuilding import rebuild
 from graphcap._warp import blocks
 
@@ -33,9 +33,9 @@ _FEWEST_STEPS = 3
 
 
 @contextlib.contextmanager
-def replaying(caller: Caller, faults: list[Cause] | None) -> Iterator[None]:
+def replaying(caller: CallerHistory, faults: list[Cause] | None) -> Iterator[None]:
     """Around a replay. However it ends, no ``grad`` is left in a graph's memory."""
-    outer, replay = current.replay, Replay(caller, faults)
+    outer, replay = current.replay, ReplayState(caller, faults)
     with Undoing(lambda: setattr(current, "replay", outer), replay.release, lambda: _hand_over(replay, (), False)):
         current.replay = replay
         caller.replays += 1
@@ -61,7 +61,7 @@ def copies_of(values: Sequence[Any], leaves_the_plan: bool = False) -> dict[int,
     return _hand_over(replay, values, leaves_the_plan)
 
 
-def _watch(values: Sequence[Any], caller: Caller) -> None:
+def _watch(values: Sequence[Any], caller: CallerHistory) -> None:
     """Learn from the first calls, which are made one by one, whether the caller looks inside their backward pass."""
 
     def note(leaves: list[torch.Tensor], node_hooks: Sized, _: object) -> None:
@@ -75,10 +75,12 @@ def _watch(values: Sequence[Any], caller: Caller) -> None:
                 value.grad_fn.register_prehook(functools.partial(note, leaves, hooks))
 
 
-class Layout:
+class Handover:
     """How the differentiable ones among some results are handed over."""
 
-    def __init__(self, outputs: Mapping[int, torch.Tensor], forward: Pass, unusable: int, may_attach: bool) -> None:
+    def __init__(
+        self, outputs: Mapping[int, torch.Tensor], forward: ForwardPass, unusable: int, may_attach: bool
+    ) -> None:
         origins, contexts = forward.origins, forward.records[-1].contexts
         spent = [key for key in outputs if origins[key].saved & (unusable | contexts)]
         live = [key for key in outputs if key not in spent]
@@ -109,7 +111,7 @@ def _union(masks: Any) -> int:
     return functools.reduce(operator.or_, masks, 0)
 
 
-def _suits_a_node(output: torch.Tensor, forward: Pass) -> bool:
+def _suits_a_node(output: torch.Tensor, forward: ForwardPass) -> bool:
     is_in_an_input = any(
         storage_of(p) == storage_of(output) for record in forward.records for p in record.proxies.values()
     )
@@ -133,13 +135,13 @@ def _ends_first(routes: Sequence[Route]) -> list[Route]:
     return list(graphlib.TopologicalSorter(earlier).static_order())
 
 
-def _may_attach(forward: Pass) -> bool:
+def _may_attach(forward: ForwardPass) -> bool:
     """One node would run the leaves' hooks in another order, and would fix the order of a second derivative's terms."""
     leaves = (tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf)
     return torch.autograd.is_multithreading_enabled() and not any(map(autograd.has_hooks, leaves))
 
 
-def _layout_for(outputs: Mapping[int, torch.Tensor], forward: Pass, may_attach: bool) -> Layout:
+def _layout_for(outputs: Mapping[int, torch.Tensor], forward: ForwardPass, may_attach: bool) -> Handover:
     origins = forward.origins
     unusable = forward.unusable(_union(origins[key].saved for key in outputs))
     may_attach = may_attach and any(not origins[key].saved & unusable for key in outputs) and _may_attach(forward)
@@ -147,11 +149,11 @@ def _layout_for(outputs: Mapping[int, torch.Tensor], forward: Pass, may_attach: 
     if key not in layouts:
         if len(layouts) >= _MOST_LAYOUTS:
             del layouts[next(iter(layouts))]
-        layouts[key] = Layout(outputs, forward, unusable, may_attach)
+        layouts[key] = Handover(outputs, forward, unusable, may_attach)
     return layouts[key]  # type: ignore[no-any-return]
 
 
-def _hand_over(replay: Replay, values: Sequence[Any], leaves_the_plan: bool) -> dict[int, Any]:
+def _hand_over(replay: ReplayState, values: Sequence[Any], leaves_the_plan: bool) -> dict[int, Any]:
     forward = replay.forward
     if not forward.records and not replay.leaves:
         return results.copies_of(values)
@@ -164,12 +166,12 @@ def _hand_over(replay: Replay, values: Sequence[Any], leaves_the_plan: bool) -> 
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs])
         else:
             copies = _with_gradients(values, replay, {})
-    replay.forward, replay.leaves = Pass(), []
+    replay.forward, replay.leaves = ForwardPass(), []
     replay.release()
     return copies
 
 
-def _with_nodes(replay: Replay, layout: Layout, others: list[Any]) -> dict[int, Any]:
+def _with_nodes(replay: ReplayState, layout: Handover, others: list[Any]) -> dict[int, Any]:
     forward, bases = replay.forward, dict[int, torch.Tensor]()
     made = rebuild(forward, layout.steps, bases) if layout.steps else {}
     bare = [route.output.detach() for route in layout.routes]
@@ -195,7 +197,7 @@ def _with_nodes(replay: Replay, layout: Layout, others: list[Any]) -> dict[int, 
     return copies | made
 
 
-def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Pass, saved: int) -> list[int]:
+def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: ForwardPass, saved: int) -> list[int]:
     """The places of the saved tensors that the caller is about to get copies of, and may then change."""
     if not (places := places_of(forward.items(saved & ~forward.freed))):
         return []
@@ -203,7 +205,7 @@ def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Pass,
     return [at for at in places if storage_of(forward.sources[at]) in storages]
 
 
-def _with_gradients(values: Sequence[Any], replay: Replay, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
+def _with_gradients(values: Sequence[Any], replay: ReplayState, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
     """Copies of the values. The leaves get copies of their gradients, which those may be views of."""
     leaves = [leaf for leaf, gradient in replay.leaves if leaf.grad is gradient]
     gradients = [gradient for leaf, gradient in replay.leaves if leaf.grad is gradient]

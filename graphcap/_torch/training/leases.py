@@ -10,15 +10,15 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause
 from graphcap._torch import tensors
 from graphcap._torch.results import owned, storage_of
-from graphcap._torch.self_check import Snapshot
-from graphcap._torch.training.passes import MODIFIED, SPENT, Caller, Pass, places_of
-from graphcap._torch.training.records import Saved
+from graphcap._torch.self_check import MemorySnapshot
+from graphcap._torch.training.passes import MODIFIED, SPENT, CallerHistory, ForwardPass, places_of
+from graphcap._torch.training.records import SavedItem
 
 
 class Lease:
     """Keeps what a pass has saved. That stays in the graphs' memory until another launch needs the room."""
 
-    def __init__(self, forward: Pass, caller: Caller, faults: list[Cause] | None) -> None:
+    def __init__(self, forward: ForwardPass, caller: CallerHistory, faults: list[Cause] | None) -> None:
         self.forward, self.caller, self.verifies = forward, caller, faults is not None
         self.readers: list[tuple[Callable[[], object], int]] = []
         """Weakly, each node of the caller's, with the saved tensors behind it."""
@@ -30,7 +30,7 @@ class Lease:
         self._contexts = 0
         self._in_graphs: set[int] = set()
         """The places whose only copy is the graphs' own."""
-        self._copy: Snapshot | None = None
+        self._copy: MemorySnapshot | None = None
 
     def begin(self, wanted: int, contexts: int) -> None:
         """``wanted``: what its nodes may read. ``contexts``: those that a backward pass can really reach."""
@@ -60,7 +60,7 @@ class Lease:
         places = (forward.places[at].memory for at in places_of(forward.items(needed)) if at in self._in_graphs)
         device = forward.records[-1].capturer.device
         if spans := [tensors.span_of(memory) for memory in places if memory.device == device]:
-            self._copy = Snapshot(device, spans)
+            self._copy = MemorySnapshot(device, spans)
         for record in forward.records:
             record.tenant = lambda: None
         return True
@@ -87,10 +87,10 @@ class Lease:
             return SPENT
         return MODIFIED if self.forward.unusable(saved) else None
 
-    def reader(self, read: list[Saved]) -> Callable[[Saved], Any]:
+    def reader(self, read: list[SavedItem]) -> Callable[[SavedItem], Any]:
         """For a backward pass without a graph. It lists what that has read."""
 
-        def note(saved: Saved) -> torch.Tensor | None:
+        def note(saved: SavedItem) -> torch.Tensor | None:
             if (objection := self.objection(1 << saved.number)) is not None:
                 raise RuntimeError(objection)
             read.append(saved)

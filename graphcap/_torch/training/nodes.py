@@ -22,7 +22,7 @@ from graphcap._torch.segments import Segment
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
-from graphcap._torch.training.records import Saved, mask_of, reading
+from graphcap._torch.training.records import SavedItem, mask_of, reading
 from graphcap.errors import VerificationError
 
 Gradient = torch.Tensor | None
@@ -153,7 +153,7 @@ class _Node(OwnFunction):
 def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
     """With the saved tensors that were read for them."""
     route, lease, wanted = context.route, context.lease, _wanted(context)
-    forward, read = lease.forward, list[Saved]()
+    forward, read = lease.forward, list[SavedItem]()
     last, creates_graph = forward.records[-1], torch.is_grad_enabled()
 
     def one_by_one(seed: torch.Tensor) -> list[Gradient]:

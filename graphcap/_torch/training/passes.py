@@ -10,7 +10,7 @@ from graphcap._ir.causes import Cause
 from graphcap._ir.runs import Values
 from graphcap._torch.buffers import fill
 from graphcap._torch.results import owned, storage_of
-from graphcap._torch.training.records import Origin, Place, Record, Saved, bits_of
+from graphcap._torch.training.records import Ancestry, AutogradRecord, SavedItem, SavedMemory, bits_of
 
 SPENT = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
@@ -21,22 +21,22 @@ SPENT = (
 MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
-class Pass:
+class ForwardPass:
     """One forward pass through the graphs of a chain."""
 
     def __init__(self) -> None:
-        self.records: list[Record] = []
+        self.records: list[AutogradRecord] = []
         self.given: list[torch.Tensor] = []
         self.values: list[Values] = []
         """For each record: where its statements found their operands."""
-        self.saved: list[Saved] = []
-        self.places: list[Place] = []
+        self.saved: list[SavedItem] = []
+        self.places: list[SavedMemory] = []
         self.sources: list[Any] = []
         """For each place: the tensor that eager code would have saved, or None once its version cannot change."""
         self.versions: list[int] = []
         self.addresses: list[int] = []
         """Of the sources when they were saved. An assignment to ``data`` changes that."""
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, Ancestry] = {}
         """By id: the differentiable results."""
         self.freed = 0
         """The saved tensors that eager code would have freed."""
@@ -46,7 +46,7 @@ class Pass:
         self._numbers: dict[int, int] = {}
         self._numbered = 0
 
-    def add(self, record: Record, given: Sequence[torch.Tensor], values: Values) -> None:
+    def add(self, record: AutogradRecord, given: Sequence[torch.Tensor], values: Values) -> None:
         self.records.append(record)
         self.given += given
         self.values.append(values)
@@ -80,7 +80,7 @@ class Pass:
                     self.changed |= 1 << item.number
         return saved & (self.freed | self.changed)
 
-    def items(self, saved: int) -> list[Saved]:
+    def items(self, saved: int) -> list[SavedItem]:
         known = self.records[-1].listed
         if (found := known.get(saved)) is None:
             found = known[saved] = [self.saved[number] for number in bits_of(saved)]
@@ -97,7 +97,7 @@ class Pass:
             if storage_of(self.sources[at]) not in owned:
                 fill(self.places[at].memory.data, self.sources[at])
 
-    def replaced(self, saved: int) -> dict[Saved, torch.Tensor]:
+    def replaced(self, saved: int) -> dict[SavedItem, torch.Tensor]:
         """The saved inputs that have been given other ``data`` since, which autograd would read."""
         found = {}
         for item in self.items(saved):
@@ -107,11 +107,11 @@ class Pass:
         return found
 
 
-def places_of(saved: Iterable[Saved]) -> list[int]:
+def places_of(saved: Iterable[SavedItem]) -> list[int]:
     return list({item.place: None for item in saved if item.place >= 0})
 
 
-class Caller:
+class CallerHistory:
     """What the code around a plan has been seen to do with its differentiable results."""
 
     looks_inside = False
@@ -119,13 +119,13 @@ class Caller:
     replays = 0
 
 
-class Replay:
+class ReplayState:
     """What a replay has launched since it last handed its results over."""
 
-    def __init__(self, caller: Caller, faults: list[Cause] | None = None) -> None:
+    def __init__(self, caller: CallerHistory, faults: list[Cause] | None = None) -> None:
         self.caller, self.faults = caller, faults
-        self.forward = Pass()
-        self.claimed: list[Record] = []
+        self.forward = ForwardPass()
+        self.claimed: list[AutogradRecord] = []
         self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each whose ``grad`` it has set to a graph's own tensor, with that."""
         self.is_broken = False
@@ -141,7 +141,7 @@ class Replay:
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.replay = Replay(Caller())
+        self.replay = ReplayState(CallerHistory())
 
 
 current = _Current()

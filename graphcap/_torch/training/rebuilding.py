@@ -18,8 +18,8 @@ from graphcap._torch import results, self_check, tensors
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.tensors import keeping_versions
-from graphcap._torch.training.passes import MODIFIED, Pass
-from graphcap._torch.training.records import Record, Saved, Step
+from graphcap._torch.training.passes import MODIFIED, ForwardPass
+from graphcap._torch.training.records import AutogradRecord, RecordedCall, SavedItem
 
 
 class _Kept:
@@ -35,18 +35,18 @@ class _Kept:
 
 
 class _Rebuilder:
-    def __init__(self, forward: Pass, bases: dict[int, torch.Tensor]) -> None:
+    def __init__(self, forward: ForwardPass, bases: dict[int, torch.Tensor]) -> None:
         self._forward, self._bases = forward, bases
         self._inputs = {storage_of(given) for given in forward.given if storage_of(given) not in owned}
         self.made: dict[int, Any] = {}
         self._kept: list[_Kept] = []
         self._twins: dict[int, tuple[Any, Any]] = {}
         """By the address of a graph's storage: that, and the one that takes its values in the end."""
-        self._saved: Iterator[Saved] = iter(())
+        self._saved: Iterator[SavedItem] = iter(())
         self._read: set[int] = set()
         """The ids of the tensors that the running call only reads."""
 
-    def make_again(self, record: Record, values: Values, step: Step) -> None:
+    def make_again(self, record: AutogradRecord, values: Values, step: RecordedCall) -> None:
         call, made, old = step.call, self.made, values.results[step.statement]
         operands = list(map(values.of, call.tensors))
         made.update(results.copies_of([tensor for tensor in operands if id(tensor) not in made], self._bases))
@@ -94,7 +94,7 @@ def _start_of(storage: Any, size: int) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _without_effect(device: torch.device, step: Step, written: Sequence[torch.Tensor]) -> Iterator[None]:
+def _without_effect(device: torch.device, step: RecordedCall, written: Sequence[torch.Tensor]) -> Iterator[None]:
     """A call may also draw, or write older memory, as batch normalisation does its statistics."""
     effects = effects_of(step.call.statement)
     if not written and not effects.draws:
@@ -108,7 +108,7 @@ def _without_effect(device: torch.device, step: Step, written: Sequence[torch.Te
         yield
 
 
-def rebuild(forward: Pass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
+def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
     """By the id of each of the graphs' tensors that these steps use or make: the caller's, as ``copies_of`` gives."""
     rebuilder = _Rebuilder(forward, bases)
     with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors

@@ -32,7 +32,7 @@ def bits_of(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-class Saved:
+class SavedItem:
     """Something that autograd keeps for a backward pass. The collector cannot see that, so it must hold no record."""
 
     def __init__(self, number: int, tensor: torch.Tensor | None = None, place: int = -1) -> None:
@@ -47,11 +47,11 @@ class Saved:
         """Outside a capture its node expects it on the CPU, as that of attention does its seed."""
 
 
-def mask_of(saved: Iterable[Saved]) -> int:
+def mask_of(saved: Iterable[SavedItem]) -> int:
     return sum({1 << item.number for item in saved})
 
 
-class Place(NamedTuple):
+class SavedMemory(NamedTuple):
     """Memory that saved tensors lie in."""
 
     memory: torch.Tensor
@@ -62,39 +62,39 @@ class Place(NamedTuple):
     """It is a copy of what eager code would read."""
 
 
-class Origin(NamedTuple):
+class Ancestry(NamedTuple):
     """What lies behind a differentiable result."""
 
     steps: int = 0
     saved: int = 0
 
 
-class Step(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call that autograd has recorded."""
 
     statement: int
     call: TorchCall
-    packed: Sequence[Saved]
+    packed: Sequence[SavedItem]
     """What it gave to the hooks, in order."""
 
 
 class _Reader:
     """Hears what nodes read. Only one backward pass at a time runs through captured nodes, in whichever thread."""
 
-    read: Callable[[Saved], torch.Tensor | None] | None = None
+    read: Callable[[SavedItem], torch.Tensor | None] | None = None
 
 
 _reader = _Reader()
 
 
-def reading(read: Callable[[Saved], torch.Tensor | None]) -> Undoing:
+def reading(read: Callable[[SavedItem], torch.Tensor | None]) -> Undoing:
     """``read`` may give a tensor to take the saved one's place. The caller holds ``capture_streams``."""
     block = Undoing(functools.partial(setattr, _reader, "read", _reader.read))
     _reader.read = read
     return block
 
 
-def _unpack(saved: Saved) -> Any:
+def _unpack(saved: SavedItem) -> Any:
     other = _reader.read and _reader.read(saved)
     tensor = saved.tensor if other is None else other
     return (
@@ -104,7 +104,7 @@ def _unpack(saved: Saved) -> Any:
     )
 
 
-def _note_run(saved: Saved, _: object) -> None:
+def _note_run(saved: SavedItem, _: object) -> None:
     _unpack(saved)
 
 
@@ -117,12 +117,12 @@ def proxy_for(tensor: torch.Tensor, needs_grad: bool) -> torch.Tensor:
     return leaf
 
 
-class Record:
+class AutogradRecord:
     """What autograd has recorded in one capture. Its inputs are proxies, or results of the records before it."""
 
     def __init__(
         self,
-        earlier: Sequence["Record"],
+        earlier: Sequence["AutogradRecord"],
         inputs: Sequence[torch.Tensor],
         proxied: Iterable[int],
         buffered: Iterable[int],
@@ -136,12 +136,12 @@ class Record:
         self.proxies: dict[int, torch.Tensor] = {self.first_input + at: inputs[at] for at in proxied}
         """By number: the inputs that are leaves of its own."""
         self.buffered = {self.first_input + at for at in buffered}
-        self.saved: list[Saved] = []
-        self.places: list[Place] = []
-        self.steps: list[Step] = []
+        self.saved: list[SavedItem] = []
+        self.places: list[SavedMemory] = []
+        self.steps: list[RecordedCall] = []
         self.clearings: list[int] = []
         """The statements that clear autocast's cache."""
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, Ancestry] = {}
         """By id: its differentiable results."""
         self.stale: int = last.stale if last else 0
         """The saved tensors that a later call of the same capture overwrites."""
@@ -156,7 +156,7 @@ class Record:
         """Weakly, the lease whose saved tensors its memory holds."""
         self.layouts: dict[object, Any] = {}
         """How results have been handed over from the chain that it ends. See ``handover.py``."""
-        self.listed: dict[int, list[Saved]] = {}
+        self.listed: dict[int, list[SavedItem]] = {}
         """The members of some sets of that chain's saved tensors."""
         self.capturer: Any = None
         self.issuer: Any = None
@@ -165,12 +165,12 @@ class Record:
         """Of a statement's number: a function that makes that call alone."""
         self.last_node = 0
         """Torch's engine orders nodes by such numbers, which each thread counts for itself."""
-        self._by_storage: dict[int, Origin] = {}
+        self._by_storage: dict[int, Ancestry] = {}
         self._kept: list[torch.Tensor] = []
         self._earlier, self._seen = list(earlier), set[Any]()
         self._current: tuple[int, int] | None = None
 
-    def chain(self) -> list["Record"]:
+    def chain(self) -> list["AutogradRecord"]:
         return [*self._earlier, self]
 
     def leaves(self) -> dict[int, int]:
@@ -183,16 +183,20 @@ class Record:
         """Torch would hold the saved tensors against the versions of the capture."""
         return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, weakref.ref(self)), _unpack)
 
-    def pack(self, original: torch.Tensor) -> Saved:
+    def pack(self, original: torch.Tensor) -> SavedItem:
         with tensors.subclasses_disabled():
             tensor, (start, end) = original.detach(), tensors.span_of(original)
             around = [item for item in self._proxy_spans if item[0] < end and start < item[1]]
             sharer = next((item for item in around if _shares_count(item[3], tensor)), None)
             if owner := sharer or next(iter(around), None):
-                place = Place(owner[3].data, owner[2], any(owner[2] in record.buffered for record in self.chain()))
+                place = SavedMemory(
+                    owner[3].data, owner[2], any(owner[2] in record.buffered for record in self.chain())
+                )
             else:
-                place = Place(tensor, None)
-        self.saved.append(saved := Saved(self.first_saved + len(self.saved), tensor, self._number_of(place, original)))
+                place = SavedMemory(tensor, None)
+        self.saved.append(
+            saved := SavedItem(self.first_saved + len(self.saved), tensor, self._number_of(place, original))
+        )
         saved.is_whole, saved.is_counted = owner is not None and owner[3] is original, sharer is owner
         return saved
 
@@ -206,7 +210,7 @@ class Record:
     def _place_numbers(self) -> dict[object, int]:
         return {}
 
-    def _number_of(self, place: Place, original: torch.Tensor) -> int:
+    def _number_of(self, place: SavedMemory, original: torch.Tensor) -> int:
         key = (tensors.identity(place.memory), original._version) if place.input is None else place.input
         if key not in self._place_numbers:
             self._place_numbers[key] = self.first_place + len(self.places)
@@ -229,22 +233,22 @@ class Record:
         for node in self.new_nodes(made):
             is_context = isinstance(node, BackwardCFunction)
             if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
-                self.saved.append(saved := Saved(self.first_saved + len(self.saved)))
+                self.saved.append(saved := SavedItem(self.first_saved + len(self.saved)))
                 self.contexts |= is_context << saved.number
                 node.register_prehook(functools.partial(_note_run, saved))
         steps = 1 << self.first_step + len(self.steps)
         saved_bits = (1 << len(self.saved) - first) - 1 << self.first_saved + first
-        self.steps.append(Step(index, call, packed))
+        self.steps.append(RecordedCall(index, call, packed))
         for tensor in (*made, *map(values.of, call.tensors)):
             if tensor.grad_fn is not None:
                 origin = self._origin_in(storage_of(tensor))
                 steps, saved_bits = steps | origin.steps, saved_bits | origin.saved
-        self._by_storage.update(dict.fromkeys(map(storage_of, made), Origin(steps, saved_bits)))
+        self._by_storage.update(dict.fromkeys(map(storage_of, made), Ancestry(steps, saved_bits)))
 
-    def _origin_in(self, storage: int) -> Origin:
+    def _origin_in(self, storage: int) -> Ancestry:
         """Views and writes in place tie all the tensors in one storage together."""
         found = (record._by_storage.get(storage) for record in reversed(self.chain()))
-        return next(filter(None, found), Origin())
+        return next(filter(None, found), Ancestry())
 
     def new_nodes(self, roots: Iterable[torch.Tensor]) -> list[Any]:
         """Those behind these tensors that it has not met yet. Raises ``NoGraph`` if they reach the caller's."""
@@ -277,7 +281,7 @@ class Record:
         self.last_node = torch._C._autograd._get_sequence_nr()
 
 
-def _pack(record: "weakref.ref[Record]", tensor: torch.Tensor) -> Saved:
+def _pack(record: "weakref.ref[AutogradRecord]", tensor: torch.Tensor) -> SavedItem:
     alive = record()
     assert alive is not None
     return alive.pack(tensor)

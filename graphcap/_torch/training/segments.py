@@ -18,8 +18,8 @@ from graphcap._torch.capturer import Capturer
 from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
-from graphcap._torch.training.passes import Pass, current
-from graphcap._torch.training.records import NoGraph, Record, proxy_for
+from graphcap._torch.training.passes import ForwardPass, current
+from graphcap._torch.training.records import AutogradRecord, NoGraph, proxy_for
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
@@ -32,7 +32,7 @@ class _Foreign(Exception):
         self.inputs = inputs
 
 
-def _sources_of(given: Sequence[torch.Tensor], forward: Pass) -> tuple[int, ...]:
+def _sources_of(given: Sequence[torch.Tensor], forward: ForwardPass) -> tuple[int, ...]:
     """For each input: the id of the chain's result that it is, or the number of the first input that it is, or -1.
 
     All uses of one leaf share a proxy, so that torch adds its terms in eager's order.
@@ -49,7 +49,7 @@ def _sources_of(given: Sequence[torch.Tensor], forward: Pass) -> tuple[int, ...]
 class _Recording:
     """A ``Watcher`` that tells a record of each call, and then another watcher."""
 
-    def __init__(self, record: Record, facts: RunFacts, values: Values, other: Watcher | None) -> None:
+    def __init__(self, record: AutogradRecord, facts: RunFacts, values: Values, other: Watcher | None) -> None:
         self._record, self._facts, self._values, self._other = record, facts, values, other
 
     def before_call(self, index: int | None) -> None:
@@ -63,7 +63,7 @@ class _Recording:
 
 
 class AutogradGraph(CapturedGraph):
-    record: Record
+    record: AutogradRecord
     backwards: Backwards
 
     def __init__(
@@ -156,7 +156,7 @@ class AutogradGraph(CapturedGraph):
             elif source not in forward.origins:
                 inputs[at] = proxy_for(inputs[at], given[at].requires_grad)
                 proxied.append(at)
-        record = Record(forward.records, inputs, proxied, moving)
+        record = AutogradRecord(forward.records, inputs, proxied, moving)
         return Backwards(record, given, self._issuing is not None)
 
     def _capture_calls(self, values: Values, watcher: Watcher | None, capturer: Capturer) -> None:
@@ -243,7 +243,7 @@ class AutogradGraph(CapturedGraph):
         return [*super()._compared(copy.results[self._span]), *backwards.gradients()]
 
 
-def _is_of_the_chain(tensor: torch.Tensor, forward: Pass) -> bool:
+def _is_of_the_chain(tensor: torch.Tensor, forward: ForwardPass) -> bool:
     return id(tensor) in forward.origins or owned.get(storage_of(tensor)) in forward.records
 
 

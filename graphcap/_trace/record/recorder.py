@@ -309,7 +309,7 @@ class Recorder:
         if mode.outer_mode is not None:
             self.refuse(Code.TORCH_MODE, mode.outer_mode)
         with Undoing(functools.partial(setattr, mode, "heard", None)):
-            mode.heard = heard = _torch.hearing.Heard()
+            mode.heard = heard = _torch.observed.ObservedOps()
             return self.unrecorded(work), heard
 
     def unheard(self, work: Callable[[], T]) -> T:

@@ -178,7 +178,11 @@ class Operators:
                 self._pin_itself(item)
             return False
         function = function_of_operator(symbol)
-        if plain == "@" and Kind.TENSOR in map(kind_of, operands) and _torch.calls.minds_modes(function, operands):
+        if (
+            plain == "@"
+            and Kind.TENSOR in map(kind_of, operands)
+            and _torch.calls.differs_under_modes(function, operands)
+        ):
             needs_python(Code.CALLS_LIBRARY, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
             return False
         if in_place and not is_scalar(left) and type(left) is not bool and not is_data(left):

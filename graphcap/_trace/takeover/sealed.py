@@ -125,7 +125,7 @@ class Sealed:
             observer.callbacks |= callbacks
             return functools.partial(callee, *args, **kwargs)
         planner.variables.pin_within([*args, *kwargs.values(), *_held_by(args, self._access.known)])
-        what = planner.operation_of(name, call := functions.Call(callee), args, kwargs)
+        what = planner.operation_of(name, call := functions.FunctionCall(callee), args, kwargs)
         how = How(Role.TORCH, retains=True, seal=functools.partial(self._run, callbacks), takes_objects=True)
         if (work := planner.operation(what, how)) is None:
             return None

@@ -66,7 +66,7 @@ def view_of(planner: Planner, array: wp.array) -> Work | None:
         return None
 
     def tensor_over(array: wp.array) -> Any:
-        with _torch.tensors.unheard():
+        with _torch.tensors.dispatch_modes_disabled():
             return wp.to_torch(array)
 
     fixed = tensor_over(array if ref is not None else blocks.view_like(array, array.ptr, None, None))
@@ -115,7 +115,7 @@ def _constant(planner: Planner, numbers: Any, dtype: Any, beside: Any) -> Any:
     if not _is_on_device(planner, beside):
         return numbers
     try:
-        made = _torch.hearing.on_device(numbers, dtype, beside.device)
+        made = _torch.observed.on_device(numbers, dtype, beside.device)
     except (RuntimeError, OverflowError, ValueError):  # it does not fit, as the step is about to hear
         return numbers
     planner.inputs.root(made, "a constant")

@@ -47,7 +47,7 @@ class Loans:
         holder, span = variable or ref, _torch.tensors.span_of(tensor)
         # Any other tensor lies in memory that the plan owns, or else the plan is refused.
         if holder is not None and span != (0, 0) and not self._is_open(self._open.get((id(tensor), span))):
-            lent = _Lent(holder, span, _torch.tensors.storage_of(tensor))
+            lent = _Lent(holder, span, _torch.tensors.storage(tensor))
             for other in self._open.values():
                 if Spans([other.span]).overlaps(span):
                     lent.is_shared = other.is_shared = True

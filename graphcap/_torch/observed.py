@@ -21,7 +21,7 @@ from graphcap._ir.statements import (
     as_kind,
 )
 from graphcap._torch import autograd, capturer, modes, schemas, tensors
-from graphcap._torch.calls import SIZE_BY_DATA_UNHEARD
+from graphcap._torch.calls import SIZED_BY_A_HOST_TENSOR
 from graphcap._torch.schemas import Arguments, Keywords, OpKind, tensors_in
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def _has_mask(indices: object) -> bool:
     return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
 
 
-class Heard:
+class ObservedOps:
     def __init__(self) -> None:
         self.ops: list[OpOverload] = []
         self._written: set[int] = set()
@@ -83,7 +83,7 @@ class Heard:
     def conclude(self, planned: Statement, index: int, call: Any, result: Any) -> Statement:
         """Return the statement as what its ops have shown it to be. ``call`` is the script's description of it."""
         made, given = tensors_in(result), call.operands.tensors
-        self._sizes_by_data |= call.name in SIZE_BY_DATA_UNHEARD and len(given) > 1
+        self._sizes_by_data |= call.name in SIZED_BY_A_HOST_TENSOR and len(given) > 1
         # Torch reads the values for a tensor's text with all dispatch modes disabled.
         self._reads_back |= isinstance(result, str) and call.name != "type"
         effects = Effects(
