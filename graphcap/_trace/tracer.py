@@ -406,7 +406,7 @@ class Tracer(Observer):
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
         vars(self.variables).get("live", {}).clear()
         vars(self.variables).get("late", {}).clear()
-        for ref in vars(self.inputs).get("paths", ()):  # a guard keeps the paths, but must not keep the instance
+        for ref in vars(self.inputs).get("refs", ()):  # a guard keeps the refs, but must not keep the instance
             ref.value = ref.place = None
         parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
         for part in filter(
