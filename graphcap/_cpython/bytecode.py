@@ -4,7 +4,6 @@ import dis
 import functools
 import inspect
 import operator
-import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -185,6 +184,11 @@ class Table(dict[int, Instruction | None]):
         self[offset]  # which decodes it
         return self._tops[offset]
 
+    def instructions(self) -> list[Instruction]:
+        """Return all that are not inert."""
+        self[-1]  # no instruction is there, so the search decodes them all
+        return list(filter(None, list(self.values())))
+
     def __missing__(self, offset: int) -> Instruction | None:
         with unlocking(_decoding), _decoding:
             if self._is_torn:  # an interrupt has left it half done
@@ -303,23 +307,9 @@ def _is_counter(names: tuple[str, ...], run: list[Instruction], index: int) -> b
     return store.opname == _STORE_OF[load.opname] and is_same_place
 
 
-_AUGMENTS = re.compile(
-    re.escape(bytes([dis.opmap["COPY"], 1]))
-    + b"(?:%s(.))?%s(.)" % (re.escape(bytes([dis.EXTENDED_ARG])), re.escape(bytes([dis.opmap["LOAD_ATTR"]]))),
-    re.DOTALL,
-)
-_counters: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
-
-
-def counters_of(cls: type) -> frozenset[str]:
-    """Return the attributes that a method of the class seems to update as in ``self.count += 1``. It is a hint."""
-    if cls not in _counters:
-        methods = [item for base in cls.__mro__ for item in vars(base).values() if type(item) is FunctionType]
-        codes = [item.__code__ for item in map(inspect.unwrap, methods) if type(item) is FunctionType]
-        _counters[cls] = frozenset(
-            name
-            for code in codes
-            for high, low in _AUGMENTS.findall(code.co_code)
-            for name in code.co_names[int.from_bytes(high + low) >> (VERSION >= (3, 12)) :][:1]
-        )
-    return _counters[cls]
+def adds_to(cls: type, name: str) -> bool:
+    """Return whether a method of the class, other than ``__init__``, counts with an attribute of this name."""
+    methods = (item for base in cls.__mro__ for item in list(vars(base).values()) if type(item) is FunctionType)
+    codes = (item.__code__ for item in map(inspect.unwrap, methods) if type(item) is FunctionType)
+    tables = (table_of(code) for code in codes if name in code.co_names and code.co_name != "__init__")
+    return any(item.loads_a_counter and item.name == name for table in tables for item in table.instructions())

@@ -50,15 +50,16 @@ class _Step(NamedTuple):
 
 
 _live: "weakref.WeakKeyDictionary[CodeType, dict[int, int]]" = weakref.WeakKeyDictionary()
-_loops: "weakref.WeakKeyDictionary[CodeType, list[range]]" = weakref.WeakKeyDictionary()
+_loops: "weakref.WeakKeyDictionary[CodeType, dict[int, range]]" = weakref.WeakKeyDictionary()
 
 
 def loops_around(code: CodeType, offset: int) -> list[int]:
-    """Return the offset at which a pass starts, for each ``for`` loop that holds the instruction."""
+    """Return the offset at which a pass starts, for each ``for`` loop that holds the instruction, innermost last."""
     if code not in _loops:
         pairs = itertools.pairwise(dis.get_instructions(code))
-        _loops[code] = [range(first.offset, head.argval) for head, first in pairs if head.opname == "FOR_ITER"]
-    return [body.start for body in _loops[code] if offset in body]
+        heads = ((head, first) for head, first in pairs if head.opname == "FOR_ITER")
+        _loops[code] = {first.offset: range(head.offset, head.argval) for head, first in heads}
+    return [start for start, loop in _loops[code].items() if offset in loop]
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

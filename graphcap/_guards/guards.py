@@ -10,7 +10,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._context.caller import Position, line_of
 from graphcap._guards import shortcut
-from graphcap._guards.kinds import NUMBERS, Kind, is_numeric, kind_of
+from graphcap._guards.kinds import Kind, is_numeric, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._ir.causes import Line
@@ -30,7 +30,7 @@ class Guarded(NamedTuple):
     of_variable: bool
     """It is a variable, or the pinned value of one."""
     number: object
-    """The value, if it is a number that is no variable."""
+    """This is the value that the check requires, if that is a number."""
     of_call: bool
     """It is about how many arguments there are, and their names."""
     numbers: tuple[str, ...] = ()
@@ -84,10 +84,10 @@ def _compiled_on_first_use(scope: GlobalScope, checks: Sequence[Check], wanted: 
 def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
     value, of_variable = ref.value, ref.of_variable
     was = "any value" if ref.varies else describe(value)
-    number = value if ref.kind is Kind.VALUE and is_numeric(value) and not of_variable else None
+    number = value if ref.kind is Kind.VALUE and is_numeric(value) and not ref.varies else None
     of_call = ref.name in ("args", "kwargs")
     numbers: tuple[str, ...] = () if number is None else (ref.label,)
-    if of_variable and not ref.varies and type(value) in NUMBERS:
+    if of_variable and numbers:
         numbers = tuple(root.label for need in ref.needs for root in (need.needs if need.is_derived else (need,)))
     return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call, numbers)
 

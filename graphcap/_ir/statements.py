@@ -164,8 +164,6 @@ class Point(NamedTuple):
     """Each temporary in the state is listed by its number."""
     allocations: int = 0
     """The next temporary gets this number."""
-    numbers: Mapping[Hashable, Hashable] = {}
-    """A loop may keep count in these places, which hold these values."""
     steps: int = 0
     kept: Kept = Kept()
 

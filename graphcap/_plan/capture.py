@@ -61,7 +61,6 @@ class Trace(NamedTuple):
     remarks: Sequence[Remark] | None = None
     """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
     vouched: Vouched | None = None
-    has_statements: bool = False
 
 
 class Resumed(NamedTuple):
@@ -81,7 +80,7 @@ def capture_call(
 ) -> tuple[Trace, object]:
     """Return the trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
     hints = feedback.hints if resumed is None else resumed.plan.hints
-    join_table = JoinTable({}, {}, {}, set()) if resumed is None else resumed.plan.join_table
+    join_table = JoinTable({}, {}, {}, set(), {}) if resumed is None else resumed.plan.join_table
     tracer = _new_tracer(recorder, options, feedback, hints, join_table, resumed)
     with Undoing(tracer.release, recorder.end):
         result, before = _run_traced(tracer, recorder, call, hints)
@@ -93,21 +92,23 @@ def capture_call(
         cause, remarks = recorder.cause, None if path else _remarks(tracer, recorder.cause, call)
         # An op is no statement if its operand came from code that is not traced, as it may while a cache is filled.
         may_pass = cause is not None and cause.code is Code.TORCH_OP and _may_be_setting_up(tracer)
-        if (feedback.learn(tracer, recorder, hints) or may_pass) and cause is not None:
+        if (feedback.learn(tracer, recorder, guard) or may_pass) and cause is not None:
             cause = cause._replace(severity=Severity.PASSING)
         results = tracer.script.results() if tracer.script else []
     if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
         result = lowered.path.apply(lowered.found, True, results)  # the arrays that the call made stay with the graph
     plan = Plan(path, join_table, hints) if path and resumed is None else None
     findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
-    return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls, bool(results)), result
+    return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls), result
 
 
 def _new_tracer(
     recorder: Recorder, options: Options, feedback: Feedback, hints: Hints, table: JoinTable, resumed: Resumed | None
 ) -> Tracer:
     labels, log, number = (
-        (feedback.numbers, None, 0) if resumed is None else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
+        (feedback.counters.labels, None, 0)
+        if resumed is None
+        else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
     )
     host = Host(recorder, hints, log, table, number, feedback.wants_survey)
     tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)

@@ -1,13 +1,13 @@
-"""What an instance's earlier traces have shown, which its next trace allows for."""
+"""Feedback is what the earlier traces of an instance have shown, which its next trace allows for."""
 
 from typing import Any
 
-from graphcap._guards import places
+from graphcap._guards.guards import Guard
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.hints import Hints
-from graphcap._lower.path import Path
+from graphcap._lower.effects import changed_places
+from graphcap._plan.counters import Counters
 from graphcap._trace.record.recorder import Recorder
-from graphcap._trace.takeover.counts import counts_of_loop
 from graphcap._trace.tracer import Tracer
 
 _ABOUT_LOANS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
@@ -23,8 +23,7 @@ _ABOUT_SIZES = (
 
 class Feedback:
     def __init__(self) -> None:
-        self.numbers: set[str] = set()
-        """Traces treat the numbers with these labels as variables."""
+        self.counters = Counters()
         self.hints = Hints()
         self.surveyed: object = None
         """This is the first cause of the last trace that had one."""
@@ -34,20 +33,14 @@ class Feedback:
         is_repeated, self.surveyed = self.surveyed == (cause.code, cause.where), (cause.code, cause.where)
         return not is_repeated
 
-    def learn(self, tracer: Tracer, recorder: Recorder, hints: Hints) -> bool:
-        """Take note of a trace that was made by ``hints``. Return whether the next one may well avoid its cause."""
-        self.numbers.update(_fed_back(tracer))
-        remedies = _remedies(tracer, recorder, hints)
-        if (better := tracer.planner.next_hints._replace(**remedies)) != hints:
-            self.hints = better
-            self.numbers.update(at for places in better.counts.values() for at in places if type(at) is str)
+    def learn(self, tracer: Tracer, recorder: Recorder, guard: Guard) -> bool:
+        """Take note of a finished trace. Return whether the next one may well avoid its cause."""
+        self.counters.note_trace(guard, _overwritten(tracer))
+        remedies = _remedies(tracer, recorder, tracer.planner.hints)
+        if (hints := tracer.planner.next_hints._replace(**remedies)) != tracer.planner.hints:
+            self.hints = hints
+            self.counters.labels.update(at for places in hints.counts.values() for at in places if type(at) is str)
         return bool(remedies)
-
-    def note_loop(self, old: Path, new: Path) -> None:
-        position, places = counts_of_loop(old.statements, new.statements, new.span.start)
-        if places:
-            counts = self.hints.counts
-            self.hints = self.hints._replace(counts={**counts, position: places.union(counts.get(position, ()))})
 
 
 def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any]:
@@ -66,9 +59,8 @@ def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any
     return {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
 
 
-def _fed_back(tracer: Tracer) -> list[str]:
-    """The paths of numbers that the call has read, and then replaced with a result of its host work."""
-    access, live = tracer.access, tracer.variables.live
-    read = (place for identity, place in access.written.items() if identity in access.first_read)
-    late = (place for place in read if (now := live.get(id(places.get(place.holder, place.key)))) and now.ref is None)
-    return [access.source_of(place)[2] for place in late]
+def _overwritten(tracer: Tracer) -> set[str]:
+    """Return the labels of the places that the call has read, and then changed."""
+    access = tracer.access
+    changed = changed_places(tracer) & access.first_read.keys() & access.written.keys()
+    return {access.source_of(access.written[identity])[2] for identity in changed}

@@ -71,7 +71,6 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
         if trace.path is not None:
             plan.add(trace.path, side)
-            feedback.note_loop(side.path, trace.path)
             plan.lost_exits -= 1
         return result
     finally:

@@ -1,4 +1,4 @@
-"""The states of one instance that have been captured, and the calls that fitted none of them."""
+"""Keeps the states of one instance that have been captured, and notes the calls that fitted none of them."""
 
 import weakref
 from collections import deque
@@ -8,10 +8,10 @@ import numpy as np
 
 from graphcap._context.scopes import DEFAULT
 from graphcap._guards.guards import Guarded, Miss, describe
-from graphcap._guards.kinds import Kind, kind_of, same_value
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.listener import Call
 from graphcap._plan.capture import Trace
-from graphcap._stage.modes import MISSES_BEFORE_VARIABLES, MissFacts, Mode
+from graphcap._stage.modes import MissFacts, Mode
 from graphcap._warp import warp_types
 
 _USUAL = DEFAULT.variant
@@ -21,27 +21,32 @@ class State:
     __slots__ = ("check", "hits", "mode", "next", "plan", "trace", "used", "variant")
 
     def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
-        """``variant``: the scopes that it was captured under. ``mode``: how to serve the calls that fit it."""
+        """It was captured under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
         self.trace, self.variant, self.mode = trace, variant, mode
         self.check, self.plan = trace.guard.check, trace.plan if mode is Mode.REPLAY else None
         self.hits = self.used = self.next = 0
 
+    @property
+    def required_numbers(self) -> set[str]:
+        """Return the labels of the numbers that must have certain values for the guard to hold."""
+        return {label for about in self.trace.guard.about for label in about.numbers}
+
 
 class States:
-    """They remember which came after which, so that a step that alternates tries the right guard first."""
+    """The states remember which came after which, so that a step that alternates tries the right guard first."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, State] = {}
         self.last: State | None = None
         self.expected: State | None = None
-        """The state with a plan that the next call tries before anything else."""
+        """The next call tries this state, which has a plan, before anything else."""
         self.clock = 0
 
     def all(self) -> list[State]:
         return list(self.by_id.values())
 
     def find(self, variant: object, call: Call) -> tuple[State | None, Any]:
-        """A state and what its guard found; or None, with the check that got furthest and the value that failed it."""
+        """Return a state and what its guard found, or else None with the furthest check and the value that failed."""
         nearest, furthest = None, -1
         for state in reversed(self.by_id.values()):
             if state.variant == variant:
@@ -63,12 +68,6 @@ class States:
     def lose_track(self) -> None:
         self.last = self.expected = None
 
-    def disputed_numbers(self) -> set[str]:
-        """The paths of the numbers on which two states disagree."""
-        seen: dict[str, object] = {}
-        numbers = (about for state in self.all() for about in state.trace.guard.about if about.number is not None)
-        return {a.label for a in numbers if not same_value(seen.setdefault(a.label, a.number), a.number)}
-
 
 class Misses:
     def __init__(self, memory: int) -> None:
@@ -76,21 +75,16 @@ class Misses:
         self.in_a_row = 0
         self._tokens: deque[object] = deque(maxlen=memory)
 
-    def note(self, about: Guarded, value: object, may_vary: bool, is_strict: bool) -> MissFacts:
+    def note(self, about: Guarded, value: object, is_strict: bool) -> MissFacts:
         token = (about.label, _token(value))
         self.in_a_row = self.in_a_row + 1 if self._tokens and self._tokens[-1] == token else 0
         # A decision has only two outcomes, so that one of them comes back says little about the whole state.
         lately = self.in_a_row >= 4 if about.of_variable else token in self._tokens
         self._tokens.append(token)
         self.latest.append(Miss(about, describe(value)))
-        number_misses = sum(miss.about.label == about.label for miss in self.latest) if may_vary else 0
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
-        is_running = type(value) is float or (type(value) is int and value > 1 and number_misses > 1)
-        if number_misses and about.written and is_running and not lately:
-            number_misses = MISSES_BEFORE_VARIABLES  # a time or a count that the step adds to will not come back
-        return MissFacts(
-            lately, self.in_a_row, number_misses, is_clock or (about.of_variable and about.cls is not bool)
-        )
+        is_count = about.of_variable and about.written and about.cls is not bool
+        return MissFacts(lately, self.in_a_row, is_clock or is_count)
 
 
 def _holds_a_float(value: object) -> bool:
@@ -98,7 +92,7 @@ def _holds_a_float(value: object) -> bool:
 
 
 class _Same:
-    """Equal only for the very same live object: an address alone may have been reused."""
+    """Two of these are equal only for the very same live object, as an address alone may have been reused."""
 
     def __init__(self, value: Any) -> None:
         self.ref = weakref.ref(value)

@@ -30,7 +30,7 @@ class Instructions:
         self._defaults: set[tuple[int, str]] = set()
 
     def load_attribute(self, frame: FrameType, stack: Stack) -> None:
-        self.access.attribute(stack.peek(), stack.instruction.name, stack.instruction.loads_a_counter)
+        self.access.attribute(stack.peek(), stack.instruction.name)
 
     def load_super(self, frame: FrameType, stack: Stack) -> None:
         child, receiver = stack.peek(1), stack.peek()
@@ -39,12 +39,10 @@ class Instructions:
         )
 
     def load_global(self, frame: FrameType, stack: Stack) -> None:
-        self.access.global_name(
-            frame.f_globals, frame.f_builtins, stack.instruction.name, stack.instruction.loads_a_counter
-        )
+        self.access.global_name(frame.f_globals, frame.f_builtins, stack.instruction.name)
 
     def load_cell(self, frame: FrameType, stack: Stack) -> None:
-        self.access.cell(stack.cell(), stack.instruction.loads_a_counter)
+        self.access.cell(stack.cell())
 
     def store_attribute(self, frame: FrameType, stack: Stack) -> None:
         self.access.store_attribute(stack.peek(), stack.instruction.name, stack.peek(1))
@@ -57,7 +55,7 @@ class Instructions:
         self.access.store_global(frame.f_globals, stack.instruction.name, stack.peek())
 
     def delete_global(self, frame: FrameType, stack: Stack) -> None:
-        self.access.global_name(frame.f_globals, frame.f_builtins, stack.instruction.name, False)
+        self.access.global_name(frame.f_globals, frame.f_builtins, stack.instruction.name)
         self.access.store_global(frame.f_globals, stack.instruction.name, places.MISSING)
 
     def store_cell(self, frame: FrameType, stack: Stack) -> None:
@@ -68,15 +66,11 @@ class Instructions:
             self.access.store_cell(cell, stack.peek())
 
     def delete_cell(self, frame: FrameType, stack: Stack) -> None:
-        self.access.cell(stack.cell(), False)
+        self.access.cell(stack.cell())
         self.access.store_cell(stack.cell(), places.MISSING)
 
     def load_item(self, frame: FrameType, stack: Stack) -> None:
-        container, key = stack.peek(1), stack.peek()
-        if stack.instruction.loads_a_counter and type(container) is dict:
-            self.access.item(container, key, counts=True)
-        else:
-            self.calls.subscript(container, key)
+        self.calls.subscript(stack.peek(1), stack.peek())
 
     def load_slice(self, frame: FrameType, stack: Stack) -> None:
         self.calls.subscript(stack.peek(2), slice(stack.peek(1), stack.peek()))

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
-from graphcap._cpython.bytecode import counters_of
+from graphcap._cpython.bytecode import adds_to, table_of
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
 from graphcap._guards.kinds import (
     CONTAINERS,
-    NUMBERS,
     WRAPPERS,
     Kind,
     base_of,
@@ -97,7 +96,7 @@ class Reads:
         self.on_read = on_read
         self._resolved.clear()
 
-    def attribute(self, owner: Any, name: str, counts: bool = False) -> None:
+    def attribute(self, owner: Any, name: str) -> None:
         self.log += name, ~id(owner)
         if (id(owner), name) in self._resolved:
             return None
@@ -133,7 +132,7 @@ class Reads:
             if name == "__dict__" and isinstance(owner, type):  # a new proxy each time
                 self.inputs.root(places.unproxied(vars(owner)), f"{ref.label}.__dict__")
             else:
-                return self._read(places.slot(owner, name), counts)
+                return self._read(places.slot(owner, name))
         elif hasattr(type(descriptor), "__set__") and hasattr(type(descriptor), "__get__"):
             self.class_attribute(cls, name)
             if issubclass(cls, enum.Enum) and name == "value" and kind_of(owner._value_) is not Kind.VALUE:
@@ -146,8 +145,7 @@ class Reads:
         elif holder is not None and name in holder:
             if hasattr(type(descriptor), "__set__"):
                 self.class_attribute(cls, name)
-            counts = counts or (type(holder[name]) in NUMBERS and name in counters_of(cls))
-            return self._read(Place(owner, holder, name, True), counts)
+            return self._read(Place(owner, holder, name, True))
         elif cls is types.MethodType and descriptor is MISSING:
             self.attribute(owner.__func__, name)
         elif descriptor is MISSING or not _is_fixed(cls):
@@ -244,21 +242,21 @@ class Reads:
             self.expected.note_read(Place(owner, owner, name, True), value)
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
-    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str, counts: bool) -> None:
+    def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str) -> None:
         self.log += name, ~id(names)
         if (id(names), name) in self._resolved:
             return None
         self.inputs.root(names, "")
-        self._read(Place(names, names, name, False), counts)
+        self._read(Place(names, names, name, False))
         if name not in names:
             self.inputs.root(builtins, "")
             self.owners[id(builtins)].add(~id(names))
             self._read(Place(builtins, builtins, name, False))
 
-    def cell(self, cell: Any, counts: bool) -> None:
+    def cell(self, cell: Any) -> None:
         self.log.append(id(cell))
         if id(cell) in self.known and (id(cell), "cell_contents") not in self._resolved:
-            self._read(Place(cell, cell, "cell_contents", True), counts)
+            self._read(Place(cell, cell, "cell_contents", True))
 
     def hashed(self, *keys: object) -> None:
         """C code is about to hash or compare these, and so the items of those that are tuples."""
@@ -275,14 +273,14 @@ class Reads:
                 self.on_read(value)
         return ref
 
-    def item(self, container: Any, key: object, counts: bool = False) -> None:
+    def item(self, container: Any, key: object) -> None:
         if type(key) is not str and type(key) is not int:
             self.hashed(key)
         ref = self._container(container := places.unproxied(container))
         if ref is None or id(container) in self.inputs.whole:
             return None
         if ref.kind in (Kind.MAPPING, Kind.SET) and is_hashable(key):
-            return self._read(Place(container, container, key, False), counts and type(container) is dict)
+            return self._read(Place(container, container, key, False))
         if not self.sequences.read(ref, key):
             self.use(container)
         return None
@@ -333,8 +331,8 @@ class Reads:
             elif package_of(value) != "torch" or not _torch.refuses():
                 needs_python(Code.USES_OBJECT, type(value).__name__, ref.label, severity=severity_of(value))
 
-    def _read(self, place: Place, counts: bool = False) -> None:
-        """Guard a place when it is first read. ``counts`` says that the step is about to add to the number there."""
+    def _read(self, place: Place) -> None:
+        """Guard a place when it is first read."""
         identity = place.identity
         if self.on_read is not None:
             self.on_read(places.get(place.holder, place.key))
@@ -346,7 +344,7 @@ class Reads:
                 if not self.is_in_warp():
                     needs_python(Code.USES_LIBRARY)
                 return
-            elif not self._make_variable(place, value, counts and not self.journals):
+            elif not self._make_variable(place, value):
                 self.guard(place, value)
             self.expected.note_read(place, value)
         if place.is_attribute:
@@ -354,7 +352,7 @@ class Reads:
         if place.is_attribute or self.known[id(place.owner)].label == "":
             self._resolved.add((id(place.owner), place.key))
 
-    def _make_variable(self, place: Place, value: Any, counts: bool) -> bool:
+    def _make_variable(self, place: Place, value: Any) -> bool:
         """The place gets an equal number that is an object of its own, which the step then reads."""
         is_writable = type(place.holder) in (dict, types.CellType) or (
             place.holder is place.owner
@@ -364,12 +362,20 @@ class Reads:
         )
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_writable:
             return False
-        made = self.variables.for_input(value, *self.source_of(place), counts, place.identity)
+        made = self.variables.for_input(value, *self.source_of(place), self._is_counter(place), place.identity)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made
             self.varied.add(place.identity)
         return made is not None
+
+    def _is_counter(self, place: Place) -> bool:
+        """Return whether the code adds to the number that is being read, right here or in a method of its owner."""
+        if self.journals or (frame := self.inputs.frame) is None:
+            return False
+        instruction = table_of(frame.f_code)[frame.f_lasti]
+        is_here = instruction is not None and instruction.loads_a_counter
+        return is_here or (place.is_attribute and adds_to(type(place.owner), place.key))
 
     def guard(self, place: Place, value: Any) -> None:
         self.first_read[place.identity] = value

@@ -26,8 +26,8 @@ from warp import launch as early_alias
 import graphcap
 from graphcap import captured, stats
 from graphcap._plan import matching
+from graphcap._plan.counters import Counters
 from graphcap._report.stats import select
-from graphcap._stage import modes
 from graphcap._trace.tracer import Tracer
 from graphcap._warp.hooks.patcher import HOOKS
 
@@ -37,8 +37,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
 @pytest.fixture(autouse=True)
 def python_always_runs(monkeypatch):
     """The steps that could skip it are in test_variables.py."""
-    monkeypatch.setattr(modes, "FOLLOWS_BEFORE_VARIABLES", 10**9)
-    monkeypatch.setattr(modes, "MISSES_BEFORE_VARIABLES", 10**9)
+    for name in ("note_trace", "note_miss"):
+        monkeypatch.setattr(Counters, name, lambda *_: None)
 
 
 def twins(make, calls=30, least=0.7):

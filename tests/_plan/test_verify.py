@@ -11,6 +11,7 @@ from support import (
     flag,
     flag_below,
     full,
+    keep_python,
     paths_of,
     repeat,
     segments_of,
@@ -97,7 +98,7 @@ def test_checking_a_loop_leaves_no_torch_mode_open(device, torch, monkeypatch):
 
 def test_followed_calls_are_checked(device):
     x = zeros()
-    step = captured(lambda gain: bump(x, gain))
+    step = captured(lambda gain: (keep_python(), bump(x, gain))[1])
     with graphcap.verify():
         for number in range(12):
             step(float(number))

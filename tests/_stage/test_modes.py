@@ -6,8 +6,7 @@ from graphcap._stage.modes import Decision, Facts, History, MissFacts, Mode, aft
 
 IN_VAIN = History(0, unpaid=3)
 CROWDED = History(0, wasted=11)
-MISS, CLOCK = MissFacts(), MissFacts(number_misses=1, is_endless=True)
-VARIABLES_NOW = Decision(Mode.CAPTURE, makes_variables=True, starts_afresh=True)
+MISS, CLOCK = MissFacts(), MissFacts(is_endless=True)
 
 TABLE = {
     "the surroundings come first": (Facts(Mode.EAGER, Mode.REPLAY), Mode.EAGER),
@@ -32,16 +31,11 @@ TABLE = {
         Decision(Mode.CAPTURE, thaws=True),
     ),
     "a number has missed once": (Facts(miss=CLOCK), Mode.CAPTURE),
-    "four times, and a capture is due": (
-        Facts(miss=MissFacts(number_misses=4)),
-        Decision(Mode.CAPTURE, makes_variables=True),
+    "a clock that has not been found yet": (Facts(history=IN_VAIN, miss=CLOCK, follows=True), Mode.FOLLOW),
+    "a new variable earns a capture": (
+        Facts(history=History(0, unpaid=9, wasted=11), miss=CLOCK._replace(is_new_variable=True)),
+        Mode.CAPTURE,
     ),
-    "a clock is followed at first": (Facts(history=IN_VAIN, miss=CLOCK, follows=True), Mode.FOLLOW),
-    "and then made a variable": (
-        Facts(history=History(0, 3, python_calls=16), miss=CLOCK, follows=True),
-        VARIABLES_NOW,
-    ),
-    "at once if following gains nothing": (Facts(history=IN_VAIN, miss=CLOCK), VARIABLES_NOW),
 }
 
 

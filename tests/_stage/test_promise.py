@@ -177,7 +177,7 @@ def test_adam_inside_the_step(device):
 
     state, step = run(captured)
     assert state == run(lambda step: step)[0]
-    assert_modes(step, eager=1, captures=3, replays=16)
+    assert_modes(step, eager=1, captures=1, replays=18)
 
 
 def test_host_read_decides_a_launch(device):

@@ -7,7 +7,20 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, add_while_below, bump, flag, flag_below, full, repeat, torch_twins, value, zeros
+from support import (
+    add,
+    add_array,
+    add_while_below,
+    bump,
+    flag,
+    flag_below,
+    full,
+    keep_python,
+    repeat,
+    torch_twins,
+    value,
+    zeros,
+)
 
 import graphcap
 from graphcap import LaunchContext, captured, stats
@@ -173,9 +186,12 @@ def test_what_needs_the_host_gives_eagers_results(device, act):
 def test_torch_op_that_first_appears_in_a_followed_call(cuda):
     x = zeros()
     tensor = wp.to_torch(x)
-    step = captured(
-        lambda n: (bump(x, n), n == 15 and tensor.mul_(2) is None, bump(x, 0.0), n == 17 and str(tensor))[3]
-    )
+
+    @captured
+    def step(n):
+        keep_python()
+        return (bump(x, n), n == 15 and tensor.mul_(2) is None, bump(x, 0.0), n == 17 and str(tensor))[3]
+
     results = [step(n) for n in range(20)]
     assert value(x) == 240 + 16 + 17 + 18 + 19
     assert "273." in results[17]

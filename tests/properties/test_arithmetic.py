@@ -10,7 +10,6 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import graphcap
-from graphcap._stage import modes
 
 PLACES = ("a", "b", "s.t", "s.u", "s.frame", "s.table['k']")
 FORMS = (
@@ -63,8 +62,7 @@ def observed(step, sim, number):
     return repr((result, sim.t, sim.u, sim.frame, sim.table, support.value(sim.x)))
 
 
-def test_a_stage_with_variables_equals_its_twin(device, monkeypatch):
-    monkeypatch.setattr(modes, "FOLLOWS_BEFORE_VARIABLES", 0)
+def test_a_stage_with_variables_equals_its_twin(device):
     served = collections.Counter()
 
     @settings(max_examples=120)

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from support import add_array, add_while_below, bump, flag, full, plus_one, scale, zeros
 
 import graphcap
-from graphcap._stage import modes
+from graphcap._plan import counters
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::graphcap.errors.FallbackWarning", "ignore::graphcap.errors.RecaptureWarning"
@@ -211,8 +211,8 @@ def test_a_stage_equals_its_twin(device):
     assert served["replays"] >= 25, served
 
 
-@pytest.mark.parametrize("patience", [0, modes.FOLLOWS_BEFORE_VARIABLES])
-def test_a_stage_that_may_follow_equals_its_twin(device, monkeypatch, patience):
-    monkeypatch.setattr(modes, "FOLLOWS_BEFORE_VARIABLES", patience)
+@pytest.mark.parametrize("values", [counters.MANY_VALUES, 20])
+def test_a_stage_that_may_follow_equals_its_twin(device, monkeypatch, values):
+    monkeypatch.setattr(counters, "MANY_VALUES", values)
     served = explore()
     assert min(served["replays"], served["follows"]) >= 25, served

@@ -77,7 +77,7 @@ class _Gate:
         cells = frames.function_of(frame).__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if any(read.source == f"L[{name!r}]" for read in reads):
-                access.cell(cell, False)
+                access.cell(cell)
                 variables[name] = places.get(cell, "cell_contents")
         access.made_code.add(reader.__code__)
         self._awaited_code = reader.__code__
@@ -120,7 +120,7 @@ class Compiled:
         inputs.require(asked, f"{asked.name} != {inputs.scope.constant(stance)}")
         if id(cell) not in inputs.known:
             inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)
-        access.cell(cell, False)
+        access.cell(cell)
         gate = _Gate(name, compiled.part_of, access)
 
         def around(work: Work) -> Any:
@@ -159,7 +159,7 @@ class Compiled:
             observer.callbacks |= {hook.__code__ for hook in hooks}
             for used in function.__code__.co_names if type(function) is types.FunctionType else ():
                 if used in function.__globals__:
-                    access.global_name(function.__globals__, {}, used, False)
+                    access.global_name(function.__globals__, {}, used)
             return _within(_Gate(name, triton_kernels.part_of, access), work)
 
         given, runs_python = [kernel, *args], bool(hooks) or len(layers) > 2

@@ -35,12 +35,12 @@ def _guard_names(access: Access, first: types.FunctionType) -> bool:
     for function in functions:
         names, values = set(_names_in(function.__code__)), []
         for name in sorted(names):  # a global that is missing now may hide a built-in later
-            access.global_name(function.__globals__, {}, name, False)
+            access.global_name(function.__globals__, {}, name)
             values += [function.__globals__[name]] if name in function.__globals__ else []
         for cell in function.__closure__ or ():
             if function is not first:
                 access.inputs.root(cell, "a variable of a wp.func")
-            access.cell(cell, False)
+            access.cell(cell)
             values.append(places.get(cell, "cell_contents"))
         access.variables.pin_within(values)
         owners = set[int]()

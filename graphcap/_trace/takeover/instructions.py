@@ -4,12 +4,14 @@ import dis
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
 from graphcap import _torch
 from graphcap._cpython.bytecode import function_of_operator
+from graphcap._cpython.liveness import loops_around
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
@@ -285,10 +287,17 @@ class Operators:
         return self.iterate(stack)
 
     def advance(self, stack: Stack) -> bool:
-        if type(stack.peek()) is Cursor:
-            self._arrive()
+        if type(stack.peek()) is Cursor or (type(stack.peek()) is GeneratorType and self._is_folded(stack)):
+            self._arrive()  # paths cannot join inside a generator, so each would need branches of its own there
         self._pin_itself(stack.peek())
         return False
+
+    def _is_folded(self, stack: Stack) -> bool:
+        """Return whether the ``for`` loop that is about to advance has a join at the start of each pass."""
+        frame, loops = self._access.inputs.frame, self._planner.hints.loops
+        if frame is None or not loops:
+            return False
+        return (id(frame.f_code), loops_around(frame.f_code, stack.instruction.offsets[-1])[-1]) in loops
 
     def merge(self, stack: Stack) -> bool:
         self._pin([stack.peek()]) if stack.instruction.opname == "SET_UPDATE" else self._pin_itself(stack.peek())

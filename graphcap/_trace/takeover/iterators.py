@@ -93,14 +93,14 @@ def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
             return None
         if instruction.opname == "LOAD_GLOBAL":
             name = instruction.argval
-            access.global_name(frame.f_globals, frame.f_builtins, name, False)
+            access.global_name(frame.f_globals, frame.f_builtins, name)
             access.drawn_from_places.append((id(frame.f_globals), name))
             parts.append(frame.f_globals.get(name, frame.f_builtins.get(name)))
     for held in gc.get_referents(generator):
         if type(held) is types.CellType:
             access.drawn_from_places.append((id(held), "cell_contents"))
             access.inputs.root(held, "a variable of a generator")
-            access.cell(held, False)
+            access.cell(held)
             parts.append(places.get(held, "cell_contents"))
         elif held is not frame and held is not code and getattr(held, "__code__", None) is not code:
             parts.append(held)

@@ -1,4 +1,4 @@
-"""Where paths meet. Just before each decision the step's state is compared with those that a plan has seen there.
+"""Lets paths meet. Just before each decision the step's state is compared with those that a plan has seen there.
 
 An equal state has the same future, so the trace's path ends with a jump to it. That is what keeps independent branches
 from multiplying, and what folds a loop.
@@ -12,9 +12,8 @@ from graphcap import _torch
 from graphcap._cpython.liveness import Running
 from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
-from graphcap._trace.takeover.counts import Counts
 from graphcap._trace.takeover.fingerprints import Fingerprint, Paths, Same, Unknown
-from graphcap._trace.takeover.folding import Folding
+from graphcap._trace.takeover.loops import Loops, Position, Visits
 from graphcap._trace.takeover.planner import Planner
 from graphcap._warp.runtime import process_state
 
@@ -24,56 +23,53 @@ _MOST_BYTES_IN_A_PASS = 1 << 18
 
 
 class JoinTable(NamedTuple):
-    """What the traces of one plan share."""
+    """The traces of one plan share this, so that each can join the paths of the others."""
 
     points: dict[Hashable, tuple[int, int, Join]]
-    """By state: the number of a path, and its join's index and statement."""
+    """This maps a state to the number of a path, and to the index and the statement of its join."""
     paths: dict[Hashable, int]
     iterators: dict[int, object]
     unplaced: set[str]
-    """The paths of the arrays that a trace has had no use for, and so guards by their layouts alone."""
+    """A trace has had no use for the arrays with these labels, and so guards them by their layouts alone."""
+    visits: Visits
 
 
 class Joins:
     def __init__(self, access: Access, planner: Planner, shared: JoinTable, path: int) -> None:
-        """``path``: the number that this trace's path will have in its plan."""
+        """``path`` is the number that this trace's path will have in its plan."""
         self._access, self._planner, self.shared, self._path = access, planner, shared, path
         self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
         self.points: dict[Hashable, tuple[int, int, Join]] = {}
         self.cut: tuple[int, Way] | None = None
-        """The statement at which the path ends, and where it goes on."""
+        """The path ends at this statement, and goes on by this way."""
         self.any, self._handled = False, sys.exception()
-        self._positions, self._is_in_a_loop = set[Hashable](), False
-        self._counts, self.folding = Counts(access, planner, self.paths), Folding(planner.hints)
+        self._loops = Loops(access, planner, self.paths, shared.visits)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
-        """Of a loop that runs backward passes."""
-        self.folding.note_pass(position := _position_of(chain), self._counts.numbers(chain))
-        script = self._planner.script
+        """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""
+        position, script = self._loops.visit(chain, begins_pass=True), self._planner.script
         assert script is not None
         script.kept = script.kept._replace(fixed=0)
         if position in self._planner.hints.counts:
-            self.arrive(chain)
+            self._join(position, chain)
+
+    def arrive(self, chain: Sequence[Running]) -> None:
+        """Note that a decision comes next. ``chain`` has the step's frames, innermost first."""
+        self._join(self._loops.visit(chain, begins_pass=False), chain)
 
     def end(self) -> None:
-        """The body has returned."""
+        """Leave hints for the next trace, now that the body has returned."""
         planner = self._planner
         assert planner.script is not None
         if planner.script.is_open:
-            has_joined, required = self.cut is not None or self._path > 0, planner.script.required
-            planner.next_hints = self.folding.review(planner.next_hints, has_joined, required, self._counts.varies_with)
-            if has_joined and planner.has_guarded_a_getter and self._is_in_a_loop:  # it may be polling that
+            has_joined = self.cut is not None or self._path > 0
+            planner.next_hints = self._loops.review(planner.next_hints, has_joined)
+            if has_joined and planner.has_guarded_a_getter and self._loops.has_looped:  # it may be polling that
                 planner.next_hints = planner.next_hints._replace(calls_getters=True)
 
-    def arrive(self, chain: Sequence[Running]) -> None:
-        """``chain``: the step's frames, innermost first."""
-        script = self._planner.script
+    def _join(self, position: Position, chain: Sequence[Running]) -> None:
+        script, self.any = self._planner.script, True
         assert script is not None
-        position, self.any = _position_of(chain), True
-        self._is_in_a_loop |= position in self._positions
-        self._positions.add(position)
-        if position in self._planner.hints.counts:
-            self._counts.make_variables(chain, self._planner.hints.counts[position])
         index = script.join(position)
         if index is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
             return
@@ -85,12 +81,11 @@ class Joins:
                 fingerprint.writes(),
                 self._around(fingerprint),
             )
-            numbers = self._counts.numbers(chain)
         except (Unknown, RecursionError):
             return
         slots = [(variable.index, variable.varies_with) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
-        point = Point(position, state, slots, *temporaries, numbers, self._access.variables.steps, script.kept)
+        point = Point(position, state, slots, *temporaries, self._access.variables.steps, script.kept)
         script.amend(index, point=point)
         script.keep_only(point)
         self._meet(cast(Join, script.statements[index]), index)
@@ -104,7 +99,7 @@ class Joins:
             self.points[point.state] = self._path, index, statement
 
     def _around(self, fingerprint: Fingerprint) -> Hashable:
-        """The rest of what the step can see, and all that decides which statements the tracer makes of it."""
+        """Describe the rest of what the step can see, and all that decides which statements the tracer makes of it."""
         access, planner, labels = self._access, self._planner, self._access.variables.labels
         fixed = frozenset(
             ref.label
@@ -120,12 +115,8 @@ class Joins:
         return labels, fixed, of_torch, of_warp, events, planner.is_on_cpu, access.locks_held
 
 
-def _position_of(chain: Sequence[Running]) -> tuple[tuple[Same, int], ...]:
-    return tuple((Same(link.frame.f_code), link.offset) for link in chain)
-
-
 def _moves(ours: Join, theirs: Join) -> Moves | None:
-    """None if a loop would pile up results, or if to copy one temporary across would overwrite another."""
+    """Return None if a loop would pile up results, or if to copy one temporary across would overwrite another."""
     if ours.point.kept.piled - theirs.point.kept.piled > _MOST_BYTES_IN_A_PASS:
         return None
     temporaries = dict(zip(ours.point.temporaries, theirs.point.temporaries, strict=True))

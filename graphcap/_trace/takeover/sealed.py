@@ -109,7 +109,7 @@ class Sealed:
             for at, cell in enumerate(value.__closure__ or ()):
                 if (ref := inputs.known.get(id(value))) is not None and id(cell) not in inputs.known:
                     inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)
-                self._access.cell(cell, False)
+                self._access.cell(cell)
                 self._look_into(places.get(cell, "cell_contents"), depth + 1)
 
     def _work(

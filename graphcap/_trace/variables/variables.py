@@ -1,4 +1,4 @@
-"""Variables: values that change from call to call. Each is an object of its own, so its identity finds it anywhere.
+"""Variables are values that change from call to call. Each is an object of its own, so its identity finds it anywhere.
 
 An *early* one follows from numbers that the step reads, and the guard computes it. A *late* one follows from a host
 call, and a statement computes it. A variable that goes anywhere else is *pinned*: its value is then required.
@@ -29,13 +29,13 @@ _LONGEST_LABEL = 60
 
 
 def is_scalar(value: object) -> bool:
-    """Whether a value cannot change, and can be given an identity of its own."""
+    """Return whether a value cannot change, and can be given an identity of its own."""
     cls = type(value)
     return cls is int or cls is float or (cls is str and value != "") or issubclass(cls, np.number)
 
 
 def is_of_another_class(source: str, value: object, scope: GlobalScope) -> str:
-    """A test that is true for each value which a trace would not treat as it treats this one."""
+    """Return a test that is true for each value which a trace would not treat as it treats this one."""
     differs = f"type({source}) is not {scope.constant(type(value))}"
     if type(value) is np.ndarray:
         return f"{differs} or {source}.dtype.hasobject is not {value.dtype.hasobject}"
@@ -48,7 +48,7 @@ def is_warp_value(value: object) -> bool:
 
 
 class Source:
-    """An iterator of graphcap's own, whose items are variables."""
+    """This is an iterator of graphcap's own, whose items are variables."""
 
     is_pinned = False
     """C code has got hold of it, so it must pin each item."""
@@ -73,13 +73,13 @@ class Variable:
         self.value: Callable[[], Any] = bool
         self.operands: Sequence[Variable] = ()
         self.counter: Ref | None = None
-        """The path of the number from which ``+=`` and ``-=`` alone have made it."""
+        """It has been made by ``+=`` and ``-=`` alone from the number at this path."""
         self.moves_with: DynamicSet = frozenset()
-        """For a view such as ``storage[t]``: what its address varies with."""
+        """The address of a view such as ``storage[t]`` varies with these."""
         self.is_own = False
-        """For a list: nothing else holds it, so the step may edit it."""
+        """It is a list that nothing else holds, so the step may edit it."""
         self.keeps_changing = True
-        """False for a counter that has not been seen to take ever new values, so that pinning it may cost nothing."""
+        """This is False if all that is known is that the code adds to it, so that pinning it may cost nothing."""
 
     @property
     def source(self) -> str:
@@ -88,24 +88,24 @@ class Variable:
 
 class Variables:
     def __init__(self, inputs: Inputs, labels: frozenset[str]) -> None:
-        """``labels``: the paths that are known to change."""
+        """The numbers with these ``labels`` have been seen to change."""
         self._inputs, self.labels = inputs, labels
         self.live: dict[int, Variable] = {}
         self.late: dict[int, Variable] = {}
-        """By the statement that made each."""
+        """These go by the index of the statement that made each."""
         self.read: list[Variable] = []
         self.pinned: set[Variable] = set()
         self.packed: list[Variable] = []
-        """The bytes of each variable that is bound into a launch."""
+        """These stand for the bytes of each variable that is bound into a launch."""
         self.pin_late: Callable[[Variable], None] = lambda variable: None
         self.steps, self.has_sources = 0, False
         self._refs: dict[str, Ref] = {}
         self._fixed: set[Ref] = set()
         self._originals: dict[int, tuple[object, object]] = {}
-        """By id: each object that was made to stand for a variable, and the object that it replaced."""
+        """This maps the id of an object that stands for a variable to that object, and to the one that it replaced."""
 
     def original_of(self, value: object) -> object:
-        """The object that the step would have in its place, were it not traced."""
+        """Return the object that the step would have in its place, were it not traced."""
         return self._originals.get(id(value), (value, value))[1]
 
     def note_original(self, value: object, original: object) -> None:
@@ -135,13 +135,13 @@ class Variables:
         return Variable(label, varies_with, ref)
 
     def for_input(
-        self, value: Any, source: str, needs: Sequence[Ref], label: str, counts: bool = False, place: object = None
+        self, value: Any, source: str, needs: Sequence[Ref], label: str, is_counter: bool = False, place: object = None
     ) -> Any:
-        """A variable's object for a number that the step is reading, if that changes, and otherwise None.
+        """Return a variable's object for a number that the step is reading, if that changes, and otherwise None.
 
-        A tuple of numbers gets a variable for each. ``counts``: the step is about to add to the number.
+        A tuple of numbers gets a variable for each. ``is_counter`` says that the code adds to the number.
         """
-        is_wanted = label in self.labels or (counts and type(value) is not tuple)
+        is_wanted = label in self.labels or (is_counter and type(value) is not tuple)
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_wanted or not self.has_room():
             return None
         if type(value) is not tuple:
@@ -164,7 +164,7 @@ class Variables:
         return self.steps <= MOST_STEPS
 
     def derive(self, value: Any, source: str, label: str, operands: Sequence[Variable]) -> Variable:
-        """An early variable that the guard computes from early ones."""
+        """Return an early variable that the guard computes from early ones."""
         refs = (operand.ref for operand in operands if operand.ref is not None)
         # Each operand is loaded by its own check, which comes first. Listing only the roots keeps paths shallow.
         needs = list(dict.fromkeys(root for ref in refs for root in (ref.needs if ref.is_derived else (ref,))))
@@ -194,17 +194,17 @@ class Variables:
             self.forget(variable)
 
     def pin_itself(self, value: object) -> None:
-        """Its items are left as they are."""
+        """Pin a value if it is a variable, but leave its items as they are."""
         if (variable := self.live.get(id(value))) is not None:
             self.pin(variable)
 
     def forget(self, variable: Variable) -> None:
-        """From now on its object is an ordinary one."""
+        """Treat the variable's object as an ordinary one from now on."""
         if self.live.get(key := id(variable.value())) is variable:
             del self.live[key]
 
     def within(self, values: Iterable[Any]) -> Iterator[Variable]:
-        """The variables among these, and in all that C code could look into."""
+        """Yield the variables among these, and in all that C code could look into."""
         todo, seen = list(values), set[int]()
         while todo and (self.live or self.has_sources) and not self._inputs.is_full:
             value = todo.pop()
@@ -234,7 +234,7 @@ class Variables:
             self.pin(variable)
 
     def holds_any(self, value: object) -> bool:
-        """Whether a value that may look like a constant is, or holds, a variable."""
+        """Return whether a value that may look like a constant is, or holds, a variable."""
         if id(value) in self.live:
             return True
         is_nest = issubclass(type(value), tuple | slice) and kind_of(value) is Kind.VALUE
@@ -242,14 +242,14 @@ class Variables:
 
     @property
     def changing(self) -> list[str]:
-        """Once the call is over: the paths whose changes the plan keeps up with."""
+        """Return the labels of the numbers whose changes the plan keeps up with. The call must be over."""
         launched = frozenset().union(*(variable.varies_with for variable in self.packed))
         free = (root for root in self.read if root not in self.pinned)
         return [root.label for root in free if root.keeps_changing or root.varies_with <= launched]
 
 
 def _shows_its_referents(value: object) -> bool:
-    """Whether it is an iterator, a view or a namespace, whose contents C code takes for its own."""
+    """Return whether a value is an iterator, a view or a namespace, whose contents C code takes for its own."""
     cls = type(value)
     if issubclass(cls, types.SimpleNamespace | functools.partial):
         return True

@@ -104,6 +104,17 @@ def test_the_passes_share_their_graphs(device, torch, body):
     assert graphcap.stats(stage).captures <= 20
 
 
+@pytest.mark.parametrize(("seed", "quiet_calls"), [(0, 0), (2, 0), (4, 2), (5, 6)])
+def test_an_adaptive_rate_settles_whichever_call_first_changes_it(device, torch, seed, quiet_calls):
+    class Quiet(Learner):
+        def batch(self, number):
+            torch.manual_seed(100 * seed + number)
+            return super().batch(number) * (number >= quiet_calls)
+
+    stage = steps(with_an_adaptive_rate, 40, lambda: Quiet(device, "SGD", lr=0.01), last=10, bodies=1)
+    assert graphcap.stats(stage).captures <= 18
+
+
 def keeps_a_list(learner, batch):
     return [learn(learner, batch * number).item() for number in range(5)]
 

@@ -346,7 +346,7 @@ def test_globals_and_cells(python_calls, monkeypatch):
         step()
     assert (value(x), ticks, count) == (3 * 820, 40, 80)
     assert len(python_calls) < 24
-    assert_modes(step, eager=2, captures=4, follows=15, replays=19)
+    assert_modes(step, eager=1, captures=4, replays=35)
 
 
 @pytest.mark.parametrize("odd", [0.0, -1.0, 1e300, math.inf, math.nan, 3, True, np.float32(2.5)], ids=repr)
@@ -461,7 +461,7 @@ def test_a_numpy_warning_is_given_once(python_calls):
         for number in range(50):
             step(number)
     assert (value(x), len(said), len(python_calls) < 40) == (75, 14, True)
-    assert (graphcap.stats(step).replays, "overflow" in graphcap.stats(step).reason) == (13, True)
+    assert (graphcap.stats(step).replays, "overflow" in graphcap.stats(step).reason) == (29, True)
 
 
 def test_a_number_too_long_to_print(python_calls):
@@ -480,7 +480,7 @@ def test_a_large_guard_sees_each_change(python_calls):
         model.gain = float(number)
         step()
     assert (value(x), len(python_calls) < 24) == (100 * sum(range(CALLS)), True)
-    assert_modes(step, eager=2, captures=4, follows=15, replays=CALLS - 21)
+    assert_modes(step, eager=1, captures=4, replays=CALLS - 5)
 
 
 def test_long_arithmetic_is_left_to_python(python_calls, monkeypatch):
@@ -500,7 +500,7 @@ def test_a_number_that_changes_now_and_then_gets_one_graph(python_calls):
     step = captured(lambda rate: bump(x, rate))
     for number in range(200):
         step(float(number // 10))
-    assert (value(x), stats(step).captures, stats(step).replays) == (1900, 5, 194)
+    assert (value(x), stats(step).captures, stats(step).replays) == (1900, 4, 195)
 
 
 def test_a_launch_size_that_changes_now_and_then_stops_capturing(python_calls):
@@ -509,7 +509,7 @@ def test_a_launch_size_that_changes_now_and_then_stops_capturing(python_calls):
     for frame in range(600):
         step(frame)
     assert value(x) == sum(range(600))
-    assert_modes(step, eager=2, captures=4, follows=15, replays=579)
+    assert_modes(step, eager=1, captures=4, replays=595)
 
 
 def test_verify_and_explain(python_calls):

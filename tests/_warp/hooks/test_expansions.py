@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 import warp as wp
-from support import assert_modes, assert_same_arrays, flag, repeat
+from support import assert_modes, assert_same_arrays, flag, keep_python, repeat
 
 from graphcap import bounded_loop, captured, explain, stats, verify
 from graphcap._ir.ops import Body, Op
@@ -121,6 +121,7 @@ def test_a_replay_has_eagers_bits(device, way):
 
 def test_a_followed_call_has_eagers_bits(device):
     def advance(sums, scale):
+        keep_python()
         wp.launch(gather, SIZE, [sums.values, scale, sums.totals])
         sums.slots()
         return sums.totals.numpy().tolist()

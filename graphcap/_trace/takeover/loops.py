@@ -1,0 +1,153 @@
+"""Finds where a loop keeps count: in the places that hold different numbers on two visits of one position.
+
+Its passes are only alike, and so can join into one body, once those places hold variables. That is done for a loop that
+two traces leave after different numbers of passes. It is also done for a loop of a fixed length whose passes each run a
+backward pass: unrolled, each minibatch would have graphs and memory of its own, and paths for its own branches.
+"""
+
+import functools
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._cpython.liveness import Running, suspended
+from graphcap._cpython.references import is_held_only_by
+from graphcap._guards import places
+from graphcap._guards.kinds import NUMBERS
+from graphcap._ir.hints import Hints
+from graphcap._ir.statements import DynamicSet
+from graphcap._trace.access import Access
+from graphcap._trace.takeover.fingerprints import Paths, Same
+from graphcap._trace.takeover.iterators import Cursor
+from graphcap._trace.takeover.planner import Planner
+
+_RANGE_ITERATOR = type(iter(range(0)))
+_DEEPEST_GENERATOR = 4
+_FEWEST_PASSES = 4
+"""The first pass or two differ from the others in what the step has written so far."""
+
+Position = tuple[tuple[Same, int], ...]
+"""This has the code and the offset of each of the step's frames, innermost first."""
+Visits = dict[Hashable, list[dict[Hashable, Hashable]]]
+"""This lists the visits of each position. A visit maps the places in which a loop may keep count to what they hold."""
+
+
+class _Count(NamedTuple):
+    place: Hashable
+    """This is the way to a slot of a frame, or the label of an older object's place."""
+    value: Any
+    put: Callable[[Any], None]
+
+
+class Loops:
+    def __init__(self, access: Access, planner: Planner, paths: Paths, earlier: Visits) -> None:
+        """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
+        self._access, self._planner, self._paths, self._earlier = access, planner, paths, earlier
+        self._visits: Visits = {}
+        self._starts: dict[Hashable, tuple[int, int]] = {}
+        """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
+        self._parting: Hashable = None
+        """A rerun has left its plan at the decision that has this position."""
+        self._varies_with: DynamicSet = frozenset()
+        """The variables that have been made for counts vary with these."""
+
+    @property
+    def has_looped(self) -> bool:
+        return any(len(visits) > 1 for visits in self._visits.values())
+
+    def visit(self, chain: Sequence[Running], begins_pass: bool) -> Position:
+        """Note the numbers that the step holds, and make variables of those that are known to be counts."""
+        position, script = tuple((Same(link.frame.f_code), link.offset) for link in chain), self._planner.script
+        assert script is not None
+        counts = list(self._all(chain))
+        self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
+        if begins_pass:
+            self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
+        elif script.is_catching_up:
+            self._parting = position
+        wanted = self._planner.hints.counts.get(position, ())
+        self._make_variables([count for count in counts if count.place in wanted])
+        return position
+
+    def review(self, hints: Hints, has_joined: bool) -> Hints:
+        """Return the hints with the counts that this trace has found, and without loops whose passes are not alike."""
+        self._earlier.update({at: visits for at, visits in self._visits.items() if at not in self._earlier})
+        passes = max((len(self._visits[at]) for at in self._starts), default=0)
+        starts = self._starts if passes + (not hints.loops) >= _FEWEST_PASSES else {}
+        found = {at: self._counts_at(at) for at in starts}
+        if any(found.values()) and not found.items() <= hints.counts.items():
+            hints = hints._replace(loops=hints.loops.union(starts.values()), counts={**hints.counts, **found})
+        elif starts and not (hints.loops and has_joined and self._most_pins() < _FEWEST_PASSES):
+            others = {at: places for at, places in hints.counts.items() if at not in starts}
+            hints = hints._replace(folds=False, loops=frozenset(), counts=others)
+        if (at := self._parting) and len(self._visits[at]) != len(self._earlier[at]) and self._counts_at(at):
+            hints = hints._replace(counts={**hints.counts, at: self._counts_at(at)})
+        return hints
+
+    def _counts_at(self, position: Hashable) -> frozenset[Hashable]:
+        held = {item for visit in (*self._earlier[position], *self._visits[position]) for item in visit.items()}
+        differing = (place for place, values in Counter(place for place, _ in held).items() if values > 1)
+        return frozenset(differing).union(self._planner.hints.counts.get(position, ()))
+
+    def _most_pins(self) -> int:
+        """Return how often the worst line has required the value of a count, as each value costs a path."""
+        assert self._planner.script is not None
+        pins = (
+            branch for branch in self._planner.script.required if not self._varies_with.isdisjoint(branch.varies_with)
+        )
+        return max(Counter(branch.site.line for branch in pins).values(), default=0)
+
+    def _make_variables(self, counts: list[_Count]) -> None:
+        """Give each place a variable of its own, as two may hold the same number in one pass and not in the next."""
+        seen = set[int]()
+        for count in counts:
+            is_iterator = type(count.value) is _RANGE_ITERATOR
+            if is_iterator and not is_held_only_by(functools.partial(getattr, count, "value"), [count.place, count]):
+                continue  # another holder would see it stand still
+            self._make_variable(count, is_shared=id(count.value) in seen)
+            seen.add(id(count.value))
+
+    def _all(self, chain: Sequence[Running]) -> Iterator[_Count]:
+        for depth, link in enumerate(chain):
+            yield from self._in_frame(link, (depth,))
+        for written in self._access.written.values():
+            if type(value := places.get(written.holder, written.key)) in NUMBERS and type(written.key) is str:
+                yield _Count(self._access.source_of(written)[2], value, functools.partial(self._store, written))
+
+    def _in_frame(self, link: Running, name: tuple[int, ...]) -> Iterator[_Count]:
+        for slot in link.slots():
+            value, place = slot.get(), (*name, slot.number)
+            if type(value) is Cursor and value.index is not None:
+                yield _Count(place, value.index, functools.partial(setattr, value, "index"))
+            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot.number in link.stack):
+                yield _Count(place, value, slot.replace)
+            elif id(value) in self._access.known:
+                continue
+            elif type(value) is types.CellType and type(number := places.get(value, "cell_contents")) in NUMBERS:
+                yield _Count(place, number, functools.partial(setattr, value, "cell_contents"))
+            elif type(value) is types.GeneratorType and value.gi_suspended and len(name) <= _DEEPEST_GENERATOR:
+                yield from self._in_frame(suspended(value), place)
+
+    def _store(self, place: places.Place, value: object) -> None:
+        places.put(place.holder, place.key, value)
+        self._access.expected.note_store(place, value)
+
+    def _number(self, value: Any) -> Hashable:
+        if (variable := self._access.variables.live.get(id(value))) is not None:
+            return variable.ref and self._paths.of(variable.ref)
+        return repr(value.__reduce__()[1:] if type(value) is _RANGE_ITERATOR else value)
+
+    def _make_variable(self, count: _Count, is_shared: bool = False) -> None:
+        script, variables, value = self._planner.script, self._access.variables, count.value
+        assert script is not None
+        if type(value) is _RANGE_ITERATOR:
+            reduced: Any = value.__reduce__()
+            count.put(cursor := Cursor(self._planner, reduced[1][0][reduced[2] or 0 :], 0))
+            self._make_variable(_Count(count.place, 0, functools.partial(setattr, cursor, "index")))
+        elif (old := variables.live.get(id(value))) is None or old.ref is not None or is_shared:
+            source = self._access.inputs.scope.constant(value) if old is None else old.source
+            if (made := script.compute("a count", source, [] if old is None else [old], is_dynamic=True)) is None:
+                return
+            self._varies_with |= made.varies_with
+            count.put(variables.add(made, value))
