@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import warp as wp
 
 from graphcap._cuda.driver import driver_of
-from graphcap._cuda.exclusive import alone
+from graphcap._cuda.exclusive import exclusively
 from graphcap._cuda.interface import Driver, Handle
 from graphcap._cuda.spatial import GridBuild
 from graphcap._ir.footprints import Footprint
@@ -164,7 +164,7 @@ class CudaGraph:
         builder = Builder(driver)
         # A native call is captured, which another thread's wait for the device would break.
         captures = any(isinstance(node.ops[0].primitive, Native) for node in flatten(nodes))
-        with driver.current(), alone() if captures else contextlib.nullcontext():
+        with driver.current(), exclusively() if captures else contextlib.nullcontext():
             self.handle = driver.new_graph()
             builder.add(self.handle, nodes, builder.root(self.handle, nodes))
             self._executable = driver.instantiate(self.handle, stream)

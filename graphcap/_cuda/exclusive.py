@@ -23,7 +23,7 @@ class _Owner(threading.local):
 _owner = _Owner()
 
 
-def turns_alone() -> int:
+def exclusive_count() -> int:
     """How often this thread has stopped to capture or check a graph. A call that does so is no measure of speed."""
     return _owner.turns
 
@@ -36,7 +36,7 @@ def capture_streams() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[bool]:
+def exclusively() -> Iterator[bool]:
     """Gives True if no other Python thread can use the device until the block ends.
 
     The collector is held off, as a finalizer may wait for the device. Warnings are dropped: the work that is done in

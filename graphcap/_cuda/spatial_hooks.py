@@ -10,7 +10,7 @@ from graphcap._warp import internals
 from graphcap._warp.hooks.library import library
 from graphcap._warp.hooks.patcher import Handler, hook
 from graphcap._warp.natives import stays_in_place
-from graphcap._warp.ops.basic import frozen
+from graphcap._warp.ops.basic import by_value
 
 _primitives: "weakref.WeakKeyDictionary[Any, dict[str, Update]]" = weakref.WeakKeyDictionary()
 
@@ -21,7 +21,9 @@ def _record_as(method: Callable[..., object], symbol: str, kind: type[Update]) -
         def record(listener: Listener, _: str, real: Callable[..., Any], data: tuple[Any, ...]) -> Any:
             known = _primitives.setdefault(owner, {})
             primitive = known.get(symbol) or known.setdefault(symbol, kind(owner, symbol))
-            return listener.record(primitive, tuple(map(frozen, data)), owner.device.stream.cuda_stream) or real(*data)
+            return listener.record(primitive, tuple(map(by_value, data)), owner.device.stream.cuda_stream) or real(
+                *data
+            )
 
         if owner.device.is_cpu or not stays_in_place(owner):
             return original(owner, *args)

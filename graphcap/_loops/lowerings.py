@@ -9,7 +9,7 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ops import Op, flatten, issue_all
 from graphcap._loops.choice import MOST_LAUNCHES, groups
 from graphcap._loops.loop import Loop
-from graphcap._loops.splice import aside
+from graphcap._loops.splice import separate_recorder
 from graphcap._lower.snapshots import Snapshot, arrays_of, writer_of
 from graphcap._messages import words_for
 from graphcap._trace.record.recorder import Recorder
@@ -97,7 +97,7 @@ def check_absorbing(loop: Loop, stopped_at: int) -> None:
     """Under ``verify()``: run the iterations after the flag dropped, compare, and put everything back."""
     call = loop.call(range(stopped_at, loop.shape.n_iters))
     tracer = Tracer()
-    with aside(loop.device) as recorder:
+    with separate_recorder(loop.device) as recorder:
         outcome = tracer.trace(loop.roots, lambda: recorder.rehearsals.rehearse(call))
     claim = f"loop {loop.name!r} is declared absorbing, but after its flag dropped"
     if isinstance(outcome, Cause):

@@ -40,13 +40,13 @@ def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
 @contextmanager
 def once(device: wp.Device) -> Iterator[Recorder]:
     """Outside any capture: build a graph of what is recorded, and launch it once."""
-    with aside(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
+    with separate_recorder(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
         yield recorder
     Program(device, ops, recorder.pending.streams, schedules=False).launch()
 
 
 @contextmanager
-def aside(device: wp.Device) -> Iterator[Recorder]:
+def separate_recorder(device: wp.Device) -> Iterator[Recorder]:
     """A recorder for bodies only, whose ops the caller takes. An eager call that is being logged pauses for it."""
     recorder = Recorder(device)
     outer = own_recorder()

@@ -12,7 +12,7 @@ from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
 from graphcap._warp import warp_types
-from graphcap._warp.structs import field_behind
+from graphcap._warp.structs import field_of
 
 
 class Effects(NamedTuple):
@@ -57,7 +57,7 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
         owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
         key = results.source(place.key)
         if isinstance(place.owner, warp_types.STRUCT_VALUE):  # Warp sets its bytes too, and the other attributes
-            field = field_behind(place.owner, place.key)
+            field = field_of(place.owner, place.key)
             return f"setattr({owner}, {constant(field)}, {results.source(vars(place.owner)[field])})"
         if not deletes and not place.is_attribute and cls is dict:
             return f"{owner}[{key}] = {value}"

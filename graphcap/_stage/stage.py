@@ -17,7 +17,7 @@ from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cpython.warning_hook import redirecting
-from graphcap._cuda.exclusive import turns_alone
+from graphcap._cuda.exclusive import exclusive_count
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
@@ -237,10 +237,10 @@ class Stage:
         pace, counts = cache.pace, cache.counts
         if not is_timed(cache.findings.device) or self.options.strict or is_verifying():
             return serve()
-        began, set_up = perf_counter(), (counts.captures, turns_alone())
+        began, set_up = perf_counter(), (counts.captures, exclusive_count())
         if pace.plain_calls <= 0:
             result = serve()
-            if (counts.captures, turns_alone()) == set_up:
+            if (counts.captures, exclusive_count()) == set_up:
                 pace.note_served(perf_counter() - began)
             return result
         result = self._eager(cache, call)

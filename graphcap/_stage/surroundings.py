@@ -19,7 +19,7 @@ from graphcap._stage.cache import Cache
 from graphcap._stage.modes import Mode
 from graphcap._torch import side_stream
 from graphcap._warp import support
-from graphcap._warp.runtime import any_warp_capture, handle_of, is_capturing, is_quiet, runtime, wait
+from graphcap._warp.runtime import any_warp_capture, handle_of, is_capturing, is_idle, runtime, wait
 
 _NVTX = is_set("GRAPHCAP_NVTX")
 _NOTHING = nullcontext()
@@ -35,8 +35,8 @@ class Surroundings(NamedTuple):
 def is_undisturbed(device: wp.Device | None) -> bool:
     """Whether nothing is open that a graph launch would have to respect: a tape, a capture, a torch side stream."""
     if device is None:  # the step has only made torch's calls, on its current device
-        return is_quiet() and not (_torch.uses_cuda() and side_stream(-1))
-    return is_quiet() and (device.ordinal < 0 or not side_stream(device.ordinal))
+        return is_idle() and not (_torch.uses_cuda() and side_stream(-1))
+    return is_idle() and (device.ordinal < 0 or not side_stream(device.ordinal))
 
 
 def usual_settings(options: Options) -> Settings | None:

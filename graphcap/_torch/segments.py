@@ -12,7 +12,7 @@ import torch
 
 from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
-from graphcap._cuda.exclusive import alone
+from graphcap._cuda.exclusive import exclusively
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
 from graphcap._ir.runs import Exit, FromGuard, RunFacts, Values
@@ -159,7 +159,7 @@ class Segment:
         """Return the graph that has done the work and passed the self-check, which is captured first if need be."""
         is_new, failure = variant not in self.graphs, None
         try:
-            with alone() as is_alone:
+            with exclusively() as is_alone:
                 if not is_alone or active.listener is not None:
                     return None
                 if is_new and not self._capture(variant, given, values):

@@ -188,18 +188,18 @@ def release_after(stream: wp.Stream | None) -> None:
         wait(stream, None, stream.cuda_stream)
 
 
-def can_pretend(device: wp.Device) -> bool:
+def can_simulate_capture(device: wp.Device) -> bool:
     """On the CPU, Warp's own Python takes other ways during a capture, so that has to be a real one."""
     return bool(device.is_cuda)
 
 
-def begin_pretence(device: wp.Device, stream: wp.Stream) -> Any:
+def begin_simulated_capture(device: wp.Device, stream: wp.Stream) -> Any:
     """Make ``device.is_capturing`` true, with an empty graph and no real capture."""
     graph = device.captures[stream] = wp.Graph(device)
     return graph
 
 
-def end_pretence(device: wp.Device, stream: wp.Stream) -> Any:
+def end_simulated_capture(device: wp.Device, stream: wp.Stream) -> Any:
     return device.captures.pop(stream)
 
 
@@ -222,7 +222,7 @@ def capture_identity(device: wp.Device, stream: wp.Stream | None) -> object:
     return core().wp_cuda_stream_get_capture_id(stream.cuda_stream)
 
 
-def is_quiet() -> bool:
+def is_idle() -> bool:
     """Whether Warp has no tape and no capture open, and nobody is recording. Every replay asks this."""
     state = runtime()
     return active.listener is None and state.tape is None and not state.captures and state._apic_capture is None

@@ -51,7 +51,7 @@ def stored_with(struct: Any, name: str) -> tuple[str, ...]:
     return (name, f"_{name}_grad") if wp.types.is_array(type_of(struct, name)) else (name,)
 
 
-def field_behind(struct: Any, attribute: str) -> str:
+def field_of(struct: Any, attribute: str) -> str:
     return attribute if has_field(struct, attribute) else attribute[1:].removesuffix("_grad")
 
 

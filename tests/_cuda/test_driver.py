@@ -13,7 +13,7 @@ from graphcap._cuda.cuda_graph import CudaGraph
 from graphcap._cuda.driver import CudaDriver
 from graphcap._cuda.interface import Driver
 from graphcap._ir.ops import Body, Op, flatten, serial
-from graphcap._loops.splice import aside
+from graphcap._loops.splice import separate_recorder
 from graphcap._lower import layout
 from graphcap._lower.graph import Graph
 from graphcap._warp.ops.basic import While, primitive_of
@@ -22,7 +22,7 @@ from graphcap._warp.runtime import current_stream, handle_of
 
 def ops_of(device, work):
     """What ``work`` would launch."""
-    with aside(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
+    with separate_recorder(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
         work()
     return ops
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from graphcap._cpython.interrupts import Undoing
-from graphcap._cuda.exclusive import alone
+from graphcap._cuda.exclusive import exclusively
 from graphcap._ir.runs import Values
 from graphcap._ir.statements import effects_of
 from graphcap._torch import results, self_check, tensors
@@ -101,7 +101,7 @@ def _without_effect(device: torch.device, step: RecordedCall, written: Sequence[
         yield
         return
     with (
-        alone(),
+        exclusively(),
         self_check.undone(device, [*map(tensors.span_of, written), *effects.arrays]),
         keeping_versions(written),
     ):

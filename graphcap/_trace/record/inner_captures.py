@@ -15,7 +15,7 @@ from graphcap._cuda import cuda_graph
 from graphcap._cuda.driver import driver_of
 from graphcap._ir.ops import Body, Op, Recording, serial
 from graphcap._trace.record.pending import Pending
-from graphcap._warp.runtime import begin_pretence, end_pretence, keep_with, open_capture, wait
+from graphcap._warp.runtime import begin_simulated_capture, end_simulated_capture, keep_with, open_capture, wait
 
 
 class _Open(NamedTuple):
@@ -45,7 +45,7 @@ class InnerCaptures:
     def begin(self, device: wp.Device, stream: wp.Stream, begin: Callable[[], None]) -> None:
         """``begin`` opens the real capture, should that be needed."""
         self.any = True
-        self._arena.graphs.append(weakref.ref(begin_pretence(device, stream)))
+        self._arena.graphs.append(weakref.ref(begin_simulated_capture(device, stream)))
         ops = self._recording.begin_body(Body.CAPTURED)
         self._open = _Open(device, stream, begin, ops, set(self._pending.streams))
 
@@ -54,7 +54,7 @@ class InnerCaptures:
             return None
         opened, self._open = self._open, None
         self._recording.end_body(opened.ops)
-        graph = end_pretence(opened.device, opened.stream)
+        graph = end_simulated_capture(opened.device, opened.stream)
         self._ended.append((weakref.ref(graph), opened.ops))
         return graph
 

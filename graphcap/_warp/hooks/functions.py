@@ -11,7 +11,7 @@ from graphcap._ir.listener import Call, Listener, own_listener
 from graphcap._warp import internals
 from graphcap._warp.hooks.patcher import Handler, hook, redirect, split_at
 from graphcap._warp.ops.basic import UserGraph, primitive_of
-from graphcap._warp.runtime import can_pretend, current_stream, handle_of, runtime
+from graphcap._warp.runtime import can_simulate_capture, current_stream, handle_of, runtime
 
 
 @hook(internals.init_from_data)
@@ -94,7 +94,7 @@ def _capture_begin(
     chosen = stream.device if stream is not None else runtime().get_device(device)
     _, external, savable, _ = options
     begin = functools.partial(original, device, stream, *options)
-    is_plain = can_pretend(chosen) and not external and not savable
+    is_plain = can_simulate_capture(chosen) and not external and not savable
     if not is_plain or not listener.begin_capture(chosen, stream or current_stream(chosen), begin):
         listener.interrupt(Code.OPENS_CAPTURE, severity=Severity.EAGER)
         begin()

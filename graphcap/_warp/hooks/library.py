@@ -11,7 +11,7 @@ from graphcap._ir.ops import Primitive
 from graphcap._warp import natives
 from graphcap._warp.blocks import CURRENT_STREAM
 from graphcap._warp.natives import NativeRole
-from graphcap._warp.ops.basic import Copy, Fill, Native, WideFill, frozen, primitive_of
+from graphcap._warp.ops.basic import Copy, Fill, Native, WideFill, by_value, primitive_of
 from graphcap._warp.ops.device_kernels import LONGEST_PATTERN
 from graphcap._warp.runtime import core, device_of, runtime
 
@@ -103,7 +103,7 @@ def _native(listener: Listener, symbol: str, real: _Function, args: _Arguments) 
         device = device_of(None)
     else:  # only the handle knows which of several devices it is on
         return _unknown(listener, symbol, real, args)
-    return _record(listener, real, args, primitive_of(Native, device, symbol), tuple(map(frozen, args)))
+    return _record(listener, real, args, primitive_of(Native, device, symbol), tuple(map(by_value, args)))
 
 
 def _memset(listener: Listener, symbol: str, real: _Function, args: _Arguments) -> Any:

@@ -186,7 +186,7 @@ class _Numbers(bytes):
     _as_parameter_: Any
 
 
-def frozen(arg: Any) -> object:
+def by_value(arg: Any) -> object:
     """An argument by value: what a pointer into Python's memory shows now is copied."""
     if isinstance(arg, ctypes._Pointer):
         if "1" in cast(Any, arg._objects or ()):  # where ctypes keeps the object that it points at
@@ -244,5 +244,5 @@ def _moved(arg: Any, move: Callable[[int], int]) -> object:
         return arg
     data = struct.pack(f"<{len(moved)}Q", *moved) + (b"" if isinstance(arg, int) else arg[8 * len(moved) :])
     if isinstance(arg, _Address | _Numbers):
-        return frozen(type(arg._as_parameter_).from_buffer_copy(data))
+        return by_value(type(arg._as_parameter_).from_buffer_copy(data))
     return moved[0] if isinstance(arg, int) else data

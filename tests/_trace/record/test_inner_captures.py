@@ -12,9 +12,9 @@ from graphcap._report.stats import select
 
 
 @pytest.fixture(autouse=True)
-def pretence(device, monkeypatch):
+def simulated_captures(device, monkeypatch):
     """No graph here outlives its call, so the CPU can record these captures as a GPU does."""
-    monkeypatch.setattr("graphcap._warp.hooks.functions.can_pretend", lambda device: True)
+    monkeypatch.setattr("graphcap._warp.hooks.functions.can_simulate_capture", lambda device: True)
 
 
 def graph_of(work):

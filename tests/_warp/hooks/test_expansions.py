@@ -10,7 +10,7 @@ from support import assert_modes, assert_same_arrays, flag, keep_python, repeat
 
 from graphcap import bounded_loop, captured, explain, stats, verify
 from graphcap._ir.ops import Body, Op
-from graphcap._loops.splice import aside
+from graphcap._loops.splice import separate_recorder
 from graphcap._lower.graph import Program
 from graphcap._warp import expansion, internals
 from graphcap._warp.hooks import library
@@ -185,7 +185,7 @@ def expanded_on_cpu(monkeypatch, kernel, arguments, body):
         monkeypatch.setitem(vars(library.library), f"wp_deterministic_{step}_workspace_size", lambda *_: 64)
     monkeypatch.setitem(vars(library.library), "wp_cuda_stream_get_capture_id", lambda stream: 0)
     before = runtime().captures, dict(vars(internals.deterministic)), dict(vars(internals.context))
-    with aside(plain.device) as recorder, recorder.recording.body(body) as ops:
+    with separate_recorder(plain.device) as recorder, recorder.recording.body(body) as ops:
         command.launch(types.SimpleNamespace(cuda_stream=None))
     assert recorder.cause is None
     assert runtime().captures is before[0]
