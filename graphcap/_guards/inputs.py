@@ -60,11 +60,11 @@ class Inputs:
         self.before: dict[int, list[Any]] = {}
         """The contents of containers before the step first changed them."""
         self.frame: FrameType | None = None
-        self.holds_arrays = True
+        self.guards_array_addresses = True
         """False: an array's layout is guarded, but not its address."""
-        self.holds_tensors = True
+        self.guards_tensor_addresses = True
         """The same for tensors."""
-        self.handed_on: set[int] = set()
+        self.given_to_untraced: set[int] = set()
         """The ids of the arrays that code which is not traced has been given."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
         """Is told of the first path to each object."""
@@ -82,7 +82,7 @@ class Inputs:
     def is_full(self) -> bool:
         return self._room < 0
 
-    def make_room(self) -> None:
+    def reset_limit(self) -> None:
         self._room = MOST_CHECKS
 
     def _spend(self, checks: int) -> bool:
@@ -126,7 +126,7 @@ class Inputs:
         address = _torch.tensors.address
         self.require(ref, f"{self.scope.constant(address)}({ref.name}) != {address(ref.value)}")
 
-    def require_itself(self, ref: Ref) -> None:
+    def require_identity(self, ref: Ref) -> None:
         """The very same object, which the guard keeps alive only if it cannot be held weakly."""
         value = ref.value
         holder = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
@@ -177,7 +177,7 @@ class Inputs:
                 return f"{name} is not {constant(value)}"
             code, names = constant(value.__code__), constant(value.__globals__)
             return f"{name}.__code__ is not {code} or {name}.__globals__ is not {names}"
-        if ref.kind is Kind.ARRAY and (not self.holds_arrays or ref in self._unplaced):
+        if ref.kind is Kind.ARRAY and (not self.guards_array_addresses or ref in self._unplaced):
             return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
         if ref.kind is Kind.ARRAY:
             descriptor = constant(warp_types.descriptor_of(value))
@@ -188,7 +188,7 @@ class Inputs:
         if ref.kind is Kind.TENSOR:
             tensors = _torch.tensors
             if tensors.is_ordinary(value):
-                is_placed = self.holds_arrays and self.holds_tensors
+                is_placed = self.guards_array_addresses and self.guards_tensor_addresses
                 if is_placed:
                     constant(value)  # the graph keeps the memory
                 return _torch.checks.mismatch(value, name, constant, is_placed)
@@ -283,7 +283,7 @@ class Inputs:
             return f"{self.scope.constant(weakref.ref)}({self.key_source(key(), needs)})"
         return self.scope.constant(key)
 
-    def unplace(self, refs: Iterable[Ref]) -> None:
+    def guard_by_layout(self, refs: Iterable[Ref]) -> None:
         """Guard these arrays by their layouts, as the call does nothing with their memory."""
         self._unplaced.update(refs)
         for at, check in enumerate(self.checks if self._unplaced else ()):
@@ -309,9 +309,9 @@ class Inputs:
         if ref.kind is Kind.FUNCTION:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:
-            is_placed = self.holds_arrays and ref not in self._unplaced
+            is_placed = self.guards_array_addresses and ref not in self._unplaced
             return (warp_types.array_identity if is_placed else warp_types.array_layout)(ref.value)
-        is_placed = ref.kind is Kind.TENSOR and self.holds_tensors
+        is_placed = ref.kind is Kind.TENSOR and self.guards_tensor_addresses
         return _torch.tensors.identity(ref.value) if is_placed else type(ref.value)
 
 

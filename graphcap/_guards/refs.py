@@ -23,7 +23,7 @@ class Ref:
         "is_copy",
         "is_derived",
         "is_ignored",
-        "is_live",
+        "is_volatile",
         "kind",
         "label",
         "name",
@@ -43,7 +43,7 @@ class Ref:
         self.place: Any = None
         self.is_copy = False
         """The value is a listing of another object, made for the guard."""
-        self.is_live = False
+        self.is_volatile = False
         """The value may change although nothing that it needs has."""
         self.is_derived = self.varies = False
         """The value is a variable: only its type is guarded."""

@@ -64,7 +64,7 @@ class Shortcut:
 
     def _state_of(self, ref: Ref, written: set[int]) -> _State | None:
         value, cls = ref.value, type(ref.value)
-        if ref.of_variable or ref.is_live:
+        if ref.of_variable or ref.is_volatile:
             return None
         is_hooked = cls is types.FunctionType and is_redirected(value)
         by_identity = is_hooked or (ref.kind is Kind.CONSTANT and ref.name != ref.source)

@@ -31,10 +31,10 @@ def unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) ->
     inputs, script = tracer.inputs, tracer.script
     assert script is not None
     older = [ref for ref in inputs.known.values() if type(ref.value) is wp.array and ref.value.grad is None]
-    unseen = [ref for ref in older if id(ref.value) not in inputs.handed_on and ref.name not in script.refs]
+    unseen = [ref for ref in older if id(ref.value) not in inputs.given_to_untraced and ref.name not in script.refs]
     if replaced := leading_through(changed, unseen).intersection(unseen):
         used = Spans([*script.spans, *(span for op in flatten(ops) for span in op.primitive.spans(op))])
-        inputs.unplace(idle := [ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value))])
+        inputs.guard_by_layout(idle := [ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value))])
         assert tracer.joins is not None
         tracer.joins.shared.unplaced.update(ref.label for ref in idle)
 
@@ -52,7 +52,7 @@ def guard_host_work(tracer: Tracer) -> None:
     if script.uses_numpy:  # whose callback for errors is Python that no tracer sees
         if np.geterrcall() is not None:
             raise Unrepeatable(Code.USES_OBJECT, "callback", "of np.seterrcall")
-        inputs.learn(None, f"{inputs.scope.constant(np.geterrcall)}()", (), "np.geterrcall()").is_live = True
+        inputs.learn(None, f"{inputs.scope.constant(np.geterrcall)}()", (), "np.geterrcall()").is_volatile = True
     if tracer.takeover.shows_frames and tracer.joins is not None and tracer.joins.any:
         raise Unrepeatable(Code.READS_STATE, "a frame", "f_locals")
 

@@ -38,7 +38,7 @@ def named(label: str, value: Any) -> Named:
 
 
 def arrays_of(inputs: Inputs) -> list[Named]:
-    kinds = (Kind.ARRAY, Kind.TENSOR) if inputs.holds_tensors else (Kind.ARRAY,)
+    kinds = (Kind.ARRAY, Kind.TENSOR) if inputs.guards_tensor_addresses else (Kind.ARRAY,)
     found = (named(ref.label, ref.value) for ref in inputs.known.values() if ref.kind in kinds)
     return [array for array in found if array.span != (0, 0)]
 

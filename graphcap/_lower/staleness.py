@@ -27,7 +27,7 @@ def staleness_test(
     def guard() -> Callable[..., Any]:
         unsteady: set[Ref] = set()
         for ref in in_order((ref for check in checks for ref in (check.ref, *check.needs)), set()):
-            is_unsteady = ref.is_live or ref.is_derived or ref.kind in (Kind.TENSOR, Kind.OPAQUE)
+            is_unsteady = ref.is_volatile or ref.is_derived or ref.kind in (Kind.TENSOR, Kind.OPAQUE)
             unsteady.update([ref] if is_unsteady or not unsteady.isdisjoint(ref.needs) else [])
         steady = [check for check in checks if unsteady.isdisjoint((check.ref, *check.needs))]
         return compile_checks(scope, steady, [wanted[at] for at in inputs])

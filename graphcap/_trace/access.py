@@ -241,7 +241,7 @@ class Access(Reads):
         """A replay drops it only at its end, so a later call must not find an object there whose end can be noticed."""
         inputs, (source, needs, label) = self.inputs, self.source_of(place, absent=True)
         ref, constant = inputs.new_ref(None, source, needs, label), inputs.scope.constant
-        ref.is_live = True
+        ref.is_volatile = True
         inputs.require(
             ref, f"type({ref.name}) is not {constant(type(old))} and {constant(_must_die_on_time)}({ref.name})"
         )

@@ -66,7 +66,7 @@ class Operands:
             except (TypeError, RuntimeError, LookupError):  # the step's own call is about to say so
                 needs_python(Code.CALLS, function.__name__)
                 return
-            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_live = True
+            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_volatile = True
             self.read([] if describes_a_device(answer) else [answer])
 
     def show(self, values: Sequence[Any], by_str: bool = False) -> None:
@@ -113,7 +113,7 @@ class Operands:
         while todo:
             if id(type(value := todo.pop())) in _LEAVES:
                 if type(value) is wp.array:
-                    self.inputs.handed_on.add(id(value))
+                    self.inputs.given_to_untraced.add(id(value))
                 continue
             kind = kind_of(value := self.access.sequences.source_of(value))
             if kind is Kind.VALUE or kind is Kind.ARRAY or kind is Kind.BYTES or id(value) in seen:

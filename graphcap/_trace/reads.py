@@ -381,7 +381,7 @@ class Reads:
         self.first_read[place.identity] = value
         source, needs, label = self.source_of(place, absent=value is MISSING)
         learnt = self.inputs.learn(value, source, needs, label, place.identity)
-        learnt.is_live = isinstance(place.owner, type)  # its name and bases are in no dict
+        learnt.is_volatile = isinstance(place.owner, type)  # its name and bases are in no dict
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
         """Return source that reads a place, the paths that it needs, and its name for the user."""

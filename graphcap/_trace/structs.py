@@ -59,7 +59,7 @@ def _guard_bytes(access: Access, struct: Any) -> None:
     if (key := (id(struct), len(parts))) not in access.guarded_structs:
         access.guarded_structs.add(key)
         source = f"{access.inputs.scope.constant(bytes_in)}({ref.name}, {access.inputs.scope.constant(parts)})"
-        access.inputs.learn(bytes_in(struct, parts), source, [ref], ref.label).is_live = True
+        access.inputs.learn(bytes_in(struct, parts), source, [ref], ref.label).is_volatile = True
 
 
 def store(access: Access, struct: Any, name: str, value: Any) -> list[Any]:

@@ -115,7 +115,7 @@ class Tracer(Observer):
         """``varying`` has the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
         self.inputs = Inputs(ignore, _give_up)
-        self.inputs.holds_tensors = host is None
+        self.inputs.guards_tensor_addresses = host is None
         self.variables = Variables(self.inputs, varying)
         self.access = Access(self.inputs, self.variables)
         self.calls = Calls(self.access)

@@ -75,7 +75,7 @@ class Rehearsals:
                 return None
             number_changed |= guard.about[found[0]].cls in NUMBERS
         tracer = Tracer(varying=_EVERY_PATH if number_changed and misses < _MOST_MISSES else frozenset())
-        tracer.inputs.holds_arrays = False
+        tracer.inputs.guards_array_addresses = False
         try:
             cause: Cause | None = tracer.trace(roots, lambda: method(tracer, *call))
             if self._remembers and cause is None and tracer.is_complete and misses < _MOST_MISSES:

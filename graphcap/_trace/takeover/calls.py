@@ -172,7 +172,7 @@ class PlannedCalls:
         if ref is not None and ref not in self._files:
             self._files.add(ref)
             source = f"{self._inputs.scope.constant(_writes_natively)}({ref.name})"
-            self._inputs.learn(is_native, source, [ref], f"whether C code alone writes {ref.label}").is_live = True
+            self._inputs.learn(is_native, source, [ref], f"whether C code alone writes {ref.label}").is_volatile = True
         return is_native
 
     def getter(self, owner: Any, name: str) -> Work | None:
@@ -196,7 +196,7 @@ class PlannedCalls:
             except Exception:
                 needs_python(Code.READS_STATE, ref.label, name)
                 raise
-            self._inputs.learn(value, form.format(ref.name), [ref], f"{ref.label}.{name}").is_live = True
+            self._inputs.learn(value, form.format(ref.name), [ref], f"{ref.label}.{name}").is_volatile = True
             return value
 
         return read_and_guard

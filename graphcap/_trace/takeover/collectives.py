@@ -40,7 +40,7 @@ def query(planner: Planner, function: Any, args: Sequence[Any], kwargs: dict[str
     def ask() -> Any:
         answer = function(*args, **kwargs)
         source = f"{inputs.scope.constant(_answer_of)}({inputs.scope.constant(function)}, {positional}, {named})"
-        inputs.learn(str(answer), source, needs, f"{function.__name__}()").is_live = True
+        inputs.learn(str(answer), source, needs, f"{function.__name__}()").is_volatile = True
         return answer
 
     return ask

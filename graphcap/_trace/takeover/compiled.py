@@ -180,7 +180,7 @@ class Compiled:
         if (ref := inputs.known.get(id(callee))) is None:
             _fall_back(Code.CALLS, name)
             return False
-        inputs.require_itself(ref)
+        inputs.require_identity(ref)
         return True
 
 

@@ -83,7 +83,7 @@ class Trusted:
         if uses_result and not self._guard(given):
             return None
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
-            inputs.require_itself(ref)
+            inputs.require_identity(ref)
         text = f"{vouched.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
         call = TrustedCall(places.name_of(callee), here(), text, id(parts[0]))
         self._access.uncacheable_effects += 1
@@ -148,7 +148,7 @@ class Trusted:
             if kind in (Kind.VALUE, Kind.BYTES):
                 access.variables.pin_within([value])
             elif ref is not None and kind not in (*_GUARDED_ALREADY, *CONTAINERS):
-                access.inputs.require_itself(ref)
+                access.inputs.require_identity(ref)
         return True
 
     def _adopt(self, result: list[Any], given: Sequence[Any], name: str) -> str | None:

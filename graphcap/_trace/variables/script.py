@@ -202,7 +202,7 @@ class Script(Adoption):
                     source = f"{self._inputs.scope.constant(_torch.autograd.has_history)}({ref.name})"
                     self._inputs.learn(
                         has_graph, source, [ref], f"whether {ref.label} has a grad_fn or a hooked node"
-                    ).is_live = True
+                    ).is_volatile = True
 
     def _note_list(self, call: Planned, variable: Variable, result: object) -> None:
         held = (operand.value() for operand in call.operands.variables)

@@ -216,7 +216,7 @@ class Statements:
         self.recorder.arena.renumber(entry.moves.temporaries, point.allocations)
         self._progress = self._progress._replace(temporaries=self.recorder.arena.in_use(), loans=())
         self.loans.end_unreachable()
-        self._inputs.make_room()
+        self._inputs.reset_limit()
 
     def _leave_first_path(self) -> None:
         if self.shared_checks is None:
