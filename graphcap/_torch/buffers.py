@@ -1,11 +1,11 @@
 """Static buffers, which stand in for a graph's inputs when those come at ever new addresses."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from graphcap._ir.footprints import Spans
+from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Op
 from graphcap._torch import modes, tensors
 from graphcap._torch.results import copy_all, like
@@ -57,15 +57,22 @@ class StaticBuffers:
             spans[at] = span = (address := source.data_ptr(), address + end - start)
             if (address - start) % 16 or self._writes.overlaps(span):
                 return False
-        for at, other in itertools.product(self._written, spans):
-            if self._fixed.overlaps(spans[at]) if at == other else Spans([spans[other]]).overlaps(spans[at]):
-                return False
+        if self._written and self._share_memory([spans.pop(at) for at in self._written], spans.values()):
+            return False
         if self._are_alike:
             copy_all(self._buffers, [item.detach() if item.requires_grad else item for item in sources])
         else:
             for buffer, source in zip(self._buffers, sources, strict=True):
                 fill(buffer, source)
         return True
+
+    def _share_memory(self, written: list[Span], read: Iterable[Span]) -> bool:
+        written.sort()
+        return (
+            any(first[1] > second[0] for first, second in itertools.pairwise(written))
+            or any(map(self._fixed.overlaps, written))
+            or any(map(Spans(written).overlaps, read))
+        )
 
     def copy_back(self, given: Sequence[torch.Tensor]) -> None:
         """The bytes are copied past torch, which would count a write, or refuse one to an inference tensor."""

@@ -123,12 +123,12 @@ class Segment:
             is_shared = sum(storage_of(other) == storage_of(tensor) for other in given) > 1
             if is_small and not is_shared and storage_of(tensor) not in owned:
                 self._written_at[at].add(tensor.data_ptr())
-        restless = {at for at in self._in_place if len(self._written_at[at]) > _MOVES_BEFORE_A_BUFFER}
-        if restless:
-            self._in_place = [at for at in self._in_place if at not in restless]
-            self._buffered |= restless
+        wandering = {at for at in self._in_place if len(self._written_at[at]) > _MOVES_BEFORE_A_BUFFER}
+        if wandering:
+            self._in_place = [at for at in self._in_place if at not in wandering]
+            self._buffered |= wandering
             self._drop_all()
-        return bool(restless)
+        return bool(wandering)
 
     def _moving(self, given: Sequence[torch.Tensor]) -> list[int]:
         # Another graph's result has one address for each of its sizes.
@@ -144,7 +144,8 @@ class Segment:
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._moves.clear()
-        if self._note_writes(given):
+        # Before that, the graphs that will give it their results have not been made.
+        if self._runs > _RUNS_BEFORE_A_GRAPH and self._note_writes(given):
             return False
         is_due = variant not in self.graphs and self._is_hot(key)
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS

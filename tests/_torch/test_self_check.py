@@ -12,7 +12,7 @@ from support import bump, has_graphs, plain, run_python, square, twins, zeros
 from training_support import Learner, function_of, steps
 
 import graphcap
-from graphcap._cuda import cuda_graph
+from graphcap._cuda import assembly
 
 torch = pytest.importorskip("torch")
 results = importlib.import_module("graphcap._torch.results")
@@ -151,15 +151,10 @@ def beside_warp():
     return lambda: (bump(x), view.add_(view.sin() * 2), bump(x), view.cos())[-1], lambda step, number: step(), x
 
 
-def test_a_graph_of_warps_and_torchs_ops(cuda, monkeypatch):
-    add_node = cuda_graph.Builder._add_node
-
-    def lossy(self, graph, node, after):
-        return after if node.ops[0].primitive.name == "sin" else add_node(self, graph, node, after)
-
-    monkeypatch.setattr(cuda_graph.Builder, "_add_node", lossy)
-    with pytest.warns(graphcap.FallbackWarning, match=r"other results .* for sin .test_self_check.py:\d+"):
-        twins(beside_warp, 40, last=5, bodies=5)
+def test_a_graph_that_has_lost_warps_ops_is_not_used(torch, device, monkeypatch):
+    monkeypatch.setattr(assembly.Assembly, "add_ops", lambda self, ops: None)
+    stage = twins(beside_warp, 40, last=5)
+    assert not has_graphs(stage) and "other results" in str(graphcap.explain(stage))
 
 
 def refuse_memory(*_):
