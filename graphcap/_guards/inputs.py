@@ -68,8 +68,8 @@ class Inputs:
         """The ids of the arrays that code which is not traced has been given."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
         """Is told of the first path to each object."""
-        self._placed: dict[Ref, str] = {}
-        self._unplaced: set[Ref] = set()
+        self._array_checks: dict[Ref, str] = {}
+        self._by_layout: set[Ref] = set()
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
         self._count = 0
@@ -97,13 +97,10 @@ class Inputs:
             label = f"{label[: _LONGEST_LABEL // 3]}...{label[-_LONGEST_LABEL // 3 :]}"
         ref = Ref(f"v{self._count}", source, needs, label, value, kind_of(value))
         self.refs.append(ref)
-        ref.is_ignored = self.is_ignored(label, needs)
+        if self._ignore:
+            is_named = label in self._ignore or label.startswith(self._ignore_below)
+            ref.is_ignored = is_named or any(need.is_ignored for need in needs)
         return ref
-
-    def is_ignored(self, label: str, needs: Sequence[Ref]) -> bool:
-        if not self._ignore:
-            return False
-        return label in self._ignore or label.startswith(self._ignore_below) or any(need.is_ignored for need in needs)
 
     def given(self, value: Any, name: str, label: str) -> Ref:
         """A parameter or a constant of the guard, which needs no loading."""
@@ -149,7 +146,7 @@ class Inputs:
             self.known[id(value)] = ref
             fails = self._mismatch(ref)
             if ref.kind is Kind.ARRAY:
-                self._placed[ref] = fails
+                self._array_checks[ref] = fails
             if fails:
                 self.require(ref, fails)
             if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.is_ignored:
@@ -177,21 +174,14 @@ class Inputs:
                 return f"{name} is not {constant(value)}"
             code, names = constant(value.__code__), constant(value.__globals__)
             return f"{name}.__code__ is not {code} or {name}.__globals__ is not {names}"
-        if ref.kind is Kind.ARRAY and (not self.guards_array_addresses or ref in self._unplaced):
-            return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
         if ref.kind is Kind.ARRAY:
-            descriptor = constant(warp_types.descriptor_of(value))
-            moved = f"{name} is not {constant(value)} or {name}.{warp_types.DESCRIPTOR} is not {descriptor}"
-            moved += f" or {name}.ptr is not {constant(value.ptr)} or {name}.shape is not {constant(value.shape)}"
-            identity = f"{constant(warp_types.array_identity)}({name}) != {constant(warp_types.array_identity(value))}"
-            return f"({moved}) and {identity}"
+            return self._array_mismatch(ref)
         if ref.kind is Kind.TENSOR:
-            tensors = _torch.tensors
-            if tensors.is_ordinary(value):
-                is_placed = self.guards_array_addresses and self.guards_tensor_addresses
-                if is_placed:
+            if _torch.tensors.is_ordinary(value):
+                by_address = self.guards_array_addresses and self.guards_tensor_addresses
+                if by_address:
                     constant(value)  # the graph keeps the memory
-                return _torch.checks.mismatch(value, name, constant, is_placed)
+                return _torch.checks.mismatch(value, name, constant, by_address)
             ref.kind = Kind.OPAQUE
         if ref.kind is Kind.BYTES:
             if warp_types.owns_its_bytes(value):
@@ -207,6 +197,16 @@ class Inputs:
         if issubclass(type(value), collections.deque):
             return f"{other_type} or {name}.maxlen != {value.maxlen}"
         return "" if type(value) is types.CellType else other_type
+
+    def _array_mismatch(self, ref: Ref) -> str:
+        value, name, constant = ref.value, ref.name, self.scope.constant
+        if not self.guards_array_addresses or ref in self._by_layout:
+            return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
+        descriptor = constant(warp_types.descriptor_of(value))
+        moved = f"{name} is not {constant(value)} or {name}.{warp_types.DESCRIPTOR} is not {descriptor}"
+        moved += f" or {name}.ptr is not {constant(value.ptr)} or {name}.shape is not {constant(value.shape)}"
+        identity = f"{constant(warp_types.array_identity)}({name}) != {constant(warp_types.array_identity(value))}"
+        return f"({moved}) and {identity}"
 
     @staticmethod
     def _has_receiver(function: Any) -> bool:
@@ -285,9 +285,9 @@ class Inputs:
 
     def guard_by_layout(self, refs: Iterable[Ref]) -> None:
         """Guard these arrays by their layouts, as the call does nothing with their memory."""
-        self._unplaced.update(refs)
-        for at, check in enumerate(self.checks if self._unplaced else ()):
-            if check.ref in self._unplaced and check.fails == self._placed.get(check.ref):
+        self._by_layout.update(refs)
+        for at, check in enumerate(self.checks if self._by_layout else ()):
+            if check.ref in self._by_layout and check.fails == self._array_checks.get(check.ref):
                 self.checks[at] = check._replace(fails=self._mismatch(check.ref))
 
     def require_distinct(self, changed: set[int]) -> None:
@@ -309,10 +309,10 @@ class Inputs:
         if ref.kind is Kind.FUNCTION:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:
-            is_placed = self.guards_array_addresses and ref not in self._unplaced
-            return (warp_types.array_identity if is_placed else warp_types.array_layout)(ref.value)
-        is_placed = ref.kind is Kind.TENSOR and self.guards_tensor_addresses
-        return _torch.tensors.identity(ref.value) if is_placed else type(ref.value)
+            by_address = self.guards_array_addresses and ref not in self._by_layout
+            return (warp_types.array_identity if by_address else warp_types.array_layout)(ref.value)
+        by_address = ref.kind is Kind.TENSOR and self.guards_tensor_addresses
+        return _torch.tensors.identity(ref.value) if by_address else type(ref.value)
 
 
 def item_label(owner: str, key: Any) -> str:

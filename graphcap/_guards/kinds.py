@@ -132,18 +132,10 @@ def _classify(cls: type) -> Kind:
         return Kind.CONSTANT
     if issubclass(cls, (np.number, np.bool_, np.str_, np.dtype, pathlib.PurePath)) or is_native_enum(cls):
         return Kind.VALUE
-    if torch is not None and issubclass(
-        cls, (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-    ):
-        return Kind.VALUE
-    if torch is not None and issubclass(cls, torch.Tensor):
-        return Kind.TENSOR
-    if issubclass(cls, _VALUES) or (
-        torch is not None and issubclass(cls, (torch.Generator, torch.Stream, torch.cuda.Event, type(torch._VF.vf)))
-    ):
+    if issubclass(cls, _VALUES):
         return Kind.CONSTANT
-    if torch is not None and issubclass(cls, torch.ScriptFunction):
-        return Kind.CONSTANT
+    if torch is not None and (kind := _classify_for_torch(cls, torch)) is not None:
+        return kind
     if issubclass(cls, wp.array):
         return Kind.ARRAY
     if issubclass(cls, (*warp_types.SCALAR, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)):
@@ -159,6 +151,14 @@ def _classify(cls: type) -> Kind:
     ):
         return Kind.OBJECT
     return Kind.OPAQUE
+
+
+def _classify_for_torch(cls: type, torch: Any) -> Kind | None:
+    if issubclass(cls, (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)):
+        return Kind.VALUE
+    if issubclass(cls, (torch.Generator, torch.Stream, torch.cuda.Event, type(torch._VF.vf), torch.ScriptFunction)):
+        return Kind.CONSTANT
+    return Kind.TENSOR if issubclass(cls, torch.Tensor) else None
 
 
 def is_native(cls: type) -> bool:

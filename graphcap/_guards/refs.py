@@ -1,5 +1,6 @@
 """The paths by which a step reached its inputs, and flat generated code that follows and checks them again."""
 
+import dataclasses
 import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,38 +16,35 @@ NAMES = re.compile(r"(?<![.\w])[vc]\d+\b")
 """Finds the paths and constants in generated source."""
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Ref:
-    """A way to reach an object from the call's arguments or from a constant."""
+    """A ref is one way to reach an object from the call's arguments or from a constant, such as ``self.model.dt``."""
 
-    __slots__ = (
-        "depth",
-        "is_copy",
-        "is_derived",
-        "is_ignored",
-        "is_volatile",
-        "kind",
-        "label",
-        "name",
-        "needs",
-        "place",
-        "source",
-        "value",
-        "varies",
-    )
+    name: str
+    """Generated code keeps the value in a variable of this name."""
+    source: str
+    """This expression gives the value, once the refs in ``needs`` have been loaded."""
+    needs: Sequence["Ref"]
+    label: str
+    """Messages and ``ignore=`` spell the ref like this."""
+    value: Any
+    kind: Kind
+    depth: int = 1
+    place: Any = None
+    """If the value was read from a ``Place``, this is the identity of that place."""
+    is_ignored: bool = False
+    """True if the user asked for this ref to be left unguarded."""
+    is_copy: bool = False
+    """True if the value lists the contents of another object, and was made for the guard."""
+    is_volatile: bool = False
+    """True if the value may change although none of the objects in ``needs`` has."""
+    varies: bool = False
+    """True if the value is a variable, so that only its type is guarded."""
+    is_derived: bool = False
+    """True if the value is a variable that is computed from other variables."""
 
-    def __init__(self, name: str, source: str, needs: Sequence["Ref"], label: str, value: Any, kind: Kind) -> None:
-        self.name, self.source, self.needs = name, source, needs
-        self.label, self.value, self.kind = label, value, kind
-        self.depth: int = 1 + max([need.depth for need in needs], default=0)
-        self.is_ignored = False
-        """The user asked for this path to be left unguarded."""
-        self.place: Any = None
-        self.is_copy = False
-        """The value is a listing of another object, made for the guard."""
-        self.is_volatile = False
-        """The value may change although nothing that it needs has."""
-        self.is_derived = self.varies = False
-        """The value is a variable: only its type is guarded."""
+    def __post_init__(self) -> None:
+        self.depth += max([need.depth for need in self.needs], default=0)
 
     @property
     def of_variable(self) -> bool:
@@ -122,7 +120,7 @@ def compile_checks(scope: GlobalScope, checks: Sequence[Check], wanted: Sequence
         check_at_line.update(dict.fromkeys(range(first + 1, len(lines) + 1), number))
     load(wanted)
     lines.append(f"  return [{', '.join(ref.name for ref in wanted)}]")
-    # Whatever goes wrong in following a path, the step would have found something else there.
+    # Whatever goes wrong in loading a ref, the step would have found something else there.
     lines.append(" except Exception as error:")
     lines.append(f"  if {scope.constant(is_interrupt)}(error): raise")
     lines.append(

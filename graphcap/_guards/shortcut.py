@@ -5,8 +5,8 @@ taken out of it and checked as usual. The shortcut only ever says "hit"; anythin
 """
 
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
@@ -25,29 +25,94 @@ def pays(checks: Sequence[Check]) -> bool:
     return objects.HAS_VERSIONS and all(check.ref.depth <= _DEEPEST for check in checks)
 
 
-class _State:
-    """These are the words of one object, with their values at the end of the recorded call."""
+def _lasts(function: types.FunctionType) -> bool:
+    """Return whether a function is defined in a module or a class, so that holding it keeps nothing else alive."""
+    return not function.__closure__ and "<" not in function.__code__.co_qualname
 
-    __slots__ = ("address", "far", "is_held", "lasting", "near")
 
-    def __init__(self, ref: Ref, near: Words, far: Words, class_words: Words) -> None:
-        self.address = id(ref.value)
-        self.is_held = ref.kind is Kind.ARRAY or (
-            ref.kind is Kind.FUNCTION and not ref.value.__closure__ and "<" not in ref.value.__code__.co_qualname
-        )
-        self.near, self.far, self.lasting = near, far, class_words
+class _Watch(NamedTuple):
+    """A watch holds the words of one object, with the values that they had at the end of the traced call."""
+
+    address: int
+    direct: Words
+    """These words can be read as long as the object lives."""
+    indirect: Words
+    """These words can be read only while the direct ones are unchanged, as a list's items can."""
+    of_class: Words
+    is_held: bool = False
+    """True if the shortcut keeps the object alive, so that its words can be read before those of its parents."""
+
+
+_Watches = dict[Ref, _Watch | None]
+"""A ref has None if no words vouch for its object."""
+
+
+class _Levels:
+    """Sorts words into levels, so that none is read before earlier levels have shown that its object is alive."""
+
+    def __init__(self, watches: _Watches, constants: Container[str]) -> None:
+        self.words: list[Words] = [{}]
+        self.owners: dict[int, list[Ref]] = {}
+        self.by_address: list[Ref] = []
+        """No parent's words vouch for these refs, so generated code must check that each leads to the old object."""
+        self._watches, self._constants = watches, constants
+        self._levels: dict[Ref, int | None] = {}
+        self._added: set[Ref] = set()
+
+    def cover(self, check: Check) -> bool:
+        """Add the words that make a check needless, or return False if there are none."""
+        refs = (check.ref, *check.needs)
+        if any(self._watches[ref] is None or self._level(ref) is None for ref in refs):
+            return False
+        for ref in refs:
+            self._add(ref)
+        return True
+
+    def _level(self, ref: Ref) -> int | None:
+        """Return the level at which the object is known to be the old one, if its parents' words show that."""
+        if ref not in self._levels:
+            self._levels[ref] = 0 if ref.name == ref.source and ref.name in self._constants else None
+            if ref.needs and all(self._watches[need] is not None for need in ref.needs):
+                below = [self._level_after(need) for need in ref.needs]
+                self._levels[ref] = None if None in below else max(below)  # type: ignore[type-var]
+        return self._levels[ref]
+
+    def _level_after(self, ref: Ref) -> int | None:
+        """Return the level at which all of the object's own words have been compared."""
+        watch, start = self._watches[ref], self._level(ref)
+        assert watch is not None
+        if start is None and (ref.is_copy or ref.name == ref.source):
+            return None
+        return (0 if watch.is_held else start or 0) + bool(watch.direct) + bool(watch.indirect)
+
+    def _add(self, ref: Ref) -> None:
+        watch = self._watches[ref]
+        if ref in self._added or watch is None:
+            return
+        self._added.add(ref)
+        start = self._level(ref)
+        if start is None:
+            self.by_address.append(ref)
+        for need in ref.needs if start is not None else ():
+            self._add(need)
+        start = 0 if watch.is_held else start or 0
+        self.words.extend({} for _ in range(start + 2 - len(self.words)))
+        for level, words in ((0, watch.of_class), (start, watch.direct), (start + 1, watch.indirect)):
+            self.words[level].update(words)
+            for word in words:
+                self.owners.setdefault(word, []).append(ref)
 
 
 class Shortcut:
     def __init__(self, scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref], written: set[int]) -> None:
         """``written`` holds the ids of the containers, ``__dict__``s and other objects that the step has changed."""
         self._scope, self._checks, self._wanted = scope, checks, wanted
-        self._states: dict[Ref, _State | None] = {}
+        self._watches: _Watches = {}
         self._held: list[Any] = []
         self._classes: dict[type, tuple[bool, Words]] = {}
         for check in checks:
             for ref in (check.ref, *check.needs):
-                self._survey(ref, written)
+                self._watch(ref, written)
         self._revisions = 0
         self._full: Callable[..., Any] | None = None
         self._is_proven = False
@@ -55,14 +120,14 @@ class Shortcut:
         self._rest: Callable[..., Any] | None = None
         """This checks what the words do not. It is made on the first check, as many a state is never met again."""
 
-    def _survey(self, ref: Ref, written: set[int]) -> None:
-        if ref in self._states:
+    def _watch(self, ref: Ref, written: set[int]) -> None:
+        if ref in self._watches:
             return
-        self._states[ref] = self._state_of(ref, written)
+        self._watches[ref] = self._watch_for(ref, written)
         for need in ref.needs:
-            self._survey(need, written)
+            self._watch(need, written)
 
-    def _state_of(self, ref: Ref, written: set[int]) -> _State | None:
+    def _watch_for(self, ref: Ref, written: set[int]) -> _Watch | None:
         value, cls = ref.value, type(ref.value)
         if ref.of_variable or ref.is_volatile:
             return None
@@ -71,7 +136,7 @@ class Shortcut:
         stateless = ref.kind is Kind.VALUE or (cls is types.BuiltinFunctionType and receiver_of(value) is None)
         if stateless or by_identity or ref.is_copy:
             self._held.append(None if ref.is_copy else value)  # so that no other object can take its address
-            return _State(ref, {}, {}, {})
+            return _Watch(id(value), {}, {}, {}, is_hooked and _lasts(value))
         if cls not in self._classes:
             natives = [base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing"]
             self._classes[cls] = (all(base in _PLAIN_NATIVES for base in natives), objects.class_words(cls))
@@ -83,62 +148,18 @@ class Shortcut:
             return None
         if ref.kind is Kind.ARRAY:  # nobody replaces an array's class or __dict__
             words = (words[1], {})
-        state = _State(ref, *words, class_words)
-        self._held += [value, vars(value) if ref.kind is Kind.ARRAY else None] if state.is_held else []
-        return state
+        is_held = ref.kind is Kind.ARRAY or (ref.kind is Kind.FUNCTION and _lasts(value))
+        self._held += [value, vars(value) if ref.kind is Kind.ARRAY else None] if is_held else []
+        return _Watch(id(value), *words, class_words, is_held)
 
     def _revise(self) -> Callable[..., Any]:
-        """Split the checks into those that the words vouch for and the rest."""
-        depths: dict[Ref, int | None] = {}
-        levels: list[Words] = [{}]
-        self._owners: dict[int, list[Ref]] = {}
-        used: set[Ref] = set()
-        self._pins: list[Ref] = []
-
-        def depth(ref: Ref) -> int | None:
-            """Return the level at which the object is known to be the old one, if its parents' words show that."""
-            if ref not in depths:
-                depths[ref] = 0 if ref.name == ref.source and ref.name in self._scope.names else None
-                if ref.needs and all(self._states[need] is not None for need in ref.needs):
-                    below = [reach(need) for need in ref.needs]
-                    depths[ref] = None if None in below else max(below)  # type: ignore[type-var]
-            return depths[ref]
-
-        def reach(ref: Ref) -> int | None:
-            state, start = self._states[ref], depth(ref)
-            assert state is not None
-            if start is None and (ref.is_copy or ref.name == ref.source):
-                return None
-            return (0 if state.is_held else start or 0) + bool(state.near) + bool(state.far)
-
-        def use(ref: Ref) -> None:
-            state = self._states[ref]
-            if ref in used or state is None:
-                return
-            used.add(ref)
-            start = depth(ref)
-            if start is None:
-                self._pins.append(ref)
-            for need in ref.needs if start is not None else ():
-                use(need)
-            start = 0 if state.is_held else start or 0
-            levels.extend({} for _ in range(start + 2 - len(levels)))
-            for level, words in ((0, state.lasting), (start, state.near), (start + 1, state.far)):
-                levels[level].update(words)
-                for word in words:
-                    self._owners.setdefault(word, []).append(ref)
-
-        rest = []
-        for check in self._checks:
-            refs = (check.ref, *check.needs)
-            if all(self._states[ref] is not None and depth(ref) is not None for ref in refs):
-                for ref in refs:
-                    use(ref)
-            else:
-                rest.append(check)
-        pins = [Check(ref, f"id({ref.name}) != {self._states[ref].address}", (), None) for ref in self._pins]  # type: ignore[union-attr]
-        self._changed = objects.comparison(levels)
-        self._rest = compile_checks(self._scope, [*pins, *rest], self._wanted)
+        """Split the checks into those that the words vouch for and the rest, and compile the rest."""
+        levels = _Levels(self._watches, self._scope.names)
+        rest = [check for check in self._checks if not levels.cover(check)]
+        self._owners, self._by_address = levels.owners, levels.by_address
+        moved = [Check(ref, f"id({ref.name}) != {self._watches[ref].address}", (), None) for ref in self._by_address]  # type: ignore[union-attr]
+        self._changed = objects.comparison(levels.words)
+        self._rest = compile_checks(self._scope, [*moved, *rest], self._wanted)
         return self._rest
 
     def check(self, function: Any, args: object, kwargs: object) -> Any:
@@ -153,7 +174,8 @@ class Shortcut:
             self._is_proven = not self._changed()
         elif type(verdict) is list and self._revisions < _MOST_REVISIONS:  # a change that does not matter to the step
             self._revisions += 1
-            culprits = [ref for word in changed for ref in self._owners[word]] or self._pins[found[0] : found[0] + 1]
-            self._states.update(dict.fromkeys(self._states if self._revisions == _MOST_REVISIONS else culprits))
+            culprits = [ref for word in changed for ref in self._owners[word]]
+            culprits = culprits or self._by_address[found[0] : found[0] + 1]
+            self._watches.update(dict.fromkeys(self._watches if self._revisions == _MOST_REVISIONS else culprits))
             self._revise()
         return verdict
