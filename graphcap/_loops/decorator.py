@@ -32,6 +32,12 @@ def _options_of(loop: "_BoundedLoop") -> dict[str, Any]:
     return {**loop.options}
 
 
+def _device_and_stream(flag: wp.array | None) -> tuple[wp.Device, wp.Stream | None]:
+    """Choose where a loop runs that was given no ``LaunchContext``."""
+    device = wp.get_device(None if flag is None else flag.device)
+    return device, streams.choose(device, streams.capturing_torch_stream(device) or "warp") if device.is_cuda else None
+
+
 class _BoundedLoop:
     """What wrapt calls in place of the body."""
 
@@ -64,14 +70,7 @@ class _BoundedLoop:
         context = next((value for value in (*args, *kwargs.values()) if type(value) is LaunchContext), None)
         if flag is not None:
             check_flag(flag, "active", context and context.device)
-        device = context.device if context else wp.get_device(None if flag is None else flag.device)
-        stream = (
-            context.stream
-            if context
-            else streams.choose(device, streams.capturing_torch_stream(device) or "warp")
-            if device.is_cuda
-            else None
-        )
+        device, stream = (context.device, context.stream) if context else _device_and_stream(flag)
         run_loop(
             Loop(self._name, body, args, kwargs, index, Shape(*counts), flag, self.options["absorbing"], device, stream)
         )

@@ -37,7 +37,7 @@ class Loop(NamedTuple):
     stream: wp.Stream | None
 
     @property
-    def roots(self) -> Call:
+    def body_call(self) -> Call:
         return self.body, self.args, self.kwargs
 
     def call(self, numbers: range) -> Call:

@@ -58,7 +58,7 @@ def while_(loop: Loop, recorder: Recorder) -> Cause | None:
     counter = wp.empty(2, dtype=wp.int32, device=loop.device)
     bodies = []
     for length in (shape.check_every if passes else 0, rest):
-        outcome = recorder.rehearsals.rehearse(loop.call(range(length)), loop.roots) if length else ()
+        outcome = recorder.rehearsals.rehearse(loop.call(range(length)), loop.body_call) if length else ()
         if isinstance(outcome, Cause):
             return outcome
         bodies.append(outcome)
@@ -77,7 +77,7 @@ def if_(loop: Loop, recorder: Recorder) -> Cause | None:
     check_size(loop, shape.n_iters - len(shape.head))
     windows: list[tuple[Op, ...]] = []
     for start in shape.starts:
-        outcome = recorder.rehearsals.rehearse(loop.call(shape.window(start)), loop.roots)
+        outcome = recorder.rehearsals.rehearse(loop.call(shape.window(start)), loop.body_call)
         if isinstance(outcome, Cause):
             return outcome
         if not windows:
@@ -98,7 +98,7 @@ def check_absorbing(loop: Loop, stopped_at: int) -> None:
     call = loop.call(range(stopped_at, loop.shape.n_iters))
     tracer = Tracer()
     with separate_recorder(loop.device) as recorder:
-        outcome = tracer.trace(loop.roots, lambda: recorder.rehearsals.rehearse(call))
+        outcome = tracer.trace(loop.body_call, lambda: recorder.rehearsals.rehearse(call))
     claim = f"loop {loop.name!r} is declared absorbing, but after its flag dropped"
     if isinstance(outcome, Cause):
         if outcome.code is Code.CHANGES:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import warp as wp
@@ -66,6 +66,10 @@ def _recording(where: Where, device: wp.Device, stream: wp.Stream | None) -> Ite
             yield recorder
 
 
+def _on_stream(device: wp.Device, stream: wp.Stream | None) -> AbstractContextManager[None]:
+    return streams.using(device, None if stream is None or stream is device.stream else stream)
+
+
 def _check_declared(what: str) -> None:
     declared = settings().declared
     if declared is not None and declared[1] is CaptureClass.STATIC:
@@ -84,25 +88,14 @@ def run_loop(loop: Loop) -> None:
     if loop.absorbing and loop.flag is not None and situation.where is Where.EAGER and is_verifying():
         choice = Choice("poll", "graphcap.verify() checks that it is absorbing")
     records = _log(loop, choice)
-    moved = loop.stream is not None and loop.stream is not loop.device.stream
-    with streams.using(loop.device, loop.stream if moved else None):
+    with _on_stream(loop.device, loop.stream):
         recorded = situation.where is not Where.EAGER
         lowerings.unroll(loop, loop.shape.head, _recorder(), recorded)
         if not loop.shape.starts:
             return
         cause = None
         if choice.lowering in ("while", "if"):
-            with _recording(situation.where, loop.device, loop.stream) as recorder:
-                if not recorder.takes(loop.device, handle_of(loop.stream), "a loop"):
-                    cause = Cause(
-                        Code.SECOND_DEVICE,
-                        ("a loop", str(loop.device), str(recorder.pending.device)),
-                        here(),
-                        Severity.EAGER,
-                    )
-                else:
-                    cause = (lowerings.while_ if choice.lowering == "while" else lowerings.if_)(loop, recorder)
-            if cause is None:
+            if (cause := _record_conditionals(loop, choice.lowering, situation.where)) is None:
                 return
             if situation.where is not Where.STAGE or isinstance(cause.error, LoweringError):
                 raise _error(loop, cause)
@@ -115,6 +108,15 @@ def run_loop(loop: Loop) -> None:
             if loop.flag is not None and not loop.absorbing:
                 _warn_of_unrolling(loop, choice)
             lowerings.unroll(loop, range(len(loop.shape.head), loop.shape.n_iters), _recorder(), recorded)
+
+
+def _record_conditionals(loop: Loop, lowering: str, where: Where) -> Cause | None:
+    """Record the loop's windows behind a while node or if nodes, or return why that is impossible."""
+    with _recording(where, loop.device, loop.stream) as recorder:
+        if not recorder.takes(loop.device, handle_of(loop.stream), "a loop"):
+            devices = str(loop.device), str(recorder.pending.device)
+            return Cause(Code.SECOND_DEVICE, ("a loop", *devices), here(), Severity.EAGER)
+        return (lowerings.while_ if lowering == "while" else lowerings.if_)(loop, recorder)
 
 
 def _poll(loop: Loop, cause: Cause | None) -> None:
@@ -162,8 +164,7 @@ def run_skip(
 ) -> bool:
     _check_declared("a body that the device may skip")
     situation = situation_of(device, stream)
-    moved = stream is not None and stream is not device.stream
-    with streams.using(device, stream if moved else None):
+    with _on_stream(device, stream):
         always_runs = situation.where is Where.STAGE and (stage := _recorder()) is not None and not stage.skips
         if situation.where is Where.EAGER or situation.no_conditionals is not None or always_runs:
             visibly(body, (context,), {})

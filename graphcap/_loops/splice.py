@@ -12,7 +12,7 @@ from graphcap._ir.ops import Body, serial
 from graphcap._lower.graph import Program
 from graphcap._trace.record.recorder import Recorder, claim, own_recorder
 from graphcap._warp import cpu_graph
-from graphcap._warp.runtime import joined, keep_with, open_capture
+from graphcap._warp.runtime import adopted_capture, keep_with, open_capture
 
 
 def _collect_temporaries(recorder: Recorder) -> None:
@@ -26,7 +26,7 @@ def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
     """On an exception nothing is added, and the capture stays open and valid."""
     graph = open_capture(device, stream)
     recorder = Recorder(device, beside_capture=True)
-    with joined(device, stream), recorder.opened(records_torch=True):
+    with adopted_capture(device, stream), recorder.opened(records_torch=True):
         with recorder.recording.body(Body.CAPTURED) as ops:
             yield recorder
         _collect_temporaries(recorder)

@@ -13,7 +13,7 @@ from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.listener import Call
 from graphcap._trace.observer import visibly
 from graphcap._trace.tracer import Tracer, current_tracer
-from graphcap._warp.runtime import capture_identity, joined, keep_with, open_capture
+from graphcap._warp.runtime import adopted_capture, capture_identity, keep_with, open_capture
 from graphcap.errors import RebindAfterCaptureWarning
 
 _MEMORY = (Kind.ARRAY, Kind.TENSOR)
@@ -31,7 +31,7 @@ class Embedding:
     ) -> object:
         capture, scope = capture_identity(device, stream), settings()
         unasked = stream is not None and open_capture(device, stream) is None and not scope.conditional
-        with joined(device, stream), scopes.changed(unconditional=scope.unconditional or unasked):
+        with adopted_capture(device, stream), scopes.changed(unconditional=scope.unconditional or unasked):
             self.warn_if_rebound(name, call, capture)
             if current_tracer() is not None or self._has_warned:
                 return visibly(*call)

@@ -204,7 +204,7 @@ def end_simulated_capture(device: wp.Device, stream: wp.Stream) -> Any:
 
 
 @contextmanager
-def joined(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
+def adopted_capture(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
     """Tell Warp of a capture that it does not know, so that it holds back its frees and may add conditionals."""
     if stream is None or open_capture(device, stream) is not None or not is_capturing(device, stream):
         yield
