@@ -13,7 +13,7 @@ from graphcap._warp.ops.basic import Native
 from graphcap._warp.runtime import core
 
 
-class Update(Native):
+class SpatialUpdate(Native):
     """A refit or rebuild of one tree, whose memory never moves. Another tree may get its id, but not its primitive."""
 
     def __init__(self, owner: wp.Bvh | wp.Mesh | wp.HashGrid, symbol: str) -> None:
@@ -21,13 +21,13 @@ class Update(Native):
         self.in_graph, self._owner = True, weakref.ref(owner)
 
 
-class MeshRefit(Update):
+class MeshRefit(SpatialUpdate):
     def frozen_state(self) -> object:
         mesh = self._owner()
         return mesh and (mesh.points.ptr, mesh.points.strides)
 
 
-class GridBuild(Update):
+class GridBuild(SpatialUpdate):
     """A larger build anywhere in the program moves a grid's buffers, and only a real build shows where they are now."""
 
     def __init__(self, owner: wp.HashGrid, symbol: str) -> None:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from graphcap._cuda.spatial import GridBuild, MeshRefit, Update
+from graphcap._cuda.spatial import GridBuild, MeshRefit, SpatialUpdate
 from graphcap._ir.listener import Listener
 from graphcap._warp import internals
 from graphcap._warp.hooks.library import library
@@ -12,10 +12,10 @@ from graphcap._warp.hooks.patcher import Handler, hook
 from graphcap._warp.natives import stays_in_place
 from graphcap._warp.ops.basic import by_value
 
-_primitives: "weakref.WeakKeyDictionary[Any, dict[str, Update]]" = weakref.WeakKeyDictionary()
+_primitives: "weakref.WeakKeyDictionary[Any, dict[str, SpatialUpdate]]" = weakref.WeakKeyDictionary()
 
 
-def _record_as(method: Callable[..., object], symbol: str, kind: type[Update]) -> None:
+def _record_as(method: Callable[..., object], symbol: str, kind: type[SpatialUpdate]) -> None:
     @hook(method)
     def handler(listener: Listener, original: Handler, owner: Any, *args: object) -> object:
         def record(listener: Listener, _: str, real: Callable[..., Any], data: tuple[Any, ...]) -> Any:
@@ -32,6 +32,6 @@ def _record_as(method: Callable[..., object], symbol: str, kind: type[Update]) -
 
 
 _record_as(internals.refit_mesh, "wp_mesh_refit_device", MeshRefit)
-_record_as(internals.refit_bvh, "wp_bvh_refit_device", Update)
-_record_as(internals.rebuild_bvh, "wp_bvh_rebuild_device", Update)
+_record_as(internals.refit_bvh, "wp_bvh_refit_device", SpatialUpdate)
+_record_as(internals.rebuild_bvh, "wp_bvh_rebuild_device", SpatialUpdate)
 _record_as(internals.build_hash_grid, "wp_hash_grid_update_device", GridBuild)

@@ -9,7 +9,7 @@ from graphcap._loops.run import warned
 from graphcap.errors import FallbackWarning, LoweringError
 from graphcap.testing._compare import Comparison
 from graphcap.testing._probe import probe_loops
-from graphcap.testing._runs import Arguments, Outcome, Run
+from graphcap.testing._runs import Arguments, CallOutcome, StepRun
 from graphcap.testing._state import State
 
 Make = Callable[[], Any]
@@ -18,7 +18,7 @@ Make = Callable[[], Any]
 class _Reference(NamedTuple):
     name: str
     start: State
-    outcomes: list[Outcome]
+    outcomes: list[CallOutcome]
 
 
 class _Trial:
@@ -42,7 +42,7 @@ class _Trial:
 
     def reference(self, name: str) -> _Reference:
         with disabled():
-            run = Run(self._make(), self._args, self._ignore)
+            run = StepRun(self._make(), self._args, self._ignore)
             outcomes = [run.call(index) for index in range(self._steps)]
         errors = [outcome.error for outcome in outcomes if outcome.error is not None]
         if len(errors) == self._steps:
@@ -57,9 +57,9 @@ class _Trial:
             raise AssertionError("the step ran no bounded loop, so there is nothing to compare")
         return reference
 
-    def hold_against(self, reference: _Reference, name: str, claim: str) -> list[Outcome]:
+    def compare_with(self, reference: _Reference, name: str, claim: str) -> list[CallOutcome]:
         __tracebackhide__ = True
-        run = Run(self._make(), self._args, self._ignore)
+        run = StepRun(self._make(), self._args, self._ignore)
         comparison = Comparison((name, reference.name), (run.start, reference.start), *self._tolerances)
         outcomes = []
         for index, theirs in enumerate(reference.outcomes):
@@ -75,7 +75,7 @@ class _Trial:
         return outcomes
 
 
-def _ending(outcome: Outcome) -> str:
+def _ending(outcome: CallOutcome) -> str:
     error = outcome.error
     return "returns" if error is None else f"raises {type(error).__name__}({str(error)!r})"
 
@@ -110,7 +110,7 @@ def assert_matches_eager(
     if not any(outcome.stage_calls for outcome in reference.outcomes):
         raise AssertionError("the step called no @captured stage, so there is nothing to compare")
     with changed(disabled=False):
-        outcomes = trial.hold_against(reference, "with graphcap", "the step differs from eager execution")
+        outcomes = trial.compare_with(reference, "with graphcap", "the step differs from eager execution")
     served = sum(outcome.on_graphs for outcome in outcomes)
     if not (outcomes[-1].on_graphs if on_graphs is True else served / steps >= on_graphs):
         demand = "the last one" if on_graphs is True else f"{on_graphs:.0%}"
@@ -147,7 +147,7 @@ def assert_lowerings_agree(
     for name, scope in zip(names, scopes, strict=True):
         try:
             with scope:
-                _hold_quietly(trial, reference, name, "the lowerings disagree")
+                _compare_quietly(trial, reference, name, "the lowerings disagree")
         except LoweringError:
             # Once "if" has worked, only a body that takes an index rules out "while".
             if lowerings is not None or name != "while":
@@ -172,10 +172,10 @@ def assert_absorbing(
     trial = _Trial(make, steps, args, rtol, atol, ignore)
     reference = trial.polled()
     with disabled(), lowering("unroll"):
-        _hold_quietly(trial, reference, "unroll", "iterations after the flag dropped change the outcome")
+        _compare_quietly(trial, reference, "unroll", "iterations after the flag dropped change the outcome")
 
 
-def _hold_quietly(trial: _Trial, reference: _Reference, name: str, claim: str) -> None:
+def _compare_quietly(trial: _Trial, reference: _Reference, name: str, claim: str) -> None:
     """Polling and unrolling warn, but here they were asked for. A loop still owes its warning to the real run."""
     __tracebackhide__ = True
     said = set(warned)
@@ -183,6 +183,6 @@ def _hold_quietly(trial: _Trial, reference: _Reference, name: str, claim: str) -
         with warnings.catch_warnings():
             if name in ("poll", "unroll"):
                 warnings.simplefilter("ignore", FallbackWarning)
-            trial.hold_against(reference, f"with {name!r}", claim)
+            trial.compare_with(reference, f"with {name!r}", claim)
     finally:
         warned.intersection_update(said)

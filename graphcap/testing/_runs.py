@@ -11,7 +11,7 @@ from graphcap.testing._state import State, state_of
 Arguments = Callable[[int], Sequence[Any]]
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     state: State
     error: Exception | None
     stage_calls: int
@@ -23,13 +23,13 @@ class Outcome(NamedTuple):
         return self.stage_calls > 0 and not self.eager
 
 
-class Run:
+class StepRun:
     def __init__(self, made: Any, args: Arguments | None, ignore: Sequence[str]) -> None:
         self._step, self._roots = _step_and_roots(made)
         self._args, self._ignore = args, ignore
         self.start = state_of(self._roots, ignore)
 
-    def call(self, index: int) -> Outcome:
+    def call(self, index: int) -> CallOutcome:
         args = () if self._args is None else self._args(index)
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must return a tuple of arguments, not {type(args).__name__}")
@@ -53,7 +53,7 @@ class Run:
             if traced_in_vain or now.eager > (was.eager if was else 0):
                 eager.append(now)
         roots = {**self._roots, "result": result, **{f"args[{i}]": value for i, value in enumerate(args)}}
-        return Outcome(state_of(roots, self._ignore), error, calls, eager)
+        return CallOutcome(state_of(roots, self._ignore), error, calls, eager)
 
 
 def _all_stats() -> dict[Stage, Stats]:

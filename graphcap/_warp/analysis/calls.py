@@ -14,10 +14,10 @@ from graphcap._warp.analysis.values import (
     STACK,
     UNKNOWN_FUNCTION,
     Alias,
-    Effects,
     Level,
+    MemoryEffects,
+    ParameterArray,
     Root,
-    Source,
     Value,
     aliases,
     functions,
@@ -26,10 +26,10 @@ from graphcap._warp.analysis.values import (
 )
 from graphcap._warp.internals import Struct, resolve_closure_or_global
 
-Inputs = frozenset[tuple[str, Any]]
+ParameterValues = frozenset[tuple[str, Any]]
 """What each parameter holds, as aliases of its own sources and as functions. Calls with equal inputs share a proof."""
 
-Summarise = Callable[[Any, Inputs], "Calls | None"]
+Summarise = Callable[[Any, ParameterValues], "FunctionSummary | None"]
 
 
 def overloads_of(function: wp.Function) -> tuple[Any, ...]:
@@ -67,13 +67,13 @@ def _is_transparent(kind: Any) -> bool:
     return is_plain(kind) or internals.type_is_generic(kind)
 
 
-class Calls:
+class FunctionSummary:
     """The effects of one function for one set of inputs, and the definitions that they were derived from."""
 
     def __init__(self, adj: internals.Adjoint, summarise: Summarise) -> None:
-        self.effects = Effects()
+        self.effects = MemoryEffects()
         self.reusable = True
-        self.callees: set[Calls] = set()
+        self.callees: set[FunctionSummary] = set()
         self.overloads: dict[Any, tuple[Any, ...]] = {}
         self.called_by_name: set[Any] = set()
         self._function = adj.func
@@ -238,7 +238,7 @@ class Calls:
                     continue  # A number cannot hold an array, so this one is meant for another overload.
             for item in value:
                 if type(item) is Alias:
-                    source = Source(name, item.fields, item.ndim)
+                    source = ParameterArray(name, item.fields, item.ndim)
                     roots.setdefault(source, []).append(item.root)
                     item = Alias(item.fields, source, item.ndim)
                 inputs.add((name, item))

@@ -13,7 +13,7 @@ import warp as wp
 
 from graphcap._warp import internals
 from graphcap._warp.analysis.builtins import RAW_ADDRESS, is_plain
-from graphcap._warp.analysis.calls import Calls
+from graphcap._warp.analysis.calls import FunctionSummary
 from graphcap._warp.analysis.values import (
     NOTHING,
     STACK,
@@ -56,10 +56,10 @@ def _variables_behind(node: ast.expr) -> Iterator[str]:
 class Flow:
     """One walk over one function, given what its parameters hold."""
 
-    def __init__(self, adj: internals.Adjoint, parameters: dict[str, Value], calls: Calls) -> None:
+    def __init__(self, adj: internals.Adjoint, parameters: dict[str, Value], summary: FunctionSummary) -> None:
         self._adj = adj
-        self._calls = calls
-        self._effects = calls.effects
+        self._summary = summary
+        self._effects = summary.effects
         self._parameters = frozenset(parameters)
         self._variables = dict(parameters)
         self._used: set[str] = set()
@@ -154,7 +154,7 @@ class Flow:
         held = self._variables.get(name)
         if held is None:
             # The assignment may be in a branch that is not compiled, where it hides no outer function.
-            held = self._variables[name] = self._calls.user_function(name)
+            held = self._variables[name] = self._summary.user_function(name)
         if value <= held:
             return
         if any(len(alias.fields) > _MAX_NESTING for alias in aliases(value)):
@@ -185,7 +185,7 @@ class Flow:
             return held
         if hasattr(node, "warp_func"):
             return frozenset({node.warp_func})
-        return self._calls.function((node.id,))
+        return self._summary.function((node.id,))
 
     def _attribute(self, node: ast.Attribute) -> Value:
         whole = self._value(node.value)
@@ -193,7 +193,7 @@ class Flow:
             self._effects.mark(f"uses wp.adjoint in {self._adj.fun_name}", Level.WRITE)
         if not whole:
             path = _dotted(node)
-            found = self._calls.function(path) if path and path[0] not in self._variables else NOTHING
+            found = self._summary.function(path) if path and path[0] not in self._variables else NOTHING
         else:
             describes = node.attr in _ARRAY_METADATA or node.attr == "ptr"
             found = field(whole, node.attr).union(
@@ -247,8 +247,8 @@ class Flow:
     def _operate(self, operator: ast.operator, left: ast.expr, right: ast.expr) -> Value:
         operands = [self._value(left), self._value(right)]
         # A function named `add` or `mul` that is in scope overloads the operator.
-        if overloaded := self._calls.user_function(builtin_operators[type(operator)]):
-            return self._calls.call(overloaded, operands, {})
+        if overloaded := self._summary.user_function(builtin_operators[type(operator)]):
+            return self._summary.call(overloaded, operands, {})
         for operand in operands:
             if operand:
                 self._effects.escape(loaded(operand))
@@ -256,7 +256,7 @@ class Flow:
 
     def _call(self, node: ast.Call) -> Value:
         path = None if hasattr(node.func, "warp_func") else _dotted(node.func)
-        outer = self._calls.lookup(path) if path and path[0] not in self._parameters else None
+        outer = self._summary.lookup(path) if path and path[0] not in self._parameters else None
         if outer is wp.static:
             return self._deferred_static(node)
 
@@ -278,7 +278,7 @@ class Flow:
         callees = self._value(node.func) if path is None or path[0] in self._variables else NOTHING
         if path is not None:
             self._used.add(path[0])
-            callees |= self._calls.callee(outer, path[-1])
+            callees |= self._summary.callee(outer, path[-1])
         if not callees and self._names_a_type(node.func):
             self._effects.escape(loaded(NOTHING.union(*positional, *named.values())))
             return NOTHING
@@ -287,7 +287,7 @@ class Flow:
         plain = (
             found for part in (*node.args, *(keyword.value for keyword in node.keywords)) if (found := _dotted(part))
         )
-        return self._calls.call(callees, positional, named, starred=starred, argument_names=plain)
+        return self._summary.call(callees, positional, named, starred=starred, argument_names=plain)
 
     def _raw_view(self, node: ast.Call) -> Value:
         """What `wp.array(ptr=..., shape=(...), dtype=...)` stands for, if its shape and type can be read off."""
@@ -296,7 +296,7 @@ class Flow:
         dtype = _dotted(given["dtype"]) if "dtype" in given else None
         if not isinstance(shape, ast.Tuple) or not dtype or dtype[0] in self._variables:
             return NOTHING
-        if not is_plain(self._calls.lookup(dtype)):
+        if not is_plain(self._summary.lookup(dtype)):
             return NOTHING
         while isinstance(address, ast.BinOp) and isinstance(address.op, ast.Add):
             address = address.left
@@ -316,7 +316,7 @@ class Flow:
         if len(node.args) == 1 and isinstance(node.args[0], ast.Subscript):
             path = _dotted(node.args[0].value)
             if path and path[0] not in self._variables and not isinstance(node.args[0].slice, ast.Slice):
-                return self._calls.functions_in(path)
+                return self._summary.functions_in(path)
         return frozenset({UNKNOWN_FUNCTION})
 
     _EXPRESSIONS: ClassVar[dict[type, Callable[["Flow", Any], Value]]] = {

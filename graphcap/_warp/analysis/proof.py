@@ -11,12 +11,12 @@ import warp as wp
 
 from graphcap._warp import internals, versions
 from graphcap._warp.analysis.builtins import arrays_in
-from graphcap._warp.analysis.calls import Calls, Inputs
+from graphcap._warp.analysis.calls import FunctionSummary, ParameterValues
 from graphcap._warp.analysis.flow import Flow
-from graphcap._warp.analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Level, Source
+from graphcap._warp.analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Level, ParameterArray
 
 
-class Access(NamedTuple):
+class KernelAccess(NamedTuple):
     """What a kernel's forward pass may do. Arrays go by paths such as ``"state.q"``; one in no set is unused."""
 
     reads: frozenset[str]
@@ -31,7 +31,7 @@ class Access(NamedTuple):
     """Why the backward pass may run code that the forward pass does not show."""
 
 
-def kernel_access(kernel: wp.Kernel) -> Access:
+def kernel_access(kernel: wp.Kernel) -> KernelAccess:
     """The access of a kernel with concrete types, analysed once for each version that Warp compiles of it."""
     cache = _cache_of(kernel.adj)
     # Warp hashes a kernel with all that it calls, and compiles again when that changes. A kernel that has not been
@@ -40,7 +40,7 @@ def kernel_access(kernel: wp.Kernel) -> Access:
     if access is None or version is None or version != kernel.hash:
         access = _analyse(kernel)
         cache["access"] = kernel.hash, access
-    assert isinstance(access, Access)
+    assert isinstance(access, KernelAccess)
     return access
 
 
@@ -50,37 +50,37 @@ def _cache_of(adj: internals.Adjoint) -> dict[Any, Any]:
     return cache
 
 
-def _analyse(kernel: wp.Kernel) -> Access:
+def _analyse(kernel: wp.Kernel) -> KernelAccess:
     inputs = frozenset(
-        (parameter.label, Alias(fields, Source(parameter.label, fields, ndim), ndim))
+        (parameter.label, Alias(fields, ParameterArray(parameter.label, fields, ndim), ndim))
         for parameter in kernel.adj.args
         for fields, ndim in arrays_in(parameter.type)
     )
-    calls = _Prover().walk(kernel.adj, inputs)
+    summary = _Prover().walk(kernel.adj, inputs)
     arrays: dict[str, Level] = {}
     unseen: dict[str, Level] = {}
-    for root, level in calls.effects.levels.items():
+    for root, level in summary.effects.levels.items():
         if isinstance(root, str):
             unseen[root] = level
         else:
             arrays[".".join(map(str, (root.parameter, *root.fields)))] = level
-    for name in _rebound(kernel, calls):
+    for name in _rebound(kernel, summary):
         unseen[f"{name} was bound to another function after the kernel was compiled"] = Level.WRITE
-    return Access(
+    return KernelAccess(
         reads=frozenset(path for path, level in arrays.items() if level is Level.READ),
         writes=frozenset(path for path, level in arrays.items() if level >= Level.WRITE),
         gradients=frozenset(path for path, level in arrays.items() if level is Level.ESCAPE),
         reads_all=min((reason for reason, level in unseen.items() if level is Level.READ), default=None),
         writes_all=min((reason for reason, level in unseen.items() if level >= Level.WRITE), default=None),
-        prints=calls.effects.prints,
-        custom_adjoint=calls.effects.custom_adjoint,
+        prints=summary.effects.prints,
+        custom_adjoint=summary.effects.custom_adjoint,
     )
 
 
-def _rebound(kernel: wp.Kernel, calls: Calls) -> Iterator[str]:
+def _rebound(kernel: wp.Kernel, summary: FunctionSummary) -> Iterator[str]:
     """Functions that the kernel names now, but that Warp did not see when it hashed the code that runs."""
     hashers = versions.hashers_of(kernel)
-    pending, seen = [calls], {calls}
+    pending, seen = [summary], {summary}
     while pending:
         current = pending.pop()
         for function in current.called_by_name:
@@ -94,35 +94,35 @@ class _Prover:
     """The analysis of one kernel, which reuses the proofs of functions that have not changed."""
 
     def __init__(self) -> None:
-        self._active: set[tuple[Any, Inputs]] = set()
-        self._current: dict[Calls, bool] = {}
+        self._active: set[tuple[Any, ParameterValues]] = set()
+        self._current: dict[FunctionSummary, bool] = {}
 
-    def walk(self, adj: internals.Adjoint, inputs: Inputs) -> Calls:
+    def walk(self, adj: internals.Adjoint, inputs: ParameterValues) -> FunctionSummary:
         parameters = {parameter.label: NOTHING for parameter in adj.args}
         for name, item in inputs:
             parameters[name] |= {item}
-        calls = Calls(adj, self._summarise)
-        Flow(adj, parameters, calls).run()
-        self._current[calls] = True
-        return calls
+        summary = FunctionSummary(adj, self._summarise)
+        Flow(adj, parameters, summary).run()
+        self._current[summary] = True
+        return summary
 
-    def _summarise(self, function: wp.Function, inputs: Inputs) -> Calls | None:
+    def _summarise(self, function: wp.Function, inputs: ParameterValues) -> FunctionSummary | None:
         """The proof for one overload, or None while that very proof is under way."""
         cache = _cache_of(function.adj)
-        calls: Calls | None = cache.get(inputs)
-        if calls is not None and self._is_current(calls):
-            return calls
+        summary: FunctionSummary | None = cache.get(inputs)
+        if summary is not None and self._is_current(summary):
+            return summary
         if (function, inputs) in self._active:
             return None
         self._active.add((function, inputs))
-        calls = self.walk(function.adj, inputs)
+        summary = self.walk(function.adj, inputs)
         self._active.remove((function, inputs))
         # A function passed as an argument must not live as long as the helper that it was passed to.
-        if calls.reusable and all(type(item) is Alias or item is UNKNOWN_FUNCTION for _, item in inputs):
-            cache[inputs] = calls
-        return calls
+        if summary.reusable and all(type(item) is Alias or item is UNKNOWN_FUNCTION for _, item in inputs):
+            cache[inputs] = summary
+        return summary
 
-    def _is_current(self, calls: Calls) -> bool:
-        if calls not in self._current:
-            self._current[calls] = calls.is_current() and all(map(self._is_current, calls.callees))
-        return self._current[calls]
+    def _is_current(self, summary: FunctionSummary) -> bool:
+        if summary not in self._current:
+            self._current[summary] = summary.is_current() and all(map(self._is_current, summary.callees))
+        return self._current[summary]

@@ -10,7 +10,7 @@ Fields = tuple[str | int, ...]
 """A way into a value, through struct fields and tuple positions."""
 
 
-class Source(NamedTuple):
+class ParameterArray(NamedTuple):
     """An array, or a reference to an element, that comes in through a parameter."""
 
     parameter: str
@@ -18,7 +18,7 @@ class Source(NamedTuple):
     ndim: int
 
 
-Root = Source | str
+Root = ParameterArray | str
 """Whose memory it is. A string stands for memory that cannot be seen, and says how it is reached."""
 
 
@@ -72,7 +72,7 @@ class Level(IntEnum):
 
 
 @dataclass(eq=False)
-class Effects:
+class MemoryEffects:
     """What a function and all that it calls may do."""
 
     levels: dict[Root, Level] = default(default_factory=dict)

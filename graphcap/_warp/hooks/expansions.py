@@ -32,7 +32,9 @@ def record_expansion(listener: Listener, command: wp.Launch, stream: wp.Stream, 
             statuses.update(filter(None, [expansion.status_in(hidden)]))
             for address, size in expansion.key_buffers_in(hidden):
                 listener.record(primitive_of(Fill, device), (address, size, expansion.LAST_KEY), where)
-        if not command.bounds.size or listener.record(_pass(listener, command, values), b"".join(values), where):
+        if not command.bounds.size or listener.record(
+            _primitive_for(listener, command, values), b"".join(values), where
+        ):
             return 0
         return real(*args)
 
@@ -41,12 +43,12 @@ def record_expansion(listener: Listener, command: wp.Launch, stream: wp.Stream, 
     with listener.pending.lock, library.handling(handlers), expansion.as_if_captured():
         expand()
     for status in statuses:  # its array has died, but the arena has given the block to no one yet
-        watch = primitive_of(StatusCheck, device, command.kernel.key)
-        assert isinstance(watch, StatusCheck)
-        listener.record(watch, watch.data_for(status), where)
+        check = primitive_of(StatusCheck, device, command.kernel.key)
+        assert isinstance(check, StatusCheck)
+        listener.record(check, check.data_for(status), where)
 
 
-def _pass(listener: Listener, command: wp.Launch, values: list[Any]) -> KernelPass:
+def _primitive_for(listener: Listener, command: wp.Launch, values: list[Any]) -> KernelPass:
     key = KernelPass, command.hooks, command.block_dim, command.max_blocks, command.adjoint, len(values)
     if key not in listener.primitives:
         options = command.bounds, command.max_blocks, command.block_dim, command.adjoint

@@ -10,7 +10,6 @@ import warp as wp
 
 from graphcap._cpython import frames
 from graphcap._cpython.interrupts import is_interrupt
-from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Code, Severity
 from graphcap._ir.listener import Listener, active, own_listener, run_in_order
 from graphcap._ir.ops import Op
@@ -27,7 +26,6 @@ Launched: TypeAlias = Kernel | wp.Launch
 
 _LAUNCHES_FOR_A_PACKER = 12
 """Making a packer costs about as much as this many launches of the slow way. A capture waits until it has."""
-_launches: Memo[int] = {}
 
 
 def _launch(
@@ -81,8 +79,9 @@ def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, b
     if launched is None and command is not None:
         listener.unrecorded(_LAUNCH.original, *head, False, max_blocks, block_dim)
     elif isinstance(launched, Kernel):
-        count = keep(_launches, launched, _launches.get(id(launched), (0,))[0] + 1)
-        if (listener.is_following or count >= _LAUNCHES_FOR_A_PACKER) and (packer := make_packer(launched, arguments)):
+        launched.slow_launches += 1
+        pays = listener.is_following or launched.slow_launches >= _LAUNCHES_FOR_A_PACKER
+        if pays and (packer := make_packer(launched, arguments)):
             listener.packers[key] = packer
     return launched
 

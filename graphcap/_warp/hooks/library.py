@@ -15,12 +15,7 @@ from graphcap._warp.ops.basic import Copy, Fill, Native, WideFill, by_value, pri
 from graphcap._warp.ops.device_kernels import LONGEST_PATTERN
 from graphcap._warp.runtime import core, device_of, runtime
 
-_FREES = {
-    "wp_alloc_host": "wp_free_host",
-    "wp_alloc_device_async": "wp_free_device_async",
-    "wp_alloc_device_default": "wp_free_device_default",
-}
-
+_FREES = ("wp_free_host", "wp_free_device_async", "wp_free_device_default")
 
 _Function = Callable[..., Any]
 _Arguments = tuple[Any, ...]
@@ -32,7 +27,7 @@ class _Library:
         handler = _HANDLERS.get(symbol) or _BY_ROLE.get(natives.role_of(symbol))
         if handler is None:
             function = real
-        elif symbol in _FREES.values():
+        elif symbol in _FREES:
             function = functools.partial(_free, symbol, real)
         else:
             function = functools.partial(_route, handler, symbol, real)

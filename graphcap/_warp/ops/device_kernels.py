@@ -81,12 +81,12 @@ _TILE = f"""{_PLACE}
     for (uint64 i = at; i < at + 4 && i < size; ++i) *(uint8*)(to + i) = pattern.c[i % period];
 """
 
-# One kernel counts the pass, reads the flag and sets the node, so that a cap costs no extra launch.
 _GATHER = f"""
     const wp::uint32* page = (const wp::uint32*)((const wp::uint64*)pages)[tid / {PAGE // 4}];
     ((wp::uint32*)to)[tid] = page[tid % {PAGE // 4}];
 """
 
+# One kernel counts the pass, reads the flag and sets the node, so that a cap costs no extra launch.
 _DECIDE = """
     bool go = !flag || *(const int*)flag != 0;
     if (cap) {

@@ -15,7 +15,7 @@ from graphcap._warp.ops.basic import primitive_of
 from graphcap._warp.ops.kernels import Kernel
 from graphcap._warp.runtime import check, core, read_int32, synchronize
 
-_watched: list[str] = []
+_kernel_keys: list[str] = []
 """The key of each kernel that has a watch. A latch names one by its index."""
 
 
@@ -37,7 +37,7 @@ class KernelPass(Kernel):
         return op._replace(data=bytes(data))
 
 
-class Latch(Primitive):
+class StatusLatch(Primitive):
     """Two words on the host, to which a graph copies a bad status and its kernel's number. Its op raises the error."""
 
     name = "check of deterministic launches"
@@ -57,7 +57,7 @@ class Latch(Primitive):
         status, number = self._words
         if status:
             self._words[0] = 0
-            raise expansion.failure(_watched[number], status)
+            raise expansion.failure(_kernel_keys[number], status)
 
     def footprint(self, op: Op) -> Footprint:
         return Footprint()
@@ -70,11 +70,11 @@ class StatusCheck(Kernel):
 
     def __init__(self, device: wp.Device, kernel_key: str) -> None:
         super().__init__(wp.Launch(device_kernels.latch, device, block_dim=device_kernels.block_dim_on(device)))
-        latch = primitive_of(Latch, device)
-        assert isinstance(latch, Latch)
+        latch = primitive_of(StatusLatch, device)
+        assert isinstance(latch, StatusLatch)
         self.name, self.afterwards, self._key = f"status of {kernel_key}", Op(latch, ()), kernel_key
-        self._pack = functools.partial(struct.pack, "<QiQ", latch.address, len(_watched))
-        _watched.append(kernel_key)
+        self._pack = functools.partial(struct.pack, "<QiQ", latch.address, len(_kernel_keys))
+        _kernel_keys.append(kernel_key)
 
     def data_for(self, status: int) -> bytes:
         return bytes(self.types[0]((1,))) + self._pack(status)

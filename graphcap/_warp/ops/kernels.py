@@ -43,6 +43,7 @@ class Kernel(Primitive):
         self._size_at = self.types[0].size.offset
         self._sizes = sizes
         self.packers: dict[Any, Callable[..., Op]] = {}
+        self.slow_launches = 0
 
     @functools.cached_property
     def operands(self) -> KernelOperands:

@@ -25,7 +25,7 @@ Field = tuple[Any, int]
 """The type and the offset of a number in a struct."""
 
 
-class Unusual(Exception):
+class UnusualArguments(Exception):
     """The fast way does not cover these arguments, so Warp must look at them."""
 
 
@@ -33,11 +33,8 @@ def is_foreign_array(kind: Any, value: object) -> bool:
     """Whether an array argument is memory, such as NumPy's, that its owner may touch or free without being heard."""
     if value is None or type(value) is wp.array or not wp.types.is_array(kind):
         return False
-    return not wp.types.is_array(value) and type(value).__module__.partition(".")[0] not in (
-        "warp",
-        "torch",
-        "graphcap",
-    )
+    package = type(value).__module__.partition(".")[0]
+    return not wp.types.is_array(value) and package not in ("warp", "torch", "graphcap")
 
 
 @functools.cache
@@ -70,13 +67,8 @@ def value_parameter(
         return None
     if kind in _SCALAR_CODES and given in (int, float):
         return where, kind, _converter(kind)
-    return (
-        where,
-        kind,
-        lambda value: bytes(
-            internals.pack_arg(primitive.kernel, kind, parameter.label, value, primitive.device, False)
-        ),
-    )
+    pack = functools.partial(internals.pack_arg, primitive.kernel, kind, parameter.label)
+    return where, kind, lambda value: bytes(pack(value, primitive.device, False))
 
 
 def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., Op] | None:
@@ -97,7 +89,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
     def new_bounds(dim: Hashable) -> bytes:
         made = internals.build_kernel_launch_bounds(dim, kernel, primitive.block_dim)
         if not 0 < made.size < 2**31:
-            raise Unusual
+            raise UnusualArguments
         if len(bounds) >= _MOST_BOUNDS:
             bounds.clear()
         bounds[dim] = bytes(made)
@@ -106,7 +98,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
     def general(index: int, value: object) -> Any:
         parameter = parameters[index]
         if is_foreign_array(parameter.type, value):
-            raise Unusual
+            raise UnusualArguments
         if wp.types.is_array(parameter.type) and not isinstance(value, wp.array) and active.listener is not None:
             active.listener.hold(value)
         return internals.pack_arg(
@@ -114,15 +106,9 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
         )
 
     seen, unchanged = warp_types.module_watch(kernel.module, primitive.block_dim)
-    scope = {
-        "primitive": primitive,
-        "bounds": bounds,
-        "new_bounds": new_bounds,
-        "general": general,
-        "module": kernel.module,
-    }
-    scope |= {"seen": seen, "unchanged": unchanged, "array": wp.array, "Op": Op, "Unusual": Unusual}
-    scope |= {"new": tuple.__new__, "join": b"".join}
+    scope: dict[str, Any] = {"primitive": primitive, "bounds": bounds, "new_bounds": new_bounds, "general": general}
+    scope |= {"module": kernel.module, "seen": seen, "unchanged": unchanged}
+    scope |= {"array": wp.array, "Op": Op, "UnusualArguments": UnusualArguments, "new": tuple.__new__, "join": b"".join}
     parts, refusals = [], ["(module.hashers is not seen[0] and not unchanged())"]
     for index, (parameter, value) in enumerate(zip(parameters, sample, strict=True)):
         parts.append(_packing(index, parameter.type, scope))
@@ -137,7 +123,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
     exec(
         f"def pack(dim, list0, list1, list2, list3):\n"
         f"    {'; '.join(unpacking) or 'pass'}\n"
-        f"    if {' or '.join(refusals)}: raise Unusual\n"
+        f"    if {' or '.join(refusals)}: raise UnusualArguments\n"
         f"    if type(dim) is list: dim = tuple(dim)\n"
         f"    data = join((bounds.get(dim) or new_bounds(dim), {', '.join(parts)}))\n"
         f"    return new(Op, (primitive, data, (), None, ()))",
@@ -165,5 +151,5 @@ def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
     return otherwise
 
 
-PACKING_ERRORS = (KeyError, Unusual, TypeError, ValueError, RuntimeError, OverflowError, struct.error)
+PACKING_ERRORS = (KeyError, UnusualArguments, TypeError, ValueError, RuntimeError, OverflowError, struct.error)
 """After one of these the launch goes through Warp, which either takes it or raises its own error."""
