@@ -81,7 +81,7 @@ def dynamic_struct(suffix: Any) -> Callable[[type], Any]:
 
 
 def argument_struct(types: Mapping[str, Any]) -> Any:
-    """The struct type with these fields, in this order.
+    """Return the struct type with these fields, in this order.
 
     A dynamic kernel or function that takes one as ``args`` can spread it in a call: ``f(x, *args)``.
     """
@@ -195,7 +195,7 @@ def _annotations_key(annotations: Mapping[str, Any]) -> Any:
 
 
 def _function_key(func: FunctionType, depth: int) -> Any:
-    """The code, and the constants that Warp would compile into it from its closure and its defaults."""
+    """Return a key for the code, and for the constants that Warp would compile into it from closure and defaults."""
     code = func.__code__
     closure = tuple([_key(_contents(cell), None, code.co_names, depth + 1) for cell in func.__closure__ or ()])
     return (func.__module__, func.__qualname__, code, closure, _key(func.__defaults__, None, (), depth + 1))
@@ -209,7 +209,7 @@ def _contents(cell: CellType) -> Any:
 
 
 def _key(value: Any, role: str | None, names: tuple[str, ...] = (), depth: int = 0) -> Any:
-    """A hashable stand-in for ``value``, made of plain values, code and classes only.
+    """Return a hashable key for ``value``, made of plain values, code and classes only.
 
     ``role`` names an argument that must be a value throughout. Without one, ``value`` comes from a closure, where
     any object may turn up; of such an object only the attributes in ``names``, which the code mentions, count.

@@ -43,7 +43,7 @@ class TemporaryStore:
         pinned: bool = False,
         requires_grad: bool = False,
     ) -> Temporary:
-        """An uninitialised array, whose gradient, if it has one, is zero.
+        """Lend an uninitialised array, whose gradient, if it has one, is zero.
 
         It uses the smallest free buffer that fits. If none does, the new one is at least 1.5 times the largest.
         """
@@ -68,7 +68,7 @@ class TemporaryStore:
 
     @property
     def bytes_held(self) -> int:
-        """The size of all the store's buffers, free or not."""
+        """The total size of the store's buffers, free or not."""
         return sum(pool.usage()[0] for pool in list(self._pools.values()))
 
     @property

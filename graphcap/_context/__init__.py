@@ -1,1 +1,1 @@
-"""These modules hold what surrounds a call: scopes, streams, the caller, and the memory of temporaries."""
+"""Holds what surrounds a call: scopes, streams, the caller, and the memory of temporaries."""

@@ -24,14 +24,14 @@ def should_reuse(held: int, peak: int, size: int) -> bool:
 
 
 class Arena:
-    """Each block is an ordinary allocation, so one whose array outlives the call can simply leave with it."""
+    """An arena holds blocks. Each is an ordinary allocation, so an array that outlives the call can leave with it."""
 
     def __init__(self, beside_capture: bool = False) -> None:
         self.held = self.peak = 0
         self.graphs: list[Callable[[], object]] = []
-        """These refer weakly to the step's own graphs, which may be launched on blocks whose arrays have died."""
+        """These weak references lead to the step's own graphs, which may be launched on blocks whose arrays died."""
         self.is_bypassed = False
-        """Arrays that are made now are not the step's temporaries."""
+        """While this is True, new arrays get ordinary memory and do not count as the step's temporaries."""
         self._beside_capture = beside_capture
         self._blocks: dict[int, tuple[Space, int]] = {}
         self.allocations = 0
@@ -88,13 +88,13 @@ class Arena:
         return {number: Block(address, size, space[1]) for number, address, space, size in found if number is not None}
 
     def renumber(self, moves: Mapping[int, int], allocations: int) -> None:
-        """Go on with the numbers of another path of a plan."""
+        """Give the live temporaries the numbers that they have on another path of a plan."""
         for address, number in list(self._live.items()):
             self._live[address] = None if number is None else moves.get(number)
         self.allocations = allocations
 
     def end_call(self) -> list[Span]:
-        """Let go of the blocks whose arrays are still alive, and return them. It frees nothing."""
+        """Let go of the blocks whose arrays are still alive, without freeing them, and return their spans."""
         escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
         self._live, self._in_use, self.graphs = {}, 0, []
         return escaped

@@ -76,7 +76,10 @@ def entry_of_library() -> str | None:
 
 
 def site() -> Site:
-    """Return the lines of ``here`` with installed packages as libraries too, their innermost line, and the last."""
+    """Return the innermost line of the user's own code, and the innermost ones in the libraries that it has called.
+
+    Unlike ``here``, this counts every installed package as a library.
+    """
     frame, lines = sys._getframe(1), list[Line]()
     nearest: Line | None = None
     while True:

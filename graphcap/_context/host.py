@@ -17,7 +17,7 @@ _staging = threading.local()
 
 
 class HostOps:
-    """``ctx.host()`` returns this. Each operation is ordered on the context's stream, and done when it returns."""
+    """These are the operations of ``ctx.host()``. Each is ordered on the context's stream, and done when it returns."""
 
     def __init__(self, device: wp.Device, stream: wp.Stream | None) -> None:
         self._device, self._stream = device, stream

@@ -22,7 +22,7 @@ _size = attrgetter("nbytes")
 
 
 class PooledBlock:
-    """This allocation is freed when its pool, its borrower and every graph that recorded it have let go."""
+    """A block is one allocation. It is freed when its pool, its borrower and every graph that recorded it let go."""
 
     __slots__ = ("events", "graphs", "layout", "memory", "nbytes", "pool", "ptr", "streams", "unsettled")
 
@@ -32,9 +32,9 @@ class PooledBlock:
         self.nbytes: int = memory.capacity
         self.pool: weakref.ref[BlockPool] | None = weakref.ref(pool)
         self.graphs: tuple[weakref.ref[object], ...] = ()
-        # Where the last borrower's work was queued.
+        # The last borrower's work was queued on these streams.
         self.streams: Streams = ()
-        # Pinned memory only: the end of that work, which the host waits for.
+        # For pinned memory, these events mark the end of that work, and the host waits for them.
         self.events: dict[wp.Stream, wp.Event] = {}
         # The work may be on any stream, as it is when a graph was launched.
         self.unsettled = False
@@ -78,7 +78,7 @@ class BlockLoan:
 
 
 class BlockPool:
-    """A pool has the blocks of one kind of memory on one device."""
+    """A pool holds the blocks of one kind of memory on one device."""
 
     def __init__(self, device: wp.Device, pinned: bool) -> None:
         self.returned: deque[tuple[PooledBlock, bool]] = deque()
@@ -89,7 +89,7 @@ class BlockPool:
         self._lock = threading.RLock()
         self._blocks: set[PooledBlock] = set()
         self._free: list[PooledBlock] = []  # by size
-        # Returned, but part of a live graph. True if that same capture may have the block again.
+        # These have come back, but are part of a live graph. True means that the same capture may have one again.
         self._recorded: dict[PooledBlock, bool] = {}
 
     def lend(self, nbytes: int) -> BlockLoan:
@@ -224,7 +224,7 @@ def _hand_over(block: PooledBlock, graphs: Graphs) -> None:
 
 
 def _mark_end_of_work(block: PooledBlock) -> None:
-    """The next borrower of pinned memory may write from the host at once, so copies in flight must be waited for."""
+    """Mark the copies in flight, for which the next borrower of pinned memory must wait before the host writes."""
     if is_recording():
         block.unsettled = True
     else:

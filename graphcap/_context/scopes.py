@@ -12,7 +12,7 @@ LOWERINGS = ("poll", "if", "while", "unroll")
 
 
 class CaptureClass(enum.Enum):
-    """This says how much a stage does beyond a fixed sequence of launches."""
+    """Says how much a stage does beyond a fixed sequence of launches."""
 
     STATIC = "static"
     """The stage is a fixed sequence."""
@@ -29,14 +29,14 @@ class Settings(NamedTuple):
     disabled: bool = False
     verify: bool = False
     streams: tuple[Any, ...] = ()
-    """These are the enclosing ``LaunchContext.scope()`` blocks, outermost first."""
+    """The enclosing ``LaunchContext.scope()`` blocks are listed here, outermost first."""
     declared: tuple[str, CaptureClass] | None = None
-    """These are the name and class of the innermost running stage that declared one."""
+    """The innermost running stage that declared a capture class has its name and that class here."""
     probes: tuple[list[Any], ...] = ()
 
     @property
     def variant(self) -> tuple[bool, str | None]:
-        """Return the part that changes what a stage records."""
+        """Return the settings that change what a stage records."""
         return self[:2]
 
 

@@ -1,4 +1,4 @@
-"""This is the one place that decides which stream work goes to."""
+"""Decides which stream work goes to. No other module does."""
 
 import dataclasses
 import functools
@@ -65,6 +65,7 @@ def torch_stream(device: wp.Device) -> wp.Stream:
 
 
 def ambient_stream(device: wp.Device) -> wp.Stream | None:
+    """Return the stream of this thread's or task's innermost scope on the device, if it has one."""
     return next((scope.stream for scope in reversed(scopes.settings().streams) if scope.device is device), None)
 
 
@@ -146,7 +147,7 @@ def using(device: wp.Device, stream: wp.Stream | None) -> Iterator[None]:
 
 
 def _leave(scope: _Scope, ordered: bool) -> None:
-    """Scopes of different threads or tasks may end in any order."""
+    """End a scope. The scopes of different threads or tasks may end in any order."""
     with unlocking(_lock), _lock:
         on_device = [other for other in _open_scopes if other.device is scope.device]
         if scope not in on_device:

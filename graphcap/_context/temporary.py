@@ -85,7 +85,7 @@ class Temporary(wp.array):  # type: ignore[misc]
 
 
 def _drop(loan: BlockLoan) -> None:
-    """Take the last reference that a finaliser held."""
+    """Do nothing. A finalizer holds the loan as this function's argument, and so keeps it alive."""
 
 
 def borrow_from(

@@ -16,7 +16,7 @@ from graphcap._torch.uncompiled import uncompiled
 
 @uncompiled
 def _uncompilable(*args: object, **kwargs: object) -> None:
-    """``torch.compile`` would take a wrapper for the function in it. Shown this instead, it leaves the call alone."""
+    """``torch.compile`` would take a wrapper for the function in it. Shown this function, it leaves the call alone."""
 
 
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
@@ -43,7 +43,7 @@ class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[misc]
 
 
 class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
-    """A copy is decorated anew, so it shares no graph with the original."""
+    """Wraps a decorated callable. A copy is decorated anew, so it shares no graph with the original."""
 
     __bound_function_wrapper__ = _Bound
 
@@ -55,7 +55,7 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
     def make(
         cls, function: Any, call: Callable[..., Any], again: Callable[[Any, Any], Any], options: object
     ) -> "Wrapper":
-        """``again(function, options)`` must decorate a function in the same way."""
+        """Wrap a function. A copy calls ``again(function, options)``, which must decorate it in the same way."""
         if not callable(function) and not isinstance(function, classmethod):
             raise TypeError(f"expected a function or another callable, not {type(function).__name__}")
         wrapper = cls(function, call)
@@ -84,7 +84,7 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
 
 def as_method(function: Any, instance: object) -> Any:
-    """For ``Class.method(instance)`` wrapt hands over an opaque proxy, where ``instance.method()`` gives a method."""
+    """Return a real method for the opaque proxy that wrapt hands over in a call such as ``Class.method(instance)``."""
     if type(function) is wrapt.PartialCallableObjectProxy and instance is not None:
         return types.MethodType(function.__wrapped__, instance)
     return function

@@ -1,4 +1,4 @@
-"""The real driver, through cuda-bindings. That is imported on first use, so CPU-only programs never load it."""
+"""Calls the real CUDA driver through cuda-bindings, which is imported on first use and so never by CPU programs."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ def cuda() -> Any:
 
 
 def call(name: str, *args: object) -> Any:
-    """Call a driver function and return its outputs: None, the one, or a list."""
+    """Call a driver function, and return None, its only output, or a list of its outputs."""
     status, *outputs = getattr(cuda(), name)(*args)
     if status:
         raise CaptureError(f"{name} failed: {status.name}")
@@ -38,7 +38,7 @@ def _host_source(copy: Any) -> int:
 
 
 drivers: dict[str, Any] = {}
-"""The driver that builds a device's graphs, by the device's alias. A GPU gets CUDA's when it is first asked for."""
+"""This maps a device's alias to the driver that builds its graphs. A GPU gets CUDA's on first use."""
 
 
 def driver_of(device: wp.Device) -> "CudaDriver":
@@ -48,12 +48,12 @@ def driver_of(device: wp.Device) -> "CudaDriver":
 
 
 def driver_for(device: wp.Device) -> Driver | None:
-    """Return None for a device whose graphs are Warp's own, as the CPU's are."""
+    """Return a device's driver, or None if its graphs are Warp's own, as the CPU's are."""
     return driver_of(device) if device.is_cuda else drivers.get(device.alias)
 
 
 class CudaDriver:
-    """Implements ``Driver``, and what only real streams can do: capturing."""
+    """Implements ``Driver``, and also stream capture, which only real streams can do."""
 
     def __init__(self, device: wp.Device) -> None:
         self._device, self._context, self._core = device, device.context, core()
@@ -144,7 +144,7 @@ class CudaDriver:
         call("cuGraphMemcpyNodeSetParams", node, copy)
 
     def upload_of(self, work: Callable[[int | None], object]) -> tuple[int, int]:
-        """The address and size of the host memory that ``work`` would upload last. None of its device work is done."""
+        """Return the address and size of the host memory that ``work`` would upload last, without doing the work."""
         with self.current(), relaxed(), Undoing(functools.partial(self.destroy, graph := self.new_graph())):
             (node,) = self.add_work(graph, [], work)
             copy = call("cuGraphMemcpyNodeGetParams", node)
@@ -209,13 +209,13 @@ class CudaDriver:
             self._core.wp_cuda_graph_destroy(self._context, int(graph))
 
     def new_stream(self) -> wp.Stream:
-        """For short captures. It does not block, so a capture on it forbids nothing on other streams."""
+        """Make a stream for short captures. It does not block, so a capture on it forbids nothing on other streams."""
         with self.current():
             handle = int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
         return wp.Stream(self._device, cuda_stream=handle)
 
     def capture(self, work: Callable[[], T], stream: wp.Stream) -> tuple[T, Handle]:
-        """The result of ``work``, and the graph of what it puts on the stream."""
+        """Call ``work``, and return its result with the graph of what it put on the stream."""
         handle = stream.cuda_stream
 
         def discard() -> None:
@@ -229,7 +229,7 @@ class CudaDriver:
             return work(), call("cuStreamEndCapture", handle)
 
     def is_self_contained(self, graph: Handle) -> bool:
-        """False if a node allocates, calls the host or copies from host memory that may be gone at the launch."""
+        """Return False if a node allocates, calls the host, or copies from host memory that may be gone at launch."""
         nodes, host = self.nodes_of(graph), cuda().CUmemorytype.CU_MEMORYTYPE_HOST
         copies = [call("cuGraphMemcpyNodeGetParams", node) for node, kind in nodes if kind == "MEMCPY"]
         on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)

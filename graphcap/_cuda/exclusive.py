@@ -1,4 +1,4 @@
-"""Has the device and torch's global state to one thread, for a capture or a self-check. This imports no torch."""
+"""Gives one thread the device and torch's global state, for a capture or a self-check. It does not import torch."""
 
 import contextlib
 import functools
@@ -24,20 +24,20 @@ _owner = _Owner()
 
 
 def exclusive_count() -> int:
-    """How often this thread has stopped to capture or check a graph. A call that does so is no measure of speed."""
+    """Count this thread's stops to capture or check a graph. A call with such a stop is no measure of speed."""
     return _owner.turns
 
 
 @contextlib.contextmanager
 def capture_streams() -> Iterator[None]:
-    """Keeps other threads off the streams on which graphcap captures, and off the autograd nodes made there."""
+    """Keep other threads off the streams on which graphcap captures, and off the autograd nodes made there."""
     with unlocking(_lock), _lock:
         yield
 
 
 @contextlib.contextmanager
 def exclusively() -> Iterator[bool]:
-    """Gives True if no other Python thread can use the device until the block ends.
+    """Pause other Python threads, and yield whether none of them can use the device until the block ends.
 
     The collector is held off, as a finalizer may wait for the device. Warnings are dropped: the work that is done in
     here gives its own when it is done for real.
@@ -56,14 +56,14 @@ def exclusively() -> Iterator[bool]:
 
 
 def _without_warnings() -> Undoing:
-    """``catch_warnings`` would make Python forget which warnings it has shown, and so show them again."""
+    """Drop all warnings. ``catch_warnings`` would make Python forget which it has shown, and so show them again."""
     block = Undoing(functools.partial(setattr, warnings, "filters", warnings.filters))
     warnings.filters = [("ignore", None, Warning, None, 0)]
     return block
 
 
 def _is_in_a_backward_pass() -> bool:
-    """Torch's own threads must go on, as they may be running the backward pass that is being captured."""
+    """Return whether autograd's engine runs this thread, which must go on as its pass may be the one being captured."""
     task = getattr(sys.modules.get("torch._C"), "_current_graph_task_id", None)
     return task is not None and task() != -1
 

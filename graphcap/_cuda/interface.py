@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, SupportsInt
 
 Handle = SupportsInt
-"""A graph, a node or an executable graph. Only the driver knows what is inside."""
+"""A handle stands for a graph, a node or an executable graph. Only the driver knows what is inside."""
 
 
 class KernelShape(Protocol):
@@ -15,7 +15,7 @@ class KernelShape(Protocol):
 
 
 class KernelParams(Protocol):
-    """The driver copies these, and the arguments that they point at, when a node is added or updated."""
+    """The driver copies these parameters, and the arguments that they point at, when a node is added or updated."""
 
     gridDimX: int
     gridDimY: int
@@ -23,42 +23,42 @@ class KernelParams(Protocol):
 
 
 class Driver(Protocol):
-    """One device's driver. ``after`` lists the nodes that a new one waits for. A failure raises ``CaptureError``."""
+    """Builds one device's graphs. ``after`` lists the nodes that a new one waits for. Failures are ``CaptureError``."""
 
     def current(self) -> AbstractContextManager[object]:
-        """The scope in which graphs are built."""
+        """Return the scope in which graphs are built."""
 
     def relaxed(self) -> AbstractContextManager[object]:
-        """The scope in which this thread may load modules and allocate while a capture is open."""
+        """Return a scope in which this thread may load modules and allocate while a capture is open."""
 
     def new_graph(self) -> Handle: ...
 
     def kernel_params(self, kernel: KernelShape, arguments: int) -> KernelParams:
-        """``arguments``: the address of one pointer for each parameter."""
+        """Describe a launch. ``arguments`` is the address of an array with one pointer for each parameter."""
 
     def add_kernel(self, graph: Handle, after: list[Handle], params: KernelParams) -> Handle: ...
 
     def new_condition(self, graph: Handle) -> int:
-        """A value for a kernel to set and a conditional node to read. It is 0 at the start of each launch."""
+        """Make a value for a kernel to set and a conditional node to read. It is 0 at the start of each launch."""
 
     def add_conditional(self, graph: Handle, after: Handle, condition: int, repeats: bool) -> tuple[Handle, Handle]:
-        """The node, and the empty graph that is its body."""
+        """Add an if or while node, and return it with the empty graph that is its body."""
 
     def add_work(
         self, graph: Handle, after: list[Handle], work: Callable[[int | None], object], in_body: bool = False
     ) -> list[Handle]:
         """Add whatever ``work`` puts on the stream that it is given, and return the last nodes.
 
-        ``in_body``: Warp must see that the graph is a conditional's body, where nothing may be allocated.
+        With ``in_body``, Warp sees that the graph is a conditional's body, where nothing may be allocated.
         """
 
     def move_upload(self, node: Handle, keep: Callable[[bytes], int]) -> None:
-        """Have a copy from the host read from ``keep(its bytes as they are now)``."""
+        """Make a node that copies from the host read from ``keep(data)``, where ``data`` is its source's bytes now."""
 
     def add_graph(self, graph: Handle, after: list[Handle], child: Handle) -> Handle: ...
 
     def nodes_of(self, graph: Handle) -> list[tuple[Handle, str]]:
-        """Each top-level node, with the driver's name for its type."""
+        """List each top-level node of a graph, with the driver's name for its type."""
 
     def dependencies_of(self, node: Handle) -> list[Handle]: ...
 
@@ -78,12 +78,12 @@ class Driver(Protocol):
     # The next two are on the path of every call, so they hand out the driver's own functions, with nothing around them.
 
     def launcher(self, executable: Handle) -> Callable[[int | None], bool]:
-        """A function that launches on a stream, and tells whether that worked."""
+        """Return a function that launches the graph on a stream, and tells whether that worked."""
 
     def updater(self, executable: Handle, node: Handle, params: KernelParams) -> Callable[[], Sequence[object]]:
-        """A function that gives a kernel node the current ``params``. Its result begins with the error, if any."""
+        """Return a function that gives a kernel node the current ``params``. Its result begins with any error."""
 
     def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
-        """Call ``work``. The result gives the seconds that it kept the current stream busy, or None until then."""
+        """Call ``work``. Return a function that gives its seconds on the current stream, or None until it is done."""
 
     def destroy(self, graph: Handle | None, executable: Handle | None = None) -> None: ...

@@ -14,7 +14,7 @@ from graphcap._warp.runtime import core
 
 
 class SpatialUpdate(Native):
-    """A refit or rebuild of one tree, whose memory never moves. Another tree may get its id, but not its primitive."""
+    """Refits or rebuilds one tree, whose memory never moves. Another tree may get its id, but not its primitive."""
 
     def __init__(self, owner: wp.Bvh | wp.Mesh | wp.HashGrid, symbol: str) -> None:
         super().__init__(owner.device, symbol)
@@ -28,7 +28,7 @@ class MeshRefit(SpatialUpdate):
 
 
 class GridBuild(SpatialUpdate):
-    """A larger build anywhere in the program moves a grid's buffers, and only a real build shows where they are now."""
+    """Builds a hash grid. Any larger build moves the grid's buffers, and only a real build shows where they are now."""
 
     def __init__(self, owner: wp.HashGrid, symbol: str) -> None:
         super().__init__(owner, symbol)
@@ -48,13 +48,13 @@ class GridBuild(SpatialUpdate):
             self._descriptor = ctypes.string_at(*self._staging(op))
 
     def _staging(self, op: Op) -> tuple[int, int]:
-        """The address and size of the static variable from which Warp uploads every grid of this type."""
+        """Return the address and size of the static variable from which Warp uploads every grid of this type."""
         if (kind := op.data[1]) not in _stagings:
             _stagings[kind] = driver_of(self.device).upload_of(functools.partial(super().issue, op))
         return _stagings[kind]
 
     def keep(self, descriptor: bytes) -> int:
-        """The address of a copy for a node to upload, as the next build overwrites Warp's."""
+        """Copy a grid's descriptor for a node to upload, as the next build overwrites Warp's. Return its address."""
         return ctypes.addressof(self._copies.setdefault(descriptor, ctypes.create_string_buffer(descriptor)))
 
 

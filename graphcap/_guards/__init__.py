@@ -1,1 +1,1 @@
-"""Paths to what a step reads, and the guards that check them."""
+"""Refs lead to what a step has read, and guards check that it is still the same."""

@@ -1,4 +1,4 @@
-"""Guards: whether a call would do just what a recorded one did, and what each check is about."""
+"""A guard tells whether a call would do just what a traced one did, and describes each of its checks."""
 
 import functools
 import reprlib
@@ -17,24 +17,24 @@ from graphcap._ir.causes import Line
 
 
 class Guarded(NamedTuple):
-    """What one check is about."""
+    """Describes what one check of a guard is about, without keeping the object alive."""
 
     label: str
     was: str
-    """For the reader. Decisions use the other fields."""
+    """Messages show this description of the traced value. Decisions use the other fields."""
     position: Position | None
     kind: Kind
     written: bool
-    """The step itself changes this."""
+    """True if the step itself changes the value."""
     cls: type
     of_variable: bool
-    """It is a variable, or the pinned value of one."""
+    """True if the value is a variable, or the pinned value of one."""
     number: object
-    """This is the value that the check requires, if that is a number."""
+    """This is the traced value if that is a number and no variable, and otherwise None."""
     of_call: bool
-    """It is about how many arguments there are, and their names."""
+    """True if the check is about the number of the call's arguments, or about their names."""
     numbers: tuple[str, ...] = ()
-    """The paths of the numbers that, as variables that keep changing, might make this check needless."""
+    """The check might be needless if the numbers with these labels were variables."""
 
     @property
     def where(self) -> Line | None:
@@ -42,7 +42,7 @@ class Guarded(NamedTuple):
 
 
 class Miss(NamedTuple):
-    """The first thing that differs from the nearest old state."""
+    """A miss names the first thing in which a call differs from the nearest traced state."""
 
     about: Guarded
     now: str
@@ -50,7 +50,7 @@ class Miss(NamedTuple):
 
 class Guard(NamedTuple):
     check: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-    """Of the callable and its arguments: a list of the wanted values on a hit, else (check number, value found)."""
+    """Given the callable and its arguments, this lists the wanted values, or on a miss gives (check, value found)."""
     about: Sequence[Guarded]
 
 
@@ -61,7 +61,11 @@ def build_guard(
     written: set[Any],
     touched: set[int] | None = None,
 ) -> Guard:
-    """``written``: the places that the step changes. ``touched``: the ids of all that it wrote to, if that is known."""
+    """Build a guard that gives the values of the ``wanted`` refs on a hit.
+
+    ``written`` holds the places that the step changes. ``touched`` holds the ids of all the objects that it wrote to,
+    and without it the guard takes no shortcut.
+    """
     changing = leading_through(written, (check.ref for check in checks))
     about = [_about(ref, position, ref in changing) for ref, _, _, position in checks]
     if len(checks) < shortcut.FEWEST_CHECKS:
@@ -93,7 +97,7 @@ def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
 
 
 def describe(value: Any) -> str:
-    """A short description that runs none of the user's code."""
+    """Describe a value briefly, without running any of the user's code."""
     kind = kind_of(value)
     if value is MISSING or kind is Kind.VALUE:
         try:

@@ -1,4 +1,4 @@
-"""The objects that existed before the call and that the step has reached, each with its path and its check.
+"""Lists the objects that existed before the call and that the step has reached, each with its ref and its check.
 
 An object that is not listed here was made during the call, so nothing about it needs a guard.
 """
@@ -39,7 +39,7 @@ _PARTS = {
     functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
 }
-"""What C code reads of these when they are called or used."""
+"""C code reads these attributes, unseen by the tracer, when such an object is called or used."""
 
 
 MOST_CHECKS = 50_000
@@ -51,23 +51,24 @@ class Inputs:
     def __init__(self, ignore: Sequence[str] = (), on_limit: Callable[[], object] = bool) -> None:
         self.scope = GlobalScope()
         self.known: dict[int, Ref] = {}
+        """This maps the id of each input to the first ref that led to it."""
         self.checks: list[Check] = []
         self.refs: list[Ref] = []
         self.raw: list[tuple[Ref, Any]] = []
-        """Known values of kind BYTES, with their contents at the start."""
+        """This lists the inputs of kind BYTES, each with its contents when the step first read it."""
         self.whole: set[int] = set()
-        """Containers whose every item is guarded."""
+        """Every item of the containers with these ids is guarded."""
         self.before: dict[int, list[Any]] = {}
-        """The contents of containers before the step first changed them."""
+        """This maps the id of each container that the step has changed to its earlier contents."""
         self.frame: FrameType | None = None
         self.guards_array_addresses = True
-        """False: an array's layout is guarded, but not its address."""
+        """If this is False, only an array's layout is guarded."""
         self.guards_tensor_addresses = True
-        """The same for tensors."""
+        """If this is False, only a tensor's layout is guarded."""
         self.given_to_untraced: set[int] = set()
-        """The ids of the arrays that code which is not traced has been given."""
+        """This holds the ids of the arrays that untraced code has been given."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
-        """Is told of the first path to each object."""
+        """This function is called with the first ref to each object."""
         self._array_checks: dict[Ref, str] = {}
         self._by_layout: set[Ref] = set()
         self._ignore = tuple(ignore)
@@ -76,10 +77,11 @@ class Inputs:
         self._classes: dict[int, type] = {}
         self._room, self._on_limit = MOST_CHECKS, on_limit
         self.listed: dict[int, list[Any]] = {}
-        """The contents of the containers in ``whole``, as they are guarded."""
+        """This maps the id of each container in ``whole`` to the contents that are guarded."""
 
     @property
     def is_full(self) -> bool:
+        """Return whether the trace has asked for more checks than a guard may have."""
         return self._room < 0
 
     def reset_limit(self) -> None:
@@ -103,18 +105,19 @@ class Inputs:
         return ref
 
     def given(self, value: Any, name: str, label: str) -> Ref:
-        """A parameter or a constant of the guard, which needs no loading."""
+        """Return a ref to a parameter or a constant of the guard, which needs no loading."""
         self.refs.append(Ref(name, name, (), label, value, kind_of(value)))
         return self.refs[-1]
 
     def root(self, value: Any, label: str) -> Ref:
-        """An object that is simply there, such as a module."""
+        """Return a ref to an object that the guard holds as a constant, such as a module."""
         ref = self.known.get(id(value))
         if ref is None:
             ref = self.known[id(value)] = self.given(value, self.scope.constant(value), label)
         return ref
 
     def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
+        """Add a check that misses when the expression ``fails`` is true."""
         if not ref.is_ignored and self._spend(1):
             self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
 
@@ -124,13 +127,13 @@ class Inputs:
         self.require(ref, f"{self.scope.constant(address)}({ref.name}) != {address(ref.value)}")
 
     def require_identity(self, ref: Ref) -> None:
-        """The very same object, which the guard keeps alive only if it cannot be held weakly."""
+        """Guard that a ref leads to the very same object. That is kept alive only if it cannot be held weakly."""
         value = ref.value
         holder = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
         self.require(ref, f"{ref.name} is not {self.scope.constant(holder)}()")
 
     def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> Ref:
-        """The step has read ``value`` from ``source``."""
+        """Note that the step has read ``value`` from the expression ``source``, guard it, and return its ref."""
         ref = self.new_ref(value, source, needs, label)
         name, constant, ref.place = ref.name, self.scope.constant, place
         if ref.kind is Kind.VALUE or value is places.MISSING:
@@ -156,7 +159,7 @@ class Inputs:
         return ref
 
     def guard_class(self, cls: type) -> None:
-        """Python looks for hooks, such as ``__bool__`` or a property, that a class may gain later."""
+        """Guard that a class gains no attribute, as Python looks unseen for hooks like ``__bool__`` or a property."""
         if id(cls) in self._classes or issubclass(cls, WRAPPERS):
             return
         for base in cls.__mro__:
@@ -167,6 +170,7 @@ class Inputs:
             self._classes[id(base)] = base
 
     def _mismatch(self, ref: Ref) -> str:
+        """Return an expression that is true when the ref leads to an object that cannot replace the traced one."""
         value, name, constant = ref.value, ref.name, self.scope.constant
         other_type = f"type({name}) is not {constant(type(value))}"
         if ref.kind is Kind.FUNCTION:
@@ -233,7 +237,7 @@ class Inputs:
             self.known[id(value.grad)] = self.new_ref(value.grad, f"{ref.name}.grad", [ref], f"{ref.label}.grad")
 
     def learn_contents(self, container: Any) -> None:
-        """The step may have read every item of this container."""
+        """Guard every item of a container, as the step may have read them all."""
         ref = self.known.get(id(container))
         if ref is None or id(container) in self.whole:
             return
@@ -269,7 +273,7 @@ class Inputs:
             self.learn(item, f"{ref.name}[{index}]", [ref], label(index))
 
     def key_source(self, key: Any, needs: list[Ref]) -> str:
-        """Source for a key that the step computed from what it had read."""
+        """Return an expression for a key that the step has computed, and add the refs that it uses to ``needs``."""
         ref = self.known.get(id(key))
         if ref is not None:
             needs.append(ref)
@@ -291,7 +295,7 @@ class Inputs:
                 self.checks[at] = check._replace(fails=self._mismatch(check.ref))
 
     def require_distinct(self, changed: set[int]) -> None:
-        """Objects that were two must stay two, where a write or a comparison could tell."""
+        """Guard that distinct objects stay distinct, wherever a write or a comparison could tell."""
         groups: dict[object, list[Ref]] = {}
         for ref in self.known.values():
             if ref.kind is not Kind.CONSTANT and not ref.is_ignored:
@@ -305,7 +309,7 @@ class Inputs:
                 self.require(refs[-1], f"len({{{ids}}}) != {len(refs)}", refs)
 
     def _lookalikes(self, ref: Ref) -> object:
-        """Equal for objects that their own checks would let take each other's place."""
+        """Return a key that two objects share if their own checks would let them take each other's place."""
         if ref.kind is Kind.FUNCTION:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:

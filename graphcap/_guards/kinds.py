@@ -1,4 +1,4 @@
-"""What can be known about an object from its type. A type that is not known to be simple is opaque."""
+"""An object's type decides how a guard compares it. A type that is not known to be simple is opaque."""
 
 import collections
 import contextvars
@@ -28,24 +28,24 @@ from graphcap._warp import warp_types
 
 
 class Kind:
-    """Not an ``Enum``, whose members take Python 3.11 as long to look up as three calls."""
+    """A kind says how objects are guarded. It is no ``Enum``, whose members cost Python 3.11 three calls to look up."""
 
     VALUE: ClassVar["Kind"]
-    """Immutable all the way down, and compared by value."""
+    """A value is immutable all the way down, and is compared by equality."""
     CONSTANT: ClassVar["Kind"]
-    """Compared by identity: modules, classes, Warp's handles."""
+    """Modules, classes and Warp's handles are compared by identity."""
     FUNCTION: ClassVar["Kind"]
     ARRAY: ClassVar["Kind"]
     TENSOR: ClassVar["Kind"]
     BYTES: ClassVar["Kind"]
-    """Small and mutable, and compared by contents: Warp's scalars, vectors and matrices."""
+    """Warp's scalars, vectors and matrices are small and mutable, and are compared by their contents."""
     SEQUENCE: ClassVar["Kind"]
     MAPPING: ClassVar["Kind"]
     SET: ClassVar["Kind"]
     OBJECT: ClassVar["Kind"]
-    """All its state is in attributes."""
+    """An ordinary object keeps all its state in attributes."""
     OPAQUE: ClassVar["Kind"]
-    """Has state that Python cannot see. It may be passed around, but not used."""
+    """An opaque object has state that Python cannot see. A step may pass it around, but not use it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -63,7 +63,7 @@ SIMPLE = frozenset({int, float, bool, str, type(None)})
 WRAPPERS = (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)
 LRU_CACHE = type(functools.cache(len))
 MAY_BE_BOUND = (types.BuiltinFunctionType, type(re.compile("").match), types.MethodWrapperType)
-"""The second is for the methods of classes in newer C modules."""
+"""C functions of these types may have a receiver. The methods of newer C modules have the second type."""
 C_FUNCTIONS = (*MAY_BE_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
@@ -95,7 +95,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def _is_small_and_plain(value: Any) -> bool:
-    """A larger tuple counts as a sequence, so that only the items which are read cost anything."""
+    """Return whether a tuple counts as a value. A larger one is a sequence, whose items cost a check only when read."""
     items = [value]
     for item in items:
         cls = type(item)
@@ -113,7 +113,7 @@ def _is_small_and_plain(value: Any) -> bool:
 
 
 def is_numeric(value: Any) -> bool:
-    """Whether it is a number that could be a variable, or a few floats in a tuple, such as Adam's betas."""
+    """Return whether a value is a number that could be a variable, or a tuple of a few floats, like Adam's betas."""
     is_few = type(value) is tuple and 0 < len(value) <= 8
     return type(value) in NUMBERS or (is_few and all(type(item) is float for item in value))
 
@@ -162,7 +162,7 @@ def _classify_for_torch(cls: type, torch: Any) -> Kind | None:
 
 
 def is_native(cls: type) -> bool:
-    """Whether a class is written in C. No class statement gives a class methods of these types as its own."""
+    """Return whether a class is written in C. No class statement gives a class C methods of its own."""
     if found := _natives.get(id(cls)):
         return found[0]
     methods = (entry for entry in vars(cls).values() if type(entry) in _OWN_NATIVE_METHODS)
@@ -170,7 +170,7 @@ def is_native(cls: type) -> bool:
 
 
 def is_native_enum(cls: type) -> bool:
-    """Whether pybind11 has made it as an enum."""
+    """Return whether a class is an enum that pybind11 has made."""
     return "__entries" in vars(cls) and type(cls).__name__ == "pybind11_type"
 
 
@@ -187,14 +187,14 @@ def is_immutable(cls: type) -> bool:
 
 
 def base_of(container: Any) -> Any:
-    """The builtin class of a container, whose methods run none of a subclass's code."""
+    """Return the builtin class of a container, whose methods run none of a subclass's code."""
     if found := _bases.get(id(cls := type(container))):
         return found[0]
     return keep(_bases, cls, next(base for base in _BASES if issubclass(cls, base)))
 
 
 def contents(container: Any) -> list[Any]:
-    """The items of a sequence or set, or the keys of a mapping."""
+    """List the items of a sequence or set, or the keys of a mapping."""
     return list(base_of(container).__iter__(container))
 
 
@@ -203,7 +203,7 @@ def values_of(mapping: Any) -> list[Any]:
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Equality that a kernel could not see through: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
+    """Return whether no kernel could tell two values apart: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
     if type(a) is not type(b):
         return False
     if type(a) is tuple or type(a) is list:
@@ -218,7 +218,7 @@ def _names_its_module(value: Any) -> bool:
 
 
 def receiver_of(function: Any) -> Any:
-    """The object that a C function is bound to as a method, or None. pybind11 keeps its own data in ``__self__``."""
+    """Return the object that a C method is bound to, or None. pybind11 keeps its own data in ``__self__``."""
     if type(function) is types.BuiltinFunctionType and function.__module__ is not None:
         return None
     receiver = getattr(function, "__self__", None)
@@ -228,7 +228,7 @@ def receiver_of(function: Any) -> Any:
 
 
 def package_of(value: Any) -> str:
-    """The top-level package that defines a callable, or an object's class."""
+    """Name the top-level package that defines a callable, or an object's class."""
     if type(value) is types.BuiltinFunctionType and value.__module__ is not None:
         return value.__module__.partition(".")[0]
     if type(value) in C_FUNCTIONS and hasattr(value, "__objclass__"):
@@ -241,12 +241,12 @@ def package_of(value: Any) -> str:
 
 
 def severity_of(value: object) -> Severity:
-    """What using an object that the tracer cannot see into rules out."""
+    """Return how much a step loses by using an object that the tracer cannot see into."""
     return Severity.HOST if stays_on_host(value) else Severity.EAGER
 
 
 def stays_on_host(value: Any) -> bool:
-    """Whether using this object is known not to give a GPU work that graphcap cannot see."""
+    """Return whether using an object is known not to give a GPU work that graphcap cannot see."""
     package = package_of(value)
     if issubclass(type(value), ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return any(value is entry for entry in vars(ctypes).values()) or warp_types.is_warp_function(value)

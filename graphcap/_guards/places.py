@@ -1,4 +1,4 @@
-"""Places that hold one value (an item, an attribute, a cell), read and written without running the user's code."""
+"""A place holds one value: an item, an attribute or a cell. Reading or writing it here runs no code of the user's."""
 
 import collections
 import contextlib
@@ -20,11 +20,11 @@ MISSING: Any = _Missing()
 
 
 class SlotName(str):
-    """The name of an attribute that is kept in the object itself, which for a dict or a set is not an item."""
+    """Marks a key as the name of a slot, which a subclass of dict or set must not take for an item."""
 
 
 class Place(NamedTuple):
-    """Where a value is kept. Attributes live in the owner's ``__dict__``, so both ways to reach them agree."""
+    """A place says where a value is kept. An attribute and its item in the owner's ``__dict__`` are the same place."""
 
     owner: Any
     holder: Any
@@ -48,7 +48,7 @@ def lookup(cls: type, name: str) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """It does not ask a ``__getattr__`` of the user's."""
+    """Return a callable's name without asking a ``__getattr__`` of the user's."""
     for attribute in ("__qualname__", "__name__"):
         with contextlib.suppress(AttributeError):
             return str(lookup(type(function), "__getattribute__")(function, attribute))
@@ -63,12 +63,12 @@ def instance_dict(owner: Any) -> dict[str, Any] | None:
 
 
 def is_overridden(cls: type, name: str) -> bool:
-    """Whether a special method is written in Python, so that the tracer will see it run."""
+    """Return whether a special method is written in Python, so that the tracer will see it run."""
     return type(lookup(cls, name)) is types.FunctionType
 
 
 def borrowed_c_method(cls: type, name: str) -> Any:
-    """A special method that a Python class has taken from C, as in ``__getattr__ = dict.get``; else None."""
+    """Return a special method that a Python class has taken from C, as in ``__getattr__ = dict.get``, or else None."""
     owner = next((base for base in cls.__mro__ if name in base.__dict__), object)
     hook = None if is_native(owner) else owner.__dict__[name]
     return None if type(hook) is types.FunctionType else hook
@@ -91,7 +91,7 @@ def get(holder: Any, key: Any) -> Any:
 
 
 def put(holder: Any, key: Any, value: object) -> None:
-    """Store a value, or with ``MISSING`` make sure that there is none."""
+    """Store a value in a place, or empty the place if the value is ``MISSING``."""
     if value is MISSING and get(holder, key) is MISSING:
         return
     if type(key) is not SlotName and isinstance(holder, dict):
@@ -105,14 +105,14 @@ def put(holder: Any, key: Any, value: object) -> None:
 
 
 def unproxied(container: Any) -> Any:
-    """The mapping that a read-only proxy shows, such as a class's ``__dict__``. Anything else is itself."""
+    """Return the mapping behind a read-only proxy, such as a class's ``__dict__``, or any other container itself."""
     while type(container) is types.MappingProxyType:
         (container,) = gc.get_referents(container)
     return container
 
 
 def nth(container: Any, index: int) -> Any:
-    """What iterating gives at this position, or iterating backwards if it is negative. Else ``MISSING``."""
+    """Return the item that iteration gives at an index, or ``MISSING``. A negative index counts from the end."""
     base = base_of(container)
     if base is tuple:
         return tuple.__getitem__(container, index) if -len(container) <= index < len(container) else MISSING
@@ -121,7 +121,7 @@ def nth(container: Any, index: int) -> Any:
 
 
 def snapshot(container: Any) -> list[Any]:
-    """A container's contents in order; for a mapping, its keys and then its values."""
+    """List a container's contents in order. A mapping gives its keys and then its values."""
     if type(container) is list or type(container) is tuple:
         return list(container)
     mapping = isinstance(container, (dict, types.MappingProxyType))
@@ -129,7 +129,10 @@ def snapshot(container: Any) -> list[Any]:
 
 
 def restore(container: Any, saved: list[Any]) -> None:
-    """Items that stay are never missing meanwhile, as another thread may be looking, unless their order changes."""
+    """Give a container the contents of a snapshot again.
+
+    Another thread may be looking, so items that stay are never missing meanwhile, unless their order changes.
+    """
     base = base_of(container)
     if base is list:
         list.__setitem__(container, slice(None), saved)

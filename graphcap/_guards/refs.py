@@ -1,4 +1,4 @@
-"""The paths by which a step reached its inputs, and flat generated code that follows and checks them again."""
+"""Refs say how a step reached each of its inputs. Flat generated code follows them again and checks what it finds."""
 
 import dataclasses
 import keyword
@@ -13,7 +13,7 @@ from graphcap._guards.kinds import Kind
 from graphcap._guards.places import MISSING
 
 NAMES = re.compile(r"(?<![.\w])[vc]\d+\b")
-"""Finds the paths and constants in generated source."""
+"""This pattern finds the names of refs and constants in generated source."""
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
@@ -48,12 +48,12 @@ class Ref:
 
     @property
     def of_variable(self) -> bool:
-        """Whether it is a variable, or the pinned value of one."""
+        """Return whether the value is a variable, or the pinned value of one."""
         return self.varies or any(need.varies for need in self.needs)
 
 
 def in_order(refs: Iterable[Ref], done: set[Ref]) -> Iterator[Ref]:
-    """These and all that they need, each after its needs. It skips those in ``done``, and adds to it."""
+    """Yield the refs and all that they need, each after its needs. Skip those in ``done``, and add the others to it."""
     todo = list(refs)[::-1]
     while todo:
         if missing := [need for need in todo[-1].needs if need not in done]:
@@ -64,7 +64,7 @@ def in_order(refs: Iterable[Ref], done: set[Ref]) -> Iterator[Ref]:
 
 
 def leading_through(places: set[Any], refs: Iterable[Ref]) -> set[Ref]:
-    """Those paths that pass one of these places."""
+    """Return the refs that pass through one of the places."""
     found: set[Ref] = set()
     for ref in in_order(refs, set()) if places else ():
         if ref.place in places or not found.isdisjoint(ref.needs):
@@ -75,13 +75,13 @@ def leading_through(places: set[Any], refs: Iterable[Ref]) -> set[Ref]:
 class Check(NamedTuple):
     ref: Ref
     fails: str
-    """An expression that is true when the graph no longer fits."""
+    """This expression is true when the call no longer matches the trace."""
     needs: Sequence[Ref]
     position: Position | None
 
 
 class GlobalScope:
-    """The globals of generated code. The user's keys and values enter it as constants, never as text."""
+    """Holds the globals of generated code. The user's keys and values enter it as constants, never as text."""
 
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"__name__": GENERATED}
@@ -106,6 +106,7 @@ class GlobalScope:
 
 
 def compile_checks(scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:
+    """Generate the function that becomes ``Guard.check``."""
     lines = ["def guard(fn, args, kwargs):", " try:"]
     check_at_line: dict[int, int] = {}
     loaded: set[Ref] = set()

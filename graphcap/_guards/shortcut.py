@@ -21,7 +21,7 @@ _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
 
 
 def pays(checks: Sequence[Check]) -> bool:
-    """Each step along a path takes a comparison of its own, so a long chain is quicker without."""
+    """Return whether a shortcut can help. Each level of depth costs a comparison, so a long chain of refs is slower."""
     return objects.HAS_VERSIONS and all(check.ref.depth <= _DEEPEST for check in checks)
 
 
@@ -116,9 +116,9 @@ class Shortcut:
         self._revisions = 0
         self._full: Callable[..., Any] | None = None
         self._is_proven = False
-        """The full guard has hit on these very words. Another thread may have written between a read and the survey."""
+        """True once the full guard has hit on these words. Another thread may have written before they were saved."""
         self._rest: Callable[..., Any] | None = None
-        """This checks what the words do not. It is made on the first check, as many a state is never met again."""
+        """This function checks what the words do not. It is made on first use, as many states are never met again."""
 
     def _watch(self, ref: Ref, written: set[int]) -> None:
         if ref in self._watches:

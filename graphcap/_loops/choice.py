@@ -1,4 +1,4 @@
-"""Which iterations run between checks, and which lowering runs them. Pure."""
+"""Pure functions decide which iterations run between two checks of the flag, and which lowering runs them."""
 
 import enum
 import numbers
@@ -17,12 +17,12 @@ class Shape(NamedTuple):
 
     @property
     def head(self) -> range:
-        """The iterations that always run."""
+        """Return the iterations that always run."""
         return range(min(self.first_check, self.n_iters))
 
     @property
     def starts(self) -> range:
-        """The first iteration of each window. A check of the flag precedes each."""
+        """Return the first iteration of each window. The flag is checked before each window."""
         return range(len(self.head), self.n_iters, self.check_every)
 
     def window(self, start: int) -> range:
@@ -39,7 +39,7 @@ def checked_count(name: str, value: object) -> int:
 
 
 def groups(count: int) -> list[range]:
-    """Windows in groups that double in size. Each group lies inside the one before, so one check skips all the rest."""
+    """Put windows in groups that double in size. Each nests in the one before, so one check skips all the rest."""
     found, start, size = [], 0, _FIRST_GROUP
     while start < count:
         found.append(range(start, min(start + size, count)))
@@ -59,9 +59,9 @@ class Situation(NamedTuple):
     where: Where
     on_cuda: bool
     no_conditionals: str | None
-    """Why a conditional node cannot be recorded, if it cannot."""
+    """If a conditional node cannot be recorded, this says why."""
     may_unroll: bool = True
-    """False if that is no choice of the user's, and the host could read the flag instead."""
+    """False if the user has not asked for unrolling, and the host could read the flag instead."""
 
 
 class Choice(NamedTuple):

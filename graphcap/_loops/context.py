@@ -20,11 +20,11 @@ from graphcap._warp.runtime import is_capturing
 
 @dataclasses.dataclass(frozen=True)
 class LaunchContext:
-    """Where work goes. Make one with ``for_call`` or ``current``, and pass it down."""
+    """Says on which device and stream work goes. Make one with ``for_call`` or ``current``, and pass it down."""
 
     device: wp.Device
     stream: wp.Stream | None = None
-    """None on the CPU."""
+    """On the CPU the stream is None."""
 
     def __post_init__(self) -> None:
         device = wp.get_device(self.device)
@@ -42,7 +42,7 @@ class LaunchContext:
         *,
         default: wp.Stream | str | None = None,
     ) -> "LaunchContext":
-        """The context for one call.
+        """Make the context for one call.
 
         The stream is, highest first: ``stream`` (a ``wp.Stream`` or a policy name), that of an enclosing ``scope()``
         on the device, ``default``, torch's current stream if it is capturing, and Warp's current stream.
@@ -52,12 +52,12 @@ class LaunchContext:
 
     @classmethod
     def current(cls, device: wp.DeviceLike = None) -> "LaunchContext":
-        """A context pinned to what is Warp's current stream now."""
+        """Make a context that stays on what is Warp's current stream now."""
         return cls(device)
 
     @classmethod
     def resolve(cls, ctx: "LaunchContext | None", device: wp.DeviceLike = None) -> "LaunchContext":
-        """``ctx`` if one is given, which must then be on ``device``; otherwise ``for_call(device)``."""
+        """Return ``ctx``, which must be on ``device``, or ``for_call(device)`` if ``ctx`` is None."""
         if ctx is None:
             return cls.for_call(device)
         if not isinstance(ctx, LaunchContext):
@@ -68,19 +68,19 @@ class LaunchContext:
 
     @property
     def capturing(self) -> bool:
-        """Whether work given to this context is being recorded rather than run."""
+        """True if work given to this context is being recorded rather than run."""
         return is_recording() or is_capturing(self.device, self.stream)
 
     @traced
     def launch(
         self, kernel: wp.Kernel, dim: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), **options: object
     ) -> Any:
-        """``wp.launch`` on this device and stream."""
+        """Call ``wp.launch`` on this device and stream."""
         return wp.launch(kernel, dim, inputs, outputs, device=self.device, stream=self.stream, **options)
 
     @traced
     def copy(self, dest: wp.array, src: wp.array, dest_offset: int = 0, src_offset: int = 0, count: int = 0) -> None:
-        """``wp.copy`` on this stream."""
+        """Call ``wp.copy`` on this stream."""
         wp.copy(dest, src, dest_offset, src_offset, count, stream=self.stream)
 
     @traced
@@ -98,12 +98,12 @@ class LaunchContext:
             yield self
 
     def sync(self) -> None:
-        """With ``GRAPHCAP_DEBUG_SYNC=1``, wait for the stream, so that a fault shows near its cause. Else nothing."""
+        """Wait for the stream only if ``GRAPHCAP_DEBUG_SYNC=1``, so that a fault shows near its cause."""
         if self.stream is not None and is_set("GRAPHCAP_DEBUG_SYNC") and not self.capturing:
             wp.synchronize_stream(self.stream)
 
     def host(self) -> HostOps:
-        """Reading back, uploading and waiting. A stage that uses it is of class HOST, and runs eagerly."""
+        """Return an object that reads back, uploads and waits. A stage that uses it is HOST, and runs eagerly."""
         return HostOps(self.device, self.stream)
 
     def skip_unless(self, flag: wp.array, body: Callable[["LaunchContext"], object]) -> bool:

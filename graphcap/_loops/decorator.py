@@ -1,4 +1,4 @@
-"""``@bounded_loop``."""
+"""Defines ``@bounded_loop``, and works out a loop's counts and flag from the arguments of each call."""
 
 import inspect
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _device_and_stream(flag: wp.array | None) -> tuple[wp.Device, wp.Stream | No
 
 
 class _BoundedLoop:
-    """What wrapt calls in place of the body."""
+    """The decorator's wrapper calls this object in place of the loop's body."""
 
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
         self.options, self._index = options, options["index"]

@@ -1,4 +1,4 @@
-"""One run of a bounded loop: its body, its shape and its flag."""
+"""Describes one run of a bounded loop: its body, its shape and its flag."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Loop(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     index_at: str | int | None
-    """The keyword or the position at which the body receives the iteration number."""
+    """The body receives the iteration number under this keyword, or at this position."""
     shape: Shape
     flag: wp.array | None
     absorbing: bool
@@ -48,7 +48,7 @@ class Loop(NamedTuple):
 
 
 class LoopRecord(NamedTuple):
-    """How one loop ran."""
+    """Tells how one loop ran."""
 
     name: str
     lowering: str
@@ -59,7 +59,7 @@ class LoopRecord(NamedTuple):
 
     @property
     def windows(self) -> list[range]:
-        """The iterations behind each check of the flag."""
+        """The iterations that follow each check of the flag."""
         return [self.shape.window(start) for start in self.shape.starts]
 
 

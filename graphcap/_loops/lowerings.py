@@ -1,4 +1,4 @@
-"""The four ways to run a loop's windows. ``while`` and ``if`` return the cause when they turn out to be impossible."""
+"""Runs a loop's windows in one of four ways. ``while_`` and ``if_`` return a cause if they turn out impossible."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from graphcap.errors import LoweringError, VerificationError
 
 
 def poll(loop: Loop) -> int | None:
-    """Returns the first iteration that did not run, if the flag stopped the loop."""
+    """Read the flag before each window. If it stops the loop, return the first iteration that did not run."""
     for start in loop.shape.starts:
         if loop.flag is not None and not read_int32(loop.device, loop.flag.ptr, handle_of(loop.stream)):
             return start
@@ -94,7 +94,7 @@ def if_(loop: Loop, recorder: Recorder) -> Cause | None:
 
 
 def check_absorbing(loop: Loop, stopped_at: int) -> None:
-    """Under ``verify()``: run the iterations after the flag dropped, compare, and put everything back."""
+    """Run the iterations after the flag dropped, raise if they change anything, and put everything back."""
     call = loop.call(range(stopped_at, loop.shape.n_iters))
     tracer = Tracer()
     with separate_recorder(loop.device) as recorder:

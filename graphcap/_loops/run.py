@@ -128,6 +128,7 @@ def _poll(loop: Loop, cause: Cause | None) -> None:
 
 
 def _log(loop: Loop, choice: Choice) -> list[tuple[list[LoopRecord], int]]:
+    """Add a record of the loop to each probe and to the trace. Return where each is, so that it can be amended."""
     recorder = _recorder()
     listings = [*settings().probes, *([] if recorder is None or recorder.is_following else [recorder.loops])]
     for listing in listings:
@@ -162,6 +163,7 @@ def _warn_of_unrolling(loop: Loop, choice: Choice) -> None:
 def run_skip(
     device: wp.Device, stream: wp.Stream | None, flag: wp.array, body: Callable[[Any], object], context: Any
 ) -> bool:
+    """Implement ``LaunchContext.skip_unless``."""
     _check_declared("a body that the device may skip")
     situation = situation_of(device, stream)
     with _on_stream(device, stream):

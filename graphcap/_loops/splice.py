@@ -16,14 +16,14 @@ from graphcap._warp.runtime import adopted_capture, keep_with, open_capture
 
 
 def _collect_temporaries(recorder: Recorder) -> None:
-    """One that only a cycle holds would leave the arena now, and be freed under the graph later."""
+    """Collect temporaries that only a cycle holds. They would leave the arena, and be freed under the graph later."""
     if recorder.arena.is_in_use:
         gc.collect()
 
 
 @contextmanager
 def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
-    """On an exception nothing is added, and the capture stays open and valid."""
+    """Record the block's work, and add it to the open capture. An exception adds nothing and leaves that valid."""
     graph = open_capture(device, stream)
     recorder = Recorder(device, beside_capture=True)
     with adopted_capture(device, stream), recorder.opened(records_torch=True):
@@ -39,7 +39,7 @@ def splicing(device: wp.Device, stream: wp.Stream | None) -> Iterator[Recorder]:
 
 @contextmanager
 def once(device: wp.Device) -> Iterator[Recorder]:
-    """Outside any capture: build a graph of what is recorded, and launch it once."""
+    """Record the block's work outside any capture, build a graph of it, and launch that once."""
     with separate_recorder(device) as recorder, recorder.recording.body(Body.CAPTURED) as ops:
         yield recorder
     Program(device, ops, recorder.pending.streams, schedules=False).launch()
@@ -47,7 +47,7 @@ def once(device: wp.Device) -> Iterator[Recorder]:
 
 @contextmanager
 def separate_recorder(device: wp.Device) -> Iterator[Recorder]:
-    """A recorder for bodies only, whose ops the caller takes. An eager call that is being logged pauses for it."""
+    """Open a recorder for bodies whose ops the caller takes. The recorder of an eager call pauses meanwhile."""
     recorder = Recorder(device)
     outer = own_recorder()
     if outer is not None:

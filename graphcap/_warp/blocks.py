@@ -15,7 +15,7 @@ CURRENT_STREAM = ctypes.c_void_p(-1)
 
 
 def allocate(space: Space, size: int, stream: int | None = None) -> int | None:
-    """A block that ``free``, or the array that comes to own it, gives back. None if memory is short.
+    """Allocate a block that ``free``, or the array that comes to own it, gives back. Return None if memory is short.
 
     With a ``stream``, the block is made there and exists at once. On a captured stream it would become a node.
     """
@@ -33,7 +33,7 @@ def allocate(space: Space, size: int, stream: int | None = None) -> int | None:
 
 
 def owned_block(size: int, device: wp.Device, pinned: bool, capturing: bool) -> wp.array:
-    """An array that owns ``size`` bytes, which exist at once even if a capture is open.
+    """Return an array that owns ``size`` bytes, which exist at once even if a capture is open.
 
     A stream-ordered allocation would become a node of the graph: illegal in a conditional body, and
     unusable once the graph is gone.
@@ -54,7 +54,7 @@ def free(space: Space, address: int) -> None:
 
 
 def span_of(array: wp.array) -> Span:
-    """The bytes that an array's elements lie in."""
+    """Return the bytes that an array's elements lie in."""
     if not array.ptr or not array.size:
         return 0, 0
     reach = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
@@ -63,17 +63,17 @@ def span_of(array: wp.array) -> Span:
 
 
 def bytes_over(device: wp.Device, span: Span) -> wp.array:
-    """A borrowed view of raw memory."""
+    """Return an array of bytes that views raw memory without owning it."""
     return wp.array(ptr=span[0], dtype=wp.uint8, shape=(span[1] - span[0],), device=device)
 
 
 def view_like(array: wp.array, address: int | None, owner: object, grad: wp.array | None) -> wp.array:
-    """An array like this one at another address, which keeps ``owner`` alive."""
+    """Return an array like this one at another address, which keeps ``owner`` alive."""
     return view_maker(array)(address, owner, grad)
 
 
 def view_maker(array: wp.array) -> Callable[[int | None, object, wp.array | None], wp.array]:
-    """The same for many views of an array that does not change. It keeps that array alive."""
+    """Return a faster ``view_like`` for many views of an array that does not change. It keeps that array alive."""
     model = dict(array.__dict__, ctype=None, deleter=None, _array_interface=None, _ref=array)
     model.update(_storage_base_ptr=None, _storage_nbytes=None)
     model.pop("_tensor", None)
@@ -121,7 +121,7 @@ class BlockCopier:
 
 
 def tensor_under(array: wp.array) -> Any:
-    """The tensor that an array, or the array that it is a view of, was made from."""
+    """Return the tensor that an array, or the array that it is a view of, was made from."""
     while isinstance(array, wp.array):
         array = getattr(array, "_tensor", array._ref)
     return array

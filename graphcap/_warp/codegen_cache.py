@@ -74,7 +74,7 @@ def argument_struct_for(key: Hashable, fields: Mapping[str, Any]) -> Any:
 
 
 def function_parts(function: wp.Function) -> tuple[str, Any]:
-    """The name of a Warp function and, unless that name says everything, all the source that Warp compiles for it."""
+    """Return a Warp function's name and, unless that name says everything, all the source that Warp compiles for it."""
     if function.key in _names:
         return function.key, None
     overloads = (*getattr(function, "user_overloads", {}).values(), *getattr(function, "user_templates", {}).values())
@@ -89,7 +89,7 @@ def _sources_of(function: wp.Function) -> tuple[Any, ...]:
 
 
 def as_struct_instance(struct: Any) -> Any:
-    """``struct`` itself, or a new instance if it is a struct type."""
+    """Return ``struct`` itself, or a new instance if it is a struct type."""
     if isinstance(struct, Struct):
         return struct()
     if isinstance(struct, StructInstance):
@@ -128,7 +128,7 @@ def _once(key: Hashable, prefix: str, make: Callable[[str], Any]) -> Any:
 
 
 def _own_module(definition: FunctionType | type, name: str) -> wp.Module:
-    """Adding to a shared module would unload it, and recompile the kernels in it."""
+    """Return a module for one definition. Adding to a shared module would unload it, and recompile its kernels."""
     return wp.get_module(f"{definition.__module__}.dynamic.{name}")
 
 
@@ -156,7 +156,7 @@ def _define(constructor: Callable[..., Any], func: FunctionType, **arguments: ob
 
 
 def _with_private_closure(func: FunctionType) -> FunctionType:
-    """Warp reads a closure only when it compiles, by which time a loop may have rebound the variables."""
+    """Copy a function and its closure. Warp reads that only as it compiles, when a loop may have rebound variables."""
     cells = tuple(map(_copy_cell, func.__closure__ or ()))
     copy = FunctionType(func.__code__, func.__globals__, func.__name__, func.__defaults__, cells)
     copy.__annotations__ = func.__annotations__
@@ -176,7 +176,7 @@ def _copy_cell(cell: CellType) -> CellType:
 
 
 def _source_with_structs_spread(func: FunctionType) -> str | None:
-    """The source with each ``*args`` written out as ``args.a, args.b``; None if no struct is starred.
+    """Return the source with each ``*args`` written out as ``args.a, args.b``, or None if no struct is starred.
 
     The text is edited because Warp rebuilds the overloads of generic code from it, without any tree transformers.
     """
@@ -219,7 +219,7 @@ _ALIASES = {float: wp.float32, int: wp.int32, bool: wp.bool}
 
 
 def warp_key(value: Any) -> tuple[Any, ...] | None:
-    """A key for a Warp type, device or small value; None for anything else.
+    """Return a key for a Warp type, device or small value, or None for anything else.
 
     Warp makes a new object for each ``wp.array(dtype=...)`` and has several classes for one vector type, so
     identity would tell equal types apart.
@@ -243,12 +243,12 @@ def warp_key(value: Any) -> tuple[Any, ...] | None:
 
 
 def type_key(value: Any) -> Any:
-    """The key of an annotation. What is no Warp type or class, such as Any or a tile, prints as it is written."""
+    """Return an annotation's key. What is no Warp type or class, such as Any or a tile, prints as it is written."""
     return warp_key(value) or (value if isinstance(value, type) else repr(value))
 
 
 def stable_name(prefix: str, key: Hashable) -> str:
-    """A C identifier that depends on no address and no salted hash."""
+    """Return a C identifier that depends on no address and no salted hash."""
     digest = hashlib.blake2b(_spell(key).encode(), digest_size=6).hexdigest()
     return f"{re.sub(r'[^0-9A-Za-z_]', '_', prefix)}_{digest}"
 

@@ -1,4 +1,4 @@
-"""``wp.config``, which Warp's trusted functions read on the step's behalf."""
+"""Guards ``wp.config``, which Warp's trusted functions read on the step's behalf."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +12,12 @@ _NOISY = ("print_launches", "verify_cuda", "verify_autograd_array_access")
 
 
 def noisy_option() -> str | None:
-    """An option with which Warp prints or checks at each launch, as a graph cannot."""
+    """Name a set option that makes Warp print or check at each launch, as a graph cannot, or return None."""
     return next((name for name in _NOISY if _OPTIONS.get(name)), None)
 
 
 def config_check(constant: Callable[[Any], str]) -> str:
-    """Source that is true once any option is not what it is now."""
+    """Return an expression that is true once any option is not what it is now."""
     options = {name: value for name, value in _OPTIONS.items() if not name.startswith("_")}
     values = tuple(_OPTIONS.values())
     word = objects.version_of(_OPTIONS)

@@ -55,7 +55,7 @@ def _with_data(ops: Sequence[Op], data: Iterator[object]) -> tuple[Op, ...]:
 
 
 def can_record(op: Op) -> bool:
-    """Whether a ``CpuGraph`` can hold the op."""
+    """Return whether a ``CpuGraph`` can hold the op."""
     unrecorded = isinstance(op.primitive, Native) and op.primitive.symbol in versions.UNRECORDED_ON_CPU
     return not op.bindings and not unrecorded and not op.primitive.is_torch
 

@@ -133,7 +133,7 @@ internal("tape.Tape._check_kernel_array_access", "self kernel args")
 
 ARRAY_MAX_DIMS = 4
 INDICES_AT = 56
-"""Where the pointers to an indexed array's indices lie in its descriptor."""
+"""The pointers to an indexed array's indices lie at this offset in its descriptor."""
 
 _LAYOUTS = (
     (array_t, {"data": 0, "grad": 8, "shape": 16, "strides": 32, "ndim": 48}),

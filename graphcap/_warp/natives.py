@@ -1,4 +1,4 @@
-"""What each function of Warp's native library means for recorded work. Any that is not listed splits the step."""
+"""Says what each function of Warp's native library means for recorded work. One that is not listed splits the step."""
 
 import enum
 import functools
@@ -11,19 +11,19 @@ from graphcap._ir.causes import Code
 
 class NativeRole(enum.Enum):
     HARMLESS = enum.auto()
-    """Neither reads nor writes array memory."""
+    """The function neither reads nor writes array memory."""
     RELEASE = enum.auto()
-    """Destroys something that recorded work may still need, so it waits for that work."""
+    """The function destroys something that recorded work may still need, so it waits for that work."""
     NODE = enum.auto()
-    """Only enqueues work, which a graph can hold anywhere."""
+    """The function only enqueues work, which a graph can hold anywhere."""
     STREAM_NODE = enum.auto()
-    """The same, but no argument names the device: it works on the current one."""
+    """The function only enqueues work, on the current device, as no argument names one."""
     SCRATCH = enum.auto()
-    """Like that, but it allocates scratch memory, which a conditional body may not."""
+    """The function enqueues work on the current device, and allocates scratch memory, which a conditional may not."""
     SORT = enum.auto()
-    """Like that, but in a conditional body it takes its scratch memory ahead of time."""
+    """The function needs scratch memory too, but in a conditional body it takes that ahead of time."""
     BETWEEN = enum.auto()
-    """Can wait its turn but not be frozen into a graph, as it reads or keeps state on the host."""
+    """The function can be deferred, but runs between graphs, as it reads or keeps state on the host."""
     UNKNOWN = enum.auto()
 
 
@@ -54,17 +54,17 @@ def role_of(symbol: str) -> NativeRole:
 
 
 def code_for(symbol: str) -> Code:
-    """Why a function without a role needs the host."""
+    """Return why a function without a role needs the host."""
     if "synchronize" in symbol or "query" in symbol:
         return Code.WAITS
     return {"wp_memcpy_d2h": Code.READS_BACK, "wp_memcpy_h2d": Code.UPLOADS}.get(symbol, Code.CALLS_NATIVE)
 
 
 def stays_in_place(owner: object) -> bool:
-    """False for a tree of cuBQL's, whose rebuild waits for the device and allocates all of it anew."""
+    """Return False for a tree of cuBQL's, whose rebuild waits for the device and allocates the whole tree anew."""
     return not isinstance(owner, wp.Bvh) or owner._constructor.name != "CUBQL"
 
 
 def takes_a_handle(symbol: str) -> bool:
-    """Whether it works on the device of a mesh, tree, grid or volume, and not on the current one."""
+    """Return whether a function works on the device of a mesh, tree, grid or volume, and not on the current one."""
     return symbol.removeprefix("wp_").startswith(("mesh_", "bvh_", "hash_grid_", "volume_"))

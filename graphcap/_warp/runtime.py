@@ -27,7 +27,7 @@ def runtime() -> Any:
 
 @functools.cache
 def core() -> Any:
-    """The native library itself, also while ``runtime().core`` is intercepted."""
+    """Return the native library itself, also while ``runtime().core`` is intercepted."""
     return runtime().core
 
 
@@ -37,7 +37,7 @@ def check(succeeded: object, what: str) -> None:
 
 
 def process_state() -> tuple[Any, ...]:
-    """What a step must leave as it found it, because a replay cannot change it."""
+    """Return the state of Warp's that a step must leave as it found it, because a replay cannot change it."""
     state = runtime()
     return (id(state.default_device), state.tape, *(device._stream for device in state.cuda_devices))
 
@@ -56,11 +56,11 @@ def current_stream(device: wp.Device) -> wp.Stream | None:
 
 
 stream_of = operator.attrgetter("_stream")
-"""``current_stream`` for a device that has been used, at a tenth of the cost."""
+"""For a device that has been used, this does what ``current_stream`` does, at a tenth of the cost."""
 
 
 def open_capture(device: wp.Device, stream: wp.Stream | None) -> Any:
-    """The ``wp.Graph`` that Warp is capturing this stream into, if Warp knows of one."""
+    """Return the ``wp.Graph`` that Warp is capturing this stream into, if Warp knows of one."""
     state = runtime()
     if device.is_cpu:
         graph = state._apic_graph
@@ -72,7 +72,7 @@ def open_capture(device: wp.Device, stream: wp.Stream | None) -> Any:
 
 
 def is_capturing(device: wp.Device, stream: wp.Stream | None) -> bool:
-    """Whether work on this stream goes into a real capture, whoever began it."""
+    """Return whether work on this stream goes into a real capture, whoever began it."""
     if mismatch() is not None:
         return bool((device if stream is None else stream).is_capturing)
     if stream is None:
@@ -86,11 +86,11 @@ def any_warp_capture() -> bool:
 
 
 FOREIGN_GRAPH = type("ForeignGraph", (), {})()
-"""Stands for every capture that Warp was not told about. Its end cannot be seen, so it never ends."""
+"""This stands for every capture that Warp was not told about. Its end cannot be seen, so it never ends."""
 
 
 def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
-    """The graphs being captured now, on any device: a copy can bring any device's memory into any graph."""
+    """Return the graphs being captured now on any device, as a copy can bring any device's memory into any graph."""
     state = runtime()
     if mismatch() is not None:
         return (FOREIGN_GRAPH,) if any(each.is_capturing for each in (state.cpu_device, *streams)) else ()
@@ -105,7 +105,7 @@ def open_graphs(streams: tuple[wp.Stream, ...]) -> tuple[object, ...]:
 
 
 def is_savable(graph: wp.Graph) -> bool:
-    """Whether the capture is meant for ``wp.capture_save``, which must see every launch as Warp makes it."""
+    """Return whether the capture is meant for ``wp.capture_save``, which must see every launch as Warp makes it."""
     return bool(graph.apic)
 
 
@@ -189,7 +189,7 @@ def release_after(stream: wp.Stream | None) -> None:
 
 
 def can_simulate_capture(device: wp.Device) -> bool:
-    """On the CPU, Warp's own Python takes other ways during a capture, so that has to be a real one."""
+    """Return False for the CPU, where Warp's own Python acts differently in a capture, which must therefore be real."""
     return bool(device.is_cuda)
 
 
@@ -215,7 +215,7 @@ def adopted_capture(device: wp.Device, stream: wp.Stream | None) -> Iterator[Non
 
 
 def capture_identity(device: wp.Device, stream: wp.Stream | None) -> object:
-    """Equal for two moments of the same open capture."""
+    """Return a value that stays equal for as long as the same capture is open."""
     graph = open_capture(device, stream)
     if graph is not None or stream is None:
         return weakref.ref(graph or runtime()._apic_graph)
@@ -223,6 +223,6 @@ def capture_identity(device: wp.Device, stream: wp.Stream | None) -> object:
 
 
 def is_idle() -> bool:
-    """Whether Warp has no tape and no capture open, and nobody is recording. Every replay asks this."""
+    """Return whether Warp has no tape and no capture open, and nobody is recording. Every replay asks this."""
     state = runtime()
     return active.listener is None and state.tape is None and not state.captures and state._apic_capture is None

@@ -1,4 +1,4 @@
-"""How an instance of a Warp struct keeps its fields: each in its bytes, and again as an attribute."""
+"""An instance of a Warp struct keeps each field twice: in its bytes, and as an attribute."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ _TAKE = {wp.float32: (int, float), wp.float64: (int, float), wp.int32: (int,), w
 
 
 def is_a_view(field: object) -> bool:
-    """Whether an attribute looks into the bytes. Any other is the object that was stored there."""
+    """Return whether a field's attribute looks into the struct's bytes. Any other is the object that was stored."""
     return isinstance(field, STRUCT_VALUE | ctypes.Array | ctypes.Structure)
 
 
@@ -34,7 +34,7 @@ def size_of(struct: Any, name: str) -> int:
 
 
 def leaves(struct: Any) -> Iterator[tuple[Any, str, int]]:
-    """Each field that is no view, also in the structs inside: its struct, its name and its address."""
+    """Yield the struct, name and address of each field that is no view, also in nested structs."""
     for name in struct._cls.vars:
         if isinstance(item := vars(struct)[name], STRUCT_VALUE):
             yield from leaves(item)
@@ -47,15 +47,17 @@ def bytes_in(struct: Any, parts: Sequence[slice]) -> bytes:
 
 
 def stored_with(struct: Any, name: str) -> tuple[str, ...]:
-    """The attributes that storing into a field sets."""
+    """Name the attributes that are set by storing into a field."""
     return (name, f"_{name}_grad") if wp.types.is_array(type_of(struct, name)) else (name,)
 
 
 def field_of(struct: Any, attribute: str) -> str:
+    """Name the field that one of the attributes from ``stored_with`` belongs to."""
     return attribute if has_field(struct, attribute) else attribute[1:].removesuffix("_grad")
 
 
 def is_sure_to_fit(struct: Any, name: str, value: Any) -> bool:
+    """Return whether Warp is known to store the value in the field without raising."""
     kind = type_of(struct, name)
     if not wp.types.is_array(kind):
         return value is None or type(value) in _TAKE.get(kind, ())

@@ -1,4 +1,4 @@
-"""Whether this version of Warp is one whose internals graphcap knows."""
+"""Checks that this version of Warp is one whose internals graphcap knows."""
 
 import functools
 import pkgutil
@@ -24,12 +24,15 @@ NATIVES = {
     6: "wp_array_copy_device wp_apic_record_conditional",
     11: "wp_cuda_launch_kernel",
 }
-"""The native functions that graphcap calls, or whose arguments it reads, by their number of arguments."""
+"""graphcap calls these native functions, or reads their arguments. The key is the number of arguments."""
 
 
 @functools.cache
 def mismatch() -> Mismatch | None:
-    """None if stages may use graphs. Whatever is about to record asks first, so no hook is installed meanwhile."""
+    """Return how this Warp differs from the known ones, or None if stages may use graphs.
+
+    Whatever is about to record asks first, so no hook is installed meanwhile.
+    """
     if versions.VERSION < versions.OLDEST:
         return Mismatch("Warp", wp.__version__, (f"it is older than {'.'.join(map(str, versions.OLDEST))}",))
     differences = internals.differences or _native_differences()

@@ -16,14 +16,14 @@ HANDLES = (
     *(wp.Device, wp.Stream, wp.Event, wp.Graph, wp.Kernel, wp.Function, wp.Mesh, wp.Bvh, wp.Volume, wp.HashGrid),
     *(wp.Module, wp.Texture, internals.ModuleExec, internals.KernelHooks, Struct, internals.ArrayAnnotationBase),
 )
-"""Compared by identity, and kept alive by a graph that uses them."""
+"""Objects of these classes are compared by identity, and kept alive by a graph that uses them."""
 DEFINITIONS = (wp.Kernel, wp.Function, Struct, type)
 BUNDLES = (STRUCT_VALUE, wp.Launch, wp.indexedarray)
-"""Plain objects that Warp reads whole."""
+"""Warp reads plain objects of these classes whole."""
 
 
 def array_identity(array: wp.array) -> tuple[Any, ...]:
-    """All that a launch, copy or fill can tell about an array."""
+    """Return all that a launch, copy or fill can tell about an array."""
     grad = None if array.grad is None else array.grad.ptr
     layout = (array.ptr, array.shape, array.strides, array.dtype, id(array.device))
     return (type(array), *layout, grad, array.requires_grad, array.retain_grad, array.pinned)
@@ -37,19 +37,20 @@ ABOUT_MEMORY = frozenset(
     """ptr capacity ctype deleter _allocator _apic_capture_origin _array_interface _memory_kind _ref _storage_base_ptr
     _storage_nbytes""".split()
 )
-"""The attributes of an array that only say where its memory is, or who owns that."""
+"""These attributes of an array only say where its memory is, or who owns that."""
 DESCRIPTOR = "ctype"
+"""Generated guards read this attribute of an array. See ``descriptor_of``."""
 MODULE_REVISION = "hashers"
-"""Attributes that generated guards read: of an array (see ``descriptor_of``) and of a module (see ``module_watch``)."""
+"""Generated guards read this attribute of a module. See ``module_watch``."""
 
 
 def descriptor_of(array: wp.array) -> Any:
-    """The object that Warp caches in ``array.ctype``, and drops when the array's gradient changes."""
+    """Return the object that Warp caches in ``array.ctype``, and drops when the array's gradient changes."""
     return None if array.device is None else array.__ctype__()
 
 
 def raw_value(value: Any) -> Any:
-    """The contents of a Warp scalar, vector, matrix or other ctypes value, for exact comparison."""
+    """Return the contents of a Warp scalar, vector, matrix or other ctypes value, for exact comparison."""
     return (value.value, repr(value.value)) if isinstance(value, SCALAR) else bytes(value)
 
 
@@ -65,7 +66,7 @@ def is_vector_or_matrix(cls: type) -> bool:
 
 
 def computes_a_value(function: Any) -> bool:
-    """Whether a callable is one of Warp's built-in functions, or one of its scalar, vector or matrix types."""
+    """Return whether a callable is one of Warp's built-in functions, or one of its scalar, vector or matrix types."""
     if isinstance(function, type):
         is_value = issubclass(function, SCALAR) or is_vector_or_matrix(function)
         return is_value and getattr(function.__init__, "__module__", None) == TYPES  # type: ignore[misc]
@@ -73,12 +74,12 @@ def computes_a_value(function: Any) -> bool:
 
 
 def is_core_type(cls: type) -> bool:
-    """Whether a class is one of Warp's arrays, values or handles, as opposed to a user's or a solver's."""
+    """Return whether a class is one of Warp's arrays, values or handles, as opposed to a user's or a solver's."""
     return cls.__module__ in (TYPES, CONTEXT, CODEGEN) and not issubclass(cls, STRUCT_VALUE)
 
 
 def is_warp_function(function: object) -> bool:
-    """Whether a ctypes function belongs to Warp's native library."""
+    """Return whether a ctypes function belongs to Warp's native library."""
     return str(getattr(function, "__name__", "")).startswith("wp_")
 
 
@@ -112,5 +113,5 @@ def module_watch(module: wp.Module, block_dim: int) -> tuple[list[Any], Callable
 
 
 def owns_its_bytes(value: Any) -> bool:
-    """False for a ctypes value that is a view of memory which a kernel may write."""
+    """Return False for a ctypes value that is a view of memory which a kernel may write."""
     return bool(getattr(value, "_b_needsfree_", 1)) or value._b_base_ is not None

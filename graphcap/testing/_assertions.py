@@ -22,7 +22,7 @@ class _Reference(NamedTuple):
 
 
 class _Trial:
-    """The runs come one after the other, so that ``make`` can seed a global generator for each."""
+    """Runs a step in several ways, one after the other, so that ``make`` can seed a global generator for each run."""
 
     def __init__(
         self, make: Make, steps: int, args: Arguments | None, rtol: float, atol: float, ignore: Iterable[str]
@@ -176,7 +176,7 @@ def assert_absorbing(
 
 
 def _compare_quietly(trial: _Trial, reference: _Reference, name: str, claim: str) -> None:
-    """Polling and unrolling warn, but here they were asked for. A loop still owes its warning to the real run."""
+    """Compare without the warnings of polling and unrolling, which were asked for. A real run will still give them."""
     __tracebackhide__ = True
     said = set(warned)
     try:

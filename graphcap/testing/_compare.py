@@ -1,4 +1,4 @@
-"""The first difference between the states of two runs, in words. Pure."""
+"""Puts the first difference between the states of two runs into words."""
 
 import dataclasses
 from typing import Any
@@ -15,9 +15,9 @@ _ABSENT = object()
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     names: tuple[str, str]
-    """How the two runs are called in a message, such as "on graphs" and "eagerly"."""
+    """A message calls the two runs by these names, such as "on graphs" and "eagerly"."""
     starts: tuple[State, State]
-    """What neither run has changed since is not compared: addresses and ``wp.empty`` differ from the start."""
+    """Whatever both runs have left as in these first states is not compared, as addresses and ``wp.empty`` differ."""
     rtol: float = 0.0
     atol: float = 0.0
 
@@ -59,7 +59,7 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def _identical(a: Any, b: Any) -> _Numbers:
-    """For each number of like arrays, else for the whole. The sign of a zero counts; the bits of a NaN do not."""
+    """Compare like arrays number by number, and other values whole. A zero's sign counts, but a NaN's bits do not."""
     if not _alike(a, b):
         return np.asarray(not isinstance(a, np.ndarray) and same_value(a, b))
     same = a == b

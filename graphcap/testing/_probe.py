@@ -1,4 +1,4 @@
-"""``probe_loops`` and ``reset``: looking into graphcap, and putting it back as it was."""
+"""Lets a test see how loops ran, and put graphcap back as it was."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

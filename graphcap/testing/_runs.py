@@ -1,4 +1,4 @@
-"""One run of what ``make()`` returns: its calls, and the state after each."""
+"""Calls the step that ``make()`` returns, and takes its state after each call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ class CallOutcome(NamedTuple):
     error: Exception | None
     stage_calls: int
     eager: list[Stats]
-    """The stages that served a call eagerly."""
+    """These stages served the call eagerly."""
 
     @property
     def on_graphs(self) -> bool:

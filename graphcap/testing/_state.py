@@ -1,4 +1,4 @@
-"""A host copy of every array and plain value that can be reached from some objects, by path."""
+"""Copies to the host every array and plain value that can be reached from some objects."""
 
 import contextlib
 import ctypes
@@ -17,14 +17,14 @@ import warp as wp
 from graphcap._guards.kinds import WRAPPERS, Kind, contents, kind_of, values_of
 
 State = dict[str, Any]
-"""Each value is a NumPy array or an immutable Python value."""
+"""A state maps paths such as ``self.x`` to NumPy arrays and immutable Python values."""
 
 _Children = Iterator[tuple[str, Any]]
 _MEMORY = (Kind.ARRAY, Kind.TENSOR)
 
 
 def state_of(roots: Mapping[str, Any], ignore: Sequence[str] = ()) -> State:
-    """Breadth first, so that an object with several paths is listed under its shortest."""
+    """Copy all that the roots lead to. The walk is breadth first, so each object is listed under its shortest path."""
     state: State = {}
     seen: dict[int, tuple[str, Any]] = {}
     queue = deque(roots.items())
@@ -94,7 +94,7 @@ def _children(value: Any, kind: Kind) -> _Children:
 
 
 def _holds_user_state(cls: type) -> bool:
-    """Loggers, threads and graphcap's own caches differ between any two runs."""
+    """Return False for loggers, threads, graphcap's own caches and the like, which differ between any two runs."""
     package = cls.__module__.partition(".")[0]
     if package == "graphcap":
         return cls.__module__.startswith("graphcap.torch")

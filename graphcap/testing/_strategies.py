@@ -30,7 +30,7 @@ class LoopShape(NamedTuple):
 
 
 def loop_shapes(max_iters: int = 12) -> "SearchStrategy[LoopShape]":
-    """Loops of up to ``max_iters`` iterations, with empty ones, short last windows and checks that never come."""
+    """Draw loops of up to ``max_iters`` iterations, with empty ones, short last windows and checks that never come."""
     checked_count("max_iters", max_iters)
     try:
         from hypothesis import strategies as st  # noqa: PLC0415 (optional, and slow to import)

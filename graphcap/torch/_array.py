@@ -36,7 +36,7 @@ _NEEDS_PLAIN = frozenset([torch.Tensor.__repr__, torch.Tensor.__format__])
 
 
 class Ordering(Enum):
-    """What one torch operation needs so that it runs between Warp's earlier and later work."""
+    """Says what one torch operation needs so that it runs between Warp's earlier and later work."""
 
     NOTHING = auto()
     EVENTS = auto()
@@ -44,7 +44,7 @@ class Ordering(Enum):
 
 
 def torch_is_capturing(device: wp.Device) -> bool:
-    """Whether torch's current stream on ``device`` is capturing."""
+    """Return whether torch's current stream on ``device`` is capturing."""
     # The default stream never is, and asking about it is an error while a blocking stream captures.
     if side_stream(device.ordinal) == 0:
         return False
@@ -53,7 +53,7 @@ def torch_is_capturing(device: wp.Device) -> bool:
 
 
 def choose_ordering(device: wp.Device) -> Ordering:
-    """Decide for the current streams of a CUDA device, asking the cheap questions first."""
+    """Choose the ordering for the current streams of a CUDA device, asking the cheap questions first."""
     if is_recording():
         return Ordering.NOTHING
     handle = side_stream(device.ordinal)
@@ -122,7 +122,7 @@ class SharedTensor(torch.Tensor):
         return self._snapshot().__reduce_ex__(proto)  # type: ignore[no-untyped-call]
 
     def _snapshot(self) -> torch.Tensor:
-        """A plain tensor with the same values: a copy shares nothing with Warp."""
+        """Return a plain tensor with the same values, as a copy shares nothing with Warp."""
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
@@ -196,7 +196,7 @@ _OWN_TYPES = frozenset([torch.Tensor, SharedTensor, TorchArray])
 
 
 def is_same_view(a: torch.Tensor, b: object) -> bool:
-    """Whether ``b`` is a tensor that shows exactly the elements of ``a``."""
+    """Return whether ``b`` is a tensor that shows exactly the elements of ``a``."""
     return isinstance(b, torch.Tensor) and b.layout is torch.strided and _placement(a) == _placement(b)
 
 

@@ -52,7 +52,7 @@ class WarpBridge(Generic[T]):
 
     @property
     def struct(self) -> T:
-        """The object itself."""
+        """The object whose arrays the bridge shows."""
         return self._struct
 
     def clear_cache(self) -> None:
@@ -98,7 +98,7 @@ def _field(name: str) -> property:
 
 
 class _Items:
-    """A list or dict that holds arrays, read live because its items can be rebound."""
+    """Shows a list or dict that holds arrays. Each read goes to the container, because its items can be rebound."""
 
     def __init__(self, struct: Any, nworld: int | None) -> None:
         self._struct = struct
@@ -135,7 +135,7 @@ class _DictItems(_Items, Mapping[Any, Any]):
 
 
 def _is_write_back(current: Any, value: Any) -> bool:
-    """Whether an assignment is only the second half of ``+=``."""
+    """Return whether an assignment is only the second half of ``+=``."""
     # A property that slices an array gives a new TorchArray each time, so identity is not enough.
     return isinstance(current, TorchArray) and (current is value or is_same_view(current, value))
 
@@ -187,7 +187,7 @@ def _holds_arrays(root: Any) -> bool:
 
 
 def _members(value: Any) -> Iterator[Any]:
-    """What ``value`` stores, found without running its properties."""
+    """Yield what ``value`` stores, without running its properties."""
     if isinstance(value, (list, tuple)):
         yield from value
     elif isinstance(value, dict):

@@ -17,7 +17,7 @@ RAW_ADDRESS = "makes an array from a raw address"
 
 
 class Use(Enum):
-    """What a built-in function does with the arrays that it is given, and with other memory."""
+    """Says what a built-in function does with the arrays that it is given, and with other memory."""
 
     VALUES = auto()  # Takes values. An array that reaches it anyway counts as written.
     READS = auto()
@@ -82,7 +82,7 @@ def use_of(builtin: wp.Function) -> Use:
 
 
 def why_unseen(builtin: wp.Function) -> str:
-    """The reason to give when a built-in function reaches memory that is not among the arguments."""
+    """Return the reason to give when a built-in function reaches memory that is not among the arguments."""
     if builtin.key == "array":
         return RAW_ADDRESS
     if builtin.key.startswith("volume_store"):
@@ -93,7 +93,7 @@ def why_unseen(builtin: wp.Function) -> str:
 
 
 def resolve(function: FunctionType, path: tuple[str, ...]) -> Any:
-    """What a dotted name that is not local means in a Python function, in the order that Warp looks."""
+    """Return what a dotted name that is not local means in a Python function, looking in the order that Warp does."""
     found = resolve_closure_or_global(function, path[0])
     if found is None:
         found = getattr(wp, path[0], None)
@@ -105,7 +105,7 @@ def resolve(function: FunctionType, path: tuple[str, ...]) -> Any:
 
 
 def as_callee(found: Any, name: str) -> Any:
-    """The Warp function or struct that Warp calls for an object that a kernel knows by this name, or None."""
+    """Return the Warp function or struct that Warp calls for an object that a kernel knows by this name, or None."""
     if found is None or isinstance(found, ModuleType):
         return None
     if isinstance(found, wp.Function):
@@ -120,7 +120,7 @@ def as_callee(found: Any, name: str) -> Any:
 
 
 def arrays_in(kind: Any) -> Iterator[tuple[tuple[str, ...], int]]:
-    """The field path and the number of dimensions of each array in a value of this type."""
+    """Yield the field path and the number of dimensions of each array in a value of this type."""
     if wp.types.is_array(kind):
         yield (), kind.ndim
     elif isinstance(kind, Struct) or kind is wp.Mesh:
@@ -130,7 +130,7 @@ def arrays_in(kind: Any) -> Iterator[tuple[tuple[str, ...], int]]:
 
 
 def is_plain(kind: Any) -> bool:
-    """Whether a value of this type is only numbers, with no pointer or handle of Warp's inside."""
+    """Return whether a value of this type is only numbers, with no pointer or handle of Warp's inside."""
     if isinstance(kind, Struct):
         return all(is_plain(field.type) for field in kind.vars.values())
     if not isinstance(kind, type):

@@ -27,13 +27,13 @@ from graphcap._warp.analysis.values import (
 from graphcap._warp.internals import Struct, resolve_closure_or_global
 
 ParameterValues = frozenset[tuple[str, Any]]
-"""What each parameter holds, as aliases of its own sources and as functions. Calls with equal inputs share a proof."""
+"""These pairs say which aliases and functions each parameter holds. Calls with equal pairs share a summary."""
 
 Summarise = Callable[[Any, ParameterValues], "FunctionSummary | None"]
 
 
 def overloads_of(function: wp.Function) -> tuple[Any, ...]:
-    """Every definition in Python or as a snippet that a call of this function might pick."""
+    """Return every definition, in Python or as a snippet, that a call of this function might pick."""
     if function.is_builtin():
         return _python_overloads(function, len(function.overloads))
     found = (function, *function.user_overloads.values(), *function.user_templates.values())
@@ -43,7 +43,7 @@ def overloads_of(function: wp.Function) -> tuple[Any, ...]:
 
 @cache
 def _python_overloads(builtin: wp.Function, count: int) -> tuple[Any, ...]:
-    """A built-in has up to hundreds of overloads, and only ever gains more, so their count stands for a version."""
+    """Return the overloads written in Python. A built-in only ever gains more, so ``count`` is the cache's version."""
     return tuple(overload for overload in builtin.overloads if overload.func is not None)
 
 
@@ -58,7 +58,7 @@ def _member_names(kind: Any) -> Iterator[str]:
 
 
 def _is_transparent(kind: Any) -> bool:
-    """Whether all that a snippet can reach through a parameter of this type is followed by the analysis."""
+    """Return whether the analysis follows all that a snippet can reach through a parameter of this type."""
     kind = internals.strip_reference(kind)
     if internals.is_tile(kind) or wp.types.is_array(kind):
         return kind.dtype is Any or internals.type_is_generic(kind.dtype) or is_plain(kind.dtype)
@@ -68,7 +68,7 @@ def _is_transparent(kind: Any) -> bool:
 
 
 class FunctionSummary:
-    """The effects of one function for one set of inputs, and the definitions that they were derived from."""
+    """Holds the effects of one function for one set of inputs, and the definitions that they were derived from."""
 
     def __init__(self, adj: internals.Adjoint, summarise: Summarise) -> None:
         self.effects = MemoryEffects()
@@ -82,7 +82,7 @@ class FunctionSummary:
         self._outer_functions: dict[str, Value] = {}
 
     def is_current(self) -> bool:
-        """Whether every name that this function uses still means the same. Its callees answer for themselves."""
+        """Return whether every name that the function uses still means the same. Its callees answer for themselves."""
         return (
             all(resolve(self._function, path) is found for path, found in self._paths.items())
             and all(self._outer_function(name) == found for name, found in self._outer_functions.items())
@@ -95,12 +95,12 @@ class FunctionSummary:
         return self._paths[path]
 
     def function(self, path: tuple[str, ...]) -> Value:
-        """The Warp function that a dotted name stands for, if it is one."""
+        """Return the Warp function that a dotted name stands for, if it is one."""
         found = self.lookup(path)
         return frozenset({found}) if isinstance(found, wp.Function) else NOTHING
 
     def user_function(self, name: str) -> Value:
-        """The Warp function in the closure or among the globals that has this name, if there is one."""
+        """Return the Warp function of this name in the closure or among the globals, if there is one."""
         found = self._outer_functions.get(name)
         if found is None:
             found = self._outer_functions[name] = self._outer_function(name)
@@ -113,7 +113,7 @@ class FunctionSummary:
         return frozenset({found}) if isinstance(found, wp.Function) else NOTHING
 
     def functions_in(self, path: tuple[str, ...]) -> Value:
-        """The Warp functions in the list, tuple or dict that a dotted name stands for."""
+        """Return the Warp functions in the list, tuple or dict that a dotted name stands for."""
         table = self.lookup(path)
         if type(table) not in (list, tuple, dict):
             return frozenset({UNKNOWN_FUNCTION})
@@ -210,7 +210,7 @@ class FunctionSummary:
                 self.effects.escape(self._unfollowed(overload, NOTHING))
 
     def _unfollowed(self, overload: wp.Function, given: Value) -> Value:
-        """Call with arguments whose positions are unknown."""
+        """Note a call with arguments whose positions are unknown."""
         by_reference = bool(overload.adj.ref_params)
         self.effects.escape(given if by_reference else loaded(given))
         takes_function = (
@@ -219,7 +219,7 @@ class FunctionSummary:
         return self._enter(overload, dict.fromkeys(takes_function, frozenset({UNKNOWN_FUNCTION})))
 
     def _bind(self, overload: wp.Function, positional: list[Value], named: dict[str, Value]) -> dict[str, Value] | None:
-        """The value of each parameter, or None if the call cannot mean this overload."""
+        """Return the value of each parameter, or None if the call cannot mean this overload."""
         names = overload.input_types
         bound = dict(zip(names, positional, strict=False)) | named
         if len(bound) != len(positional) + len(named):

@@ -43,7 +43,7 @@ def _dotted(node: ast.expr) -> tuple[str, ...] | None:
 
 
 def _variables_behind(node: ast.expr) -> Iterator[str]:
-    """The variables whose own storage an expression may evaluate to."""
+    """Name the variables whose own storage an expression may evaluate to."""
     if isinstance(node, ast.IfExp):
         yield from _variables_behind(node.body)
         yield from _variables_behind(node.orelse)
@@ -54,7 +54,7 @@ def _variables_behind(node: ast.expr) -> Iterator[str]:
 
 
 class Flow:
-    """One walk over one function, given what its parameters hold."""
+    """Walks one function, given what its parameters hold, and adds what it finds to the function's summary."""
 
     def __init__(self, adj: internals.Adjoint, parameters: dict[str, Value], summary: FunctionSummary) -> None:
         self._adj = adj
@@ -290,7 +290,7 @@ class Flow:
         return self._summary.call(callees, positional, named, starred=starred, argument_names=plain)
 
     def _raw_view(self, node: ast.Call) -> Value:
-        """What `wp.array(ptr=..., shape=(...), dtype=...)` stands for, if its shape and type can be read off."""
+        """Return what `wp.array(ptr=..., shape=(...), dtype=...)` stands for, if its shape and type can be read off."""
         given = {keyword.arg: keyword.value for keyword in node.keywords}
         address, shape = given.get("ptr"), given.get("shape")
         dtype = _dotted(given["dtype"]) if "dtype" in given else None
@@ -306,13 +306,13 @@ class Flow:
         return frozenset({Alias((), STACK if on_stack else RAW_ADDRESS, len(shape.elts))})
 
     def _names_a_type(self, node: ast.expr) -> bool:
-        """Whether this is `array.dtype` or `type(value)`, which generic code calls as a constructor."""
+        """Return whether the node is `array.dtype` or `type(value)`, which generic code calls as a constructor."""
         if isinstance(node, ast.Call):
             return _dotted(node.func) == ("type",)
         return isinstance(node, ast.Attribute) and node.attr == "dtype"
 
     def _deferred_static(self, node: ast.Call) -> Value:
-        """A wp.static that Warp evaluates only as it compiles, such as a function picked by a loop variable."""
+        """Follow a wp.static that Warp evaluates only as it compiles, such as a function picked by a loop variable."""
         if len(node.args) == 1 and isinstance(node.args[0], ast.Subscript):
             path = _dotted(node.args[0].value)
             if path and path[0] not in self._variables and not isinstance(node.args[0].slice, ast.Slice):

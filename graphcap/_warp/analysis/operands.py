@@ -39,7 +39,7 @@ def _extents(descriptor: bytes, item_size: int) -> tuple[Span | None, Span | Non
 
 
 class _Array(NamedTuple):
-    """An array descriptor at a fixed place in the packed arguments."""
+    """Locates an array's descriptor in the packed arguments."""
 
     path: str
     offset: int
@@ -58,7 +58,7 @@ class _Array(NamedTuple):
             yield from (self.offset + _INDICES_AT + _POINTER_SIZE * axis for axis in range(_DIMS))
 
     def extents(self, data: bytes) -> tuple[Span | None, Span | None]:
-        """The bytes from the lowest element to the highest, of the values and of the gradient."""
+        """Return the bytes from the lowest element to the highest, of the values and of the gradient."""
         return _extents(bytes(data[self.offset : self.offset + _ARRAY.size]), self.item_size)
 
     def indices(self, data: bytes) -> Iterator[tuple[int, Span]]:
@@ -70,7 +70,7 @@ class _Array(NamedTuple):
 
 
 class KernelOperands:
-    """The layout of one kernel's packed arguments: launch bounds, arguments and, in an adjoint launch, adjoints.
+    """Knows the layout of one kernel's packed arguments: bounds, arguments and, in an adjoint launch, adjoints.
 
     ``sizes`` holds the length in bytes of each. An instance stands for the kernel as it is compiled now: once the
     kernel or a function that it calls is redefined, its footprints are barriers.
@@ -94,9 +94,9 @@ class KernelOperands:
             self._add(name, kind, offset, size)
 
         self.pointers = tuple(offset for array in self._arrays for offset in array.pointers())
-        """The offset of every 8-byte pointer to values, a gradient or indices."""
+        """Each pointer to values, a gradient or indices takes eight bytes at one of these offsets."""
         self.arrays = tuple(array.where() for array in self._arrays)
-        """Where each whole array descriptor lies."""
+        """Each array's whole descriptor lies in one of these slices."""
 
     def _add(self, path: str, kind: Any, offset: int, size: int) -> None:
         if isinstance(kind, Struct) and size == ctypes.sizeof(kind.ctype):
@@ -116,7 +116,7 @@ class KernelOperands:
             self._opaque = f"{path} is a {wp.types.type_repr(kind)}, whose memory cannot be seen"
 
     def spans(self, data: bytes) -> list[tuple[str, Span]]:
-        """The path and bytes of each array that is not empty, with ``.grad`` and ``.indices[axis]`` as their own."""
+        """List the path and bytes of each array that is not empty. ``.grad`` and ``.indices[axis]`` count as arrays."""
         found = []
         for array in self._arrays:
             values, gradient = array.extents(data)
@@ -129,7 +129,7 @@ class KernelOperands:
         return found
 
     def footprint(self, data: bytes) -> Footprint:
-        """What a launch with these arguments may read and write."""
+        """Return what a launch with these arguments may read and write."""
         access = kernel_access(self._kernel)
         writes_all = self._opaque or access.writes_all
         if self._kernel.hash != self._version:

@@ -17,22 +17,22 @@ from graphcap._warp.analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Lev
 
 
 class KernelAccess(NamedTuple):
-    """What a kernel's forward pass may do. Arrays go by paths such as ``"state.q"``; one in no set is unused."""
+    """Says what a kernel's forward pass may do. Arrays go by paths such as ``"state.q"``; one in no set is unused."""
 
     reads: frozenset[str]
-    """Arrays that are read and never written."""
+    """These arrays are read and never written."""
     writes: frozenset[str]
     gradients: frozenset[str]
-    """The written arrays whose gradients may be written too."""
+    """The gradients of these written arrays may be written too."""
     reads_all: str | None
     writes_all: str | None
     prints: bool
     custom_adjoint: str | None
-    """Why the backward pass may run code that the forward pass does not show."""
+    """If the backward pass may run code that the forward pass does not show, this says why."""
 
 
 def kernel_access(kernel: wp.Kernel) -> KernelAccess:
-    """The access of a kernel with concrete types, analysed once for each version that Warp compiles of it."""
+    """Return the access of a kernel with concrete types. Each version that Warp compiles is analysed once."""
     cache = _cache_of(kernel.adj)
     # Warp hashes a kernel with all that it calls, and compiles again when that changes. A kernel that has not been
     # loaded has no hash yet, and nothing holds its names in place.
@@ -78,7 +78,7 @@ def _analyse(kernel: wp.Kernel) -> KernelAccess:
 
 
 def _rebound(kernel: wp.Kernel, summary: FunctionSummary) -> Iterator[str]:
-    """Functions that the kernel names now, but that Warp did not see when it hashed the code that runs."""
+    """Name the functions that the kernel calls now, but that Warp did not see when it hashed the code that runs."""
     hashers = versions.hashers_of(kernel)
     pending, seen = [summary], {summary}
     while pending:
@@ -91,7 +91,7 @@ def _rebound(kernel: wp.Kernel, summary: FunctionSummary) -> Iterator[str]:
 
 
 class _Prover:
-    """The analysis of one kernel, which reuses the proofs of functions that have not changed."""
+    """Analyses one kernel, and reuses the summaries of functions that have not changed."""
 
     def __init__(self) -> None:
         self._active: set[tuple[Any, ParameterValues]] = set()
@@ -107,7 +107,7 @@ class _Prover:
         return summary
 
     def _summarise(self, function: wp.Function, inputs: ParameterValues) -> FunctionSummary | None:
-        """The proof for one overload, or None while that very proof is under way."""
+        """Return the summary of one overload, or None while that very summary is being made."""
         cache = _cache_of(function.adj)
         summary: FunctionSummary | None = cache.get(inputs)
         if summary is not None and self._is_current(summary):

@@ -46,7 +46,7 @@ _ASYNC_FENCE = re.compile(
 
 
 def is_confined(snippet: str, parameters: Collection[str], fields: Collection[str] = ()) -> bool:
-    """Whether the snippet can reach only its parameters, its locals and the block's shared memory.
+    """Return whether the snippet can reach only its parameters, its locals and the block's shared memory.
 
     ``fields`` names the members of the structs among the parameters.
     """

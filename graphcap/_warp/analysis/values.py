@@ -7,11 +7,11 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 Fields = tuple[str | int, ...]
-"""A way into a value, through struct fields and tuple positions."""
+"""Struct fields and tuple positions lead to a part of a value."""
 
 
 class ParameterArray(NamedTuple):
-    """An array, or a reference to an element, that comes in through a parameter."""
+    """Stands for an array, or a reference to an element, that comes in through a parameter."""
 
     parameter: str
     fields: Fields
@@ -19,7 +19,7 @@ class ParameterArray(NamedTuple):
 
 
 Root = ParameterArray | str
-"""Whose memory it is. A string stands for memory that cannot be seen, and says how it is reached."""
+"""A root is the memory that an alias points into. A string stands for unseen memory, and says how it is reached."""
 
 
 class Alias(NamedTuple):
@@ -31,11 +31,11 @@ class Alias(NamedTuple):
 
 
 Value = frozenset[Any]
-"""The aliases and the Warp functions that an expression may stand for. Numbers, vectors and tiles have none."""
+"""A value is the aliases and Warp functions that an expression may stand for. Numbers, vectors and tiles have none."""
 
 NOTHING: Value = frozenset()
 STACK: Root = "the thread's own stack"
-"""The one unseen root that no other op can reach."""
+"""The stack is the one unseen root that no other op can reach."""
 UNKNOWN_FUNCTION = "a function chosen by wp.static"
 
 
@@ -48,23 +48,23 @@ def functions(value: Value) -> Value:
 
 
 def loaded(value: Value) -> Value:
-    """A copy of the value: it still holds the same arrays, but is no longer a reference to an element."""
+    """Return a copy of the value, which still holds the same arrays but is no longer a reference to an element."""
     return value and frozenset(item for item in value if type(item) is not Alias or item.ndim)
 
 
 def nested(value: Value, key: str | int) -> Value:
-    """A struct or tuple that holds the value at this key."""
+    """Return a struct or tuple that holds the value at this key."""
     return value and functions(value).union(Alias((key, *fields), root, ndim) for fields, root, ndim in aliases(value))
 
 
 def field(value: Value, key: str | int) -> Value:
-    """What a struct or tuple holds at this key."""
+    """Return what a struct or tuple holds at this key."""
     inside = (Alias(fields[1:], root, ndim) for fields, root, ndim in aliases(value) if fields and fields[0] == key)
     return functions(value).union(inside)
 
 
 class Level(IntEnum):
-    """How far the use of an array goes. Each level includes those before it."""
+    """Says how far the use of an array goes. Each level includes those before it."""
 
     READ = 1
     WRITE = 2
@@ -73,7 +73,7 @@ class Level(IntEnum):
 
 @dataclass(eq=False)
 class MemoryEffects:
-    """What a function and all that it calls may do."""
+    """Collects what a function, and all that it calls, may do to memory."""
 
     levels: dict[Root, Level] = default(default_factory=dict)
     returned: Value = NOTHING

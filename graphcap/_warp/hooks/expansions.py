@@ -1,4 +1,4 @@
-"""A launch that Warp expands into several steps. Warp's own expansion runs, and each step is recorded as it comes.
+"""Records a launch that Warp expands into several steps. Warp's own expansion runs, and each step becomes an op.
 
 Its fills, copies, allocations and native calls reach the library like anyone's. Only the passes of the kernel, which
 do not go through ``wp.launch``, are taken here.
@@ -19,9 +19,9 @@ from graphcap._warp.runtime import handle_of
 
 
 def record_expansion(listener: Listener, command: wp.Launch, stream: wp.Stream, expand: Callable[[], object]) -> None:
-    """``expand`` launches the command. The listener must take work on its device."""
+    """Record the steps that ``expand`` takes to launch the command. The listener must take work on its device."""
     device, where = command.device, handle_of(stream)
-    # In a capture of the user's, plain code gets that path as it is: with Warp's keys, and without errors.
+    # In a capture of the user's, plain code gets the captured expansion as it is: with Warp's keys, and without errors.
     is_eager = not listener.recording.is_in(Body.CAPTURED)
     statuses: set[int] = set()
 

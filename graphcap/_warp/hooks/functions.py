@@ -25,7 +25,7 @@ def _from_data(listener: Listener, original: Handler, array: wp.array, data: obj
 
 
 def _finalize(array: wp.array) -> None:
-    """Any allocator but Warp's own may hand memory on at once, so its arrays outlive the pending work."""
+    """Free an array, but after the pending work if its allocator is not Warp's own and may reuse the memory at once."""
     deleter = getattr(array, "deleter", None)
     foreign = deleter is not None and type(getattr(deleter, "__self__", None)).__module__ != internals.CONTEXT
     is_borrowed = hasattr(array, "_tensor") or not isinstance(getattr(array, "_ref", None), wp.array | None)

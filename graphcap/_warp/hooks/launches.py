@@ -22,10 +22,10 @@ from graphcap._warp.runtime import current_stream, handle_of, runtime
 from graphcap._warp.versions import HAS_CPU_BLOCKS
 
 Launched: TypeAlias = Kernel | wp.Launch
-"""A recorded launch's primitive or, if Warp has expanded it, its command. Both know the kernel and how it is run."""
+"""A recorded launch gives its primitive or, if Warp expanded it, its command. Both know the kernel and its options."""
 
 _LAUNCHES_FOR_A_PACKER = 12
-"""Making a packer costs about as much as this many launches of the slow way. A capture waits until it has."""
+"""A packer costs about as much to make as this many slow launches, so a capture makes one only after so many."""
 
 
 def _launch(
@@ -66,7 +66,7 @@ def _launch(
 
 
 def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, block_dim: int) -> Launched | None:
-    """Through Warp's own checks. None if Warp has dealt with the launch, tape and all."""
+    """Record a launch that ``_launch`` could not pack. Return None if Warp has done the launch and its taping."""
     kernel, dim, *arguments, device, stream, adjoint, _ = head
     key = kernel, block_dim, max_blocks, adjoint
     if not listener.is_following and (op := _packed(listener, key, stream, device, dim, *arguments)) is not None:
@@ -89,7 +89,7 @@ def _record_launch(listener: Listener, head: tuple[Any, ...], max_blocks: int, b
 def _packed(
     listener: Listener, key: Hashable, stream: wp.Stream | None, device: wp.DeviceLike, *arguments: object
 ) -> Op | None:
-    """The fast way, which ``_launch`` has inline for followed calls."""
+    """Pack a launch with its packer, or return None. ``_launch`` has the same code inline for followed calls."""
     try:
         pack = listener.packers.get(key)
         if pack is not None and (stream or runtime().get_device(device)._stream) is listener.pending.stream:

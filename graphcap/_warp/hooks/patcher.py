@@ -48,7 +48,7 @@ class Redirect:
 Handler = Callable[..., Any]
 
 HOOKS: list[Redirect] = []
-"""Every redirected function. Torch's join the list when ``_torch/dispatch.py`` is first used."""
+"""This lists every redirected function. Torch's join the list when ``_torch/dispatch.py`` is first used."""
 
 
 def redirect(function: Callable[..., object], handler: Handler) -> Redirect:

@@ -22,7 +22,7 @@ _primitives: dict[tuple[object, ...], Primitive] = {}
 
 
 def primitive_of(kind: Callable[..., Primitive], device: wp.Device, *details: object) -> Primitive:
-    """The one primitive of this kind on this device. Ops match only if their primitives are the same object."""
+    """Return the one primitive of this kind on this device. Ops match only if their primitives are the same object."""
     key = (kind, device.alias, details)
     return _primitives.get(key) or _primitives.setdefault(key, kind(device, *details))
 
@@ -34,7 +34,7 @@ def issue_with(ops: Sequence[Op], values: Sequence[bytes] | None) -> None:
 
 
 class Fill(Primitive):
-    """``data``: address, bytes, and the pattern that repeats over them."""
+    """Fills memory. ``data`` holds the address, the size in bytes, and the pattern that repeats over them."""
 
     name = "fill"
 
@@ -57,11 +57,11 @@ class Fill(Primitive):
 
 
 class WideFill(Fill):
-    """A fill whose pattern does not divide eight bytes. It needs another kernel, so no fill's node can serve it."""
+    """Fills with a pattern that does not divide eight bytes. That takes another kernel than a ``Fill``'s node has."""
 
 
 class Copy(Primitive):
-    """``data``: destination, bytes, source."""
+    """Copies memory. ``data`` holds the destination, the size in bytes, and the source."""
 
     name = "copy"
 
@@ -92,14 +92,14 @@ def carry_over(old: Blocks, new: Blocks) -> None:
 
 
 class Conditional(Primitive):
-    """An op whose ``data`` begins with the address of a flag."""
+    """The ``data`` of a conditional begins with the address of its flag, or with 0 if it has none."""
 
     def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         return op._replace(data=(move(op.data[0]), *op.data[1:]))
 
 
 class If(Conditional):
-    """``data``: the flag's address (0: none). ``bodies``: for a nonzero flag, and for zero."""
+    """Runs its first body if the flag is nonzero or there is no flag, and otherwise its second."""
 
     name = "if"
 
@@ -112,7 +112,7 @@ class If(Conditional):
 
 
 class While(Conditional):
-    """``data``: the flag's address (0: none), that of two spare int32, and the most passes (0: no cap)."""
+    """Repeats its body. ``data`` goes on with the address of two spare int32, and the most passes (0 for no limit)."""
 
     name = "while"
 
@@ -132,7 +132,7 @@ class While(Conditional):
 
 
 class UserGraph(Primitive):
-    """``data``: a ``wp.Graph`` of the user's, which stays a launch of its own because they may update it."""
+    """Launches the user's ``wp.Graph`` in ``data``. That stays a launch of its own, because the user may update it."""
 
     name = "wp.capture_launch"
     in_graph = in_body = patchable = False
@@ -166,7 +166,7 @@ class EventRecord(Primitive):
 
 
 class Captured(Primitive):
-    """A primitive that brings its nodes with it, in a small graph of their own."""
+    """This primitive brings its nodes with it, in a small graph of their own."""
 
     patchable = False
 
@@ -175,19 +175,19 @@ class Captured(Primitive):
 
 
 class _Address(int):
-    """A typed pointer to memory that is not Python's. It compares as the number that it is."""
+    """Holds a typed pointer to memory that is not Python's, and compares as the address."""
 
     _as_parameter_: Any
 
 
 class _Numbers(bytes):
-    """The same for a ctypes array, which compares by its contents."""
+    """Holds a copy of a ctypes array, and compares as its bytes."""
 
     _as_parameter_: Any
 
 
 def by_value(arg: Any) -> object:
-    """An argument by value: what a pointer into Python's memory shows now is copied."""
+    """Return a native function's argument in a form that lasts, copying what a pointer into Python's memory shows."""
     if isinstance(arg, ctypes._Pointer):
         if "1" in cast(Any, arg._objects or ()):  # where ctypes keeps the object that it points at
             return bytes(arg.contents)
@@ -204,7 +204,7 @@ def by_value(arg: Any) -> object:
 
 
 class Native(Primitive):
-    """``data``: the frozen arguments of a native function that works on Warp's current stream."""
+    """Calls a native function that works on Warp's current stream. ``data`` holds its arguments, by value."""
 
     patchable = False
 
@@ -227,7 +227,7 @@ class Native(Primitive):
         return words
 
     def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
-        """The types of the arguments do not tell addresses from numbers, but no number is as large."""
+        """Move every word that looks like an address. The types do not tell, but no other number is as large."""
         return op._replace(data=tuple(_moved(arg, move) for arg in op.data))
 
 
@@ -236,7 +236,7 @@ def _words_of(data: bytes) -> list[int]:
 
 
 def _moved(arg: Any, move: Callable[[int], int]) -> object:
-    """Return a frozen argument with ``move`` applied to each of its words that is large enough to be an address."""
+    """Return an argument by value, with ``move`` applied to each of its words that is large enough to be an address."""
     if not isinstance(arg, int | bytes):
         return arg
     words = [arg] if isinstance(arg, int) else _words_of(arg)

@@ -161,7 +161,7 @@ def latch(words: wp.uint64, number: int, status: wp.uint64):
 
 
 def block_dim_on(device: wp.Device) -> int:
-    """With ``wp.config.enable_cpu_blocks``, a wider block on the CPU would need Warp's own launcher."""
+    """Return the block size. With ``wp.config.enable_cpu_blocks``, a wider one on the CPU needs Warp's own launcher."""
     return _BLOCK if device.is_cuda else 1
 
 
@@ -177,12 +177,12 @@ def _launch(kernel: wp.Kernel, device: wp.Device, threads: int, arguments: bytes
 
 
 def is_move(op: Op) -> bool:
-    """Whether an op is a fill or copy that can share a node with others."""
+    """Return whether an op is a fill or copy that can share a node with others."""
     return isinstance(op.primitive, Fill | Copy) and not isinstance(op.primitive, WideFill)
 
 
 def moves_op(ops: Sequence[Op]) -> Op:
-    """One launch that does up to ``MOST_MOVES`` independent fills and copies, or a single fill of any pattern."""
+    """Return one launch that does up to ``MOST_MOVES`` independent fills and copies, or one fill of any pattern."""
     device = ops[0].primitive.device
     if not is_move(ops[0]):
         address, size, pattern = ops[0].data
@@ -199,12 +199,12 @@ def moves_op(ops: Sequence[Op]) -> Op:
 
 
 def gather_op(to: int, pages: wp.array) -> Op:
-    """One launch that copies the pages at these addresses, one after the other."""
+    """Return one launch that copies the pages at these addresses, one after the other."""
     return _launch(gather, pages.device, pages.size * PAGE // 4, struct.pack("QQ", to, pages.ptr))
 
 
 def decide_op(op: Op, again: bool, if_true: int | None = None, if_false: int | None = None) -> Op:
-    """The launch that sets a conditional's handles before its first pass, or after a pass (``again``)."""
+    """Return the launch that sets a conditional's handles before its first pass or, with ``again``, after a pass."""
     flag, counter, cap = (*op.data, 0, 0)[:3]
     use = (if_true is not None) + 2 * (if_false is not None)
     arguments = struct.pack("<QQiiQQi", flag, counter, cap, again, if_true or 0, if_false or 0, use)

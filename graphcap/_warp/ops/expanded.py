@@ -1,4 +1,4 @@
-"""The ops of a launch that Warp expands: a pass of its kernel, and the watch on the status that the passes leave."""
+"""A deterministic launch has two ops of its own: a pass of its kernel, and a check of the status that passes leave."""
 
 import ctypes
 import functools
@@ -16,11 +16,11 @@ from graphcap._warp.ops.kernels import Kernel
 from graphcap._warp.runtime import check, core, read_int32, synchronize
 
 _kernel_keys: list[str] = []
-"""The key of each kernel that has a watch. A latch names one by its index."""
+"""This lists the key of each kernel that has a status check. A latch names a kernel by its index here."""
 
 
 class KernelPass(Kernel):
-    """A launch whose last ``hidden`` parameters are Warp's own, and lead to memory that no analysis sees."""
+    """Launches a kernel whose last ``hidden`` parameters are Warp's own, and lead to memory that no analysis sees."""
 
     def __init__(self, command: wp.Launch, hidden: int) -> None:
         super().__init__(command)
@@ -38,7 +38,7 @@ class KernelPass(Kernel):
 
 
 class StatusLatch(Primitive):
-    """Two words on the host, to which a graph copies a bad status and its kernel's number. Its op raises the error."""
+    """Raises the error that a graph has left in two words on the host: a bad status, and its kernel's number."""
 
     name = "check of deterministic launches"
     in_graph = in_body = patchable = False

@@ -1,4 +1,4 @@
-"""A kernel launch."""
+"""Defines the primitive of a kernel launch."""
 
 import ctypes
 import functools
@@ -17,13 +17,13 @@ from graphcap._warp.runtime import check, core
 
 
 def _name_of(function: FunctionType) -> str:
-    """Factories tend to call every kernel that they make ``kernel``, so such a one goes by its factory's name."""
+    """Name a kernel. Factories tend to call all their kernels ``kernel``, so such a one takes its factory's name."""
     *makers, _ = function.__qualname__.split(".<locals>.")
     return str(makers[-1] if makers and function.__name__.strip("_") == "kernel" else function.__name__)
 
 
 class Kernel(Primitive):
-    """``data``: the launch bounds and each argument, as the kernel receives them, back to back."""
+    """Launches a kernel. ``data`` holds the launch bounds and each argument, back to back, as the kernel gets them."""
 
     def __init__(self, command: wp.Launch) -> None:
         super().__init__(command.device)
@@ -53,7 +53,7 @@ class Kernel(Primitive):
         return int.from_bytes(data[self._size_at : self._size_at + 8], "little")
 
     def grid(self, data: bytes) -> tuple[int, int, int]:
-        """The grid that Warp's own launch would use."""
+        """Return the grid that Warp's own launch would use."""
         blocks = -(-self.threads(data) // self.block_dim)
         if self.grid_stride:
             most = self.max_blocks if self.max_blocks > 0 else 2**31 - 1
@@ -65,12 +65,12 @@ class Kernel(Primitive):
         return x, y, -(-rows // y)
 
     def pointers(self, buffer: "ctypes.Array[ctypes.c_char]") -> "ctypes.Array[ctypes.c_void_p]":
-        """CUDA's view of ``data`` held in a ctypes buffer: one pointer for each parameter."""
+        """Return one pointer for each parameter, as CUDA wants them, given ``data`` in a ctypes buffer."""
         base = ctypes.addressof(buffer)
         return (ctypes.c_void_p * len(self.offsets))(*[base + offset for offset in self.offsets])
 
     def cpu_arguments(self, data: bytes) -> list[Any]:
-        """The bounds, and the one or two structs that a CPU kernel takes."""
+        """Return the bounds, and the one or two structs that a CPU kernel takes."""
         params = [kind.from_buffer_copy(data, offset) for kind, offset in zip(self.types, self.offsets, strict=True)]
         structs = internals.build_cpu_args_structs(self.kernel, None, params, self.adjoint)
         return [params[0], *(entry for entry in structs if entry is not None)]

@@ -22,15 +22,15 @@ _SCALAR_PACKERS = {kind: struct.Struct("<" + code).pack for kind, code in _SCALA
 
 
 Field = tuple[Any, int]
-"""The type and the offset of a number in a struct."""
+"""A field is the type and the offset of a number in a struct."""
 
 
 class UnusualArguments(Exception):
-    """The fast way does not cover these arguments, so Warp must look at them."""
+    """A packer does not cover these arguments, so Warp must look at them."""
 
 
 def is_foreign_array(kind: Any, value: object) -> bool:
-    """Whether an array argument is memory, such as NumPy's, that its owner may touch or free without being heard."""
+    """Return whether an array argument is memory, such as NumPy's, that its owner may touch or free unobserved."""
     if value is None or type(value) is wp.array or not wp.types.is_array(kind):
         return False
     package = type(value).__module__.partition(".")[0]
@@ -39,7 +39,7 @@ def is_foreign_array(kind: Any, value: object) -> bool:
 
 @functools.cache
 def _converter(kind: Any) -> Callable[[Any], bytes]:
-    """Warp converts a number as C does: an integer wraps around, and a float that is too large becomes infinite."""
+    """Return a packer that converts as Warp and C do: an integer wraps around, and too large a float is infinite."""
     pack = _SCALAR_PACKERS[kind]
 
     def convert(value: Any) -> bytes:
@@ -54,7 +54,11 @@ def _converter(kind: Any) -> Callable[[Any], bytes]:
 def value_parameter(
     primitive: Kernel, index: int, given: type, field: Field | None
 ) -> tuple[slice, Any, Callable[[Any], bytes]] | None:
-    """For a value parameter or a field of one: its place in the op's data, its type, and how to pack a ``given``."""
+    """Say how to put a value of type ``given`` into a launch's parameter, or into a field of that parameter.
+
+    The result is the slice of the op's data, the Warp type, and a function that packs the value. It is None if the
+    parameter cannot take a variable.
+    """
     parameter = primitive.kernel.adj.args[index]
     kind, start = parameter.type, primitive.offsets[index + 1]
     where = slice(start, start + ctypes.sizeof(primitive.types[index + 1]))
@@ -72,7 +76,7 @@ def value_parameter(
 
 
 def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[..., Op] | None:
-    """A function of ``dim`` and the four argument lists, which checks and packs them as ``wp.launch`` would."""
+    """Generate a function of ``dim`` and the four argument lists, which checks and packs them like ``wp.launch``."""
     if primitive.cluster_dim > 1 or wp.config.launch_array_access_mode != wp.config.LaunchArrayAccessMode.RELAXED:
         return None
     kernel = primitive.kernel
@@ -134,7 +138,7 @@ def make_packer(primitive: Kernel, lists: Sequence[Sequence[Any]]) -> Callable[.
 
 
 def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
-    """Source that packs one argument of the usual type directly, and any other through Warp."""
+    """Return an expression that packs one argument of the usual type directly, and any other through Warp."""
     value, otherwise = f"a{index}", f"general({index}, a{index})"
     if wp.types.is_array(kind):
         if not internals.matches_array_class(kind, wp.array) or not isinstance(kind.ndim, int):
@@ -152,4 +156,4 @@ def _packing(index: int, kind: Any, scope: dict[str, Any]) -> str:
 
 
 PACKING_ERRORS = (KeyError, UnusualArguments, TypeError, ValueError, RuntimeError, OverflowError, struct.error)
-"""After one of these the launch goes through Warp, which either takes it or raises its own error."""
+"""After one of these errors the launch goes through Warp, which either takes it or raises its own error."""
