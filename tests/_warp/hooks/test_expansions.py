@@ -223,5 +223,5 @@ def test_a_counter_expands_into_two_passes_that_can_be_relocated(monkeypatch):
 
     first = next(op for op in ops if isinstance(op.primitive, KernelPass))
     counter = sums.count.ptr.to_bytes(8, "little")
-    moved = first.primitive.relocated(first, lambda address, _: 4096 if address == sums.count.ptr else address)
+    moved = first.primitive.relocated(first, lambda address: 4096 if address == sums.count.ptr else address)
     assert (first.data.count(counter), moved.data.count(counter)) == (2, 0)
