@@ -54,6 +54,7 @@ class Bindings:
 
     def _made_up(self, output):
         copy = bindings.CUDA_MEMCPY3D()
+        copy.Height = copy.Depth = 1
         copy.srcMemoryType = copy.dstMemoryType = bindings.CUmemorytype.CU_MEMORYTYPE_DEVICE
         return {
             "phStream": bindings.CUstream(1),
@@ -64,6 +65,8 @@ class Bindings:
             "dependencies_out": [bindings.CUgraphNode(6), bindings.CUgraphNode(7)],
             "nodes": [bindings.CUgraphNode(8)],
             "numNodes": 1,
+            "dependencies": [bindings.CUgraphNode(9)],
+            "numDependencies": 1,
             "typename": self.kind,
             "nodeParams": copy if "MEMCPY" in self.kind.name else bindings.CUDA_KERNEL_NODE_PARAMS(),
         }.get(output)
@@ -103,6 +106,9 @@ def test_every_call_fits(checked):
     checked.kind = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
     assert int(real.add_graph(graph, [node], graph)) == 3
     assert real.is_self_contained(graph)
+    assert real.take_copy(graph, node) == (0, 0, 0)
+    assert list(map(int, real.dependencies_of(node))) == [9]
+    real.add_edges(graph, [(node, node)])
     real.move_upload(node, lambda data: 4096)
     assert checked.calls["cuGraphMemcpyNodeSetParams"]["nodeParams"].srcHost == 4096
 
