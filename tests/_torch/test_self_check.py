@@ -12,7 +12,7 @@ from support import bump, has_graphs, plain, run_python, square, twins, zeros
 from training_support import Learner, function_of, steps
 
 import graphcap
-from graphcap._cuda import assembly
+from graphcap._cuda import assembly, cuda_graph
 
 torch = pytest.importorskip("torch")
 results = importlib.import_module("graphcap._torch.results")
