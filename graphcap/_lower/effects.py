@@ -15,7 +15,7 @@ from graphcap._warp import warp_types
 from graphcap._warp.structs import field_of
 
 
-class Effects(NamedTuple):
+class PythonEffects(NamedTuple):
     apply: Callable[..., Any] | None
     """Of the wanted values, whether the body has just run, and the statements' results: returns the call's result."""
     wanted: Sequence[Ref]
@@ -47,7 +47,7 @@ def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
     return changed | {(holder, None) for holder in (*containers, *access.sequences.edits)}
 
 
-def build_effects(tracer: Tracer, results: Results, result: object, changed: set[tuple[int, Any]]) -> Effects:
+def build_effects(tracer: Tracer, results: Results, result: object, changed: set[tuple[int, Any]]) -> PythonEffects:
     access, inputs = tracer.access, tracer.inputs
     constant = inputs.scope.constant
     stores: list[str] = []
@@ -105,14 +105,14 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     wanted = list(results.wanted.values())
     facts = wanted, writes, results.escaping, results.copies_arrays, results.model(result)
     if not stores and result is None:
-        return Effects(None, *facts)
+        return PythonEffects(None, *facts)
     body = [
         f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
         *(line for line in results.lines if line != "pass"),
         *stores,
     ]
     lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]
-    return Effects(inputs.scope.function("apply", lines), *facts)
+    return PythonEffects(inputs.scope.function("apply", lines), *facts)
 
 
 def _repeated(edits: Edits, results: Results) -> list[str]:

@@ -18,7 +18,7 @@ from graphcap._ir.statements import has_host_work
 from graphcap._lower import guarding, ownership
 from graphcap._lower.codegen import Codegen
 from graphcap._lower.cut import Facts, cut
-from graphcap._lower.effects import Effects, build_effects, changed_places
+from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
 from graphcap._lower.path import Memory, Path, Reruns
 from graphcap._lower.results import Results
@@ -83,7 +83,7 @@ class _Passes:
         extra_bytes = sum(end - start for start, end in (*escaped, *Spans(of_bodies).all()))
         return Memory(arena, arrays, extra_bytes, [self._inputs.scope.names, keep, self._bodies]), escaped
 
-    def rebuild_effects(self, result: object, memory: Memory, escaped: list[Span]) -> Effects:
+    def rebuild_effects(self, result: object, memory: Memory, escaped: list[Span]) -> PythonEffects:
         # An array whose memory has been released may be kept, and then points at what it would point at eagerly: junk.
         known = Spans([*(array.span for array in memory.arrays), *memory.arena.spans()])
         reuses = self._options.outputs == "reuse"
@@ -93,7 +93,7 @@ class _Passes:
             raise Unrepeatable(Code.KEEPS_UNSEEN)
         return effects
 
-    def complete_checks(self, effects: Effects, stays_frozen: StaysFrozen) -> list[Check]:
+    def complete_checks(self, effects: PythonEffects, stays_frozen: StaysFrozen) -> list[Check]:
         """Add the checks that only the whole call shows to be needed, and return those that this path must make."""
         tracer, inputs, changed = self._tracer, self._inputs, self._changed
         if self._statements:
@@ -113,7 +113,7 @@ class _Passes:
             inputs.checks, self._script, self._span, self._traced_checks, self._joins.shared.unplaced
         )
 
-    def list_wanted(self, effects: Effects) -> list[Ref]:
+    def list_wanted(self, effects: PythonEffects) -> list[Ref]:
         """Return the values that the guard must find: first those of the effects, and then those of the steps."""
         statements, span, variables = self._statements, self._span, self._tracer.variables
         bound = {binding.variable for op in flatten(self._own_ops) for binding in op.bindings}
@@ -126,7 +126,7 @@ class _Passes:
             *(value for value in self._readings.values() if type(value) is Ref),
         ]
 
-    def build_path(self, checks: list[Check], wanted: list[Ref], effects: Effects, memory: Memory) -> Path:
+    def build_path(self, checks: list[Check], wanted: list[Ref], effects: PythonEffects, memory: Memory) -> Path:
         scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
         guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
         codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
@@ -152,7 +152,7 @@ class _Passes:
             reruns=Reruns(scope.names, variables.labels, readings, is_stale, self._joins.points),
             uses_torch=bool(self._script.loans) or bool(self._recorder.torch and self._recorder.torch.is_used),
             changing=variables.changing,
-            vouched=self._tracer.trusted.calls,
+            trusted_calls=self._tracer.trusted.calls,
             seconds=codegen.seconds,
         )
 

@@ -12,12 +12,12 @@ from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op
 from graphcap._ir.runs import Step
 from graphcap._ir.statements import ORDER_STREAMS, HostCall, Join, Statement, Way
-from graphcap._lower.effects import Effects
+from graphcap._lower.effects import PythonEffects
 from graphcap._lower.graph import Program
-from graphcap._lower.snapshots import Named
+from graphcap._lower.snapshots import LabelledArray
 from graphcap._lower.steps import PathStep
 from graphcap._trace.recall import Readings
-from graphcap._trace.takeover.vouched import Vouched
+from graphcap._trace.takeover.trusted_calls import TrustedCalls
 
 _BULKY_BYTES = 1 << 12
 
@@ -27,7 +27,7 @@ class Memory:
     """What a path's graphs point at."""
 
     arena: Arena
-    arrays: Sequence[Named]
+    arrays: Sequence[LabelledArray]
     """These are the older arrays."""
     extra_bytes: int
     """It holds this much beside the arena, for its results and for torch's ops in conditional bodies."""
@@ -65,7 +65,7 @@ class Path:
     """On a path that parts from another, this tells whether a replay may come in."""
     ways: dict[int, list[Way]]
     """A replay that leaves it at a statement may go on in these ways."""
-    effects: Effects
+    effects: PythonEffects
     ops: Sequence[Op]
     packer: Callable[[list[Any], list[Any]], list[bytes]] | None
     """On a path without statements, this gives the bytes of the ops' variables."""
@@ -75,7 +75,7 @@ class Path:
     uses_torch: bool
     changing: Sequence[str]
     """It serves any value of the numbers with these labels."""
-    vouched: Vouched
+    trusted_calls: TrustedCalls
     """It leaves out these trusted calls."""
     seconds: Mapping[int, Sequence[float]]
     """Replays have spent this long in each host call that has a remark."""

@@ -14,7 +14,7 @@ from graphcap._ir.ops import Op
 from graphcap._warp import blocks
 
 
-class Named(NamedTuple):
+class LabelledArray(NamedTuple):
     label: str
     device: wp.Device
     span: Span
@@ -22,11 +22,13 @@ class Named(NamedTuple):
     """The NumPy type of its numbers, or bytes if it has none."""
 
 
-def named(label: str, value: Any) -> Named:
+def named(label: str, value: Any) -> LabelledArray:
     if kind_of(value) is Kind.ARRAY:
         scalar = getattr(value.dtype, "_wp_scalar_type_", value.dtype)
         numeric = scalar in (wp.float32, wp.float64, wp.int32, wp.uint32, wp.int64, wp.uint64)
-        return Named(label, value.device, blocks.span_of(value), wp.dtype_to_numpy(scalar) if numeric else np.uint8)
+        return LabelledArray(
+            label, value.device, blocks.span_of(value), wp.dtype_to_numpy(scalar) if numeric else np.uint8
+        )
     scalar = {
         "torch.float32": np.float32,
         "torch.float64": np.float64,
@@ -34,10 +36,10 @@ def named(label: str, value: Any) -> Named:
         "torch.int64": np.int64,
     }
     span = _torch.tensors.span_of(value)
-    return Named(label, wp.get_device(str(value.device)), span, scalar.get(str(value.dtype), np.uint8))
+    return LabelledArray(label, wp.get_device(str(value.device)), span, scalar.get(str(value.dtype), np.uint8))
 
 
-def arrays_of(inputs: Inputs) -> list[Named]:
+def arrays_of(inputs: Inputs) -> list[LabelledArray]:
     kinds = (Kind.ARRAY, Kind.TENSOR) if inputs.guards_tensor_addresses else (Kind.ARRAY,)
     found = (named(ref.label, ref.value) for ref in inputs.known.values() if ref.kind in kinds)
     return [array for array in found if array.span != (0, 0)]
@@ -56,7 +58,7 @@ class Difference(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, arrays: Sequence[Named]) -> None:
+    def __init__(self, arrays: Sequence[LabelledArray]) -> None:
         self.arrays = arrays
         wp.synchronize()
         self.contents = [np.array(blocks.bytes_over(array.device, array.span).numpy()) for array in arrays]

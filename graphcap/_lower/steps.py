@@ -26,7 +26,7 @@ from graphcap._lower import layout
 from graphcap._lower.codegen import Codegen, compile_one
 from graphcap._lower.cut import OnHost, Ops, Run
 from graphcap._lower.graph import Program
-from graphcap._trace.record.issuing import Issuing
+from graphcap._trace.record.issuing import IssuingRecorder
 from graphcap._warp.ops.basic import issue_with
 
 _USES_BEFORE_A_PROGRAM = 8
@@ -154,7 +154,7 @@ class StepMaker:
             return _torch.segments.Segment(function, facts)
         inside = {index: call.statement for index, call in facts.calls.items()}
         is_sealed = any(effects_of(statement).is_sealed for statement in inside.values())
-        issuing = functools.partial(Issuing, self._target.streams.device) if is_sealed else None
+        issuing = functools.partial(IssuingRecorder, self._target.streams.device) if is_sealed else None
         sources = {at: self._codegen.lines([at]) for at, statement in inside.items() if autograd_of(statement).records}
         alone = functools.cache(functools.partial(compile_one, self._codegen.scope, sources))
         return _torch.training.segments.AutogradSegment(function, facts, self._released_for(facts.span), alone, issuing)

@@ -31,7 +31,7 @@ from graphcap._plan.plan import Plan
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.takeover.joins import JoinTable
 from graphcap._trace.takeover.torch_ops import DispatchedOps
-from graphcap._trace.takeover.vouched import Vouched
+from graphcap._trace.takeover.trusted_calls import TrustedCalls
 from graphcap._trace.tracer import Host, Tracer
 from graphcap._trace.variables.log import Log
 from graphcap._warp.config import config_check
@@ -60,7 +60,7 @@ class Trace(NamedTuple):
     """Whether following would gain anything. None if the call had no device work to tell by."""
     remarks: Sequence[Remark] | None = None
     """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
-    vouched: Vouched | None = None
+    trusted_calls: TrustedCalls | None = None
 
 
 class Resumed(NamedTuple):
@@ -114,7 +114,7 @@ def _new_tracer(
     tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
-        tracer.trusted.before = resumed.plan.vouched
+        tracer.trusted.before = resumed.plan.trusted_calls
     return tracer
 
 

@@ -18,7 +18,7 @@ from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import JoinTable
-from graphcap._trace.takeover.vouched import Vouched, merged
+from graphcap._trace.takeover.trusted_calls import TrustedCalls, merged
 
 MOST_PATHS = 64
 _MOST_OUTCOMES = 16
@@ -34,7 +34,7 @@ class Plan:
         self.paths: list[Path] = []
         self.labels: set[str] = set()
         """The next path is to treat these numbers as variables."""
-        self.vouched: Vouched = {}
+        self.trusted_calls: TrustedCalls = {}
         self.replays = self.lost_exits = 0
         self.likely: Sequence[int] = ()
         """The last replay took these paths."""
@@ -58,7 +58,7 @@ class Plan:
             self._in_order = self._in_order or path.streams.joined(operator.call)
         self.paths.append(path)
         self.labels |= path.reruns.labels
-        self.vouched = merged(self.vouched, path.vouched)
+        self.trusted_calls = merged(self.trusted_calls, path.trusted_calls)
         self.join_table.points.update(path.reruns.points)
         if side is not None:
             side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))

@@ -19,7 +19,7 @@ from graphcap._lower.snapshots import Difference, Snapshot, named, writer_of, wr
 from graphcap._messages import placed
 from graphcap._plan.verify_steps import checked_launch
 from graphcap._trace.record.recorder import Recorder
-from graphcap._trace.takeover.vouched import Vouched, first_breach
+from graphcap._trace.takeover.trusted_calls import TrustedCalls, first_breach
 from graphcap._trace.tracer import Tracer
 from graphcap._warp.ops.basic import UserGraph
 from graphcap._warp.ops.kernels import Kernel
@@ -80,7 +80,7 @@ def _run_eagerly(
     """The body's result, its ops, and those of them that the plan does not have."""
     logbook = _Logbook(path.streams.device)
     with logbook.opened(records_torch=False):
-        result = _with_trusted_calls(name, path, call, trust) if path.vouched else call[0](*call[1], **call[2])
+        result = _with_trusted_calls(name, path, call, trust) if path.trusted_calls else call[0](*call[1], **call[2])
     lasting, ops = Spans(array.span for array in path.memory.arrays), logbook.recording.top
     values = path.packer(found, []) if path.packer else []
     graph_ops = {fingerprint(op, lasting) for op in flatten([bound(op, values) for op in path.ops])}
@@ -113,11 +113,11 @@ def _with_trusted_calls(name: str, path: Path, call: Call, trust: Sequence[Any])
     tracer = Tracer(trust=trust)
     with Undoing(tracer.release):
         result = tracer.trace(call)
-    check_trust(name, path.vouched, tracer.trusted.calls)
+    check_trust(name, path.trusted_calls, tracer.trusted.calls)
     return result
 
 
-def check_trust(name: str, before: Vouched, now: Vouched, in_order: bool = True) -> None:
+def check_trust(name: str, before: TrustedCalls, now: TrustedCalls, in_order: bool = True) -> None:
     if (breach := first_breach(before, now, in_order)) is not None:
         call, wrong = breach
         raise VerificationError(

@@ -12,7 +12,7 @@ from graphcap._ir.footprints import CONSOLE, Spans
 from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
 from graphcap._ir.runs import Step
 from graphcap._lower.graph import Between, Graph, Program
-from graphcap._lower.snapshots import Named, Snapshot, writes
+from graphcap._lower.snapshots import LabelledArray, Snapshot, writes
 from graphcap._lower.steps import PathStep
 from graphcap._warp.natives import takes_a_handle
 from graphcap._warp.ops.basic import Native
@@ -21,7 +21,7 @@ from graphcap._warp.ops.basic import Native
 class Verifier:
     """For one replay. After a difference the call goes on with eager's results, so that none of its work is lost."""
 
-    def __init__(self, arrays: Sequence[Named], temporaries: Sequence[Named]) -> None:
+    def __init__(self, arrays: Sequence[LabelledArray], temporaries: Sequence[LabelledArray]) -> None:
         """All the arrays that the plan has reached or made, which an op that does not say what it writes may write."""
         self._arrays, self._temporaries = arrays, temporaries
         self.faults: list[Cause] = []
@@ -58,8 +58,8 @@ def checked_launch(
     launch: Any,
     ops: Sequence[Op],
     stream: int | None,
-    arrays: Sequence[Named] | None,
-    temporaries: Sequence[Named] = (),
+    arrays: Sequence[LabelledArray] | None,
+    temporaries: Sequence[LabelledArray] = (),
 ) -> Cause | None:
     """Try a graph and undo that, and then launch its ops one by one. The cause says how the two differ.
 
@@ -94,5 +94,5 @@ def checked_launch(
     return Cause(Code.GRAPH_DIFFERS, (f"{what} and {found.theirs} eagerly",), op.where)
 
 
-def unnamed(device: Any, span: tuple[int, int]) -> Named:
-    return Named("an array", device, span, np.uint8 if (span[1] - span[0]) % 4 else np.float32)
+def unnamed(device: Any, span: tuple[int, int]) -> LabelledArray:
+    return LabelledArray("an array", device, span, np.uint8 if (span[1] - span[0]) % 4 else np.float32)

@@ -8,7 +8,7 @@ from graphcap._ir.ops import Node, Op, flatten, serial
 from graphcap._lower import layout
 from graphcap._lower.graph import Graph, Program
 from graphcap._lower.path import Path
-from graphcap._lower.snapshots import Named
+from graphcap._lower.snapshots import LabelledArray
 from graphcap._warp.ops.basic import Copy, Fill, While
 
 _ON_CPU = "the CPU runs the ops in order; the edges show which depend on which"
@@ -39,7 +39,7 @@ def outlines_of_path(path: Path) -> list[Outline]:
     return [outline for step in path.steps if step.graphs for outline in _outlines(step.graphs, path.memory.arrays)]
 
 
-def _outlines(graphs: Any, arrays: Sequence[Named]) -> Iterator[Outline]:
+def _outlines(graphs: Any, arrays: Sequence[LabelledArray]) -> Iterator[Outline]:
     """Of a program, or of a segment's latest graph. One that is just a stream capture has no layout of graphcap's."""
     if isinstance(graphs, Program):
         for part in graphs.parts:
@@ -59,7 +59,7 @@ def _outlines(graphs: Any, arrays: Sequence[Named]) -> Iterator[Outline]:
         yield Outline(_boxes(graph.nodes, arrays), True, _shape(graph.nodes))
 
 
-def outline_of(graph: Graph, arrays: Sequence[Named] = ()) -> Outline:
+def outline_of(graph: Graph, arrays: Sequence[LabelledArray] = ()) -> Outline:
     if graph.driver is None:
         return Outline(_boxes(_dependencies(graph.ops), arrays), True, _ON_CPU)
     nodes = graph.layouts[graph.chosen]
@@ -81,7 +81,7 @@ def _dependencies(ops: Sequence[Op]) -> tuple[Node, ...]:
     return serial(ops) if len(ops) > layout.MOST_SCHEDULED_OPS else layout.analyse(ops)
 
 
-def _boxes(nodes: Sequence[Node], arrays: Sequence[Named], critical: bool = True) -> tuple[Box, ...]:
+def _boxes(nodes: Sequence[Node], arrays: Sequence[LabelledArray], critical: bool = True) -> tuple[Box, ...]:
     longest = set(layout.longest_path(nodes)) if critical else set()
     return tuple(
         Box(
@@ -98,7 +98,7 @@ def _boxes(nodes: Sequence[Node], arrays: Sequence[Named], critical: bool = True
     )
 
 
-def _name(ops: Sequence[Op], arrays: Sequence[Named]) -> str:
+def _name(ops: Sequence[Op], arrays: Sequence[LabelledArray]) -> str:
     if len(ops) > 1:
         return ", ".join(f"{name} x{count}" for name, count in Counter(op.primitive.name for op in ops).items())
     primitive, data = ops[0].primitive, ops[0].data

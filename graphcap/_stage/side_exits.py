@@ -49,7 +49,7 @@ def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> 
     """Run the body against the log of a whole replay, and compare what the two have asked for."""
     log = Log(side.log, side.states, side.spares, verifies=True)
     recorder, trace, result = _rerun(cache, plan, log, call)
-    verify.check_trust(name, plan.vouched, trace.vouched or {}, in_order=False)
+    verify.check_trust(name, plan.trusted_calls, trace.trusted_calls or {}, in_order=False)
     verify_paths.compare(name, plan.paths, recorder.recording.top, log.repeated)
     verify.check_constants(name, side.path.effects.model, result)
     return result

@@ -10,7 +10,7 @@ from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import Body
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
-from graphcap._trace.operands import Operands
+from graphcap._trace.operands import NativeOperands
 
 _DATA = (Kind.VALUE, Kind.ARRAY, Kind.TENSOR, Kind.BYTES, *CONTAINERS)
 
@@ -21,7 +21,7 @@ class _Hits:
     count = 1
 
 
-class Caches(Operands):
+class Caches(NativeOperands):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
         self._hits: dict[int, _Hits] = {}

@@ -41,7 +41,7 @@ def looks_at_items(iterator: object, depth: int = 0) -> bool:
     return cls is filter or cls is map or cls.__module__ == "itertools"
 
 
-class Operands:
+class NativeOperands:
     def __init__(self, access: Access) -> None:
         self.access, self.inputs, self.known = access, access.inputs, access.known
         self.on_result: Callable[[Any], None] | None = None

@@ -20,7 +20,7 @@ from graphcap._guards.places import MISSING, Place
 from graphcap._guards.refs import Ref
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
-from graphcap._trace.takeover.fingerprints import Paths
+from graphcap._trace.takeover.fingerprints import RefNumbers
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.script import Script
 
@@ -44,8 +44,8 @@ class _ConcurrentWrite(NamedTuple):
 
 
 class Recall:
-    def __init__(self, access: Access, paths: Paths, script: Script, log: Log | None) -> None:
-        self._access, self._paths, self._script = access, paths, script
+    def __init__(self, access: Access, ref_numbers: RefNumbers, script: Script, log: Log | None) -> None:
+        self._access, self._ref_numbers, self._script = access, ref_numbers, script
         self._log = log if log is not None and log.has_other_writers else None
         self._first: dict[tuple[int, Any], tuple[Ref, object]] = {}
         self._objects = 0
@@ -57,7 +57,7 @@ class Recall:
         script.on_arrival = self._arrive
 
     def readings(self) -> Readings:
-        return {(self._paths.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
+        return {(self._ref_numbers.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
 
     def before(self, frame: FrameType, stack: Stack, new_paths: list[Ref]) -> Callable[[], None] | None:
         """An instruction has been accounted for, with these paths, and is about to run. Return what to do after it."""
@@ -109,7 +109,7 @@ class Recall:
             self._first.setdefault((id(place.owner), place.key), (owner, reader if reader.varies else now))
         elif kind_of(now) is Kind.OBJECT:
             self._hand_on(owner, place.key, reader)
-        old = MISSING if log is None else log.readings.get((self._paths.of(owner), place.key), MISSING)
+        old = MISSING if log is None else log.readings.get((self._ref_numbers.of(owner), place.key), MISSING)
         if old is MISSING or unchanged(old, now):
             return MISSING if old is MISSING else now
         source, needs, self._script.changed_meanwhile = self._access.source_of(place)
@@ -151,7 +151,7 @@ class Recall:
             return
         old = self._at_start.get(id(container))
         # The trace's copy agrees with what the replay saw in all that the step reads, but for variables.
-        traced: Any = log.readings.get((self._paths.of(ref), _AS_TRACED)) if log.is_stale else None
+        traced: Any = log.readings.get((self._ref_numbers.of(ref), _AS_TRACED)) if log.is_stale else None
         if type(traced) is not int:
             old = old if traced is None else traced
         elif _takes_a_length(stack) and len(container) > traced and type(container) in (list, collections.deque):

@@ -125,7 +125,7 @@ class Tracer(Observer):
         self.joins = host and Joins(self.access, self.planner, host.join_table, host.path)
         self.recall: Recall | None = None
         if host is not None and self.script is not None and self.joins is not None:
-            self.recall = Recall(self.access, self.joins.paths, self.script, host.log)
+            self.recall = Recall(self.access, self.joins.ref_numbers, self.script, host.log)
             self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)

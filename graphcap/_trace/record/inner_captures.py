@@ -18,7 +18,7 @@ from graphcap._trace.record.pending import Pending
 from graphcap._warp.runtime import begin_simulated_capture, end_simulated_capture, keep_with, open_capture, wait
 
 
-class _Open(NamedTuple):
+class _OpenCapture(NamedTuple):
     device: wp.Device
     stream: wp.Stream
     begin: Callable[[], None]
@@ -29,7 +29,7 @@ class _Open(NamedTuple):
 class InnerCaptures:
     def __init__(self, recording: Recording, pending: Pending, arena: Arena) -> None:
         self._recording, self._pending, self._arena = recording, pending, arena
-        self._open: _Open | None = None
+        self._open: _OpenCapture | None = None
         self._ended: list[tuple[weakref.ref[Any], list[Op]]] = []
         self._real: list[Any] = []
         self.any = False
@@ -47,7 +47,7 @@ class InnerCaptures:
         self.any = True
         self._arena.graphs.append(weakref.ref(begin_simulated_capture(device, stream)))
         ops = self._recording.begin_body(Body.CAPTURED)
-        self._open = _Open(device, stream, begin, ops, set(self._pending.streams))
+        self._open = _OpenCapture(device, stream, begin, ops, set(self._pending.streams))
 
     def end(self) -> Any:
         if self._open is None:

@@ -27,7 +27,7 @@ def _stream_from_torch(stream_or_device: object) -> object:
 _STREAM = patcher.Redirect(internals.stream_from_torch, _stream_from_torch)
 
 
-class Issuing(Recorder):
+class IssuingRecorder(Recorder):
     """A graph must keep it, as it owns the temporaries."""
 
     defers = False

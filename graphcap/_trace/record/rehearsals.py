@@ -21,12 +21,12 @@ _MOST_MISSES = 3
 _MOST_BODIES = 4096
 
 
-class _EveryPath(frozenset[str]):
+class _EveryLabel(frozenset[str]):
     def __contains__(self, label: object) -> bool:
         return True
 
 
-_EVERY_PATH = _EveryPath()
+_EVERY_LABEL = _EveryLabel()
 
 
 class Rehearsals:
@@ -74,7 +74,7 @@ class Rehearsals:
                 visibly(*call)
                 return None
             number_changed |= guard.about[found[0]].cls in NUMBERS
-        tracer = Tracer(varying=_EVERY_PATH if number_changed and misses < _MOST_MISSES else frozenset())
+        tracer = Tracer(varying=_EVERY_LABEL if number_changed and misses < _MOST_MISSES else frozenset())
         tracer.inputs.guards_array_addresses = False
         try:
             cause: Cause | None = tracer.trace(roots, lambda: method(tracer, *call))

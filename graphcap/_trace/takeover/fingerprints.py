@@ -39,11 +39,11 @@ _OF_A_FUNCTION = """__code__ __closure__ __defaults__ __kwdefaults__ __dict__ __
 _REFER = (types.CellType, types.MethodType, types.BuiltinFunctionType, slice)
 
 
-class Unknown(Exception):
+class UnknownState(Exception):
     """Some state cannot be seen."""
 
 
-class Same:
+class ByIdentity:
     """This equals only a wrapper of the very same object, which it keeps alive."""
 
     __slots__ = ("value",)
@@ -52,7 +52,7 @@ class Same:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Same and other.value is self.value
+        return type(other) is ByIdentity and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
@@ -62,24 +62,24 @@ def _plain(value: Any) -> Hashable:
     if type(value) in (tuple, frozenset) and kind_of(value) is Kind.VALUE:
         return type(value), *map(_plain, value)
     if kind_of(value) is not Kind.VALUE:
-        return Same(value)
-    return Same(type(value)), value if type(value) in (int, str) else repr(value)
+        return ByIdentity(value)
+    return ByIdentity(type(value)), value if type(value) in (int, str) else repr(value)
 
 
-class Paths:
+class RefNumbers:
     """This numbers the paths of one trace. Another trace with the same table gives the same path the same number."""
 
     def __init__(self, access: Access, table: dict[Hashable, int]) -> None:
         self._constants, self._table = access.inputs.scope.names, table
         self._numbers: dict[str, int] = {}
         self._done: set[Ref] = set()
-        self._paths, self._by_name = access.inputs.refs, dict[str, Ref]()
+        self._ref_numbers, self._by_name = access.inputs.refs, dict[str, Ref]()
         self._listed = 0
 
     def of(self, ref: Ref) -> int:
         if ref not in self._done:
-            self._by_name.update((other.name, other) for other in self._paths[self._listed :])
-            self._listed = len(self._paths)
+            self._by_name.update((other.name, other) for other in self._ref_numbers[self._listed :])
+            self._listed = len(self._ref_numbers)
             for other in in_order([ref], self._done):
                 parts = [self._part(name) for name in NAMES.findall(other.source)]
                 self._numbers[other.name] = self._table.setdefault(
@@ -92,8 +92,8 @@ class Paths:
 
 
 class Fingerprint:
-    def __init__(self, access: Access, paths: Paths, temporaries: Blocks, loans: Loans) -> None:
-        self._access, self._paths, self._temporaries, self._loans = access, paths, temporaries, loans
+    def __init__(self, access: Access, ref_numbers: RefNumbers, temporaries: Blocks, loans: Loans) -> None:
+        self._access, self._ref_numbers, self._temporaries, self._loans = access, ref_numbers, temporaries, loans
         self.variables: list[Variable] = []
         """These are the late variables, in the order in which they were met."""
         self.temporaries: dict[int, int] = {}
@@ -103,28 +103,30 @@ class Fingerprint:
     def of(self, value: Any) -> Hashable:
         kind, variable = kind_of(value), self._access.variables.live.get(id(value))
         if variable is not None and variable.ref is not None:
-            return "early", self._paths.of(variable.ref), variable.keeps_changing
+            return "early", self._ref_numbers.of(variable.ref), variable.keeps_changing
         if type(value) is wp.Graph and (listener := own_listener()) and (ops := listener.captures.ops_of(value)):
             spans = {span for op in flatten(ops) for span in op.primitive.spans(op)}
-            return Same(ops), tuple(self._address(start) for start, _ in sorted(spans))  # another trace has its own
+            return ByIdentity(ops), tuple(
+                self._address(start) for start, _ in sorted(spans)
+            )  # another trace has its own
         if variable is None and (kind is Kind.CONSTANT or value is places.MISSING):
-            return Same(value)
+            return ByIdentity(value)
         if kind is Kind.VALUE and not self._access.variables.holds_any(value):
             return _plain(value)
         if variable is None and (ref := self._access.known.get(id(value))) is not None:
-            return "older", self._paths.of(ref)
+            return "older", self._ref_numbers.of(ref)
         if id(value) in self._seen:
             return "again", self._seen[id(value)][0]
         if len(self._seen) > _MOST_OBJECTS:
-            raise Unknown
+            raise UnknownState
         self._seen[id(value)] = len(self._seen), value
-        return Same(type(value)), self._insides(value, kind) if variable is None else self._late(variable, value)
+        return ByIdentity(type(value)), self._insides(value, kind) if variable is None else self._late(variable, value)
 
     def of_frame(self, link: Running) -> Hashable:
         """A local variable that is not read again still counts if it can be noticed when its object dies."""
         lasting = [slot for slot in link.dead_slots() if self._holds_a_watched_object(slot.get())]
         values = [slot.get(places.MISSING) for slot in (*link.slots(), *lasting)]
-        return Same(link.frame.f_globals), tuple(slot.number for slot in lasting), self._all(values)
+        return ByIdentity(link.frame.f_globals), tuple(slot.number for slot in lasting), self._all(values)
 
     def _holds_a_watched_object(self, value: object) -> bool:
         """Return whether a value keeps a new object alive that has a finalizer or is weakly referred to."""
@@ -135,7 +137,7 @@ class Fingerprint:
                 continue
             seen.add(id(item))
             if len(seen) > _MOST_OBJECTS:
-                raise Unknown
+                raise UnknownState
             if type(item) is Cursor:  # it holds the tracer's own objects too
                 todo.append(item.source)
                 continue
@@ -153,7 +155,7 @@ class Fingerprint:
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
         if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
-            return "also older", self._paths.of(ref), bool(variable.varies_with)
+            return "also older", self._ref_numbers.of(ref), bool(variable.varies_with)
         if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
             place = place_in(self._temporaries, address := value.__array_interface__["data"][0])
             return "late", place and self._address(address)[0]
@@ -180,14 +182,14 @@ class Fingerprint:
             return getattr(value, "__name__", None), self._all(gc.get_referents(value))
         if cls is weakref.ref:
             if (is_data(value()) or kind_of(value()) is Kind.ARRAY) and id(value()) not in self._access.known:
-                raise Unknown  # a dead local variable may be all that holds it
+                raise UnknownState  # a dead local variable may be all that holds it
             return self._all((value(), value.__callback__))
         if cls is types.FunctionType:
-            return Same(value.__globals__), self._all(getattr(value, part) for part in _OF_A_FUNCTION)
+            return ByIdentity(value.__globals__), self._all(getattr(value, part) for part in _OF_A_FUNCTION)
         if cls is types.GeneratorType and value.gi_suspended:
             if any(isinstance(item, BaseException) for item in gc.get_referents(value)):  # it may be handling one
-                raise Unknown
-            return Same(value.gi_code), value.gi_frame.f_lasti, self.of_frame(suspended(value))
+                raise UnknownState
+            return ByIdentity(value.gi_code), value.gi_frame.f_lasti, self.of_frame(suspended(value))
         return self._object(value, kind)
 
     def _object(self, value: Any, kind: Kind) -> Hashable:
@@ -196,7 +198,7 @@ class Fingerprint:
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
         is_container = kind in CONTAINERS or issubclass(cls, tuple)
         if has_slots or not (is_container or (kind is Kind.OBJECT and not natives)):
-            raise Unknown
+            raise UnknownState
         extra: object = value.default_factory if isinstance(value, collections.defaultdict) else None
         extra = value.maxlen if isinstance(value, collections.deque) else extra
         return self._all([extra, places.instance_dict(value), *(places.snapshot(value) if is_container else ())])
@@ -215,7 +217,7 @@ class Fingerprint:
 
     def writes(self) -> Hashable:
         """Describe what the step has done to older objects."""
-        access, path = self._access, self._paths.of
+        access, path = self._access, self._ref_numbers.of
         found: list[Hashable] = []
         for identity, place in access.written.items():
             value = places.get(place.holder, place.key)
@@ -231,4 +233,4 @@ class Fingerprint:
         return tuple(found)
 
     def place(self, place: places.Place) -> Hashable:
-        return self._paths.of(self._access.known[id(place.owner)]), place.is_attribute, self.of(place.key)
+        return self._ref_numbers.of(self._access.known[id(place.owner)]), place.is_attribute, self.of(place.key)

@@ -12,7 +12,7 @@ from graphcap import _torch
 from graphcap._cpython.liveness import Running
 from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
-from graphcap._trace.takeover.fingerprints import Fingerprint, Paths, Same, Unknown
+from graphcap._trace.takeover.fingerprints import ByIdentity, Fingerprint, RefNumbers, UnknownState
 from graphcap._trace.takeover.loops import Loops, Position, Visits
 from graphcap._trace.takeover.planner import Planner
 from graphcap._warp.runtime import process_state
@@ -27,7 +27,7 @@ class JoinTable(NamedTuple):
 
     points: dict[Hashable, tuple[int, int, Join]]
     """This maps a state to the number of a path, and to the index and the statement of its join."""
-    paths: dict[Hashable, int]
+    ref_numbers: dict[Hashable, int]
     iterators: dict[int, object]
     unplaced: set[str]
     """A trace has had no use for the arrays with these labels, and so guards them by their layouts alone."""
@@ -38,12 +38,12 @@ class Joins:
     def __init__(self, access: Access, planner: Planner, shared: JoinTable, path: int) -> None:
         """``path`` is the number that this trace's path will have in its plan."""
         self._access, self._planner, self.shared, self._path = access, planner, shared, path
-        self.paths, access.iterators = Paths(access, shared.paths), shared.iterators
+        self.ref_numbers, access.iterators = RefNumbers(access, shared.ref_numbers), shared.iterators
         self.points: dict[Hashable, tuple[int, int, Join]] = {}
         self.cut: tuple[int, Way] | None = None
         """The path ends at this statement, and goes on by this way."""
         self.any, self._handled = False, sys.exception()
-        self._loops = Loops(access, planner, self.paths, shared.visits)
+        self._loops = Loops(access, planner, self.ref_numbers, shared.visits)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""
@@ -73,7 +73,9 @@ class Joins:
         index = script.join(position)
         if index is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
             return
-        fingerprint = Fingerprint(self._access, self.paths, script.statements[index].progress.temporaries, script.loans)
+        fingerprint = Fingerprint(
+            self._access, self.ref_numbers, script.statements[index].progress.temporaries, script.loans
+        )
         try:
             state = (
                 position,
@@ -81,7 +83,7 @@ class Joins:
                 fingerprint.writes(),
                 self._around(fingerprint),
             )
-        except (Unknown, RecursionError):
+        except (UnknownState, RecursionError):
             return
         slots = [(variable.index, variable.varies_with) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
@@ -108,9 +110,9 @@ class Joins:
         )
         device, tape, *streams = process_state()
         if tape is not None or sys.exception() is not self._handled:  # it would be raised again, or be a context
-            raise Unknown
+            raise UnknownState
         of_torch = repr(_torch.modes.state_and_stream()) if _torch.usable() else None
-        of_warp = device, *map(Same, streams)
+        of_warp = device, *map(ByIdentity, streams)
         events = frozenset(fingerprint.of(event) for event in planner.recorded_events if id(event) in access.known)
         return labels, fixed, of_torch, of_warp, events, planner.is_on_cpu, access.locks_held
 

@@ -18,7 +18,7 @@ from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.hints import Hints
 from graphcap._ir.statements import DynamicSet
 from graphcap._trace.access import Access
-from graphcap._trace.takeover.fingerprints import Paths, Same
+from graphcap._trace.takeover.fingerprints import ByIdentity, RefNumbers
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import Planner
 
@@ -27,7 +27,7 @@ _DEEPEST_GENERATOR = 4
 _FEWEST_PASSES = 4
 """The first pass or two differ from the others in what the step has written so far."""
 
-Position = tuple[tuple[Same, int], ...]
+Position = tuple[tuple[ByIdentity, int], ...]
 """This has the code and the offset of each of the step's frames, innermost first."""
 Visits = dict[Hashable, list[dict[Hashable, Hashable]]]
 """This lists the visits of each position. A visit maps the places in which a loop may keep count to what they hold."""
@@ -41,9 +41,9 @@ class _Count(NamedTuple):
 
 
 class Loops:
-    def __init__(self, access: Access, planner: Planner, paths: Paths, earlier: Visits) -> None:
+    def __init__(self, access: Access, planner: Planner, ref_numbers: RefNumbers, earlier: Visits) -> None:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
-        self._access, self._planner, self._paths, self._earlier = access, planner, paths, earlier
+        self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
         self._visits: Visits = {}
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
@@ -58,7 +58,7 @@ class Loops:
 
     def visit(self, chain: Sequence[Running], begins_pass: bool) -> Position:
         """Note the numbers that the step holds, and make variables of those that are known to be counts."""
-        position, script = tuple((Same(link.frame.f_code), link.offset) for link in chain), self._planner.script
+        position, script = tuple((ByIdentity(link.frame.f_code), link.offset) for link in chain), self._planner.script
         assert script is not None
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
@@ -135,7 +135,7 @@ class Loops:
 
     def _number(self, value: Any) -> Hashable:
         if (variable := self._access.variables.live.get(id(value))) is not None:
-            return variable.ref and self._paths.of(variable.ref)
+            return variable.ref and self._ref_numbers.of(variable.ref)
         return repr(value.__reduce__()[1:] if type(value) is _RANGE_ITERATOR else value)
 
     def _make_variable(self, count: _Count, is_shared: bool = False) -> None:

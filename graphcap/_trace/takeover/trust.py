@@ -22,9 +22,9 @@ from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
-from graphcap._trace.takeover import vouched
+from graphcap._trace.takeover import trusted_calls
 from graphcap._trace.takeover.planner import Work
-from graphcap._trace.takeover.vouched import Outcome, TrustedCall, Vouched
+from graphcap._trace.takeover.trusted_calls import TrustedCall, TrustedCalls, TrustedOutcome
 from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import is_scalar, is_warp_value
 
@@ -59,8 +59,8 @@ def _parts(function: Any) -> tuple[Any, Any]:
 class Trusted:
     def __init__(self, access: Access, script: Script | None, callables: Sequence[Any]) -> None:
         self._access, self._script, self._callables = access, script, list(map(_parts, callables))
-        self.calls: Vouched = {}
-        self.before: Vouched = {}
+        self.calls: TrustedCalls = {}
+        self.before: TrustedCalls = {}
         """These are the trusted calls of the plan whose replay this trace repeats."""
 
     def _match(self, callee: Any, args: Sequence[Any]) -> tuple[Any, Any] | None:
@@ -84,27 +84,27 @@ class Trusted:
             return None
         for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
             inputs.require_identity(ref)
-        text = f"{vouched.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
+        text = f"{trusted_calls.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
         call = TrustedCall(places.name_of(callee), here(), text, id(parts[0]))
         self._access.uncacheable_effects += 1
 
         def run() -> Any:
             if self._script is not None and self._script.is_catching_up and self._has_known_result(call, given):
                 return self.before[call][0].value
-            before, outcomes = is_verifying() and vouched.digest(given), self.calls.setdefault(call, [])
+            before, outcomes = is_verifying() and trusted_calls.digest(given), self.calls.setdefault(call, [])
             try:
                 result = [callee(*args, **kwargs)]
             except Exception as error:
-                outcomes.append(Outcome(f"the exception {type(error).__name__}"))
+                outcomes.append(TrustedOutcome(f"the exception {type(error).__name__}"))
                 raise
-            writes = bool(before) and before != vouched.digest(given)
+            writes = bool(before) and before != trusted_calls.digest(given)
             if not uses_result:
-                outcomes.append(Outcome("no exception", None, writes))
+                outcomes.append(TrustedOutcome("no exception", None, writes))
                 return None
             if (made := self._adopt(result, given, call.name)) is not None:
                 refusals.append(made)
             value = result[0] if kind_of(result[0]) is Kind.VALUE else MISSING
-            outcomes.append(Outcome(vouched.text_of(result, inputs.known), value, writes))
+            outcomes.append(TrustedOutcome(trusted_calls.text_of(result, inputs.known), value, writes))
             return result.pop()
 
         def work() -> Any:
@@ -122,7 +122,7 @@ class Trusted:
         """The replay has gone past this call, so the arrays no longer hold what it would have met."""
         outcomes = self.before.get(call, [])
         is_certain = len({outcome.text for outcome in outcomes}) == 1 and outcomes[0].value is not MISSING
-        return is_certain and (not is_verifying() or vouched.has_device_data(given))
+        return is_certain and (not is_verifying() or trusted_calls.has_device_data(given))
 
     def _guard(self, given: Sequence[Any]) -> bool:
         """The result may follow from what the call is given: data by its value, and an older object by its identity."""
@@ -137,7 +137,7 @@ class Trusted:
                 continue
             parts[id(value)] = value
             if kind in CONTAINERS or (kind not in _GUARDED_ALREADY and id(value) not in known):
-                if (inside := vouched.insides(value)) is None:
+                if (inside := trusted_calls.insides(value)) is None:
                     return False
                 access.use(value)
                 todo += inside
@@ -157,7 +157,7 @@ class Trusted:
         Returns the kind of a new object that no replay could stand in for.
         """
         inputs = self._access.inputs
-        own = {id(part) for part in vouched.parts_of(given, inputs.known)}
+        own = {id(part) for part in trusted_calls.parts_of(given, inputs.known)}
         new, older = _sorted_by_age(result, lambda key: key in own or key in inputs.known)
         for value in older:
             label = f"{name}()" if value is result[0] else f"a part of {name}()"
@@ -172,7 +172,7 @@ def _shows_all(value: Any) -> bool:
     """Return whether a new object is known to be no view of anything older."""
     if type(value) is np.ndarray:
         return value.base is None and not value.dtype.hasobject
-    is_plain = vouched.insides(value) is not None and type(value) is not types.MappingProxyType
+    is_plain = trusted_calls.insides(value) is not None and type(value) is not types.MappingProxyType
     return is_plain or kind_of(value) is Kind.ARRAY or is_warp_value(value)
 
 
@@ -201,6 +201,6 @@ def _sorted_by_age(result: list[Any], is_known: Callable[[int], bool]) -> tuple[
 
 def _note_insides(holder: Any, found: dict[int, Any], is_known: Callable[[int], bool]) -> list[int]:
     """Only ``found`` keeps them, so that their references can be counted."""
-    items = [item for item in vouched.insides(holder) or () if kind_of(item) not in (Kind.VALUE, Kind.CONSTANT)]
+    items = [item for item in trusted_calls.insides(holder) or () if kind_of(item) not in (Kind.VALUE, Kind.CONSTANT)]
     found.update((id(item), item) for item in items if not is_known(id(item)))
     return [id(item) for item in items if id(item) in found]

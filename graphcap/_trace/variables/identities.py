@@ -11,13 +11,13 @@ import numpy as np
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
 from graphcap._ir.statements import Branch, Statement
-from graphcap._trace.variables.statements import Statements
+from graphcap._trace.variables.statements import StatementList
 from graphcap._trace.variables.variables import Variable
 
 _OLDER = "an older object"
 
 
-class Identities(Statements):
+class Identities(StatementList):
     def _logged_test(self, what: str) -> Statement | None:
         old = self._logged()
         is_a_test = old is not None and type(old) is Branch and old.name in (f"being {what}", f"not being {what}")

@@ -56,7 +56,7 @@ class RecorderInterface(Protocol):
     def refuse(self, code: Code, *data: object, severity: Severity = ...) -> None: ...
 
 
-class Statements:
+class StatementList:
     """Lists the statements of a trace, and keeps those of a rerun in step with the replay's log.
 
     A rerun must make the replay's calls again in their order, or work would be lost or doubled.

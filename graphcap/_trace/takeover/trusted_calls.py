@@ -25,14 +25,14 @@ class TrustedCall(NamedTuple):
     """This is the id of its function, which the stage's options keep alive."""
 
 
-class Outcome(NamedTuple):
+class TrustedOutcome(NamedTuple):
     text: str
     value: Any = places.MISSING
     """This is the result itself, if it cannot change."""
     writes: bool = False
 
 
-Vouched = dict[TrustedCall, list[Outcome]]
+TrustedCalls = dict[TrustedCall, list[TrustedOutcome]]
 
 
 def insides(value: Any) -> list[Any] | None:
@@ -94,13 +94,13 @@ def digest(values: Sequence[Any]) -> str:
     return found.hexdigest()
 
 
-def merged(one: Vouched, other: Vouched) -> Vouched:
+def merged(one: TrustedCalls, other: TrustedCalls) -> TrustedCalls:
     """Merge the trusted calls of two paths of a plan, keeping each different outcome once."""
     both = ((call, [*one.get(call, ()), *other.get(call, ())]) for call in one | other)
     return {call: list({(each.text, each.writes): each for each in outcomes}.values()) for call, outcomes in both}
 
 
-def first_breach(before: Vouched, now: Vouched, in_order: bool) -> tuple[TrustedCall, str] | None:
+def first_breach(before: TrustedCalls, now: TrustedCalls, in_order: bool) -> tuple[TrustedCall, str] | None:
     """Return a call that has not kept the user's word, and how. With ``in_order``, both traces took the same path."""
     for call, outcomes in (*before.items(), *now.items()):
         if any(outcome.writes for outcome in outcomes):
