@@ -14,7 +14,6 @@ from graphcap._cuda.interface import Driver, Handle
 from graphcap._ir.causes import Line
 from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Node, Op
-from graphcap._warp.ops.basic import Copy, primitive_of
 
 _SCRATCH: Span = (2, 3)
 """Stands for the memory that calls use for scratch, one after the other."""
@@ -67,21 +66,8 @@ class Assembly:
     def complete(self, graph: Handle) -> None:
         """Add the ops and the edges to the graph that the capture has made."""
         with self._driver.current():
-            self.nodes = self._arrange([self._as_copy(graph, op) for op in self._ops])
+            self.nodes = self._arrange(self._ops)
             self._builder.add(graph, self.nodes, self._builder.root(graph, self.nodes))
-
-    def _as_copy(self, graph: Handle, op: Op) -> Op:
-        """graphcap's own copy is a kernel, which is quicker in a graph and can share a node with others."""
-        piece = op.primitive
-        if not isinstance(piece, Piece) or len(piece.last) > 1 or list(map(int, piece.first)) != [int(piece.last[0])]:
-            return op
-        if (
-            _SCRATCH in piece.writes
-            or piece.footprint(op).writes_all
-            or (copy := self._driver.take_copy(graph, piece.last[0])) is None
-        ):
-            return op
-        return Op(primitive_of(Copy, self._device), copy, where=op.where)
 
     def bindings(self, executable: Handle) -> Bindings:
         self._builder.connect(executable)

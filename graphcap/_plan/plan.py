@@ -4,6 +4,7 @@ A step that never takes another way has a tree of one path. A path may end by jo
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ _MOST_OUTCOMES = 16
 _FREE_PATHS = 12
 _REPLAYS_PER_PATH = 4
 _REPLAYS_PER_LOST_EXIT = 50
+NOT_READY = object()
 _NOTHING = contextlib.nullcontext()
 
 
@@ -41,6 +43,8 @@ class Plan:
         self.has_host_work = self.uses_torch = self.differentiates = self.orders_streams = False
         self._in_order: Callable[..., Any] | None = None
         self._caller: Any = None
+        self.shortcut: Callable[[list[Any]], Any] | None = None
+        """If one graph does all of the plan's work, this launches it. It returns ``NOT_READY`` if it cannot."""
         self.add(first)
         self.run: Callable[[list[Any], Call], Any] | None = _straight(first)
         """This replays a plan that has no statements, which needs none of the care that ``replay`` takes."""
@@ -56,12 +60,36 @@ class Plan:
         self.orders_streams |= path.orders_streams
         if path.memory.arena.held or path.memory.extra_bytes:  # which each stream's replay would use
             self._in_order = self._in_order or path.streams.joined(operator.call)
+        self.shortcut = None if self.has_host_work or self.differentiates else self._shortcut_through(path)
         self.paths.append(path)
         self.labels |= path.reruns.labels
         self.trusted_calls = merged(self.trusted_calls, path.trusted_calls)
         self.join_table.points.update(path.reruns.points)
         if side is not None:
             side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))
+
+    def _shortcut_through(self, path: Path) -> Callable[[list[Any]], Any] | None:
+        """A graph raises nothing, warns of nothing and makes no test, so its replay needs no log."""
+        if len(path.steps) != 1 or path.steps[0].run is not path.steps[0].graphs:
+            return None
+        if any(statement.site.is_in_a_try for statement in path.statements):  # the step may catch an interrupt
+            return None
+        launch, length, device = path.segments[0].launch_if_ready, path.span.stop, self.device
+        escaping, apply, is_cpu = path.effects.escaping, path.apply, device.is_cpu
+
+        def shortcut(found: list[Any]) -> Any:
+            results: list[Any] = [None] * length
+            if not (is_cpu or device.stream.is_blocking) or not launch(found, results):
+                return NOT_READY
+            path.entries[0] += 1
+            path.ends += 1
+            if escaping:
+                copies = _torch.results.copies_of([results[at] for at in escaping])
+                for at in escaping:
+                    results[at] = copies.get(id(results[at]), results[at])
+            return None if apply is None else apply(found, False, results)
+
+        return shortcut if self._in_order is None else functools.partial(self._in_order, shortcut)
 
     def replay(self, found: list[Any], call: Call, verifier: Verifier | None = None) -> Any:
         """Return the call's result, or a ``SideExit``."""

@@ -27,6 +27,7 @@ from graphcap._messages import advice_for, words_for, words_for_miss
 from graphcap._plan import verify
 from graphcap._plan.capture import Trace, capture_call
 from graphcap._plan.follow import Follower
+from graphcap._plan.plan import NOT_READY
 from graphcap._stage import modes
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
@@ -168,6 +169,10 @@ class Stage:
                 if verifies
                 else plan.run(found, call)
             )
+        if plan.shortcut is not None and not verifies and (result := plan.shortcut(found)) is not NOT_READY:
+            cache.counts.replays += 1
+            cache.cause = None
+            return result
         if is_debugged():  # in a side exit it would stop at lines whose work is done
             return self._eager(cache, call, Code.DEBUGGER)
         if not plan.has_host_work:

@@ -1,5 +1,6 @@
 """The graph of a run with torch's work in it: one stream capture of the run's own calls, and its self-check."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -21,6 +22,8 @@ from graphcap._torch.schemas import WORKSPACE, tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions, set_versions
 from graphcap._warp.ops.basic import issue_with
+
+_version_of = operator.attrgetter("_version")
 
 
 class Watcher(Protocol):
@@ -51,7 +54,7 @@ class CapturedGraph(RunGraph):
         self.results: list[Any] = []
         self.own: list[int] = []
         """The results at these places lie in its own memory."""
-        self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
+        self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor] | None]] = []
         """Each result that looks into an input is listed with its place, the input's, and a way to make it."""
         self.writes: dict[int, int] = {}
         """A launch moves autograd's count of an input's writes this far."""
@@ -64,10 +67,10 @@ class CapturedGraph(RunGraph):
         results = values.results
         results[self._span] = self.results
         for place, index, make in self.views:
-            results[place] = make(given[index])
+            results[place] = given[index] if make is None else make(given[index])
         if self.writes:
-            counted = tuple([given[index] for index in self.writes])
-            set_versions(counted, tuple([given[index]._version + count for index, count in self.writes.items()]))
+            counted = tuple(map(given.__getitem__, self.writes))
+            set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
 
     # Capturing
 
@@ -149,7 +152,7 @@ class CapturedGraph(RunGraph):
 
     def _note_view(self, at: int, index: int, buffer: torch.Tensor | None) -> None:
         """A result is an input, or looks into its buffer."""
-        make = _itself if buffer is None else _viewer(self.results[at], buffer)
+        make = None if buffer is None else _viewer(self.results[at], buffer)
         self.views.append((self._span.start + at, index, make))
         self.results[at] = None
 
@@ -266,10 +269,6 @@ class Reference:
 def covers(tensor: torch.Tensor | None) -> bool:
     """Whether to compare this result is to compare all that lie in its storage."""
     return tensor is not None and tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
-
-
-def _itself(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
 
 
 def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:

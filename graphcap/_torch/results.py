@@ -1,7 +1,7 @@
 """The tensors that lie in a graph's own memory, and copies of those that must outlive its next launch."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def copies_of(results: Iterable[Any], bases: dict[int, torch.Tensor] | None = None) -> dict[int, Any]:
+def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = None) -> dict[int, Any]:
     """By the id of each result that a graph would overwrite, or give again: a tensor to take its place.
 
     ``bases``: by the address of a graph's storage, a tensor at the start of its copy. New copies are added.
@@ -34,20 +34,23 @@ def copies_of(results: Iterable[Any], bases: dict[int, torch.Tensor] | None = No
     arrays: list[tuple[wp.array, torch.Tensor]] = []
     is_inference = torch.is_inference_mode_enabled()
     with tensors.subclasses_disabled():
-        for result in results if owned or cached else ():
+        for result in results:
             tensor = blocks.tensor_under(result) if type(result) is wp.array else result
-            arrays += [] if tensor is result or tensor is None else [(result, tensor)]
+            if tensor is not result and tensor is not None:
+                arrays.append((result, tensor))
             if not isinstance(tensor, torch.Tensor) or id(tensor) in made or not torch._C._has_storage(tensor):
                 continue
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in owned:
+            address = (storage := tensor.untyped_storage()).data_ptr()
+            if address not in owned:
                 if id(tensor) in cached:
                     made[id(tensor)] = like(tensor, tensor[...])
-            elif storage.data_ptr() in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
+            elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
+            elif len(results) == 1 and not tensor.requires_grad:
+                made[id(tensor)] = like(tensor, bases.setdefault(address, tensor.clone()))
             else:
-                copy = bases[storage.data_ptr()] = torch.empty_like(tensor)
+                copy = bases[address] = torch.empty_like(tensor)
                 made[id(tensor)] = like(tensor, copy)
                 targets, sources = batches.setdefault(tensor.dtype, ([], []))
                 targets.append(copy)
@@ -62,7 +65,7 @@ def copies_of(results: Iterable[Any], bases: dict[int, torch.Tensor] | None = No
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Of one dtype. For most dtypes one kernel does that, and for the rest torch has none."""
-    if targets[0].dtype in _COPIED_TOGETHER:
+    if len(targets) > 1 and targets[0].dtype in _COPIED_TOGETHER:
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources, strict=True):

@@ -55,6 +55,21 @@ class RunGraph:
         """Return the tensors whose addresses the graph holds."""
         return [self.buffers.by_input.get(index, tensor) for index, tensor in enumerate(given)]
 
+    def lies_at(self, addresses: list[int]) -> bool:
+        """Tell whether inputs at these addresses are where the graph expects them."""
+        return (
+            addresses if len(addresses) == len(self.fixed) else [addresses[index] for index in self.fixed]
+        ) == self.addresses
+
+    def serve(self, given: Sequence[torch.Tensor], values: Values) -> bool:
+        """Do the run's work, or return False if the graph cannot serve these inputs."""
+        if not self.admits(given, values):
+            return False
+        self.launch()
+        self.buffers.copy_back(given)
+        self.launched(given, values)
+        return True
+
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
         """Get ready for a launch, or return False if the graph cannot serve these inputs."""
         if self.bind is not None and self.facts.packed is not None:

@@ -15,7 +15,7 @@ from graphcap._cpython.interrupts import is_interrupt
 from graphcap._cuda.exclusive import exclusively
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.listener import active
-from graphcap._ir.runs import Exit, FromGuard, RunFacts, Values
+from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
 from graphcap._torch import capturer, modes, pools, tensors
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
 from graphcap._torch.capturer import Capturer
@@ -40,7 +40,7 @@ class Segment:
         self.is_full = self.is_futile = False
         self.refusal: Cause | None = None
         """This says why it has last had to do without a graph."""
-        self._operands = [(type(operand) is FromGuard, operand.index) for operand in facts.tensors]
+        self._operands = [(type(operand) is FromStatement, operand.index) for operand in facts.tensors]
         self._seen: set[object] = set()
         self._runs, self._failures, self._last = 0, 0, list[int]()
         self._moved: set[int] = set()
@@ -69,30 +69,36 @@ class Segment:
             self._seen.add(key)
         return exit
 
+    def launch_if_ready(self, found: list[Any], results: list[Any]) -> bool:
+        """Do the work if a graph can serve as it is, and return whether one has."""
+        with tensors.subclasses_disabled():
+            given, addresses, key = self._inputs(values := Values(found, results))
+            graph = self.graphs.get(key)
+            return graph is not None and graph.lies_at(addresses) and graph.serve(given, values)
+
+    def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
+        """Return the tensors that a run is given, their addresses, and what sets the run apart from others."""
+        given, facts = [values[kind][index] for kind, index in self._operands], self.facts
+        addresses = list(map(torch.Tensor.data_ptr, given))
+        key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._in_place)
+        if facts.numbers:
+            key += tuple([repr(values.of(operand)) for operand in facts.numbers])
+        if facts.varying:
+            key += tuple([(given[index].shape, given[index].stride()) for index in facts.varying])
+        return given, addresses, key
+
     def _launch(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         """Return None if a graph has done the work, and else what sets this run apart."""
-        values, facts = Values(found, results), self.facts
-        given = [(found if is_found else results)[index] for is_found, index in self._operands]
-        addresses = list(map(torch.Tensor.data_ptr, given))
-        key = (
-            modes.current_stream(),
-            *[repr(values.of(operand)) for operand in facts.numbers],
-            *[(given[index].shape, given[index].stride()) for index in facts.varying],
-            *[addresses[index] for index in self._in_place],
-        )
+        given, addresses, key = self._inputs(values := Values(found, results))
         graph = self.graphs.get(variant := self._variant(key, given))
-        if graph is not None and [addresses[index] for index in graph.fixed] != graph.addresses:
+        if graph is not None and not graph.lies_at(addresses):
             self._note_move(key, variant, given)
             graph = None
+        if graph is not None and faults is None:
+            return None if graph.serve(given, values) else key
         if graph is None and not self._is_due(key, variant, given):
             return key
-        if graph is None or faults is not None:
-            if (graph := self._first_launch(variant, given, values, faults)) is None:
-                return key
-        elif graph.admits(given, values):
-            graph.launch()
-            graph.buffers.copy_back(given)
-        else:
+        if (graph := self._first_launch(variant, given, values, faults)) is None:
             return key
         graph.launched(given, values)
         return None
