@@ -13,6 +13,7 @@ from graphcap._cli.program import UserProgram
 from graphcap._cli.ranking import Function, LaunchSite, Ranking
 from graphcap._cli.targets import CaptureTarget, TargetError
 from graphcap._ir.causes import Line
+from graphcap._report.guarded import duration
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
@@ -51,7 +52,7 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
         return "\n".join([f"graphcap has nothing to suggest.{'' if notes else why}", *notes, *remarks])
     options = [["--capture", str(function.target)] for function, _ in found.suggested]
     rows = [
-        (f"{each.calls:,}", f"{each.launches_per_call:,}", _duration(each.seconds), f"{count / total:.0%}")
+        (f"{each.calls:,}", f"{each.launches_per_call:,}", duration(each.seconds), f"{count / total:.0%}")
         for each, count in found.suggested
     ]
     widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
@@ -76,10 +77,6 @@ def _summary(function: Function) -> str:
 
 def _place_of(function: Function) -> str:
     return "at module level" if function.name == "<module>" else f"within one call of {function.name}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
 
 
 def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:

@@ -29,12 +29,11 @@ def branches_of(plan: Plan) -> list[PathSummary]:
     paths = plan.paths
     ways = ((number, way) for number, path in enumerate(paths) for ways in path.ways.values() for way in ways)
     parents = {way.path: number for number, way in ways if way.moves is None}
-    return [
-        _branch(number, path, parents.get(number), paths, outlines_of_path(path)) for number, path in enumerate(paths)
-    ]
+    return [_summary(paths, number, parents.get(number)) for number in range(len(paths))]
 
 
-def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], outlines: list[Outline]) -> PathSummary:
+def _summary(paths: Sequence[Path], number: int, parent: int | None) -> PathSummary:
+    path = paths[number]
     start, stop = path.span.start, path.span.stop
     taken = f"taken {count(path.entries[start], 'time')}"
     if parent is not None:
@@ -47,7 +46,7 @@ def _branch(number: int, path: Path, parent: int | None, paths: Sequence[Path], 
         end = f"ends the call {count(path.ends, 'time')}"
     else:
         end = placed(f"joins path {joins}", path.statements[stop].site.line)
-    return PathSummary(number, parent, taken, end, joins, list(_work(path)), outlines)
+    return PathSummary(number, parent, taken, end, joins, list(_work(path)), outlines_of_path(path))
 
 
 def _work(path: Path) -> Iterator[str]:

@@ -23,9 +23,9 @@ from graphcap._report.draw import draw, draw_tree
 from graphcap._report.guarded import count, duration
 from graphcap._report.outline import Outline, outline_of, outlines_of_path
 from graphcap._report.stats import Selection, Stats, select, summarise
+from graphcap._stage.archive import remarks_of
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import typical
-from graphcap._stage.remains import remarks_of
 from graphcap._stage.states import State
 
 _MOST_INSTANCES = 4
@@ -102,10 +102,8 @@ def explain(stage: str | Callable[..., object]) -> Explanation:
             lines += ["", f"Instance {number} of {len(caches)}, {count(cache.counts.calls, 'call')}"]
         lines += _indented(_of_instance(cache, drawings))
     if len(caches) > _MOST_INSTANCES:
-        lines += [
-            "",
-            f"And {count(len(caches) - _MOST_INSTANCES, 'more instance')}: pass one's bound method to see it.",
-        ]
+        more = count(len(caches) - _MOST_INSTANCES, "more instance")
+        lines += ["", f"And {more}: pass one's bound method to see it."]
     guards = [state.trace.guard for cache in caches for state in _states(cache)]
     paths = dict.fromkeys(guarded.line_for(about) for guard in guards for about in guarded.state_of(guard.about))
     return Explanation(total, tuple(paths), "\n".join(lines), tuple(drawings))
@@ -116,8 +114,8 @@ def advice_on(selections: Sequence[Selection]) -> Iterator[str]:
     caches = [cache for selection in selections for cache in selection.caches if cache.counts.calls]
     if busiest := max(caches, key=lambda cache: cache.counts.calls, default=None):
         return advice(remarks_of(busiest), typical(busiest.counts.latest))
-    remains = max((selection.remains for selection in selections), key=lambda remains: remains.counts.calls)
-    return advice(remains.remarks, typical(remains.counts.latest))
+    archive = max((selection.archive for selection in selections), key=lambda archive: archive.counts.calls)
+    return advice(archive.remarks, typical(archive.counts.latest))
 
 
 def _states(cache: Cache) -> list[State]:
@@ -137,12 +135,11 @@ def _section(heading: str, lines: Iterable[str]) -> list[str]:
 
 
 def _totals(total: Stats) -> Iterator[str]:
-    modes = (
-        f"{total.eager:,} eager, {total.captures:,} captured, {total.replays:,} replayed, {total.follows:,} followed"
-    )
-    yield f"Calls: {total.calls:,} ({modes})"
+    modes = f"{total.eager:,} eager, {total.captures:,} captured, {total.replays:,} replayed"
+    yield f"Calls: {total.calls:,} ({modes}, {total.follows:,} followed)"
     plain = (
-        (total.plain_seconds, "a plain one") if total.plain_seconds else (total.first_seconds, "the first, with set-up")
+        total.plain_seconds or total.first_seconds,
+        "a plain one" if total.plain_seconds else "the first, with set-up",
     )
     times = (total.seconds, "a call"), plain, (total.capture_seconds, "capturing")
     if shown := [f"{duration(seconds)} for {what}" for seconds, what in times if seconds]:
@@ -177,36 +174,36 @@ def _mode(cache: Cache) -> Iterator[str]:
 def _of_instance(cache: Cache, drawings: list[Drawing]) -> Iterator[str]:
     yield from _mode(cache)
     yield from advice(remarks_of(cache), typical(cache.counts.latest))
-    misses = (
-        f"{words_for_miss(miss, with_addresses=True)}. {advice_for(miss)}" for miss in reversed(cache.misses.latest)
-    )
+    latest = reversed(cache.misses.latest)
+    misses = (f"{words_for_miss(miss, with_addresses=True)}. {advice_for(miss)}" for miss in latest)
     yield from _section("Misses, latest first, against the nearest old state", misses)
     states = _states(cache)
     for state in states:
-        yield ""
-        plan, cause = state.plan, state.trace.cause
-        if plan is None:
-            yield f"A state without a replay, met {count(state.hits + 1, 'time')}: {cause and words_for(cause)}"
-            outlines = []
-        else:
-            outlines = outlines_of_path(first := plan.paths[0])
-            branches = branches_of(plan) if first.statements else ()
-            drawings.append(Drawing(f"graph {len(drawings)}", outlines, branches))
-            use = f"for any {', '.join(first.changing)}, replayed" if first.changing else "replayed"
-            yield f"Graph {len(drawings) - 1}, {use} {count(state.hits, 'time')}"
-        yield from _indented(_guards(state.trace.guard, states[0].trace.guard, cache.frozen_writes is not None))
-        if plan is not None:
-            yield from _indented(
-                _section("A replay writes", plan.paths[0].effects.writes) or ["A replay writes no Python state."]
-            )
-        yield from _indented(_section("Loops", map(_loop, state.trace.loops)))
-        yield from _indented(_parts(outlines))
-        if plan is not None and drawings[-1].branches:
-            yield from _indented([*as_text(drawings[-1].branches), *bounds_of(plan)])
+        guards = _guards(state.trace.guard, states[0].trace.guard, cache.frozen_writes is not None)
+        heading, *details = _of_state(state, guards, drawings)
+        yield from ("", heading, *_indented(details))
     for followed in list(cache.follower.matcher.graphs.values()) if cache.follower is not None else ():
         outline = outline_of(followed.graph)
         drawings.append(Drawing(f"graph {len(drawings)}, a piece of a followed call", [outline]))
         yield from ("", drawings[-1].title.capitalize(), *_indented(_structure(outline)))
+
+
+def _of_state(state: State, guards: Sequence[str], drawings: list[Drawing]) -> Iterator[str]:
+    """Yield a heading for the state, and then its details. If it has a plan, that is added to ``drawings``."""
+    plan, cause, loops = state.plan, state.trace.cause, _section("Loops", map(_loop, state.trace.loops))
+    if plan is None:
+        yield f"A state without a replay, met {count(state.hits + 1, 'time')}: {cause and words_for(cause)}"
+        yield from (*guards, *loops)
+        return
+    outlines = outlines_of_path(first := plan.paths[0])
+    branches = branches_of(plan) if first.statements else ()
+    use = f"for any {', '.join(first.changing)}, replayed" if first.changing else "replayed"
+    yield f"Graph {len(drawings)}, {use} {count(state.hits, 'time')}"
+    drawings.append(Drawing(f"graph {len(drawings)}", outlines, branches))
+    writes = _section("A replay writes", first.effects.writes) or ["A replay writes no Python state."]
+    yield from (*guards, *writes, *loops, *_parts(outlines))
+    if branches:
+        yield from (*as_text(branches), *bounds_of(plan))
 
 
 def _guards(guard: Guard, first: Guard, frozen: bool) -> list[str]:

@@ -43,16 +43,13 @@ def _outlines(graphs: Any, arrays: Sequence[LabelledArray]) -> Iterator[Outline]
     """Of a program, or of a segment's latest graph. One that is just a stream capture has no layout of graphcap's."""
     if isinstance(graphs, Program):
         for part in graphs.parts:
-            yield (
-                outline_of(part, arrays)
-                if isinstance(part, Graph)
-                else Outline(_boxes(serial(part.ops), arrays), False, "launched one by one")
-            )
+            if isinstance(part, Graph):
+                yield outline_of(part, arrays)
+            else:
+                yield Outline(_boxes(serial(part.ops), arrays), False, "launched one by one")
     elif (graph := next(reversed(graphs.graphs.values()), None)) is None:
-        ops = [op for launch in graphs.facts.launches for op in launch.ops]
-        yield from (
-            [Outline(_boxes(_dependencies(ops), arrays), True, "no graph has been made of it yet")] if ops else []
-        )
+        if ops := [op for launch in graphs.facts.launches for op in launch.ops]:
+            yield Outline(_boxes(_dependencies(ops), arrays), True, "no graph has been made of it yet")
     elif graph.program is not None:
         yield from _outlines(graph.program, arrays)
     elif graph.nodes:

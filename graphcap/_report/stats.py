@@ -8,10 +8,10 @@ from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import handler_of
 from graphcap._ir.causes import Code
 from graphcap._messages import words_for
+from graphcap._stage.archive import Archive
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts, typical
-from graphcap._stage.remains import Remains
-from graphcap._stage.stage import Stage, departed, stages
+from graphcap._stage.stage import Stage, archived, stages
 from graphcap._trace.observer import needs_python
 
 
@@ -52,13 +52,13 @@ class Selection(NamedTuple):
 
     name: str
     caches: Sequence[Cache]
-    remains: Remains
+    archive: Archive
     stage: Stage | None = None
     """None if it has died itself."""
 
     @classmethod
     def of(cls, stage: Stage) -> "Selection":
-        return cls(stage.name, list(stage.caches.values()), stage.remains, stage)
+        return cls(stage.name, list(stage.caches.values()), stage.archive, stage)
 
 
 def select(target: object) -> list[Selection]:
@@ -66,7 +66,7 @@ def select(target: object) -> list[Selection]:
     needs_python(Code.ASKS_GRAPHCAP)
     if target is None or isinstance(target, str):
         living = list(map(Selection.of, list(stages)))
-        every = [*living, *(Selection(name, (), remains) for name, remains in departed.copy().items())]
+        every = [*living, *(Selection(name, (), archive) for name, archive in archived.copy().items())]
         found = [selection for selection in every if target in (None, selection.name)]
         if not found and target is not None:
             known = ", ".join(sorted({repr(selection.name) for selection in every})) or "none"
@@ -76,16 +76,16 @@ def select(target: object) -> list[Selection]:
     if not isinstance(stage, Stage):
         raise TypeError(f"expected a stage's name or a function decorated with @captured, not {target!r}")
     return [
-        Selection.of(stage) if instance is None else Selection(stage.name, [stage.cache_of(instance)], Remains(), stage)
+        Selection.of(stage) if instance is None else Selection(stage.name, [stage.cache_of(instance)], Archive(), stage)
     ]
 
 
 def summarise(selections: Sequence[Selection]) -> Stats:
     total = Counts()
     caches = [cache for selection in selections for cache in selection.caches]
-    for counts in (*(s.remains.counts for s in selections), *(cache.counts for cache in caches)):
+    for counts in (*(s.archive.counts for s in selections), *(cache.counts for cache in caches)):
         total.add(counts)
-    causes = [cache.cause for cache in caches] or [selection.remains.cause for selection in selections]
+    causes = [cache.cause for cache in caches] or [selection.archive.cause for selection in selections]
     classes = [cache.findings.capture_class for cache in caches]
     classes += [selection.stage.options.capture_class for selection in selections if selection.stage is not None]
     plans = [state.plan for cache in caches for state in cache.states.all() if state.plan is not None]

@@ -29,10 +29,10 @@ from graphcap._plan.capture import Trace, capture_call
 from graphcap._plan.follow import Follower
 from graphcap._plan.plan import NOT_READY
 from graphcap._stage import modes
+from graphcap._stage.archive import Archive
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
 from graphcap._stage.modes import Decision, Facts, Mode, pick
-from graphcap._stage.remains import Remains
 from graphcap._stage.side_exits import replay
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
@@ -44,9 +44,9 @@ from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarnin
 
 log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
-departed: dict[str, Remains] = {}
+archived: dict[str, Archive] = {}
 """By label: what is left of the stages that have died."""
-_MOST_DEPARTED = 1024
+_MOST_ARCHIVED = 1024
 _ALWAYS_TIMED, _TIMED_EVERY = 32, 61
 """Of a graph's replays. The period is prime, so that it does not keep meeting one phase of a cycle."""
 _said_unsupported: set[object] = set()
@@ -69,7 +69,7 @@ class Stage:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.caches: dict[int, Cache] = {}
-        self.remains = Remains()
+        self.archive = Archive()
         """Of the instances that have died."""
         self._instances: dict[int, weakref.ref[Any]] = {}
         self._said: set[type[Warning]] = set()
@@ -78,12 +78,12 @@ class Stage:
 
     def __del__(self) -> None:
         for cache in self.caches.values():
-            self.remains.add(cache)
-        if self.remains.counts.calls:
-            self.remains.counts.add(departed.pop(self.name, Remains()).counts)
-            departed[self.name] = self.remains
-            if len(departed) > _MOST_DEPARTED:
-                del departed[next(iter(departed))]
+            self.archive.add(cache)
+        if self.archive.counts.calls:
+            self.archive.counts.add(archived.pop(self.name, Archive()).counts)
+            archived[self.name] = self.archive
+            if len(archived) > _MOST_ARCHIVED:
+                del archived[next(iter(archived))]
 
     @uncompiled
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -149,7 +149,7 @@ class Stage:
                 case Mode.EMBED, _:
                     return self._embed(cache, call, around)
                 case Mode.REFUSE, State():
-                    raise self._breach(state.trace)
+                    raise self._class_error(state.trace)
                 case _:
                     if self.options.capture_class is CaptureClass.HOST:
                         needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
@@ -201,7 +201,7 @@ class Stage:
         declared, order = self.options.capture_class, list(CaptureClass)
         if declared is not None and order.index(trace.capture_class) > order.index(declared):
             cache.keep(State(trace, settings().variant, Mode.REFUSE))
-            raise self._breach(trace)
+            raise self._class_error(trace)
         if cache.feedback.hints != hints:  # the next trace is the first of its kind
             cache.drop_unused(keep=0)
             cache.history = cache.history._replace(unpaid=min(cache.history.unpaid - 1, 1), wasted=0)
@@ -299,7 +299,7 @@ class Stage:
 
     # What the user is told
 
-    def _breach(self, trace: Trace) -> NotCapturableError:
+    def _class_error(self, trace: Trace) -> NotCapturableError:
         declared, found = self.options.capture_class, trace.capture_class
         why = words_for(trace.splits[0]) if found is CaptureClass.HOST else "it has a conditional"
         return NotCapturableError(
@@ -349,11 +349,11 @@ class Stage:
         self._instances.clear()
         self.caches.clear()
         self._said.clear()
-        self.remains = Remains()
+        self.archive = Archive()
 
 
 def _forget(owner: "weakref.ref[Stage]", key: int, _: object) -> None:
     """Drop an instance's cache when it dies. The instance must not keep the stage alive."""
     if (stage := owner()) is not None and (cache := stage.caches.pop(key, None)) is not None:
         del stage._instances[key]
-        stage.remains.add(cache)
+        stage.archive.add(cache)

@@ -1,7 +1,7 @@
 """Autograd in a plan. Which calls take part in it, and which Python a backward pass would run."""
 
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,37 @@ HELD = frozenset({"grad", "_grad", "grad_fn", "output_nr", "_base", "_version"})
 """Attributes of a tensor that a backward pass or an op may change. They are read in order with those calls."""
 FLAGS = frozenset({"requires_grad", "is_leaf", "retains_grad"})
 SETTABLE = frozenset({"grad", "_grad", "requires_grad"})
-SETS_FLAGS = frozenset({"requires_grad_", "detach_", "retain_grad"})
 
 
 class OwnFunction(torch.autograd.Function):
     """One whose backward pass runs none of the user's Python."""
 
 
-def is_backward(function: object) -> bool:
-    """``backward`` and ``autograd.grad`` both end in this call."""
-    return function is torch.autograd.graph._engine_run_backward
+def nodes_behind(starts: Iterable[Any], stops_at: Callable[[Any, int], bool] | None = None) -> list[Any]:
+    """List these nodes and all that a backward pass reaches from them, each once and breadth first.
+
+    ``stops_at`` is given each edge, as a node and the number of its input, and returns True for one not to be followed.
+    """
+    nodes = [node for node in dict.fromkeys(starts) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        for earlier, number in node.next_functions:
+            if earlier not in seen and not (stops_at and stops_at(earlier, number)):
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def is_of_a_leaf(node: Any) -> bool:
+    """Return True for a node that adds to the ``grad`` of a leaf, which is the node's ``variable``."""
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def leaves_behind(roots: Sequence[torch.Tensor], nodes: Iterable[Any] | None = None) -> list[torch.Tensor]:
+    """List the leaves that a backward pass from these tensors reaches. Pass its ``nodes`` if they are known already."""
+    nodes = nodes_behind(root.grad_fn for root in roots) if nodes is None else nodes
+    leaves = [root for root in roots if root.is_leaf and root.requires_grad]
+    return leaves + [node.variable for node in nodes if is_of_a_leaf(node)]
 
 
 def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any) -> bool:
@@ -102,34 +123,20 @@ def is_inert_view(tensor: torch.Tensor) -> bool:
 def compiled_behind(result: object) -> set[type]:
     """The classes of the nodes that ``torch.compile`` has made, at the ends of a call's graph or in it."""
     with tensors.subclasses_disabled():
-        todo: list[Any] = list({tensor.grad_fn for tensor in schemas.tensors_in(result)} - {None})
-    seen = set(todo)
-    for node in todo:
-        earlier = {edge for edge, _ in node.next_functions} - seen - {None}
-        seen |= earlier
-        todo += earlier
-    functions = {type(node): node._forward_cls for node in todo if hasattr(node, "_forward_cls")}
+        nodes = nodes_behind(tensor.grad_fn for tensor in schemas.tensors_in(result))
+    functions = {type(node): node._forward_cls for node in nodes if hasattr(node, "_forward_cls")}
     return {cls for cls, function in functions.items() if function.__module__.startswith("torch._functorch._aot_")}
 
 
-def python_behind(roots: Iterable[Any], sealed: Container[type]) -> str | None:
+def python_behind(roots: Sequence[torch.Tensor], sealed: Container[type]) -> str | None:
     """The name of some Python that a backward pass from these tensors would call, beside ``sealed`` nodes.
 
     It would run in the middle of a replay, which has read the step's state already and has yet to write it.
     """
     with tensors.subclasses_disabled():
-        todo = [root.grad_fn or root for root in roots]
-    seen = set(todo)
-    for node in todo:
-        is_python = isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction)  # type: ignore[attr-defined]
-        if is_python and type(node) not in sealed:
-            return type(node).__name__
-        edges = getattr(node, "next_functions", ())
-        leaf = None if edges else getattr(node, "variable", node)
-        if getattr(leaf, "_backward_hooks", None) or getattr(leaf, "_post_accumulate_grad_hooks", None):
-            return "a tensor's hook"
-        for earlier, _ in edges:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                todo.append(earlier)
-    return None
+        nodes = nodes_behind(root.grad_fn for root in roots)
+        for node in nodes:
+            is_python = isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction)  # type: ignore[attr-defined]
+            if is_python and type(node) not in sealed:
+                return type(node).__name__
+        return "a tensor's hook" if any(map(has_own_hooks, leaves_behind(roots, nodes))) else None

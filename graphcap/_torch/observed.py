@@ -33,7 +33,22 @@ def _has_mask(indices: object) -> bool:
     return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
 
 
+def _uses_the_host(func: OpOverload, args: Arguments, kwargs: Keywords, given: list[torch.Tensor]) -> bool:
+    """Return True if an op reads or writes the host's memory, or waits for the device."""
+    name = func.overloadpacket.__name__
+    if "index_put" in name and _has_mask(args[1]):  # torch turns only the simplest of these into a masked fill
+        return len(tensors_in(args[1])) != 1 or args[2].numel() != 1 or args[2].is_cuda or any(args[3:])
+    if name in ("lift_fresh", "scalar_tensor"):  # a number on its way into an op, or data being uploaded
+        return bool(given) and (given[0].is_cuda or given[0].dim() > 0)
+    if name == "fill_":
+        return not capturer.is_on_device(args[0])
+    to_host = torch.device(kwargs.get("device") or "cuda").type not in capturer.capturers
+    return func in _CHECK_ON_HOST or to_host or not all(map(capturer.is_on_device, given))
+
+
 class ObservedOps:
+    """Collects the ops that the dispatcher sees during one torch call."""
+
     def __init__(self) -> None:
         self.ops: list[OpOverload] = []
         self._written: set[int] = set()
@@ -44,40 +59,21 @@ class ObservedOps:
 
     def note(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         self.ops.append(func)
-        given, written, kind = (
-            tensors_in(args, kwargs),
-            schemas.written_by(func, args, kwargs),
-            schemas.kind_of_call(func, args, kwargs),
-        )
+        given, written = tensors_in(args, kwargs), schemas.written_by(func, args, kwargs)
+        kind = schemas.kind_of_call(func, args, kwargs)
         self._written.update(tensors.storage_span(tensor)[0] for tensor in written if tensors.is_ordinary(tensor))
         name = func.overloadpacket.__name__
         self._used.update(id(tensor) for tensor in given if name != "_to_copy")
         if func is aten.index.Tensor:
             self._sizes_by_data |= _has_mask(args[1])
-        else:
-            # A tensor that is read as a number may be a size.
-            self._sizes_by_data |= (
-                torch.Tag.dynamic_output_shape in func.tags or func is aten._local_scalar_dense.default
-            )
+        elif torch.Tag.dynamic_output_shape in func.tags or func is aten._local_scalar_dense.default:
+            self._sizes_by_data = True  # a tensor that is read as a number may be a size
         self._reads_back |= kind is OpKind.NEEDS_HOST or (name == "_to_copy" and str(kwargs.get("device")) == "cpu")
-        to_host = torch.device(kwargs.get("device") or "cuda").type not in capturer.capturers
-        on_host = to_host or not all(map(capturer.is_on_device, given))
-        if "index_put" in name and _has_mask(args[1]):  # torch turns only the simplest of these into a masked fill
-            is_fill = (
-                len(tensors_in(args[1])) == 1 and args[2].numel() == 1 and not args[2].is_cuda and not any(args[3:])
-            )
-            on_host = not is_fill
-        elif name == "lift_fresh" or name == "scalar_tensor":  # a number on its way into an op, or data being uploaded
-            on_host = bool(given) and (given[0].is_cuda or given[0].dim() > 0)
-        elif name == "fill_":
-            on_host = not capturer.is_on_device(args[0])
-        elif func in _CHECK_ON_HOST:
-            on_host = True
-        elif name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
+        if name == "set_" and not args[0].numel():  # so a recurrent layer finds the buffer of its weights
             kind = OpKind.CAPTURABLE
         has_generator = kwargs.get("generator") is not None
         is_odd = kind is not OpKind.CAPTURABLE or not all(map(tensors.is_ordinary, given))
-        self._needs_host |= on_host or has_generator or is_odd
+        self._needs_host |= _uses_the_host(func, args, kwargs, given) or has_generator or is_odd
         self._is_odd |= is_odd or name == "lift_fresh"
 
     def conclude(self, planned: Statement, index: int, call: Any, result: Any) -> Statement:

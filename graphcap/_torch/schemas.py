@@ -87,7 +87,7 @@ def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, k
     """An op on lists leaves autograd's count of writes to its inner ops, which do not count under a dispatch mode."""
     before = [(tensor, tensors.version(tensor)) for tensor in written_by(func, args, kwargs)]
     result = run()
-    torch._C._increment_version([tensor for tensor, version in before if tensors.version(tensor) == version])
+    tensors.count_writes([tensor for tensor, version in before if tensors.version(tensor) == version])
     return result
 
 

@@ -1,6 +1,7 @@
 """The self-check: a graph's work is also done without the graph, from the same state, and the bytes are compared."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -73,12 +74,7 @@ def undone(device: torch.device, spans: Iterable[Span]) -> Iterator[None]:
 
 
 def differences(
-    device: torch.device,
-    reference: Work,
-    launch: Work,
-    written: Sequence[Written],
-    scratch: Iterable[Span] = (),
-    has_blanks: bool = False,
+    device: torch.device, reference: Work, launch: Work, written: Sequence[Written], has_blanks: bool = False
 ) -> list[int]:
     """Where the two differ: numbers into ``written`` followed by the results, or -1 for the generator.
 
@@ -86,19 +82,19 @@ def differences(
     ``scratch`` is further memory that it may overwrite. ``has_blanks``: see ``UNWRITTEN``.
     """
     reserved = _reserved(device)
-    found = _compare(device, reference, launch, written, [*(part.span for part in written), *scratch], has_blanks)
+    found = _compare(device, reference, launch, written, has_blanks)
     if _reserved(device) > reserved + _CHUNK:
         pools.empty_cache()
     return found
 
 
 def _compare(
-    device: torch.device, reference: Work, launch: Work, written: Sequence[Written], spans: list[Span], has_blanks: bool
+    device: torch.device, reference: Work, launch: Work, written: Sequence[Written], has_blanks: bool
 ) -> list[int]:
+    spans = [part.span for part in written]
     before, rewind = MemorySnapshot(device, spans), generators.rewinder(device)
-
     with tensors.outside_modes():
-        views = [tensors.bytes_at(device, span) for span, _ in written]
+        views = [tensors.bytes_at(device, span) for span in spans]
 
     def outcome(work: Work, copies: bool = True) -> list[_Part]:
         results = work()
@@ -180,10 +176,9 @@ def _unequal(ours: Sequence[_Part], theirs: Sequence[_Part], has_blanks: bool = 
                 differs = mine != reference
                 flags.append((differs & (reference != UNWRITTEN) if has_blanks else differs).any())
                 owners.append(at)
-        on_one_device = [flag.to(flags[0].device) for flag in flags]
-        unequal.update(
-            at for at, flag in zip(owners, torch.stack(on_one_device).tolist() if flags else (), strict=True) if flag
-        )
+        if flags:
+            answers = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+            unequal.update(itertools.compress(owners, answers))
     return sorted(unequal)
 
 

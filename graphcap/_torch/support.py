@@ -14,7 +14,7 @@ _SETTINGS = """_is_any_autocast_enabled _is_torch_function_enabled _is_fwd_grad_
     set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled"""
 
 INTERNALS = (
-    # dispatch.py
+    # dispatch.py, schemas.py and observed.py
     Internal("torch._ops.OpOverload", attributes="_schema _op_dk is_view has_kernel_for_dispatch_key overloadpacket"),
     Internal("torch._ops.OpOverloadPacket"),
     Internal("torch.ops.aten._local_scalar_dense"),
@@ -45,7 +45,10 @@ INTERNALS = (
     # counts of writes, in tensors.py
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
-    # results.py and self_check.py
+    # pools.py and capturer.py edit a captured graph before it is instantiated
+    Internal("torch.cuda.CUDAGraph.__new__", "cls keep_graph"),
+    Internal("torch.cuda.CUDAGraph", attributes="instantiate raw_cuda_graph raw_cuda_graph_exec"),
+    # results.py, self_check.py and training
     *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_", "_foreach_mul")),
     # modes.py
     *(Internal(f"torch._C.{name}") for name in _SETTINGS.split()),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from graphcap._context.scopes import changed, settings
 from graphcap._loops.loop import LoopRecord
 from graphcap._loops.run import warned
-from graphcap._stage.stage import departed, stages
+from graphcap._stage.stage import archived, stages
 
 
 @contextmanager
@@ -21,5 +21,5 @@ def reset() -> None:
     """Make every stage and loop as new: no graphs, no counts, and warnings that come once may come again."""
     for stage in list(stages):
         stage.reset()
-    departed.clear()
+    archived.clear()
     warned.clear()

@@ -1,18 +1,16 @@
 """A backward pass as a statement. If the whole forward pass came from graphs, torch's engine runs it in a capture."""
 
-import functools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
-from graphcap._torch.autograd import OwnFunction, has_own_hooks
+from graphcap._torch.autograd import OwnFunction, has_own_hooks, leaves_behind
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.passes import MODIFIED, ForwardPass, current, places_of
-from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading
+from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading, union
 
 
 def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
@@ -99,7 +97,7 @@ class Backwards:
 
     def add(self, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any) -> Any:
         record, forward, read = self.record, current.replay.forward, list[SavedItem]()
-        inputs, numbers = [*forward.given, *self.given], record.leaves()
+        inputs, numbers = [*forward.given, *self.given], record.leaf_numbers
         with tensors.subclasses_disabled():
             if torch._C._current_graph_task_id() != -1:
                 raise NoGraph("another backward pass is running")
@@ -138,7 +136,7 @@ class Backwards:
 
     def conclude(self) -> None:
         self.given, record = (), self.record
-        finished = functools.reduce(operator.or_, (each.read for each in self.passes if not each.retains), 0)
+        finished = union(each.read for each in self.passes if not each.retains)
         if (record.contexts & ~finished) >> record.first_saved:
             raise NoGraph("the context of a function would have to serve a later backward pass")
 
@@ -161,19 +159,6 @@ class Backwards:
             forward.freed |= each.frees
             forward.awaits_backward = False
             each.deliver(forward.given)
-
-
-def leaves_behind(roots: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
-    yield from (root for root in roots if root.is_leaf and root.requires_grad)
-    nodes: list[Any] = list({root.grad_fn: None for root in roots if not root.is_leaf})
-    seen = set(nodes)
-    for node in nodes:
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
 
 
 def has_odd_gradients(tensor: torch.Tensor) -> bool:

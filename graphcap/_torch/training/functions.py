@@ -29,9 +29,8 @@ def _is_apply(callee: Any) -> bool:
     """It is written in Python up to torch 2.13, and in C from then on."""
     if type(callee) not in (types.MethodType, types.BuiltinMethodType) or not isinstance(cls := callee.__self__, type):
         return False
-    return issubclass(cls, torch.autograd.Function) and callee == vars(torch.autograd.Function)["apply"].__get__(
-        None, cls
-    )
+    apply = vars(torch.autograd.Function)["apply"]
+    return issubclass(cls, torch.autograd.Function) and callee == apply.__get__(None, cls)
 
 
 def parts_of(callee: Any) -> Parts | None:

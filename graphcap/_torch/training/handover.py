@@ -7,7 +7,6 @@ only where that would cost the gain: for a stage's one differentiable result, an
 import contextlib
 import functools
 import graphlib
-import operator
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -19,11 +18,11 @@ from graphcap._ir.causes import Cause
 from graphcap._torch import autograd, results, tensors
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.tensors import set_versions
-from graphcap._torch.training.backward import leaves_behind
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import Route, attach, looks_inside
 from graphcap._torch.training.passes import CallerHistory, ForwardPass, ReplayState, current, places_of
 from graphcap._torch.training.rebuilding import rebuild
+from graphcap._torch.training.records import AutogradRecord, proxies_of, union
 from graphcap._warp import blocks
 
 _MOST_LAYOUTS = 16
@@ -71,7 +70,7 @@ def _watch(values: Sequence[Any], caller: CallerHistory) -> None:
     with tensors.subclasses_disabled():
         for value in values:
             if isinstance(value, torch.Tensor) and value.grad_fn is not None and id(value) not in origins:
-                leaves, hooks = list(leaves_behind([value])), autograd.hooks_after(value.grad_fn)
+                leaves, hooks = autograd.leaves_behind([value]), autograd.hooks_after(value.grad_fn)
                 value.grad_fn.register_prehook(functools.partial(note, leaves, hooks))
 
 
@@ -86,16 +85,11 @@ class Handover:
         live = [key for key in outputs if key not in spent]
         may_attach = may_attach and len(live) == 1 and _suits_a_node(outputs[live[0]], forward)
         self.live = live if may_attach and (not spent or not outputs[live[0]]._is_view()) else []
-        self.steps = _union(origins[key].steps for key in live if key not in self.live)
+        self.steps = union(origins[key].steps for key in live if key not in self.live)
         """The calls that are made again."""
-        self.broken = [
-            record
-            for record in forward.records
-            if (count := (self.steps >> record.first_step & (1 << len(record.steps)) - 1).bit_count()) >= _FEWEST_STEPS
-            and 4 * count > len(record.steps)
-        ]
+        self.broken = [record for record in forward.records if _is_much_of(self.steps, record)]
         """The records of whose calls those are a good part."""
-        self.proxies = {at: p for record in forward.records for at, p in record.proxies.items() if p.requires_grad}
+        self.proxies = {at: proxy for at, proxy in proxies_of(forward.records).items() if proxy.requires_grad}
         ends = [*self.proxies.values(), *outputs.values()]
         routes = [Route(outputs[key], ends, origins[key].saved) for key in spent]
         self.reshaped = [outputs[key] for key in self.live if outputs[key]._is_view()]
@@ -103,18 +97,17 @@ class Handover:
         routes += (Route(_base_of(outputs[key]), ends, origins[key].saved) for key in self.live)
         self.live = [id(_base_of(outputs[key])) for key in self.live]
         self.routes = _ends_first(routes)
-        self.saved = _union(route.saved for route in routes)
-        self.contexts = _union(origins[key].saved for key in spent if not origins[key].saved & unusable) & contexts
+        self.saved = union(route.saved for route in routes)
+        self.contexts = union(origins[key].saved for key in spent if not origins[key].saved & unusable) & contexts
 
 
-def _union(masks: Any) -> int:
-    return functools.reduce(operator.or_, masks, 0)
+def _is_much_of(steps: int, record: AutogradRecord) -> bool:
+    count = (steps >> record.first_step & (1 << len(record.steps)) - 1).bit_count()
+    return count >= _FEWEST_STEPS and 4 * count > len(record.steps)
 
 
 def _suits_a_node(output: torch.Tensor, forward: ForwardPass) -> bool:
-    is_in_an_input = any(
-        storage_of(p) == storage_of(output) for record in forward.records for p in record.proxies.values()
-    )
+    is_in_an_input = storage_of(output) in map(storage_of, proxies_of(forward.records).values())
     is_long = forward.origins[id(output)].steps.bit_count() >= _FEWEST_STEPS
     return is_long and not is_in_an_input and (not output._is_view() or _is_reshaped(output))
 
@@ -143,7 +136,7 @@ def _may_attach(forward: ForwardPass) -> bool:
 
 def _layout_for(outputs: Mapping[int, torch.Tensor], forward: ForwardPass, may_attach: bool) -> Handover:
     origins = forward.origins
-    unusable = forward.unusable(_union(origins[key].saved for key in outputs))
+    unusable = forward.unusable(union(origins[key].saved for key in outputs))
     may_attach = may_attach and any(not origins[key].saved & unusable for key in outputs) and _may_attach(forward)
     layouts, key = forward.records[-1].layouts, (*outputs, unusable, may_attach)
     if key not in layouts:

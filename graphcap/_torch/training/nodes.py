@@ -17,7 +17,7 @@ from graphcap._cuda.exclusive import capture_streams
 from graphcap._ir.causes import Cause
 from graphcap._ir.runs import FromGuard, RunFacts
 from graphcap._torch import capturer, casts, modes, results, tensors
-from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after
+from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after, is_of_a_leaf, nodes_behind
 from graphcap._torch.segments import Segment
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.leases import Lease
@@ -45,17 +45,17 @@ class Route:
         """Where each term goes."""
         self._senders: dict[Any, list[tuple[int, torch.Tensor]]] = {}
         """By node: which of its terms leave the route, and for where."""
-        known, nodes = {_end_of(end): end for end in ends}, list[Any]([output.grad_fn])
-        seen = set(nodes)
+        known = {_end_of(end): end for end in ends}
+
+        def end_at(node: Any, number: int) -> torch.Tensor | None:
+            return known.get(id(node.variable) if is_of_a_leaf(node) else (node, number))
+
+        nodes = nodes_behind([output.grad_fn], lambda node, number: end_at(node, number) is not None)
         for node in nodes:
-            for at, (earlier, number) in enumerate(node.next_functions):
-                is_leaf = type(earlier).__name__ == "AccumulateGrad"
-                if (end := known.get(id(earlier.variable) if is_leaf else (earlier, number))) is not None:
+            for at, edge in enumerate(node.next_functions):
+                if (end := end_at(*edge)) is not None:
                     self.ends.append(end)
                     self._senders.setdefault(node, []).append((at, end))
-                elif earlier is not None and earlier not in seen:
-                    seen.add(earlier)
-                    nodes.append(earlier)
         self.size = len(nodes)
         self.variants: list[_Variant] = []
 
@@ -201,18 +201,16 @@ def _will_run(node: Any) -> bool:
 def _may_launch(seed: torch.Tensor) -> bool:
     """Not if anything wants to see each op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled() or casts.is_on()
-    return (
-        tensors.is_ordinary(seed) and not is_watched and not (seed.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    is_capturing = seed.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensors.is_ordinary(seed) and not is_watched and not is_capturing
 
 
 def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> None:
     """When eager's backward pass raises, the leaves that have had all their terms by then have their gradients."""
     nodes = [node for node, _ in context.next_functions]
     lacking = {node for node, term in zip(nodes, terms, strict=True) if term is None}
-    pairs = [
-        (n.variable, term) for n, term in zip(nodes, terms, strict=True) if n not in lacking and hasattr(n, "variable")
-    ]
+    complete = ((node, term) for node, term in zip(nodes, terms, strict=True) if node not in lacking)
+    pairs = [(node.variable, term) for node, term in complete if is_of_a_leaf(node)]
     if pairs:
         torch.autograd.backward([leaf for leaf, _ in pairs], [term for _, term in pairs])
 
@@ -231,11 +229,10 @@ def _differentiably(
     real = dict(zip(map(id, ends), (*inputs, output, seed), strict=True))
     terms = one_by_one(stand_in)
     for at, term in enumerate(terms):
-        if term is not None and term.requires_grad:
-            is_known = term is stand_in
-            terms[at] = (
-                real[id(term)] if is_known else attach(Route(term, ends, route.saved), lease, term.detach(), real, True)
-            )
+        if term is stand_in and seed.requires_grad:
+            terms[at] = seed
+        elif term is not None and term.requires_grad:
+            terms[at] = attach(Route(term, ends, route.saved), lease, term.detach(), real, True)
     return terms
 
 

@@ -5,6 +5,7 @@ numbered along it, so that a set of any of these is the bits of one integer.
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from graphcap._cpython.interrupts import Claim, Undoing
 from graphcap._ir.runs import RunFacts, TorchCall, Values
 from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
-from graphcap._torch.autograd import is_inert_view
+from graphcap._torch.autograd import is_inert_view, is_of_a_leaf, nodes_behind
 from graphcap._torch.results import storage_of
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.tensors import set_versions
@@ -24,6 +25,10 @@ from graphcap._torch.tensors import set_versions
 
 class NoGraph(RuntimeError):
     """What is being captured has to be done call by call."""
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
 
 
 def bits_of(mask: int) -> Iterator[int]:
@@ -97,11 +102,9 @@ def reading(read: Callable[[SavedItem], torch.Tensor | None]) -> Undoing:
 def _unpack(saved: SavedItem) -> Any:
     other = _reader.read and _reader.read(saved)
     tensor = saved.tensor if other is None else other
-    return (
-        tensor.cpu()
-        if tensor is not None and saved.is_on_host and not torch.cuda.is_current_stream_capturing()
-        else tensor
-    )
+    if tensor is not None and saved.is_on_host and not torch.cuda.is_current_stream_capturing():
+        return tensor.cpu()
+    return tensor
 
 
 def _note_run(saved: SavedItem, _: object) -> None:
@@ -166,6 +169,7 @@ class AutogradRecord:
         self.last_node = 0
         """Torch's engine orders nodes by such numbers, which each thread counts for itself."""
         self._by_storage: dict[int, Ancestry] = {}
+        self._place_numbers: dict[object, int] = {}
         self._kept: list[torch.Tensor] = []
         self._earlier, self._seen = list(earlier), set[Any]()
         self._current: tuple[int, int] | None = None
@@ -173,9 +177,10 @@ class AutogradRecord:
     def chain(self) -> list["AutogradRecord"]:
         return [*self._earlier, self]
 
-    def leaves(self) -> dict[int, int]:
-        """By the id of each differentiable proxy of the chain: its number."""
-        return {id(p): at for record in self.chain() for at, p in record.proxies.items() if p.requires_grad}
+    @functools.cached_property
+    def leaf_numbers(self) -> dict[int, int]:
+        """Map the id of each differentiable proxy of the chain to the number of its input."""
+        return {id(proxy): at for at, proxy in proxies_of(self.chain()).items() if proxy.requires_grad}
 
     # While its calls are made
 
@@ -202,13 +207,9 @@ class AutogradRecord:
 
     @functools.cached_property
     def _proxy_spans(self) -> list[tuple[int, int, int, torch.Tensor]]:
-        proxies = ((at, proxy) for record in self.chain() for at, proxy in record.proxies.items())
-        spans = ((tensors.span_of(proxy), at, proxy) for at, proxy in proxies if not proxy.is_inference())
+        proxies = proxies_of(self.chain())
+        spans = ((tensors.span_of(proxy), at, proxy) for at, proxy in proxies.items() if not proxy.is_inference())
         return [(start, end, at, proxy) for (start, end), at, proxy in spans]
-
-    @functools.cached_property
-    def _place_numbers(self) -> dict[object, int]:
-        return {}
 
     def _number_of(self, place: SavedMemory, original: torch.Tensor) -> int:
         key = (tensors.identity(place.memory), original._version) if place.input is None else place.input
@@ -251,22 +252,19 @@ class AutogradRecord:
         return next(filter(None, found), Ancestry())
 
     def new_nodes(self, roots: Iterable[torch.Tensor]) -> list[Any]:
-        """Those behind these tensors that it has not met yet. Raises ``NoGraph`` if they reach the caller's."""
-        todo, found = list[Any](root.grad_fn for root in roots), []
-        for node in todo:
-            if node is None or any(node in record._seen for record in (self, *self._earlier)):
-                continue
-            self._seen.add(node)
-            if type(node).__name__ != "AccumulateGrad":
-                found.append(node)
-                todo += (earlier for earlier, _ in node.next_functions)
-            elif id(node.variable) not in self._leaf_ids:
-                raise NoGraph("a leaf is no operand of the calls")
-        return found
+        """List the nodes behind these tensors that the chain has not met yet, without those of leaves.
 
-    @functools.cached_property
-    def _leaf_ids(self) -> dict[int, int]:
-        return self.leaves()
+        Raises ``NoGraph`` if a leaf behind them is the caller's own, and no proxy.
+        """
+
+        def is_met(node: Any, _: int = 0) -> bool:
+            return any(node in record._seen for record in (self, *self._earlier))
+
+        nodes = nodes_behind((root.grad_fn for root in roots if not is_met(root.grad_fn)), is_met)
+        self._seen.update(nodes)
+        if any(is_of_a_leaf(node) and id(node.variable) not in self.leaf_numbers for node in nodes):
+            raise NoGraph("a leaf is no operand of the calls")
+        return [node for node in nodes if not is_of_a_leaf(node)]
 
     def conclude(self, results: Sequence[torch.Tensor], facts: RunFacts) -> None:
         if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):
@@ -279,6 +277,10 @@ class AutogradRecord:
                 self._kept.append(result)
         self.new_nodes(self._kept)
         self.last_node = torch._C._autograd._get_sequence_nr()
+
+
+def proxies_of(records: Iterable[AutogradRecord]) -> dict[int, torch.Tensor]:
+    return {at: proxy for record in records for at, proxy in record.proxies.items()}
 
 
 def _pack(record: "weakref.ref[AutogradRecord]", tensor: torch.Tensor) -> SavedItem:

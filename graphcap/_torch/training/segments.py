@@ -19,7 +19,7 @@ from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
 from graphcap._torch.training.passes import ForwardPass, current
-from graphcap._torch.training.records import AutogradRecord, NoGraph, proxy_for
+from graphcap._torch.training.records import AutogradRecord, NoGraph, proxies_of, proxy_for
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
@@ -72,7 +72,7 @@ class AutogradGraph(CapturedGraph):
         forward = current.replay.forward
         self._issuing, self._issuer = issuing, None
         self._sources = _sources_of(given, forward)
-        proxies = {at: proxy for record in forward.records for at, proxy in record.proxies.items()}
+        proxies = proxies_of(forward.records)
         buffered = {at for record in forward.records for at in record.buffered}
         self._shared = {at: proxies[source] for at, source in enumerate(self._sources) if source in proxies}
         """By input: the proxy that an earlier graph has for it."""
@@ -310,22 +310,25 @@ class AutogradSegment(Segment):
         super()._give_up(cause)
         self._drop_all()
 
+    def _casts_as_eager(self, given: Sequence[torch.Tensor], forward: ForwardPass) -> bool:
+        """Return False if autocast would keep other casts for a graph. It keeps those of leaves, and a proxy is one."""
+        statements = [autograd_of(call.statement) for call in self.facts.calls.values()]
+        if not any(statement.casts for statement in statements):
+            return True
+        older = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in forward.origins)
+        if any(not tensor.is_leaf or tensor._is_view() for tensor in older):
+            return False
+        return not (any(statement.records for statement in statements) and casts.outlasts_the_call())
+
     def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
         for variant, old in list(self.graphs.items()):
             if any(record.is_dropped for record in old.record.chain()):
                 self._drop(variant)
-        forward, statements = (
-            current.replay.forward,
-            [autograd_of(call.statement) for call in self.facts.calls.values()],
-        )
+        forward = current.replay.forward
         if any(id(given[index]) in forward.origins for index in self.facts.written) or any(map(_is_odd, given)):
             return None
-        if any(statement.casts for statement in statements):
-            # Autocast keeps its casts of leaves only, and a proxy is one.
-            older = (tensor for tensor in given if tensor.requires_grad and id(tensor) not in forward.origins)
-            is_recorded = any(statement.records for statement in statements)
-            if any(not t.is_leaf or t._is_view() for t in older) or (is_recorded and casts.outlasts_the_call()):
-                return None
+        if not self._casts_as_eager(given, forward):
+            return None
         if forward.records and torch._C._autograd._get_sequence_nr() < forward.records[-1].last_node:
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
                 record.is_dropped = True

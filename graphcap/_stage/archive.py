@@ -10,7 +10,7 @@ from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
 
 
-class Remains:
+class Archive:
     def __init__(self) -> None:
         self.counts = Counts()
         self.cause: Cause | None = None
