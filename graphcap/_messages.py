@@ -1,6 +1,6 @@
-"""The words for causes and misses. They are only ever shown: no decision reads them.
+"""Puts causes and misses into words. These are only ever shown: no decision reads them.
 
-This is the low end of reporting, as a call may have to warn or raise with them.
+This module stands below the rest of reporting, as a call may have to warn or raise with its words.
 """
 
 from graphcap._guards.guards import Miss

@@ -24,15 +24,15 @@ WARMUP = 3
 
 @dataclasses.dataclass
 class _Request:
-    """This is a target, and what has become of it."""
+    """Tracks what has become of one ``--capture`` option."""
 
     target: CaptureTarget
     label: str
     trust: Sequence[str]
     names: dict[str, Any] | None = None
-    """These are the globals of its module, once that has started."""
+    """These are the globals of the target's module, once that has started."""
     stages: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """Stages go by id. A module that runs twice, or defines the name again, makes several."""
+    """The stages are listed by id. A module that runs twice, or defines the name again, makes several."""
     is_told: bool = False
 
 
@@ -76,7 +76,7 @@ class Captures:
         return target
 
     def _doubt_module(self, target: CaptureTarget) -> None:
-        """The program may yet add to ``sys.path``, so only a plain slip of the pen is refused."""
+        """Warn of a module that is not found. The program may add to ``sys.path``, so only a plain typo is refused."""
         meant = [target._replace(module=name) for name in sources.near_modules(target.module, [self._program.name])]
         fitting = [other for other in meant if self._defines(other)]
         words = f"there is no module {target.module!r} on the path.{did_you_mean(fitting or meant)}"
@@ -165,7 +165,7 @@ def _overrides(target: CaptureTarget, names: dict[str, Any]) -> list[CaptureTarg
 
 
 def _with_lazy_name(names: dict[str, Any], name: str) -> dict[str, Any]:
-    """A module's ``__getattr__`` may stand for the name."""
+    """Return a module's globals, after asking its ``__getattr__`` for the name if that is missing."""
     if name not in names and "__getattr__" in names:
         try:
             names[name] = names["__getattr__"](name)
@@ -220,7 +220,7 @@ def _decorate(place: Definition, names: dict[str, Any], request: _Request) -> An
 
 
 def _heir(owner: type, name: str, inherited: Callable[..., object]) -> Callable[..., object]:
-    """A copy of an inherited method in ``owner`` would hide the overrides that a subclass mixes in after it."""
+    """Return a method that calls ``super()``. A copy of the inherited one would hide a subclass's mixins."""
 
     @functools.wraps(inherited)
     @traced

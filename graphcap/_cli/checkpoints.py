@@ -68,7 +68,7 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _OtherLoader(wrapt.ObjectProxy):  # type: ignore[misc]
-    """Without a source file there is one checkpoint, at the end."""
+    """Wraps the loader of a module without a source file, which gets one checkpoint, at its end."""
 
     def __init__(self, loader: object, callback: Callback) -> None:
         super().__init__(loader)

@@ -55,13 +55,13 @@ def doctor() -> int:
 
 
 def _try_training() -> dict[str, str | None]:
-    """graphcap does not watch its own modules, so the trial is loaded as a script, like any user's code."""
+    """Run the trial on each device. It is loaded as a user's script, as graphcap does not trace its own modules."""
     trial = runpy.run_path(str(Path(__file__).with_name("torch_trial.py")))
     return {device.alias: trial["fault_on"](device) for device in trial["devices"]()}
 
 
 def _import_torch() -> bool:
-    """Its internals can only be checked once it is imported."""
+    """Import torch, whose internals can only be checked then. Return False if that fails."""
     try:
         importlib.import_module("torch")
     except (ImportError, OSError) as error:

@@ -1,7 +1,7 @@
 """Counts a program's launches by the functions that were running, and times those functions.
 
-It is a trace function that hears only of calls. A function is timed once it has been on the stack of a launch, so all
-other code, such as imports and Warp's code generation, costs one look-up for each call.
+The profiler is a trace function that sees only calls. A function is timed once it has been on the stack of a launch, so
+all other code, such as imports and Warp's code generation, costs one look-up for each call.
 """
 
 import collections
@@ -65,7 +65,7 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class FunctionProfile:
-    """This records the calls of one function in which it launched anything."""
+    """Records those calls of one function in which it launched anything."""
 
     code: CodeType
     names: dict[str, Any]
@@ -76,7 +76,7 @@ class FunctionProfile:
 
 class Profile(NamedTuple):
     launches: Mapping[tuple[tuple[FunctionProfile, ...], int, bool], int]
-    """These go by the stack from the inside out, the line in its innermost function, and whether they are small."""
+    """Launches are counted by their stack from the inside out, their innermost line, and whether they are small."""
     imported: frozenset[str]
     """These modules came through the import system, where ``--capture`` would meet them."""
     is_whole: bool
@@ -141,7 +141,7 @@ class Profiler:
         return Profile(dict(self._launches), frozenset(self._imported), is_whole, has_gpu)
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        """As an entry of ``sys.meta_path`` it only listens."""
+        """Note an import. The profiler is in ``sys.meta_path`` only for this, and finds no module."""
         self._imported.add(name)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
@@ -211,7 +211,7 @@ class Profiler:
 
 
 def _is_the_programs(frame: FrameType) -> bool:
-    """Any library counts but Warp, torch and those that graphcap itself is made of. Warp's examples are programs."""
+    """Return False for code of Warp, torch or a library that graphcap uses. Warp's examples count as programs."""
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
     is_warps = package == "warp" and not module.startswith("warp.examples.")

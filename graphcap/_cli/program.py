@@ -31,9 +31,9 @@ class UserProgram(NamedTuple):
     arguments: Sequence[str]
     is_module: bool
     name: str
-    """It would be imported under this name."""
+    """The program would be imported under this name."""
     text: bytes
-    """This is its source, if that can be read before it starts."""
+    """This is the program's source, if that can be read before it starts."""
 
     @property
     def words(self) -> list[str]:

@@ -25,9 +25,9 @@ class Function(NamedTuple):
     seconds: float
     seconds_between_launches: float
     target: str | None = None
-    """This is how ``--capture`` names it, if it can."""
+    """``--capture`` names the function so, if it can."""
     objection: str = ""
-    """This says why it cannot, and what to write instead."""
+    """This says why ``--capture`` cannot name the function, and what to write instead."""
     is_stage: bool = False
 
 
@@ -35,7 +35,7 @@ class LaunchSite(NamedTuple):
     stack: tuple[Function, ...]
     """The outermost function comes first."""
     line: str
-    """This is where the innermost of them was."""
+    """The innermost function was at this line."""
     is_small: bool
 
 

@@ -21,7 +21,7 @@ Status = str | int | None
 def run(
     program: UserProgram, spellings: Sequence[str] = (), verifies: bool = False, trust: Sequence[str] = ()
 ) -> Status:
-    """A program that succeeds still fails with 1 for a difference, and with 2 for a target that was not decorated."""
+    """Run a program. If it succeeds, still return 1 for a difference, and 2 for a target that was not decorated."""
     captures = Captures(program, spellings, trust)
     differences = verification.start() if verifies else []
     captures.install()
@@ -43,7 +43,7 @@ def run(
 
 
 def suggest(program: UserProgram, command: Sequence[str]) -> Status:
-    """``command`` has the words that start ``graphcap`` here."""
+    """Profile a program, and print what to capture. ``command`` has the words that start ``graphcap`` here."""
     os.environ["GRAPHCAP_DISABLE"] = "1"  # a replay would hide its launches
     profiler = Profiler()
 
@@ -64,7 +64,7 @@ def _report(has_targets: bool) -> str:
 
 
 def _execute_then(start: Callable[[], Status], finish: Callable[[Callable[[str], None]], None]) -> Status:
-    """``finish`` comes after the program's threads and exit handlers, however it ends. It is given a way to print."""
+    """Run ``start``. Call ``finish``, with a function that prints, once all threads and exit handlers have ended."""
     process, first = os.getpid(), sys.stdout
     descriptor = os.dup(first.fileno())  # the program may close its output, or send it to a file
 

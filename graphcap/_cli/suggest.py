@@ -35,7 +35,7 @@ def suggestions(profile: Profile, program: UserProgram, command: Sequence[str]) 
 
 
 def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequence[str], after: Sequence[str]) -> str:
-    """The text ends with the command to try, if there is one: ``before``, the options, and ``after``."""
+    """Put a ranking into words, which end with the command to try: ``before``, the options, and ``after``."""
     notes = [
         *(f"{each.name} ({each.where}) is a stage already." for each in found.stages),
         *(f"{_summary(each)}, but {each.objection}" for each in found.unnamed),
@@ -80,7 +80,7 @@ def _place_of(function: Function) -> str:
 
 
 def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:
-    """Medians leave out the call that compiled the kernels."""
+    """Sum up a function's profile by medians, which leave out the call that compiled the kernels."""
     code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
     launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
     where = str(Line(code.co_filename, code.co_firstlineno))
@@ -94,7 +94,7 @@ def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:
 
 
 def _target_of(record: FunctionProfile, imported: frozenset[str]) -> CaptureTarget:
-    """The target goes through the checks of ``--capture`` itself, so that no suggestion is refused."""
+    """Return a function's target, after the checks of ``--capture`` itself, so that no suggestion is refused."""
     code, names = record.code, record.names
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise TargetError("it is a generator or a coroutine. Move its work into a plain function, and capture that.")

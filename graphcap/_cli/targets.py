@@ -73,7 +73,7 @@ def near(target: CaptureTarget, paths: Iterable[Sequence[str]]) -> list[CaptureT
 
 
 def missing(target: CaptureTarget, depth: int, paths: Iterable[Sequence[str]]) -> TargetError:
-    """``target.path[depth]`` is the first name that does not exist."""
+    """Return the error for a target of which ``target.path[depth]`` is the first name that does not exist."""
     owner = ".".join(target.path[:depth]) or f"module {target.module}"
     return TargetError(f"{owner} has no {target.path[depth]!r}.{did_you_mean(near(target, paths))}")
 
@@ -91,7 +91,7 @@ def functions_in(names: Mapping[str, Any], depth: int = 3) -> list[tuple[str, ..
 
 
 class Definition(NamedTuple):
-    """This says where a target is bound, and to what. Without an owner it is a global."""
+    """A target is bound to ``value`` under this name of ``owner``. Without an owner it is a global."""
 
     owner: Any
     name: str

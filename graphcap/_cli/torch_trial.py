@@ -1,4 +1,4 @@
-"""A small training run with and without a stage, by which ``graphcap doctor`` shows that torch works."""
+"""Trains a small model with and without a stage, by which ``graphcap doctor`` shows that torch works."""
 
 import warnings
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _UPDATES = 12
 
 
 def _train(device: str, decorate: Callable[[Any], Any]) -> tuple[Any, list[torch.Tensor]]:
-    """The step, and the weights that it has ended with."""
+    """Return the step, and the weights that training with it has ended with."""
     weights = [torch.linspace(-1, end, 16, device=device).view(4, 4).clone().requires_grad_() for end in (1, 2)]
     optimiser = torch.optim.SGD(weights, lr=0.1)
 
@@ -38,7 +38,7 @@ def _has_graphs(step: Any) -> bool:
 
 
 def fault_on(device: wp.Device) -> str | None:
-    """What is wrong with a training update on this device, if anything."""
+    """Say what is wrong with a training update on this device, if anything is."""
     try:
         with wp.ScopedDevice(device), warnings.catch_warnings(action="ignore"):
             _, expected = _train(device.alias, lambda update: update)
@@ -55,5 +55,5 @@ def fault_on(device: wp.Device) -> str | None:
 
 
 def devices() -> list[wp.Device]:
-    """The CPU, and the first GPU if both Warp and torch can use it."""
+    """List the CPU, and the first GPU if both Warp and torch can use it."""
     return [wp.get_device("cpu"), *wp.get_cuda_devices()[: torch.cuda.is_available()]]

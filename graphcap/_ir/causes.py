@@ -1,4 +1,4 @@
-"""Why a call is not replayed, as data. The words for each code are in ``_messages``."""
+"""Says as data why a call is not replayed. The words for each code are in ``_messages``."""
 
 import enum
 import os
@@ -37,7 +37,7 @@ Code = enum.Enum(
 
 class Severity(enum.IntEnum):
     PASSING = 1
-    """Set-up that the next call will probably not repeat, such as defining a kernel."""
+    """The next call will probably not repeat this set-up, such as defining a kernel."""
     HOST = 2
     """Python must run on every call, but its device work can still be gathered into graphs."""
     EAGER = 3
@@ -45,7 +45,7 @@ class Severity(enum.IntEnum):
 
 
 class Line(NamedTuple):
-    """A place in the user's source."""
+    """This is a line of the user's source."""
 
     file: str
     number: int
@@ -57,23 +57,23 @@ class Line(NamedTuple):
 class Cause(NamedTuple):
     code: Code
     data: tuple[Any, ...] = ()
-    """Names, paths and counts. Never the user's objects, which a cause would keep alive."""
+    """This holds names, paths and counts, but never the user's objects, which a cause would keep alive."""
     where: Line | None = None
     severity: Severity = Severity.HOST
     in_body: bool = False
-    """It was met in the body of a conditional."""
+    """The cause was met in the body of a conditional."""
     earlier: "Cause | None" = None
-    """A milder cause that the same call met before."""
+    """The same call has met this milder cause before."""
     error: BaseException | None = None
 
     @property
     def may_pass(self) -> bool:
-        """Whether another try is worth it. An interrupt that a finalizer swallows also ends a trace function."""
+        """Return True if another capture is worth a try. An interrupt that a finalizer swallows also ends a trace."""
         return self.severity is Severity.PASSING or self.code in (Code.REPLACES_TRACER, Code.COMPILES)
 
 
 def worst(before: Cause | None, new: Cause) -> Cause:
-    """What rules out a replay, once a call has met ``new`` too."""
+    """Return the cause that rules out a replay, once a call has met ``new`` too."""
     if before is None or before.severity is Severity.PASSING:
         return new
     return new._replace(earlier=before) if new.severity > before.severity else before

@@ -1,4 +1,4 @@
-"""What to do next about a stage: its causes and host calls, dearest first. Pure, but for reading source lines."""
+"""Says what to change in a stage: its causes and host calls, dearest first. Pure, but for reading source lines."""
 
 import linecache
 import textwrap
@@ -22,7 +22,7 @@ _WIDTH = 112
 class Entry(NamedTuple):
     topic: Topic
     remarks: Sequence[Remark]
-    """One cause, those within one call of a library, or the host calls of one topic on one line."""
+    """This is one cause, the causes within one call of a library, or the host calls of one topic on one line."""
 
     @property
     def rank(self) -> tuple[bool, int, float]:
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
-    """A cause costs the whole of the step's Python, so causes come first, and of those the ones that stop graphs."""
+    """Group and rank remarks. A cause costs all of the step's Python, so causes lead, first those that stop graphs."""
     groups: dict[object, list[Remark]] = {}
     calling = {remark.site for remark in remarks if remark.cause.code is Code.CALLS}
     for remark in remarks:
@@ -52,7 +52,7 @@ def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
 
 
 def advice(remarks: Sequence[Remark], seconds: float | None) -> Iterator[str]:
-    """``seconds``: what a call takes now."""
+    """Yield the lines of advice for a stage whose calls now take ``seconds`` each."""
     entries = entries_of(remarks)
     if entries:
         yield "What to change, dearest first (docs/errors.md has each code):"

@@ -1,4 +1,4 @@
-"""A plan with host work as a tree of plain records, with how often replays have taken each branch."""
+"""Describes a plan with host work as a tree of plain records, with how often replays have taken each path."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class PathSummary(NamedTuple):
     number: int
     parent: int | None
     taken: str
-    """Where it parts from its parent, and how often."""
+    """This says where the path leaves its parent, and how often."""
     end: str
     joins: int | None
     work: Sequence[str]

@@ -40,7 +40,7 @@ def _picture(*caption: str) -> Any:
 
 
 def draw(title: str, outlines: Sequence[Outline]) -> Any:
-    """A ``graphviz.Digraph`` of one call's graphs and of what runs between them, in order."""
+    """Return a ``graphviz.Digraph`` of one call's graphs and of what runs between them, in order."""
     notes = [f"Layout: {outlines[0].layout}."] if len(outlines) == 1 else []
     picture = _picture(title, *notes, _LEGEND if outlines else "")
     if len(outlines) == 1:
@@ -51,7 +51,7 @@ def draw(title: str, outlines: Sequence[Outline]) -> Any:
 
 
 def draw_tree(title: str, branches: Sequence[PathSummary]) -> Any:
-    """The same for a plan with host work: a box for each path, which starts with its host calls."""
+    """Draw a plan with host work: a box for each path, which starts with the path's host calls."""
     picture = _picture(title, _LEGEND, "Dashed arrow: a join.")
     for branch in branches:
         name = f"path{branch.number}"
@@ -83,7 +83,7 @@ def _add_parts(picture: "Digraph", outlines: Sequence[Outline], prefix: str) -> 
 
 
 def _text(*lines: str) -> Any:
-    """A label in which nothing is taken for HTML, an entity or an escape sequence."""
+    """Return a label in which nothing is taken for HTML, an entity or an escape sequence."""
     shown = ("".join(char if char.isprintable() else " " for char in line) for line in lines if line)
     return _graphviz().nohtml(r"\n".join(_graphviz().escape(line.replace("&", "&amp;")) for line in shown))
 

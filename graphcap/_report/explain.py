@@ -1,4 +1,4 @@
-"""``explain``: what graphcap made of a stage, in words and as a picture."""
+"""Defines ``explain``, which says what graphcap made of a stage, in words and as a picture."""
 
 import dataclasses
 import html
@@ -36,7 +36,7 @@ _MOST_NODES_IN_A_NOTEBOOK = 500
 
 
 class Drawing(NamedTuple):
-    """What one replay launches, or one graph of a followed call."""
+    """Describes what one replay launches, or one graph of a followed call."""
 
     title: str
     outlines: Sequence[Outline]
@@ -45,20 +45,20 @@ class Drawing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """An account of one stage at one moment. Print it, or draw its graphs with ``dot`` and ``svg``."""
+    """Gives an account of one stage at one moment. Print it, or draw its graphs with ``dot`` and ``svg``."""
 
     stats: Stats
     guarded: Sequence[str]
-    """Every guarded path of the user's state, with its value and the line that reads it."""
+    """This lists every guarded path of the user's state, with its value and the line that reads it."""
     _text: str
     _drawings: Sequence[Drawing]
 
     def dot(self, graph: int = 0) -> str:
-        """Graphviz source for the graph that has this number in the text."""
+        """Return the Graphviz source for the graph that has this number in the text."""
         return str(self._draw(graph).source)
 
     def svg(self, graph: int = 0) -> str:
-        """The same as a picture. It needs Graphviz's ``dot`` program."""
+        """Return a picture of the graph that has this number in the text. This needs Graphviz's ``dot`` program."""
         return str(self._draw(graph).pipe(format="svg", encoding="utf-8"))
 
     def _draw(self, graph: int) -> Any:
@@ -110,7 +110,7 @@ def explain(stage: str | Callable[..., object]) -> Explanation:
 
 
 def advice_on(selections: Sequence[Selection]) -> Iterator[str]:
-    """For the busiest instance, or else the last that has died."""
+    """Yield the advice for the busiest instance, or else for the last one that has died."""
     caches = [cache for selection in selections for cache in selection.caches if cache.counts.calls]
     if busiest := max(caches, key=lambda cache: cache.counts.calls, default=None):
         return advice(remarks_of(busiest), typical(busiest.counts.latest))
@@ -127,7 +127,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _section(heading: str, lines: Iterable[str]) -> list[str]:
-    """Nothing if there are no lines. Equal lines are counted, and a long list is cut."""
+    """Put lines under a heading, if there are any. Equal lines are counted, and a long list is cut."""
     found = [line if times == 1 else f"{line} [{times} times]" for line, times in Counter(lines).items()]
     if len(found) > _MOST_LINES:
         found[_MOST_LINES:] = [f"and {len(found) - _MOST_LINES} more"]

@@ -37,7 +37,7 @@ def count(number: int, noun: str) -> str:
 
 
 def state_of(checks: Sequence[Guarded]) -> list[Guarded]:
-    """The checks of the user's data, one for each path."""
+    """Select the checks of the user's data, one for each path."""
     return list({about.label: about for about in checks if not _is_code(about)}.values())
 
 
@@ -52,7 +52,7 @@ def line_for(about: Guarded) -> str:
 
 
 def summary_of(state: Sequence[Guarded]) -> list[str]:
-    """Every path if there are few, or else a line for each object that holds them."""
+    """Return a line for each path if there are few, or else a line for each object that holds them."""
     if len(state) <= _MOST_IN_FULL:
         return [line_for(about) for about in state]
     by_owner: dict[str, list[Guarded]] = {}

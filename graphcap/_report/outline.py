@@ -1,4 +1,4 @@
-"""Graphs as plain names and edges, to describe and draw. An outline keeps no graph or array alive."""
+"""Reduces graphs to plain names and edges, to describe and draw. An outline keeps no graph or array alive."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,21 @@ _ON_CPU = "the CPU runs the ops in order; the edges show which depend on which"
 
 
 class Box(NamedTuple):
+    """Describes one node of a graph."""
+
     name: str
     where: str
     ops: int
     after: tuple[int, ...]
     critical: bool
-    """It lies on the longest path of the whole graph."""
+    """The node lies on the longest path of the whole graph."""
     is_move: bool
     barrier: str | None
     bodies: tuple[tuple["Box", ...], ...]
 
 
 class Outline(NamedTuple):
-    """One graph, or one run of ops between graphs."""
+    """Describes one graph, or one run of ops between graphs."""
 
     nodes: tuple[Box, ...]
     in_graph: bool
@@ -40,7 +42,7 @@ def outlines_of_path(path: Path) -> list[Outline]:
 
 
 def _outlines(graphs: Any, arrays: Sequence[LabelledArray]) -> Iterator[Outline]:
-    """Of a program, or of a segment's latest graph. One that is just a stream capture has no layout of graphcap's."""
+    """Outline a program, or a segment's latest graph. A plain stream capture has no layout of graphcap's to show."""
     if isinstance(graphs, Program):
         for part in graphs.parts:
             if isinstance(part, Graph):

@@ -1,4 +1,4 @@
-"""``report``: one table of all stages."""
+"""Defines ``report``, which makes one table of all stages."""
 
 import dataclasses
 import html
@@ -24,12 +24,12 @@ _OF_THE_FIRST = "* The first call, which may have compiled kernels. With warmup=
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The counts of all stages at one moment. It shows as a table when printed, with rich and in a notebook."""
+    """Holds the counts of all stages at one moment. It shows as a table when printed, with rich and in a notebook."""
 
     stages: Sequence[Stats]
 
     def to_data(self) -> list[dict[str, Any]]:
-        """One dict for each stage, of strings, numbers and None."""
+        """Return one dict of strings, numbers and None for each stage."""
         return [
             {**vars(row), "calls": row.calls, "capture_class": row.capture_class and row.capture_class.name}
             for row in self.stages
@@ -81,7 +81,7 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
 
 
 def report() -> Report:
-    """All stages by label: their calls by mode, graphs, memory held, times, and why any is not replayed."""
+    """List all stages by label: their calls by mode, graphs, memory held, times, and why any is not replayed."""
     by_label: dict[str, list[Selection]] = {}
     for selection in select(None):
         by_label.setdefault(selection.name, []).append(selection)

@@ -1,4 +1,4 @@
-"""``stats`` and ``invalidate``, and finding the stages that a name or a callable stands for."""
+"""Defines ``stats`` and ``invalidate``, and finds the stages that a name or a callable stands for."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from graphcap._trace.observer import needs_python
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """How a stage's calls were served so far."""
+    """Says how a stage's calls have been served so far."""
 
     stage: str
     eager: int
@@ -26,21 +26,21 @@ class Stats:
     follows: int
     graphs: int
     reason: str | None
-    """Why calls are not replayed, if they are not."""
+    """This says why calls are not replayed, if they are not."""
     capture_class: CaptureClass | None
-    """As declared, or as inferred from the last capture."""
+    """This is the declared class, or the one inferred from the last capture."""
     bytes_held: int
-    """The memory that the graphs own for temporaries and results."""
+    """The graphs own so many bytes for temporaries and results."""
     peak_bytes: int
-    """The most that the temporaries of one eager call need at once."""
+    """The temporaries of one eager call need at most so many bytes at once."""
     seconds: float | None = dataclasses.field(default=None, compare=False)
-    """The host's time for one of the latest calls."""
+    """One of the latest calls typically takes so long on the host."""
     plain_seconds: float | None = dataclasses.field(default=None, compare=False)
-    """The same for the plain calls, other than an instance's first."""
+    """A plain call, other than an instance's first, typically takes so long on the host."""
     first_seconds: float | None = dataclasses.field(default=None, compare=False)
-    """That of the first call, which is plain but may have compiled kernels."""
+    """The first call took so long. It is plain, but may have compiled kernels."""
     capture_seconds: float = dataclasses.field(default=0.0, compare=False)
-    """What all captures have taken together."""
+    """All captures together have taken so long."""
 
     @property
     def calls(self) -> int:
@@ -48,13 +48,13 @@ class Stats:
 
 
 class Selection(NamedTuple):
-    """The instances of one stage that are meant, and what is left of those that have died."""
+    """Holds the selected instances of one stage, and the archive of those that have died."""
 
     name: str
     caches: Sequence[Cache]
     archive: Archive
     stage: Stage | None = None
-    """None if it has died itself."""
+    """This is None if the stage itself has died."""
 
     @classmethod
     def of(cls, stage: Stage) -> "Selection":
@@ -62,7 +62,7 @@ class Selection(NamedTuple):
 
 
 def select(target: object) -> list[Selection]:
-    """The stages with this label, this decorated callable's stage, or with None all of them."""
+    """Select the stages with this label, this decorated callable's stage, or with None all stages."""
     needs_python(Code.ASKS_GRAPHCAP)
     if target is None or isinstance(target, str):
         living = list(map(Selection.of, list(stages)))
@@ -108,7 +108,7 @@ def summarise(selections: Sequence[Selection]) -> Stats:
 
 
 def stats(stage: str | Callable[..., object] | None) -> Stats:
-    """The counts of all stages with this label, of a decorated function, or of one instance's bound method."""
+    """Return the counts of all stages with this label, of a decorated function, or of one instance's bound method."""
     if stage is None:
         raise TypeError("stats needs a stage's name or a decorated function; report() covers all stages")
     return summarise(select(stage))

@@ -1,4 +1,4 @@
-"""Causes by what to do about them. Each topic's code heads an entry in ``docs/errors.md``."""
+"""Groups causes by what to do about them. Each topic's code heads an entry in ``docs/errors.md``."""
 
 from pathlib import PurePath
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from graphcap._ir.remarks import Remark
 class Topic(NamedTuple):
     code: str
     advice: str
-    """With ``{}`` for the last of the cause's data."""
+    """In the advice, ``{}`` stands for the last of the cause's data."""
     causes: str = ""
-    """The names of their codes."""
+    """This lists the names of the codes that belong to the topic."""
 
 
 _IN_A_BODY = Topic(

@@ -1,4 +1,4 @@
-"""What reports need of an instance, in a form that can outlive it."""
+"""Keeps what reports need of an instance, in a form that can outlive the instance."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,10 +11,12 @@ from graphcap._stage.counts import Counts
 
 
 class Archive:
+    """Adds up the counts of instances that have died."""
+
     def __init__(self) -> None:
         self.counts = Counts()
         self.cause: Cause | None = None
-        """That of the instance that died last, as the remarks are."""
+        """This cause, like the remarks, is that of the instance that died last."""
         self.remarks: Sequence[Remark] = ()
 
     def add(self, cache: Cache) -> None:

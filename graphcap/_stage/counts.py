@@ -1,4 +1,4 @@
-"""How many calls each mode has served, and what the latest of them took."""
+"""Counts the calls that each mode has served, and keeps the times of the latest."""
 
 import statistics
 from collections import deque
@@ -12,12 +12,12 @@ class Counts:
     def __init__(self) -> None:
         self.eager = self.captures = self.replays = self.follows = 0
         self.capturing = 0.0
-        """The seconds of all traced calls, and of each graph's first replay, which schedules it."""
+        """All traced calls have taken so many seconds, together with each graph's first replay, which schedules it."""
         self.first: float | None = None
-        """Those of the first plain call, which may have compiled kernels."""
+        """The first plain call, which may have compiled kernels, has taken so many seconds."""
         self.plain: deque[float] = deque(maxlen=_SAMPLES)
         self.latest: deque[float] = deque(maxlen=_SAMPLES)
-        """Those of calls in any mode, but for warm-up and capture."""
+        """These are the seconds of the latest calls in any mode but warm-up and capture."""
 
     @property
     def calls(self) -> int:

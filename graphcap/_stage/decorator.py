@@ -1,4 +1,4 @@
-"""``@captured`` and ``GraphCache``."""
+"""Defines ``@captured`` and ``GraphCache``."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -90,7 +90,7 @@ def _wrap(function: Any, options: Options) -> Any:
 
 
 class GraphCache:
-    """Stages by name, for code that cannot use a decorator. The keywords are those of ``captured``."""
+    """Keeps stages by name, for code that cannot use a decorator. The keywords are those of ``captured``."""
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
         if "stage" in settings:

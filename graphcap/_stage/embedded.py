@@ -1,4 +1,4 @@
-"""A stage inside the user's own capture: it runs inline, and graphcap remembers which arrays that graph froze."""
+"""Runs a stage inline inside the user's own capture, and remembers which arrays that graph has frozen."""
 
 import warnings
 from collections.abc import Sequence

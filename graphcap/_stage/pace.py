@@ -1,4 +1,4 @@
-"""Whether a stage gains, judged by the times of calls that happen anyway. Pure."""
+"""Judges whether a stage gains, by the times of calls that happen anyway. It reads no clock itself."""
 
 import statistics
 
@@ -14,9 +14,9 @@ class Pace:
 
     def __init__(self) -> None:
         self.plain_calls = 0
-        """How many of the next calls are to be plain."""
+        """So many of the next calls are to be plain."""
         self.loss: tuple[float, float] | None = None
-        """While it stands aside: the seconds of a call on graphs, and of a plain one."""
+        """While calls are plain because that is faster, this has the seconds of a call on graphs and of a plain one."""
         self._served: list[float] = []
         self._plain: list[float] = []
         self._spent, self._wait, self._pause = 0.0, _SERVED, _FIRST_PAUSE

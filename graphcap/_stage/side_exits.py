@@ -82,9 +82,9 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
 
 
 def _guard_holds(state: State, side: SideExit, call: Call) -> bool:
-    """A new path relies on the plan's guard, so another thread must not have changed anything since.
+    """Return True if the plan's guard still holds. A new path relies on it, and another thread may have intervened.
 
-    The replay itself may have changed whether a tensor needs a gradient.
+    The replay itself may have changed whether a tensor needs a gradient, which does not count.
     """
     found = state.check(*call)
     if type(found) is list:
@@ -102,7 +102,7 @@ def _rerun(cache: Cache, plan: Plan, log: Log, call: Call) -> tuple[Recorder, Tr
 
 
 def _let_go(locks: Iterable[Any]) -> None:
-    """The rerun may have raised between taking a lock and the ``try`` that would release it."""
+    """Release the locks that a rerun holds, as it may have raised between taking one and the ``try`` after that."""
     for lock in locks:
         if type(lock) is _thread.RLock:
             let_go(lock)

@@ -1,4 +1,4 @@
-"""A stage: one decorated callable, with a cache for each instance. Every call of it starts in ``Stage.serve``."""
+"""A stage is one decorated callable, with a cache for each instance. Every call of it starts in ``Stage.serve``."""
 
 import functools
 import logging
@@ -45,16 +45,16 @@ from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarnin
 log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
 archived: dict[str, Archive] = {}
-"""By label: what is left of the stages that have died."""
+"""This keeps, by label, the counts and remarks of the stages that have died."""
 _MOST_ARCHIVED = 1024
 _ALWAYS_TIMED, _TIMED_EVERY = 32, 61
-"""Of a graph's replays. The period is prime, so that it does not keep meeting one phase of a cycle."""
+"""A graph's first replays are timed, and then one in so many. That is a prime, so as not to lock onto a cycle."""
 _said_unsupported: set[object] = set()
 """A version that graphcap does not support is the same news for every stage, so it is told once."""
 
 
 def is_timed(device: wp.Device | None) -> bool:
-    """On the CPU no mode depends on timing."""
+    """Return True if timings may choose the mode on this device. On the CPU they never do."""
     return device is not None and bool(device.is_cuda)
 
 
@@ -70,7 +70,7 @@ class Stage:
         self.name, self.options = name, options
         self.caches: dict[int, Cache] = {}
         self.archive = Archive()
-        """Of the instances that have died."""
+        """This keeps the counts and remarks of the instances that have died."""
         self._instances: dict[int, weakref.ref[Any]] = {}
         self._said: set[type[Warning]] = set()
         self._usual: Settings | None = None
@@ -87,7 +87,7 @@ class Stage:
 
     @uncompiled
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """While nothing is unusual, a call is served as the last ones were. Anything else is for ``_decide``."""
+        """Serve a call as the last ones were served, while nothing is unusual. Leave anything else to ``_decide``."""
         cache = self.caches.get(id(instance)) or self.cache_of(instance)
         states, lock, call = cache.states, cache.lock, (function, args, kwargs)
         state = states.expected
@@ -275,7 +275,7 @@ class Stage:
         return cache.embedding.record(self.name, call, self.options.ignore, around.device, around.stream)
 
     def _note_python_call(self, cache: Cache, follows: bool, state: State | None, miss: Miss | None) -> None:
-        """The body is about to run, and not for a capture."""
+        """Note that the body is about to run, followed or eagerly, and not for a capture."""
         if state is not None:
             cache.cause = state.trace.cause
         else:
@@ -345,7 +345,7 @@ class Stage:
             cache.reset()
 
     def reset(self) -> None:
-        """Back to how it was made: no graphs, no counts, and nothing said yet."""
+        """Make the stage as new: no graphs, no counts, and no warning given yet."""
         self._instances.clear()
         self.caches.clear()
         self._said.clear()

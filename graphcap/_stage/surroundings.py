@@ -1,4 +1,4 @@
-"""What is around a call: the stream that it works on, and anything that leaves no choice of how it is served."""
+"""Looks at what is around a call: the stream that it works on, and anything that forces the mode that serves it."""
 
 import functools
 import importlib
@@ -33,20 +33,20 @@ class Surroundings(NamedTuple):
 
 
 def is_undisturbed(device: wp.Device | None) -> bool:
-    """Whether nothing is open that a graph launch would have to respect: a tape, a capture, a torch side stream."""
+    """Return True if no tape, capture or torch side stream is open, which a graph launch would have to respect."""
     if device is None:  # the step has only made torch's calls, on its current device
         return is_idle() and not (_torch.uses_cuda() and side_stream(-1))
     return is_idle() and (device.ordinal < 0 or not side_stream(device.ordinal))
 
 
 def usual_settings(options: Options) -> Settings | None:
-    """The settings under which a call may go straight to its expected graph, if there are any."""
+    """Return the settings under which a call may go straight to its expected graph, if there are any."""
     return DEFAULT if options.stream == "auto" and not _NVTX and not is_set("GRAPHCAP_VERIFY") else None
 
 
 @contextmanager
 def entering(name: str, cache: Cache) -> Iterator[Surroundings]:
-    """Unless a mode is forced, the block holds the cache's lock."""
+    """Open the block of a call, on its stream. Unless a mode is forced, the block holds the cache's lock."""
     options = cache.options
     with Undoing() as block:
         if options.capture_class is not None:

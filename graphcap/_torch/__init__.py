@@ -1,6 +1,6 @@
-"""All that touches torch's internals.
+"""This package holds all that touches torch's internals.
 
-What stands here never imports torch. Most modules do, so each is loaded when it is first used: ``_torch.tensors``.
+This module never imports torch. Most others do, so each is loaded when it is first used, as in ``_torch.tensors``.
 """
 
 import importlib
@@ -46,15 +46,15 @@ _modules = sys.modules
 
 
 def loaded() -> Any:
-    """The ``torch`` module, if the program has imported it."""
+    """Return the ``torch`` module, if the program has imported it."""
     torch = _modules.get("torch")
     return torch if hasattr(torch, "Tensor") else None
 
 
 def mismatch(for_every_stage: bool = False) -> Mismatch | None:
-    """How the torch that the program has imported differs from what graphcap needs.
+    """Return how the torch that the program has imported differs from what graphcap needs.
 
-    ``for_every_stage``: only if it differs so much that graphcap cannot even tell whether a step uses it.
+    With ``for_every_stage``, return that only if graphcap cannot even tell whether a step uses this torch.
     """
     torch = loaded()
     if torch is None or getattr(torch.__spec__, "_initializing", False):
@@ -63,12 +63,12 @@ def mismatch(for_every_stage: bool = False) -> Mismatch | None:
 
 
 def usable() -> Any:
-    """``loaded()``, unless that version is not supported. Its objects are then as opaque as any C library's."""
+    """Return the ``torch`` module if it is loaded and supported. Another version is as opaque as any C library."""
     return loaded() if mismatch() is None else None
 
 
 def refuses() -> bool:
-    """The running step uses torch. True if this version is not supported, and the step has been told so."""
+    """Note that the running step uses torch. If this version is not supported, make the step eager and return True."""
     if (unsupported := mismatch()) is not None:
         needs_host(Code.UNSUPPORTED, unsupported, severity=Severity.EAGER)
     return unsupported is not None
@@ -91,5 +91,5 @@ _raw_stream: Callable[[int], int] = _no_stream_yet
 
 
 def side_stream(ordinal: int) -> int:
-    """The handle of torch's current stream on a CUDA device, or 0 for its default stream, which cannot be captured."""
+    """Return the handle of torch's current stream on a device, or 0 for the default one, which cannot be captured."""
     return _raw_stream(ordinal)

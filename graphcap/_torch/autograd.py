@@ -1,4 +1,4 @@
-"""Autograd in a plan. Which calls take part in it, and which Python a backward pass would run."""
+"""Answers which calls take part in autograd, and which Python a backward pass would run."""
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -10,13 +10,13 @@ from torch.autograd.function import BackwardCFunction
 from graphcap._torch import capturer, schemas, tensors
 
 HELD = frozenset({"grad", "_grad", "grad_fn", "output_nr", "_base", "_version"})
-"""Attributes of a tensor that a backward pass or an op may change. They are read in order with those calls."""
+"""A backward pass or an op may change these attributes of a tensor, so they are read in order with those calls."""
 FLAGS = frozenset({"requires_grad", "is_leaf", "retains_grad"})
 SETTABLE = frozenset({"grad", "_grad", "requires_grad"})
 
 
 class OwnFunction(torch.autograd.Function):
-    """One whose backward pass runs none of the user's Python."""
+    """This function is graphcap's, and its backward pass runs none of the user's Python."""
 
 
 def nodes_behind(starts: Iterable[Any], stops_at: Callable[[Any, int], bool] | None = None) -> list[Any]:
@@ -47,7 +47,10 @@ def leaves_behind(roots: Sequence[torch.Tensor], nodes: Iterable[Any] | None = N
 
 
 def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any) -> bool:
-    """Of that call's arguments. Torch's engine orders the nodes that it makes itself in a way of its own."""
+    """Return True if a graph can hold the call of ``_engine_run_backward`` that has these arguments.
+
+    A graph cannot under ``create_graph``, as torch's engine orders the nodes that it makes itself in a way of its own.
+    """
     operands = (*roots, *seeds, *wanted)
     return not creates_graph and all(isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in operands)
 
@@ -59,12 +62,12 @@ def has_graph(tensor: torch.Tensor) -> bool:
 
 @tensors.plainly
 def has_history(tensor: torch.Tensor) -> bool:
-    """Whether a backward pass that reaches an input may run Python there: in its graph, or hooked to its node."""
+    """Return True if a backward pass may run Python at this input: in its graph, or in a hook on its node."""
     return not tensor.is_leaf or _has_node_hooks(tensor)
 
 
 _node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}
-"""By the id of a leaf: the dicts in which its node keeps the hooks from Python. They die with that node."""
+"""This maps a leaf's id to the dicts in which its node keeps Python hooks. They die with the node."""
 
 
 def _has_node_hooks(leaf: torch.Tensor) -> bool:
@@ -86,7 +89,7 @@ def _nothing(*_: object) -> None:
 
 
 def hooks_after(node: Any) -> dict[int, Any]:
-    """The dict in which a node keeps the hooks that see the terms which it sends, now and later."""
+    """Return the dict in which a node keeps the hooks that see the gradients which it sends, now and later."""
     with node.register_hook(_nothing) as handle:
         return handle.hooks_dict_ref()  # type: ignore[no-any-return]
 
@@ -100,14 +103,14 @@ def has_hooks(leaf: torch.Tensor) -> bool:
 
 
 def has_joined(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor], writes: bool) -> bool:
-    """Whether the call that has just returned took part in autograd, which may then hold on to its operands."""
+    """Return True if the call that has just returned took part in autograd, which may hold on to its operands."""
     if torch.is_grad_enabled():
         return any(tensor.requires_grad for tensor in ((*made, *given) if writes else made))
     return any(tensor.requires_grad and all(tensor is not old for old in given) for tensor in made)
 
 
 def is_recorded(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> bool:
-    """Whether a call that has joined autograd did so with nodes or as a view of their results, and made no leaf."""
+    """Return True if a call has joined autograd with nodes, or with views of their results, and made no leaf."""
     if not torch.is_grad_enabled():
         return any(map(has_graph, given)) and all(tensor._is_view() for tensor in made)
     leaves = (tensor for tensor in made if tensor.requires_grad and tensor.grad_fn is None)
@@ -115,13 +118,13 @@ def is_recorded(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> 
 
 
 def is_inert_view(tensor: torch.Tensor) -> bool:
-    """One that was taken without gradients says that it requires them, but passes none on."""
+    """Return True for a view taken under ``no_grad``, which says that it requires gradients but passes none on."""
     base = tensor._base
     return base is not None and base.requires_grad and tensor.requires_grad and tensor.grad_fn is None
 
 
 def compiled_behind(result: object) -> set[type]:
-    """The classes of the nodes that ``torch.compile`` has made, at the ends of a call's graph or in it."""
+    """Return the classes of the nodes that ``torch.compile`` has made, anywhere behind a call's result."""
     with tensors.subclasses_disabled():
         nodes = nodes_behind(tensor.grad_fn for tensor in schemas.tensors_in(result))
     functions = {type(node): node._forward_cls for node in nodes if hasattr(node, "_forward_cls")}
@@ -129,9 +132,9 @@ def compiled_behind(result: object) -> set[type]:
 
 
 def python_behind(roots: Sequence[torch.Tensor], sealed: Container[type]) -> str | None:
-    """The name of some Python that a backward pass from these tensors would call, beside ``sealed`` nodes.
+    """Name some Python that a backward pass from these tensors would call, other than ``sealed`` nodes.
 
-    It would run in the middle of a replay, which has read the step's state already and has yet to write it.
+    That Python would run in the middle of a replay, which has read the step's state already and has yet to write it.
     """
     with tensors.subclasses_disabled():
         nodes = nodes_behind(root.grad_fn for root in roots)

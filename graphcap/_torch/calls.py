@@ -19,7 +19,7 @@ _OF_THE_LAYOUT = frozenset(
 _MINDS_MODES = re.compile(r"linalg_(eigvalsh?|svdvals|matrix_rank|cond)|nuclear_norm")
 _PRODUCTS = re.compile(r"(linalg_|i|__[ri]?)?matmul(__)?|_?scaled_dot_product_attention(_math)?")
 SIZED_BY_A_HOST_TENSOR = frozenset({"tensor_split", "_reshape_from_tensor", "_pad_packed_sequence"})
-"""They take sizes from a tensor on the CPU, and the dispatcher hears only the ops that follow."""
+"""These calls take sizes from a tensor on the CPU, and the dispatcher sees only the ops that follow."""
 
 
 def has_listed_tensor(args: Sequence[Any]) -> bool:

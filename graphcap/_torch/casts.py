@@ -1,4 +1,4 @@
-"""Autocast's cache of cast weights, when a scope that the caller has opened keeps it from call to call.
+"""Keeps graphs in step with autocast's cache of cast weights, when the caller's scope keeps that between calls.
 
 Eager code then reads the cast that was made first, even if the weight has changed since. So must a graph.
 """
@@ -19,7 +19,7 @@ def is_on() -> bool:
 
 
 def outlasts_the_call() -> bool:
-    """Outside the step's own scopes: whether nothing in the step is going to clear the cache."""
+    """Return True if nothing in the step is going to clear the cache. Call this outside the step's own scopes."""
     return modes.autocast_nesting() > 0 or is_on()
 
 
@@ -36,7 +36,7 @@ class _Operand(LightMode):  # type: ignore[no-untyped-call]
 
 
 def cast_of(weight: torch.Tensor) -> torch.Tensor:
-    """What an op under autocast would read in its place. Like that op, this may add it to the cache."""
+    """Return what an op under autocast would read for a weight. Like that op, this may add the cast to the cache."""
     mode = _Operand()  # type: ignore[no-untyped-call]
     with Undoing(mode.leave), torch.no_grad():
         mode.enter()
@@ -46,10 +46,10 @@ def cast_of(weight: torch.Tensor) -> torch.Tensor:
 
 
 class HeldCasts:
-    """The casts that a graph reads. They are filled from the cache's own once for each scope."""
+    """Holds the casts that a graph reads. They are filled from the cache's own once for each scope."""
 
     def __init__(self, proxies: dict[int, torch.Tensor]) -> None:
-        """``proxies``: by the number of an input, the leaf that stands for it in the capture that is to follow."""
+        """``proxies`` maps the number of an input to the leaf that stands for it in the capture that is to follow."""
         casts = {at: cast_of(proxy) for at, proxy in proxies.items()}
         self.casts = {
             at: cast for at, cast in casts.items() if cast is not proxies[at] and cast_of(proxies[at]) is cast

@@ -1,4 +1,4 @@
-"""The check of a tensor in a guard. Torch's own compiled comparison answers all but the first and the failing ones."""
+"""Checks a tensor in a guard. Torch's compiled comparison answers all checks but the first and the failing ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ class _TensorCheck:
 
 
 def mismatch(tensor: torch.Tensor, name: str, constant: Callable[[Any], str], with_address: bool) -> str:
-    """Source that is true unless ``name`` is a tensor like this one."""
+    """Return the source of an expression that is true unless the variable ``name`` is a tensor like this one."""
     layout = constant(_TensorCheck(tensor))
     differs = f"not {layout}.fits({name}) and {layout}.differs({name})"
     if not with_address:

@@ -1,4 +1,4 @@
-"""What ``torch.compile`` makes, and what runs inside a call of it. This imports none of torch's compiler."""
+"""Recognises what ``torch.compile`` makes, and what runs inside a call of that. Imports none of torch's compiler."""
 
 import enum
 import sys
@@ -22,7 +22,7 @@ _COMPILERS = frozenset(
     }
 )
 _CALLED_BY_DYNAMO = ("torch._dynamo.convert_frame", "torch._dynamo.guards")
-"""As any frame starts, so they look as if its caller had called them."""
+"""Dynamo calls into these modules as any frame starts, so they look as if the frame's caller had called them."""
 _BEFORE_THE_GRAPH = frozenset(
     "call_size call_stride call_storage_offset record_pregraph_bytecode_enter record_pregraph_bytecode_exit".split()
 )
@@ -30,21 +30,21 @@ _ASKED_BY_GUARDS = frozenset("__getattr__ __getattribute__ __getitem__ __len__ _
 
 
 class Part(enum.Enum):
-    """What a frame is to the compiled call in which it starts."""
+    """Says what a frame is to the compiled call in which it starts."""
 
     COMPILER = enum.auto()
     CUDA_GRAPHS = enum.auto()
     REWRITTEN = enum.auto()
-    """Dynamo's code for a function: it loads the graph's inputs, calls that, and makes the function's writes."""
+    """This is dynamo's code for a function. It loads the inputs, calls the graph, and makes the function's writes."""
     UNCOMPILED = enum.auto()
-    """Code that dynamo has left to Python, whose way may depend on what tensors hold."""
+    """Dynamo has left this code to Python, and its branches may depend on what tensors hold."""
     USERS = enum.auto()
-    """Python that runs in the graph or around it, such as a custom op's."""
+    """The user's Python runs in the graph or around it, as a custom op's does."""
     PLUMBING = enum.auto()
 
 
 def is_wrapper(function: Any) -> bool:
-    """Whether ``torch.compile`` has made it. A compiled module calls one of these."""
+    """Return True if ``torch.compile`` has made this function. A compiled module calls such a wrapper."""
     return type(function) is types.FunctionType and is_of_wrapper(function.__code__, function.__globals__)
 
 
@@ -57,7 +57,7 @@ def is_in_wrapper(frame: FrameType | None) -> bool:
 
 
 def place_of_function(wrapper: types.FunctionType) -> int:
-    """The number of the cell that holds what is compiled."""
+    """Return the number of the wrapper's cell that holds the function to be compiled."""
     return wrapper.__code__.co_freevars.index("fn")
 
 
@@ -66,13 +66,13 @@ def stance() -> tuple[Any, ...]:
 
 
 def original_of(code: CodeType) -> CodeType | None:
-    """The function's own code, if this is what dynamo has made of it."""
+    """Return a function's own code, if ``code`` is what dynamo has made of it."""
     utils = sys.modules.get("torch._dynamo.utils")
     return None if utils is None else utils.orig_code_map.get(code)
 
 
 def entry_of(original: CodeType, rewritten: CodeType) -> Any:
-    """In dynamo's cache, or None if it has been dropped."""
+    """Return the entry of dynamo's cache for the rewritten code, or None if that has been dropped."""
     entries = sys.modules[_EVAL_FRAME]._debug_get_cache_entry_list(original)
     return next((entry for entry in entries if entry.code is rewritten), None)
 
@@ -82,13 +82,13 @@ def is_cached(original: CodeType, rewritten: CodeType) -> bool:
 
 
 def module_of(frame: FrameType | None) -> str:
-    """Generated code has none."""
+    """Return the name of a frame's module, which is empty for generated code."""
     name = frame and frame.f_globals.get("__name__")
     return name if type(name) is str else ""
 
 
 def is_of_a_model(module: str) -> bool:
-    """Whether the user may have written it."""
+    """Return True if the user may have written this module."""
     return bool(module) and module.partition(".")[0] not in ("torch", "triton") and is_the_users(module)
 
 
@@ -129,13 +129,13 @@ def _is_under_a_graph(frame: FrameType | None) -> bool:
 
 
 def _has_a_break(rewritten: CodeType) -> bool:
-    """The rest of the function is then one of its own, which this loads, or makes if it has a closure."""
+    """Return True if the code has a graph break, after which it loads or makes a function for the rest."""
     made = (constant.co_name for constant in rewritten.co_consts if type(constant) is CodeType)
     return any(name.startswith(("__resume_at", "torch_dynamo_resume_in")) for name in (*rewritten.co_names, *made))
 
 
 def _is_the_graph(frame: FrameType, caller: FrameType) -> bool:
-    """Or one of the helpers for loading its inputs."""
+    """Return True if a frame is of the compiled graph, or of one of the helpers that load the graph's inputs."""
     function, names = frames.function_of(frame), caller.f_globals
     if function.__module__ == "torch._dynamo.utils" and function.__name__ in _BEFORE_THE_GRAPH:
         return True

@@ -1,7 +1,7 @@
-"""What a compiled function reads of Python's state.
+"""Finds what a compiled function reads of Python's state.
 
-Dynamo has run its Python once, and has kept a tree of guards in its place. Each names its value by an expression, so a
-function that evaluates those under the tracer reads what the Python would.
+Dynamo has run the function's Python once, and has kept a tree of guards in its place. Each guard names its value by an
+expression, so to evaluate those under the tracer is to read what the Python would.
 """
 
 import ast
@@ -16,7 +16,7 @@ _OF_THE_VALUE_ALONE = frozenset(
     """TYPE_MATCH ID_MATCH NONE_MATCH TRUE_MATCH FALSE_MATCH NOT_NONE TENSOR_MATCH NO_TENSOR_ALIASING OBJECT_ALIASING
     STORAGE_OVERLAPPING DIMENSION_DYNAMIC_MARKING_GUARD""".split()
 )
-"""The guards that look at nothing which their value holds."""
+"""These kinds of guard look at nothing that their value holds."""
 _ASKS_FOR_A_NAME = re.compile(r"(?:not )?(?:___dict_contains\('(\w+)', |hasattr\(.*?, '(\w+)'\))")
 _CONVERSIONS = ("___as_tensor", "___from_numpy", "dict")
 _LOCALS = "<locals>"
@@ -25,7 +25,7 @@ _LOCALS = "<locals>"
 class Read(NamedTuple):
     source: str
     names: list[str]
-    """The attributes of which a guard asks whether the value has them."""
+    """Guards ask whether the value has these attributes."""
     is_whole: bool
     """A guard may look at all that the value holds."""
 
@@ -35,7 +35,7 @@ def reads_of(entry: Any) -> list[Read]:
 
 
 def depends_on_data(entry: Any) -> bool:
-    """Whether dynamo has taken a tensor's value for a constant, so that another value may lead to other Python."""
+    """Return True if dynamo has taken a tensor's value for a constant, so that another may lead to other Python."""
     root = entry.guard_manager.root
     guards = (*root.get_leaf_guards(), *root.get_epilogue_lambda_guards())
     tests = (part.partition("#")[0] for guard in guards for part in guard.verbose_code_parts())
@@ -87,15 +87,15 @@ class _Plain(ast.NodeTransformer):
         return self._helper(node.id, known[node.id])
 
     def _helper(self, name: str, value: object) -> ast.Name:
-        """A parameter, under a name that none of the user's globals can have."""
+        """Pass a value in as a parameter, under a name that none of the user's globals can have."""
         self.helpers[f"<{name}>"] = value
         return ast.Name(f"<{name}>", ast.Load())
 
 
 def reader_of(reads: list[Read], frame: types.FrameType) -> tuple[types.FunctionType, list[object]] | None:
-    """A function that lists their values, and what it takes after a dict of the frame's variables.
+    """Return a function that lists the values of the reads, or None if an expression is of an unknown kind.
 
-    None if an expression is of an unknown kind.
+    The function takes a dict of the frame's variables, and then the arguments that are returned with it.
     """
     plain = _Plain()
     try:

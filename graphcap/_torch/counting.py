@@ -1,4 +1,4 @@
-"""Hears torch's ops for ``graphcap run --suggest``, and lets each run at once. It needs no more than the tripwire."""
+"""Counts torch's ops for ``graphcap run --suggest``, and lets each run at once. Needs no more than the tripwire."""
 
 import functools
 import sys
@@ -14,7 +14,7 @@ from graphcap import _torch
 from graphcap._torch.tripwire import LightMode
 
 Note = Callable[[FrameType | None, int, float], None]
-"""Gets the frame that asked for an op, the elements of its largest tensor, and the seconds that it took."""
+"""This callback gets the frame that asked for an op, the elements of its largest tensor, and its seconds."""
 
 
 @functools.cache

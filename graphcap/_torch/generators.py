@@ -1,4 +1,4 @@
-"""The default random generator of a device: undoing draws, and launching a graph that draws."""
+"""Handles a device's default random generator: undoes draws, and launches a graph that draws."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -9,17 +9,17 @@ from graphcap._torch import tensors
 
 
 def _handle_on(device: torch.device) -> torch.Generator:
-    """Another generator over the default one's state. To set the default one itself would reset cuDNN's dropout."""
+    """Return another generator over the default one's state. To set the default one would reset cuDNN's dropout."""
     return torch.cuda.default_generators[device.index].graphsafe_get_state()
 
 
 def position(device: torch.device) -> Hashable:
-    """How far the device's generator has come."""
+    """Return a value that changes whenever the device's generator draws."""
     return tensors.host_random_state() if device.type == "cpu" else _handle_on(device).get_offset()
 
 
 def rewinder(device: torch.device) -> Callable[[], object]:
-    """A function that puts the device's generator back where it is now."""
+    """Return a function that puts the device's generator back where it is now."""
     if device.type == "cpu":
         return functools.partial(torch.set_rng_state, torch.get_rng_state())
     handle = _handle_on(device)

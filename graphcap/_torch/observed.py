@@ -1,4 +1,4 @@
-"""What a torch call that is a statement turns out to do, by the ops that the dispatcher hears in it."""
+"""Finds out what kind of statement a torch call is, from the ops that the dispatcher sees in it."""
 
 import functools
 from typing import Any
@@ -26,7 +26,7 @@ from graphcap._torch.schemas import Arguments, Keywords, OpKind, tensors_in
 
 aten = torch.ops.aten
 _CHECK_ON_HOST = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
-"""They read back the least deviation, where no dispatch mode hears it."""
+"""These ops read back the least deviation, where no dispatch mode sees it."""
 
 
 def _has_mask(indices: object) -> bool:
@@ -53,7 +53,7 @@ class ObservedOps:
         self.ops: list[OpOverload] = []
         self._written: set[int] = set()
         self._used: set[int] = set()
-        """The ids of the tensors that ops other than casts have been given."""
+        """Ops other than casts have been given the tensors with these ids."""
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
 
@@ -117,7 +117,7 @@ class ObservedOps:
         return self._reads_back or self._sizes_by_data
 
     def _has_fixed_size(self, call: Any, made: list[torch.Tensor]) -> bool:
-        """Whether a result is likely to have this size whatever the operands vary with. A branch makes sure."""
+        """Return True if a result is likely to keep its size however the operands vary. A branch makes sure."""
         if len(made) != 1 or not self.ops:
             return False
         varying = [item.value() for item in call.operands.variables if item.varies_with]
@@ -135,5 +135,8 @@ def _on_device(numbers: tuple[Any, ...] | Any, _: str, dtype: torch.dtype, devic
 
 
 def on_device(numbers: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor that must never be written. Torch would upload these numbers on each call, and wait for that."""
+    """Return a cached tensor of these numbers, which must never be written.
+
+    Torch would upload the numbers on each call, and wait for that.
+    """
     return _on_device(numbers, repr(numbers), dtype, device)

@@ -1,4 +1,4 @@
-"""The memory of torch's graphs, and the streams on which they are captured."""
+"""Manages the memory of torch's graphs, and the streams on which they are captured."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ PoolId = Any
 
 _retired: list[tuple[int, PoolId, object]] = []
 _failed: list[torch.cuda.CUDAGraph] = []
-"""Graphs whose capture did not end. Torch may have left its allocators pointing at them."""
+"""These graphs are kept because their capture did not end, and torch's allocators may still point at them."""
 
 
 def _new_pool(ordinal: int) -> PoolId:
-    """A private pool that lasts until it is released.
+    """Make a private pool that lasts until it is released.
 
     A ``torch.cuda.MemPool`` would not do: it aborts the process if it dies while any other pool is in use.
     """
@@ -33,7 +33,7 @@ def _new_pool(ordinal: int) -> PoolId:
 
 
 def _stop_allocating(ordinal: int, pool: PoolId) -> bool:
-    """False if nothing was being allocated from the pool."""
+    """Stop allocating from a pool. Return False if nothing was being allocated from it."""
     try:
         torch._C._cuda_endAllocateToPool(ordinal, pool)
     except RuntimeError:
@@ -48,21 +48,21 @@ def _leave_pool(ordinal: int, pool: PoolId) -> None:
 
 @functools.cache
 def _capture_stream(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, PoolId]:
-    """A stream to capture on, and a pool for its libraries' workspaces, for all graphs that run in one stream's order.
+    """Return the capture stream and the pool for library workspaces of all graphs that are launched on one stream.
 
-    Torch keeps a workspace for each stream, and anyone may have it freed. This pool then keeps the memory.
+    Torch keeps a workspace for each stream, and anyone may have it freed. The pool then keeps the memory.
     """
     return driver_of(wp.get_cuda_device(ordinal)).new_stream(), _new_pool(ordinal)
 
 
 class GraphPool:
-    """Memory for torch's temporaries that no tensor outside the graph is ever given."""
+    """Holds memory for a graph's temporaries, which no tensor outside the graph is ever given."""
 
     _stream: wp.Stream
     _workspaces: PoolId
 
     def __init__(self, device: wp.Device, beside: "GraphPool | None" = None) -> None:
-        """``beside``: a pool on whose stream this one is to capture too."""
+        """With ``beside``, the new pool captures on the stream of that other one."""
         self.device, self._retire = device, _retired.append
         if beside is None:
             self._stream, self._workspaces = _capture_stream(device.ordinal, device.stream.cuda_stream)
@@ -70,11 +70,11 @@ class GraphPool:
             self._stream, self._workspaces = beside._stream, beside._workspaces
         self.stream: int = self._stream.cuda_stream
         self._first: torch.cuda.CUDAGraph | None = None
-        """Once the last of its graphs has died, torch would refuse to capture into the pool again."""
+        """The first graph is kept, as torch refuses to capture into a pool whose graphs have all died."""
         self._id = _new_pool(device.ordinal)
 
     def is_private(self) -> bool:
-        """Whether memory really comes from a pool that is asked for. It does not if the allocator's cache is off."""
+        """Return True if memory comes from the pool that is asked for. It does not if the allocator's cache is off."""
         trial = self._in_a_scratch_capture(functools.partial(torch.empty, 1, device=self.device.alias))
         segments = torch.cuda.memory_snapshot(self._workspaces)  # type: ignore[no-untyped-call]
         return any(0 <= trial.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
@@ -88,13 +88,13 @@ class GraphPool:
         torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool)
 
     def capture(self, work: Callable[[], object]) -> tuple[Any, Handle]:
-        """The result of a torch call, and the graph of the work that would fill it in."""
+        """Return the result of a torch call, and the graph of the work that would fill the result in."""
         with (driver := driver_of(self.device)).current(), Undoing() as block:
             self._enter(self._id, block)
             return driver.capture(work, self._stream)
 
     def capture_whole(self, work: Callable[[], object], keeps_graph: bool) -> torch.cuda.CUDAGraph:
-        """Capture into a graph of torch's own, which can hold random draws. One that it keeps can still be edited."""
+        """Capture into a graph of torch's own, which can hold random draws. With ``keeps_graph`` it can be edited."""
         ordinal = self.device.ordinal
         graph, before = torch.cuda.CUDAGraph(keep_graph=keeps_graph), torch.cuda.current_stream(ordinal)
         side = torch_stream(ordinal, self.stream)
@@ -117,7 +117,7 @@ class GraphPool:
         return graph
 
     def make_workspaces(self) -> None:
-        """cuBLAS and cuBLASLt each take one for a thread and a stream at the first product, and keep it for good."""
+        """Have cuBLAS and cuBLASLt take their workspaces, which they keep for good for each thread and stream."""
 
         def multiply() -> None:
             square = torch.empty(16, 16, dtype=torch.float32, device=self.device.alias)
@@ -161,7 +161,7 @@ def torch_stream(ordinal: int, handle: int | None) -> torch.cuda.Stream:
 
 
 def on_stream(device: wp.Device, stream: int | None) -> contextlib.AbstractContextManager[object]:
-    """Have torch work in order with a stream."""
+    """Open a block in which torch's work is in order with a stream."""
     current = device.is_cuda and side_stream(device.ordinal)
     if device.is_cpu or current == (stream or 0) or (not current and device.stream.is_blocking):
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""What is known of a torch op before it runs: what it writes, and whether a graph may hold it."""
+"""Says what is known of a torch op before it runs: what it writes, and whether a graph may hold it."""
 
 import enum
 import functools
@@ -17,16 +17,18 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 WORKSPACE: Span = (1, 2)
-"""Stands for the memory that cuBLAS uses in every product."""
+"""This span stands for the memory that cuBLAS uses in every product."""
 
 
 class OpKind(enum.Enum):
+    """Says whether a graph can hold an op."""
+
     CAPTURABLE = enum.auto()
     BETWEEN_GRAPHS = enum.auto()
     """A graph would point into a library's own memory, such as a cuFFT plan's, which a cache may drop."""
     NEEDS_HOST = enum.auto()
     UNCAPTURABLE = enum.auto()
-    """A failed attempt may leave a library, such as cuSOLVER, broken for the process."""
+    """A failed attempt to capture such an op may leave a library, such as cuSOLVER, broken for the process."""
 
 
 _NEEDS_HOST = (
@@ -42,7 +44,7 @@ _UNCAPTURABLE = (
 )
 _RECURRENT = r"_cudnn_rnn|lstm|gru|rnn_(tanh|relu)"
 OWN_GENERATOR = "generator"
-"""Stands for a call that draws from a generator of the user's, which no graph knows and no check could rewind."""
+"""This name stands for a draw from a generator of the user's, which no graph knows and no check could rewind."""
 _WITHOUT_A_LIBRARY = re.compile(
     r"_?(to_copy|copy_|fill_|zero_|cat|stack|index\w*|gather|scatter\w*|masked_fill_?|where|clone|softmax|cumsum|roll"
     r"|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean|a?max|a?min|any|all|arg(max|min)|std|var|repeat|flip"
@@ -65,7 +67,10 @@ def kind_of(func: OpOverload) -> OpKind:
 
 
 def kind_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> OpKind:
-    """cuDNN keeps the state of a recurrent layer's dropout in a buffer, which torch replaces after each new seed."""
+    """Return the op's kind, except that a recurrent layer with dropout cannot be captured.
+
+    cuDNN keeps the state of that dropout in a buffer, which torch replaces after each new seed.
+    """
     if re.fullmatch(_RECURRENT, func.overloadpacket.__name__):
         given = _by_name(func, args, kwargs)
         if given.get("dropout") and given.get("train"):
@@ -74,7 +79,7 @@ def kind_of_call(func: OpOverload, args: Arguments, kwargs: Keywords) -> OpKind:
 
 
 def may_be_captured(name: str) -> bool:
-    """Of a function's name: whether it is safe to try, whatever its arguments."""
+    """Return True if it is safe to try to capture the function with this name, whatever its arguments."""
     is_risky = re.fullmatch(f"{_BETWEEN_GRAPHS}|{_UNCAPTURABLE}|{_RECURRENT}|{OWN_GENERATOR}", name)
     return not is_risky or bool(re.fullmatch(_JUST_ARITHMETIC, name))
 
@@ -84,7 +89,10 @@ def _by_name(func: OpOverload, args: Arguments, kwargs: Keywords) -> Keywords:
 
 
 def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-    """An op on lists leaves autograd's count of writes to its inner ops, which do not count under a dispatch mode."""
+    """Run an op, and raise the version of each tensor that it writes.
+
+    An op on lists leaves that to its inner ops, which do not count their writes under a dispatch mode.
+    """
     before = [(tensor, tensors.version(tensor)) for tensor in written_by(func, args, kwargs)]
     result = run()
     tensors.count_writes([tensor for tensor, version in before if tensors.version(tensor) == version])
@@ -99,7 +107,7 @@ def may_use_a_library(func: OpOverload) -> bool:
 
 @functools.cache
 def is_composite(func: OpOverload) -> bool:
-    """Whether all that it does is to call other ops."""
+    """Return True if all that an op does is to call other ops."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func._name)
     own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return func.namespace == "aten" and has("CompositeImplicitAutograd") and not any(map(has, own))
@@ -107,7 +115,7 @@ def is_composite(func: OpOverload) -> bool:
 
 @functools.cache
 def is_pure_view(func: OpOverload) -> bool:
-    """In inference mode ``reshape`` and its like arrive whole: they are marked as views, but may copy."""
+    """Return True if an op never copies. In inference mode ``reshape`` arrives whole, as a view that may copy."""
     return bool(func.is_view) and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 

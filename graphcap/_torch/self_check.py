@@ -1,4 +1,4 @@
-"""The self-check: a graph's work is also done without the graph, from the same state, and the bytes are compared."""
+"""Runs the self-check: a graph's work is also done without the graph, from the same state, and the bytes compared."""
 
 import contextlib
 import itertools
@@ -17,16 +17,16 @@ _FURTHER_RUNS = 3
 _MARGIN = 8
 """A graph may be so many times as far from the reference as that is from itself."""
 _CHUNK = 1 << 24
-"""The bytes that are compared at a time, and that a check may leave in the allocator's cache."""
+"""So many bytes are compared at a time, and a check may leave so many in the allocator's cache."""
 UNWRITTEN = 0xFF
 """The reference fills new memory with this byte, where nothing is known to write all of it."""
 
 Work = Callable[[], Sequence[torch.Tensor]]
-"""Does the work once, and gives its results."""
+"""This does the work once, and returns its results."""
 
 
 def _copies_of(views: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Of bytes, with one kernel for all. Each copy is aligned for any type."""
+    """Copy tensors of bytes, with one kernel for all. Each copy is aligned for any type."""
     copies = list(map(torch.empty_like, views))
     if views:
         torch._foreach_copy_(copies, views)
@@ -34,7 +34,7 @@ def _copies_of(views: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class MemorySnapshot:
-    """A copy of some memory, which must outlive it."""
+    """Holds a copy of some memory. That memory must outlive the snapshot."""
 
     def __init__(self, device: torch.device, spans: Iterable[Span]) -> None:
         with tensors.outside_modes():
@@ -48,27 +48,27 @@ class MemorySnapshot:
 
 
 class Written(NamedTuple):
-    """Memory that the work writes and that is compared."""
+    """The work writes this memory, and the check compares it."""
 
     span: Span
     dtype: torch.dtype
 
     @classmethod
     def of_warp(cls, span: Span) -> "Written":
-        """An op of Warp's does not say what its memory holds. Only the gap between two runs depends on that."""
+        """Guess the dtype, as an op of Warp's does not say it. Only the gap between two runs depends on the guess."""
         return cls(span, torch.uint8 if (span[1] - span[0]) % 4 else torch.float32)
 
 
 class _Part(NamedTuple):
     data: torch.Tensor
-    """Its bytes."""
+    """This tensor holds the part's bytes."""
     dtype: torch.dtype
     layout: object = None
 
 
 @contextlib.contextmanager
 def undone(device: torch.device, spans: Iterable[Span]) -> Iterator[None]:
-    """What the block writes to this memory, and what it draws, is taken back."""
+    """Take back what the block writes to this memory, and what it draws."""
     with Undoing(MemorySnapshot(device, spans).restore, generators.rewinder(device)):
         yield
 
@@ -76,10 +76,10 @@ def undone(device: torch.device, spans: Iterable[Span]) -> Iterator[None]:
 def differences(
     device: torch.device, reference: Work, launch: Work, written: Sequence[Written], has_blanks: bool = False
 ) -> list[int]:
-    """Where the two differ: numbers into ``written`` followed by the results, or -1 for the generator.
+    """List where a launch differs from the reference: indices into ``written`` and then the results, or -1 for draws.
 
-    If there are none, the work has been done once, by ``launch``. Otherwise, and on an exception, it has not been done.
-    ``scratch`` is further memory that it may overwrite. ``has_blanks``: see ``UNWRITTEN``.
+    If the list is empty, the work has been done once, by ``launch``. Otherwise, and on an exception, it has not been
+    done. With ``has_blanks``, the bytes that the reference leaves ``UNWRITTEN`` are not compared.
     """
     reserved = _reserved(device)
     found = _compare(device, reference, launch, written, has_blanks)
@@ -154,7 +154,7 @@ def _are_alike(part: _Part, other: _Part) -> bool:
 
 
 def _are_all_equal(ours: Sequence[_Part], theirs: Sequence[_Part]) -> bool:
-    """A quick test for the usual case, many small parts that are equal, as a few ops for each would add up."""
+    """Test quickly for the usual case of many small equal parts, where a few ops for each would add up."""
     is_small = sum(part.data.numel() for part in ours) <= _CHUNK and len({part.data.device for part in ours}) == 1
     if not is_small or not all(map(_are_alike, ours, theirs)):
         return False
@@ -162,7 +162,7 @@ def _are_all_equal(ours: Sequence[_Part], theirs: Sequence[_Part]) -> bool:
 
 
 def _unequal(ours: Sequence[_Part], theirs: Sequence[_Part], has_blanks: bool = False) -> list[int]:
-    """It waits for the device only once."""
+    """List the parts whose bytes differ, with only one wait for the device."""
     unequal, owners, flags = set[int](), list[int](), list[torch.Tensor]()
     with tensors.outside_modes():
         if len(ours) == len(theirs) and _are_all_equal(ours, theirs):
@@ -183,7 +183,7 @@ def _unequal(ours: Sequence[_Part], theirs: Sequence[_Part], has_blanks: bool = 
 
 
 def _beyond_noise(found: dict[int, _Part], expected: Sequence[_Part], again: Callable[[], list[_Part]]) -> list[int]:
-    """Work with atomics does not repeat itself, so it is judged against the gaps between runs of the reference."""
+    """List the parts that differ by more than runs of the reference do, as work with atomics does not repeat itself."""
     suspects = list(found)
     if any(found[at][1:] != expected[at][1:] for at in suspects):
         return suspects
@@ -207,7 +207,7 @@ def _chunks_of(part: _Part) -> Iterator[torch.Tensor]:
 
 
 def _gap(part: _Part, other: _Part) -> float:
-    """The largest difference between two numbers. It is infinite for integers, where no distance means anything."""
+    """Return the largest difference between two parts. It is infinite for integers, where no distance is small."""
     if not (part.dtype.is_floating_point or part.dtype.is_complex):
         return math.inf
     with tensors.outside_modes():

@@ -1,4 +1,4 @@
-"""The internals of torch that graphcap uses, and whether the installed version has them. This imports no torch."""
+"""Lists the internals of torch that graphcap uses, and checks that the installed version has them. Imports no torch."""
 
 import functools
 import importlib
@@ -7,7 +7,7 @@ import re
 from graphcap._ir.requirements import Internal, Mismatch, examine
 
 OLDEST, NEWEST = (2, 11), (2, 16)
-"""The versions that the tests have met. An internal may keep its name in another one, and change its meaning."""
+"""The tests have met these versions. In another one, an internal may keep its name and change its meaning."""
 
 _SETTINGS = """_is_any_autocast_enabled _is_torch_function_enabled _is_fwd_grad_enabled _set_grad_enabled
     autocast_decrement_nesting autocast_increment_nesting clear_autocast_cache is_autocast_cache_enabled is_grad_enabled
@@ -107,7 +107,7 @@ CUDA_INTERNALS = tuple(
     for name in """_cuda_getCurrentRawStream _cuda_getDevice _cuda_beginAllocateCurrentThreadToPool _cuda_releasePool
     _cuda_endAllocateToPool _free_And_Remove_DeleterFn _CUDAGraph.replay""".split()
 )
-"""Those that only a build for CUDA has."""
+"""Only a build for CUDA has these internals."""
 
 COMPILER_INTERNALS = (
     Internal("torch._dynamo.eval_frame._stance.stance"),
@@ -122,20 +122,20 @@ COMPILER_INTERNALS = (
     Internal("torch._C._dynamo.guards.DictGuardManager", attributes="get_key_value_managers"),
     Internal("torch._C._dynamo.guards.LeafGuard", attributes="verbose_code_parts"),
 )
-"""Those that only a step with a compiled call needs. See ``compiled.py`` and ``compiled_reads.py``."""
+"""Only a step with a compiled call needs these internals. See ``compiled.py`` and ``compiled_reads.py``."""
 
 TRIPWIRE_INTERNALS = (
     Internal("torch.utils._python_dispatch.TorchDispatchMode", attributes="__enter__ __exit__"),
     Internal("torch.utils._python_dispatch._get_current_dispatch_mode", ""),
 )
-"""What it takes to notice that a step uses torch. Every version since 2.0 has these."""
+"""These are enough to notice that a step uses torch. Every version since 2.0 has them."""
 
 SKIPPING_INTERNALS = (
     Internal("torch._C._dynamo.eval_frame.set_code_exec_strategy"),
     Internal("torch._C._dynamo.eval_frame._FrameExecStrategy"),
     Internal("torch._C._dynamo.eval_frame._FrameAction.SKIP"),
 )
-"""What it takes to keep ``torch.compile`` out of a stage, which one that runs eagerly needs too."""
+"""These keep ``torch.compile`` out of a stage, even out of one that runs eagerly."""
 
 
 @functools.cache
@@ -150,7 +150,7 @@ def has_tripwire() -> bool:
 
 @functools.cache
 def mismatch() -> Mismatch | None:
-    """None if steps that use torch may use graphs. Torch must have been imported to the end."""
+    """Return None if steps that use torch may use graphs. Torch must have been imported to the end."""
     torch = importlib.import_module("torch")
     wanted = TRIPWIRE_INTERNALS + INTERNALS + (CUDA_INTERNALS if torch.version.cuda else ())
     release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
@@ -161,7 +161,7 @@ def mismatch() -> Mismatch | None:
 
 @functools.cache
 def compiler_mismatch() -> Mismatch | None:
-    """None if compiled calls may be replayed. The program must have made one, or this would import the compiler."""
+    """Return None if compiled calls may be replayed. The program must have made one, or this imports the compiler."""
     return _mismatch_of(_differences(COMPILER_INTERNALS))
 
 

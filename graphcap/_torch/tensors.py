@@ -1,4 +1,4 @@
-"""Tensors as memory: what a guard compares, how a replay makes fresh ones, and views of Warp's arrays."""
+"""Treats tensors as memory: what a guard compares, how a replay makes fresh ones, and views of Warp's arrays."""
 
 import ctypes
 import functools
@@ -46,7 +46,7 @@ def device_of(tensor: torch.Tensor) -> wp.Device:
 
 
 def scalar_dtype(array: wp.array) -> torch.dtype | None:
-    """The dtype of a tensor over ``array``, or None if torch has none for it."""
+    """Return the dtype of a tensor over ``array``, or None if torch has none for it."""
     scalar = getattr(array.dtype, "_wp_scalar_type_", array.dtype)
     try:
         dtype: torch.dtype = _UNSIGNED.get(scalar) or wp.dtype_to_torch(scalar)
@@ -56,7 +56,7 @@ def scalar_dtype(array: wp.array) -> torch.dtype | None:
 
 
 def tensor_over(array: wp.array) -> torch.Tensor:
-    """A plain tensor over the memory of ``array``, which it keeps alive. It has no gradient."""
+    """Return a plain tensor, without a gradient, over the memory of ``array``. The tensor keeps the array alive."""
     if array.size == 0:
         # An empty array has no address from which torch could tell its device.
         shape = (*array.shape, *getattr(array.dtype, "_shape_", ()))
@@ -66,12 +66,12 @@ def tensor_over(array: wp.array) -> torch.Tensor:
 
 
 def is_shared_by_worlds(array: wp.array) -> bool:
-    """Whether the only row of ``array`` stands for every world. MuJoCo Warp marks such arrays in one of two ways."""
+    """Return True if the only row of ``array`` stands for every world. MuJoCo Warp marks that in one of two ways."""
     return bool(array.shape[0] == 1 and (array.strides[0] == 0 or getattr(array, "_is_batched", False)))
 
 
 def alias_as(cls: type[TensorT], tensor: torch.Tensor) -> TensorT:
-    """A ``cls`` over the same memory, which is a leaf if ``tensor`` is one."""
+    """Return an instance of ``cls`` over the same memory, which is a leaf if ``tensor`` is one."""
     with subclasses_disabled():
         if tensor.is_leaf:
             return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
@@ -79,13 +79,13 @@ def alias_as(cls: type[TensorT], tensor: torch.Tensor) -> TensorT:
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two tensors look into one allocation. Sparse tensors and those of ``torch.func`` have none."""
+    """Return True if two tensors look into one allocation. Sparse tensors and those of ``torch.func`` have none."""
     has_storage = torch._C._has_storage
     return has_storage(a) and has_storage(b) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
-    """Ask the tensor itself, not a subclass's Python."""
+    """Decorate a question about a tensor, so that torch answers it and not a subclass's ``__torch_function__``."""
 
     @functools.wraps(function)
     def ask(tensor: "torch.Tensor") -> Any:
@@ -99,7 +99,7 @@ def plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
 
 @plainly
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a plain strided view of memory."""
+    """Return True if a tensor is a plain strided view of memory."""
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
     if tensor.layout is not torch.strided or wrapped or special:
@@ -112,7 +112,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def runs_no_hook(tensor: torch.Tensor) -> bool:
-    """Whether torch's ops on it run none of the user's Python just now."""
+    """Return True if torch's ops on this tensor run none of the user's Python just now."""
     cls = type(tensor)
     if cls is torch.Tensor or cls is torch.nn.Parameter or cls.__module__ == "graphcap.torch._array":
         return True
@@ -178,7 +178,7 @@ def describe(tensor: torch.Tensor) -> str:
 
 @plainly
 def version(tensor: torch.Tensor) -> int:
-    """Autograd's count of the writes to a tensor."""
+    """Return a tensor's version, which is autograd's count of the writes to it."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -192,7 +192,7 @@ def span_of(tensor: torch.Tensor) -> Span:
 
 @plainly
 def storage(tensor: torch.Tensor) -> Any:
-    """Holding this keeps the memory even if the tensor is resized or given other data."""
+    """Return a tensor's storage, which keeps the memory even if the tensor is resized or given other data."""
     return tensor.untyped_storage()
 
 
@@ -204,12 +204,12 @@ def storage_span(tensor: torch.Tensor) -> Span:
 
 @plainly
 def is_view(tensor: torch.Tensor) -> bool:
-    """Whether others may know the tensor's memory under another name."""
+    """Return True if other tensors or arrays may refer to this tensor's memory."""
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
 
 
 def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
-    """All the memory of a tensor's storage, or of a Warp array that owns its block, as bytes."""
+    """Return as bytes all the memory of a tensor's storage, or of a Warp array that owns its block."""
     with outside_modes():
         if isinstance(owner, torch.Tensor):
             return torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner.untyped_storage())
@@ -221,16 +221,18 @@ def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
 
 
 def storage_at(device: torch.device, span: Span) -> torch.UntypedStorage:
-    """A storage over memory that something else keeps alive."""
+    """Return a storage over memory that something else keeps alive."""
     return torch._C._construct_storage_from_data_pointer(span[0], device, span[1] - span[0])  # type: ignore[return-value]
 
 
 def bytes_at(device: torch.device, span: Span) -> torch.Tensor:
-    """The same as a tensor of bytes. Autograd does not count a write through it."""
+    """Return a tensor of bytes over memory that something else keeps alive. Autograd counts no write through it."""
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage_at(device, span))
 
 
 class _Bytes:
+    """Shows torch a Warp array's whole block as bytes. The tensor that is made of it keeps the array alive."""
+
     def __init__(self, array: wp.array) -> None:
         self.array = array
         self.__cuda_array_interface__ = {
@@ -242,7 +244,7 @@ class _Bytes:
 
 
 def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function that makes a tensor like ``model``, ``offset`` bytes after the start of another tensor."""
+    """Return a function that makes a tensor like ``model``, ``offset`` bytes after the start of another tensor."""
     with subclasses_disabled():
         dtype, shape, strides, size = model.dtype, model.shape, model.stride(), model.element_size()
 

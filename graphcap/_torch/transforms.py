@@ -1,4 +1,4 @@
-"""The functions that ``torch.func`` makes of the user's. This imports no torch."""
+"""Recognises the functions that ``torch.func`` makes of the user's. Imports no torch."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ _PLUMBING = frozenset({"torch", "warp", "graphcap", "optree", *sys.stdlib_module
 
 
 def name_of(function: Any) -> str | None:
-    """That of the transform, if this is one. All that it reads is in its arguments and its closure."""
+    """Return the name of the transform that made a function, which then reads only its arguments and closure."""
     if type(function) is not types.FunctionType or function.__globals__.get("__name__") not in _MODULES:
         return None
     qualname = function.__code__.co_qualname
@@ -19,6 +19,6 @@ def name_of(function: Any) -> str | None:
 
 
 def is_the_users(module: str) -> bool:
-    """Whether code of this module, which a transform has called, may read the user's objects."""
+    """Return True if code of this module, which a transform has called, may read the user's objects."""
     is_of_models = module.startswith(("torch.nn.", "torch.distributions.", "torch._functorch.functional_call"))
     return is_of_models or module.partition(".")[0] not in _PLUMBING

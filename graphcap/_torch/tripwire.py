@@ -1,6 +1,7 @@
-"""For a version of torch that graphcap does not support: notices the step's first op, and lets the step run eagerly.
+"""Notices a step's first op on a version of torch that graphcap does not support, and lets the step run eagerly.
 
-It needs only ``support.TRIPWIRE_INTERNALS``, so a step that leaves torch alone replays and follows beside any version.
+This needs only ``support.TRIPWIRE_INTERNALS``, so a step that leaves torch alone replays and follows beside any
+version.
 """
 
 import functools
@@ -13,7 +14,7 @@ from graphcap._ir.listener import run_in_order
 
 
 class LightMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """A mode that needs no other internal of torch's."""
+    """This dispatch mode needs no other internal of torch's."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,4 +1,4 @@
-"""Launches of Triton's kernels. This imports no Triton."""
+"""Recognises and makes the launches of Triton's kernels. Imports no Triton."""
 
 import types
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ _boxes: dict[int, "staticmethod[..., Any]"] = {}
 
 
 def is_launch(function: Any) -> bool:
-    """``kernel[grid](...)`` ends in this method, also under ``autotune`` and ``heuristics``."""
+    """Return True for the method that ``kernel[grid](...)`` ends in, also under ``autotune`` and ``heuristics``."""
     is_run = type(function) is types.FunctionType and function.__code__.co_name == "run"
     return is_run and function.__globals__.get("__name__") in _LAUNCHERS
 
 
 def layers_of(kernel: Any) -> Iterator[Any]:
-    """From the outermost decorator to the function that the user wrote."""
+    """Yield a kernel's layers, from the outermost decorator to the function that the user wrote."""
     while kernel is not None:
         yield kernel
         kernel = None if type(kernel) is types.FunctionType else getattr(kernel, "fn", None)
@@ -30,7 +30,10 @@ def hooks_of(kernel: Any) -> list[Any]:
 
 
 def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The binary that has run comes in a box, which a plan compares by identity. Triton keeps them all anyway."""
+    """Launch a kernel, and return its binary in a box that a plan compares by identity.
+
+    The boxes are never freed, but Triton keeps all binaries anyway.
+    """
     binary = kernel.run(*args, **kwargs)
     return None if binary is None else _boxes.setdefault(id(binary), staticmethod(binary))
 

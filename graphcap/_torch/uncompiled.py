@@ -24,7 +24,7 @@ def uncompiled(function: F) -> F:
 
 
 def keep_callbacks_from_compiler() -> None:
-    """The tracer's callbacks start in the midst of the step's compiled calls."""
+    """Have the compiler skip the tracer's callbacks, which start in the midst of the step's compiled calls."""
     for code in CALLED_BACK:
         _skip(code)
 

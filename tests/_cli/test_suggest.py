@@ -8,7 +8,7 @@ import pytest
 
 def rows(done):
     """The calls and the launches a call, by target."""
-    found = re.findall(r"^ *([\d,]+) +([\d,]+) +[\d.,]+ [mu]s +\d+% +--capture (.+)$", done.stdout, re.MULTILINE)
+    found = re.findall(r"^ *([\d,]+) +([\d,]+) +[\d.,]+ [mµ]?s +\d+% +--capture (.+)$", done.stdout, re.MULTILINE)
     return {target.strip("'"): (int(calls), int(launches)) for calls, launches, target in found}
 
 

@@ -1,4 +1,4 @@
-"""Forward and backward passes as graphs. docs/architecture.md says how the parts fit."""
+"""Runs forward and backward passes as graphs. docs/architecture.md says how the parts fit."""
 
 from graphcap._torch.training import backward as backward
 from graphcap._torch.training import functions as functions

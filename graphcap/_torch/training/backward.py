@@ -1,4 +1,4 @@
-"""A backward pass as a statement. If the whole forward pass came from graphs, torch's engine runs it in a capture."""
+"""Runs a backward pass as a statement. If graphs have served the whole forward pass, it is captured too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem,
 
 
 def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
-    """For ``_engine_run_backward``."""
+    """A statement calls this in place of ``_engine_run_backward``."""
     replay = current.replay
     if replay.recording is None:
         replay.is_broken = False
@@ -23,18 +23,18 @@ def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
 
 
 class _Backward:
-    """One backward pass in a graph."""
+    """Describes one backward pass in a graph: what it reads, frees and delivers."""
 
     def __init__(self, leaves: Sequence[int], read: Sequence[SavedItem], record: AutogradRecord, retains: bool) -> None:
-        """``leaves``: the numbers of the inputs behind its roots."""
+        """``leaves`` has the numbers of the inputs that the pass reaches."""
         self.leaves, self.read = leaves, mask_of(read)
         self.frees = 0 if retains else self.read & ~record.contexts
         self.retains = retains
         self.earlier = self.read & (1 << record.first_saved) - 1
-        """What it reads of the graphs before its own."""
+        """This masks the items that the pass reads of the graphs before its own."""
         self.earlier_places = places_of(item for item in read if item.number < record.first_saved)
         self.gradients: dict[int, torch.Tensor] = {}
-        """By the number of an input: what is added to its ``grad``."""
+        """This maps the number of an input to what is added to its ``grad``."""
         self.versions: tuple[int, ...] = ()
 
     def admits(self, forward: ForwardPass, inputs: Sequence[torch.Tensor]) -> bool:
@@ -86,13 +86,13 @@ def _accumulate(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
 
 
 class Backwards:
-    """The backward passes of one graph."""
+    """Collects the backward passes of one graph."""
 
     def __init__(self, record: AutogradRecord, given: Sequence[torch.Tensor], is_sealed: bool) -> None:
-        """``is_sealed``: nodes may give Warp work, which only this thread's recorder hears."""
+        """``is_sealed`` says that nodes may give Warp work, which only this thread's recorder sees."""
         self.record, self.passes = record, list[_Backward]()
         self.given, self._is_sealed = given, is_sealed
-        """The graph's inputs, until its calls have been made."""
+        """``given`` holds the graph's inputs until its calls have been made."""
         self._freed = 0
 
     def add(self, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any) -> Any:
@@ -144,7 +144,10 @@ class Backwards:
         return [gradient for each in self.passes for gradient in each.gradients.values()]
 
     def admits(self, given: Sequence[torch.Tensor], written: Spans) -> bool:
-        """``written``: the older memory that the graph writes, of which a copy would be out of date."""
+        """Get the passes ready for a launch, or return False if they cannot serve these inputs.
+
+        ``written`` is the older memory that the graph writes, of which a copy would be out of date.
+        """
         forward = current.replay.forward
         for each in self.passes:
             originals = (tensors.span_of(forward.sources[at]) for at in forward.copied(each.earlier_places))

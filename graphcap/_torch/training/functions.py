@@ -1,4 +1,4 @@
-"""The calls by which torch runs the user's Python: of an ``autograd.Function``, a custom op or a transform."""
+"""Knows the calls by which torch runs the user's Python: of an ``autograd.Function``, a custom op or a transform."""
 
 import types
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from graphcap._torch.training.passes import current
 
 
 class Parts(NamedTuple):
-    """Where a call's Python is kept."""
+    """These attributes of ``owner`` hold the Python of a call's forward and backward pass."""
 
     owner: Any
     forward: Sequence[str]
@@ -26,7 +26,7 @@ class Parts(NamedTuple):
 
 
 def _is_apply(callee: Any) -> bool:
-    """It is written in Python up to torch 2.13, and in C from then on."""
+    """Return True for ``Function.apply``, which is written in Python up to torch 2.13, and in C from then on."""
     if type(callee) not in (types.MethodType, types.BuiltinMethodType) or not isinstance(cls := callee.__self__, type):
         return False
     apply = vars(torch.autograd.Function)["apply"]
@@ -44,12 +44,12 @@ def parts_of(callee: Any) -> Parts | None:
 
 
 class FunctionCall:
-    """What a statement calls in place of one of them."""
+    """A statement calls this in place of an ``autograd.Function``, a custom op or a transform."""
 
     def __init__(self, callee: Any) -> None:
         self._callee = callee
         self.records = True
-        """Autograd records it. If not, it is spared the capture's hooks, which ``torch.func.grad`` refuses."""
+        """Autograd records the call. If not, it runs without the capture's hooks, which ``torch.func.grad`` refuses."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recording = current.replay.recording

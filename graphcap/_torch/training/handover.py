@@ -28,12 +28,12 @@ from graphcap._warp import blocks
 _MOST_LAYOUTS = 16
 _WATCHED_REPLAYS = 8
 _FEWEST_STEPS = 3
-"""Fewer calls cost less to make again than a node of graphcap's does."""
+"""To make fewer calls than this again costs less than a node of graphcap's does."""
 
 
 @contextlib.contextmanager
 def replaying(caller: CallerHistory, faults: list[Cause] | None) -> Iterator[None]:
-    """Around a replay. However it ends, no ``grad`` is left in a graph's memory."""
+    """Open the block of a replay. However it ends, no ``grad`` is left in a graph's memory."""
     outer, replay = current.replay, ReplayState(caller, faults)
     with Undoing(lambda: setattr(current, "replay", outer), replay.release, lambda: _hand_over(replay, (), False)):
         current.replay = replay
@@ -42,7 +42,10 @@ def replaying(caller: CallerHistory, faults: list[Cause] | None) -> Iterator[Non
 
 
 def is_needed(values: Sequence[Any], records: bool) -> bool:
-    """Whether all must be handed over before autograd is given these values, and perhaps ``records`` more nodes."""
+    """Return True if results must be handed over before a call takes these values.
+
+    ``records`` says that autograd records the call.
+    """
     replay = current.replay
     forward = replay.forward
     is_used = any(id(value) in forward.origins for value in values)
@@ -53,7 +56,7 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
 
 
 def copies_of(values: Sequence[Any], leaves_the_plan: bool = False) -> dict[int, Any]:
-    """As ``results.copies_of``. The values are all that is left of the graphs that have been launched."""
+    """Return copies as ``results.copies_of`` does. The values are all that is needed of the launched graphs."""
     replay = current.replay
     if replay.is_broken and replay.caller.replays <= _WATCHED_REPLAYS:
         _watch(values, replay.caller)
@@ -75,7 +78,7 @@ def _watch(values: Sequence[Any], caller: CallerHistory) -> None:
 
 
 class Handover:
-    """How the differentiable ones among some results are handed over."""
+    """Says, for one set of differentiable results, which get a node of graphcap's and which get eager's own."""
 
     def __init__(
         self, outputs: Mapping[int, torch.Tensor], forward: ForwardPass, unusable: int, may_attach: bool
@@ -86,14 +89,14 @@ class Handover:
         may_attach = may_attach and len(live) == 1 and _suits_a_node(outputs[live[0]], forward)
         self.live = live if may_attach and (not spent or not outputs[live[0]]._is_view()) else []
         self.steps = union(origins[key].steps for key in live if key not in self.live)
-        """The calls that are made again."""
+        """This masks the calls that are made again for their nodes."""
         self.broken = [record for record in forward.records if _is_much_of(self.steps, record)]
-        """The records of whose calls those are a good part."""
+        """A large share of these records' calls are made again, which counts against their graphs."""
         self.proxies = {at: proxy for at, proxy in proxies_of(forward.records).items() if proxy.requires_grad}
         ends = [*self.proxies.values(), *outputs.values()]
         routes = [Route(outputs[key], ends, origins[key].saved) for key in spent]
         self.reshaped = [outputs[key] for key in self.live if outputs[key]._is_view()]
-        """The node then goes behind its base."""
+        """These results are views, so the node goes behind their bases."""
         routes += (Route(_base_of(outputs[key]), ends, origins[key].saved) for key in self.live)
         self.live = [id(_base_of(outputs[key])) for key in self.live]
         self.routes = _ends_first(routes)
@@ -117,7 +120,7 @@ def _base_of(output: torch.Tensor) -> torch.Tensor:
 
 
 def _is_reshaped(view: Any) -> bool:
-    """Whether one call of ``view`` has made it of its base, as ``linear`` does for a batch of sequences."""
+    """Return True if one call of ``view`` has made a tensor of its base, as ``linear`` does for sequences."""
     node, base = view.grad_fn, view._base
     return type(node).__name__ == "ViewBackward0" and node.next_functions == ((base.grad_fn, base.output_nr),)
 
@@ -129,7 +132,7 @@ def _ends_first(routes: Sequence[Route]) -> list[Route]:
 
 
 def _may_attach(forward: ForwardPass) -> bool:
-    """One node would run the leaves' hooks in another order, and would fix the order of a second derivative's terms."""
+    """Return False where one node would reorder the leaves' hooks, or the terms of a second derivative."""
     leaves = (tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf)
     return torch.autograd.is_multithreading_enabled() and not any(map(autograd.has_hooks, leaves))
 
@@ -191,7 +194,7 @@ def _with_nodes(replay: ReplayState, layout: Handover, others: list[Any]) -> dic
 
 
 def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: ForwardPass, saved: int) -> list[int]:
-    """The places of the saved tensors that the caller is about to get copies of, and may then change."""
+    """List the places of the saved tensors that the caller is about to get copies of, and may then change."""
     if not (places := places_of(forward.items(saved & ~forward.freed))):
         return []
     storages = {storage for storage in _storages_of(values) if storage in owned} | bases.keys()
@@ -199,7 +202,7 @@ def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Forwa
 
 
 def _with_gradients(values: Sequence[Any], replay: ReplayState, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
-    """Copies of the values. The leaves get copies of their gradients, which those may be views of."""
+    """Return copies of the values, and give the leaves copies of their gradients, which the values may view."""
     leaves = [leaf for leaf, gradient in replay.leaves if leaf.grad is gradient]
     gradients = [gradient for leaf, gradient in replay.leaves if leaf.grad is gradient]
     if not gradients:

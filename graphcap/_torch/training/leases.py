@@ -1,4 +1,4 @@
-"""A forward pass whose backward pass is the caller's, and so may come after the graphs' next launch."""
+"""Keeps a forward pass's saved tensors for the caller's backward pass, which may come after the graphs' next launch."""
 
 import weakref
 from collections.abc import Callable
@@ -16,24 +16,24 @@ from graphcap._torch.training.records import SavedItem
 
 
 class Lease:
-    """Keeps what a pass has saved. That stays in the graphs' memory until another launch needs the room."""
+    """Leaves the saved tensors of a forward pass in the graphs' memory, until another launch needs the room."""
 
     def __init__(self, forward: ForwardPass, caller: CallerHistory, faults: list[Cause] | None) -> None:
         self.forward, self.caller, self.verifies = forward, caller, faults is not None
         self.readers: list[tuple[Callable[[], object], int]] = []
-        """Weakly, each node of the caller's, with the saved tensors behind it."""
+        """This lists a weak reference to each node of the caller's, with the mask of the saved items behind it."""
         self.leaves = [tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf]
         self.is_kept = False
-        """Several backward passes may come through its nodes where eager code has one, so none frees anything."""
+        """No backward pass frees anything, as several may come through the nodes where eager code has one."""
         self._lost = 0
-        """The saved tensors and contexts that a later launch has overwritten."""
+        """This masks the saved tensors and contexts that a later launch has overwritten."""
         self._contexts = 0
         self._in_graphs: set[int] = set()
-        """The places whose only copy is the graphs' own."""
+        """The only copy of these places is the one in the graphs' memory."""
         self._copy: MemorySnapshot | None = None
 
     def begin(self, wanted: int, contexts: int) -> None:
-        """``wanted``: what its nodes may read. ``contexts``: those that a backward pass can really reach."""
+        """Take the graphs' memory. ``wanted`` masks what the nodes may read, and ``contexts`` the reachable ones."""
         forward, self._contexts = self.forward, contexts
         sources, forward.sources = forward.sources, [None] * len(forward.sources)
         forward.given, forward.values, forward.origins = [], [], {}
@@ -52,7 +52,7 @@ class Lease:
         return needed & ~self.forward.freed
 
     def move_out(self) -> bool:
-        """Before a graph is launched again. False if it may not be, as a function's context cannot be copied."""
+        """Copy the saved tensors out before a launch. Return False if a context is needed, which cannot be copied."""
         forward, needed = self.forward, self._needed()
         if needed & self._contexts:
             return False
@@ -66,7 +66,7 @@ class Lease:
         return True
 
     def moved_in(self, block: Undoing) -> None:
-        """Have the graphs' memory for the rest of the block, with this pass's tensors in it."""
+        """Claim the graphs' memory for the rest of the block, and put this lease's tensors back into it."""
         records, holder = self.forward.records, object()
         for record in records:
             block.undos.append(lambda record=record: record.claim.release(holder))  # type: ignore[misc]
@@ -82,13 +82,13 @@ class Lease:
                 self._copy = None
 
     def objection(self, saved: int) -> str | None:
-        """What torch would raise in a backward pass that reads these."""
+        """Return the message that torch would raise in a backward pass that reads these items, if any."""
         if saved & (self.forward.freed | self._lost):
             return SPENT
         return MODIFIED if self.forward.unusable(saved) else None
 
     def reader(self, read: list[SavedItem]) -> Callable[[SavedItem], Any]:
-        """For a backward pass without a graph. It lists what that has read."""
+        """Return the callback for a backward pass without a graph. It adds each unpacked item to ``read``."""
 
         def note(saved: SavedItem) -> torch.Tensor | None:
             if (objection := self.objection(1 << saved.number)) is not None:

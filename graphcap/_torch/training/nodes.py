@@ -1,7 +1,8 @@
-"""graphcap's own autograd node, behind a result whose backward pass is left to the caller.
+"""Defines graphcap's own autograd node, which goes behind a result whose backward pass is left to the caller.
 
-It stands for the captured nodes between that result and the stage's inputs, which torch's engine runs in a backward
-pass of their own. It has an edge for each term that they send out, so the caller's pass adds those in eager's order.
+The node stands for the captured nodes between that result and the stage's inputs, which torch's engine runs in a
+backward pass of their own. It has an edge for each *term*, or contribution to a gradient, that they send out. So the
+caller's pass adds the terms in eager's order.
 """
 
 import functools
@@ -31,20 +32,20 @@ _DEFAULT_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
 def _end_of(tensor: torch.Tensor) -> Hashable:
-    """What the edges that lead to a tensor have in common."""
+    """Return what all the edges that lead to this tensor have in common."""
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
 class Route:
-    """The captured nodes from one tensor back to the first ones that the caller has tensors for."""
+    """A route is the captured nodes from one output back to the first tensors that the caller has too."""
 
     def __init__(self, output: torch.Tensor, ends: Sequence[torch.Tensor], saved: int) -> None:
-        """``ends``: all the captured tensors at which it may stop. ``saved``: what its nodes may read."""
+        """The route stops at any of the captured tensors in ``ends``. ``saved`` masks what its nodes may read."""
         self.output, self.saved = output, saved
         self.ends: list[torch.Tensor] = []
-        """Where each term goes."""
+        """Each term goes to one of these tensors."""
         self._senders: dict[Any, list[tuple[int, torch.Tensor]]] = {}
-        """By node: which of its terms leave the route, and for where."""
+        """This maps a node to those of its edges that leave the route, each with its end."""
         known = {_end_of(end): end for end in ends}
 
         def end_at(node: Any, number: int) -> torch.Tensor | None:
@@ -60,7 +61,7 @@ class Route:
         self.variants: list[_Variant] = []
 
     def run(self, seed: torch.Tensor, wanted: Sequence[bool], terms: list[Gradient], creates_graph: bool) -> None:
-        """Fill in ``terms``. Those for one end get its places in the order in which they are sent."""
+        """Run the nodes and fill in ``terms``. An end's slots are filled in the order in which its terms are sent."""
         places: dict[int, list[int]] = {}
         for at in reversed(range(len(self.ends))):
             if wanted[at]:
@@ -83,11 +84,11 @@ class Route:
 
 
 class _Variant:
-    """A route's backward pass towards some of its ends, under some of torch's settings, as a graph."""
+    """Holds the graph of a route's backward pass towards some of its ends, under one set of torch's settings."""
 
     def __init__(self, route: Route, key: Sequence[Any], beside: Any) -> None:
         self.key, self.read = key, -1
-        """``read``: the saved tensors, which show when it first runs."""
+        """``read`` masks the saved items that the pass reads. It is -1 until the pass has first run."""
         self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
         facts = RunFacts(range(len(route.ends)), 2 * route.size, [FromGuard(0)], varying=[0])
         self.segment = Segment(self._run, facts, lambda: capturer.current()(beside))
@@ -114,7 +115,7 @@ class _Variant:
 
 
 def looks_inside(leaves: Sequence[torch.Tensor], node_hooks: Sized) -> bool:
-    """In a backward pass that has come to a stage's result: whether it can tell one node from those behind that."""
+    """Return True if the running backward pass could tell graphcap's one node from the nodes that it stands for."""
     return torch.is_grad_enabled() or len(node_hooks) > 0 or any(map(has_own_hooks, leaves))
 
 
@@ -123,7 +124,7 @@ def _placeholder(facts: tuple[torch.Size, torch.dtype, torch.device]) -> torch.T
 
 
 _EDGES_ONLY = torch.autograd.graph.saved_tensors_hooks(operator.attrgetter("shape", "dtype", "device"), _placeholder)
-"""A tensor that is saved under these keeps its place in autograd's graph, but neither its memory nor its version."""
+"""A tensor saved under these hooks keeps its place in autograd's graph, but neither its memory nor its version."""
 
 
 class _Node(OwnFunction):
@@ -151,7 +152,7 @@ class _Node(OwnFunction):
 
 
 def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
-    """With the saved tensors that were read for them."""
+    """Return the terms that a node sends, and the mask of the saved items that were read for them."""
     route, lease, wanted = context.route, context.lease, _wanted(context)
     forward, read = lease.forward, list[SavedItem]()
     last, creates_graph = forward.records[-1], torch.is_grad_enabled()
@@ -185,7 +186,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
 
 
 def _wanted(context: Any) -> list[bool]:
-    """For each edge: whether the running backward pass goes along it."""
+    """Return for each of a node's edges whether the running backward pass goes along it."""
     if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it has no list of inputs
         return list(context.needs_input_grad[1:])
     return [_will_run(node) for node, _ in context.next_functions]
@@ -199,7 +200,7 @@ def _will_run(node: Any) -> bool:
 
 
 def _may_launch(seed: torch.Tensor) -> bool:
-    """Not if anything wants to see each op."""
+    """Return False if no graph can take this seed, or if anything wants to see each op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled() or casts.is_on()
     is_capturing = seed.is_cuda and torch.cuda.is_current_stream_capturing()
     return tensors.is_ordinary(seed) and not is_watched and not is_capturing
@@ -218,7 +219,7 @@ def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> Non
 def _differentiably(
     context: Any, seed: torch.Tensor, one_by_one: Callable[[torch.Tensor], list[Gradient]]
 ) -> list[Gradient]:
-    """For ``create_graph=True``. Each term gets a node in turn, and the stage launches no more graphs."""
+    """Return the terms under ``create_graph=True``. Each gets a node, and the stage launches no more graphs."""
     route, lease = context.route, context.lease
     if not context.is_live:
         raise RuntimeError(SPENT)
@@ -239,9 +240,10 @@ def _differentiably(
 def attach(
     route: Route, lease: Lease, value: torch.Tensor, real: Mapping[int, torch.Tensor], is_live: bool
 ) -> torch.Tensor:
-    """The caller's tensor for a route's output. ``real``: by id, the caller's for each of its ends.
+    """Return the caller's tensor for a route's output, with a node behind it.
 
-    ``is_live``: nothing behind it has been freed or overwritten.
+    ``real`` maps the id of each of the route's ends to the caller's tensor. ``is_live`` says that nothing behind the
+    output has been freed or overwritten.
     """
     model, inputs = route.output, [real[id(end)] for end in route.ends]
     with _EDGES_ONLY:
@@ -254,7 +256,7 @@ def attach(
 
 @functools.cache
 def _named(name: str) -> Any:
-    """A tensor's text shows the class of its node."""
+    """Return a subclass of the node under this name, as a printed tensor shows the class of its node."""
     function: Any = type(name, (_Node,), {})
     function._backward_cls.__name__ = name
     return function

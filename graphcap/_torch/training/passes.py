@@ -1,4 +1,4 @@
-"""What one replay has launched of a chain of records: its real inputs, and what backward passes have used up."""
+"""Tracks what one replay has launched of a chain: its real inputs, and what backward passes have used up."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -22,26 +22,26 @@ MODIFIED = "one of the variables needed for gradient computation has been modifi
 
 
 class ForwardPass:
-    """One forward pass through the graphs of a chain."""
+    """Tracks one forward pass through the graphs of a chain."""
 
     def __init__(self) -> None:
         self.records: list[AutogradRecord] = []
         self.given: list[torch.Tensor] = []
         self.values: list[Values] = []
-        """For each record: where its statements found their operands."""
+        """Each record's statements have found their operands here."""
         self.saved: list[SavedItem] = []
         self.places: list[SavedMemory] = []
         self.sources: list[Any] = []
-        """For each place: the tensor that eager code would have saved, or None once its version cannot change."""
+        """Each place has the tensor that eager code would have saved, or None once its version cannot change."""
         self.versions: list[int] = []
         self.addresses: list[int] = []
-        """Of the sources when they were saved. An assignment to ``data`` changes that."""
+        """The sources had these addresses when they were saved. An assignment to ``data`` changes an address."""
         self.origins: dict[int, Ancestry] = {}
-        """By id: the differentiable results."""
+        """This maps the id of each differentiable result to what lies behind that result."""
         self.freed = 0
-        """The saved tensors that eager code would have freed."""
+        """This masks the saved tensors that eager code would have freed."""
         self.changed = 0
-        """Those that are known to have been overwritten."""
+        """This masks the saved tensors that are known to have been overwritten."""
         self.awaits_backward = False
         self._numbers: dict[int, int] = {}
         self._numbered = 0
@@ -62,7 +62,7 @@ class ForwardPass:
         self.awaits_backward |= bool(record.steps)
 
     def numbers(self) -> dict[int, int]:
-        """By id: the first number of each input that takes gradients and is no result of the chain."""
+        """Map the id of each input that takes gradients and is no result of the chain to its first number."""
         given, numbers = self.given, self._numbers
         for at in range(self._numbered, len(given)):
             if given[at].requires_grad and id(given[at]) not in self.origins:
@@ -71,7 +71,7 @@ class ForwardPass:
         return numbers
 
     def unusable(self, saved: int) -> int:
-        """Those of these saved tensors for which torch would raise."""
+        """Return the part of a mask for which torch would raise, as those tensors are freed or overwritten."""
         if live := saved & ~self.freed & ~self.changed:
             sources, versions = self.sources, self.versions
             for item in self.items(live):
@@ -87,18 +87,18 @@ class ForwardPass:
         return found
 
     def copied(self, places: Iterable[int]) -> list[int]:
-        """Those of these places that hold a copy of the memory that eager code would read."""
+        """Select the places that hold a copy of the memory that eager code would read."""
         found = ((at, self.sources[at]) for at in places if self.places[at].is_buffer)
         return [at for at, source in found if source is not None and source.data_ptr() == self.addresses[at]]
 
     def refresh(self, places: Iterable[int]) -> None:
-        """Autograd does not count the writes of a kernel or through ``data``, and a backward pass would see them."""
+        """Fill the copies again, as eager's backward pass sees uncounted writes: a kernel's, or through ``data``."""
         for at in self.copied(places):
             if storage_of(self.sources[at]) not in owned:
                 fill(self.places[at].memory.data, self.sources[at])
 
     def replaced(self, saved: int) -> dict[SavedItem, torch.Tensor]:
-        """The saved inputs that have been given other ``data`` since, which autograd would read."""
+        """Map each saved input that has been given other ``data`` to the new data, which autograd would read."""
         found = {}
         for item in self.items(saved):
             source = self.sources[item.place] if item.is_whole else None
@@ -112,26 +112,26 @@ def places_of(saved: Iterable[SavedItem]) -> list[int]:
 
 
 class CallerHistory:
-    """What the code around a plan has been seen to do with its differentiable results."""
+    """Records what the code around a plan has been seen to do with the plan's differentiable results."""
 
     looks_inside = False
-    """It takes second derivatives, or adds hooks between the two passes. Only eager's own nodes will do for that."""
+    """The caller takes second derivatives, or adds hooks between the two passes. That needs eager's own nodes."""
     replays = 0
 
 
 class ReplayState:
-    """What a replay has launched since it last handed its results over."""
+    """Tracks what a replay has launched since it last handed its results over."""
 
     def __init__(self, caller: CallerHistory, faults: list[Cause] | None = None) -> None:
         self.caller, self.faults = caller, faults
         self.forward = ForwardPass()
         self.claimed: list[AutogradRecord] = []
         self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
-        """Each whose ``grad`` it has set to a graph's own tensor, with that."""
+        """The replay has set the ``grad`` of each of these leaves to a graph's own tensor, which comes with it."""
         self.is_broken = False
         """The next backward pass cannot be in a graph, so more graphs before it would only cost."""
         self.recording: Any = None
-        """See ``backward.Backwards``."""
+        """During a capture, this is the ``backward.Backwards`` of the graph."""
 
     def release(self) -> None:
         while self.claimed:

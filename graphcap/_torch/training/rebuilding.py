@@ -23,7 +23,7 @@ from graphcap._torch.training.records import AutogradRecord, RecordedCall, Saved
 
 
 class _Kept:
-    """A saved tensor. Torch leaves the check of its version to whoever has given it hooks."""
+    """Holds a saved tensor and checks its version, which torch leaves to whoever has given it hooks."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.version = tensor, -1
@@ -41,10 +41,10 @@ class _Rebuilder:
         self.made: dict[int, Any] = {}
         self._kept: list[_Kept] = []
         self._twins: dict[int, tuple[Any, Any]] = {}
-        """By the address of a graph's storage: that, and the one that takes its values in the end."""
+        """This pairs a graph's storage with the new one that takes its values in the end, by the latter's address."""
         self._saved: Iterator[SavedItem] = iter(())
         self._read: set[int] = set()
-        """The ids of the tensors that the running call only reads."""
+        """The running call only reads the tensors with these ids."""
 
     def make_again(self, record: AutogradRecord, values: Values, step: RecordedCall) -> None:
         call, made, old = step.call, self.made, values.results[step.statement]
@@ -95,7 +95,7 @@ def _start_of(storage: Any, size: int) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _without_effect(device: torch.device, step: RecordedCall, written: Sequence[torch.Tensor]) -> Iterator[None]:
-    """A call may also draw, or write older memory, as batch normalisation does its statistics."""
+    """Undo the block's draws and its writes to older memory, such as batch normalisation's to its statistics."""
     effects = effects_of(step.call.statement)
     if not written and not effects.draws:
         yield
@@ -109,7 +109,7 @@ def _without_effect(device: torch.device, step: RecordedCall, written: Sequence[
 
 
 def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
-    """By the id of each of the graphs' tensors that these steps use or make: the caller's, as ``copies_of`` gives."""
+    """Make these steps again. Map the id of each graph's tensor that they use or make to the caller's tensor."""
     rebuilder = _Rebuilder(forward, bases)
     with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors
         for record, values in zip(forward.records, forward.values, strict=True):

@@ -1,7 +1,7 @@
-"""The autograd graph that a capture has built, kept so that it stands for every launch.
+"""Keeps the autograd graph that a capture has built, so that it can stand for every launch of the captured graph.
 
 The graphs that a replay launches one after the other form a *chain*. Their inputs, recorded calls and saved tensors are
-numbered along it, so that a set of any of these is the bits of one integer.
+numbered along the chain, so a set of any of these is a *mask*: the bits of one integer.
 """
 
 import functools
@@ -24,7 +24,7 @@ from graphcap._torch.tensors import set_versions
 
 
 class NoGraph(RuntimeError):
-    """What is being captured has to be done call by call."""
+    """The calls that are being captured cannot be a graph, and have to be made one by one."""
 
 
 def union(masks: Iterable[int]) -> int:
@@ -38,18 +38,21 @@ def bits_of(mask: int) -> Iterator[int]:
 
 
 class SavedItem:
-    """Something that autograd keeps for a backward pass. The collector cannot see that, so it must hold no record."""
+    """Autograd keeps this item for a backward pass.
+
+    The garbage collector cannot see autograd's reference, so an item that referred to its record would leak both.
+    """
 
     def __init__(self, number: int, tensor: torch.Tensor | None = None, place: int = -1) -> None:
-        """Without a ``tensor`` it is a number, or the context of an ``autograd.Function``, which no hook is given."""
+        """An item without a ``tensor`` is a number or a function's context, which no pack hook is given."""
         self.number, self.tensor, self.place = number, tensor, place
         self.version = 0 if tensor is None else tensor._version
         self.is_whole = False
-        """It is an input itself, and no view of one, so it follows an assignment to that input's ``data``."""
+        """The tensor is an input and no view of one, so it follows an assignment to that input's ``data``."""
         self.is_counted = True
-        """It shares its count of writes with the tensor of its place."""
+        """The tensor shares its version counter with the tensor of its place."""
         self.is_on_host = False
-        """Outside a capture its node expects it on the CPU, as that of attention does its seed."""
+        """Outside a capture the node expects the tensor on the CPU, as attention's node does its seed."""
 
 
 def mask_of(saved: Iterable[SavedItem]) -> int:
@@ -57,34 +60,34 @@ def mask_of(saved: Iterable[SavedItem]) -> int:
 
 
 class SavedMemory(NamedTuple):
-    """Memory that saved tensors lie in."""
+    """Saved tensors lie in this memory. A chain numbers these, and calls each a *place*."""
 
     memory: torch.Tensor
-    """What the graphs read."""
+    """The graphs read this tensor."""
     input: int | None
-    """The input that it belongs to, if any."""
+    """This is the number of the input that owns the memory, if any does."""
     is_buffer: bool = False
-    """It is a copy of what eager code would read."""
+    """The memory is a static buffer, which holds a copy of what eager code would read."""
 
 
 class Ancestry(NamedTuple):
-    """What lies behind a differentiable result."""
+    """These masks name the recorded calls and the saved items behind a differentiable result."""
 
     steps: int = 0
     saved: int = 0
 
 
 class RecordedCall(NamedTuple):
-    """A call that autograd has recorded."""
+    """Autograd has recorded this call. A chain numbers these, and calls each a *step*."""
 
     statement: int
     call: TorchCall
     packed: Sequence[SavedItem]
-    """What it gave to the hooks, in order."""
+    """The call gave these items to the pack hook, in this order."""
 
 
 class _Reader:
-    """Hears what nodes read. Only one backward pass at a time runs through captured nodes, in whichever thread."""
+    """Holds the callback for unpacked items. One backward pass at a time runs captured nodes, in any thread."""
 
     read: Callable[[SavedItem], torch.Tensor | None] | None = None
 
@@ -93,7 +96,10 @@ _reader = _Reader()
 
 
 def reading(read: Callable[[SavedItem], torch.Tensor | None]) -> Undoing:
-    """``read`` may give a tensor to take the saved one's place. The caller holds ``capture_streams``."""
+    """Open a block in which ``read`` is shown each item that a node unpacks.
+
+    ``read`` may return a tensor to take the saved one's place. The caller holds ``capture_streams``.
+    """
     block = Undoing(functools.partial(setattr, _reader, "read", _reader.read))
     _reader.read = read
     return block
@@ -112,7 +118,7 @@ def _note_run(saved: SavedItem, _: object) -> None:
 
 
 def proxy_for(tensor: torch.Tensor, needs_grad: bool) -> torch.Tensor:
-    """A leaf over the same memory, with a count of writes of its own. So no node refers to the caller's tensors."""
+    """Return a leaf over the same memory, with its own version counter, so no node refers to the caller's tensor."""
     leaf = tensor.data.requires_grad_() if needs_grad else tensor.data
     if type(tensor) is not torch.Tensor:
         leaf = tensors.alias_as(type(tensor), leaf)
@@ -121,7 +127,7 @@ def proxy_for(tensor: torch.Tensor, needs_grad: bool) -> torch.Tensor:
 
 
 class AutogradRecord:
-    """What autograd has recorded in one capture. Its inputs are proxies, or results of the records before it."""
+    """Holds what autograd has recorded in one capture, whose inputs are proxies or results of earlier records."""
 
     def __init__(
         self,
@@ -137,37 +143,37 @@ class AutogradRecord:
         self.first_step: int = last.first_step + len(last.steps) if last else 0
         self.inputs: Sequence[torch.Tensor] = inputs
         self.proxies: dict[int, torch.Tensor] = {self.first_input + at: inputs[at] for at in proxied}
-        """By number: the inputs that are leaves of its own."""
+        """These inputs, by number, are leaves that were made for this record."""
         self.buffered = {self.first_input + at for at in buffered}
         self.saved: list[SavedItem] = []
         self.places: list[SavedMemory] = []
         self.steps: list[RecordedCall] = []
         self.clearings: list[int] = []
-        """The statements that clear autocast's cache."""
+        """These statements clear autocast's cache."""
         self.origins: dict[int, Ancestry] = {}
-        """By id: its differentiable results."""
+        """This maps the id of each differentiable result to what lies behind that result."""
         self.stale: int = last.stale if last else 0
-        """The saved tensors that a later call of the same capture overwrites."""
+        """This masks the saved tensors that a later call of the same capture overwrites."""
         self.contexts: int = last.contexts if last else 0
-        """The contexts of functions among ``saved``. No backward pass frees them, but another launch spoils them."""
+        """This masks the contexts of functions. No backward pass frees them, but another launch spoils them."""
         self.launches = self.breaks = 0
-        """``breaks``: how often its calls had to be made again, or its backward pass could not use a graph."""
+        """``breaks`` counts how often the calls had to be made again, or the backward pass could not use a graph."""
         self.is_dropped = False
         self.claim = Claim()
-        """Held by the replay or the backward pass that is using its memory."""
+        """The replay or the backward pass that is using the graph's memory holds this claim."""
         self.tenant: Callable[[], Any] = lambda: None
-        """Weakly, the lease whose saved tensors its memory holds."""
+        """This refers weakly to the lease whose saved tensors are in the graph's memory."""
         self.layouts: dict[object, Any] = {}
-        """How results have been handed over from the chain that it ends. See ``handover.py``."""
+        """This caches a ``Handover`` for each set of results of the chain that ends with this record."""
         self.listed: dict[int, list[SavedItem]] = {}
-        """The members of some sets of that chain's saved tensors."""
+        """This caches the items of masks, for the chain that ends with this record."""
         self.capturer: Any = None
         self.issuer: Any = None
-        """These own its memory: torch's, and that of the arrays which sealed calls have made."""
+        """The capturer owns torch's memory, and the issuer that of the arrays which sealed calls have made."""
         self.make_again: Any = None
-        """Of a statement's number: a function that makes that call alone."""
+        """Given a statement's number, this returns a function that makes that call alone."""
         self.last_node = 0
-        """Torch's engine orders nodes by such numbers, which each thread counts for itself."""
+        """This is autograd's sequence number after the capture. Each thread counts these, and they order nodes."""
         self._by_storage: dict[int, Ancestry] = {}
         self._place_numbers: dict[object, int] = {}
         self._kept: list[torch.Tensor] = []
@@ -185,7 +191,7 @@ class AutogradRecord:
     # While its calls are made
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
-        """Torch would hold the saved tensors against the versions of the capture."""
+        """Return hooks that take over saved tensors. Without them, torch would check the capture's versions."""
         return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, weakref.ref(self)), _unpack)
 
     def pack(self, original: torch.Tensor) -> SavedItem:
@@ -219,7 +225,7 @@ class AutogradRecord:
         return self._place_numbers[key]
 
     def turn_to(self, index: int | None, facts: RunFacts, values: Values) -> None:
-        """The call of this statement comes next, or with None no more."""
+        """End the call that has been running, as statement ``index`` comes next, or with None no more."""
         if self._current is not None:
             with tensors.subclasses_disabled():
                 self._end_step(*self._current, facts, values)
@@ -247,7 +253,7 @@ class AutogradRecord:
         self._by_storage.update(dict.fromkeys(map(storage_of, made), Ancestry(steps, saved_bits)))
 
     def _origin_in(self, storage: int) -> Ancestry:
-        """Views and writes in place tie all the tensors in one storage together."""
+        """Return what lies behind a storage, as views and writes in place tie all of its tensors together."""
         found = (record._by_storage.get(storage) for record in reversed(self.chain()))
         return next(filter(None, found), Ancestry())
 
@@ -290,7 +296,7 @@ def _pack(record: "weakref.ref[AutogradRecord]", tensor: torch.Tensor) -> SavedI
 
 
 def _shares_count(proxy: torch.Tensor, tensor: torch.Tensor) -> bool:
-    """Torch does not say which tensors share a count of writes, so raise one and see."""
+    """Return True if two tensors share a version counter. Torch does not say, so this raises one to see."""
     version, other = proxy._version, tensor._version
     set_versions((proxy,), (version + 1,))
     shares = tensor._version != other

@@ -1,4 +1,4 @@
-"""A run of statements that autograd records, as graphs."""
+"""Serves a run of statements that autograd records by graphs."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -33,9 +33,10 @@ class _Foreign(Exception):
 
 
 def _sources_of(given: Sequence[torch.Tensor], forward: ForwardPass) -> tuple[int, ...]:
-    """For each input: the id of the chain's result that it is, or the number of the first input that it is, or -1.
+    """Identify each input: by its id if it is a result of the chain, and else by the number of its first use.
 
-    All uses of one leaf share a proxy, so that torch adds its terms in eager's order.
+    An input that takes no gradient gets -1. All uses of one leaf share a proxy, so that torch adds its terms in eager's
+    order.
     """
     first, origins, numbers = len(forward.given), forward.origins, dict(forward.numbers())
     return tuple(
@@ -47,7 +48,7 @@ def _sources_of(given: Sequence[torch.Tensor], forward: ForwardPass) -> tuple[in
 
 
 class _Recording:
-    """A ``Watcher`` that tells a record of each call, and then another watcher."""
+    """This ``Watcher`` tells a record of each call, and then tells another watcher."""
 
     def __init__(self, record: AutogradRecord, facts: RunFacts, values: Values, other: Watcher | None) -> None:
         self._record, self._facts, self._values, self._other = record, facts, values, other
@@ -75,7 +76,7 @@ class AutogradGraph(CapturedGraph):
         proxies = proxies_of(forward.records)
         buffered = {at for record in forward.records for at in record.buffered}
         self._shared = {at: proxies[source] for at, source in enumerate(self._sources) if source in proxies}
-        """By input: the proxy that an earlier graph has for it."""
+        """An earlier graph of the chain has these proxies, which are listed by this graph's inputs."""
         is_own = [at not in self._shared and not _is_of_the_chain(tensor, forward) for at, tensor in enumerate(given)]
         lent = [at for at in self._shared if self._sources[at] in buffered]
         super().__init__(calls, facts, given, sorted({*lent, *(at for at in moving if is_own[at])}))
@@ -87,7 +88,10 @@ class AutogradGraph(CapturedGraph):
         return self._shared[index].data if index in self._shared else super()._buffer_for(given, index)
 
     def has_made(self, tensor: torch.Tensor) -> bool:
-        """Of one that lies in no input. A sealed call may also give a view of an older array of Warp's."""
+        """Return True if the capture has allocated a tensor's memory. The tensor must lie in no input.
+
+        A sealed call may also return a view of an older array of Warp's.
+        """
         storage, issuer = tensor.untyped_storage(), self._issuer
         is_torchs = issuer is None or storage.resizable()
         return bool(storage.data_ptr()) and (is_torchs or issuer.memory.overlaps(tensors.storage_span(tensor)))  # type: ignore[attr-defined]
@@ -107,7 +111,7 @@ class AutogradGraph(CapturedGraph):
         return False
 
     def _vacate(self) -> bool:
-        """A backward pass of the caller's may yet need what the last launch has saved."""
+        """Free the memory for a launch, as the caller's backward pass may yet need what the last one has saved."""
         lease = self.record.tenant()
         self.record.is_dropped |= lease is not None and not lease.move_out()
         return not self.record.is_dropped
@@ -134,7 +138,7 @@ class AutogradGraph(CapturedGraph):
         return inputs
 
     def _cast_weights(self, given: Sequence[torch.Tensor]) -> list[int]:
-        """The inputs whose casts autocast keeps beyond the call."""
+        """List the inputs whose casts autocast keeps beyond the call."""
         if not casts.outlasts_the_call():
             return []
         slots = {slot for call in self.facts.calls.values() for slot in call.cast}
@@ -202,7 +206,7 @@ class AutogradGraph(CapturedGraph):
             owned[storage] = record
 
     def _sort_views(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
-        """Put the caller's tensors back behind the views of proxies. Returns the results that stay the graph's own."""
+        """Put the caller's tensors back behind the views of proxies. Return the results that stay the graph's own."""
         by_id, own, forward = {id(tensor): index for index, tensor in enumerate(inputs)}, [], current.replay.forward
         proxied = ((at, tensor) for at, tensor in enumerate(inputs) if id(tensor) not in forward.origins)
         by_storage = {storage_of(proxy): index for index, proxy in proxied if proxy.numel()}
@@ -227,7 +231,7 @@ class AutogradGraph(CapturedGraph):
         return [*super()._compared(results), *self.backwards.gradients()]
 
     def _reference(self, given: Sequence[torch.Tensor], values: Values, blank: set[int]) -> list[torch.Tensor]:
-        """Its leaves are proxies too, so that no gradient is delivered and no hook runs."""
+        """Make the calls one by one, on proxies again, so that no gradient is delivered and no hook runs."""
         backwards = self._prepare(given, inputs := list(given), ())
         for at in self._casts.casts if self._casts else ():
             inputs[at] = given[at]
@@ -248,7 +252,7 @@ def _is_of_the_chain(tensor: torch.Tensor, forward: ForwardPass) -> bool:
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:
-    """Whether it takes gradients in another way than its proxy would."""
+    """Return True if a tensor takes gradients in another way than its proxy would."""
     return is_inert_view(tensor) or has_odd_gradients(tensor)
 
 
@@ -256,9 +260,10 @@ class AutogradSegment(Segment):
     def __init__(
         self, run: Calls, facts: RunFacts, release: Sequence[int], alone: Callable[[int], Calls], issuing: Any
     ) -> None:
-        """``release``: what must leave the graphs before the calls are made one by one. ``alone``: makes one of them.
+        """``release`` lists the results that must leave the graphs before the calls are made one by one.
 
-        ``issuing``: if some of the calls are sealed, what gives Warp's work to a capture.
+        ``alone`` returns a function that makes one statement's call. If some calls are sealed, ``issuing`` gives Warp's
+        work to a capture.
         """
         super().__init__(run, facts)
         self._release, self._alone, self._issuing = release, alone, issuing
@@ -286,7 +291,7 @@ class AutogradSegment(Segment):
         return super()._is_due(key, variant, given) and not current.replay.is_broken
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
-        """A graph continues one particular chain."""
+        """Tell which graph is meant. Each continues one particular chain."""
         if (replay := current.replay).is_broken:
             return None
         forward = replay.forward
@@ -301,7 +306,7 @@ class AutogradSegment(Segment):
         return variant
 
     def _refuse(self, why: str) -> None:
-        """If the caller's backward pass has lost its graph, that is the better reason."""
+        """Give graphs up. If the caller's backward pass has lost its graph, that is a better reason than ``why``."""
         first = next(iter(self.facts.calls.values())).statement
         deeper = (other.refusal for other in self.family()[1:] if other.refusal is not None and other.is_futile)
         self._give_up(next(deeper, Cause(Code.NO_GRAPH, (f"the calls from {first.name} on", why), first.site.line)))
