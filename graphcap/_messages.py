@@ -9,7 +9,6 @@ from graphcap._ir.causes import Cause, Code, Line
 
 _SENTENCES = {
     Code.CALLS: "it calls {}()",
-    Code.CALLS_LIBRARY: "it calls {}()",
     Code.USES_OBJECT: "it uses the {} {}",
     Code.READS_NUMPY: "it reads the NumPy array {}",
     Code.READS_STATE: "it reads {}.{}",

@@ -29,7 +29,7 @@ _CAUSES = (
         "unknown-call",
         "If it always gives the same result and has no effect that matters, write captured(trust=[{}]). "
         "Otherwise call it before the step, and pass its result in.",
-        "CALLS CALLS_LIBRARY",
+        "CALLS",
     ),
     Topic(
         "opaque-object",

@@ -60,7 +60,7 @@ def has_graph(tensor: torch.Tensor) -> bool:
         return not tensor.is_leaf
 
 
-@tensors.plainly
+@tensors.without_subclasses
 def has_history(tensor: torch.Tensor) -> bool:
     """Return True if a backward pass may run Python at this input: in its graph, or in a hook on its node."""
     return not tensor.is_leaf or _has_node_hooks(tensor)

@@ -84,7 +84,7 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return has_storage(a) and has_storage(b) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
-def plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
+def without_subclasses(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
     """Decorate a question about a tensor, so that torch answers it and not a subclass's ``__torch_function__``."""
 
     @functools.wraps(function)
@@ -97,7 +97,7 @@ def plainly(function: Callable[[torch.Tensor], Any]) -> Callable[[Any], Any]:
     return ask
 
 
-@plainly
+@without_subclasses
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Return True if a tensor is a plain strided view of memory."""
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -129,60 +129,60 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return runs_no_hook(tensor) and is_ordinary(tensor)
 
 
-@plainly
+@without_subclasses
 def needs_grad(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad
 
 
-@plainly
+@without_subclasses
 def own_bytes(tensor: torch.Tensor) -> int:
     return 0 if tensor._is_view() else tensor.nbytes
 
 
-@plainly
+@without_subclasses
 def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.requires_grad
 
 
-@plainly
+@without_subclasses
 def kind_and_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape, tensor.stride()
 
 
-@plainly
+@without_subclasses
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.device
 
 
-@plainly
+@without_subclasses
 def extent(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-@plainly
+@without_subclasses
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     flags = tensor.requires_grad, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags, tensor.data_ptr() or tensor.device
 
 
-@plainly
+@without_subclasses
 def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr()
 
 
-@plainly
+@without_subclasses
 def describe(tensor: torch.Tensor) -> str:
     return f"a tensor of shape {tuple(tensor.shape)} at {tensor.data_ptr():#x}" if is_ordinary(tensor) else "a tensor"
 
 
-@plainly
+@without_subclasses
 def version(tensor: torch.Tensor) -> int:
     """Return a tensor's version, which is autograd's count of the writes to it."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-@plainly
+@without_subclasses
 def span_of(tensor: torch.Tensor) -> Span:
     if not tensor.numel():
         return 0, 0
@@ -190,19 +190,19 @@ def span_of(tensor: torch.Tensor) -> Span:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-@plainly
+@without_subclasses
 def storage(tensor: torch.Tensor) -> Any:
     """Return a tensor's storage, which keeps the memory even if the tensor is resized or given other data."""
     return tensor.untyped_storage()
 
 
-@plainly
+@without_subclasses
 def storage_span(tensor: torch.Tensor) -> Span:
     storage = tensor.untyped_storage()
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-@plainly
+@without_subclasses
 def is_view(tensor: torch.Tensor) -> bool:
     """Return True if other tensors or arrays may refer to this tensor's memory."""
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)

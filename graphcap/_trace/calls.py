@@ -136,12 +136,11 @@ class Calls(Caches):
         name, package = places.name_of(function), package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
-        code = Code.CALLS_LIBRARY if package in ("torch", "numpy") else Code.CALLS
         written = entry_of_library() or self._as_written(call) or name
         if rule.device == "waits":
-            needs_host(code, name, written)
+            needs_host(Code.CALLS, name, written)
         else:
-            needs_python(code, name, written, severity=severity_of(function))
+            needs_python(Code.CALLS, name, written, severity=severity_of(function))
 
     def _as_written(self, call: Call) -> str | None:
         """Return the callable's name as the user would write it, if that is known."""

@@ -231,7 +231,7 @@ class Observer:
                     return None
                 if is_of_wrapper(code, frame.f_globals) and _torch.usable():  # no statement stands for it
                     keep_callbacks_from_compiler()
-                    needs_python(Code.CALLS_LIBRARY, "torch.compile", severity=Severity.EAGER)
+                    needs_python(Code.CALLS, "torch.compile", severity=Severity.EAGER)
             except Abandon:  # the ``finally`` blocks of an abandoned body are traced too, and undone with the rest
                 self.hook.will_raise(frame)
                 raise

@@ -25,7 +25,7 @@ from graphcap._trace.takeover.iterators import is_self_contained
 _MOST_REMARKS = 256
 _MOST_INSTRUCTIONS = 1_000_000
 _OF_NATIVE_CODE = frozenset(
-    {Code.CALLS, Code.CALLS_LIBRARY, Code.USES_OBJECT, Code.READS_STATE, Code.SETS_STATE, Code.GIVES_OBJECT}
+    {Code.CALLS, Code.USES_OBJECT, Code.READS_STATE, Code.SETS_STATE, Code.GIVES_OBJECT}
     | {Code.READS_NUMPY, Code.READS_BACK, Code.READS_ARRAY, Code.CHANGES, Code.TORCH_AUTOGRAD, Code.TORCH_MODE}
 )
 """These causes end the recording, but not the survey."""

@@ -225,12 +225,12 @@ def _differentiably(
         raise RuntimeError(SPENT)
     lease.is_kept = True
     *inputs, output = context.saved_tensors
-    stand_in = seed.detach().requires_grad_() if seed.requires_grad else seed
-    ends = [*route.ends, route.output, stand_in]
+    seed_proxy = seed.detach().requires_grad_() if seed.requires_grad else seed
+    ends = [*route.ends, route.output, seed_proxy]
     real = dict(zip(map(id, ends), (*inputs, output, seed), strict=True))
-    terms = one_by_one(stand_in)
+    terms = one_by_one(seed_proxy)
     for at, term in enumerate(terms):
-        if term is stand_in and seed.requires_grad:
+        if term is seed_proxy and seed.requires_grad:
             terms[at] = seed
         elif term is not None and term.requires_grad:
             terms[at] = attach(Route(term, ends, route.saved), lease, term.detach(), real, True)

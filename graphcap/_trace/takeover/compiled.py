@@ -172,7 +172,7 @@ class Compiled:
 
     def _refuse(self, name: str) -> None:
         is_for_operands = self._planner.may_add_statements()
-        _fall_back(Code.COMPILED_TAKES if is_for_operands else Code.CALLS_LIBRARY, name)
+        _fall_back(Code.COMPILED_TAKES if is_for_operands else Code.CALLS, name)
 
     def _require_itself(self, callee: object, name: str) -> bool:
         """Guard the callee by its identity, as it has state that no tracer sees."""

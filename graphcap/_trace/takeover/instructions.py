@@ -185,7 +185,7 @@ class Operators:
             and Kind.TENSOR in map(kind_of, operands)
             and _torch.calls.differs_under_modes(function, operands)
         ):
-            needs_python(Code.CALLS_LIBRARY, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
+            needs_python(Code.CALLS, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
             return False
         if in_place and not is_scalar(left) and type(left) is not bool and not is_data(left):
             self._pin([] if kind_of(left) is Kind.OBJECT else operands)

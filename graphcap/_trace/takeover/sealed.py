@@ -117,7 +117,7 @@ class Sealed:
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
         if planner.script is None:
-            needs_python(Code.CALLS_LIBRARY, name)
+            needs_python(Code.CALLS, name)
             return None
         if planner.script.is_sealed:
             observer = current_observer()
