@@ -18,7 +18,7 @@ from graphcap._plan.follow import Follower
 from graphcap._stage import modes
 from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding
-from graphcap._stage.modes import Decision, Facts, History, MissFacts, Mode
+from graphcap._stage.modes import Facts, History, MissFacts, Mode
 from graphcap._stage.pace import Pace
 from graphcap._stage.states import Misses, State, States
 
@@ -101,9 +101,9 @@ class Cache:
         state.hits += 1
         self.states.note_use(state)
 
-    def prepare(self, decision: Decision) -> None:
+    def prepare(self, mode: Mode) -> None:
         """Get ready for a capture."""
-        if decision.thaws:
+        if mode is Mode.THAW:
             self.stays_frozen(None)
         self.variables = frozenset(self.feedback.counters.labels)
         self.history, self.resting = self.history._replace(unpaid=self.history.unpaid + 1, misses=0), 0

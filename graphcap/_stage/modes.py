@@ -17,6 +17,8 @@ class Mode(enum.Enum):
     """The call is plain for now, as something around it is in the way."""
     WARM_UP = enum.auto()
     CAPTURE = enum.auto()
+    THAW = enum.auto()
+    """The call is captured, after the frozen guards have been dropped."""
     REPLAY = enum.auto()
     FOLLOW = enum.auto()
     FALL_BACK = enum.auto()
@@ -65,24 +67,18 @@ class Facts(NamedTuple):
     """There are guards that check only what the step itself changes."""
 
 
-class Decision(NamedTuple):
-    mode: Mode
-    thaws: bool = False
-    """The frozen guards are to be dropped first."""
-
-
-def pick(facts: Facts, max_graphs: int) -> Decision:
+def pick(facts: Facts, max_graphs: int) -> Mode:
     if facts.forced is not None:
-        return Decision(facts.forced)
+        return facts.forced
     if facts.known is not None:
-        return Decision(Mode.FALL_BACK if facts.known is Mode.FOLLOW and facts.is_stuck else facts.known)
+        return Mode.FALL_BACK if facts.known is Mode.FOLLOW and facts.is_stuck else facts.known
     if facts.history.warmups:
-        return Decision(Mode.WARM_UP)
+        return Mode.WARM_UP
     if _is_worth_a_capture(facts, max_graphs):
-        return Decision(Mode.CAPTURE)
+        return Mode.CAPTURE
     if facts.is_frozen:
-        return Decision(Mode.CAPTURE, thaws=True)
-    return Decision(Mode.FOLLOW if facts.follows and not facts.is_stuck else Mode.FALL_BACK)
+        return Mode.THAW
+    return Mode.FOLLOW if facts.follows and not facts.is_stuck else Mode.FALL_BACK
 
 
 def _is_worth_a_capture(facts: Facts, max_graphs: int) -> bool:

@@ -32,7 +32,7 @@ from graphcap._stage import modes
 from graphcap._stage.archive import Archive
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts
-from graphcap._stage.modes import Decision, Facts, Mode, pick
+from graphcap._stage.modes import Facts, Mode, pick
 from graphcap._stage.side_exits import replay
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
@@ -59,7 +59,7 @@ def is_timed(device: wp.Device | None) -> bool:
 
 
 def _note_time(counts: Counts, mode: Mode, state: State | None, began: float) -> None:
-    if mode is Mode.CAPTURE or (mode is Mode.REPLAY and state is not None and state.hits == 1):
+    if mode in (Mode.CAPTURE, Mode.THAW) or (mode is Mode.REPLAY and state is not None and state.hits == 1):
         counts.capturing += perf_counter() - began
     elif mode in (Mode.REPLAY, Mode.FOLLOW, Mode.FALL_BACK, Mode.EAGER) and not is_verifying():
         counts.latest.append(perf_counter() - began)
@@ -127,20 +127,20 @@ class Stage:
         with entering(self.name, cache) as around, Undoing() as block:
             found: Any  # what the state's guard found, or without a state the miss
             facts, state, found = (Facts(around.forced), None, None) if around.forced else cache.look_up(call)
-            decision = pick(facts, self.options.max_graphs)
+            mode = pick(facts, self.options.max_graphs)
             if not around.forced:
                 self._usual = usual_settings(self.options)
-                if decision.mode is not Mode.REPLAY:
+                if mode is not Mode.REPLAY:
                     cache.embedding.warn_if_rebound(self.name, call)
-            block.undos.append(functools.partial(_note_time, cache.counts, decision.mode, state, began))
-            match decision.mode, state:
+            block.undos.append(functools.partial(_note_time, cache.counts, mode, state, began))
+            match mode, state:
                 case Mode.REPLAY, State():
                     return self._replay(cache, state, found, call, is_verifying())
-                case Mode.CAPTURE, _:
-                    return self._capture(cache, call, decision, None if decision.thaws else found)
+                case Mode.CAPTURE | Mode.THAW, _:
+                    return self._capture(cache, call, mode, None if mode is Mode.THAW else found)
                 case Mode.FOLLOW | Mode.FALL_BACK, _:
-                    self._note_python_call(cache, decision.mode is Mode.FOLLOW, state, found)
-                    return (self._follow if decision.mode is Mode.FOLLOW else self._eager)(cache, call)
+                    self._note_python_call(cache, mode is Mode.FOLLOW, state, found)
+                    return (self._follow if mode is Mode.FOLLOW else self._eager)(cache, call)
                 case Mode.WARM_UP, _:
                     cache.history = cache.history._replace(warmups=cache.history.warmups - 1)
                     return self._eager(cache, call)
@@ -179,14 +179,14 @@ class Stage:
             return replay(self.name, cache, state, found, call, verifies)
         return self._paced(cache, call, functools.partial(replay, self.name, cache, state, found, call, verifies))
 
-    def _capture(self, cache: Cache, call: Call, decision: Decision, miss: Miss | None) -> object:
+    def _capture(self, cache: Cache, call: Call, how: Mode, miss: Miss | None) -> object:
         if is_debugged():
             return self._eager(cache, call, Code.DEBUGGER)
         recorder = Recorder(None if self.options.device is None else wp.get_device(self.options.device))
         with Undoing(recorder.end):
             if not claim.take(recorder):
                 return self._eager(cache, call, Code.OTHER_THREAD)
-            cache.prepare(decision)
+            cache.prepare(how)
             was_settled, hints = cache.history.unpaid == 1, cache.feedback.hints
             cache.counts.captures += 1
             try:

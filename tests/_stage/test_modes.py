@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphcap._stage.modes import Decision, Facts, History, MissFacts, Mode, after_eviction, after_hit, pick, rest
+from graphcap._stage.modes import Facts, History, MissFacts, Mode, after_eviction, after_hit, pick, rest
 
 IN_VAIN = History(0, unpaid=3)
 CROWDED = History(0, wasted=11)
@@ -28,7 +28,7 @@ TABLE = {
     "one of them stays": (Facts(history=CROWDED, miss=MissFacts(True, 8), follows=True), Mode.CAPTURE),
     "frozen guards keep missing": (
         Facts(history=IN_VAIN, miss=MISS, follows=True, is_frozen=True),
-        Decision(Mode.CAPTURE, thaws=True),
+        Mode.THAW,
     ),
     "a number has missed once": (Facts(miss=CLOCK), Mode.CAPTURE),
     "a clock that has not been found yet": (Facts(history=IN_VAIN, miss=CLOCK, follows=True), Mode.FOLLOW),
@@ -41,7 +41,7 @@ TABLE = {
 
 @pytest.mark.parametrize(("facts", "expected"), TABLE.values(), ids=TABLE)
 def test_pick(facts, expected):
-    assert pick(facts, max_graphs=8) == (Decision(expected) if isinstance(expected, Mode) else expected)
+    assert pick(facts, max_graphs=8) is expected
 
 
 def test_a_first_hit_pays_for_the_captures_before_it():
