@@ -67,7 +67,7 @@ def captured(
         ignore: Paths that are left unguarded, such as "self.viewer".
         frozen: The caller vouches that it changes nothing that the step reads, so only what the step changes is
             guarded.
-        outputs: With "reuse", the arrays that the step makes are overwritten by the next call.
+        outputs: With "reuse", the Warp arrays that the step makes are overwritten by the next call.
         capture_class: Makes it an error for the step to do more than this class allows.
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
         trust: Callables that the caller vouches for: each gives the same result for the same arguments, and has no
