@@ -18,7 +18,7 @@ import warp as wp
 from host_programs import HELPERS, program
 
 import graphcap
-from graphcap._plan import tree
+from graphcap._plan import plan
 from graphcap._report.stats import select
 from graphcap._warp import blocks
 
@@ -122,8 +122,8 @@ def history(made, decorate, torch, poison=None):
 
 
 def check_programs(monkeypatch, device, torch, examples):
-    monkeypatch.setattr(tree, "_FREE_PATHS", tree.MOST_PATHS)
-    monkeypatch.setattr(tree, "_REPLAYS_PER_LOST_EXIT", 0.01)
+    monkeypatch.setattr(plan, "_FREE_PATHS", plan.MOST_PATHS)
+    monkeypatch.setattr(plan, "_REPLAYS_PER_LOST_EXIT", 0.01)
     served, poison, first = collections.Counter(), Poison(monkeypatch, device), int(os.environ.get("GRAPHCAP_SEED", 0))
     for seed in range(first, first + int(os.environ.get("GRAPHCAP_EXAMPLES", examples))):
         made = program(seed, torch is not None)

@@ -1,0 +1,134 @@
+"""Warp's launches and conditional bodies point into tensors, and share one graph with torch's calls."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import warp as wp
+from support import add_array, bump, flag, flag_below, paths_of, segments_of, twins, zeros
+
+import graphcap
+
+
+def on_an_action(torch, device, body):
+    """Each call's action is kept, and so has an address of its own."""
+
+    def make():
+        s = SimpleNamespace(x=zeros(8), state=torch.zeros(8, device=str(device)), actions=[], active=flag())
+
+        def call(step, number):
+            s.actions.append(torch.rand(8, device=str(device)))
+            return step(s.actions[-1])
+
+        return lambda action: body(torch, s, action), call, s
+
+    return make
+
+
+def graphs_of(stage):
+    """Count the graphs that one replay launches."""
+    (path,) = paths_of(stage)
+    assert all(segment.graphs for segment in path.segments)
+    return len(path.segments) + len(path.programs)
+
+
+def in_turn(torch, s, action):
+    for _ in range(5):
+        s.state.copy_(torch.tanh(s.state + action))
+        bump(wp.from_torch(s.state))
+    return s.state.sum()
+
+
+def with_a_clock(torch, s, action):
+    time.perf_counter()
+    return in_turn(torch, s, action)
+
+
+def reads_the_argument(torch, s, action):
+    wp.launch(add_array, 8, [s.x, wp.from_torch(action)])
+    return (wp.to_torch(s.x) * action).sin() + 1
+
+
+def writes_the_argument(torch, s, action):
+    bump(wp.from_torch(action[2:6]), 3.0)
+    s.state.add_(action.cos() * 2)
+    return action
+
+
+def writes_an_intermediate(torch, s, action):
+    hidden = action.exp()
+    bump(wp.from_torch(hidden))
+    wp.launch(add_array, 4, [s.x, hidden[4:]])
+    return hidden.log(), wp.from_torch(hidden)
+
+
+def returns_a_temporary(torch, s, action):
+    made = wp.zeros(8)
+    wp.launch(add_array, 8, [made, wp.from_torch(action.square() + s.state.add_(1))])
+    return wp.to_torch(made)
+
+
+def loops_over_torch(torch, s, action):
+    hidden = action * 2 + 1
+    array = wp.from_torch(hidden)
+
+    @graphcap.bounded_loop(20, active=s.active)
+    def iterate():
+        hidden.add_(action.sqrt() + 0.5)
+        wp.launch(flag_below, 1, [array, 6.0, s.active])
+
+    s.active.fill_(1)
+    iterate()
+    return hidden.neg()
+
+
+def draws_in_a_skip(torch, s, action):
+    wp.to_torch(s.active).copy_(action[:1] > 0.5)
+    mask = wp.to_torch(s.active).float()
+    noise = lambda context: s.state.add_(mask * torch.rand(8, device=action.device))  # noqa: E731
+    graphcap.LaunchContext.for_call(s.x.device).skip_unless(s.active, noise)
+    return s.state + torch.rand_like(action)
+
+
+BODIES = [
+    in_turn,
+    with_a_clock,
+    reads_the_argument,
+    writes_the_argument,
+    writes_an_intermediate,
+    returns_a_temporary,
+    loops_over_torch,
+    draws_in_a_skip,
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_one_graph_has_the_work_of_both(torch, device, body):
+    assert graphs_of(twins(on_an_action(torch, device, body), 30)) == 1
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_read_back_and_a_side_exit_after_it(torch, device, body):
+    def deciding(torch, s, action):
+        result = body(torch, s, action)
+        return result, action[0].item() > 0.7 and body(torch, s, action)
+
+    stage = twins(on_an_action(torch, device, deciding), 50)
+    assert len(paths_of(stage)) == 2 and any(segment.graphs for segment in segments_of(stage))
+
+
+def test_an_update_needs_no_buffers_for_its_gradients(torch, device):
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4)).to(str(device))
+    x, optimiser = torch.rand(8, 4, device=str(device)), torch.optim.Adam(net.parameters(), foreach=True)
+
+    @graphcap.captured
+    def update():
+        optimiser.zero_grad()
+        net(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0, foreach=True)
+        optimiser.step()
+
+    for _ in range(16):
+        update()
+    graphs = [graph for segment in segments_of(update) for graph in segment.graphs.values()]
+    assert len(graphs) > 1 and not any(graph.buffers.by_input for graph in graphs)
