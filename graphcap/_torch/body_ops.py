@@ -78,15 +78,17 @@ class TorchOp(Captured):
     def _call(self, addresses: Sequence[int]) -> None:
         with tensors.outside_modes():
             given = [layout.at(address) for layout, address in zip(self._layouts, addresses, strict=True)]
-            args, kwargs = tree_map_only(_Number, given.__getitem__, self._arguments)
+            targets = {at: layout.at(address).detach() for at, (layout, address) in self._results.items()}
+        args, kwargs = tree_map_only(_Number, given.__getitem__, self._arguments)
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
             with torch._C._ExcludeDispatchKeyGuard(self._excluded), torch.set_grad_enabled(self._has_grad):
                 results = tensors_in(self._func(*args, **kwargs))
-            for at, (layout, address) in self._results.items():
-                if results[at].device == layout.device:  # attention keeps its seed on the device only in a capture
-                    layout.at(address).detach().copy_(results[at].detach())
+            for at, target in targets.items():
+                if results[at].device == target.device:  # attention keeps its seed on the device only in a capture
+                    target.copy_(results[at].detach())
 
     def issue(self, op: Op, stream: int | None) -> None:
-        with pools.on_stream(self.device, stream):
+        with pools.on_stream(self.device, stream), tensors.dispatch_modes_disabled():
             self._call(op.data)
 
     def graph_of(self, op: Op) -> Handle:

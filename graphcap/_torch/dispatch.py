@@ -37,7 +37,7 @@ from graphcap._torch.schemas import (
     written_by,
 )
 from graphcap._warp.hooks.patcher import split_at
-from graphcap._warp.runtime import handle_of, runtime
+from graphcap._warp.runtime import current_stream, handle_of, runtime
 
 aten = torch.ops.aten
 
@@ -196,7 +196,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         # Another thread's wait for the device would break the capture. Its hook takes the lock.
         with unlocking(listener.pending.lock), listener.pending.lock:
             result, op = listener.unrecorded(bodies.capture, func, args, kwargs)
-        if op is not None and not listener.record(op.primitive, op.data, handle_of(bodies.device.stream)):
+        if op is not None and not listener.record(op.primitive, op.data, handle_of(current_stream(bodies.device))):
             raise Unrepeatable(Code.TORCH_OP)
         return func(*args, **kwargs) if func.overloadpacket is aten._unsafe_view else result
 

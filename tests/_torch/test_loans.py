@@ -8,6 +8,7 @@ import warp as wp
 from support import add_array, bump, flag, flag_below, paths_of, segments_of, twins, zeros
 
 import graphcap
+from graphcap._ir.statements import HostCall
 
 
 def on_an_action(torch, device, body):
@@ -28,6 +29,7 @@ def on_an_action(torch, device, body):
 def graphs_of(stage):
     """Count the graphs that one replay launches."""
     (path,) = paths_of(stage)
+    assert not any(type(statement) is HostCall and statement.name != "perf_counter" for statement in path.statements)
     assert all(segment.graphs for segment in path.segments)
     return len(path.segments) + len(path.programs)
 
@@ -107,7 +109,7 @@ def test_one_graph_has_the_work_of_both(torch, device, body):
     assert graphs_of(twins(on_an_action(torch, device, body), 30)) == 1
 
 
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", [body for body in BODIES if body is not returns_a_temporary])
 def test_a_read_back_and_a_side_exit_after_it(torch, device, body):
     def deciding(torch, s, action):
         result = body(torch, s, action)

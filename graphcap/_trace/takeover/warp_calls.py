@@ -35,7 +35,8 @@ class WarpCalls:
         if not has_data and function in (wp.launch, wp.launch_tiled):  # numbers are bound into the graph
             flat = [item for item in flat if kind_of(item) is Kind.ARRAY]
             flat.append(given[1] if len(given) > 1 else kwargs.get("dim"))
-        is_needed = has_data or any(variable.keeps_changing for variable in planner.variables.within(flat))
+        numbers = planner.variables.within(item for item in flat if not is_data(item))
+        is_needed = has_data or any(variable.keeps_changing for variable in numbers)
         if is_needed and not has_data and function in _ALLOCATE:
             planner.has_sized = True
             is_needed = not planner.hints.fixes_sizes
