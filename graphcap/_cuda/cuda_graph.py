@@ -73,7 +73,7 @@ class Builder:
         self._depth = 0
         self.kernels: list[_KernelNode] = []
         self.patches: list[Patch] = []
-        """For each node, in the order of ``flatten``."""
+        """Each node has a patch here, in the order of ``flatten``."""
 
     def add(self, graph: Handle, nodes: Sequence[Node], start: list[Handle]) -> list[Handle]:
         """Add nodes after those in ``start``, and return the ones that nothing waits for yet."""

@@ -37,7 +37,7 @@ class Spans:
                 self._ends.append(end)
 
     def around(self, span: Span) -> Span | None:
-        """The range that holds all of ``span``."""
+        """Return the range that holds all of ``span``, or None."""
         index = bisect_right(self._starts, span[0]) - 1
         return (self._starts[index], self._ends[index]) if index >= 0 and span[1] <= self._ends[index] else None
 

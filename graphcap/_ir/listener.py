@@ -12,7 +12,7 @@ from graphcap._ir.ops import Device, Op, Primitive, Recording
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A callable of the user's, with its arguments."""
 Space = tuple[str, int | None]
-"""The native function that allocates, and the CUDA context."""
+"""This pairs the native function that allocates with the CUDA context."""
 T = TypeVar("T")
 
 
@@ -22,7 +22,7 @@ class Allocator(Protocol):
 
 
 class PendingWork(Protocol):
-    """See ``_trace/record/pending.py``."""
+    """The ops that have been recorded but not run. ``_trace/record/pending.py`` implements this."""
 
     lock: threading.RLock
     device: Any
@@ -36,7 +36,7 @@ class PendingWork(Protocol):
 
 
 class StepCaptures(Protocol):
-    """See ``_trace/record/inner_captures.py``."""
+    """The captures that the step has opened itself. ``_trace/record/inner_captures.py`` implements this."""
 
     @property
     def is_open(self) -> bool: ...
@@ -81,14 +81,14 @@ class _Active:
     def __init__(self) -> None:
         self.listener: Listener | None = None
         self.thread = 0
-        """The thread whose work the listener takes. It is 0 while the listener itself runs work."""
+        """The listener takes this thread's work. It is 0 while the listener itself runs work."""
 
 
 active = _Active()
 
 
 def is_recording() -> bool:
-    """Whether this thread's device work is being recorded for a graph of graphcap's."""
+    """Tell whether this thread's device work is being recorded for a graph of graphcap's."""
     return active.thread == get_ident()
 
 

@@ -35,10 +35,10 @@ class Binding(NamedTuple):
 class Op(NamedTuple):
     primitive: "Primitive"
     data: Any
-    """The operands: packed bytes for a kernel, a tuple for the rest."""
+    """The operands are packed bytes for a kernel, and a tuple for the rest."""
     bodies: tuple[tuple["Op", ...], ...] = ()
     where: Line | None = None
-    """The user's source line. Only a traced call fills it in."""
+    """Only a traced call fills in this line of the user's source."""
     bindings: tuple[Binding, ...] = ()
 
 
@@ -46,9 +46,9 @@ class Node(NamedTuple):
     """One node of a graph that is yet to be built."""
 
     ops: tuple[Op, ...]
-    """One op, or several fills and copies that share the node."""
+    """A node holds one op, or several fills and copies."""
     after: tuple[int, ...]
-    """The earlier nodes that it waits for."""
+    """The node waits for the earlier nodes with these numbers."""
     bodies: tuple[tuple["Node", ...], ...] = ()
 
 
@@ -64,16 +64,16 @@ class Primitive:
 
     name = ""
     in_graph = True
-    """False: the op runs between graphs, on every call."""
+    """If this is False, the op runs between graphs on every call."""
     in_body = True
-    """False: the op cannot stand inside a conditional node."""
+    """If this is False, the op cannot stand inside a conditional node."""
     patchable = True
     is_torch = False
-    """True: it is an op of torch's in a conditional body, so a graph that holds it must pass the self-check."""
+    """A torch op in a conditional body sets this, so that a graph which holds it must pass the self-check."""
     deferred = False
-    """True: no op depends on it, so it may run once, after all graphs."""
+    """If this is True, no op depends on the op, so it may run once after all graphs."""
     afterwards: Op | None = None
-    """An op that must run once after all the graphs that hold ops of this primitive, even in a body."""
+    """This op must run once after all the graphs that hold ops of this primitive, even in a body."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -83,7 +83,7 @@ class Primitive:
         raise NotImplementedError
 
     def frozen_state(self) -> object:
-        """What its nodes take from the host beside the operands. A graph is built again when that has changed."""
+        """Return what its nodes take from the host beside the operands. A graph is built again when that changes."""
         return None
 
     @property
@@ -98,17 +98,17 @@ class Primitive:
         return Footprint(writes_all=self.name)
 
     def spans(self, op: Op) -> Sequence[Span]:
-        """The memory that the operands point at."""
+        """Return the memory that the operands point at."""
         footprint = self.footprint(op)
         return (*footprint.reads, *footprint.writes)
 
     def may_write(self, op: Op) -> Sequence[Span]:
-        """The part of ``spans`` that the op may change."""
+        """Return the part of ``spans`` that the op may change."""
         footprint = self.footprint(op)
         return self.spans(op) if footprint.writes_all else footprint.writes
 
     def scratch(self, op: Op) -> Sequence[Span]:
-        """The part of ``may_write`` that only the op's node in a graph uses."""
+        """Return the part of ``may_write`` that only the op's node in a graph uses."""
         return ()
 
     def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
@@ -169,7 +169,7 @@ def has_torch(ops: Sequence[Op]) -> bool:
 
 
 def whole_footprint(op: Op) -> Footprint:
-    """The footprint of an op together with its bodies."""
+    """Return the footprint of an op together with its bodies."""
     if not op.bodies:
         return op.primitive.footprint(op)
     parts = [inner.primitive.footprint(inner) for inner in flatten([op])]
@@ -182,12 +182,12 @@ def whole_footprint(op: Op) -> Footprint:
 
 
 def lasting_writes(op: Op) -> list[Span]:
-    """The memory that an op may change alike in a graph and outside one."""
+    """Return the memory that an op may change alike in a graph and outside one."""
     return [span for span in op.primitive.may_write(op) if span not in op.primitive.scratch(op)]
 
 
 def can_be_undone(op: Op) -> bool:
-    """Whether all that an op and its bodies do is to write memory that is known."""
+    """Tell whether all that an op and its bodies do is to write memory that is known."""
     footprints = (inner.primitive.footprint(inner) for inner in flatten([op]) if not inner.primitive.is_torch)
     return all(footprint.writes_all is None and CONSOLE not in footprint.writes for footprint in footprints)
 
@@ -213,9 +213,9 @@ class Recording:
 
     def __init__(self) -> None:
         self.top: list[Op] = []
-        """The ops outside any open body."""
+        """These ops lie outside any open body."""
         self.ops = self.top
-        """Where the next op goes: the top, or the innermost open body."""
+        """The next op goes into this list, which is the top or the innermost open body."""
         self.bodies: list[tuple[Body, list[Op]]] = []
 
     def is_in(self, kind: Body) -> bool:
@@ -239,7 +239,7 @@ class Recording:
         return self.ops
 
     def end_body(self, ops: list[Op]) -> bool:
-        """False if the body has become ordinary work."""
+        """Return False if the body has become ordinary work."""
         if not self.bodies or self.ops is not ops:
             return False
         self.bodies.pop()

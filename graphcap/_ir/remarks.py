@@ -5,14 +5,14 @@ from typing import NamedTuple
 from graphcap._ir.causes import Cause, Line
 
 Site = tuple[Line, ...]
-"""The innermost line of the user's own code, and then those in the libraries that it has called."""
+"""This lists the innermost line of the user's own code, and then those in the libraries that it has called."""
 
 
 class Remark(NamedTuple):
     cause: Cause
     site: Site
     is_host_call: bool = False
-    """A replay makes it again, so it rules nothing out."""
+    """A replay makes the call again, so the remark rules nothing out."""
     times: float = 1
     seconds: float = 0
     """Like ``times``, for one call of the step."""

@@ -11,13 +11,13 @@ _MOST_SHOWN = 3
 class Internal(NamedTuple):
     path: str
     parameters: str | None = None
-    """Those of a Python function, spelled as in ``"self data *rest **options"``. Later ones must have defaults."""
+    """A Python function's parameters are spelled as in ``"self data *rest **options"``. Later ones need defaults."""
     is_hooked: bool = False
     """It must be written in Python, and have no further parameters, as its hook takes its place."""
     attributes: str = ""
-    """Of a class: what it, or each of its instances, must have."""
+    """A class, or each of its instances, must have these attributes."""
     tried_with: tuple[object, ...] | None = None
-    """For a C function without effects, which shows no signature: arguments that it must take."""
+    """A C function shows no signature, so one without effects is called with these arguments to test it."""
 
 
 class Mismatch(NamedTuple):
@@ -34,7 +34,7 @@ class Mismatch(NamedTuple):
 
 
 def examine(wanted: Internal) -> tuple[Any, str | None]:
-    """The thing itself, and how it differs from what is wanted."""
+    """Return the named object, and how it differs from what is wanted."""
     try:
         found = pkgutil.resolve_name(wanted.path)
     except (ImportError, AttributeError):

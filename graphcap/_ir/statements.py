@@ -16,11 +16,11 @@ from graphcap._ir.remarks import Remark
 
 CLEARS_CASTS = "clear_autocast_cache"
 ACCUMULATES = "backward"
-"""The name of a statement that adds to the ``grad`` of tensors which are none of its operands."""
+"""A statement of this name adds to the ``grad`` of tensors which are none of its operands."""
 DIFFERENTIATES = "autograd.grad"
 BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
 ORDER_STREAMS = ("synchronize", "wait", "record", "query")
-"""How the names of the statements begin after which another stream may count on all earlier results."""
+"""After a statement whose name begins like this, another stream may count on all earlier results."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ class OnHost(NamedTuple):
     span: range
 
 
-class Facts(NamedTuple):
+class CutFacts(NamedTuple):
     """What the cut depends on, beside the trace."""
 
     makes_graphs: bool
@@ -76,7 +76,9 @@ class Facts(NamedTuple):
     """If a scope of the caller's keeps autocast's cache, this is the depth of that scope."""
 
 
-def cut(statements: Sequence[Statement], span: range, ops: Sequence[Op], facts: Facts) -> Iterator[Run | OnHost | Ops]:
+def cut(
+    statements: Sequence[Statement], span: range, ops: Sequence[Op], facts: CutFacts
+) -> Iterator[Run | OnHost | Ops]:
     """Yield the parts for a span of statements, in order. A part begins at each join."""
     recorded = [item for item in statements if type(item) is DeviceCall and item.autograd.retains]
     is_recorded = any(item.autograd.records or item.effects.is_sealed for item in recorded)

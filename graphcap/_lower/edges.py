@@ -51,7 +51,7 @@ class _Reduction:
     def __init__(self) -> None:
         self.edges: list[tuple[int, ...]] = []
         self.finished_with: list[int] = []
-        """For each op, itself and all that come before it."""
+        """Each op has a set here of itself and all the ops that come before it."""
 
     def add(self, waits_for: int) -> None:
         direct = []
@@ -67,7 +67,7 @@ class _Reduction:
 
 
 def dependencies(footprints: Iterable[Footprint]) -> list[tuple[int, ...]]:
-    """For each op, the earlier ops that it must wait for, without those that the others imply."""
+    """Return for each op the earlier ops that it must wait for, without those that the others imply."""
     graph = _Reduction()
     memory = _Memory()
     barrier = writers = readers_of_all = 0
@@ -94,7 +94,7 @@ def dependencies(footprints: Iterable[Footprint]) -> list[tuple[int, ...]]:
 
 
 def critical_path(deps: Dependencies, costs: Sequence[float] | None = None) -> list[int]:
-    """The ops of the costliest chain, in order. Without costs, every op counts as one."""
+    """Return the ops of the costliest chain, in order. Without costs, every op counts as one."""
     finish = finish_times(deps, _checked(deps, costs))
     path = []
     before: Sequence[int] = range(len(deps))

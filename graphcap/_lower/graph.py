@@ -21,7 +21,7 @@ from graphcap.errors import CaptureError
 
 
 class Graph:
-    """It starts as one chain. Once reused, it times several layouts on the calls that come, and keeps the fastest."""
+    """The graphs for a list of Warp's ops. They start as one chain, and take the fastest layout once reused."""
 
     def __init__(
         self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
@@ -33,7 +33,7 @@ class Graph:
         """Once a race between layouts is decided, each one's median time in seconds."""
         self.built: list[CudaGraph | CpuGraph | PatchableCpuGraph] = []
         self.refusal: str | None = None
-        """Why it has no graph, if it has lost that in the middle of a replay."""
+        """This says why the program has no graph, if it has lost that in the middle of a replay."""
         self._race: Race | None = None
         self._launches_to_wait = int(not follows) if schedules and self.driver else None
         """Before it is scheduled, which a graph that is used only once need not pay for."""
@@ -119,7 +119,7 @@ class Graph:
 
 
 def differences(old: Sequence[Op], new: Sequence[Op]) -> list[int]:
-    """The positions at which two flattened runs of one shape have other operands."""
+    """Return the positions at which two flattened runs of one shape have other operands."""
     return list(itertools.compress(itertools.count(), map(operator.ne, old, new)))
 
 
@@ -174,7 +174,7 @@ class Program:
             run_joined(self.device, self._streams, self._launch_on)
 
     def joined(self, function: Callable[..., T]) -> Callable[..., T]:
-        """For other work on its memory, such as copying its results: in order with its launches on any stream."""
+        """Wrap other work on the program's memory, so that it runs in order with the launches on any stream."""
         device, home, streams, is_alone = self.device, self._stream, self._streams, self.has_one_stream
 
         def in_order(*args: object) -> T:

@@ -15,13 +15,13 @@ _MOVES_LOOKBACK = 64
 
 
 def analyse(ops: Sequence[Op]) -> tuple[Node, ...]:
-    """One node for each op, with only the edges that the ops' memory demands."""
+    """Return one node for each op, with only the edges that the ops' memory demands."""
     needs = dependencies(map(whole_footprint, ops))
     return tuple(Node((op,), after, tuple(map(analyse, op.bodies))) for op, after in zip(ops, needs, strict=True))
 
 
 def scheduled(analysis: Sequence[Node], width: int, merge: bool = True) -> tuple[Node, ...]:
-    """At most ``width`` branches."""
+    """Return a layout with at most ``width`` branches."""
     groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis))]
     group_of = {index: number for number, group in enumerate(groups) for index in group}
     needs = [tuple(sorted({group_of[need] for index in group for need in analysis[index].after})) for group in groups]
@@ -73,12 +73,12 @@ def longest_path(nodes: Sequence[Node]) -> list[int]:
 
 
 def length(nodes: Sequence[Node]) -> int:
-    """Nodes on the longest path, counting each conditional's bodies once."""
+    """Count the nodes on the longest path, with each conditional's bodies once."""
     return int(max(finish_times([node.after for node in nodes], costs(nodes)), default=0))
 
 
 def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
-    """The layouts worth timing against each other. The first is a single chain."""
+    """Return the layouts that are worth timing against each other. The first is a single chain."""
     if not 1 < sum(1 for _ in flatten(ops)) <= MOST_SCHEDULED_OPS:
         return [serial(ops)]
     analysis = analyse(ops)

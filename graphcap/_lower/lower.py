@@ -17,7 +17,7 @@ from graphcap._ir.runs import Exit
 from graphcap._ir.statements import has_host_work
 from graphcap._lower import guarding, ownership
 from graphcap._lower.codegen import Codegen
-from graphcap._lower.cut import Facts, cut
+from graphcap._lower.cut import CutFacts, cut
 from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
 from graphcap._lower.path import Memory, Path, Reruns
@@ -163,9 +163,9 @@ class _Passes:
         )
         return Target(program_of(()), program_of, schedules, Spans(self._bodies.made if self._bodies else ()))
 
-    def _facts_for_the_cut(self) -> Facts:
+    def _facts_for_the_cut(self) -> CutFacts:
         if not self._statements or not _torch.usable():
-            return Facts(False, lambda op: False, None)
+            return CutFacts(False, lambda op: False, None)
         makes_graphs, packed = _torch.capturer.has_pools(), self._tracer.variables.packed
         takes_ops = makes_graphs and _torch.capturer.takes_ops_of(self._device)
 
@@ -176,6 +176,6 @@ class _Passes:
             )
             return takes_ops and is_early and is_checkable(op)
 
-        return Facts(
+        return CutFacts(
             makes_graphs, may_join, _torch.modes.autocast_nesting() if _torch.casts.outlasts_the_call() else None
         )

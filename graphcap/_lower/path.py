@@ -42,9 +42,9 @@ class Reruns:
     labels: frozenset[str]
     """These numbers were variables when it was traced."""
     readings: Callable[[list[Any]], Readings]
-    """Of what the guard found, this gives the values that a rerun must read. See ``_trace/recall.py``."""
+    """This picks the values that a rerun must read from what the guard found. See ``_trace/recall.py``."""
     is_stale: Callable[[Call, list[Any]], bool]
-    """Of a call and what the guard found, this tells whether something else has changed the step's state since."""
+    """Given a call and what the guard found, this tells whether something else has changed the step's state."""
     points: Mapping[Hashable, tuple[int, int, Join]]
     """A later path may join it in these states."""
 

@@ -14,7 +14,7 @@ Launch = Callable[[int | None], object]
 
 
 def winner(samples: Sequence[Sequence[float]]) -> int:
-    """The index of the best candidate, given each one's times. They are listed from narrow to wide."""
+    """Return the index of the best candidate, given each one's times. They are listed from narrow to wide."""
     typical = [statistics.median(times) for times in samples]
     best = 0
     for index, value in enumerate(typical):

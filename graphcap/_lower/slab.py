@@ -18,26 +18,26 @@ from graphcap._warp.runtime import current_stream, handle_of
 _FEWEST_BLOCKS = 8
 _LARGEST_BLOCK = 1 << 16
 _MOST_BLOCKS = 1 << 16
-"""So a launch has fewer than 2**31 threads."""
+"""This keeps a launch below 2**31 threads."""
 
 
 class _Lines(NamedTuple):
-    """Of a plan's effects."""
+    """The numbers of the lines in a plan's effects that copy a block and make its views."""
 
     copy: int
     views: list[tuple[int, wp.array, str]]
-    """Each with its model, and the source of its gradient."""
+    """Each array is listed with its model, and with the source of its gradient."""
 
 
 class Taped:
     """Finds the blocks that only tapes hold, while the source of a call's results is being written."""
 
     def __init__(self, device: wp.Device, escaped: Spans) -> None:
-        """``escaped``: blocks of the arena's, which are whole pages."""
+        """``escaped`` lists blocks of the arena's, which are whole pages."""
         self._device, self._escaped = device, escaped
         self._lines: dict[Span, _Lines] = {}
         self.depth = 0
-        """How many tapes are being built."""
+        """So many tapes are being built."""
 
     def begin(self, block: Span, device: wp.Device, line: int) -> None:
         is_small = block[1] - block[0] <= _LARGEST_BLOCK and len(self._lines) < _MOST_BLOCKS

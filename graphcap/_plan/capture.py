@@ -57,9 +57,9 @@ class Trace(NamedTuple):
     device: wp.Device | None
     capture_class: CaptureClass
     follows: bool | None
-    """Whether following would gain anything. None if the call had no device work to tell by."""
+    """This tells whether following would gain anything. It is None if the call had no device work to tell by."""
     remarks: Sequence[Remark] | None = None
-    """All of its causes and host calls, if it has a cause. None if an earlier trace has listed them."""
+    """A trace with a cause lists all its causes and host calls here, unless an earlier trace has listed them."""
     trusted_calls: TrustedCalls | None = None
 
 
@@ -203,7 +203,7 @@ def _is_as_before(before: Sequence[object], now: Sequence[object]) -> bool:
 
 
 def _guard_warp(inputs: Inputs) -> None:
-    """What Warp reads on the step's behalf."""
+    """Guard the settings that Warp reads on the step's behalf."""
     constant = inputs.scope.constant
     inputs.learn(runtime().default_device, f"{constant(runtime())}.default_device", (), "Warp's default device")
     inputs.require(inputs.given(wp.config, constant(wp.config), "wp.config"), config_check(constant))
@@ -220,7 +220,7 @@ def _guard_filters(inputs: Inputs, recorder: Recorder, warned: Sequence[warning_
 
 
 def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> None:
-    """The same for torch, if the step has used it. The check comes first, as a cause may depend on it too."""
+    """Guard torch's settings if the step has used torch. The check comes first, as a cause may depend on them too."""
     inputs, constant = tracer.inputs, tracer.inputs.scope.constant
     if torch_state and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
         ref = inputs.new_ref(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")

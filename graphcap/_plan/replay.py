@@ -30,10 +30,10 @@ class SideExit(NamedTuple):
     exit: Exit
     log: Sequence[LogEntry]
     misses: Sequence[Guarded]
-    """What kept the call from the paths that go on from there."""
+    """These checks kept the call from the paths that go on from the exit."""
     states: Mapping[int, GuardedState]
     spares: set[int]
-    """For these two, see ``Log``."""
+    """``Log`` describes ``states`` and ``spares``."""
 
     @property
     def is_at_end(self) -> bool:
@@ -41,7 +41,7 @@ class SideExit(NamedTuple):
 
     @property
     def has_polled(self) -> bool:
-        """Whether a loop has ended for another thread's or a handler's sake, as it is likely to do again."""
+        """Tell whether a loop has ended for another thread's or a handler's sake, as it is likely to do again."""
         return self.exit.error is None and type(self.path.statements[self.exit.at]) is Join and not self.misses
 
     @property
@@ -51,7 +51,7 @@ class SideExit(NamedTuple):
 
 
 class Paths(Protocol):
-    """See ``plan.py``."""
+    """A replay needs this much of a ``Plan``."""
 
     device: wp.Device
     paths: list[Path]
@@ -68,26 +68,26 @@ class Replay:
     )
 
     def __init__(self, plan: Paths, found: list[Any], call: Call, checked: Callable[[PathStep], Step] | None) -> None:
-        """``checked``: under ``verify()``, what to run for each step. The body then follows, from the plan's end."""
+        """Under ``verify()``, ``checked`` gives what to run for each step, and the replay ends in a side exit."""
         self._plan, self._call, self._checked = plan, call, checked
         self._found: dict[int, Any] = {0: found}
-        """By path: what its guard gave."""
+        """This maps the number of each path to what its guard has returned."""
         self._results: list[Any] = [None] * plan.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
-        """Since the last join: each way that it took, and the statement at which it left that path."""
+        """This lists each way taken since the last join, with the statement at which the replay left that path."""
         self._log: list[LogEntry] = []
         self._settled = 0
         """So many entries of the log hold no living result that a graph could overwrite."""
         self._reached: dict[int, int] = {}
-        """By path: the furthest statement that it has come to since then."""
+        """This maps each path to the furthest statement that the replay has come to since those entries."""
         self._spares: Spares | None = None
         self._mark: tuple[Way, int, list[Any], list[tuple[Way, int]], int, int] | None = None
-        """The latest place up to which its log is sure to be whole, with that log, for an interrupt between steps."""
+        """An interrupt between steps resumes here: the latest place up to which the log is sure to be whole."""
         self._looked_at = 0.0
-        """In a loop: when it last made sure that the step's Python state is as it was."""
+        """A loop last made sure at this time that the step's Python state is as it was."""
 
     def run(self) -> Any:
-        """The call's result, or a ``SideExit``."""
+        """Return the call's result, or a ``SideExit``."""
         try:
             way, exit, misses = self._follow_paths()
         except BaseException as error:
@@ -111,7 +111,7 @@ class Replay:
         return result
 
     def _follow_paths(self) -> tuple[Way, Exit | None, list[Guarded]]:
-        """As far as the paths go. Returns the last way, and where and why that was left if it was."""
+        """Go as far as the paths lead. Return the last way, and where and why the replay left that, if it did."""
         plan, way, taken = self._plan, _START, set[int]()
         path = plan.paths[0]
         path.entries[0] += 1
@@ -134,7 +134,7 @@ class Replay:
         return way, None, []
 
     def _take(self, way: Way, start: int, stop: int | None = None) -> Exit | None:
-        """Some of the steps of a path."""
+        """Run these steps of a path, and return the exit at which they stopped early, if they did."""
         path, found, results = self._plan.paths[way.path], self._found[way.path], self._results
         step, checked = None, self._checked
         try:

@@ -18,7 +18,7 @@ _QUIET_PACKAGES = frozenset(
 """Their native code gives no GPU work, and neither wakes another thread nor waits for one."""
 
 
-class Table:
+class RuleTable:
     """Holds rows in order, and remembers for each callable which of them may apply."""
 
     def __init__(self, rows: Sequence[Rule]) -> None:
@@ -83,7 +83,7 @@ class Table:
         return tuple(rules)
 
 
-TABLE = Table([*of_torch.ROWS, *of_warp.ROWS, *of_python.ROWS, *of_numpy.ROWS, *of_python.BY_KIND])
+TABLE = RuleTable([*of_torch.ROWS, *of_warp.ROWS, *of_python.ROWS, *of_numpy.ROWS, *of_python.BY_KIND])
 rule_for, rule_for_code = TABLE.rule_for, TABLE.rule_for_code
 
 

@@ -218,7 +218,7 @@ class _Pieces:
         device = wp.get_device(str(capturer.device))
         self.assembly = Assembly(device, capturer.driver, capturer.stream, facts.arrange)
         self._running: tuple[int, int] | None = None
-        """The statement whose call is being made, and the count of frees at its start."""
+        """This holds the statement whose call is being made, and the count of frees at its start."""
 
     def before_call(self, index: int | None) -> None:
         frees = self._capturer.frees()
@@ -267,7 +267,7 @@ class Reference:
 
 
 def covers(tensor: torch.Tensor | None) -> bool:
-    """Whether to compare this result is to compare all that lie in its storage."""
+    """Tell whether comparing this result compares all the results that lie in its storage."""
     return tensor is not None and tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
 
 

@@ -91,7 +91,7 @@ class Capturer:
 
 
 capturers: dict[str, type[Capturer]] = {"cuda": Capturer}
-"""By torch's name for it, each kind of device whose work goes into graphs."""
+"""This has a capturer for each kind of device whose work goes into graphs, under torch's name for the kind."""
 
 
 def current() -> type[Capturer]:

@@ -17,7 +17,7 @@ _C: Any = torch._C
 SCOPED = """is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled _is_any_autocast_enabled _is_tracing
     _is_fwd_grad_enabled _is_torch_function_enabled _len_torch_dispatch_stack
     _are_functorch_transforms_active""".split()
-"""What the step's own scopes, and graphcap's dispatch mode, may change for a while."""
+"""The step's own scopes, and graphcap's dispatch mode, may change these settings for a while."""
 
 _CHOOSE_KERNELS = """get_default_dtype _get_default_device _get_deterministic_algorithms
     _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory _get_blas_preferred_backend
@@ -61,7 +61,7 @@ def state() -> list[Any]:
 
 
 def outer_mode() -> str | None:
-    """The name of something that is open and wants to see each op, as a replay would not let it."""
+    """Return the name of something that is open and wants to see each op, as a replay would not let it."""
     modes = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
     modes += [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
     named = {
@@ -106,7 +106,7 @@ class Scopes:
         self._outer, self._stream = state(), current_stream()
 
     def now(self) -> Opened | None:
-        """None if one is open that a statement cannot repeat."""
+        """Return the scopes that are open, or None if a statement cannot repeat one of them."""
         inner, stream = state(), current_stream()
         inner[self._OURS] -= 1
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
@@ -157,7 +157,7 @@ def _set_autocast(settings: list[Any]) -> None:
 
 
 def _autocast_scope(settings: list[Any], work: Callable[[], Any]) -> Any:
-    """It leaves the cache of cast weights, which is cleared by a statement of its own."""
+    """Run work under these settings. The cache of cast weights stays, as a statement of its own clears that."""
     with Undoing(functools.partial(_set_autocast, _autocast())):
         _set_autocast(settings)
         return work()

@@ -11,9 +11,9 @@ from graphcap._torch import tensors
 from graphcap._warp import blocks
 
 owned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-"""By the address of a storage: what keeps that memory for a graph, so that no other tensor can come to lie there."""
+"""This maps the address of a storage to what keeps that memory for a graph, so that no other tensor comes there."""
 cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
-"""By id: the views of other memory that a graph gives for each of its launches."""
+"""This holds, by id, the views of other memory that a graph gives for each of its launches."""
 _COPIED_TOGETHER = frozenset(
     getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
 )
@@ -24,9 +24,9 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = None) -> dict[int, Any]:
-    """By the id of each result that a graph would overwrite, or give again: a tensor to take its place.
+    """Return a replacement for each result that a graph would overwrite or give again, under the result's id.
 
-    ``bases``: by the address of a graph's storage, a tensor at the start of its copy. New copies are added.
+    ``bases`` maps the address of each storage that has been copied to a tensor at the start of its copy.
     """
     made: dict[int, Any] = {}
     bases = {} if bases is None else bases
@@ -64,7 +64,7 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Of one dtype. For most dtypes one kernel does that, and for the rest torch has none."""
+    """Copy tensors of one dtype. For most dtypes one kernel does that, and for the rest torch has none."""
     if len(targets) > 1 and targets[0].dtype in _COPIED_TOGETHER:
         torch._foreach_copy_(targets, sources)
     else:

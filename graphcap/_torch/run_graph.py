@@ -80,7 +80,7 @@ class RunGraph:
         """Leave what the run's statements would have left."""
 
     def drop(self) -> None:
-        """It will not be launched again."""
+        """Release what the graph has claimed, as it will not be launched again."""
 
 
 class OpsGraph(RunGraph):

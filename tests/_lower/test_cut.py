@@ -6,7 +6,7 @@ import pytest
 
 from graphcap._ir.ops import Op
 from graphcap._ir.statements import Branch, DeviceCall, DynamicSize, HostCall, Join, Progress, Site
-from graphcap._lower.cut import Facts, OnHost, Run, cut
+from graphcap._lower.cut import CutFacts, OnHost, Run, cut
 
 KINDS = {"d": DeviceCall, "s": DeviceCall, "h": HostCall, "b": Branch, "j": Join}
 """``s`` is a device call whose size depends on data. The ops are ``w``, and ``p`` for one that cannot be undone."""
@@ -31,7 +31,7 @@ def parts_of(text, makes_graphs=True):
             return f"[{''.join(map(spell, part.items))}]"
         return f"({''.join(map(spell, part.span))})" if isinstance(part, OnHost) else spell(part)
 
-    facts = Facts(makes_graphs, lambda op: makes_graphs and op.data == "w", None)
+    facts = CutFacts(makes_graphs, lambda op: makes_graphs and op.data == "w", None)
     return " ".join(map(show, cut(statements, range(len(statements)), ops, facts)))
 
 

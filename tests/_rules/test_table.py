@@ -25,7 +25,7 @@ from support import bump, keep_python, repeat, twins, zeros
 import graphcap
 from graphcap._rules.callables import describe, functions
 from graphcap._rules.rule import Rule
-from graphcap._rules.table import TABLE, Table, rule_for
+from graphcap._rules.table import TABLE, RuleTable, rule_for
 from graphcap._trace import lookout
 from graphcap._trace.tracer import Tracer
 
@@ -143,7 +143,7 @@ def test_a_method_has_one_rule_whether_it_is_bound_or_not():
 
 
 def test_an_earlier_row_comes_first():
-    table, call = Table([Rule(functions("_bisect"), "host"), *TABLE.rows]), describe(bisect.bisect_left, [[], 1])
+    table, call = RuleTable([Rule(functions("_bisect"), "host"), *TABLE.rows]), describe(bisect.bisect_left, [[], 1])
     assert (table.rule_for(call).replay, rule_for(call).replay) == ("host", "compute")
 
 
@@ -167,7 +167,7 @@ def test_the_table_imports_no_torch():
 @pytest.mark.parametrize("has_row", [False, True])
 def test_one_row_reaches_the_tracer_follow_mode_and_explain(device, monkeypatch, has_row):
     rows = [Rule(functions("posix nt", "getcwd"), "host", device="heard")] * has_row
-    monkeypatch.setattr(TABLE, "__dict__", vars(Table([*rows, *TABLE.rows])))
+    monkeypatch.setattr(TABLE, "__dict__", vars(RuleTable([*rows, *TABLE.rows])))
     x = zeros()
     alone = graphcap.captured(lambda: (bump(x), os.getcwd()))
     after_a_cause = graphcap.captured(lambda: (bump(x), keep_python(), os.getcwd()))

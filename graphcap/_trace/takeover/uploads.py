@@ -18,7 +18,7 @@ _OF_A_PLAIN_UPLOAD = {"data", "dtype", "shape", "device", "requires_grad"}
 
 
 def copy_of(planner: Planner, call: "functools.partial[Any]") -> Work | None:
-    """For ``torch.tensor`` of constant data."""
+    """Return work that stands for ``torch.tensor`` of constant data."""
     operands = planner.operands()
     if not str(call.keywords.get("device")).startswith("cuda") or call.keywords.get("requires_grad"):
         return None
@@ -35,7 +35,7 @@ def copy_of(planner: Planner, call: "functools.partial[Any]") -> Work | None:
 
 
 def into_a_temporary(planner: Planner, upload: Work, operands: Sequence[Any], kwargs: dict[str, Any]) -> Work:
-    """For ``wp.array(data)``. Work on its result can be in graphs only if that has the same address in every call."""
+    """Return work for ``wp.array(data)`` whose result has the same address in every call, as graphs need."""
     may_vary = any(map(is_data, operands)) or any(planner.variables.within(operands))
     planner.has_sized |= may_vary
     if (may_vary and not planner.hints.fixes_sizes) or not kwargs.keys() <= _OF_A_PLAIN_UPLOAD:
@@ -78,7 +78,7 @@ def view_of(planner: Planner, array: wp.array) -> Work | None:
 
 
 def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
-    """For ``tensor[key] = value``."""
+    """Return work that stands for ``tensor[key] = value``."""
     key = index_for(planner, tensor, key)
     indices = [part for part in (key if type(key) is tuple else (key,)) if kind_of(part) is Kind.TENSOR]
     # With a mask, torch makes it a fill, which needs the number as it is.
@@ -93,7 +93,7 @@ def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
 
 
 def index_for(planner: Planner, tensor: Any, key: Any) -> Any:
-    """The key with each list of numbers in it on the tensor's device."""
+    """Return the key with each list of numbers in it on the tensor's device."""
     if type(key) is not tuple:
         return _listed(planner, key, tensor)
     return tuple(_listed(planner, part, tensor) for part in key) if list in map(type, key) else key
