@@ -1,4 +1,4 @@
-"""The arrays that a call reached, and copies of their contents to compare and restore."""
+"""Lists the arrays that a call has reached, and copies their contents to compare and restore them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,29 +19,24 @@ class LabelledArray(NamedTuple):
     device: wp.Device
     span: Span
     scalar: Any
-    """The NumPy type of its numbers, or bytes if it has none."""
+    """This is the NumPy type of the array's numbers, or ``uint8`` if they are compared as bytes."""
 
 
-def named(label: str, value: Any) -> LabelledArray:
+def labelled(label: str, value: Any) -> LabelledArray:
     if kind_of(value) is Kind.ARRAY:
         scalar = getattr(value.dtype, "_wp_scalar_type_", value.dtype)
         numeric = scalar in (wp.float32, wp.float64, wp.int32, wp.uint32, wp.int64, wp.uint64)
         return LabelledArray(
             label, value.device, blocks.span_of(value), wp.dtype_to_numpy(scalar) if numeric else np.uint8
         )
-    scalar = {
-        "torch.float32": np.float32,
-        "torch.float64": np.float64,
-        "torch.int32": np.int32,
-        "torch.int64": np.int64,
-    }
-    span = _torch.tensors.span_of(value)
-    return LabelledArray(label, wp.get_device(str(value.device)), span, scalar.get(str(value.dtype), np.uint8))
+    name = str(value.dtype).removeprefix("torch.")
+    scalar = getattr(np, name) if name in ("float32", "float64", "int32", "int64") else np.uint8
+    return LabelledArray(label, wp.get_device(str(value.device)), _torch.tensors.span_of(value), scalar)
 
 
 def arrays_of(inputs: Inputs) -> list[LabelledArray]:
     kinds = (Kind.ARRAY, Kind.TENSOR) if inputs.guards_tensor_addresses else (Kind.ARRAY,)
-    found = (named(ref.label, ref.value) for ref in inputs.known.values() if ref.kind in kinds)
+    found = (labelled(ref.label, ref.value) for ref in inputs.known.values() if ref.kind in kinds)
     return [array for array in found if array.span != (0, 0)]
 
 
@@ -55,6 +50,10 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.label} changes at number {self.position}, from {self.ours} to {self.theirs}"
+
+    @property
+    def against_eager(self) -> str:
+        return f"number {self.position} of {self.label} is {self.ours} on the graph and {self.theirs} eagerly"
 
 
 class Snapshot:

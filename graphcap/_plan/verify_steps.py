@@ -1,4 +1,4 @@
-"""``verify()`` for the graphs of a plan with host work. Each is held against its own work, done one by one."""
+"""Holds each graph of a replay against its own ops, launched one by one. This is a part of ``verify()``."""
 
 import copy
 import functools
@@ -12,6 +12,7 @@ from graphcap._ir.footprints import CONSOLE, Spans
 from graphcap._ir.ops import Op, can_be_undone, flatten, issue_all, lasting_writes
 from graphcap._ir.runs import Step
 from graphcap._lower.graph import Between, Graph, Program
+from graphcap._lower.path import Path
 from graphcap._lower.snapshots import LabelledArray, Snapshot, writes
 from graphcap._lower.steps import PathStep
 from graphcap._warp.natives import takes_a_handle
@@ -19,11 +20,14 @@ from graphcap._warp.ops.basic import Native
 
 
 class Verifier:
-    """For one replay. After a difference the call goes on with eager's results, so that none of its work is lost."""
+    """Checks one replay. After a difference the call goes on with eager's results, so that no work is lost."""
 
-    def __init__(self, arrays: Sequence[LabelledArray], temporaries: Sequence[LabelledArray]) -> None:
-        """All the arrays that the plan has reached or made, which an op that does not say what it writes may write."""
-        self._arrays, self._temporaries = arrays, temporaries
+    def __init__(self, paths: Sequence[Path]) -> None:
+        # An op that does not say what it writes may write any array that the plan has reached or made.
+        self._arrays = list({array.span: array for path in paths for array in path.memory.arrays}.values())
+        self._temporaries = [
+            _unlabelled(path.streams.device, span) for path in paths for span in path.memory.arena.spans()
+        ]
         self.faults: list[Cause] = []
 
     def __call__(self, step: PathStep) -> Step:
@@ -49,7 +53,7 @@ class Verifier:
 
 
 def _has_hidden_effects(op: Op) -> bool:
-    """Whether it prints, or changes the inside of a mesh, a tree, a grid or a volume."""
+    """Return whether an op prints, or changes the inside of a mesh, a tree, a grid or a volume."""
     is_spatial = isinstance(op.primitive, Native) and takes_a_handle(op.primitive.symbol)
     return is_spatial or CONSOLE in op.primitive.footprint(op).writes
 
@@ -61,7 +65,7 @@ def checked_launch(
     arrays: Sequence[LabelledArray] | None,
     temporaries: Sequence[LabelledArray] = (),
 ) -> Cause | None:
-    """Try a graph and undo that, and then launch its ops one by one. The cause says how the two differ.
+    """Try a graph and undo that, and then launch its ops one by one. Return how the two differ, if they do.
 
     Without ``arrays``, or with effects that cannot be undone, a graph whose writes are not all known is only launched.
     """
@@ -72,27 +76,26 @@ def checked_launch(
     spans = Spans(span for op in flat for span in lasting_writes(op) if span[0] > 4)
     scratch = Spans(span for op in flat for span in op.primitive.scratch(op))
     temporaries = [array for array in temporaries if not scratch.overlaps(array.span)]
-    named = [array for array in (*(arrays or ()), *temporaries) if not is_known or spans.overlaps(array.span)]
-    covered, device = Spans(array.span for array in named), ops[0].primitive.device
-    named += (unnamed(device, span) for span in spans.all() if not covered.around(span))
-    before = Snapshot(named)
+    watched = [array for array in (*(arrays or ()), *temporaries) if not is_known or spans.overlaps(array.span)]
+    covered, device = Spans(array.span for array in watched), ops[0].primitive.device
+    watched += (_unlabelled(device, span) for span in spans.all() if not covered.around(span))
+    before = Snapshot(watched)
     launch(stream)
-    on_graph = Snapshot(named)
+    on_graph = Snapshot(watched)
     before.restore()
     issue_all(ops, stream)
-    eager = Snapshot(named)
+    eager = Snapshot(watched)
     differences = [found for found in on_graph.differences(eager) if not found.is_rounding]
     if differences:  # what eager execution does not repeat, as the order of a list that atomics fill, is no fault
         before.restore()
         issue_all(ops, stream)
-        restless = {found.span for found in eager.differences(Snapshot(named)) if not found.is_rounding}
-        differences = [found for found in differences if found.span not in restless]
+        unrepeatable = {found.span for found in eager.differences(Snapshot(watched)) if not found.is_rounding}
+        differences = [found for found in differences if found.span not in unrepeatable]
     if not differences:
         return None
     op, found = next(((op, d) for op in flat for d in differences if writes(op, d.span)), (flat[0], differences[0]))
-    what = f"kernel {op.primitive.name}: number {found.position} of {found.label} is {found.ours} on the graph"
-    return Cause(Code.GRAPH_DIFFERS, (f"{what} and {found.theirs} eagerly",), op.where)
+    return Cause(Code.GRAPH_DIFFERS, (f"kernel {op.primitive.name}: {found.against_eager}",), op.where)
 
 
-def unnamed(device: Any, span: tuple[int, int]) -> LabelledArray:
+def _unlabelled(device: Any, span: tuple[int, int]) -> LabelledArray:
     return LabelledArray("an array", device, span, np.uint8 if (span[1] - span[0]) % 4 else np.float32)

@@ -15,10 +15,11 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
 from graphcap._ir.statements import autograd_of
 from graphcap._messages import words_for
-from graphcap._plan import verify, verify_paths
+from graphcap._plan import verify
 from graphcap._plan.capture import Resumed, Trace, capture_call
 from graphcap._plan.plan import Plan
 from graphcap._plan.replay import SideExit
+from graphcap._plan.verify_steps import Verifier
 from graphcap._stage.cache import Cache
 from graphcap._stage.states import State
 from graphcap._trace.record.recorder import Recorder, claim
@@ -32,7 +33,7 @@ def replay(name: str, cache: Cache, state: State, found: list[Any], call: Call, 
     assert state.plan is not None
     cache.counts.replays += 1
     cache.cause = None
-    verifier = verify_paths.verifier_for(state.plan.paths) if verifies else None
+    verifier = Verifier(state.plan.paths) if verifies else None
     result = state.plan.replay(found, call, verifier)
     if type(result) is SideExit:
         result = (
@@ -50,7 +51,7 @@ def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> 
     log = Log(side.log, side.states, side.spares, verifies=True)
     recorder, trace, result = _rerun(cache, plan, log, call)
     verify.check_trust(name, plan.trusted_calls, trace.trusted_calls or {}, in_order=False)
-    verify_paths.compare(name, plan.paths, recorder.recording.top, log.repeated)
+    verify.check_rerun(name, plan.paths, recorder.recording.top, log.repeated)
     verify.check_constants(name, side.path.effects.model, result)
     return result
 
