@@ -1,13 +1,15 @@
-"""Effects: the call's writes to Python state, as generated code that a replay applies in its place."""
+"""Generates the code with which a replay repeats the call's writes to Python state, and builds its result."""
 
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._guards import places
+from graphcap._guards.inputs import Inputs
 from graphcap._guards.places import Place
 from graphcap._guards.refs import Ref
 from graphcap._lower.results import Results
+from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
@@ -17,7 +19,7 @@ from graphcap._warp.structs import field_of
 
 class PythonEffects(NamedTuple):
     apply: Callable[..., Any] | None
-    """Of the wanted values, whether the body has just run, and the statements' results: returns the call's result."""
+    """Given what the guard found, whether the body has just run, and the statements' results, this ends a call."""
     wanted: Sequence[Ref]
     writes: Sequence[str]
     escaping: Sequence[int]
@@ -28,7 +30,7 @@ class PythonEffects(NamedTuple):
 
 
 def changed_places(tracer: Tracer) -> set[tuple[int, Any]]:
-    """The places that do not hold now what the step first read there. A whole container has the key None."""
+    """Return the places that no longer hold what the step first read there. A whole container has the key None."""
     access = tracer.access
     changed = {
         identity
@@ -52,35 +54,6 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     constant = inputs.scope.constant
     stores: list[str] = []
     writes: list[str] = []
-
-    def store(place: Place, value: str, deletes: bool = False) -> str:
-        owner, cls = results.name_of(inputs.known[id(place.owner)]), type(place.owner)
-        key = results.source(place.key)
-        if isinstance(place.owner, warp_types.STRUCT_VALUE):  # Warp sets its bytes too, and the other attributes
-            field = field_of(place.owner, place.key)
-            return f"setattr({owner}, {constant(field)}, {results.source(vars(place.owner)[field])})"
-        if not deletes and not place.is_attribute and cls is dict:
-            return f"{owner}[{key}] = {value}"
-        target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
-        if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
-            if value in inputs.scope.names and place.holder is not place.owner:  # an idle store would cost the shortcut
-                return f"if {owner}.__dict__.get({key}, {constant(places.MISSING)}) is not {value}: {target} = {value}"
-            return f"{target} = {value}"
-        holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
-        return f"{constant(places.put)}({holder}, {key}, {value})"
-
-    def counted(place: Place, value: object) -> str:
-        """Source for a new value. Python never switches threads within ``n += 1``, so no count may be lost here."""
-        variable, source = tracer.variables.live.get(id(value)), results.source(value)
-        if variable is None or variable.counter is None or variable.counter.place != place.identity:
-            return source
-        if id(place.holder) in access.mutated:  # it has been put back whole by now
-            return source
-        old, (now, needs, _) = results.name_of(variable.counter), access.source_of(place)
-        for ref in needs:
-            results.name_of(ref)
-        return f"({source} if ran or (now := {now}) is {old} else now + ({source} - {old}))"
-
     for container, ref in access.mutated.items():
         if (container, None) in changed:
             items = results.listing(places.snapshot(ref.value))
@@ -98,7 +71,9 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     for identity, place in access.written.items():
         if identity in changed:
             value = places.get(place.holder, place.key)
-            stores.append(store(place, counted(place, value), value is places.MISSING))
+            stores.append(
+                _store(inputs, results, place, _counted(access, results, place, value), value is places.MISSING)
+            )
             writes.append(access.source_of(place)[2])
     returned = results.source(result)
     results.taped.share_a_slab(results.lines, constant)
@@ -115,8 +90,39 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
     return PythonEffects(inputs.scope.function("apply", lines), *facts)
 
 
+def _store(inputs: Inputs, results: Results, place: Place, value: str, deletes: bool) -> str:
+    """Return a line that stores a value in a place, without running any hook of the user's."""
+    owner, cls, constant = results.name_of(inputs.known[id(place.owner)]), type(place.owner), inputs.scope.constant
+    key = results.source(place.key)
+    if isinstance(place.owner, warp_types.STRUCT_VALUE):  # Warp sets its bytes too, and the other attributes
+        field = field_of(place.owner, place.key)
+        return f"setattr({owner}, {constant(field)}, {results.source(vars(place.owner)[field])})"
+    if not deletes and not place.is_attribute and cls is dict:
+        return f"{owner}[{key}] = {value}"
+    target = inputs.scope.attribute(owner, place.key) if place.is_attribute else ""
+    if not deletes and target.startswith(owner) and _stores_directly(cls, place.key):
+        if value in inputs.scope.names and place.holder is not place.owner:  # an idle store would cost the shortcut
+            return f"if {owner}.__dict__.get({key}, {constant(places.MISSING)}) is not {value}: {target} = {value}"
+        return f"{target} = {value}"
+    holder = owner if place.holder is place.owner else f"{constant(places.instance_dict)}({owner})"
+    return f"{constant(places.put)}({holder}, {key}, {value})"
+
+
+def _counted(access: Access, results: Results, place: Place, value: object) -> str:
+    """Return source for a place's new value. Python never switches threads within ``n += 1``, so lose no count."""
+    variable, source = access.variables.live.get(id(value)), results.source(value)
+    if variable is None or variable.counter is None or variable.counter.place != place.identity:
+        return source
+    if id(place.holder) in access.mutated:  # it has been put back whole by now
+        return source
+    old, (now, needs, _) = results.name_of(variable.counter), access.source_of(place)
+    for ref in needs:
+        results.name_of(ref)
+    return f"({source} if ran or (now := {now}) is {old} else now + ({source} - {old}))"
+
+
 def _repeated(edits: Edits, results: Results) -> list[str]:
-    """Source that edits a sequence again or, if the body has just done that, only puts fresh copies into it."""
+    """Return source that edits a sequence again or, if the body has just done that, only puts fresh copies into it."""
     name, stored = results.name_of(edits.ref), dict[int, object]()
     edits.with_values(lambda value: stored.setdefault(id(value), value))
     kept = {index: item for index, item in enumerate(edits.ref.value) if id(item) in stored}

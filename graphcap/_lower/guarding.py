@@ -20,14 +20,14 @@ from graphcap._warp.ops.kernels import Kernel
 
 
 def guard_for_cause(tracer: Tracer, frozen: bool) -> Guard:
-    """While this holds, the step will meet the same cause, whichever arrays it is given."""
+    """Return a guard under which the step will meet the same cause, whichever arrays it is given."""
     checks = [] if frozen or tracer.inputs.is_full else tracer.inputs.checks[: tracer.checks_before_cause]
     checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR)]
     return build_guard(tracer.inputs.scope, checks, (), changed_places(tracer))
 
 
 def unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -> None:
-    """A step may look at last call's array, say for its size, and put a new one in its place."""
+    """Guard an array by its layout alone if the step only looks at it, say for its size, and then replaces it."""
     inputs, script = tracer.inputs, tracer.script
     assert script is not None
     older = [ref for ref in inputs.known.values() if type(ref.value) is wp.array and ref.value.grad is None]
@@ -58,9 +58,9 @@ def guard_host_work(tracer: Tracer) -> None:
 
 
 def checks_of_path(checks: list[Check], script: Script, span: range, traced: int, unplaced: set[str]) -> list[Check]:
-    """The plan's first path has checked what comes before, and the path that this one joins checks what comes after.
+    """Return a path's own checks. The plan's first path makes the earlier ones, and a path that it joins the later.
 
-    ``traced``: how many checks the trace had when it ended. The one of torch's state has been put before all others.
+    The trace had ``traced`` checks when it ended. The check of torch's state has since been put before all others.
     """
     first = script.shared_checks or 0
     last = script.statements[span.stop].progress.checks if span.stop < len(script.statements) else traced

@@ -15,7 +15,7 @@ from graphcap._warp.ops.kernels import Kernel
 
 
 def check_owned(ops: Sequence[Op], script: Script, memory: Sequence[Span]) -> None:
-    """Ops may also point into lent tensors, which they follow. A host call holds the addresses that it had."""
+    """Refuse work that points outside ``memory``. Only ops may also point into lent tensors, as they follow those."""
     fixed = [*memory, CONSOLE, (0, 4)]
     for_ops, for_calls = Spans([*fixed, *script.loans.spans()]), Spans(fixed)
     for op in flatten(ops):
@@ -26,7 +26,7 @@ def check_owned(ops: Sequence[Op], script: Script, memory: Sequence[Span]) -> No
 
 
 def check_addresses(ops: Sequence[Op], script: Script, arrays: Sequence[Span], taken: Iterable[int]) -> None:
-    """Memory whose address the step may have stored cannot move. Its Python has read the addresses in ``taken``.
+    """Refuse memory that may move if the step may have stored its address. Its Python has read those in ``taken``.
 
     A temporary moves when a replay turns to another path, and a lent tensor may move with each call.
     """

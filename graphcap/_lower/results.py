@@ -1,4 +1,4 @@
-"""Source that builds again what a call made and left behind: its return value, and what it stored."""
+"""Writes source that builds again the objects that a call has made and left behind, by returning or storing them."""
 
 import collections
 import enum
@@ -37,23 +37,21 @@ class Results:
     def __init__(
         self, access: Access, script: Script, device: wp.Device, known: Spans, escaped: Spans, reuse: bool
     ) -> None:
-        """``known`` is the memory of the older arrays and of the arena, which the ``escaped`` blocks have left."""
-        inputs, self._addressed, self._new_classes = access.inputs, access.addressed, access.new_classes
-        self._has_made = access.has_made
-        self._inputs, self._constant, self._device = inputs, inputs.scope.constant, device
-        self._known_memory, self._warp_blocks = known, escaped
-        self._script, self._reuse, self._variables = script, reuse, access.variables
+        """``known`` is the memory of the older arrays and of the arena. The ``escaped`` blocks have left the arena."""
+        self._access, self._inputs, self._variables = access, access.inputs, access.variables
+        self._script, self._device, self._reuse = script, device, reuse
+        self._known_memory, self._escaped, self._constant = known, escaped, access.inputs.scope.constant
         self.escaping: list[int] = []
-        """The statements whose results the call returns or keeps."""
+        """The call returns or keeps the results of these statements."""
         self.lines: list[str] = []
         self.wanted: dict[str, Ref] = {}
         self.kept: set[Span] = set()
-        """The blocks that some result lies in."""
+        """Each of these blocks holds some result."""
         self._built: dict[Any, str] = {}
-        self._parts: set[int] = set()
-        """The views into new structs, which a copy would not be."""
+        self._struct_views: set[int] = set()
+        """These are the ids of the views into new structs. A copy of one would no longer be a view."""
         self._met_again: set[str] = set()
-        self.taped = Taped(device, self._warp_blocks)
+        self.taped = Taped(device, escaped)
         self._alive: list[Any] = []  # keeps the ids in _built valid
 
     def name_of(self, ref: Ref) -> str:
@@ -62,35 +60,30 @@ class Results:
         return ref.name
 
     def _define(self, key: Hashable, source: str) -> str:
-        if len(self.lines) > _MOST_LINES:
-            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
+        _limit(len(self.lines))
         name = self._built[key] = f"r{len(self.lines)}"
         self.lines.append(f"{name} = {source}")
         return name
 
     def source(self, value: Any) -> str:
+        """Return an expression for a value, and add the lines that build it if it is new."""
         kind, known = kind_of(value), self._inputs.known.get(id(value))
         if (variable := self._variables.live.get(id(value))) is not None:
             return self._variable(variable)
         if kind is Kind.VALUE and self._variables.holds_any(value):
             kind = Kind.SEQUENCE
         is_new_token = type(value) is object and known is None
-        is_new_class = type(value) in self._new_classes or (isinstance(value, type) and value in self._new_classes)
-        is_new_event = type(value) is wp.Event and id(value) in self._addressed
-        if (
-            is_new_class
-            or is_new_event
-            or id(value) in self._parts
-            or (kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value))
+        if self._cannot_be_built(value) or (
+            kind is Kind.CONSTANT and known is None and _is_a_number_with_attributes(value)
         ):
             raise Unrepeatable(Code.KEEPS_OBJECT, type(value).__name__)
         if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
             return self._constant(value)
         if known is not None:
             return self.name_of(known)
-        if kind is Kind.FUNCTION and not self._has_made(value) and _goes_by_its_name(value):
+        if kind is Kind.FUNCTION and not self._access.has_made(value) and _goes_by_its_name(value):
             return self._constant(value)
-        if id(value) in self._addressed and not self._reuse:
+        if id(value) in self._access.addressed and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
         if id(value) in self._built:
             self._met_again.add(self._built[id(value)])
@@ -103,16 +96,18 @@ class Results:
             self.taped.meet(value)
         return self._built[id(value)]
 
+    def _cannot_be_built(self, value: object) -> bool:
+        new_classes = self._access.new_classes
+        is_of_a_new_class = type(value) in new_classes or (isinstance(value, type) and value in new_classes)
+        is_a_new_event = type(value) is wp.Event and id(value) in self._access.addressed
+        return is_of_a_new_class or is_a_new_event or id(value) in self._struct_views
+
     def _variable(self, variable: Variable) -> str:
         if variable.ref is not None:
             return self.name_of(variable.ref)
-        view, is_a_view = variable.value(), self._script.statements[variable.index].result.views_temporary
-        if (
-            is_a_view
-            and not variable.varies_with
-            and kind_of(view) is Kind.TENSOR
-            and not _torch.tensors.needs_grad(view)
-        ):
+        view, result = variable.value(), self._script.statements[variable.index].result
+        is_a_fixed_view = result.views_temporary and not variable.varies_with and kind_of(view) is Kind.TENSOR
+        if is_a_fixed_view and not _torch.tensors.needs_grad(view):
             return self._built.get(id(view)) or self._define(id(view), self._tensor_over_a_block(view))
         if variable.index not in self.escaping:
             self.escaping.append(variable.index)
@@ -131,7 +126,7 @@ class Results:
         return f"{self._constant(function)}({', '.join(map(str, arguments))})"
 
     def model(self, value: Any) -> Any:
-        """What a replay would return, for ``verify()``: the graph's own arrays, and nothing that existed before."""
+        """Return a replay's result for ``verify()``. It has the graph's own arrays, and nothing that is older."""
         if id(value) in self._inputs.known or self._variables.holds_any(value):
             return places.MISSING
         if kind_of(value) in CONTAINERS:
@@ -141,13 +136,11 @@ class Results:
     def listing(self, values: Sequence[Any]) -> str:
         if len(values) > 16 and self._are_fixed(values):
             return self._constant(list(values))
-        if len(values) > _MOST_LINES:
-            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
+        _limit(len(values))
         return f"[{', '.join([self.source(value) for value in values])}]"
 
     def _mapping(self, mapping: dict[Any, Any]) -> str:
-        if len(mapping) > _MOST_LINES // 2:
-            raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
+        _limit(2 * len(mapping))
         items = places.snapshot(mapping)
         if self._are_fixed(items):
             return self._constant(dict(dict.items(mapping)))
@@ -158,33 +151,19 @@ class Results:
         return all(kind_of(value) is Kind.VALUE and not self._variables.holds_any(value) for value in values)
 
     def _build(self, value: Any, kind: Kind) -> None:
-        """What may hold itself is made first and filled afterwards."""
-        name = self._define(id(value), self._maker(value, kind))
+        """Make an object first and fill it afterwards, as it may hold itself."""
+        name, cls = self._define(id(value), self._maker(value, kind)), type(value)
+        if cls in (tuple, weakref.ref, types.MethodType) or kind_of(value) is Kind.VALUE:
+            return
         if isinstance(value, warp_types.STRUCT_VALUE):
-            for field, item in warp_types.struct_fields(value).items():
-                if is_a_view(item) and id(item) in self._built:
-                    raise Unrepeatable(Code.KEEPS_OBJECT, type(item).__name__)
-                self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
-                self._parts.update([id(item)] if is_a_view(item) else [])
-        elif kind_of(value) is Kind.VALUE:
-            pass
-        elif type(value) is types.CellType:
-            self._fill(value)
+            self._fill_struct(name, value)
         elif kind is Kind.FUNCTION:
-            for cell in value.__closure__ or ():
-                if id(cell) not in self._inputs.known:
-                    self._fill(cell)
-            bare = types.FunctionType(value.__code__, value.__globals__, None, None, value.__closure__)
-            for part in _OF_A_FUNCTION:
-                if getattr(value, part) not in (None, {}) and getattr(value, part) is not getattr(bare, part):
-                    self.lines.append(f"{name}.{part} = {self.source(getattr(value, part))}")
-        elif type(value) is list:
-            self._fill_in(name, f"{name} += ", self.listing(value) if value else None)
-        elif type(value) is dict:
-            self._fill_in(name, f"{name} |= ", self._mapping(value) if value else None)
-        elif type(value) in (tuple, weakref.ref):
-            pass
-        elif kind in CONTAINERS or (kind is Kind.OBJECT and type(value) is not types.MethodType):
+            self._fill_function(name, value)
+        elif cls is list:
+            self._fill_in(name, "+=", self.listing(value) if value else None)
+        elif cls is dict:
+            self._fill_in(name, "|=", self._mapping(value) if value else None)
+        elif kind in CONTAINERS or kind is Kind.OBJECT:
             if kind in CONTAINERS and not isinstance(value, tuple | frozenset):
                 self.lines.append(self._call(places.restore, name, self.listing(places.snapshot(value))))
             self._attributes(name, value)
@@ -193,38 +172,40 @@ class Results:
                 if not key.startswith("_") and key not in _OF_AN_ARRAY and kind_of(item) is not Kind.VALUE:
                     self.lines.append(f"{name}.__dict__[{self._constant(key)}] = {self.source(item)}")
 
-    def _fill_in(self, name: str, update: str, items: str | None) -> None:
+    def _fill_struct(self, name: str, struct: Any) -> None:
+        for field, item in warp_types.struct_fields(struct).items():
+            if is_a_view(item) and id(item) in self._built:
+                raise Unrepeatable(Code.KEEPS_OBJECT, type(item).__name__)
+            self.lines.append(self._call(setattr, name, self._constant(field), self.source(item)))
+            if is_a_view(item):
+                self._struct_views.add(id(item))
+
+    def _fill_function(self, name: str, function: types.FunctionType) -> None:
+        for cell in (cell for cell in function.__closure__ or () if id(cell) not in self._inputs.known):
+            if (content := places.get(cell, "cell_contents")) is not places.MISSING:
+                self.lines.append(f"{self._built[id(cell)]}.cell_contents = {self.source(content)}")
+        bare = types.FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
+        for part in _OF_A_FUNCTION:
+            if (item := getattr(function, part)) not in (None, {}) and item is not getattr(bare, part):
+                self.lines.append(f"{name}.{part} = {self.source(item)}")
+
+    def _fill_in(self, name: str, operator: str, items: str | None) -> None:
         """A list or dict that nothing has met meanwhile is made in one go, which is quicker."""
         if items is not None and items[0] in "[{" and name not in self._met_again:
             self.lines[int(name[1:])] = "pass"
             self.lines.append(f"{name} = {items}")
         elif items is not None:
-            self.lines.append(update + items)
+            self.lines.append(f"{name} {operator} {items}")
 
     def _maker(self, value: Any, kind: Kind) -> str:
+        """Return an expression that makes an object, which is still empty if it can be filled later."""
         cls, constant = type(value), self._constant
         if kind is Kind.ARRAY:
             return self._array(value)
         if kind is Kind.TENSOR:
             raise Unrepeatable(Code.KEEPS_ODD_TENSOR)  # no statement has made it
-        if cls is list or cls is dict:
-            return repr(cls())
-        if cls is slice:
-            return self._call(slice, *map(self.source, (value.start, value.stop, value.step)))
-        if kind_of(value) is Kind.VALUE and cls is not tuple:
-            return self._call(cls, self.listing(contents(value)))
-        if isinstance(value, tuple) and cls is not tuple and any(map(is_native, cls.__mro__[:-2])):
-            if getattr(cls, "n_fields", None) != len(value):  # else a named tuple written in C, as torch returns
-                raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
-            return self._call(cls, self.listing(contents(value)))
-        if isinstance(value, tuple | frozenset):
-            return self._call(base_of(value).__new__, constant(cls), self.listing(contents(value)))
-        if cls is collections.defaultdict:
-            return self._call(cls, self.source(value.default_factory))
-        if cls is collections.deque:
-            return self._call(cls, (), value.maxlen)
-        if kind in CONTAINERS and not issubclass(cls, _NEED_ARGUMENTS):
-            return self._call(base_of(value).__new__, constant(cls))
+        if kind in CONTAINERS or isinstance(value, tuple | frozenset | slice):
+            return self._container_maker(value)
         if isinstance(value, warp_types.SCALAR):
             return self._call(cls, constant(value.value))
         if kind is Kind.BYTES and warp_types.is_vector_or_matrix(cls):
@@ -233,9 +214,7 @@ class Results:
             return self._call(warp_types.struct_type(value))
         if cls is np.ndarray and value.base is None and value.flags.writeable and not value.dtype.hasobject:
             return self._call(np.copy, constant(np.copy(value)))
-        if cls is types.CellType:
-            return self._call(cls)
-        if kind is Kind.FUNCTION and self._has_made(value):
+        if kind is Kind.FUNCTION and self._access.has_made(value):
             cells = "".join(f"{self._empty_cell(cell)}, " for cell in value.__closure__ or ())
             return self._call(cls, constant(value.__code__), constant(value.__globals__), None, None, f"({cells})")
         if (
@@ -250,15 +229,32 @@ class Results:
             return self._call(cls.__new__ if is_native(cls) else object.__new__, constant(cls))
         raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
 
+    def _container_maker(self, value: Any) -> str:
+        cls = type(value)
+        if cls is list or cls is dict:
+            return repr(cls())
+        if cls is slice:
+            return self._call(slice, *map(self.source, (value.start, value.stop, value.step)))
+        if kind_of(value) is Kind.VALUE and cls is not tuple:
+            return self._call(cls, self.listing(contents(value)))
+        if isinstance(value, tuple) and cls is not tuple and any(map(is_native, cls.__mro__[:-2])):
+            if getattr(cls, "n_fields", None) != len(value):  # else a named tuple written in C, as torch returns
+                raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
+            return self._call(cls, self.listing(contents(value)))
+        if isinstance(value, tuple | frozenset):
+            return self._call(base_of(value).__new__, self._constant(cls), self.listing(contents(value)))
+        if cls is collections.defaultdict:
+            return self._call(cls, self.source(value.default_factory))
+        if cls is collections.deque:
+            return self._call(cls, (), value.maxlen)
+        if issubclass(cls, _NEED_ARGUMENTS):
+            raise Unrepeatable(Code.KEEPS_OBJECT, cls.__name__)
+        return self._call(base_of(value).__new__, self._constant(cls))
+
     def _empty_cell(self, cell: Any) -> str:
         if id(cell) in self._inputs.known or id(cell) in self._built:
             return self.source(cell)
         return self._define(id(cell), self._call(types.CellType))
-
-    def _fill(self, cell: Any) -> None:
-        content = self.source(places.get(cell, "cell_contents"))
-        if places.get(cell, "cell_contents") is not places.MISSING:
-            self.lines.append(f"{self._built[id(cell)]}.cell_contents = {content}")
 
     def _attributes(self, name: str, value: Any) -> None:
         state = places.instance_dict(value)
@@ -274,7 +270,7 @@ class Results:
 
     def _block_of(self, span: Span) -> Span | None:
         """Return the new block that a result lies in, or None if it is a view of memory that was there before."""
-        if (block := self._warp_blocks.around(span)) is not None:
+        if (block := self._escaped.around(span)) is not None:
             self.kept.add(block)
         elif span != (0, 0) and not self._known_memory.around(span):
             raise Unrepeatable(Code.KEEPS_FOREIGN_MEMORY)
@@ -300,7 +296,7 @@ class Results:
         return self._call(blocks.view_maker(array), f"{owner}.ptr + {array.ptr - block[0]}", owner, grad)
 
     def _tensor_over_a_block(self, tensor: Any) -> str:
-        """This is for what ``wp.to_torch`` has made of a temporary. All other tensors are results of statements."""
+        """Rebuild what ``wp.to_torch`` has made of a temporary. All other tensors are results of statements."""
         tensors, span = _torch.tensors, _torch.tensors.span_of(tensor)
         if (block := self._block_of(span)) is None or self._reuse:
             return self._constant(tensor)
@@ -310,8 +306,13 @@ class Results:
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
 
 
+def _limit(lines: int) -> None:
+    if lines > _MOST_LINES:
+        raise Unrepeatable(Code.KEEPS_TOO_MUCH, _MOST_LINES // 2)
+
+
 def _is_a_number_with_attributes(value: object) -> bool:
-    """Or such a string. Every call would share the one."""
+    """Return whether a number or a string has attributes, so that all calls must not share it as a constant."""
     has_state = type(value).__dictoffset__ and not isinstance(value, enum.Enum)
     return bool(has_state) and isinstance(value, int | float | complex | str | bytes)
 
@@ -322,7 +323,7 @@ def _is_only_attributes(cls: type) -> bool:
 
 
 def _goes_by_its_name(function: types.FunctionType) -> bool:
-    """Whether it is the one that its module has defined, as a static method is that no path has led to."""
+    """Return whether a function is the one that its module has defined, as a static method without a ref is."""
     module, names = sys.modules.get(function.__module__), function.__qualname__.split(".")
     found: Any = functools.reduce(lambda owner, name: getattr(owner, "__dict__", {}).get(name), names, module)
     return (found.__func__ if type(found) in (staticmethod, classmethod) else found) is function

@@ -1,4 +1,4 @@
-"""What a replay knows of the Python state that it began with, for when another thread or a handler changes that."""
+"""Lets a replay tell whether another thread or a handler has changed the Python state that it began with."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from graphcap._trace.recall import Readings
 
 
 def readings_from(readings: Readings, wanted: Sequence[Ref]) -> Callable[[list[Any]], Readings]:
-    """A function of what the guard found, which fills in the values of the variables."""
+    """Return a function that fills what the guard found into the readings, in place of their refs."""
     places = {ref: index for index, ref in enumerate(wanted)}
     return lambda found: {key: found[places[item]] if type(item) is Ref else item for key, item in readings.items()}
 
@@ -20,7 +20,7 @@ def readings_from(readings: Readings, wanted: Sequence[Ref]) -> Callable[[list[A
 def staleness_test(
     scope: GlobalScope, whole: Guard, checks: Sequence[Check], wanted: Sequence[Ref]
 ) -> Callable[[Call, list[Any]], bool]:
-    """The guard again. If it misses, then once more without the checks whose outcome the replay itself may change."""
+    """Return a test that asks the guard again, and after a miss only the checks that a replay cannot affect."""
     inputs = [at for at, ref in enumerate(wanted) if ref.varies and not ref.is_derived]
 
     @functools.cache

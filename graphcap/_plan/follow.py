@@ -1,4 +1,4 @@
-"""A followed call: the body runs, and its device work goes into graphs that are patched to fit."""
+"""Serves a call in follow mode: the body runs, and its device work goes into graphs that are patched to fit."""
 
 import warp as wp
 
@@ -17,7 +17,7 @@ _MOST_INSTRUCTIONS_PER_OP = 250
 
 
 class Follower:
-    """What one instance keeps between followed calls."""
+    """Follows the calls of one instance."""
 
     def __init__(self, device: wp.Device, schedules: bool) -> None:
         self.device = device
@@ -25,7 +25,7 @@ class Follower:
         self.recorder = Recorder(device, is_following=True)
         self._lookout = Lookout(self.recorder.expose, device.is_cpu)
         self._heavy_calls = 0
-        """How many in a row ran mostly Python. One alone may have imported a module, or logged an error."""
+        """So many calls in a row ran mostly Python. One alone may have imported a module, or logged an error."""
         self._last_cause: Cause | None = None
 
     @property
@@ -33,7 +33,7 @@ class Follower:
         return self.matcher.last_hit == self.matcher.calls
 
     def follow(self, call: Call, runner: Runner) -> object:
-        """``runner`` is the matcher's ``run``, or something around it."""
+        """Run the body, and have ``runner`` launch its ops. That is the matcher's ``run``, or something around it."""
         recorder = self.recorder
         with Undoing(recorder.end):
             self.matcher.calls += 1
@@ -48,7 +48,7 @@ class Follower:
             return result
 
     def obstacle(self, python_calls: int) -> Cause | None:
-        """After a call: why following should be given up, if it should."""
+        """Return a reason to give following up, if the latest call has shown one."""
         cause, matcher = self.recorder.cause, self.matcher
         before, self._last_cause = self._last_cause, cause
         if cause is not None and cause.severity is Severity.EAGER and (before == cause or not cause.may_pass):

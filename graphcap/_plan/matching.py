@@ -1,4 +1,4 @@
-"""Graphs for followed calls: each run of ops is matched to a graph of the same shape, patched and launched."""
+"""Matches each run of a followed call's ops to a graph of the same shape, which it patches and launches."""
 
 import operator
 from collections.abc import Hashable, Sequence
@@ -15,13 +15,13 @@ _primitive_of = operator.itemgetter(0)
 _MOST_SIGHTINGS = 256
 _STEADY_LAUNCHES = 8
 _PASSES = 1000
-"""What a loop counts for among launches."""
+"""A loop is taken to be worth so many launches."""
 _IDLE_CALLS = 16
 """A graph gives way to one of like worth only after so many calls without it, so that shapes do not churn."""
 
 
 def shape_of(ops: Sequence[Op]) -> tuple[Hashable, ...]:
-    """What two runs of ops must share for one graph to serve both."""
+    """Return what two runs of ops must share for one graph to serve both."""
     return tuple(
         (op.primitive, *map(shape_of, op.bodies))
         if op.bodies
@@ -33,24 +33,24 @@ def shape_of(ops: Sequence[Op]) -> tuple[Hashable, ...]:
 
 
 def same_memory(old: Op, new: Op) -> bool:
-    """Whether two ops of one primitive point at the same bytes, so that edges made for one hold for the other."""
+    """Return whether two ops of one primitive point at the same bytes, so that the edges of one hold for the other."""
     if isinstance(old.primitive, Kernel):
         return all(old.data[part] == new.data[part] for part in old.primitive.operands.arrays)
     return bool(old.data[:2] == new.data[:2] if isinstance(old.primitive, Fill) else old.data == new.data)
 
 
 def _has_a_loop(ops: Sequence[Op]) -> bool:
-    """Without a graph, the host would wait for the device in every pass."""
+    """A loop always gets a graph, as without one the host would wait for the device in every pass."""
     return any(isinstance(op.primitive, While) for op in flatten(ops))
 
 
 def _worth(ops: Sequence[Op]) -> int:
-    """Roughly how many launches a graph saves."""
+    """Estimate how many launches a graph of these ops saves."""
     return sum(_PASSES if isinstance(op.primitive, While) else 1 for op in flatten(ops))
 
 
 class ShapeGraph:
-    """The graph for one shape. It gains branches once its addresses hold still, and loses them if they ever move."""
+    """The graph of one shape gains branches once its addresses hold still, and loses them if they ever move."""
 
     def __init__(self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool) -> None:
         self._device = device
@@ -58,7 +58,7 @@ class ShapeGraph:
         self._chain = self.graph = Graph(device, ops, stream, schedules=False, follows=True)
         self.last_used = 0
         self._memory = list(flatten(ops)) if schedules and self.graph.driver and len(ops) > 3 else None
-        """Ops with the addresses that the branches hold for. None once it is a chain for good."""
+        """The branches hold for the addresses in these ops. This is None once the graph is a chain for good."""
         self._steady = 0
 
     def launch(self, ops: Sequence[Op], stream: int | None) -> None:
@@ -83,7 +83,7 @@ class ShapeGraph:
 
 
 class Matcher:
-    """The graphs of one instance's followed calls."""
+    """Holds the graphs of one instance's followed calls."""
 
     def __init__(self, device: wp.Device, schedules: bool) -> None:
         self._device, self._schedules = device, schedules
@@ -91,7 +91,7 @@ class Matcher:
         self.most_graphs = 1
         self.is_crowded = False
         self.failure: str | None = None
-        """What CUDA said of a graph that it refused."""
+        """CUDA has said this of a graph that it refused."""
         self.calls = self.last_hit = 0
         self._sighted: set[int] = set()
 

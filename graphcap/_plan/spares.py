@@ -1,6 +1,7 @@
 """Keeps a loop's dead tensors from piling up in a replay's log.
 
-A rerun needs a tensor for each result, but never its values once it is dead. So one from an earlier pass will do.
+A rerun needs a tensor for each result, but never its values once it is dead. So a *spare* will do: the tensor that the
+same statement gave in an earlier pass.
 """
 
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ class Spares:
         return set(map(id, self._spares.values()))
 
     def sweep(self, alive: Iterable[Any]) -> None:
+        """Exchange the noted results for spares, but for those that are ``alive``."""
         noted, self._living, living, layout = self._living, [], set(map(id, alive)), _torch.tensors.layout
         exchanged: dict[int, Any] = {}
         for entry, index in noted:

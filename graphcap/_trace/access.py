@@ -29,7 +29,7 @@ from graphcap._trace.variables.variables import Variables
 
 _DEEPEST_VIEW = 4
 NEW_ARRAY = object()
-"""This stands for an array that no path has led to."""
+"""This stands for an array that no ref has led to."""
 
 
 class Store(NamedTuple):

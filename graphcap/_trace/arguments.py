@@ -1,4 +1,4 @@
-"""Learns the roots of a trace's paths: the step and its arguments."""
+"""Learns the refs from which all others start: the step and its arguments."""
 
 import functools
 import inspect

@@ -166,7 +166,7 @@ class Reads:
         self.unrebuildable += 1
 
     def has_made(self, function: types.FunctionType) -> bool:
-        """Return whether the step has made this function, to which no path has led."""
+        """Return whether the step has made this function, to which no ref has led."""
         return function.__code__ in self.made_code or is_made_on_trust(function)
 
     def is_in_warp(self) -> bool:
@@ -384,7 +384,7 @@ class Reads:
         learnt.is_volatile = isinstance(place.owner, type)  # its name and bases are in no dict
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
-        """Return source that reads a place, the paths that it needs, and its name for the user."""
+        """Return source that reads a place, the refs that it needs, and its name for the user."""
         ref, scope = self.known[id(place.owner)], self.inputs.scope
         needs = [ref]
         key = self.inputs.key_source(place.key, needs)

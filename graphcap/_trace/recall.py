@@ -25,7 +25,7 @@ from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.script import Script
 
 Readings = Mapping[Hashable, object]
-"""This is keyed by the number of an owner's path and a key. A ``Ref`` stands for a value that the guard gives."""
+"""This is keyed by the number of an owner's ref and a key. A ``Ref`` stands for a value that the guard gives."""
 
 _ITSELF, _AS_TRACED = object(), object()
 """These keys stand for a container, and for the trace's copy of it or its length."""
@@ -59,17 +59,17 @@ class Recall:
     def readings(self) -> Readings:
         return {(self._ref_numbers.of(owner), key): value for (_, key), (owner, value) in self._first.items()}
 
-    def before(self, frame: FrameType, stack: Stack, new_paths: list[Ref]) -> Callable[[], None] | None:
-        """An instruction has been accounted for, with these paths, and is about to run. Return what to do after it."""
-        if any(path.is_ignored for path in new_paths):
+    def before(self, frame: FrameType, stack: Stack, new_refs: list[Ref]) -> Callable[[], None] | None:
+        """An instruction has been accounted for, with these refs, and is about to run. Return what to do after it."""
+        if any(ref.is_ignored for ref in new_refs):
             return None
         log = self._log if self._script.is_catching_up else None
         place, expected = self._place_read_by(frame, stack), MISSING
         if place is not None and (owner := self._access.known.get(id(place.owner))) is not None:
-            expected = self._value(place, owner, new_paths, log, stack.instruction.loads_a_counter)
+            expected = self._value(place, owner, new_refs, log, stack.instruction.loads_a_counter)
         for depth in _depths_read(stack):
             if id(type(stack.peek(depth))) in _CONTAINERS:
-                self._container(stack, depth, bool(new_paths), log)
+                self._container(stack, depth, bool(new_refs), log)
         return None if expected is MISSING else functools.partial(stack.replace_result, expected)
 
     def _place_read_by(self, frame: FrameType, stack: Stack) -> Place | None:
@@ -98,11 +98,11 @@ class Recall:
             return None
         return self._access.attribute_places.get((id(owner), name))
 
-    def _value(self, place: Place, owner: Ref, new_paths: list[Ref], log: Log | None, is_a_count: bool) -> Any:
+    def _value(self, place: Place, owner: Ref, new_refs: list[Ref], log: Log | None, is_a_count: bool) -> Any:
         """Return what the step is to get from a place. ``MISSING`` leaves that to Python."""
         if (now := self._held_by(place)) is MISSING:
             return MISSING
-        readers = (path for path in new_paths if path.place is not None and (path.varies or path.value is now))
+        readers = (ref for ref in new_refs if ref.place is not None and (ref.varies or ref.value is now))
         if (reader := next(readers, None)) is None:  # no check is about it, or that has been noted before
             pass
         elif _is_plain(now):

@@ -112,7 +112,7 @@ class Tracer(Observer):
         host: Host | None = None,
         trust: Sequence[Any] = (),
     ) -> None:
-        """``varying`` has the paths of numbers to treat as variables. Without ``host``, a host call is a cause."""
+        """``varying`` has the labels of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
         self.inputs = Inputs(ignore, _give_up)
         self.inputs.guards_tensor_addresses = host is None
@@ -140,11 +140,11 @@ class Tracer(Observer):
         self._has_other_writers = host is not None and host.log is not None and host.log.has_other_writers
         self._count = 0
 
-    def trace(self, roots: Call, work: Callable[[], Any] | None = None) -> Any:
-        """Make a call, or do some ``work`` that includes it. Its callable and arguments are the roots of every path."""
-        learn_call(self.inputs, self.variables, roots)
+    def trace(self, call: Call, work: Callable[[], Any] | None = None) -> Any:
+        """Make a call, or do some ``work`` that includes it. All refs start from its callable and arguments."""
+        learn_call(self.inputs, self.variables, call)
         try:
-            return self.observe(work or (lambda: visibly(*roots)))
+            return self.observe(work or (lambda: visibly(*call)))
         finally:
             self.inputs.frame = self._entrance = None
             self.hook.release()
@@ -251,14 +251,14 @@ class Tracer(Observer):
         activation.only_moves = False
         account_for, take_over = _HANDLERS[instruction.family]
         try:
-            old_paths = len(self.inputs.refs)
+            old_refs = len(self.inputs.refs)
             if self.survey.is_on and self.survey.before(frame, activation) and self.stopped:
                 return
             if take_over is not None and not self.stopped and self._offer(take_over, activation):
                 return
             account_for(self.instructions, frame, activation)
-            if instruction.family.reads and (len(self.inputs.refs) > old_paths or self._has_other_writers):
-                self._recall(frame, activation, self.inputs.refs[old_paths:])
+            if instruction.family.reads and (len(self.inputs.refs) > old_refs or self._has_other_writers):
+                self._recall(frame, activation, self.inputs.refs[old_refs:])
             if self._expose is not None and not self.stopped:
                 self._expose(activation)
         except Abandon:
@@ -280,10 +280,10 @@ class Tracer(Observer):
             activation.is_pending = True
         return is_taken
 
-    def _recall(self, frame: FrameType, activation: _Activation, new_paths: list[Ref]) -> None:
+    def _recall(self, frame: FrameType, activation: _Activation, new_refs: list[Ref]) -> None:
         """Note what the instruction reads for a later rerun, or in a rerun hand it what the replay read."""
-        is_wanted = new_paths or self._is_catching_up()
-        if is_wanted and self.recall and (after := self.recall.before(frame, activation, new_paths)):
+        is_wanted = new_refs or self._is_catching_up()
+        if is_wanted and self.recall and (after := self.recall.before(frame, activation, new_refs)):
             activation.after = after
             activation.is_pending = True
 

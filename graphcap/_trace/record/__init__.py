@@ -1,1 +1,1 @@
-"""The recorder: holds a call's device work back as ops, and runs it when it must."""
+"""Holds a call's device work back as ops, and runs it when it must."""

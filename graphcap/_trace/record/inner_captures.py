@@ -1,4 +1,4 @@
-"""Captures that the step opens itself, as iterative solvers do on every call.
+"""Handles the captures that the step opens itself, as iterative solvers do on every call.
 
 Such a capture is only recorded, and launching its graph repeats its ops. It becomes a real graph if it outlives the
 call, or holds something that cannot be recorded.

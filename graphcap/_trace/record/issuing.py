@@ -1,4 +1,4 @@
-"""A recorder for the capture of sealed calls. It keeps nothing back, but hands each of Warp's ops to that capture."""
+"""Records sealed calls while torch captures them. Each of Warp's ops is handed to that capture at once."""
 
 import gc
 from collections.abc import Callable
@@ -28,16 +28,16 @@ _STREAM = patcher.Redirect(internals.stream_from_torch, _stream_from_torch)
 
 
 class IssuingRecorder(Recorder):
-    """A graph must keep it, as it owns the temporaries."""
+    """The captured graph must keep this recorder alive, as it owns the temporaries."""
 
     defers = False
 
     def __init__(self, device: wp.Device, driver: Driver, stream: object) -> None:
-        """``stream``: the one that is capturing."""
+        """The capture is open on ``stream``."""
         super().__init__(device, beside_capture=True)
         self._driver, self._stream, self._ops = driver, stream, list[Op]()
         self.memory = Spans(())
-        """Afterwards: that of the arrays which were made."""
+        """After ``run``, this is the memory of the arrays that the work has made."""
 
     def run(self, work: Callable[[], T]) -> T:
         with self.opened(records_torch=False), Undoing(lambda: setattr(_STREAM.function, "__code__", _STREAM.code)):
@@ -48,7 +48,7 @@ class IssuingRecorder(Recorder):
         return result
 
     def open(self, records_torch: bool) -> None:
-        self._state = Phase.RECORDING
+        self._phase = Phase.RECORDING
         patcher.install(self)
 
     def record(

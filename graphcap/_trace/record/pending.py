@@ -1,4 +1,4 @@
-"""The recorded ops that have not run yet: their device and streams, and what has to wait for them."""
+"""Keeps track of the recorded ops that have not run yet: their device and streams, and what has to wait for them."""
 
 import functools
 import threading
@@ -17,13 +17,13 @@ class Pending:
         self.device: wp.Device | None = None
         self.stream: wp.Stream | None = None
         self.streams: set[int | None] = set()
-        """Every stream that the work was meant for. It runs on one, in step with the others."""
+        """The work was meant for these streams. It runs on one, in step with the others."""
         self.done = 0
-        """How many of the recording's ops have run."""
+        """So many of the recording's ops have run."""
         self.launched_before = 0
-        """How many of them a replay had launched before the body was run to finish its call."""
+        """In a rerun, the replay has launched so many of the ops already."""
         self.is_held_back = False
-        """The ops after those cannot run yet, as the replay still has the contents of their temporaries."""
+        """The rerun's further ops cannot run yet, as the replay still has the contents of their temporaries."""
         self._recording = recording
         self._releases: list[Callable[[], object]] = []
         if device is not None:
@@ -45,7 +45,7 @@ class Pending:
         return len(self._recording.top)
 
     def take(self) -> list[Op]:
-        """The pending ops, which the caller must now run."""
+        """Return the pending ops, which the caller must now run."""
         top = self._recording.top
         end = len(top)
         ops, self.done = top[max(self.done, self.launched_before) : end], end
@@ -60,7 +60,7 @@ class Pending:
                 run_joined(self.device, tuple(self.streams), functools.partial(runner, ops))
 
     def make_way(self) -> None:
-        """Another thread has work that may rely on ours. The caller holds the lock."""
+        """Run the pending ops, as another thread has work that may rely on them. The caller holds the lock."""
         if not self.is_held_back:
             self.run(issue_all)
 

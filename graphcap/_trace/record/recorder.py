@@ -1,4 +1,4 @@
-"""The recorder: takes a call's device work as ops instead of running it, and runs them the moment that it has to."""
+"""The recorder takes a call's device work as ops instead of running it, and runs them the moment that it has to."""
 
 import enum
 import functools
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from graphcap._torch.tripwire import Tripwire
 
 claim = Claim()
-"""Held by the recorder that is open, or about to be."""
+"""The recorder that is open, or about to be, holds this claim."""
 
 
 class Phase(enum.Enum):
@@ -49,7 +49,7 @@ class Recorder:
     """Implements ``Listener``."""
 
     defers = True
-    """False for a recorder that runs each op at once."""
+    """This is False for a recorder that runs each op at once."""
 
     def __init__(self, device: wp.Device | None, is_following: bool = False, beside_capture: bool = False) -> None:
         self.is_following = is_following
@@ -61,20 +61,20 @@ class Recorder:
         self.captures = InnerCaptures(self.recording, self.pending, self.arena)
         self.rehearsals = Rehearsals(self.recording, remembers=is_following)
         self.skips = True
-        """False has the body of each ``skip_unless`` recorded as ordinary work."""
+        """If this is False, the body of each ``skip_unless`` is recorded as ordinary work."""
         self.tracer: Tracer | None = None
-        """That of a capture. Recording begins before it is on, and ends after it."""
+        """This is the tracer of a capture. Recording begins before tracing does, and ends after it."""
         self.torch: TorchOps | None = None
         self._mode: TorchOps | Tripwire | None = None
         self.cause: Cause | None = None
-        """What rules out a replay of this call, if anything does."""
+        """This cause rules out a replay of the call."""
         self.splits: list[Cause] = []
-        """Each point at which the host needed the pending work."""
+        """The host has needed the pending work for each of these."""
         self.loops: list[Any] = []
         self.sealed_ops: list[Op] = []
-        """Those of sealed calls, which are in no graph of the plan's."""
-        self._is_sealed = self._has_passed = False
-        self._state = Phase.CLOSED
+        """Sealed calls have launched these ops, which are in none of the plan's own graphs."""
+        self._is_sealed = self._has_missed_work = False
+        self._phase = Phase.CLOSED
 
     def restart(self, runner: Runner) -> None:
         """Forget a finished call, to record the next."""
@@ -84,7 +84,7 @@ class Recorder:
 
     def open(self, records_torch: bool) -> None:
         """Start recording. The caller has taken ``claim`` for this recorder."""
-        self._state = Phase.RECORDING
+        self._phase = Phase.RECORDING
         if _torch.uses_cuda() or (records_torch and _torch.loaded()):
             if _torch.usable():
                 self._mode = self.torch = self.torch or _torch.dispatch.TorchOps(self, records_torch)
@@ -104,11 +104,11 @@ class Recorder:
         """Run what is pending, and stop recording. Called again after an interrupt, it finishes the job."""
         if claim.is_held_by(self):
             try:
-                if self._state is not Phase.CLOSED:
+                if self._phase is not Phase.CLOSED:
                     with self.pending.lock:
                         self._stop()
             finally:
-                self._state = Phase.CLOSED
+                self._phase = Phase.CLOSED
                 patcher.uninstall()
                 self.arena.end_call()
                 self.pending.release(self._is_unplanned)
@@ -116,7 +116,7 @@ class Recorder:
                 claim.release(self)
 
     def end(self) -> None:
-        """The call is over."""
+        """Close the recorder, and let go of the call's tracer and of torch's dispatch mode."""
         try:
             self.close()
         finally:
@@ -128,7 +128,7 @@ class Recorder:
                 self._mode.leave()
 
     def _stop(self) -> None:
-        self._state, active.thread = Phase.STOPPED, 0
+        self._phase, active.thread = Phase.STOPPED, 0
         if self.recording.bodies:
             self.flush()
         self.pending.run()
@@ -136,29 +136,29 @@ class Recorder:
 
     @property
     def _is_unplanned(self) -> bool:
-        """Whether no plan will come of this call, and take over its memory and streams."""
+        """Return whether no plan will come of this call, and take over its memory and streams."""
         return self.is_following or self.cause is not None
 
     # Recording
 
     def takes(self, device: Device, stream: int | None, name: str) -> bool:
-        """Whether work on this device and stream can be recorded."""
+        """Return whether work on this device and stream can be recorded."""
         pending = self.pending
         if pending.device is None:
             pending.adopt(device)
-        if self._state is not Phase.RECORDING:
+        if self._phase is not Phase.RECORDING:
             return False
         if device is not pending.device:
             self.interrupt(Code.SECOND_DEVICE, name, str(device), str(pending.device))
             return False
         pending.streams.add(stream)
-        self._has_passed |= self._is_sealed
+        self._has_missed_work |= self._is_sealed
         return not self._is_sealed
 
     def record(
         self, primitive: Primitive, data: object, stream: int | None, bodies: tuple[tuple[Op, ...], ...] = ()
     ) -> bool:
-        """False if the op was not recorded, and must be run by the caller now."""
+        """Record an op. Return False if the caller must run it now instead."""
         if self._is_sealed and primitive.device is (self.pending.device or primitive.device):
             self.sealed_ops.append(Op(primitive, data, bodies))
             return False
@@ -173,12 +173,12 @@ class Recorder:
             if recording.bodies and not (primitive.in_graph and self.captures.is_innermost):
                 self.interrupt(Code.ALLOCATES if primitive.in_graph else Code.OUTSIDE_GRAPHS, primitive.name)
                 return False
-        if self._state is Phase.RECORDING:
+        if self._phase is Phase.RECORDING:
             recording.ops.append(op)
-        return self._state is Phase.RECORDING
+        return self._phase is Phase.RECORDING
 
     def record_conditional(self, device: Device, flag: int, stream: int | None, calls: list[Call | None]) -> bool:
-        """The user's own ``wp.capture_while`` (one call) or ``wp.capture_if`` (two)."""
+        """Record the user's own ``wp.capture_while``, which has one of ``calls``, or ``wp.capture_if``, with two."""
         if self._is_sealed:
             self.interrupt(Code.READS_BACK, severity=Severity.EAGER)
             return False
@@ -198,7 +198,7 @@ class Recorder:
         return self.record(primitive_of(kind, device), data, stream, tuple(bodies))
 
     def begin_capture(self, device: Device, stream: wp.Stream, begin: Callable[[], None]) -> bool:
-        """False if the step's own capture has to be a real one."""
+        """Begin to record a capture of the step's own. Return False if it has to be a real one."""
         if self.recording.bodies or not self.takes(device, handle_of(stream), "a capture"):
             return False
         self.captures.begin(device, stream, begin)
@@ -228,21 +228,21 @@ class Recorder:
         try:
             return function(*args)
         finally:
-            if active.listener is self and self._state is Phase.RECORDING:
+            if active.listener is self and self._phase is Phase.RECORDING:
                 active.thread = thread
 
     # Causes
 
     def refuse(self, code: Code, *data: object, severity: Severity = Severity.HOST) -> None:
-        """The call cannot be replayed, but its work may stay pending."""
+        """Rule out a replay of the call. Its work may stay pending."""
         self._meet(Cause(code, data, here(), severity), splits=False)
 
     def interrupt(self, code: Code, *data: object, severity: Severity = Severity.HOST) -> None:
-        """The call cannot be replayed, and the pending work must run now."""
+        """Rule out a replay of the call, and run the pending work now."""
         self._meet(Cause(code, data, here(), severity), splits=True)
 
     def give_up(self, cause: Cause) -> None:
-        """A body cannot be conditional on the device, so the host will read its flag."""
+        """Rule out a replay, as a body cannot be conditional on the device, and so the host will read its flag."""
         self._meet(cause._replace(error=None), splits=True)  # a traceback would keep the instance alive
 
     def _meet(self, cause: Cause, splits: bool) -> None:
@@ -258,13 +258,7 @@ class Recorder:
                     raise NotCapturableError(f"A conditional body cannot be recorded: {words_for(cause)}.")
                 return
             cause, stops = cause._replace(severity=Severity.EAGER), True
-        survey = self.tracer and self.tracer.survey
-        if survey and survey.excused is not None and self.cause is not None and not cause.in_body:
-            self.cause = self.cause._replace(severity=max(self.cause.severity, cause.severity))  # it only follows
-        else:
-            self.cause = worst(self.cause, cause)
-        if survey:
-            survey.note(cause)
+        self._keep(cause)
         if lasting and isinstance(observer, Tracer):
             observer.note_cause(stops, self._look_out)
         if splits:
@@ -282,14 +276,24 @@ class Recorder:
         elif lasting and device is not None and device.is_cpu:
             self.expose()
 
+    def _keep(self, cause: Cause) -> None:
+        """Keep the worst cause, and list each one for ``explain``."""
+        survey = self.tracer and self.tracer.survey
+        if survey and survey.excused is not None and self.cause is not None and not cause.in_body:
+            self.cause = self.cause._replace(severity=max(self.cause.severity, cause.severity))  # it only follows
+        else:
+            self.cause = worst(self.cause, cause)
+        if survey:
+            survey.note(cause)
+
     def _look_out(self, stack: Stack) -> None:
         device = self.pending.device
         if device is not None and may_overtake(stack, device.is_cpu):
             self.expose()
 
     def expose(self) -> None:
-        """Something that passes no hook may be about to look at an array."""
-        if self._state is not Phase.RECORDING or self.pending.device is None:
+        """Run the pending work, as something that passes no hook may be about to look at an array."""
+        if self._phase is not Phase.RECORDING or self.pending.device is None:
             return
         if self.recording.may_leave_bodies:
             self.flush()
@@ -302,7 +306,7 @@ class Recorder:
             self.unrecorded(self.pending.run)
 
     def perform(self, work: Callable[[], T], hears_torch: bool) -> tuple[T, Any]:
-        """Make a call at once and unrecorded. Also returns what was heard of torch meanwhile, if that is asked for."""
+        """Make a call at once and unrecorded. With ``hears_torch``, also return the torch ops that it has made."""
         mode = self.torch
         if not hears_torch or mode is None:
             return self.unrecorded(work), None
@@ -317,11 +321,11 @@ class Recorder:
         return self._without_mode(functools.partial(self.unrecorded, work))
 
     def sealed(self, work: Callable[[], T]) -> tuple[T, list[Op] | None]:
-        """The same, but causes count. Also returns Warp's work, or None if some of that was no op."""
-        first, self._has_passed = len(self.sealed_ops), False
+        """Make a call as ``unheard`` does, but note causes. Also return Warp's ops, or None if some work was no op."""
+        first, self._has_missed_work = len(self.sealed_ops), False
         with Undoing(functools.partial(self._seal, False)):
             self._seal(True)
-            return self._without_mode(work), None if self._has_passed else self.sealed_ops[first:]
+            return self._without_mode(work), None if self._has_missed_work else self.sealed_ops[first:]
 
     def _seal(self, is_on: bool) -> None:
         self._is_sealed = self.arena.is_bypassed = is_on
@@ -335,7 +339,7 @@ class Recorder:
         with Undoing(mode.come_back) as block:
             mode.leave()
             result = work()
-            if self._state is Phase.CLOSED and self.tracer is not None and not self.tracer.torch_scopes:
+            if self._phase is Phase.CLOSED and self.tracer is not None and not self.tracer.torch_scopes:
                 block.undos.clear()  # the call has met a cause, and the rest of the step is eager's
             return result
 
@@ -354,5 +358,5 @@ class Recorder:
 
 
 def own_recorder() -> Recorder | None:
-    """The recorder of this thread's work."""
+    """Return the recorder of this thread's work."""
     return cast("Recorder | None", own_listener())

@@ -1,4 +1,4 @@
-"""Conditional bodies: one run of their Python gives their ops, and shows whether the device may skip or repeat them.
+"""Runs the Python of a conditional body once, to get its ops and to learn whether the device may skip or repeat it.
 
 Only a trace can tell that a body leaves Python state alone, and tracing is slow. So in a followed call, a body that
 has passed keeps a guard, and runs untraced while that holds. The guard leaves out arrays' addresses, which decide
@@ -37,20 +37,20 @@ class Rehearsals:
         self._misses: dict[Any, int] = {}
 
     def ops_of(self, call: Call) -> tuple[Op, ...] | Cause:
-        """The body of the user's own conditional. Inside a capture, plain code would also run it just once."""
+        """Return the ops of a body of the user's own conditional. In a capture, plain code also runs it just once."""
         if not self._recording.is_in(Body.CAPTURED):
             return self.rehearse(call)
         with self._recording.body(Body.CAPTURED) as ops:
             visibly(*call)
         return tuple(ops)
 
-    def rehearse(self, call: Call, roots: Call | None = None) -> tuple[Op, ...] | Cause:
-        """The ops of a body that the device may skip or repeat, or the reason why it may not.
+    def rehearse(self, call: Call, users_call: Call | None = None) -> tuple[Op, ...] | Cause:
+        """Return the ops of a body that the device may skip or repeat, or the reason why it may not.
 
-        ``roots`` is the user's own call within ``call``, to which a loop's ``call`` adds the iteration numbers.
+        ``users_call`` is the user's own call within ``call``, to which a loop's ``call`` adds the iteration numbers.
         """
         with self._recording.body(Body.REHEARSED) as ops:
-            cause = self._trace(conditional_bodies.rehearse, call, roots)
+            cause = self._trace(conditional_bodies.rehearse, call, users_call)
         cause, self._abandoned = cause or self._abandoned, None  # the body may have swallowed the Abandon
         return cause or tuple(ops)
 
@@ -62,14 +62,14 @@ class Rehearsals:
         """Call a body for real, and tell whether it has left Python state changed."""
         return self._trace(conditional_bodies.perform, call, None) is not None
 
-    def _trace(self, method: Callable[..., Cause | None], call: Call, roots: Call | None) -> Cause | None:
+    def _trace(self, method: Callable[..., Cause | None], call: Call, users_call: Call | None) -> Cause | None:
         if (outer := current_tracer()) is not None:
             return method(outer, *call)
-        numbers, roots = roots and call[1][3:], roots or call
-        key = (getattr(roots[0], "__code__", type(roots[0])), method, numbers)
+        numbers, users_call = users_call and call[1][3:], users_call or call
+        key = (getattr(users_call[0], "__code__", type(users_call[0])), method, numbers)
         misses, number_changed = self._misses.get(key, 0), False
         for guard in self._guards.get(key, ()):
-            if type(found := guard.check(*roots)) is list:
+            if type(found := guard.check(*users_call)) is list:
                 self._misses[key] = 0
                 visibly(*call)
                 return None
@@ -77,7 +77,7 @@ class Rehearsals:
         tracer = Tracer(varying=_EVERY_LABEL if number_changed and misses < _MOST_MISSES else frozenset())
         tracer.inputs.guards_array_addresses = False
         try:
-            cause: Cause | None = tracer.trace(roots, lambda: method(tracer, *call))
+            cause: Cause | None = tracer.trace(users_call, lambda: method(tracer, *call))
             if self._remembers and cause is None and tracer.is_complete and misses < _MOST_MISSES:
                 self._remember(key, tracer)
                 self._misses[key] = misses + 1

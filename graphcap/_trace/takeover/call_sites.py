@@ -20,7 +20,7 @@ class Takeover(Operators):
     trusted: Trusted
 
     def forecast(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Cause | bool:
-        """See ``survey.Forecast``."""
+        """Return what a call would be in a trace that had met no cause. See ``survey.Forecast``."""
         return self.trusted.covers(callee, args) or self._calls.forecast(callee, args, kwargs)
 
     def load_attribute(self, stack: Stack) -> bool:

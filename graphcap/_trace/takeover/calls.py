@@ -32,6 +32,17 @@ from graphcap._trace.takeover.sealed import Sealed
 from graphcap._trace.takeover.warp_calls import WarpCalls
 
 _ROLES = {"compute": Role.COMPUTE, "host": Role.HOST, "device": Role.TORCH}
+_OF_TORCH = (
+    "compiled",
+    "triton",
+    "transform",
+    "sealed",
+    "backward",
+    "grouping",
+    "collective",
+    "reducer",
+    "group_query",
+)
 
 
 def _name_of(function: Any) -> str:
@@ -77,32 +88,17 @@ class PlannedCalls:
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement is None and rule.replay not in _ROLES:
             return None
+        if rule.statement in _OF_TORCH:
+            return self._work_for_torch(rule, callee, args, kwargs)
         function, receiver = split(callee)
         given, planner = list(args) if receiver is MISSING else [receiver, *args], self._planner
         work, name = functools.partial(callee, *args, **kwargs), _name_of(function)
 
         def plan(how: How | None, again: Any = function) -> Work | None:
-            """``again`` is what a replay calls."""
+            """Make the call a statement, for which a replay calls ``again``."""
             return how and planner.operation(planner.operation_of(name, again, given, kwargs)._replace(work=work), how)
 
         match rule.statement:
-            case "compiled":
-                return self._compiled.call(function, given, kwargs)
-            case "triton":
-                return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
-            case "transform":
-                return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
-            case "sealed":
-                return self._sealed.forward(callee, args, kwargs)
-            case "backward":
-                what = planner.operation_of(name, _torch.training.backward.run, given, kwargs)._replace(work=work)
-                return gradients.backward(planner, self._sealed, what, kwargs["accumulate_grad"])
-            case "grouping":
-                return lambda: gradients.grouped(callee, *args, **kwargs)
-            case "collective" | "reducer":
-                return collectives.call(planner, function, given, kwargs, is_of_reducer=rule.statement == "reducer")
-            case "group_query":
-                return collectives.query(planner, function, given, kwargs)
             case "kernel":
                 is_new = id(callee) not in self._inputs.known and list(map(type, args)) == [types.FunctionType]
                 return functools.partial(definitions.define, self._access, callee, args[0]) if is_new else None
@@ -131,6 +127,33 @@ class PlannedCalls:
             case "array_of_warp" if how.reads_back and len(args) < 3:
                 return (upload := plan(how)) and uploads.into_a_temporary(planner, upload, call.args, kwargs)
         return plan(how)
+
+    def _work_for_torch(self, rule: Rule, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Return work for a call into compiled code, autograd or ``torch.distributed``."""
+        function, receiver = split(callee)
+        given, planner, name = (
+            list(args) if receiver is MISSING else [receiver, *args],
+            self._planner,
+            _name_of(function),
+        )
+        match rule.statement:
+            case "compiled":
+                return self._compiled.call(function, given, kwargs)
+            case "triton":
+                return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
+            case "transform":
+                return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
+            case "sealed":
+                return self._sealed.forward(callee, args, kwargs)
+            case "backward":
+                what = planner.operation_of(name, _torch.training.backward.run, given, kwargs)
+                what = what._replace(work=functools.partial(callee, *args, **kwargs))
+                return gradients.backward(planner, self._sealed, what, kwargs["accumulate_grad"])
+            case "grouping":
+                return lambda: gradients.grouped(callee, *args, **kwargs)
+            case "group_query":
+                return collectives.query(planner, function, given, kwargs)
+        return collectives.call(planner, function, given, kwargs, is_of_reducer=rule.statement == "reducer")
 
     def _how(self, call: Call, rule: Rule) -> How | None:
         """Describe the statement that a call would be, or return None if it would be none."""

@@ -27,17 +27,17 @@ from graphcap._trace.takeover.sealed import Sealed
 
 
 def _fall_back(code: Code, *data: object) -> None:
-    """Following would hear the ops inside, and some then round in another way."""
+    """Have the step run eagerly. Follow mode would open a dispatch mode, under which some ops round in another way."""
     needs_python(code, *data, severity=Severity.EAGER)
 
 
 class _Gate:
-    """This implements ``Gate`` for one call."""
+    """Picks the frames to trace within one call of compiled code. See ``observer.Gate``."""
 
     def __init__(self, name: str, part_of: Callable[[FrameType, bool], Part], access: Access) -> None:
         self._name, self._part_of, self._access = name, part_of, access
         self.has_entered = False
-        """What is compiled has been traced itself, and not just something that it has called."""
+        """The compiled function itself has been traced, and not just something that it has called."""
         self._awaited_code: types.CodeType | None = None
 
     def admits(self, frame: FrameType, observer: Observer) -> bool | None:

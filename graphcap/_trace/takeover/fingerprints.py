@@ -1,6 +1,6 @@
 """Describes a running step as plain data: its frames, and all that it has made or written so far.
 
-Older objects go by their paths and variables by their order, so the fingerprints of two traces can be compared.
+Older objects go by their refs and variables by their order, so the fingerprints of two traces can be compared.
 """
 
 import collections
@@ -40,7 +40,7 @@ _REFER = (types.CellType, types.MethodType, types.BuiltinFunctionType, slice)
 
 
 class UnknownState(Exception):
-    """Some state cannot be seen."""
+    """Some of the step's state cannot be seen, so paths must not join here."""
 
 
 class ByIdentity:
@@ -67,19 +67,19 @@ def _plain(value: Any) -> Hashable:
 
 
 class RefNumbers:
-    """This numbers the paths of one trace. Another trace with the same table gives the same path the same number."""
+    """This numbers the refs of one trace. Another trace with the same table gives the same ref the same number."""
 
     def __init__(self, access: Access, table: dict[Hashable, int]) -> None:
         self._constants, self._table = access.inputs.scope.names, table
         self._numbers: dict[str, int] = {}
         self._done: set[Ref] = set()
-        self._ref_numbers, self._by_name = access.inputs.refs, dict[str, Ref]()
+        self._refs, self._by_name = access.inputs.refs, dict[str, Ref]()
         self._listed = 0
 
     def of(self, ref: Ref) -> int:
         if ref not in self._done:
-            self._by_name.update((other.name, other) for other in self._ref_numbers[self._listed :])
-            self._listed = len(self._ref_numbers)
+            self._by_name.update((other.name, other) for other in self._refs[self._listed :])
+            self._listed = len(self._refs)
             for other in in_order([ref], self._done):
                 parts = [self._part(name) for name in NAMES.findall(other.source)]
                 self._numbers[other.name] = self._table.setdefault(
@@ -217,18 +217,20 @@ class Fingerprint:
 
     def writes(self) -> Hashable:
         """Describe what the step has done to older objects."""
-        access, path = self._access, self._ref_numbers.of
+        access, number_of = self._access, self._ref_numbers.of
         found: list[Hashable] = []
         for identity, place in access.written.items():
             value = places.get(place.holder, place.key)
             is_back = identity in access.first_read and unchanged(access.first_read[identity], value)
             if not is_back or identity in access.varied or access.variables.holds_any(value):
                 found.append((self.place(place), self.of(value)))
-        found += [(path(ref), self._all(places.snapshot(ref.value))) for ref in access.mutated.values()]
-        found += [(path(edits.ref), self.of(edits.calls)) for edits in access.sequences.edits.values()]
+        found += [(number_of(ref), self._all(places.snapshot(ref.value))) for ref in access.mutated.values()]
+        found += [(number_of(edits.ref), self.of(edits.calls)) for edits in access.sequences.edits.values()]
         raw = ((ref, old, warp_types.raw_value(ref.value)) for ref, old in access.inputs.raw)
         found += (
-            [(path(ref), _plain(now)) for ref, old, now in raw if now != old] if access.expected.edits_bytes else []
+            [(number_of(ref), _plain(now)) for ref, old, now in raw if now != old]
+            if access.expected.edits_bytes
+            else []
         )
         return tuple(found)
 

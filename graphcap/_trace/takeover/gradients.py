@@ -1,4 +1,4 @@
-"""Autograd's state in tensors, and backward passes, as statements."""
+"""Makes statements of backward passes, and of reads and writes of the state that autograd keeps in tensors."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from graphcap._trace.takeover.sealed import Sealed
 
 
 def read(planner: Planner, tensor: Any, name: str) -> Work | None:
-    """For an attribute that the step's own calls may change, so that no guard can stand for it."""
+    """Return work that reads an attribute which the step's own calls may change, so that no guard can stand for it."""
     role = Role.HOST if name in _torch.autograd.HELD else Role.COMPUTE
     what = Operation(name, f"{{}}.{name}", [tensor], functools.partial(getattr, tensor, name))
     work, script = planner.operation(what, How(role, only_looks=True)), planner.script
@@ -35,7 +35,7 @@ def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | Non
 
 
 def grouped(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
-    """For ``_group_tensors_by_device_and_dtype``. Its answer, order included, follows from what is guarded anyway."""
+    """Stand in for ``_group_tensors_by_device_and_dtype``. Its answer, order included, follows from what is guarded."""
     with _torch.tensors.subclasses_disabled():
         groups = [(key, indices) for key, (_, indices) in group(lists, True).items()]
     return _pick(lists, groups, with_indices)

@@ -44,12 +44,10 @@ class Operators:
         """``arrive`` is called before each decision on a late variable."""
         self._access, self._planner, self._variables = access, planner, access.variables
         self._passing, self._calls, self._arrive = passing, PlannedCalls(access, planner), arrive
-        self._live, self._pin, self._pin_itself = (
-            access.variables.live,
-            access.variables.pin_within,
-            access.variables.pin_itself,
-        )
+        self._live = access.variables.live
+        self._pin, self._pin_itself = access.variables.pin_within, access.variables.pin_itself
         self.shows_frames = False
+        """The step has read a frame's ``f_locals``, which shows variables that a join takes for dead."""
 
     def _decides(self, *values: object) -> None:
         if any((variable := self._live.get(id(value))) is not None and variable.ref is None for value in values):
@@ -63,7 +61,7 @@ class Operators:
     def _operator(
         self, stack: Stack, name: str, form: str, operands: Sequence[Any], work: Work, how: How = PURE
     ) -> bool:
-        """Return True if it is taken over. Otherwise C code may compute with the operands."""
+        """Return True if the operator is taken over. Otherwise C code may compute with the operands."""
         if any(map(is_data, operands)) or next(self._variables.within(operands), None) is not None:
             if self._take(stack, self._planner.operation(Operation(name, form, operands, work), how)):
                 return True
@@ -97,9 +95,8 @@ class Operators:
             self._pin([owner])
             return False
         form = self._access.inputs.scope.attribute("{}", name)
-        return self._operator(
-            stack, name, form, [owner], functools.partial(getattr, owner, name), How(is_optional=True)
-        )
+        work = functools.partial(getattr, owner, name)
+        return self._operator(stack, name, form, [owner], work, How(is_optional=True))
 
     def store_attribute(self, stack: Stack) -> bool:
         value, owner, name = stack.peek(1), stack.peek(), stack.instruction.name
@@ -120,9 +117,8 @@ class Operators:
                 return False
         if kind_of(container) is Kind.TENSOR:
             key = uploads.index_for(self._planner, container, key)
-        return self._operator(
-            stack, "getitem", "{}[{}]", [container, key], functools.partial(operator.getitem, container, key)
-        )
+        work = functools.partial(operator.getitem, container, key)
+        return self._operator(stack, "getitem", "{}[{}]", [container, key], work)
 
     def load_item(self, stack: Stack) -> bool:
         return self._load(stack, stack.peek(1), stack.peek())
@@ -138,13 +134,8 @@ class Operators:
                 return False
         elif type(container) is np.ndarray:
             form = f"{self._access.inputs.scope.constant(operator.setitem)}({{}}, {{}}, {{}})"
-            return self._operator(
-                stack,
-                "setitem",
-                form,
-                [container, key, value],
-                functools.partial(operator.setitem, container, key, value),
-            )
+            work = functools.partial(operator.setitem, container, key, value)
+            return self._operator(stack, "setitem", form, [container, key, value], work)
         self._pin_itself(container)
         if kind_of(container) in CONTAINERS:
             self._pin([key])
@@ -220,21 +211,18 @@ class Operators:
         if stack.instruction.gives_bool and (is_data(left) or is_data(right)):
             self._arrive()
             left, right = stack.peek(1), stack.peek()
-            return self._operator(
-                stack, symbol, f"bool({{}} {symbol} {{}})", [left, right], lambda: bool(function(left, right))
-            )
-        return self._operator(
-            stack, symbol, f"{{}} {symbol} {{}}", [left, right], functools.partial(function, left, right)
-        )
+            form = f"bool({{}} {symbol} {{}})"
+            return self._operator(stack, symbol, form, [left, right], lambda: bool(function(left, right)))
+        work = functools.partial(function, left, right)
+        return self._operator(stack, symbol, f"{{}} {symbol} {{}}", [left, right], work)
 
     def contains(self, stack: Stack) -> bool:
         key, container = stack.peek(1), stack.peek()
         if kind_of(container) in (Kind.MAPPING, Kind.SET, Kind.OBJECT):
             self._pin([key])
             return False
-        return self._operator(
-            stack, "in", "{} in {}", [key, container], functools.partial(operator.contains, container, key)
-        )
+        work = functools.partial(operator.contains, container, key)
+        return self._operator(stack, "in", "{} in {}", [key, container], work)
 
     def truth(self, stack: Stack) -> bool:
         if id(stack.peek()) not in self._live and not is_data(stack.peek()):

@@ -38,7 +38,7 @@ _REACH_OUT = frozenset(
 def is_self_contained(access: Access, iterator: object) -> bool:
     """Return whether advancing an older iterator touches nothing that the step's Python does. If so, that is guarded.
 
-    One that is so stays so, whatever it goes on to make for itself. A rerun must get the same answer.
+    Such an iterator stays self-contained, whatever it goes on to make for itself. A rerun must get the same answer.
     """
     ref = access.known.get(id(iterator))
     if ref is None or type(iterator) not in (*_NATIVE, types.GeneratorType):

@@ -24,7 +24,7 @@ held = _Held()
 
 
 def is_of_logging(frame: FrameType | None) -> bool:
-    """Whether it is the ``logging`` module that takes or releases a lock in this frame."""
+    """Return whether it is the ``logging`` module that takes or releases a lock in this frame."""
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back
     return frame is not None and frame.f_globals is vars(logging)
@@ -63,7 +63,7 @@ class Scope:
 
 
 class Unseen:
-    """The same for a lock that only keeps two threads from filling one cache, and that a replay has no need of."""
+    """Hides a lock from the tracer. It only keeps two threads from filling one cache, so a replay has no need of it."""
 
     def __init__(self, lock: Any) -> None:
         self._lock = lock

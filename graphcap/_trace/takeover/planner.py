@@ -25,38 +25,38 @@ Work = Callable[[], Any]
 class Operation(NamedTuple):
     name: str
     form: str
-    """Source, with ``{}`` for each operand."""
+    """This is the operation's source, with ``{}`` for each operand."""
     operands: Sequence[Any]
     work: Work
 
 
 class How(NamedTuple):
-    """What is known of an operation beside its operands."""
+    """Says what is known of an operation beside its operands."""
 
     role: Role = Role.COMPUTE
     waits: bool = False
-    """It may need the work that is pending."""
+    """The operation may need the work that is pending."""
     is_torch: bool = False
     makes_arrays: bool = False
     reads_back: Code | None = None
     receiver: object = MISSING
-    """An operand with state of its own, which is safe to use in this way."""
+    """This operand has state of its own, and is known to be safe to use in this way."""
     retains: bool = False
-    """It is autograd's own, which holds on to its operands."""
+    """The operation is autograd's own, which holds on to its operands."""
     only_looks: bool = False
-    """It asks about its tensors, and gives the device no work."""
+    """The operation asks about its tensors, and gives the device no work."""
     seal: Seal | None = None
-    """For one that runs the user's Python."""
+    """This makes the call, if that runs the user's Python. See ``sealed.py``."""
     sets_flags: bool = False
-    """It changes whether or how a tensor takes part in autograd."""
+    """The operation changes whether or how a tensor takes part in autograd."""
     takes_objects: bool = False
-    """It may be given any older object."""
+    """Any older object may be an operand."""
     is_optional: bool = False
-    """It is a statement only for its operands' sake. Otherwise it would be recorded as ops, or its answer guarded."""
+    """Only its operands make the operation a statement. Else it would be recorded as ops, or its answer guarded."""
     precedes_bodies: bool = False
-    """It needs nothing of the open bodies, which eager code is sure to run once."""
+    """The operation needs nothing of the open conditional bodies, which eager code is sure to run once."""
     may_use_torch: bool = False
-    """It runs Python that is not traced, as a generator's is, so a replay must open torch's scopes around it."""
+    """The operation runs untraced Python, such as a generator's, so a replay must open torch's scopes around it."""
 
 
 PURE = How()
@@ -75,16 +75,16 @@ class Planner:
         self.access, self.inputs, self.variables, self.script = access, access.inputs, access.variables, script
         self.use = access.use
         self.hints = self.next_hints = hints
-        """How the next trace should be made."""
+        """The next trace should be made with ``next_hints``."""
         self.has_sized = False
-        """It has allocated a Warp array whose size is a variable."""
+        """The step has allocated a Warp array whose size is a variable."""
         self.has_guarded_a_getter = False
         self.has_communication_hook = False
-        """It has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
+        """The step has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
         self.loops = set(hints.loops)
-        """Those that run backward passes, each as the id of its code and the offset at which a pass starts."""
+        """These loops run backward passes. Each goes by the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []
-        """The older events of Warp's that it has recorded, so that a wait for one is no host call."""
+        """The step has recorded these older events of Warp's, so a wait for one is no host call."""
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
@@ -100,20 +100,20 @@ class Planner:
 
     @property
     def writes_host_memory(self) -> bool:
-        """Whether the step's work so far may have."""
+        """Return whether the step's work so far may have written the host's memory."""
         listener = own_listener()
         has_ops = listener is not None and bool(listener.recording.top or listener.recording.ops)
         return (has_ops and self.is_on_cpu) or (self.script is not None and self.script.writes_host_memory)
 
     @property
     def is_on_cpu(self) -> bool:
-        """Whether the step's work is for the CPU, where kernels print and write the host's memory."""
+        """Return whether the step's work is for the CPU, where kernels print and write the host's memory."""
         listener = own_listener()
         return bool(((listener and listener.pending.device) or runtime().default_device).is_cpu)
 
     @property
     def is_beside_a_gpu(self) -> bool:
-        """Whether work for the CPU is the host's affair, as the step's graphs are a GPU's."""
+        """Return whether work for the CPU is the host's affair, as the step's graphs are a GPU's."""
         listener = own_listener()
         return self.hints.is_on_gpu or bool(listener and listener.pending.device and listener.pending.device.is_cuda)
 
@@ -127,7 +127,7 @@ class Planner:
         return Operation(name, form, [*args, *kwargs.values()], work)
 
     def operation(self, what: Operation, how: How = PURE) -> Work | None:
-        """What to do in place of the operation, or None if it is to be left as it is."""
+        """Return what to do in place of the operation, or None to leave it as it is."""
         operands, role = self.operands(), how.role
         source_of = operands.anything if how.takes_objects else operands.source
         try:
@@ -167,6 +167,7 @@ class Planner:
         return functools.partial(self.script.run, planned, what.work)
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:
+        """Return work that computes with early variables, and has the guard do the same."""
         is_operator = what.form.startswith(("{}", "-", "~", "+"))
         labels = [operands.label(item, is_operator) for item in what.operands]
         label = what.form.format(*labels) if is_operator else f"{what.name}({', '.join(labels)})"

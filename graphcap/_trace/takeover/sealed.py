@@ -1,4 +1,4 @@
-"""Sealed calls: statements in which torch runs Python of the user's, such as the passes of an ``autograd.Function``.
+"""A *sealed call* is a statement in which torch runs the user's Python, as in the passes of an ``autograd.Function``.
 
 That Python is traced, so the guard covers what it reads. A replay runs it again, or launches a graph of its work. That
 is only right if it changes no older object, and reads nothing that the step has changed, as those writes come last.
@@ -41,14 +41,14 @@ class Sealed:
     def __init__(self, access: Access, planner: Planner) -> None:
         self._access, self._planner = access, planner
         self.contexts: set[type] = set()
-        """The classes of the nodes that its calls have made, and whose backward passes can be sealed too."""
+        """Sealed calls have made autograd nodes of these classes, whose backward passes can be sealed too."""
         self._originals: dict[tuple[int, Any], object] = {}
-        """What the places held which its calls were the first to write."""
+        """This has the old value of each place that a sealed call was the first to write."""
         self._backward_code: set[types.CodeType] = set()
         self.around_backward: Around | None = None
-        """Set once a backward pass may run compiled code."""
+        """This is set once a backward pass may run compiled code."""
         self._lent: list[tuple[weakref.ref[Any], int]] = []
-        """The operands of its calls, which a backward pass may find again on their contexts."""
+        """A backward pass may find these operands of sealed calls again on their contexts. Each has its statement."""
         self._is_on_host = False
         """The call that is being made runs code that no graph is known to hold."""
 
@@ -73,7 +73,10 @@ class Sealed:
     def on_host(
         self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], around: Around, pins: bool = True
     ) -> Work | None:
-        """For compiled code. In a trace ``around`` makes the call. ``pins``: Python may decide by its operands."""
+        """Return work for a call of compiled code, which ``around`` makes in a trace.
+
+        ``pins`` says that Python in the call may decide by its operands.
+        """
         planner, script, values = self._planner, self._planner.script, [*args, *kwargs.values()]
         if script is None:
             return None
@@ -250,7 +253,7 @@ class Sealed:
             access.guard(place, old)
 
     def _tensors_among(self, read: frozenset[object]) -> Iterator[Ref]:
-        """The older ones that these reads may have given."""
+        """Return the refs of the older tensors that these reads may have given."""
         known, names, found = self._access.known, [name for name in read if type(name) is str], list[object]()
         for key in (key for key in read if type(key) is int and max(key, ~key) in known):
             owner = known[max(key, ~key)].value
@@ -267,7 +270,7 @@ class Sealed:
 
 
 def _held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Iterator[Any]:
-    """What the new functions among these hold."""
+    """Yield what the new functions among these values hold in their cells and defaults."""
     for function in (value for value in values if type(value) is types.FunctionType and id(value) not in known):
         cells = (cell for cell in function.__closure__ or () if id(cell) not in known)
         held = [*(places.get(cell, "cell_contents") for cell in cells), *(function.__defaults__ or ())]

@@ -82,7 +82,7 @@ class Trusted:
         given = [*([] if receiver is MISSING else [receiver]), *args, *kwargs.values()]
         if uses_result and not self._guard(given):
             return None
-        for ref in filter(None, map(inputs.known.get, map(id, parts))):  # nothing has been said of its like
+        for ref in filter(None, map(inputs.known.get, map(id, parts))):  # the user trusts this very object
             inputs.require_identity(ref)
         text = f"{trusted_calls.text_of(given, inputs.known)} {list(kwargs)}" if uses_result else ""
         call = TrustedCall(places.name_of(callee), here(), text, id(parts[0]))

@@ -18,7 +18,7 @@ from graphcap._warp import warp_types
 
 _OF_VARIABLES = (Kind.VALUE, Kind.ARRAY, Kind.OPAQUE)
 _OTHER_VIEWS = (np.ndarray, np.flatiter, np.nditer, np.broadcast, memoryview)
-"""They may look into an array's memory, and nothing shows where."""
+"""These may look into an array's memory, and nothing shows where."""
 _AN_ITEM = "an item"
 _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
@@ -29,6 +29,7 @@ _MOST_KEPT_BYTES = 1 << 30
 
 class Adoption(Identities):
     def pin(self, variable: Variable) -> None:
+        """Require a late variable to have its present value, or refuse a replay if no test can do that."""
         value, constant = variable.value(), self._inputs.scope.constant
         if is_scalar(value) or type(value) is range:
             is_pinned = self.require(variable, value)
@@ -59,7 +60,7 @@ class Adoption(Identities):
         return made
 
     def _is_new(self, variable: Variable) -> bool:
-        """Whether a container is a part of a sealed call's result, which no one else holds."""
+        """Return whether a container is a part of a sealed call's result, which no one else holds."""
         statement = self.statements[variable.index]
         while type(statement) is Compute and len(statement.reads) == 1:
             statement = self.statements[min(statement.reads)]
@@ -74,9 +75,10 @@ class Adoption(Identities):
         return dict(zip(value, self._unpacked(items, list(value.values())), strict=True))
 
     def adopt(self, variable: Variable, value: Any, is_certain: bool = False, is_guessed: bool = True) -> Any:
-        """What the step gets for a statement's result.
+        """Return what the step gets for a statement's result.
 
-        ``is_certain``: every replay gets an object of this class. ``is_guessed``: a tensor may have another layout.
+        With ``is_certain``, every replay gets an object of this class. With ``is_guessed``, a tensor may have another
+        layout in a replay.
         """
         cls, kind, index = type(value), kind_of(value), variable.index
         if not self.is_open:
@@ -136,7 +138,7 @@ class Adoption(Identities):
         self.branch(variable, is_of_another_class(variable.source, value, self._inputs.scope))
 
     def _adopt_view(self, variable: Variable, result: Any, is_certain: bool, is_guessed: bool) -> Any:
-        """``adopt`` for a result of a call that was given one of Warp's temporaries, or a view of one."""
+        """Adopt the result of a call that was given one of Warp's temporaries, or a view of one."""
         statement, temporaries = self.statements[variable.index], self._temporaries
         self.amend_result(variable.index, views_temporary=(is_view := views.looks_into(temporaries, result)))
         was_a_copy = self._log is not None and not self._log.entry.statements[variable.index].result.views_temporary

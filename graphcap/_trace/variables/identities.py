@@ -1,4 +1,4 @@
-"""Results that are objects which the step has already, or which it comes upon later by another route.
+"""Handles results that are objects which the step has already, or which it comes upon later by another route.
 
 A trace knows one object by one name, so it tests that the two are the same. A path on which they are two serves either
 case. A rerun takes these tests from the log, whose objects may be copies, and does not look at identities itself.
@@ -24,7 +24,7 @@ class Identities(StatementList):
         return old if is_a_test else None
 
     def _repeat(self, old: Statement, what: str) -> bool:
-        """Whether the replay found the two to be the same."""
+        """Repeat a test from the log, and return whether the replay found its two objects to be the same."""
         assert self._log is not None
         is_same = old.name == f"being {what}" and not self._log.ends_at(len(self.statements))
         read = sorted(old.reads, reverse=True)[: None if is_same else 1]
@@ -33,7 +33,7 @@ class Identities(StatementList):
         return is_same
 
     def unless_older(self, variable: Variable, value: Any) -> Any:
-        """What the step gets for a result. Its statement says whether that is an object which it has already."""
+        """Return what the step gets for a result, and note in its statement if the step has that object already."""
         statement, late = self.statements[variable.index], self._variables.late
         while (old := self._logged_test(_OLDER)) is not None:
             if self._repeat(old, _OLDER):
@@ -54,7 +54,7 @@ class Identities(StatementList):
         return value
 
     def _for_two(self, value: Any, may_have_a_twin: bool) -> Any:
-        """In a rerun, for one object where the trace had two.
+        """Return what a rerun gets if it has one object where the trace had two.
 
         A call such as ``contiguous`` gives its argument back for some sizes. A view can stand for that, which lets the
         rerun go on as the trace did. Any other object must stay itself.
@@ -68,7 +68,7 @@ class Identities(StatementList):
         return value
 
     def meet(self, ref: Ref) -> None:
-        """A path has led to an object for the first time."""
+        """Test that the object of a new ref is the same as a late variable, if it is so now."""
         variable = self._variables.live.get(id(ref.value))
         if self.is_catching_up and (old := self._logged_test(ref.label)) is not None and self._repeat(old, ref.label):
             return

@@ -1,4 +1,4 @@
-"""What a replay had done when it left its plan, and the place in that which the step's rerun has reached."""
+"""A log says what a replay had done when it left its plan. The rerun that finishes the call reads it in order."""
 
 import threading
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -10,19 +10,19 @@ from graphcap.errors import GraphcapError, VerificationError
 
 
 class LogEntry(NamedTuple):
-    """A stretch of one path."""
+    """A replay has gone through this span of one path."""
 
     statements: Sequence[Statement]
-    """All of the path's."""
+    """These are all the statements of the path, and not only those of the span."""
     constants: Mapping[str, object]
-    """Their sources use these names."""
+    """The statements' sources use these names."""
     labels: frozenset[str]
-    """The numbers that were variables when the path was traced."""
+    """The numbers with these labels were variables when the path was traced."""
     span: range
     results: list[Any]
-    """Those of the span."""
+    """The statements of the span gave these."""
     moves: Moves | None
-    """If it was entered by a join."""
+    """This is None unless the replay came in by a join."""
 
     @property
     def ops(self) -> int:
@@ -31,14 +31,14 @@ class LogEntry(NamedTuple):
 
 
 class GuardedState(NamedTuple):
-    """The Python state that one path of a replay has relied on. See ``_trace/recall.py``."""
+    """One path of a replay has relied on this Python state. See ``_trace/recall.py``."""
 
     readings: Mapping[Hashable, object]
     is_stale: Callable[[], bool]
 
 
 class Repeated(NamedTuple):
-    """A statement of a rerun and the one that the replay made in its place, each with the constants of its source."""
+    """Pairs a statement of a rerun with the one that the replay made in its place, each with its constants."""
 
     new: Statement
     new_constants: Mapping[str, object]
@@ -56,27 +56,27 @@ class Log:
         goes_on: bool = False,
         verifies: bool = False,
     ) -> None:
-        """``goes_on``: whether the rest of the call is worth tracing.
+        """``goes_on`` says that the rest of the call is worth tracing.
 
-        ``states``: by the id of a path's statements. Each has a guard of its own, asked at a moment of its own.
-        ``spares``: the ids of the tensors that stand for several results. See ``_plan/spares.py``.
+        ``states`` goes by the id of a path's statements, as each path's guard was asked at a moment of its own.
+        ``spares`` has the ids of the tensors that stand for several results. See ``_plan/spares.py``.
         """
         self.states, self.spares = states, spares
         self.is_stale = any(state.is_stale() for state in states.values())
         """Something else has changed what the step reads since the replay began."""
         self.has_other_writers = self.is_stale or threading.active_count() > 1 or has_handlers()
-        """That may also happen during the rerun."""
+        """Another thread or a handler may change what the step reads during the rerun."""
         self.verifies, self.repeated = verifies, list[Repeated]()
         self._entries, self.error, self.goes_on = list(entries)[::-1], error, goes_on
         self.locks: set[Any] = set()
-        """Those that the rerun of an interrupted replay has taken."""
+        """The rerun of an interrupted replay has taken these locks."""
         self.launched = sum(entry.ops for entry in entries)
         self.entry = self._entries.pop()
         self._offset = 0
-        """How many more ops the rerun has met than the path of this entry had at the same place."""
+        """The rerun has met so many more ops than the path of the current entry had at the same place."""
 
     def turns_at(self, index: int) -> LogEntry | None:
-        """The next entry, if it begins in place of this statement."""
+        """Return the next entry, if it begins in place of this statement."""
         return self._entries[-1] if self._entries and index == self.entry.span.stop else None
 
     def turn(self) -> LogEntry:
@@ -90,7 +90,7 @@ class Log:
         return not self._entries and index == self.entry.span.stop
 
     def statement(self, index: int) -> Statement:
-        """What the replay did in this place. Where it went on by another path, that is this path's first test."""
+        """Return what the replay did here. Where it turned to another path, that is the new path's first test."""
         entry = self.turns_at(index)
         return (self.entry if entry is None or entry.moves is not None else entry).statements[index]
 
@@ -109,7 +109,7 @@ class Log:
         return self.entry.results[index - self.entry.span.start]
 
     def error_at(self, index: int) -> GraphcapError:
-        """For a rerun that has come to another call than this one."""
+        """Return the error for a rerun that has come to another call than the replay made here."""
         old = self.statement(index)
         return (VerificationError if self.verifies else GraphcapError)(
             f"the step did not reach {old.name} ({old.site.line}) again when it was run a second time to finish a "

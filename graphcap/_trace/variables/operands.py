@@ -1,4 +1,4 @@
-"""Source for the operands of a call that a guard or a replay will make again."""
+"""Writes source for the operands of a call that a guard or a replay will make again."""
 
 import types
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of, kind_of_type
 from graphcap._guards.refs import Ref
 from graphcap._ir.footprints import Span
-from graphcap._ir.statements import DynamicSet
 from graphcap._trace.variables.loans import Loans
 from graphcap._trace.variables.variables import Variable, Variables, is_warp_value
 from graphcap._warp import blocks, warp_types
@@ -37,10 +36,10 @@ class Operands:
         self.variables: list[Variable] = []
         self.refs: list[Ref] = []
         self.spans: list[Span] = []
-        """The memory of the Warp arrays that the step has made itself."""
+        """The Warp arrays that the step has made itself lie in this memory."""
         self.tensors: list[Any] = []
         self.sequences: list[Any] = []
-        """The lists and tuples that are operands themselves, and not parts of one."""
+        """These lists and tuples are operands themselves, and not parts of one."""
         self.has_numpy = self.has_arrays = self.has_inner_lists = False
         self.has_open_slice = False
         """Only one end of a slice is a variable."""
@@ -48,10 +47,6 @@ class Operands:
     @property
     def is_early(self) -> bool:
         return not self.refs and not self.spans and all(variable.ref is not None for variable in self.variables)
-
-    @property
-    def varies_with(self) -> DynamicSet:
-        return frozenset().union(*(variable.varies_with for variable in self.variables))
 
     def label(self, value: Any, in_expression: bool = False) -> str:
         variable = self._live.get(id(value))
@@ -61,14 +56,14 @@ class Operands:
         return f"({variable.label})" if is_sum else variable.label
 
     def receiver(self, value: Any) -> str:
-        """For an object with state of its own, which the caller knows to be safe to call."""
+        """Return source for an object with state of its own, which the caller knows to be safe to call."""
         if (ref := self._inputs.known.get(id(value))) is None or ref.kind is Kind.CONSTANT:
             return self.source(value)
         self.refs.append(ref)
         return ref.name
 
     def anything(self, value: Any, depth: int = 0) -> str:
-        """For a call whose Python is traced: also an older object, or a function that the step has made."""
+        """Return source for an operand of a sealed call, which may also be an older object or a new function."""
         ref, constant = self._inputs.known.get(id(value)), self._inputs.scope.constant
         if ref is not None and ref.kind in _OBJECTS and type(value) is not np.ndarray:
             return self.receiver(value)
@@ -132,7 +127,7 @@ class Operands:
         return f"{maker}({owner.source if isinstance(owner, Variable) else owner.name}, None)"
 
     def _view_of(self, array: wp.array) -> wp.array:
-        """One that does not keep the step's own array alive."""
+        """Return a view that does not keep the step's own array alive."""
         if type(array) is not wp.array or id(array) in self._live:
             raise NotPlain
         self.spans.append(blocks.span_of(array))
@@ -158,7 +153,7 @@ class Operands:
 
 
 def _is_inert(value: object) -> bool:
-    """Whether C code that is given this constant runs no Python of the user's."""
+    """Return whether C code that is given this constant runs no Python of the user's."""
     module = value.__module__ if isinstance(value, type) else type(value).__module__
     if isinstance(value, type) and kind_of_type(value) is Kind.TENSOR:
         return True

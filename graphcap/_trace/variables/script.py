@@ -40,18 +40,17 @@ Seal = Callable[[int, Operands, Callable[[], Any]], Any]
 
 
 class Planned(NamedTuple):
-    """A call that is about to become a statement."""
+    """This call is about to become a statement. See ``How`` in ``takeover/planner.py`` for the flags."""
 
     role: Role
     name: str
     source: str
     operands: Operands
     waits: bool = False
-    """It may need the work that is pending."""
     is_torch: bool = False
     reads_back: Code | None = None
     layouts: Sequence[tuple[Any, ...]] = ()
-    """Those of its tensors, before it runs."""
+    """Its tensors have these layouts before it runs."""
     retains: bool = False
     only_looks: bool = False
     seal: Seal | None = None
@@ -66,10 +65,10 @@ class Script(Adoption):
     def __init__(self, inputs: Inputs, variables: Variables, recorder: RecorderInterface, log: Log | None) -> None:
         super().__init__(inputs, variables, recorder, log)
         self.spans: list[Span] = []
-        """The memory of the step's own Warp arrays that the calls are given."""
+        """The calls are given Warp arrays of the step's own that lie in this memory."""
         self.writes_host_memory = self.uses_numpy = False
         self.older_graph: str | None = None
-        """The path of an input whose own autograd graph the step has built upon."""
+        """This is the label of an input whose own autograd graph the step has built upon."""
         self._has_graph: dict[Ref, bool] = {}
         variables.pin_late, inputs.on_object = self.pin, self.meet
 
@@ -215,7 +214,7 @@ class Script(Adoption):
             variable.is_own = True
 
     def _answer(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
-        """From the log, but this run has temporaries of its own."""
+        """Return a call's result from the log. A view is moved or made again, as a rerun has its own temporaries."""
         assert self._log is not None
         old, result = self._log.entry.statements[index], self._log.result(index)
         is_view = bool(old.progress.temporaries) and views.looks_into(old.progress.temporaries, result)
@@ -243,7 +242,7 @@ class Script(Adoption):
             self.amend(result.index, varies_with=varies_with)
 
     def results(self) -> list[Any]:
-        """What a replay's log would hold now, as far as it is still alive."""
+        """Return the results that a replay would hold now, as far as they are still alive."""
         results: list[Any] = [None] * len(self.statements)
         for variable in list(self._variables.live.values()):
             if variable.ref is None:

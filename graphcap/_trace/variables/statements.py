@@ -1,4 +1,4 @@
-"""The statements of a trace, as they are made or, in the rerun after a side exit, answered from the replay's log."""
+"""Lists the statements of a trace as they are made or, in the rerun after a side exit, answered from the log."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -39,7 +39,7 @@ _THE_END, _A_DECISION = "the end", "a decision"
 
 
 class RecorderInterface(Protocol):
-    """What statements need of the recorder. See ``_trace/record/recorder.py``."""
+    """Statements need this much of the recorder. See ``_trace/record/recorder.py``."""
 
     cause: Cause | None
     splits: list[Cause]
@@ -75,20 +75,20 @@ class StatementList:
         """This is how things stood when a statement last had the pending work run."""
         self._has_strayed = False
         self.changed_meanwhile: str | None = None
-        """In a rerun: something that does not hold what the replay saw there."""
+        """A rerun has found that the place with this label does not hold what the replay saw there."""
         self.is_in_a_try: Callable[[], bool] = bool
         self.on_arrival: Callable[[], object] = bool
         self.gradients: dict[int, Any] = {}
-        """By a tensor's id: its ``grad``, if a statement has read that since it could last change."""
+        """This maps a tensor's id to its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
         """Python is running inside a statement, so what it does can be no statement."""
         self.kept = Kept()
         self.required: list[Statement] = []
-        """The branches that pin a variable to a value."""
+        """These branches pin a variable to a value."""
         self.start = 0
-        """The first statement that is not answered from a log."""
+        """This is the index of the first statement that is not answered from a log."""
         self.shared_checks: int | None = None
-        """In a rerun: how many checks it has in common with the plan's first path."""
+        """A rerun has so many checks in common with the plan's first path."""
         self._labels = variables.labels
         if log is not None:
             variables.labels = log.entry.labels
@@ -99,12 +99,13 @@ class StatementList:
 
     @property
     def is_open(self) -> bool:
+        """Return whether statements are still being listed, which a lasting cause ends."""
         cause = self.recorder.cause
         return self._log is not None or cause is None or cause.severity is Severity.PASSING
 
     @property
     def holds_a_fixed_view(self) -> bool:
-        """Whether the step has a view of a temporary that cannot follow it into another path's memory."""
+        """Return whether the step has a view of a temporary that cannot follow it into another path's memory."""
         self._views = [view for view in self._views if view.value() is not None]
         return bool(self._views)
 
@@ -136,13 +137,13 @@ class StatementList:
         self.amend(index, result=self.statements[index].result._replace(**fields))
 
     def _logged(self) -> Statement | None:
-        """In a rerun: what the replay did next."""
+        """Return what the replay did next, or None unless a rerun is catching up."""
         return None if self._log is None else self._log.statement(len(self.statements))
 
     def _lines_up(self, name: str, waits: bool, is_optional: bool) -> bool:
-        """Bring the log to a statement that is about to be made. False if the replay has made none such.
+        """Bring the log to a statement that is about to be made. Return False if the replay has made none such.
 
-        ``is_optional``: the step's own call will do as well, as it has no effect or is recorded as ops.
+        With ``is_optional``, the step's own call will do as well, as it has no effect or is recorded as ops.
         """
         while self._log is not None and (old := self._logged()) is not None:
             is_in_step = not waits or self._log.ops_before(len(self.statements)) == self.recorder.pending.recorded
@@ -223,7 +224,7 @@ class StatementList:
             self.shared_checks = len(self._inputs.checks)
 
     def _arrives(self, index: int) -> BaseException | None:
-        """End the rerun's catching up, if this is where the replay stopped. Returns what it raised there."""
+        """End the rerun's catching up, if this is where the replay stopped. Return what it raised there."""
         log = self._log
         if log is None or not log.ends_at(index):
             return None
@@ -286,7 +287,7 @@ class StatementList:
         return Variable(name, varies_with, index=index)
 
     def branch(self, variable: Variable, differs: str) -> bool:
-        """False if the replay has made no such test."""
+        """Add a test that fails if ``differs`` is true. Return False if the replay has made no such test."""
         if (old := self._logged()) is not None and (type(old) is not Branch or old.site.line != here()):
             self._has_strayed = True
             return False

@@ -1,4 +1,4 @@
-"""Views of Warp's temporaries. Each path of a plan has those in memory of its own, so a view has to follow them."""
+"""Finds and moves views of Warp's temporaries, which each path of a plan has in memory of its own."""
 
 import operator
 import types
@@ -19,7 +19,7 @@ def can_move(result: Any) -> bool:
 
 
 def addresses_of(result: Any) -> Iterator[int]:
-    """Where the memory of a result begins, or that of each of its items."""
+    """Yield where the memory of a result begins, or that of each of its items."""
     for item in result if type(result) in (tuple, list) else (result,):
         if type(item) in (np.ndarray, np.void):
             yield item.__array_interface__["data"][0]
@@ -34,7 +34,7 @@ def looks_into(temporaries: Blocks, result: object) -> bool:
 
 
 def moved(view: Any, old: Blocks, new: Blocks, owner: object = None) -> Any:
-    """A NumPy view of the same part of the same temporary in other memory, which keeps ``owner`` alive."""
+    """Return a NumPy view of the same part of the same temporary in other memory, which keeps ``owner`` alive."""
     if type(view) in (tuple, list):
         items = [moved(item, old, new, owner) for item in view]
         return view if all(map(operator.is_, items, view)) else type(view)(items)
