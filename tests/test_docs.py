@@ -59,3 +59,15 @@ def test_the_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append(f"{page.name}: {name}#{anchor}")
     assert broken == []
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [
+        f"/{path.relative_to(ROOT).as_posix()}"
+        for folder in ("graphcap", "tests", "benchmarks")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    named = re.findall(r"[\w/]+\.py\b", (ROOT / page).read_text(encoding="utf-8"))
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in [*files, "/noxfile.py"])] == []

@@ -21,7 +21,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import HostCall
+from graphcap._ir.statements import DeviceCall, HostCall
 from graphcap._lower.effects import changed_places
 from graphcap._lower.guarding import guard_for_cause
 from graphcap._lower.lower import Lowered, StaysFrozen, lower
@@ -98,7 +98,7 @@ def capture_call(
     if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
         result = lowered.path.apply(lowered.found, True, results)  # the arrays that the call made stay with the graph
     plan = Plan(path, join_table, hints) if path and resumed is None else None
-    findings = recorder.splits, recorder.loops, recorder.pending.device, _class_of(recorder), _follows(recorder)
+    findings = recorder.splits, recorder.loops, _device_of(recorder, path), _class_of(recorder), _follows(recorder)
     return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls), result
 
 
@@ -227,6 +227,14 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> Non
         inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
         if tracer.checks_before_cause is not None:
             tracer.checks_before_cause += 1
+
+
+def _device_of(recorder: Recorder, path: Path | None) -> wp.Device | None:
+    """The recorder knows only the device of the ops. Torch's calls are on its current one."""
+    has_device_calls = path is not None and any(type(statement) is DeviceCall for statement in path.statements)
+    if recorder.pending.device is None and has_device_calls and _torch.uses_cuda():
+        return wp.get_cuda_device(_torch.loaded().cuda.current_device())
+    return recorder.pending.device
 
 
 def _follows(recorder: Recorder) -> bool | None:

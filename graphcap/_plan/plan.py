@@ -75,7 +75,7 @@ class Plan:
         if any(statement.site.is_in_a_try for statement in path.statements):  # the step may catch an interrupt
             return None
         launch, length, device = path.segments[0].launch_if_ready, path.span.stop, self.device
-        escaping, apply, is_cpu = path.effects.escaping, path.apply, device.is_cpu
+        escaping, apply, is_cpu, copy = path.effects.escaping, path.apply, device.is_cpu, _torch.results.Copier()
 
         def shortcut(found: list[Any]) -> Any:
             results: list[Any] = [None] * length
@@ -84,9 +84,8 @@ class Plan:
             path.entries[0] += 1
             path.ends += 1
             if escaping:
-                copies = _torch.results.copies_of([results[at] for at in escaping])
-                for at in escaping:
-                    results[at] = copies.get(id(results[at]), results[at])
+                for at, result in zip(escaping, copy([results[at] for at in escaping]), strict=True):
+                    results[at] = result
             return None if apply is None else apply(found, False, results)
 
         return shortcut if self._in_order is None else functools.partial(self._in_order, shortcut)

@@ -1,5 +1,6 @@
 """The tensors that lie in a graph's own memory, and copies of those that must outlive its next launch."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -47,8 +48,6 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
-            elif len(results) == 1 and not tensor.requires_grad:
-                made[id(tensor)] = like(tensor, bases.setdefault(address, tensor.clone()))
             else:
                 copy = bases[address] = torch.empty_like(tensor)
                 made[id(tensor)] = like(tensor, copy)
@@ -61,6 +60,35 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             if (copy := made.get(id(tensor), tensor)).data_ptr() != tensor.data_ptr():
                 made[id(array)] = blocks.view_like(array, copy.data_ptr() + array.ptr - tensor.data_ptr(), copy, None)
     return made
+
+
+class Copier:
+    """Does what ``copies_of`` does, and is quicker while it is given the same tensors of one graph."""
+
+    def __init__(self) -> None:
+        self._last: list[torch.Tensor] = []
+        self._by_dtype: list[tuple[list[int], list[torch.Tensor]]] = []
+
+    def __call__(self, results: list[Any]) -> list[Any]:
+        if self._last and all(map(operator.is_, results, self._last)):
+            copies = list(map(torch.empty_like, results))
+            for places, sources in self._by_dtype:
+                copy_all([copies[at] for at in places], sources)
+            return copies
+        made = copies_of(results)
+        is_simple = all(map(_is_whole, results)) and len(set(map(storage_of, results))) == len(results)
+        self._last = results if is_simple else []
+        groups = ([at for at, t in enumerate(results) if t.dtype is dtype] for dtype in {t.dtype for t in self._last})
+        self._by_dtype = [(places, [results[at] for at in places]) for places in groups]
+        return [made.get(id(result), result) for result in results]
+
+
+def _is_whole(result: object) -> bool:
+    """Tell whether a result is a plain tensor that fills a storage of a graph's."""
+    if type(result) is not torch.Tensor or result.requires_grad or not torch._C._has_storage(result):
+        return False
+    is_alike = result.is_inference() == torch.is_inference_mode_enabled()
+    return is_alike and storage_of(result) in owned and _fills(result, result.untyped_storage())
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
