@@ -14,7 +14,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Op, flatten, is_checkable
 from graphcap._ir.runs import Exit
-from graphcap._ir.statements import has_host_work
+from graphcap._ir.statements import autograd_of, has_host_work
 from graphcap._lower import guarding, ownership
 from graphcap._lower.codegen import Codegen
 from graphcap._lower.cut import CutFacts, cut
@@ -168,13 +168,16 @@ class _Passes:
             return CutFacts(False, lambda op: False, None)
         makes_graphs, packed = _torch.capturer.has_pools(), self._tracer.variables.packed
         takes_ops = makes_graphs and _torch.capturer.takes_ops_of(self._device)
+        # A graph for autograd writes its inputs where they are, so a new tensor in each call would leave it unused.
+        is_recorded = any(autograd_of(statement).retains for statement in self._statements)
+        lent = Spans(self._script.loans.spans() if is_recorded else ())
 
         def may_join(op: Op) -> bool:
             """A graph is patched before its launch, so with nothing that its own statements compute."""
-            is_early = all(
-                packed[binding.variable].ref is not None for each in flatten([op]) for binding in each.bindings
-            )
-            return takes_ops and is_early and is_checkable(op)
+            inner = list(flatten([op]))
+            is_early = all(packed[binding.variable].ref is not None for each in inner for binding in each.bindings)
+            writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
+            return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
         return CutFacts(
             makes_graphs, may_join, _torch.modes.autocast_nesting() if _torch.casts.outlasts_the_call() else None
