@@ -1,1 +1,1 @@
-"""What users read about their stages: ``stats``, ``report``, ``explain`` and pictures."""
+"""This package makes what users read about their stages: ``stats``, ``report``, ``explain`` and pictures."""

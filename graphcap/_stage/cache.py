@@ -144,13 +144,13 @@ class Cache:
         self.keep(State(state.trace._replace(path=None, plan=None, cause=cause), state.variant, mode))
 
     def stand_aside(self) -> None:
-        """The calls that are to be plain need no guard, unless one might find a plan without host work."""
+        """Let the coming plain calls skip the guards, unless a guard might find a plan without host work."""
         if all(state.plan is None or state.plan.has_host_work for state in self.states.all()):
             self.resting, self.pace.plain_calls = self.pace.plain_calls, 0
             self.states.expected, self.rests_following = None, False
 
     def drop_unused(self, keep: int) -> None:
-        """Graphs that never hit only cost memory and guard time. The newest stay, to tell when the state settles."""
+        """Evict the states that have never hit. The newest ``keep`` stay, to tell when the step's state settles."""
         unused = [state for state in self.states.all() if not state.hits]
         for state in unused[: max(len(unused) - keep, 0)]:
             self._evict(state, 0)

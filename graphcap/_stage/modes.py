@@ -44,12 +44,12 @@ class MissFacts(NamedTuple):
     """These facts are about the value that made the nearest guard miss."""
 
     lately: bool = False
-    """It was met before."""
+    """The value has been met before."""
     in_a_row: int = 0
     is_endless: bool = False
-    """It is of a kind that hardly ever comes back, such as a clock."""
+    """The value is of a kind that hardly ever comes back, such as a clock's."""
     is_new_variable: bool = False
-    """It follows from a number that has been found to change since the last capture."""
+    """The value follows from a number that has been found to change since the last capture."""
 
 
 class Facts(NamedTuple):

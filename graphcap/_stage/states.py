@@ -18,10 +18,12 @@ _USUAL = DEFAULT.variant
 
 
 class State:
+    """Pairs a guard with the plan or the cause that its trace has left."""
+
     __slots__ = ("check", "hits", "mode", "next", "plan", "trace", "used", "variant")
 
     def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
-        """It was captured under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
+        """The trace was made under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
         self.trace, self.variant, self.mode = trace, variant, mode
         self.check, self.plan = trace.guard.check, trace.plan if mode is Mode.REPLAY else None
         self.hits = self.used = self.next = 0
