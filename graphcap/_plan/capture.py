@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -21,7 +21,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import DeviceCall, HostCall
+from graphcap._ir.statements import CallStatement, DeviceCall, HostCall
 from graphcap._lower.effects import changed_places
 from graphcap._lower.guarding import guard_for_cause
 from graphcap._lower.lower import Lowered, StaysFrozen, lower
@@ -120,7 +120,7 @@ def _new_tracer(
 
 def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, hints: Hints) -> tuple[object, object]:
     """Run the body, and guard the settings that it ran under. Return its result, and those settings."""
-    torch_state = _torch.usable() and _torch.modes.state()
+    torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
     _guard_warp(tracer.inputs)
     recorder.tracer, recorder.skips = tracer, hints.skips
     recorder.open(records_torch=True)
@@ -138,7 +138,7 @@ def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, hints: Hints) ->
         recorder.refuse(Code.LEAVES_SETTINGS)
     if recorder.cause is None and any(op.primitive.is_torch for op in recorder.recording.top):
         recorder.refuse(Code.TORCH_OP, "in the body of a skip that always runs")
-    _guard_torch(tracer, recorder, torch_state)
+    _guard_torch(tracer, recorder, torch_states)
     return result, before
 
 
@@ -219,14 +219,24 @@ def _guard_filters(inputs: Inputs, recorder: Recorder, warned: Sequence[warning_
         inputs.require(ref, f"{ref.name} != {constant(filters)}")
 
 
-def _guard_torch(tracer: Tracer, recorder: Recorder, torch_state: object) -> None:
+def _guard_torch(tracer: Tracer, recorder: Recorder, states: Mapping[bool, object]) -> None:
     """Guard torch's settings if the step has used torch. The check comes first, as a cause may depend on them too."""
     inputs, constant = tracer.inputs, tracer.inputs.scope.constant
-    if torch_state and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
-        ref = inputs.new_ref(torch_state, f"{constant(_torch.modes.state)}()", (), "torch's modes or settings")
-        inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(torch_state)}", (), None))
+    if states and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
+        state = states[of_libraries := _may_use_a_library(tracer, recorder)]
+        ref = inputs.new_ref(state, f"{constant(_torch.modes.state)}({of_libraries})", (), "torch's modes or settings")
+        inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(state)}", (), None))
         if tracer.checks_before_cause is not None:
             tracer.checks_before_cause += 1
+
+
+def _may_use_a_library(tracer: Tracer, recorder: Recorder) -> bool:
+    if recorder.cause is not None or tracer.script is None or (recorder.torch and recorder.torch.bodies):
+        return True
+    if any("cudnn" in statement.name for statement in tracer.script.statements):  # it may only ask, and make no op
+        return True
+    calls = (statement for statement in tracer.script.statements if isinstance(statement, CallStatement))
+    return any(call.effects.uses_library or call.effects.is_sealed or call.autograd.retains for call in calls)
 
 
 def _device_of(recorder: Recorder, path: Path | None) -> wp.Device | None:

@@ -20,8 +20,10 @@ SCOPED = """is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled 
 """The step's own scopes, and graphcap's dispatch mode, may change these settings for a while."""
 
 _CHOOSE_KERNELS = """get_default_dtype _get_default_device _get_deterministic_algorithms
-    _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory _get_blas_preferred_backend
-    _get_linalg_preferred_backend _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
+    _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory""".split()
+
+_OF_LIBRARIES = """_get_blas_preferred_backend _get_linalg_preferred_backend
+    _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
     _get_cublas_allow_fp16_reduced_precision_reduction _get_sm_carveout_experimental _get_cudnn_enabled
     _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_depthwise_kernel _cuda_get_cudnn_benchmark_limit
     _cuda_tunableop_is_enabled _get_flash_sdp_enabled _get_fa3_sdp_enabled _get_mem_efficient_sdp_enabled
@@ -30,7 +32,6 @@ _CHOOSE_KERNELS = """get_default_dtype _get_default_device _get_deterministic_al
 """Which of these exist depends on torch's version and build."""
 
 _GETTERS = [getattr(_C, name) for name in (*SCOPED, *_CHOOSE_KERNELS) if hasattr(_C, name)]
-_GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
 _THERE_AND_BACK = _C.autocast_increment_nesting, _C.autocast_decrement_nesting
 
 
@@ -49,10 +50,13 @@ _OF_AUTOCAST = [
     functools.partial(ask, kind) for kind in _KINDS for ask in (_C.is_autocast_enabled, _C.get_autocast_dtype)
 ]
 _GETTERS += [torch.is_anomaly_enabled, _has_saved_tensor_hooks, *_OF_AUTOCAST, autocast_nesting]
+_ALL_GETTERS = [*_GETTERS, *(getattr(_C, name) for name in _OF_LIBRARIES if hasattr(_C, name))]
+_ALL_GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
 
 
-def state() -> list[Any]:
-    found = list(map(operator.call, _GETTERS))
+def state(of_libraries: bool = True) -> list[Any]:
+    """Return torch's settings. Those of cuBLAS, cuDNN and their like are half the cost, and few steps need them."""
+    found = list(map(operator.call, _ALL_GETTERS if of_libraries else _GETTERS))
     found += (forward_ad._current_level, torch.cuda._initialized and _C._cuda_getDevice())
     for index in range(_C._len_torch_function_stack()):
         mode = _C._get_function_stack_at(index)

@@ -379,3 +379,22 @@ def test_a_number_becomes_a_variable_in_a_step_with_only_torch_on_the_cpu():
         return lambda amount: x.add_(amount).sum(), lambda step, number: step(number / 7), x
 
     twins(make)
+
+
+@pytest.mark.parametrize(
+    ("work", "captures"),
+    [
+        (lambda torch, x: (x + 1).sin().sum(0), 1),
+        (lambda torch, x: (x + 1) @ x, 2),
+        (lambda torch, x: x + torch.cudnn_is_acceptable(x), 2),
+    ],
+    ids=["pointwise", "a product", "a question"],
+)
+def test_a_librarys_settings_are_guarded_only_where_they_may_matter(device, torch, monkeypatch, work, captures):
+    x = torch.rand(4, 4, device=str(device))
+    step = graphcap.captured(lambda: work(torch, x))
+    for is_enabled in (True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", is_enabled)
+        assert all(torch.equal(step(), work(torch, x)) for _ in range(8))
+    found = graphcap.stats(step)
+    assert (found.captures, found.replays) == (captures, 15 - captures)
