@@ -392,9 +392,9 @@ def test_a_number_becomes_a_variable_in_a_step_with_only_torch_on_the_cpu():
 )
 def test_a_librarys_settings_are_guarded_only_where_they_may_matter(device, torch, monkeypatch, work, captures):
     x = torch.rand(4, 4, device=str(device))
-    step = graphcap.captured(lambda: work(torch, x))
+    step = captured(lambda: work(torch, x))
     for is_enabled in (True, False):
         monkeypatch.setattr(torch.backends.cudnn, "enabled", is_enabled)
         assert all(torch.equal(step(), work(torch, x)) for _ in range(8))
-    found = graphcap.stats(step)
+    found = stats(step)
     assert (found.captures, found.replays) == (captures, 15 - captures)
