@@ -12,6 +12,7 @@ from graphcap._guards.refs import Check, leading_through
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, flatten
+from graphcap._ir.statements import has_host_work
 from graphcap._lower.effects import changed_places
 from graphcap._trace.tracer import Tracer
 from graphcap._trace.variables.script import Script
@@ -43,6 +44,8 @@ def guard_host_work(tracer: Tracer) -> None:
     """Statements run while the step's Python does not, so they must not share with it what either changes."""
     access, inputs, script = tracer.access, tracer.inputs, tracer.script
     assert script is not None
+    if script.reshapes is not None and has_host_work(script.statements):
+        raise Unrepeatable(script.reshapes.code, *script.reshapes.data, where=script.reshapes.where)
     shares_lists = any(id(items) in inputs.known for items in access.drawn_from)
     if shares_lists or not access.written.keys().isdisjoint(access.drawn_from_places):
         raise Unrepeatable(Code.ADVANCES_ITERATOR)

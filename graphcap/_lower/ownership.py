@@ -9,7 +9,7 @@ import warp as wp
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import CONSOLE, Span, Spans
 from graphcap._ir.ops import Op, flatten
-from graphcap._ir.statements import Statement, has_host_work
+from graphcap._ir.statements import Join, Statement, has_host_work
 from graphcap._trace.variables.script import Script
 from graphcap._warp.ops.kernels import Kernel
 
@@ -37,7 +37,7 @@ def check_addresses(ops: Sequence[Op], script: Script, arrays: Sequence[Span], t
     if not holding and not script.loans:
         return
     stored = [(address, address + 1) for address in (*taken, *_stored_by(ops))]
-    script.loans.guard_overlaps(Spans([*stored, *arrays]))
+    script.loans.guard_overlaps(Spans([*stored, *arrays]), Join in map(type, script.statements))
     overlaps = Spans(stored).overlaps
     for statement in holding.values():
         if any(overlaps((at, at + size)) for at, size, _ in statement.progress.temporaries.values()):

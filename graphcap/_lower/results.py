@@ -106,9 +106,11 @@ class Results:
         if variable.ref is not None:
             return self.name_of(variable.ref)
         view, result = variable.value(), self._script.statements[variable.index].result
-        is_a_fixed_view = result.views_temporary and not variable.varies_with and kind_of(view) is Kind.TENSOR
-        if is_a_fixed_view and not _torch.tensors.needs_grad(view):
-            return self._built.get(id(view)) or self._define(id(view), self._tensor_over_a_block(view))
+        is_fixed = not variable.varies_with and not variable.moves_with
+        if result.views_temporary and is_fixed and kind_of(view) is Kind.TENSOR and not _torch.tensors.needs_grad(view):
+            if id(view) not in self._built:
+                self._attributes(self._define(id(view), self._tensor_over_a_block(view)), view)
+            return self._built[id(view)]
         if variable.index not in self.escaping:
             self.escaping.append(variable.index)
             if kind_of(value := variable.value()) is Kind.TENSOR:

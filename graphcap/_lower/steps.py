@@ -76,6 +76,9 @@ class _Launcher:
 class StepMaker:
     def __init__(self, codegen: Codegen, statements: Sequence[Statement], target: Target) -> None:
         self._codegen, self._statements, self._target = codegen, statements, target
+        makes_tensors = any(isinstance(item, HostCall) and item.name == "to_torch" for item in statements)
+        self._aliasing = ("to_torch", "from_torch") if makes_tensors else ()
+        """These calls may lead to a tensor over a result's memory that has a storage of its own, and so no copy."""
 
     def steps_for(self, part: Run | OnHost | Ops) -> Iterator[PathStep]:
         match part:
@@ -141,12 +144,17 @@ class StepMaker:
     def _released_for(self, span: range) -> list[int]:
         """Autograd and other streams may read operands after a graph's next launch, so get none of its memory."""
         statements = self._statements
-        reads = {at for index in span if _keeps_operands(statements[index]) for at in statements[index].reads}
+        reads = {at for index in span if self._keeps_operands(statements[index]) for at in statements[index].reads}
         for index in reversed(span):  # through the views that the run makes
             if index in reads:
                 reads |= statements[index].reads
         storages = {statements[at].result.storage for at in reads if at < span.start} - {None}
         return [at for at in range(span.start) if statements[at].result.storage in storages] if storages else []
+
+    def _keeps_operands(self, statement: Statement) -> bool:
+        if isinstance(statement, HostCall) and (statement.is_on_side_stream or statement.name in self._aliasing):
+            return True
+        return autograd_of(statement).retains
 
     def _segment(self, run: Run) -> Any:
         function, facts = self._function(run), self._facts(run)
@@ -218,10 +226,6 @@ class StepMaker:
         if self._target.schedules and (is_long or run.has_ops):
             return layout.best_guess
         return serial if run.has_ops else None
-
-
-def _keeps_operands(statement: Statement) -> bool:
-    return autograd_of(statement).retains or (isinstance(statement, HostCall) and statement.is_on_side_stream)
 
 
 def _torch_call(statement: Statement, operands: dict[Operand, int | None]) -> TorchCall:

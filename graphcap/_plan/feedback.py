@@ -10,7 +10,14 @@ from graphcap._plan.counters import Counters
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
 
-_ABOUT_LOANS = (Code.SHARES_INPUT, Code.UNOWNED_MEMORY, Code.KEEPS_FOREIGN_MEMORY)
+_ABOUT_LOANS = (
+    Code.SHARES_INPUT,
+    Code.UNOWNED_MEMORY,
+    Code.KEEPS_FOREIGN_MEMORY,
+    Code.KEEPS_UNSEEN,
+    Code.VIEWS_TEMPORARY,
+    Code.STORES_ADDRESS,
+)
 _ABOUT_SIZES = (
     Code.USES_RESULT,
     Code.READS_ARRAY,

@@ -136,7 +136,7 @@ class CapturedGraph(RunGraph):
         writers.pop(0, None)
         if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in writers} - {*self.facts.written}:
             raise WritesMore(unseen)
-        written = [given[at] for at in self.facts.written if given[at].numel()]
+        written = [given[at] for at in self.facts.written if given[at].numel() and at not in self.buffers.by_input]
         covered, storages = Spans(map(tensors.span_of, written)), set(map(storage_of, written))
         # A view that the run takes may reach beyond the tensor that it is given.
         views = (item for item in self.results if isinstance(item, torch.Tensor) and storage_of(item) in storages)
@@ -189,9 +189,11 @@ class CapturedGraph(RunGraph):
             with self._keeping_versions(given), torch._C._EnableTorchFunction():
                 return self._reference(given, values, blank)
 
-        memory = [written for written, _ in self._memory]
+        moving = (given[at] for at in self.facts.written if at in self.buffers.by_input)
+        blames = [*self._memory, *((Written(tensors.span_of(tensor), tensor.dtype), -1) for tensor in moving)]
+        memory = [written for written, _ in blames]
         if unequal := self_check.differences(device, reference, launch, memory, has_blanks=bool(blank)):
-            blamed = [*(index for _, index in self._memory), *(self._span.start + at for at in self.own)]
+            blamed = [*(index for _, index in blames), *(self._span.start + at for at in self.own)]
             known = [blamed[at] if at < len(blamed) else self._span.stop - 1 for at in unequal if at >= 0]
             name, where = self._describe(min(known, default=None))
             raise Unrepeatable(Code.GRAPH_DIFFERS, name, where=where)

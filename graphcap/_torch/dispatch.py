@@ -148,6 +148,9 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Unrepeatable(Code.TORCH_READS_BACK)
         if not all(map(tensors.is_ordinary, given)) or kwargs.get("layout") not in (None, torch.strided):
             raise Unrepeatable(Code.TORCH_UNCAPTURABLE)
+        is_by_mask = func is aten.index.Tensor and any(index.element_size() == 1 for index in tensors_in(args[1]))
+        if is_by_mask or (torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor):
+            raise Unrepeatable(Code.TORCH_READS_BACK)  # code that is not traced is about to see the size
         if recording.bodies:
             try:
                 return self._record(func, args, kwargs, kind)
@@ -158,9 +161,6 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return self._as_a_statement(func, args, kwargs)
 
     def _as_a_statement(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        is_by_mask = func is aten.index.Tensor and any(index.element_size() == 1 for index in tensors_in(args[1]))
-        if is_by_mask or (torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor):
-            raise Unrepeatable(Code.TORCH_READS_BACK)  # code that is not traced is about to see the size
         with Undoing(self.leave):
             torch._C._push_on_torch_dispatch_stack(self)  # it is off the stack while it hears an op
             if self.statements is None or (work := self.statements.work_for(func, args, kwargs)) is None:

@@ -28,6 +28,9 @@ aten = torch.ops.aten
 _CHECK_ON_HOST = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
 """These ops read back the least deviation, where no dispatch mode sees it."""
 
+_UNGUARDED = ("storage_offset", "_version")
+"""No guard covers these facts about a tensor."""
+
 
 def _has_mask(indices: object) -> bool:
     return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
@@ -97,7 +100,7 @@ class ObservedOps:
                 varies_with = planned.result.varies_with if isinstance(planned, HostCall) else planned.varies_with
             return as_kind(HostCall, planned, result=Result(varies_with), **facts)
         outcome = Result(frozenset() if self._has_fixed_size(call, made) else planned.varies_with)
-        if not self.ops and not made:
+        if not self.ops and not made and not call.name.endswith(_UNGUARDED):
             return as_kind(Compute if planned.varies_with else Settled, planned, result=outcome)
         is_on_device = all(map(capturer.is_on_device, (*made, *given)))
         if self._needs_host or (not made and result is not None) or not is_on_device:

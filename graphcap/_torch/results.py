@@ -37,7 +37,7 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
     with tensors.subclasses_disabled():
         for result in results:
             tensor = blocks.tensor_under(result) if type(result) is wp.array else result
-            if tensor is not result and tensor is not None:
+            if tensor is not result and isinstance(tensor, torch.Tensor):
                 arrays.append((result, tensor))
             if not isinstance(tensor, torch.Tensor) or id(tensor) in made or not torch._C._has_storage(tensor):
                 continue

@@ -1,6 +1,6 @@
 """A graph of one run of device work: its inputs, and what a launch needs before and after."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ class RunGraph:
     def __init__(self, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
         self.facts = facts
         ops = [op for launch in facts.launches for op in flatten(launch.ops)]
-        lent = Spans(item.span for launch in facts.launches for item in launch.borrowed)
-        self.arrays = [span for op in ops for span in lasting_writes(op) if not lent.around(span) and span[0] > 4]
+        self.arrays = [span for span in _unlent(facts, lasting_writes) if span[0] > 4]
         """Its ops write this memory, which belongs to none of its tensors."""
         moving = [at for at in moving if given[at].numel() and not _may_be_reached_unseen(given[at], ops)]
         sealed = (span for call in facts.calls.values() for span in effects_of(call.statement).arrays)
@@ -43,7 +42,7 @@ class RunGraph:
         self.addresses = [given[at].data_ptr() for at in self.fixed]
         self.unbuffered: set[int] = set()
         """These inputs move, but it has no buffers for them."""
-        used: list[Span] = [span for op in ops for span in op.primitive.spans(op) if not lent.around(span)]
+        used = list(_unlent(facts, lambda op: op.primitive.spans(op)))
         used += (tensors.span_of(given[at]) for at in self.fixed)
         buffers = {at: self._buffer_for(given, at) for at in moving}
         self.buffers = StaticBuffers(buffers, facts.written, Spans(used), self.written)
@@ -90,6 +89,13 @@ class OpsGraph(RunGraph):
         static = values.replacing(zip(self.facts.tensors, self.static_inputs(given), strict=True))
         self.program = program_of([op for launch in self.facts.launches for op in launch.ops_for(static)])
         self.launch, self.bind = self.program.launch, self.program.bind
+
+
+def _unlent(facts: RunFacts, spans_of: Callable[[Op], Iterable[Span]]) -> Iterator[Span]:
+    """Yield the memory of a run's ops that does not move with a tensor. A later launch may borrow the same memory."""
+    for launch in facts.launches:
+        lent = Spans(item.span for item in launch.borrowed)
+        yield from (span for op in flatten(launch.ops) for span in spans_of(op) if not lent.around(span))
 
 
 def _may_be_reached_unseen(tensor: torch.Tensor, ops: Sequence[Op]) -> bool:

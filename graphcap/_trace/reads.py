@@ -189,7 +189,9 @@ class Reads:
         if not is_immutable(cls := type(owner)) and not is_native_enum(cls):
             self.class_attribute(cls, name)
             self._calls_c_getter(owner, descriptor := places.lookup(cls, name))
-            if name == "ptr" and not self.is_in_warp():  # Warp keeps an address only in an array or a struct
+            if (
+                name in ("ptr", "__ctype__") and not self.is_in_warp()
+            ):  # Warp keeps an address only in an array or a struct
                 self.take_address(owner)
                 self.pointers.add(vars(owner).get("ptr") or 0 if kind_of(owner) is Kind.ARRAY else 0)
             if name == "ptr" or (type(descriptor) is property and type(descriptor.fget) is not types.FunctionType):

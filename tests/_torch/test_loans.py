@@ -109,7 +109,7 @@ def test_one_graph_has_the_work_of_both(torch, device, body):
     assert graphs_of(twins(on_an_action(torch, device, body), 30)) == 1
 
 
-@pytest.mark.parametrize("body", [body for body in BODIES if body is not returns_a_temporary])
+@pytest.mark.parametrize("body", [body for body in BODIES if body not in (returns_a_temporary, writes_an_intermediate)])
 def test_a_read_back_and_a_side_exit_after_it(torch, device, body):
     def deciding(torch, s, action):
         result = body(torch, s, action)
@@ -134,3 +134,109 @@ def test_an_update_needs_no_buffers_for_its_gradients(torch, device):
         update()
     graphs = [graph for segment in segments_of(update) for graph in segment.graphs.values()]
     assert len(graphs) > 1 and not any(graph.buffers.by_input for graph in graphs)
+
+
+def chain(x):
+    return ((x * 2 + 1).sin() - 3).abs()
+
+
+def writes_what_it_lends_later(torch, s, action):
+    bump(s.x)
+    hidden = chain(action)
+    wp.launch(add_array, 8, [wp.from_torch(hidden), wp.from_torch(wp.to_torch(s.x))])
+    return hidden
+
+
+def joins_a_view_with_a_copy(torch, s, action):
+    first = action * 2
+    second = first[:] if action[0] > 0.5 else first + 100
+    bump(wp.from_torch(second))
+    if action[1] > 0.5:
+        s.state += 1
+    bump(wp.from_torch(first), 10.0)
+    return first, second
+
+
+def returns_a_row_of_a_temporary(torch, s, action):
+    return wp.to_torch(wp.clone(wp.from_torch(action)))[int(action.argmax())]
+
+
+def returns_a_tensor_over_a_slice(torch, s, action):
+    return wp.to_torch(wp.from_torch(chain(action))[2:])
+
+
+def returns_an_array_that_borrows(torch, s, action):
+    return wp.array(action, dtype=float, copy=False)
+
+
+def marks_a_temporary(torch, s, action):
+    made = wp.to_torch(wp.clone(wp.from_torch(action)))
+    made.mark = 3
+    return SimpleNamespace(made=made, mark=vars(made))
+
+
+def gives_a_lent_tensor_other_memory(torch, s, action):
+    hidden = action * 2
+    array, view = wp.from_torch(hidden), hidden[:]
+    hidden.set_(action * 3)
+    bump(array)
+    return hidden * 1, view * 1
+
+
+def branches_on_a_temporary(torch, s, action):
+    made = wp.to_torch(wp.clone(wp.from_torch(action)))
+    if action[0] > 0.5:
+        made += 1
+    return made * 2
+
+
+def reshapes_in_place(torch, s, action):
+    return chain(chain(action).unsqueeze_(0).t_())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        writes_what_it_lends_later,
+        joins_a_view_with_a_copy,
+        returns_a_row_of_a_temporary,
+        returns_a_tensor_over_a_slice,
+        returns_an_array_that_borrows,
+        marks_a_temporary,
+        gives_a_lent_tensor_other_memory,
+        branches_on_a_temporary,
+        reshapes_in_place,
+    ],
+)
+def test_memory_that_is_reached_in_two_ways(torch, device, body):
+    twins(on_an_action(torch, device, body), 50, last=15)
+
+
+def test_a_reshape_in_place_before_a_side_exit_is_not_replayed(torch, device):
+    def body(torch, s, action):
+        rank = (hidden := chain(action)).dim()
+        return hidden.unsqueeze_(0), action[0].item() > 0.7 and rank
+
+    with pytest.warns(graphcap.FallbackWarning, match="unsqueeze_"):
+        twins(on_an_action(torch, device, body), 30, bodies=20)
+
+
+def test_each_result_of_to_torch_counts_its_own_writes(torch, device):
+    x, weight = zeros(8), torch.ones(8, device=str(device), requires_grad=True)
+    step = graphcap.captured(lambda: wp.to_torch(x).clamp_(1, 5))
+    for _ in range(8):
+        loss = (step() * weight).sum()
+        step()
+        assert torch.autograd.grad(loss, weight)[0].tolist() == [1] * 8
+    assert graphcap.stats(step).replays == 14
+
+
+def test_verify_undoes_the_writes_to_this_calls_argument(torch, device):
+    step = graphcap.captured(lambda x: x.add_(1).mul_(2).sub_(0.5).mul_(3).add_(2) is None)
+    arguments = [torch.zeros(8, device=str(device)) for _ in range(14)]
+    for x in arguments[:12]:
+        step(x)
+    with graphcap.verify():
+        step(arguments[12]), step(arguments[13])
+    assert [x[0].item() for x in arguments] == [6.5] * 14
+    assert any(graph.buffers.by_input for segment in segments_of(step) for graph in segment.graphs.values())

@@ -72,8 +72,9 @@ def view_of(planner: Planner, array: wp.array) -> Work | None:
     fixed = tensor_over(array if ref is not None else blocks.view_like(array, array.ptr, None, None))
     planner.inputs.root(fixed, "a constant")
     planner.inputs.given_to_untraced.add(id(array))
+    # Unlike `detach`, `data` has a version counter of its own, as each result of `to_torch` does.
     # The step's own tensor must keep a temporary alive, and the statement must name that as its operand.
-    operands, form = ([fixed], "{}.detach()") if ref is not None else ([fixed, array], "({}, {})[0].detach()")
+    operands, form = ([fixed], "{}.data") if ref is not None else ([fixed, array], "({}, {})[0].data")
     return planner.operation(Operation("to_torch", form, operands, lambda: tensor_over(array).detach()))
 
 

@@ -83,17 +83,22 @@ class Loans:
     def spans(self) -> list[Span]:
         return [lent.span for lent in self._all]
 
-    def guard_overlaps(self, fixed: Spans) -> None:
+    def has_moved(self, tensor: Any) -> bool:
+        """Tell whether a lent tensor has been given other memory, as by ``set_``, which its arrays do not follow."""
+        return any(key == id(tensor) and span != _torch.tensors.span_of(tensor) for key, span in self._open)
+
+    def guard_overlaps(self, fixed: Spans, has_joins: bool) -> None:
         """An address that belongs to two things can follow only one, so those must stay where they are.
 
-        ``fixed`` is the memory of the older arrays, and the addresses that the step may have stored.
+        ``fixed`` is the memory of the older arrays, and the addresses that the step may have stored. After a join, a
+        variable may be a tensor that shares no memory with what it did in this trace.
         """
         tensors, inputs = _torch.tensors if self._all else None, self._inputs
         refs = [ref for ref in inputs.known.values() if ref.kind is Kind.TENSOR] if self._all else []
         for lent in (lent for lent in self._all if lent.is_shared or fixed.overlaps(lent.span)):
             assert tensors is not None
             older = [ref for ref in refs if Spans([tensors.storage_span(ref.value)]).overlaps(lent.span)]
-            moves = isinstance(lent.holder, Variable) and lent.holder.moves_with
+            moves = isinstance(lent.holder, Variable) and (has_joins or lent.holder.moves_with)
             if moves or (fixed.overlaps(lent.span) and not older):
                 raise Unrepeatable(Code.SHARES_INPUT, lent.holder.label)
             for ref in older if fixed.overlaps(lent.span) or len(older) > 1 else ():

@@ -69,6 +69,8 @@ class Script(Adoption):
         self.writes_host_memory = self.uses_numpy = False
         self.older_graph: str | None = None
         """This is the label of an input whose own autograd graph the step has built upon."""
+        self.reshapes: Cause | None = None
+        """A call has reshaped a result in place, so a rerun would find the later shape in the log."""
         self._has_graph: dict[Ref, bool] = {}
         variables.pin_late, inputs.on_object = self.pin, self.meet
 
@@ -126,8 +128,7 @@ class Script(Adoption):
         self.amend(index, result=Result(varies_with | {DynamicValue(index)} if is_dynamic else varies_with))
         if heard is not None:
             with _torch.tensors.subclasses_disabled():
-                if call.layouts != [_torch.tensors.extent(tensor) for tensor in operands.tensors]:
-                    recorder.refuse(Code.TORCH_RESHAPES, call.name)
+                self._note_reshapes(index, call)
                 self.statements[index] = heard.conclude(self.statements[index], index, call, result)
             reads_back = Code.TORCH_READS_BACK if heard.waits else reads_back
         if type(statement := self.statements[index]) is HostCall and (reads_back or not _is_torch_for_the_cpu(call)):
@@ -135,6 +136,22 @@ class Script(Adoption):
             self.amend(index, remark=Remark(cause, site(), True, 1, seconds), reads_back=reads_back is not None)
             recorder.splits += [cause] if reads_back else []
         return result
+
+    def _note_reshapes(self, index: int, call: Planned) -> None:
+        """Refuse a call that has changed a tensor's layout in place, unless one run has both made and changed that."""
+        for tensor, layout in zip(call.operands.tensors, call.layouts, strict=True):
+            if self.loans and self.loans.has_moved(tensor):
+                self.recorder.refuse(Code.SHARES_INPUT, call.name)
+            if layout == _torch.tensors.extent(tensor):
+                continue
+            variable = self._variables.live.get(id(tensor))
+            since = [] if variable is None else self.statements[variable.index : index + 1]
+            is_one_run = bool(since) and since[0].progress.ops == since[-1].progress.ops
+            is_plain = not any(item.varies_with or autograd_of(item).retains for item in since)
+            if is_one_run and is_plain and since[0].result.storage == _storage_of(tensor):
+                self.reshapes = Cause(Code.TORCH_RESHAPES, (call.name,), since[-1].site.line)
+            else:
+                self.recorder.refuse(Code.TORCH_RESHAPES, call.name)
 
     def _repeat_call(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """Answer a call from the log. Its statement is what the replay's trace has found it to be."""
