@@ -1,5 +1,6 @@
 """The graph of a run with torch's work in it: one stream capture of the run's own calls, and its self-check."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -21,6 +22,8 @@ from graphcap._torch.schemas import WORKSPACE, tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions
 from graphcap._warp.ops.basic import issue_with
+
+_version_of = operator.attrgetter("_version")
 
 
 class Watcher(Protocol):
@@ -53,8 +56,8 @@ class CapturedGraph(RunGraph):
         """The results at these places lie in its own memory."""
         self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor] | None]] = []
         """Each result that looks into an input is listed with its place, the input's, and a way to make it."""
-        self.writes: list[int] = []
-        """This lists an input once for each write that autograd is to count."""
+        self.writes: dict[int, int] = {}
+        """A launch moves autograd's count of an input's writes this far. Inputs that share a count all list it."""
         self.nodes: Sequence[Node] = ()
         """This is its layout, unless it is just as the stream capture left it."""
         self._memory: list[tuple[Written, int]] = []
@@ -66,7 +69,8 @@ class CapturedGraph(RunGraph):
         for place, index, make in self.views:
             results[place] = given[index] if make is None else make(given[index])
         if self.writes:
-            tensors.count_writes([given[index] for index in self.writes])
+            counted = tuple(map(given.__getitem__, self.writes))
+            tensors.set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
 
     # Capturing
 
@@ -75,7 +79,7 @@ class CapturedGraph(RunGraph):
         facts, inputs = self.facts, self.static_inputs(given)
         static = values.replacing(zip(facts.tensors, inputs, strict=True))
         pieces = _Pieces(facts, static, capturer) if facts.arrange is not None else None
-        # A sealed call may find a tensor by itself, and write that in place of its stand-in.
+        # A sealed call may find a tensor by itself, and write that in place of its buffer.
         counted = [(at, t) for at in facts.written for t in {id(t): t for t in (given[at], inputs[at])}.values()]
         before = [tensors.version(tensor) for _, tensor in counted]
 
@@ -89,7 +93,7 @@ class CapturedGraph(RunGraph):
             self.launch, bindings = capturer.capture(work, None if pieces is None else pieces.assembly)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
-                    self.writes += [at] * count
+                    self.writes[at] = self.writes.get(at, 0) + count
         if pieces is not None and bindings is not None:
             self.nodes, self.bind = pieces.assembly.nodes, bindings.bind
         self.results = static.results[self._span]

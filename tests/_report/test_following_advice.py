@@ -319,7 +319,7 @@ def torch_case(code):
 @torch_case("reshape")
 def reshape(follows, torch, weight):
     def step():
-        made = weight.detach() * 2
+        made = weight.detach() * weight.sum().item()
         return made.unsqueeze(0) if follows else made.unsqueeze_(0)
 
     return step, lambda step: step()

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add, add_array, bump, flag, flag_below, full, torch_twins, zeros
+from support import add, add_array, bump, flag, flag_below, full, keep_python, torch_twins, zeros
 
 import graphcap
 from graphcap import LaunchContext, captured
@@ -260,6 +260,7 @@ def test_followed_launches_of_short_lived_tensors(cuda, how):
         wrap = (lambda t: t) if how == "tensor" else (lambda t: wp.from_torch(t, return_ctype=True))
 
         def step(now):
+            keep_python()
             for k in range(3):
                 wp.launch(add_array, 1, [x, wrap(torch.tensor([now + 10.0**k], device="cuda"))])
                 for _ in range(4):
@@ -268,7 +269,7 @@ def test_followed_launches_of_short_lived_tensors(cuda, how):
 
         return step, lambda number: (float(number),)
 
-    twins(make, calls=20, reason="on call after call, now" if how == "tensor" else "the result of from_torch")
+    twins(make, calls=20, reason="get_count")
 
 
 def test_index_list_that_holds_tensors(cuda):
@@ -361,6 +362,8 @@ def test_native_fill_in_a_loop_body(cuda, what, fresh):
             wp.launch(flag_below, 1, [x, 4.0, active])
 
         def step(start):
+            if fresh:
+                keep_python()
             for array in (x, grid, wide):
                 array.zero_()
             wp.launch(add, 1, [x, start])
@@ -370,7 +373,7 @@ def test_native_fill_in_a_loop_body(cuda, what, fresh):
 
         return step, lambda number: (0.01 * number if fresh else 0.0,)
 
-    mode = {"reason": "on call after call, start"} if fresh else {"replays": 12}
+    mode = {"reason": "get_count"} if fresh else {"replays": 12}
     found = twins(make, calls=16, **mode)
     assert found.eager <= 4, found
 

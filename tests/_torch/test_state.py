@@ -93,7 +93,7 @@ def test_writes_are_counted_for_autograd(device, torch):
     state, weight = torch.ones(4, device=device.alias), torch.ones(4, device=device.alias, requires_grad=True)
     part, apart = state[:2], state.data
     step = captured(lambda action: (state.add_(1), part.mul_(2), apart.sub_(1), action.neg_()) and None)
-    for number in range(1, 7):
+    for number in range(1, 13):
         loss, action = (weight * state).sum(), torch.ones(4, device=device.alias)
         step(action)
         assert (state._version, apart._version, action._version) == (2 * number, number, 1)
