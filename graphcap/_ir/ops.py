@@ -68,6 +68,8 @@ class Primitive:
     in_body = True
     """If this is False, the op cannot stand inside a conditional node."""
     patchable = True
+    has_nested_arrays = False
+    """The op is given an array whose elements hold arrays, and those may be any memory."""
     is_torch = False
     """A torch op in a conditional body sets this, so that a graph which holds it must pass the self-check."""
     deferred = False

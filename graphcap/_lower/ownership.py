@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import warp as wp
 
@@ -49,7 +48,7 @@ def _stored_by(ops: Sequence[Op]) -> Iterator[int]:
     for op in flatten(ops):
         if isinstance(primitive := op.primitive, Kernel):
             if primitive not in may_store:
-                may_store[primitive] = _may_store_an_address(primitive.kernel)
+                may_store[primitive] = primitive.has_nested_arrays or _may_store_an_address(primitive.kernel)
             yield from (start for start, _ in (primitive.spans(op) if may_store[primitive] else ()))
         elif type(op.data) is tuple:  # the pattern of a fill may be a struct
             patterns = (part for part in op.data if type(part) is bytes and not len(part) % 8)
@@ -59,9 +58,4 @@ def _stored_by(ops: Sequence[Op]) -> Iterator[int]:
 def _may_store_an_address(kernel: wp.Kernel) -> bool:
     items = [parameter.type.dtype for parameter in kernel.adj.args if wp.types.is_array(parameter.type)]
     takes_addresses = "ptr" in kernel.func.__code__.co_names
-    return any(_has_an_array(item) or (takes_addresses and item in (wp.uint64, wp.int64)) for item in items)
-
-
-def _has_an_array(kind: Any) -> bool:
-    fields = (field.type for field in kind.vars.values()) if wp.types.type_is_struct(kind) else ()
-    return any(wp.types.is_array(field) or _has_an_array(field) for field in fields)
+    return takes_addresses and any(item in (wp.uint64, wp.int64) for item in items)

@@ -100,6 +100,8 @@ def _unlent(facts: RunFacts, spans_of: Callable[[Op], Iterable[Span]]) -> Iterat
 
 def _may_be_reached_unseen(tensor: torch.Tensor, ops: Sequence[Op]) -> bool:
     """Tell whether a kernel may use the tensor's own memory by an address that is none of its arguments."""
+    if any(op.primitive.has_nested_arrays for op in ops):
+        return True
     return tensors.is_view(tensor) and any(
         op.primitive.footprint(op).writes_all for op in ops if not op.primitive.is_torch
     )

@@ -240,3 +240,34 @@ def test_verify_undoes_the_writes_to_this_calls_argument(torch, device):
         step(arguments[12]), step(arguments[13])
     assert [x[0].item() for x in arguments] == [6.5] * 14
     assert any(graph.buffers.by_input for segment in segments_of(step) for graph in segment.graphs.values())
+
+
+@wp.struct
+class Holder:
+    values: wp.array(dtype=float)
+
+
+@wp.kernel
+def bump_held(holders: wp.array(dtype=Holder)):
+    values = holders[0].values
+    values[wp.tid()] += 1.0
+
+
+def test_a_kernel_may_reach_an_argument_through_an_array_of_structs(torch, device):
+    def make():
+        state, holder, kept = torch.zeros(8, device=str(device)), Holder(), []
+        holder.values = wp.from_torch(state)
+        holders = wp.array([holder], dtype=Holder)
+
+        def step(x):
+            bump(wp.from_torch(x))
+            wp.launch(bump_held, 8, [holders])
+
+        def call(step, number):
+            kept.append(state if number % 8 == 7 else torch.ones_like(state))
+            step(kept[-1])
+
+        return step, call, state
+
+    wp.load_module(__name__, device)  # or only the first twin would print that
+    twins(make, 30)

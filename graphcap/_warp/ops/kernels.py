@@ -44,6 +44,8 @@ class Kernel(Primitive):
         self._sizes = sizes
         self.packers: dict[Any, Callable[..., Op]] = {}
         self.slow_launches = 0
+        arrays = (parameter.type for parameter in self.kernel.adj.args if wp.types.is_array(parameter.type))
+        self.has_nested_arrays = any(_has_an_array(array.dtype) for array in arrays)
 
     @functools.cached_property
     def operands(self) -> KernelOperands:
@@ -97,3 +99,8 @@ class Kernel(Primitive):
         for at in self.operands.pointers:
             data[at : at + 8] = move(int.from_bytes(data[at : at + 8], "little")).to_bytes(8, "little")
         return op._replace(data=bytes(data))
+
+
+def _has_an_array(kind: Any) -> bool:
+    fields = (field.type for field in kind.vars.values()) if wp.types.type_is_struct(kind) else ()
+    return any(wp.types.is_array(field) or _has_an_array(field) for field in fields)
