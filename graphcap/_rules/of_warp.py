@@ -11,10 +11,10 @@ from graphcap._ir.causes import Code
 from graphcap._rules.callables import Call, classes, instances, python, subclass_of
 from graphcap._rules.rule import Rule, Trust
 from graphcap._warp import warp_types
+from graphcap._warp.internals import CODEGEN, CONTEXT, PACKAGE, TYPES
 from graphcap._warp.runtime import runtime
 
-_CONTEXT, _TYPES, _CODEGEN = "warp._src.context", "warp._src.types", "warp._src.codegen"
-_UTILS, _TORCH = "warp._src.utils", "warp._src.torch"
+_UTILS, _TORCH = f"{PACKAGE}.utils", f"{PACKAGE}.torch"
 _VALUE = r"((vector|matrix|quaternion|transformation)\.<locals>\.\w+|(scalar|float|int)_base|bool|b?float\d+)"
 _MAKE_NO_WORK = (wp.array, wp.empty, wp.empty_like, wp.from_torch, wp.to_torch)
 
@@ -91,31 +91,31 @@ def _host(module: str, names: str, cause: Code, **columns: Any) -> Rule:
 _NEW_ARRAY = Rule(classes(wp.array), "device", "constructor", device="heard", statement="array_of_warp")
 
 ROWS = [
-    _work(_CONTEXT, "launch launch_tiled", variables="binds"),
-    _host(_CONTEXT, "copy", Code.READS_BACK, when=_copies_to_the_host),
-    _host(_CONTEXT, "copy", Code.UPLOADS, when=_copies_between_devices),
-    _work(_CONTEXT, "copy clone (zeros|ones|full|empty)(_like)?"),
-    _host(_CONTEXT, "from_numpy", Code.UPLOADS, trust=Trust.TRACED),
-    _host(_CONTEXT, "synchronize(_device|_stream|_event)?", Code.WAITS_IN_WARP, trust=Trust.READS_ON_HOST),
-    _host(_CONTEXT, r"(Stream\.)?(record|wait)_event", Code.RECORDS_EVENT, trust=Trust.TRACED, statement="event"),
-    _trusted(_CONTEXT, "capture_(if|while)", Trust.FORWARDS_ARGUMENTS, variables="passes"),
-    _trusted(_CONTEXT, _FORWARDERS_IN_CONTEXT, Trust.FORWARDS_ARGUMENTS),
-    _trusted(_CONTEXT, _READERS_IN_CONTEXT),
-    _trusted(_CONTEXT, r"kernel\.<locals>\.wrapper", Trust.DEFINES, statement="kernel"),
-    _trusted(_CONTEXT, _DEFINITIONS, Trust.DEFINES),
+    _work(CONTEXT, "launch launch_tiled", variables="binds"),
+    _host(CONTEXT, "copy", Code.READS_BACK, when=_copies_to_the_host),
+    _host(CONTEXT, "copy", Code.UPLOADS, when=_copies_between_devices),
+    _work(CONTEXT, "copy clone (zeros|ones|full|empty)(_like)?"),
+    _host(CONTEXT, "from_numpy", Code.UPLOADS, trust=Trust.TRACED),
+    _host(CONTEXT, "synchronize(_device|_stream|_event)?", Code.WAITS_IN_WARP, trust=Trust.READS_ON_HOST),
+    _host(CONTEXT, r"(Stream\.)?(record|wait)_event", Code.RECORDS_EVENT, trust=Trust.TRACED, statement="event"),
+    _trusted(CONTEXT, "capture_(if|while)", Trust.FORWARDS_ARGUMENTS, variables="passes"),
+    _trusted(CONTEXT, _FORWARDERS_IN_CONTEXT, Trust.FORWARDS_ARGUMENTS),
+    _trusted(CONTEXT, _READERS_IN_CONTEXT),
+    _trusted(CONTEXT, r"kernel\.<locals>\.wrapper", Trust.DEFINES, statement="kernel"),
+    _trusted(CONTEXT, _DEFINITIONS, Trust.DEFINES),
     _NEW_ARRAY._replace(replay="host", cause=Code.UPLOADS, when=lambda call: _argument(call, 0, "data") is not None),
     _NEW_ARRAY,
-    _work(_TYPES, r"array\.assign", when=lambda call: isinstance(_argument(call, 1, "src"), wp.array)),
-    _host(_TYPES, r"array\.assign", Code.UPLOADS),
-    _host(_TYPES, r"array\.(numpy|list)", Code.READS_ARRAY, trust=Trust.READS_ON_HOST),
-    _work(_TYPES, r"array\.(fill_|zero_|flatten|reshape)"),
-    _trusted(_TYPES, r"\w+\.__del__ is_\w+", Trust.FORWARDS_ARGUMENTS),
-    _trusted(_TYPES, _EDITS_OF_VALUES, Trust.EDITS_SELF),
-    _trusted(_TYPES, _READS_ON_HOST, Trust.READS_ON_HOST, replay="refuse"),
-    _trusted(_TYPES, _READERS_IN_TYPES),
-    _trusted(_CODEGEN, r"StructInstance\.(__setattr__|assign)", Trust.EDITS_STRUCT),
-    _trusted(_CODEGEN, "get_arg_type", Trust.FORWARDS_ARGUMENTS),
-    _trusted(_CODEGEN, r"Struct\.__call__"),
+    _work(TYPES, r"array\.assign", when=lambda call: isinstance(_argument(call, 1, "src"), wp.array)),
+    _host(TYPES, r"array\.assign", Code.UPLOADS),
+    _host(TYPES, r"array\.(numpy|list)", Code.READS_ARRAY, trust=Trust.READS_ON_HOST),
+    _work(TYPES, r"array\.(fill_|zero_|flatten|reshape)"),
+    _trusted(TYPES, r"\w+\.__del__ is_\w+", Trust.FORWARDS_ARGUMENTS),
+    _trusted(TYPES, _EDITS_OF_VALUES, Trust.EDITS_SELF),
+    _trusted(TYPES, _READS_ON_HOST, Trust.READS_ON_HOST, replay="refuse"),
+    _trusted(TYPES, _READERS_IN_TYPES),
+    _trusted(CODEGEN, r"StructInstance\.(__setattr__|assign)", Trust.EDITS_STRUCT),
+    _trusted(CODEGEN, "get_arg_type", Trust.FORWARDS_ARGUMENTS),
+    _trusted(CODEGEN, r"Struct\.__call__"),
     _work(_UTILS, "array_(sum|inner)", when=lambda call: _reduces(call) and call.keywords.get("out") is not None),
     _host(_UTILS, "array_(sum|inner)", Code.READS_BACK, when=_reduces),
     _trusted(_UTILS, _READERS_IN_UTILS),
@@ -124,13 +124,13 @@ ROWS = [
     _work(_TORCH, "to_torch", statement="to_torch"),
     _trusted(_TORCH, "(dtype|device)_(from|to)_torch"),
     Rule(python(_TORCH, "stream_from_torch"), "skip", statement="stream"),
-    _trusted("warp._src.tape", r"Tape\.(get_adjoint|record_scope_(begin|end))", Trust.EDITS_TAPE),
-    _trusted("warp._src.deterministic", r"\w+\.<locals>\.DeterministicLaunch\.launch"),
+    _trusted(f"{PACKAGE}.tape", r"Tape\.(get_adjoint|record_scope_(begin|end))", Trust.EDITS_TAPE),
+    _trusted(f"{PACKAGE}.deterministic", r"\w+\.<locals>\.DeterministicLaunch\.launch"),
     # Warp 1.17 only looks for deprecated names there. The tracer guards the attribute as it does any module's.
     _trusted("warp.config", r"_ConfigModule\.__getattribute__", Trust.FORWARDS_ARGUMENTS),
     # These two recycle memory from finalizers, which no tracer sees, so a trace calls a plain form of each.
-    Rule(python("warp._src.fem.cache", r"TemporaryStore\.borrow"), "skip", statement="plain_form"),
-    Rule(python("warp._src.sparse", r"BsrMatrix\._setup_nnz_sync_transfer"), "skip", statement="plain_form"),
+    Rule(python(f"{PACKAGE}.fem.cache", r"TemporaryStore\.borrow"), "skip", statement="plain_form"),
+    Rule(python(f"{PACKAGE}.sparse", r"BsrMatrix\._setup_nnz_sync_transfer"), "skip", statement="plain_form"),
     Rule(classes(warp_types.computes_a_value), "compute", "constructor", device="heard"),
     Rule(instances(wp.Function), "compute", when=lambda call: warp_types.computes_a_value(call.function)),
     Rule(
