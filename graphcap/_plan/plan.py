@@ -13,7 +13,7 @@ from graphcap import _torch
 from graphcap._cpython.warning_hook import redirecting
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import CallStatement, Way, autograd_of, has_host_work
+from graphcap._ir.statements import Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
@@ -51,10 +51,9 @@ class Plan:
 
     def add(self, path: Path, side: SideExit | None = None) -> None:
         """Add a path that begins at a side exit. The way to it comes last, should this be interrupted."""
-        calls = [statement for statement in path.statements if isinstance(statement, CallStatement)]
         self.has_host_work |= side is not None or has_host_work(path.statements)
         self.uses_torch |= path.uses_torch
-        self.differentiates |= any(autograd_of(statement).retains for statement in calls)
+        self.differentiates |= any(autograd_of(statement).retains for statement in path.statements)
         if self.differentiates and self._caller is None:
             self._caller = _torch.training.passes.CallerHistory()
         self.orders_streams |= path.orders_streams
