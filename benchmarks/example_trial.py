@@ -20,7 +20,7 @@ import graphcap
 
 ROUNDS = 3
 FEWEST_STEPS = 8
-FEWEST_TO_SETTLE = 26
+FEWEST_TO_SETTLE = 34
 """By then a stage has chosen its layout, and has tried whether plain calls are faster."""
 SETTLING_SECONDS = 20
 """A stage that has not replayed yet gets this long to do so, or to step aside."""

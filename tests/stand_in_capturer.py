@@ -28,10 +28,14 @@ def _frozen(tensor):
     return frozen
 
 
+def _spoil(tensor):
+    return tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
+
+
 class _Capture(TorchDispatchMode):
     def __init__(self, driver, stream):
         super().__init__()
-        self.driver, self.stream, self.memory, self.draws = driver, stream, [], []
+        self.driver, self.stream, self.memory, self.draws, self.made = driver, stream, [], [], []
 
     def __torch_dispatch__(self, func, _, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -54,7 +58,7 @@ class _Capture(TorchDispatchMode):
         lifted = args if func is torch.ops.aten.lift_fresh.default else ()
         self.memory += [tensor.untyped_storage() for tensor in (*made.values(), *lifted)]
         for tensor in made.values():
-            tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
+            self.made.append(_frozen(_spoil(tensor)))
         if made or written:
             self._add(func, *tree_map_only(torch.Tensor, _frozen, (args, kwargs, made)))
         return result
@@ -82,12 +86,15 @@ def _is_a_plain_copy(target, source):
 
 
 class StandInCapturer:
-    """Takes the place of ``Capturer``, and builds its graphs on the stand-in driver."""
+    """Takes the place of ``Capturer``, and builds its graphs on the stand-in driver.
 
-    device, driver = torch.device("cpu"), StandInDriver()
+    Its graphs do not really share memory, but each launch spoils all that the one before it has made.
+    """
+
+    device, driver, alignment = torch.device("cpu"), StandInDriver(), 64
 
     def __init__(self, beside=None):
-        self.memory = []
+        self.memory, self._made, self._in_use, self._held = [], [], [], 0
         self.stream = types.SimpleNamespace(graph=None, frontier=[])
 
     @staticmethod
@@ -102,6 +109,7 @@ class StandInCapturer:
         try:
             with _Capture(self.driver, self.stream) as capture:
                 self.memory.append(capture.memory)
+                self._made = capture.made
                 return work(), self.stream.graph
         except BaseException:
             self.driver.destroy(self.stream.graph)
@@ -112,9 +120,32 @@ class StandInCapturer:
         if assembly is not None:
             assembly.complete(graph)
         executable = self.driver.instantiate(graph, None)
-        launch = functools.partial(self.driver.launcher(executable), None)
+        launch = functools.partial(self._launch, self.driver.launcher(executable), self._made)
+        self._held = max(self._held, sum(tensor.nbytes for tensor in self._made))
         weakref.finalize(launch, self.driver.destroy, graph, executable)
         return launch, assembly and assembly.bindings(executable)
+
+    def _launch(self, launcher, made):
+        with tensors.outside_modes(), torch.inference_mode():
+            list(map(_spoil, self._in_use if made is not self._in_use else ()))
+        self._in_use = made
+        launcher(None)
+
+    def holds(self, tensor):
+        return True
+
+    def lasting(self, size):
+        with torch._C._DisableTorchDispatch():
+            return torch.empty(size, dtype=torch.uint8)
+
+    def reserve(self, size):
+        pass
+
+    def bytes_held(self):
+        return self._held
+
+    def headroom(self):
+        return self._held, 1 << 40
 
     def lending_stream(self):
         return contextlib.nullcontext()

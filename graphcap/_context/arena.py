@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from graphcap._cuda.driver import driver_of
 from graphcap._ir.footprints import Span
 from graphcap._ir.listener import Space
-from graphcap._ir.statements import Block, Blocks
+from graphcap._ir.temporaries import Block, Lifetimes, Temporaries
 from graphcap._warp import blocks
 from graphcap._warp.runtime import device_of
 
@@ -38,6 +38,8 @@ class Arena:
         """The next temporary gets this number. Two runs of a step give the same temporary the same number."""
         self._live: dict[int, int | None] = {}
         """This maps the address of each block in use to the number of its temporary, if the step can reach that."""
+        self._lifetimes: Lifetimes | None = None
+        """They are kept from the first time that a trace asks for the temporaries."""
         self._in_use = 0
         # By space and size: blocks that this call has not touched, and those whose arrays died in it, oldest first.
         self._untouched: dict[tuple[Space, int], deque[int]] = {}
@@ -51,13 +53,18 @@ class Arena:
         self.peak = max(self.peak, self._in_use + size)
         untouched = self._untouched.get((space, size))
         address = untouched.popleft() if untouched else self._reused(space, size) or self._new(space, size)
+        address = address or self._reused(space, size, is_short=True)
         if address:
             self._live[address], self.allocations = self.allocations, self.allocations + 1
             self._in_use += self._blocks[address][1]
+            if self._lifetimes is not None:
+                self._lifetimes.begin(self.allocations - 1, self._block_at(address))
         return address
 
-    def _reused(self, space: Space, size: int) -> int | None:
-        if not should_reuse(self.held, self.peak, size) or any(graph() is not None for graph in self.graphs):
+    def _reused(self, space: Space, size: int, is_short: bool = False) -> int | None:
+        if not (is_short or should_reuse(self.held, self.peak, size)) or any(
+            graph() is not None for graph in self.graphs
+        ):
             return None
         fitting = [key[1] for key, dead in self._dead.items() if dead and key[0] == space and key[1] >= size]
         return self._dead[space, min(fitting)].popleft() if fitting else None
@@ -74,7 +81,8 @@ class Arena:
         """Take a block back. Return False if it is not the arena's."""
         if address not in self._live:
             return False
-        del self._live[address]
+        if (number := self._live.pop(address)) is not None and self._lifetimes is not None:
+            self._lifetimes.end(number)
         self._in_use -= self._blocks[address][1]
         self._dead.setdefault(self._blocks[address], deque()).append(address)
         return True
@@ -83,20 +91,28 @@ class Arena:
     def is_in_use(self) -> bool:
         return bool(self._live)
 
-    def in_use(self) -> Blocks:
-        found = ((number, address, *self._blocks[address]) for address, number in list(self._live.items()))
-        return {number: Block(address, size, space[1]) for number, address, space, size in found if number is not None}
+    def in_use(self) -> Temporaries:
+        if self._lifetimes is None:
+            self._lifetimes = Lifetimes()
+            for address, number in list(self._live.items()):
+                if number is not None:
+                    self._lifetimes.begin(number, self._block_at(address))
+        return self._lifetimes.now()
+
+    def _block_at(self, address: int) -> Block:
+        space, size = self._blocks[address]
+        return Block(address, size, space[1])
 
     def renumber(self, moves: Mapping[int, int], allocations: int) -> None:
         """Give the live temporaries the numbers that they have on another path of a plan."""
         for address, number in list(self._live.items()):
             self._live[address] = None if number is None else moves.get(number)
-        self.allocations = allocations
+        self.allocations, self._lifetimes = allocations, None
 
     def end_call(self) -> list[Span]:
         """Let go of the blocks whose arrays are still alive, without freeing them, and return their spans."""
         escaped = [(address, address + self._forget(address)[1]) for address in self._live.keys() & self._blocks.keys()]
-        self._live, self._in_use, self.graphs = {}, 0, []
+        self._live, self._in_use, self.graphs, self._lifetimes = {}, 0, [], None
         return escaped
 
     def recycle(self) -> None:

@@ -4,7 +4,7 @@ Each call is captured as a *piece* that waits for nothing. Once the capture has 
 out like any other list of ops, which adds the ops' nodes and all the edges.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import warp as wp
 
@@ -26,6 +26,7 @@ class Assembly:
         self._device, self._driver, self._stream, self._arrange = device, driver, stream, arrange
         self._ops: list[Op] = []
         self._with_scratch: Piece | None = None
+        self._freed: list[Span] = []
         self._builder = Builder(driver)
         self.nodes: Sequence[Node] = ()
         """This is the layout, once the graph is complete."""
@@ -42,9 +43,15 @@ class Assembly:
         if last := self._driver.frontier(self._stream)[1]:
             self._driver.set_frontier(self._stream, [])
             piece = Piece(self._device, name, self._roots_of(last), last, footprint)
-            piece.writes += (*made, _SCRATCH) if has_scratch else made
-            self._with_scratch = piece if has_scratch else self._with_scratch
+            piece.writes += made
+            if has_scratch:
+                piece.writes += (*self._freed, _SCRATCH)
+                self._with_scratch, self._freed = piece, []
             self._ops.append(Op(piece, (), where=where))
+
+    def note_freed(self, spans: Iterable[Span]) -> None:
+        """The scratch memory of any later call may lie here."""
+        self._freed += spans
 
     def _roots_of(self, last: list[Handle]) -> list[Handle]:
         nodes, roots, seen = list(last), [], set(map(int, last))

@@ -17,15 +17,9 @@ _lock = threading.RLock()
 
 class _Owner(threading.local):
     is_alone = False
-    turns = 0
 
 
 _owner = _Owner()
-
-
-def exclusive_count() -> int:
-    """Count this thread's stops to capture or check a graph. A call with such a stop is no measure of speed."""
-    return _owner.turns
 
 
 @contextlib.contextmanager
@@ -45,7 +39,6 @@ def exclusively() -> Iterator[bool]:
     if _owner.is_alone:
         yield True
         return
-    _owner.turns += 1
     with capture_streams(), Undoing(gc.enable if gc.isenabled() else gc.disable) as block:
         gc.disable()
         with pausing(_is_using_the_device, _is_in_a_backward_pass) as is_alone:

@@ -125,6 +125,12 @@ class RunFacts(NamedTuple):
     """This lays its work out on branches. Without it, a graph keeps the order of the program."""
     scratch: Spans = Spans(())
     """The results of torch's ops in its conditional bodies lie here, and are dead when it ends."""
+    price: float = 0.0
+    """Its calls and ops take the host this long when they are made one by one. See ``prices.py``."""
+    dead: Sequence[int] = ()
+    """These results, its own or earlier ones, are not needed after it."""
+    is_last: bool = True
+    """No other graph is launched while its results are needed."""
     uses_library: bool = True
     differentiates: bool = False
     """It runs a backward pass, which torch may do in a thread of its own."""

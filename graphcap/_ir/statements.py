@@ -6,13 +6,13 @@ says how many ops come before it.
 
 import dataclasses
 import enum
-import types
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Line
 from graphcap._ir.footprints import Span
 from graphcap._ir.remarks import Remark
+from graphcap._ir.temporaries import NO_TEMPORARIES, Block, Temporaries
 
 CLEARS_CASTS = "clear_autocast_cache"
 ACCUMULATES = "backward"
@@ -48,21 +48,17 @@ DynamicSet = frozenset[DynamicSize | DynamicValue | DynamicInput]
 """All that a value varies with. It is empty for a tensor whose layout is the same in each call."""
 
 
-class Block(NamedTuple):
-    address: int
-    size: int
-    context: int | None
-    """This is CUDA's context, or None for the host's memory."""
-
-
 Blocks = Mapping[int, Block]
 """Warp's temporaries, each by the number that the arena has given it."""
 
 
-def place_in(blocks: Blocks, address: int) -> tuple[int, int] | None:
-    """Return the number of the block that holds an address, and the offset in it."""
-    holders = (number for number, block in blocks.items() if 0 <= address - block.address < block.size)
-    return next(((number, address - blocks[number].address) for number in holders), None)
+class Dead:
+    """Takes the place of a result that the step has dropped, so that a replay does not keep its memory."""
+
+    __slots__ = ()
+
+
+DEAD = Dead()
 
 
 class Loan(NamedTuple):
@@ -91,10 +87,12 @@ class Progress(NamedTuple):
     """So many of the call's ops are launched before the statement."""
     checks: int = 0
     """So many of the guard's checks had been made."""
-    temporaries: Blocks = types.MappingProxyType({})
+    temporaries: Temporaries = NO_TEMPORARIES
     """These were alive when the last of those ops was launched. A later op may read one that has died since."""
     loans: Sequence[Loan] = ()
     """The ops that were launched last may point into these tensors."""
+    dead: Sequence[int] = ()
+    """The step has dropped the results of these statements since the one before."""
 
 
 class Result(NamedTuple):
@@ -109,6 +107,8 @@ class Result(NamedTuple):
     """The result is an object that the step has already."""
     views_temporary: bool = False
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
+    placeholder: Callable[[], Any] | None = None
+    """This makes an object like the result, which a rerun gets if that is dead. Without it, the result is kept."""
 
 
 class Effects(NamedTuple):
@@ -143,14 +143,6 @@ class Autograd(NamedTuple):
     """So many of autocast's scopes are open around it."""
 
 
-class Kept(NamedTuple):
-    """The bytes of the results that a replay holds."""
-
-    fixed: int = 0
-    """These lie in tensors of a fixed size, which the passes of a loop do not add to."""
-    piled: int = 0
-
-
 class Point(NamedTuple):
     """The state of the step at a join. Equal states have the same future, whatever has led to them."""
 
@@ -165,7 +157,6 @@ class Point(NamedTuple):
     allocations: int = 0
     """The next temporary gets this number."""
     steps: int = 0
-    kept: Kept = Kept()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -8,8 +8,9 @@ from typing import Any
 from graphcap._guards.refs import GlobalScope, Ref
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.runs import Exit, Step
-from graphcap._ir.statements import Branch, DeviceCall, HostCall, Settled, Statement
+from graphcap._ir.statements import DEAD, Branch, DeviceCall, HostCall, Settled, Statement
 from graphcap._lower.graph import Program
+from graphcap._lower.liveness import Drops
 from graphcap._trace.variables.variables import Variable
 
 Launcher = Callable[[list[Any], list[Any], Any], None]
@@ -51,24 +52,34 @@ class Codegen:
         head = f"def step(f, r, program={self.scope.constant(program)}):"
         return self.scope.function("step", [head, *bind, " program.launch()"])
 
-    def function(self, items: Iterable[int | Launcher]) -> Callable[..., Exit | None]:
-        return self.scope.function("step", self.lines(items))
+    def function(self, items: Iterable[int | Launcher], drops: Drops) -> Callable[..., Exit | None]:
+        return self.scope.function("step", self.lines(items, drops))
 
-    def lines(self, items: Iterable[int | Launcher]) -> list[str]:
-        """Return the source of a function that makes these statements and launches, with one line for each."""
+    def lines(self, items: Iterable[int | Launcher], drops: Drops) -> list[str]:
+        """Return the source of a function that makes these statements and launches, with one line for each.
+
+        A watcher drops dead results itself, if at all, and so its ``drop`` returns None.
+        """
         constant, statements = self.scope.constant, self._statements
-        live = [item for item in items if not isinstance(item, int) or type(statements[item]) is not Settled]
-        loads = self._loads(name for item in live if isinstance(item, int) for name in statements[item].inputs)
-        at_line = {number: item for number, item in enumerate(live, len(loads) + 3) if isinstance(item, int)}
+        made, body = dict[int, int](), list[str]()
+        for item in items:
+            if not isinstance(item, int):
+                body.append(f"  {constant(item)}(f, r, watcher)")
+                continue
+            if type(statements[item]) is not Settled:
+                made[len(body)] = item
+                body.append(f"  {self._line(item)}")
+            if dead := drops.get(item):
+                targets = "".join(f"r[{index}] = " for index in dead)
+                body.append(f"  if not watcher or watcher.drop({tuple(dead)}): {targets}{constant(DEAD)}")
+        loads = self._loads(name for index in made.values() for name in statements[index].inputs)
+        at_line = {number + len(loads) + 3: index for number, index in made.items()}
         origins = {line: statements[index].site.origin for line, index in at_line.items()}
         return [
             f"def step(f, r, watcher=None, origins={constant(origins)}):",
             *loads,
             " try:",
-            *(
-                f"  {self._line(item) if isinstance(item, int) else f'{constant(item)}(f, r, watcher)'}"
-                for item in live
-            ),
+            *body,
             "  pass",
             " except BaseException as error:",
             f"  if (at := {constant(at_line)}.get(error.__traceback__.tb_lineno)) is None: raise",

@@ -1,6 +1,7 @@
 """Lowers a trace to a path. ``lower`` lists the passes in their order."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +11,20 @@ from graphcap import _torch
 from graphcap._context.options import Options
 from graphcap._guards.guards import build_guard
 from graphcap._guards.refs import Check, Ref, leading_through
+from graphcap._ir import prices
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, is_checkable
+from graphcap._ir.prices import Price
 from graphcap._ir.runs import Exit
 from graphcap._ir.statements import autograd_of, has_host_work
-from graphcap._lower import guarding, ownership
+from graphcap._lower import guarding, ownership, pricing
 from graphcap._lower.codegen import Codegen
 from graphcap._lower.cut import CutFacts, cut
 from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
+from graphcap._lower.liveness import drops_in
 from graphcap._lower.path import Memory, Path, Reruns
 from graphcap._lower.results import Results
 from graphcap._lower.snapshots import arrays_of
@@ -27,10 +32,11 @@ from graphcap._lower.staleness import readings_from, staleness_test
 from graphcap._lower.steps import PathStep, StepMaker, Target
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
-from graphcap._warp.runtime import runtime
 
 StaysFrozen = Callable[[Sequence[str] | None], bool]
 """Tells whether the guards are still frozen after a call that wrote these places, or with None any."""
+UNFINISHED = object()
+"""This takes the place of the result of a call that has joined another path, which no replay ends on this one."""
 
 
 class Lowered(NamedTuple):
@@ -39,17 +45,29 @@ class Lowered(NamedTuple):
     """The guard would have returned this for the traced call."""
 
 
-def lower(
-    tracer: Tracer, recorder: Recorder, result: object, options: Options, stays_frozen: StaysFrozen, keep: object
-) -> Lowered:
-    """Make the path for a call that has just returned ``result``. The path also keeps ``keep`` alive.
+class Setting(NamedTuple):
+    """What lowering needs beside the trace. All of it is as it was when the call began."""
+
+    options: Options
+    ledger: Ledger
+    stays_frozen: StaysFrozen
+    device: wp.Device
+    """This is Warp's default device."""
+    outer_casts: int | None
+    """If a scope of the caller's keeps autocast's cache, this is the depth of that scope."""
+    keep: object
+    """The path is to keep this alive."""
+
+
+def lower(tracer: Tracer, recorder: Recorder, result: object, setting: Setting) -> Lowered:
+    """Make the path for a call that has just returned ``result``, or that has joined another path.
 
     Raises ``Unrepeatable`` if what the call has done or left behind cannot be done again.
     """
-    passes = _Passes(tracer, recorder, options)
-    memory, escaped = passes.claim_memory(keep)
+    passes = _Passes(tracer, recorder, setting)
+    memory, escaped = passes.claim_memory(setting.keep)
     effects = passes.rebuild_effects(result, memory, escaped)
-    checks, wanted = passes.complete_checks(effects, stays_frozen), passes.list_wanted(effects)
+    checks, wanted = passes.complete_checks(effects, setting.stays_frozen), passes.list_wanted(effects)
     path = passes.build_path(checks, wanted, effects, memory)
     if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
         raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
@@ -57,13 +75,13 @@ def lower(
 
 
 class _Passes:
-    def __init__(self, tracer: Tracer, recorder: Recorder, options: Options) -> None:
+    def __init__(self, tracer: Tracer, recorder: Recorder, setting: Setting) -> None:
         assert tracer.script is not None
         assert tracer.joins is not None
         assert tracer.recall is not None
-        self._tracer, self._recorder, self._options = tracer, recorder, options
+        self._tracer, self._recorder, self._setting, self._options = tracer, recorder, setting, setting.options
         self._script, self._joins, self._inputs = tracer.script, tracer.joins, tracer.inputs
-        self._device: wp.Device = recorder.pending.device or runtime().default_device
+        self._device: wp.Device = recorder.pending.device or setting.device
         self._ops, self._traced_checks = list(recorder.recording.top), len(tracer.inputs.checks)
         self._statements = statements = self._script.statements if self._script.has_work else []
         self._span = span = range(self._script.start, self._joins.cut[0] if self._joins.cut else len(statements))
@@ -84,6 +102,8 @@ class _Passes:
         return Memory(arena, arrays, extra_bytes, [self._inputs.scope.names, keep, self._bodies]), escaped
 
     def rebuild_effects(self, result: object, memory: Memory, escaped: list[Span]) -> PythonEffects:
+        if result is UNFINISHED:
+            return PythonEffects(None, [], [], [], False, None)
         # An array whose memory has been released may be kept, and then points at what it would point at eagerly: junk.
         known = Spans([*(array.span for array in memory.arrays), *memory.arena.spans()])
         reuses = self._options.outputs == "reuse"
@@ -130,9 +150,16 @@ class _Passes:
         scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
         guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
         codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
-        maker = StepMaker(codegen, self._statements, target)
-        parts = cut(self._statements, self._span, self._ops, self._facts_for_the_cut())
-        steps = [step for part in parts for step in maker.steps_for(part)]
+        maker = StepMaker(codegen, self._statements, drops := drops_in(self._statements, self._span), target)
+        steps, extra = list[PathStep](), defaultdict[int, Price](Price)
+        for part in cut(self._statements, self._span, self._ops, self._facts_for_the_cut()):
+            steps += (own := list(maker.steps_for(part)))
+            for step in own[:1]:
+                extra[step.start] = extra[step.start].plus(pricing.of_part(part, isinstance(step.graphs, Program)))
+        copies = prices.of_a_copy(memory.extra_bytes) * effects.copies_arrays
+        overhead = prices.REPLAY + len(checks) * prices.CHECK + copies
+        extra[self._span.start] = extra[self._span.start].plus(Price(0, overhead))
+        python = self._tracer._count * prices.INSTRUCTION
         if joined is not None:
             leaving = Exit(self._span.stop)
             steps.append(PathStep(lambda *_: leaving, leaving.at))
@@ -142,7 +169,8 @@ class _Passes:
             self._statements,
             self._span,
             steps,
-            first_test=codegen.function([self._span.start]) if self._span.start < len(self._statements) else None,
+            drops,
+            first_test=codegen.function([self._span.start], {}) if self._span.start < len(self._statements) else None,
             ways={self._span.stop: [joined[1]]} if joined else {},
             effects=effects,
             ops=self._own_ops,
@@ -153,6 +181,7 @@ class _Passes:
             uses_torch=bool(self._script.loans) or bool(self._recorder.torch and self._recorder.torch.is_used),
             changing=variables.changing,
             trusted_calls=self._tracer.trusted.calls,
+            prices=pricing.remaining(self._statements, maker.prices, self._span, python, extra),
             seconds=codegen.seconds,
         )
 
@@ -161,7 +190,8 @@ class _Passes:
         program_of = functools.partial(
             Program, self._device, streams=self._recorder.pending.streams, schedules=schedules
         )
-        return Target(program_of(()), program_of, schedules, Spans(self._bodies.made if self._bodies else ()))
+        scratch = Spans(self._bodies.made if self._bodies else ())
+        return Target(program_of(()), program_of, schedules, scratch, self._setting.ledger)
 
     def _facts_for_the_cut(self) -> CutFacts:
         if not self._statements or not _torch.usable():
@@ -179,6 +209,4 @@ class _Passes:
             writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
             return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
-        return CutFacts(
-            makes_graphs, may_join, _torch.modes.autocast_nesting() if _torch.casts.outlasts_the_call() else None
-        )
+        return CutFacts(makes_graphs, may_join, self._setting.outer_casts)

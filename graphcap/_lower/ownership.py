@@ -8,7 +8,7 @@ import warp as wp
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import CONSOLE, Span, Spans
 from graphcap._ir.ops import Op, flatten
-from graphcap._ir.statements import Join, Statement, has_host_work
+from graphcap._ir.statements import Join, has_host_work
 from graphcap._trace.variables.script import Script
 from graphcap._warp.ops.kernels import Kernel
 
@@ -29,17 +29,17 @@ def check_addresses(ops: Sequence[Op], script: Script, arrays: Sequence[Span], t
 
     A temporary moves when a replay turns to another path, and a lent tensor may move with each call.
     """
-    holding: dict[int, Statement] = {}  # statements share their mapping until work is launched again
-    for statement in script.statements if has_host_work(script.statements) else ():
-        if statement.progress.temporaries:
-            holding.setdefault(id(statement.progress.temporaries), statement)
+    statements = script.statements if has_host_work(script.statements) else []
+    holding = [statement for statement in statements if statement.progress.temporaries]
     if not holding and not script.loans:
         return
-    stored = [(address, address + 1) for address in (*taken, *_stored_by(ops))]
-    script.loans.guard_overlaps(Spans([*stored, *arrays]), Join in map(type, script.statements))
-    overlaps = Spans(stored).overlaps
-    for statement in holding.values():
-        if any(overlaps((at, at + size)) for at, size, _ in statement.progress.temporaries.values()):
+    stored = {*taken, *_stored_by(ops)}
+    fixed = Spans([*((address, address + 1) for address in stored), *arrays])
+    script.loans.guard_overlaps(fixed, Join in map(type, script.statements))
+    histories = {statement.progress.temporaries.lifetimes for statement in holding}
+    suspects = [address for address in stored if any(lifetimes.at(address) for lifetimes in histories)]
+    for statement in holding if suspects else ():
+        if any(map(statement.progress.temporaries.place_of, suspects)):
             raise Unrepeatable(Code.STORES_ADDRESS, where=statement.site.line)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,16 +11,16 @@ from graphcap._context.arena import Arena
 from graphcap._guards.guards import Guard
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op
+from graphcap._ir.prices import Price
 from graphcap._ir.runs import Step
 from graphcap._ir.statements import ORDER_STREAMS, HostCall, Join, Statement, Way
 from graphcap._lower.effects import PythonEffects
 from graphcap._lower.graph import Program
+from graphcap._lower.liveness import Drops
 from graphcap._lower.snapshots import LabelledArray
 from graphcap._lower.steps import PathStep
 from graphcap._trace.recall import Readings
 from graphcap._trace.takeover.trusted_calls import TrustedCalls
-
-_BULKY_BYTES = 1 << 12
 
 
 @dataclasses.dataclass
@@ -61,6 +62,7 @@ class Path:
     statements: Sequence[Statement]
     span: range
     steps: Sequence[PathStep]
+    drops: Drops
     first_test: Step | None
     """On a path that parts from another, this tells whether a replay may come in."""
     ways: dict[int, list[Way]]
@@ -77,6 +79,8 @@ class Path:
     """It serves any value of the numbers with these labels."""
     trusted_calls: TrustedCalls
     """It leaves out these trusted calls."""
+    prices: Sequence[Price]
+    """For each statement of its span and for the end, this is the price from there on, without any graph of torch's."""
     seconds: Mapping[int, Sequence[float]]
     """Replays have spent this long in each host call that has a remark."""
 
@@ -92,9 +96,6 @@ class Path:
         apply = self.effects.apply
         is_copying = apply is not None and self.effects.copies_arrays and not self.statements
         self.apply = self.streams.joined(apply) if apply is not None and is_copying else apply
-        large = {item.result.storage for item in self.statements if item.result.bytes >= _BULKY_BYTES} - {None}
-        self.bulky = [index for index, item in own.items() if item.result.storage in large and not item.result.is_older]
-        """The results of these statements are worth letting go of in a loop."""
         self.ends = 0
         """So many replays have ended on it."""
         self.entries, self.exits = Counter[int](), Counter[int]()
@@ -107,9 +108,22 @@ class Path:
     def programs(self) -> list[Program]:
         return [step.graphs for step in self.steps if isinstance(step.graphs, Program)]
 
-    @property
+    @functools.cached_property
     def segments(self) -> list[Any]:
         return [step.graphs for step in self.steps if not isinstance(step.graphs, Program | None)]
+
+    def share_statements(self, other: "Path") -> None:
+        """Use those of the path that it parts from for all that comes before, so that memory grows with spans alone."""
+        assert isinstance(self.statements, list)
+        self.statements[: self.span.start] = other.statements[: self.span.start]
+
+    def tally(self) -> Price:
+        """Price all that replays have done on it so far."""
+        total = Price(0, -sum(segment.saved for segment in self.segments))
+        for counts, sign in ((self.entries, 1), (self.exits, -1)):
+            for index, count in counts.items():
+                total = total.plus(self.prices[index - self.span.start], sign * count)
+        return total
 
     def visits(self) -> Iterator[tuple[int, int]]:
         """Yield the number of each of its own statements, and how often replays have got past it."""

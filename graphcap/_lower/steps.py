@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from graphcap import _torch
 from graphcap._guards.kinds import Kind
 from graphcap._ir.footprints import Spans
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, has_torch, serial
 from graphcap._ir.runs import (
     Borrowed,
@@ -21,11 +22,22 @@ from graphcap._ir.runs import (
     TorchCall,
     Values,
 )
-from graphcap._ir.statements import BACKWARD_PASSES, HostCall, Settled, Statement, autograd_of, effects_of
-from graphcap._lower import layout
+from graphcap._ir.statements import (
+    BACKWARD_PASSES,
+    Branch,
+    DeviceCall,
+    HostCall,
+    Join,
+    Settled,
+    Statement,
+    autograd_of,
+    effects_of,
+)
+from graphcap._lower import layout, pricing
 from graphcap._lower.codegen import Codegen, compile_one
 from graphcap._lower.cut import OnHost, Ops, Run
 from graphcap._lower.graph import Program
+from graphcap._lower.liveness import Drops
 from graphcap._trace.record.issuing import IssuingRecorder
 from graphcap._warp.ops.basic import issue_with
 
@@ -48,6 +60,7 @@ class Target(NamedTuple):
     program_of: Callable[[Sequence[Op]], Program]
     schedules: bool
     scratch: Spans
+    ledger: Ledger
 
 
 class _Launcher:
@@ -74,8 +87,12 @@ class _Launcher:
 
 
 class StepMaker:
-    def __init__(self, codegen: Codegen, statements: Sequence[Statement], target: Target) -> None:
-        self._codegen, self._statements, self._target = codegen, statements, target
+    def __init__(self, codegen: Codegen, statements: Sequence[Statement], drops: Drops, target: Target) -> None:
+        self._codegen, self._statements, self._drops, self._target = codegen, statements, drops, target
+        self.prices = pricing.of_calls(statements)
+        later = (at for at, item in enumerate(statements) if type(item) in (Branch, Join, DeviceCall))
+        self._last_test = max(later, default=0)
+        """No graph of torch's calls can be launched after this statement."""
         makes_tensors = any(isinstance(item, HostCall) and item.name == "to_torch" for item in statements)
         self._aliasing = ("to_torch", "from_torch") if makes_tensors else ()
         """These calls may lead to a tensor over a result's memory that has a storage of its own, and so no copy."""
@@ -84,7 +101,7 @@ class StepMaker:
         match part:
             case Run():
                 yield self._segment_step(self._segment(part), part)
-            case OnHost(span) if any(type(self._statements[index]) is not Settled for index in span):
+            case OnHost(span) if any(type(self._statements[at]) is not Settled or at in self._drops for at in span):
                 yield PathStep(self._on_host(span), span.start)
             case Ops(before, ops) if self._launch(part).borrowed:
                 # A graph of the user's may know a tensor by its own address, so it must not meet a buffer.
@@ -101,7 +118,7 @@ class StepMaker:
             program = target.program_of(part.ops)
             return PathStep(self._codegen.program_step(program), part.before, program)
         run = Run([part], frozenset(), len(part.ops))
-        segment = _torch.segments.OpsSegment(self._function(run), self._facts(run), target.program_of)
+        segment = _torch.segments.OpsSegment(self._function(run), self._facts(run), target.ledger, target.program_of)
         return self._segment_step(segment, run)
 
     def _segment_step(self, segment: Any, run: Run) -> PathStep:
@@ -130,12 +147,11 @@ class StepMaker:
         return _Launcher(launch, self._codegen.packer(launch.ops), self._target.program_of)
 
     def _function(self, run: Run) -> Any:
-        return self._codegen.function(
-            at if isinstance(at, int) else self._launcher(self._launch(at)) for at in run.items
-        )
+        items = (at if isinstance(at, int) else self._launcher(self._launch(at)) for at in run.items)
+        return self._codegen.function(items, self._drops)
 
     def _on_host(self, span: range) -> Step:
-        function, indices = self._codegen.function(span), self._released_for(span)
+        function, indices = self._codegen.function(span, self._drops), self._released_for(span)
         statements = (self._statements[index] for index in span)
         records = any(autograd_of(item).records or item.name in BACKWARD_PASSES for item in statements)
         release = Release(indices, function, records)
@@ -149,7 +165,14 @@ class StepMaker:
             if index in reads:
                 reads |= statements[index].reads
         storages = {statements[at].result.storage for at in reads if at < span.start} - {None}
-        return [at for at in range(span.start) if statements[at].result.storage in storages] if storages else []
+        return sorted(at for storage in storages for at in self._by_storage[storage] if at < span.start)
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[int | None, list[int]]:
+        found: dict[int | None, list[int]] = {}
+        for index, statement in enumerate(self._statements):
+            found.setdefault(statement.result.storage, []).append(index)
+        return found
 
     def _keeps_operands(self, statement: Statement) -> bool:
         if isinstance(statement, HostCall) and (statement.is_on_side_stream or statement.name in self._aliasing):
@@ -157,15 +180,17 @@ class StepMaker:
         return autograd_of(statement).retains
 
     def _segment(self, run: Run) -> Any:
-        function, facts = self._function(run), self._facts(run)
+        function, facts, ledger = self._function(run), self._facts(run), self._target.ledger
         if not run.retains:
-            return _torch.segments.Segment(function, facts)
+            return _torch.segments.Segment(function, facts, ledger)
         inside = {index: call.statement for index, call in facts.calls.items()}
         is_sealed = any(effects_of(statement).is_sealed for statement in inside.values())
         issuing = functools.partial(IssuingRecorder, self._target.streams.device) if is_sealed else None
-        sources = {at: self._codegen.lines([at]) for at, statement in inside.items() if autograd_of(statement).records}
+        sources = {at: self._codegen.lines([at], {}) for at, item in inside.items() if autograd_of(item).records}
         alone = functools.cache(functools.partial(compile_one, self._codegen.scope, sources))
-        return _torch.training.segments.AutogradSegment(function, facts, self._released_for(facts.span), alone, issuing)
+        return _torch.training.segments.AutogradSegment(
+            function, facts, ledger, self._released_for(facts.span), alone, issuing
+        )
 
     def _operands(self, statement: Statement) -> dict[Operand, int | None]:
         """Return a statement's operands, and for each tensor the address that its memory had in the trace."""
@@ -216,6 +241,9 @@ class StepMaker:
             packed=self._codegen.packer([op for launch in launches for op in launch.ops]),
             arrange=self._arrangement(run),
             scratch=self._target.scratch,
+            price=sum(map(self.prices.__getitem__, numbers)) + sum(pricing.of_ops(each.ops) for each in launches),
+            is_last=(numbers[-1] if numbers else start) >= self._last_test,
+            dead=[dead for index in numbers for dead in self._drops.get(index, ())],
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),
             differentiates=any(call.statement.name in BACKWARD_PASSES for call in calls.values()),
         )

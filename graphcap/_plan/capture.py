@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -16,15 +17,17 @@ from graphcap._cpython.interrupts import Undoing
 from graphcap._guards.guards import Guard
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.refs import Check
+from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Severity, Unrepeatable
 from graphcap._ir.hints import Hints
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import flatten
 from graphcap._ir.remarks import Remark
-from graphcap._ir.statements import CallStatement, DeviceCall, HostCall
+from graphcap._ir.statements import CallStatement, DeviceCall, HostCall, Statement
 from graphcap._lower.effects import changed_places
 from graphcap._lower.guarding import guard_for_cause
-from graphcap._lower.lower import Lowered, StaysFrozen, lower
+from graphcap._lower.lower import UNFINISHED, Lowered, Setting, StaysFrozen, lower
 from graphcap._lower.path import Path
 from graphcap._plan.feedback import Feedback
 from graphcap._plan.plan import Plan
@@ -40,6 +43,7 @@ from graphcap.errors import CaptureError
 
 _TORCH_OPS_PER_LAUNCH = 1
 """Hearing a torch op costs about what recording a launch saves, so a step with more gains nothing by following."""
+_RETRACES = Cause(Code.RETRACES, severity=Severity.EAGER)
 _NOT_HOST_WORK = (Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE)
 
 
@@ -70,36 +74,152 @@ class Resumed(NamedTuple):
     log: Log
 
 
+class Context(NamedTuple):
+    """What the traces of one instance share."""
+
+    options: Options
+    feedback: Feedback
+    ledger: Ledger
+
+
 def capture_call(
-    recorder: Recorder,
-    call: Call,
-    options: Options,
-    feedback: Feedback,
-    stays_frozen: StaysFrozen,
-    resumed: Resumed | None = None,
+    recorder: Recorder, call: Call, context: Context, stays_frozen: StaysFrozen, resumed: Resumed | None = None
 ) -> tuple[Trace, object]:
     """Return the trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
-    hints = feedback.hints if resumed is None else resumed.plan.hints
-    join_table = JoinTable({}, {}, {}, set(), {}) if resumed is None else resumed.plan.join_table
-    tracer = _new_tracer(recorder, options, feedback, hints, join_table, resumed)
-    with Undoing(tracer.release, recorder.end):
-        result, before = _run_traced(tracer, recorder, call, hints)
-        lowered = _lower_and_launch(
-            tracer, recorder, functools.partial(lower, tracer, recorder, result, options, stays_frozen, before)
-        )
-        path = lowered and lowered.path
-        guard = path.guard if path else guard_for_cause(tracer, stays_frozen(None))
-        cause, remarks = recorder.cause, None if path else _remarks(tracer, recorder.cause, call)
+    capture = _Capture(recorder, context, stays_frozen, resumed)
+    with Undoing(capture.tracer.release, recorder.end, capture.pay):
+        result = capture.run(call)
+        trace, results = capture.conclude(call), capture.tracer.script.results() if capture.tracer.script else []
+    if trace.path is not None and trace.path.effects.copies_arrays and trace.path.apply is not None:
+        result = trace.path.apply(capture.found, True, results)  # the arrays that the call made stay with the graph
+    return trace, result
+
+
+class _Capture:
+    """Traces one call, up to its end or to the place from which the rest would add nothing."""
+
+    def __init__(
+        self, recorder: Recorder, context: Context, stays_frozen: StaysFrozen, resumed: Resumed | None
+    ) -> None:
+        options, self._feedback, self._ledger = context
+        self._recorder, self._resumed, self._began = recorder, resumed, perf_counter()
+        self._hints = self._feedback.hints if resumed is None else resumed.plan.hints
+        self._table = JoinTable({}, {}, {}, set(), {}) if resumed is None else resumed.plan.join_table
+        self.tracer = _new_tracer(recorder, options, self._feedback, self._hints, self._table, resumed)
+        self._torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
+        has_casts = _torch.usable() and _torch.casts.outlasts_the_call()
+        casts = _torch.modes.autocast_nesting() if has_casts else None
+        self._setting = Setting(options, self._ledger, stays_frozen, runtime().default_device, casts, None)
+        self._warned = list[warning_hook.Given]()
+        self._path: Path | None = None
+        self._refusal: Cause | None = None
+        """This says why a trace that has joined another path has left none."""
+        self.found: list[Any] = []
+        self._stopped: tuple[float, float] | None = None
+        """If the trace has ended before its call, this is its price and the time at which it did."""
+
+    def run(self, call: Call) -> object:
+        """Run the body, and guard the settings that it ran under."""
+        tracer, recorder = self.tracer, self._recorder
+        assert tracer.script is not None
+        assert tracer.joins is not None
+        _guard_warp(tracer.inputs)
+        recorder.tracer, recorder.skips = tracer, self._hints.skips
+        tracer.script.on_progress = self._check_budget
+        if self._resumed is not None or self._setting.options.capture_class is None:  # or all of it must be seen
+            tracer.joins.on_surplus = self._stop_early
+        recorder.open(records_torch=True)
+        if recorder.torch is not None:
+            recorder.torch.statements = DispatchedOps(tracer.planner)
+        self._setting = self._setting._replace(keep=(before := _surroundings()))
+        with warning_hook.listening(self._warned):
+            result = tracer.trace(call)
+        if self._stopped is None:
+            _guard_filters(tracer.inputs, recorder, self._warned)
+            tracer.script.end()
+            tracer.joins.end()
+            is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode was left
+            if is_recorded and not _is_as_before(before, _surroundings()):
+                recorder.refuse(Code.LEAVES_SETTINGS)
+            self._lower(result)
+        return result
+
+    def _lower(self, result: object) -> None:
+        tracer, recorder = self.tracer, self._recorder
+        if recorder.cause is None and any(op.primitive.is_torch for op in recorder.recording.top):
+            recorder.refuse(Code.TORCH_OP, "in the body of a skip that always runs")
+        _guard_torch(tracer, recorder, self._torch_states)
+        if result is UNFINISHED or tracer.planner.next_hints == self._hints or not self._may_discard():
+            work = functools.partial(lower, tracer, recorder, result, self._setting)
+            self._path, self.found = _lower_and_launch(tracer, recorder, work) or (None, [])
+
+    def _may_discard(self) -> bool:
+        """The next trace takes this one's place, so no path is needed unless it is to show the step's class."""
+        if self._recorder.cause is None and self._setting.options.capture_class is None:
+            self._recorder.stop_tracing(_RETRACES)
+        return self._recorder.cause is not None
+
+    def _stop_early(self) -> None:
+        """The path has joined another, or the next trace is to take this one's place."""
+        tracer, recorder = self.tracer, self._recorder
+        assert tracer.joins is not None
+        if recorder.cause is not None or self._warned or recorder.captures.any:
+            return
+        if tracer.joins.cut is not None:
+            tracer.joins.end()
+        if tracer.planner.next_hints == self._hints:
+            self._lower(UNFINISHED)
+        else:
+            _guard_torch(tracer, recorder, self._torch_states)
+        self._refusal = recorder.cause
+        self._stop(_RETRACES)
+
+    def _check_budget(self) -> None:
+        """End a trace that the ledger cannot pay for. It would cost more to begin with, so the next waits longer."""
+        cost = self._ledger.cost(self._price(), perf_counter() - self._began)
+        if not self._ledger.affords(cost) and self._recorder.cause is None:
+            _guard_torch(self.tracer, self._recorder, self._torch_states)
+            self._stop(Cause(Code.IN_DEBT, (self._ledger.debt + cost,), severity=Severity.EAGER))
+
+    def _stop(self, cause: Cause) -> None:
+        self._stopped = self._price(), perf_counter()
+        self._recorder.stop_tracing(cause)
+
+    def _price(self) -> float:
+        tracer, script = self.tracer, self.tracer.script
+        statements, ops = script.made if script is not None else 0, len(self._recorder.recording.top)
+        return prices.of_a_trace(tracer._count, statements, ops, len(tracer.inputs.checks))
+
+    def pay(self) -> None:
+        price, ended = self._stopped or (self._price(), perf_counter())
+        ledger, cause, self._stopped = self._ledger, self._recorder.cause, (0.0, self._began)
+        statements = self.tracer.script.statements if price and self.tracer.script else []
+        ledger.is_timed |= is_timed(_device_of(self._recorder, statements))
+        if price and not (self._resumed and self._resumed.log.verifies):
+            ledger.note_trace(
+                price, ended - self._began, self._resumed is None, cause is not None and cause.code is Code.IN_DEBT
+            )
+
+    def conclude(self, call: Call) -> Trace:
+        tracer, recorder, path = self.tracer, self._recorder, self._path
+        guard = path.guard if path else guard_for_cause(tracer, self._setting.stays_frozen(None))
+        cause = None if path else self._refusal or recorder.cause
+        is_passing = cause is not None and cause.code in (Code.RETRACES, Code.IN_DEBT)
+        remarks = None if path or is_passing else _remarks(tracer, cause, call)
         # An op is no statement if its operand came from code that is not traced, as it may while a cache is filled.
         may_pass = cause is not None and cause.code is Code.TORCH_OP and _may_be_setting_up(tracer)
-        if (feedback.learn(tracer, recorder, guard) or may_pass) and cause is not None:
+        if (self._feedback.learn(tracer, recorder, guard) or may_pass or is_passing) and cause is not None:
             cause = cause._replace(severity=Severity.PASSING)
-        results = tracer.script.results() if tracer.script else []
-    if lowered is not None and lowered.path.effects.copies_arrays and lowered.path.apply is not None:
-        result = lowered.path.apply(lowered.found, True, results)  # the arrays that the call made stay with the graph
-    plan = Plan(path, join_table, hints) if path and resumed is None else None
-    findings = recorder.splits, recorder.loops, _device_of(recorder, path), _class_of(recorder), _follows(recorder)
-    return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls), result
+        plan = Plan(path, self._table, self._hints, self._ledger) if path and self._resumed is None else None
+        device = _device_of(recorder, tracer.script.statements if tracer.script else [])
+        findings = (
+            recorder.splits,
+            recorder.loops,
+            device,
+            _class_of(recorder),
+            None if is_passing else _follows(recorder, cause),
+        )
+        return Trace(guard, path, plan, cause, *findings, remarks, tracer.trusted.calls)
 
 
 def _new_tracer(
@@ -116,30 +236,6 @@ def _new_tracer(
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
         tracer.trusted.before = resumed.plan.trusted_calls
     return tracer
-
-
-def _run_traced(tracer: Tracer, recorder: Recorder, call: Call, hints: Hints) -> tuple[object, object]:
-    """Run the body, and guard the settings that it ran under. Return its result, and those settings."""
-    torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
-    _guard_warp(tracer.inputs)
-    recorder.tracer, recorder.skips = tracer, hints.skips
-    recorder.open(records_torch=True)
-    if recorder.torch is not None:
-        recorder.torch.statements = DispatchedOps(tracer.planner)
-    before = _surroundings()
-    with warning_hook.listening(warned := list[warning_hook.Given]()):
-        result = tracer.trace(call)
-    _guard_filters(tracer.inputs, recorder, warned)
-    if tracer.script is not None and tracer.joins is not None:
-        tracer.script.end()
-        tracer.joins.end()
-    is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode has been left
-    if is_recorded and not _is_as_before(before, _surroundings()):
-        recorder.refuse(Code.LEAVES_SETTINGS)
-    if recorder.cause is None and any(op.primitive.is_torch for op in recorder.recording.top):
-        recorder.refuse(Code.TORCH_OP, "in the body of a skip that always runs")
-    _guard_torch(tracer, recorder, torch_states)
-    return result, before
 
 
 def _lower_and_launch(tracer: Tracer, recorder: Recorder, lower: Callable[[], Lowered]) -> Lowered | None:
@@ -162,7 +258,8 @@ def _lower_and_launch(tracer: Tracer, recorder: Recorder, lower: Callable[[], Lo
                     step.run(lowered.found, [])
         return lowered
 
-    with pending.lock:
+    with pending.lock, Undoing(gc.enable if gc.isenabled() else gc.disable):
+        gc.disable()  # lowering makes many objects and no garbage
         return recorder.unrecorded(work)
 
 
@@ -239,16 +336,21 @@ def _may_use_a_library(tracer: Tracer, recorder: Recorder) -> bool:
     return any(call.effects.uses_library or call.effects.is_sealed or call.autograd.retains for call in calls)
 
 
-def _device_of(recorder: Recorder, path: Path | None) -> wp.Device | None:
+def is_timed(device: wp.Device | None) -> bool:
+    """Return True if the clock may have a say on this device. On the CPU it never has."""
+    return device is not None and bool(device.is_cuda)
+
+
+def _device_of(recorder: Recorder, statements: Sequence[Statement]) -> wp.Device | None:
     """The recorder knows only the device of the ops. Torch's calls are on its current one."""
-    has_device_calls = path is not None and any(type(statement) is DeviceCall for statement in path.statements)
+    has_device_calls = any(type(statement) is DeviceCall for statement in statements)
     if recorder.pending.device is None and has_device_calls and _torch.uses_cuda():
         return wp.get_cuda_device(_torch.loaded().cuda.current_device())
     return recorder.pending.device
 
 
-def _follows(recorder: Recorder) -> bool | None:
-    if recorder.cause and recorder.cause.severity is Severity.EAGER:
+def _follows(recorder: Recorder, cause: Cause | None) -> bool | None:
+    if cause and cause.severity is Severity.EAGER:
         return False
     ops = list(flatten(recorder.recording.top))
     launches = sum(op.primitive.patchable for op in ops)

@@ -24,6 +24,8 @@ class Follower:
         self.matcher = Matcher(device, schedules)
         self.recorder = Recorder(device, is_following=True)
         self._lookout = Lookout(self.recorder.expose, device.is_cpu)
+        self.seconds = 0.0
+        """All the calls that it has followed have taken this long."""
         self._heavy_calls = 0
         """So many calls in a row ran mostly Python. One alone may have imported a module, or logged an error."""
         self._last_cause: Cause | None = None

@@ -12,8 +12,10 @@ from typing import Any
 from graphcap import _torch
 from graphcap._cpython.warning_hook import redirecting
 from graphcap._ir.hints import Hints
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import Way, autograd_of, has_host_work
+from graphcap._ir.prices import Price
+from graphcap._ir.statements import Join, Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
@@ -21,37 +23,39 @@ from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import JoinTable
 from graphcap._trace.takeover.trusted_calls import TrustedCalls, merged
 
-MOST_PATHS = 64
+MOST_PATHS = 1024
 _MOST_OUTCOMES = 16
-_FREE_PATHS = 12
-_REPLAYS_PER_PATH = 4
-_REPLAYS_PER_LOST_EXIT = 50
+_UNPROVEN_PATHS = 12
+_LOST_EXITS = 4
 NOT_READY = object()
 _NOTHING = contextlib.nullcontext()
 
 
 class Plan:
-    def __init__(self, first: Path, join_table: JoinTable, hints: Hints) -> None:
-        self.device, self.join_table, self.hints = first.streams.device, join_table, hints
+    def __init__(self, first: Path, join_table: JoinTable, hints: Hints, ledger: Ledger) -> None:
+        self.device, self.join_table, self.hints, self.ledger = first.streams.device, join_table, hints, ledger
         self.paths: list[Path] = []
         self.labels: set[str] = set()
         """The next path is to treat these numbers as variables."""
         self.trusted_calls: TrustedCalls = {}
-        self.replays = self.lost_exits = 0
+        self.lost_exits = 0
         self.likely: Sequence[int] = ()
         """The last replay took these paths."""
         self.has_host_work = self.uses_torch = self.differentiates = self.orders_streams = False
         self._in_order: Callable[..., Any] | None = None
         self._caller: Any = None
+        self.is_straight = not first.statements
+        """It has only Warp's ops."""
+        self.may_leave = False
+        """It makes decisions, so any replay may end in a side exit."""
         self.shortcut: Callable[[list[Any]], Any] | None = None
         """If one graph does all of the plan's work, this launches it. It returns ``NOT_READY`` if it cannot."""
         self.add(first)
-        self.run: Callable[[list[Any], Call], Any] | None = _straight(first)
-        """This replays a plan that has no statements, which needs none of the care that ``replay`` takes."""
 
     def add(self, path: Path, side: SideExit | None = None) -> None:
         """Add a path that begins at a side exit. The way to it comes last, should this be interrupted."""
         self.has_host_work |= side is not None or has_host_work(path.statements)
+        self.may_leave |= side is not None or any(type(statement) is Join for statement in path.statements)
         self.uses_torch |= path.uses_torch
         self.differentiates |= any(autograd_of(statement).retains for statement in path.statements)
         if self.differentiates and self._caller is None:
@@ -65,16 +69,20 @@ class Plan:
         self.trusted_calls = merged(self.trusted_calls, path.trusted_calls)
         self.join_table.points.update(path.reruns.points)
         if side is not None:
+            path.share_statements(side.path)
             side.path.ways.setdefault(side.exit.at, []).append(Way(len(self.paths) - 1, side.exit.at))
 
     def _shortcut_through(self, path: Path) -> Callable[[list[Any]], Any] | None:
         """A graph raises nothing, warns of nothing and makes no test, so its replay needs no log."""
+        if self.is_straight:
+            return _straight(path)
         if len(path.steps) != 1 or path.steps[0].run is not path.steps[0].graphs:
             return None
         if any(statement.site.is_in_a_try for statement in path.statements):  # the step may catch an interrupt
             return None
         launch, length, device = path.segments[0].launch_if_ready, path.span.stop, self.device
-        escaping, apply, is_cpu, copy = path.effects.escaping, path.apply, device.is_cpu, _torch.results.Copier()
+        escaping, apply, is_cpu = path.effects.escaping, path.apply, device.is_cpu
+        copy, ledger, out_of_memory = _torch.results.Copier(), self.ledger, _torch.loaded().OutOfMemoryError
 
         def shortcut(found: list[Any]) -> Any:
             results: list[Any] = [None] * length
@@ -83,7 +91,12 @@ class Plan:
             path.entries[0] += 1
             path.ends += 1
             if escaping:
-                for at, result in zip(escaping, copy([results[at] for at in escaping]), strict=True):
+                try:
+                    copies = copy(values := [results[at] for at in escaping])
+                except out_of_memory:
+                    _torch.shortage.give_away(values, ledger)
+                    copies = _torch.results.Copier()(values)
+                for at, result in zip(escaping, copies, strict=True):
                     results[at] = result
             return None if apply is None else apply(found, False, results)
 
@@ -118,25 +131,34 @@ class Plan:
             return _NOTHING
         return _torch.training.handover.replaying(self._caller, verifier.faults if verifier else None)
 
+    def tally(self, hits: int) -> Price:
+        """Price all the replays so far. Only a plan with statements counts them itself."""
+        if self.is_straight:
+            return Price().plus(self.paths[0].prices[0], hits)
+        return functools.reduce(Price.plus, (path.tally() for path in self.paths))
+
+    def _traces_saved(self) -> float:
+        """Return how many traces half of its savings would pay for."""
+        plain, served = self.tally(0)
+        return max(plain - served, 0) / 2 / self.ledger.trace if self.ledger.trace else 0
+
     def may_grow(self, side: SideExit) -> bool:
-        """A trace costs tens of eager calls, so beyond the first few, paths must be earned by replays."""
-        is_crowded = len(side.path.ways.get(side.exit.at, ())) >= _MOST_OUTCOMES
-        most = min(_FREE_PATHS + self.replays // _REPLAYS_PER_PATH, MOST_PATHS)
-        return side.is_at_a_test and not is_crowded and len(self.paths) < most
+        """Paths that join no other may multiply without end, so only a few may be waiting for their first replay."""
+        is_crowded = len(side.path.ways.get(side.exit.at, ())) >= _MOST_OUTCOMES or len(self.paths) >= MOST_PATHS
+        unproven = sum(not path.entries and path.span.stop not in path.ways for path in self.paths)
+        return side.is_at_a_test and not is_crowded and unproven < _UNPROVEN_PATHS + self._traces_saved()
 
     @property
     def is_a_loss(self) -> bool:
         """Each exit that leaves no path behind has cost a trace for nothing."""
-        return self.lost_exits > 4 + self.replays // _REPLAYS_PER_LOST_EXIT
+        return self.lost_exits > _LOST_EXITS + self._traces_saved()
 
 
-def _straight(path: Path) -> Callable[[list[Any], Call], Any] | None:
-    if path.statements:
-        return None
+def _straight(path: Path) -> Callable[[list[Any]], Any]:
     launch, apply = path.steps[0].run if path.steps else lambda *_: None, path.apply
     nothing: list[Any] = []
 
-    def run(found: list[Any], call: Call) -> Any:
+    def run(found: list[Any]) -> Any:
         launch(found, nothing)
         return None if apply is None else apply(found, False)
 

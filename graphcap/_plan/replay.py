@@ -10,12 +10,14 @@ import warp as wp
 from graphcap import _torch
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._guards.guards import Guarded
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.runs import Exit, Release, Step
-from graphcap._ir.statements import Blocks, Branch, Join, Statement, Way
+from graphcap._ir.statements import BACKWARD_PASSES, Branch, CallStatement, Dead, Join, Statement, Way, effects_of
+from graphcap._ir.temporaries import Temporaries
 from graphcap._lower.path import Path
 from graphcap._lower.steps import PathStep
-from graphcap._plan.spares import Spares
+from graphcap._plan.logbook import Logbook
 from graphcap._trace.takeover import locks
 from graphcap._trace.variables import views
 from graphcap._trace.variables.log import GuardedState, LogEntry
@@ -32,8 +34,7 @@ class SideExit(NamedTuple):
     misses: Sequence[Guarded]
     """These checks kept the call from the paths that go on from the exit."""
     states: Mapping[int, GuardedState]
-    spares: set[int]
-    """``Log`` describes ``states`` and ``spares``."""
+    """``Log`` describes these."""
 
     @property
     def is_at_end(self) -> bool:
@@ -43,6 +44,14 @@ class SideExit(NamedTuple):
     def has_polled(self) -> bool:
         """Tell whether a loop has ended for another thread's or a handler's sake, as it is likely to do again."""
         return self.exit.error is None and type(self.path.statements[self.exit.at]) is Join and not self.misses
+
+    @property
+    def may_try_again(self) -> bool:
+        """Tell whether the call at the exit has had no effect, should it have run out of memory."""
+        statement = self.path.statements[self.exit.at]
+        effects, is_on_lists = effects_of(statement), statement.name.startswith("_foreach_")
+        is_in_parts = effects.is_sealed or statement.name in BACKWARD_PASSES or (is_on_lists and bool(effects.written))
+        return isinstance(statement, CallStatement) and not is_in_parts
 
     @property
     def is_at_a_test(self) -> bool:
@@ -59,13 +68,11 @@ class Paths(Protocol):
     differentiates: bool
     orders_streams: bool
     likely: Sequence[int]
-    replays: int
+    ledger: Ledger
 
 
 class Replay:
-    __slots__ = (
-        "_call _checked _found _log _looked_at _mark _reached _results _settled _spares _stretches _plan".split()
-    )
+    __slots__ = "_call _checked _found _log _looked_at _mark _reached _results _stretches _plan".split()
 
     def __init__(self, plan: Paths, found: list[Any], call: Call, checked: Callable[[PathStep], Step] | None) -> None:
         """Under ``verify()``, ``checked`` gives what to run for each step, and the replay ends in a side exit."""
@@ -75,13 +82,10 @@ class Replay:
         self._results: list[Any] = [None] * plan.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
         """This lists each way taken since the last join, with the statement at which the replay left that path."""
-        self._log: list[LogEntry] = []
-        self._settled = 0
-        """So many entries of the log hold no living result that a graph could overwrite."""
+        self._log = Logbook()
         self._reached: dict[int, int] = {}
-        """This maps each path to the furthest statement that the replay has come to since those entries."""
-        self._spares: Spares | None = None
-        self._mark: tuple[Way, int, list[Any], list[tuple[Way, int]], int, int] | None = None
+        """This maps each path to the furthest statement reached since the replay last copied its results."""
+        self._mark: tuple[Way, int, list[Any], list[tuple[Way, int]], int, Logbook] | None = None
         """An interrupt between steps resumes here: the latest place up to which the log is sure to be whole."""
         self._looked_at = 0.0
         """A loop last made sure at this time that the step's Python state is as it was."""
@@ -93,8 +97,8 @@ class Replay:
         except BaseException as error:
             if self._mark is None or not is_interrupt(error):
                 raise
-            way, at, self._results, self._stretches, stretches, entries = self._mark
-            del self._stretches[stretches:], self._log[entries:]
+            way, at, self._results, self._stretches, stretches, self._log = self._mark
+            del self._stretches[stretches:]
             self._stretches.append((way, at))
             exit, misses = Exit(at, error), []
         path = self._plan.paths[way.path]
@@ -103,7 +107,6 @@ class Replay:
         if exit is not None:
             return self._leave(path, exit, misses)
         path.ends += 1
-        self._plan.replays += 1
         self._take_out(path.effects.escaping, everywhere=False)
         result = None if path.apply is None else path.apply(self._found[way.path], False, self._results)
         if path.effects.copies_arrays and self._plan.orders_streams:
@@ -121,15 +124,16 @@ class Replay:
                 self._found[number] = plan.paths[number].guard.check(*self._call)
             exit = self._take(way, path.first_wait)
         while exit is not None:
-            self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), len(self._log)
+            self._mark = way, exit.at, self._results, self._stretches, len(self._stretches), self._log
             self._stretches.append((way, exit.at))
             self._reached[way.path] = max(exit.at, self._reached.get(way.path, 0))
             if not isinstance(outcome := self._way_on(plan.paths[way.path], exit), Way):
                 return way, exit, outcome
             way = outcome
-            self._mark = way, way.start, self._results, self._stretches, len(self._stretches), len(self._log)
+            is_at_a_join = type(plan.paths[way.path].statements[way.start]) is Join
+            self._mark = way, way.start, self._results, self._stretches, len(self._stretches), self._log
             taken.add(way.path)
-            exit = self._take(way, 0 if way.moves is None else plan.paths[way.path].joins[way.start])
+            exit = self._take(way, plan.paths[way.path].joins[way.start] if is_at_a_join else 0)
         plan.likely = list(taken - {0})
         return way, None, []
 
@@ -156,7 +160,7 @@ class Replay:
         if self._plan.differentiates and _torch.training.handover.is_needed(values, release.records):
             self._take_out(range(len(self._results)))
         elif values:
-            self._exchange(_torch.results.copies_of(values))
+            self._exchange(self._copies_of(values, _torch.results.copies_of))
 
     def _way_on(self, path: Path, exit: Exit) -> Way | list[Guarded]:
         """Get ready for the way that fits. If none does, returns what the guards of the others have missed."""
@@ -189,9 +193,9 @@ class Replay:
             if way.moves is None:
                 self._results += [None] * (other.span.stop - len(self._results))
             else:
-                self._renumber(way.moves.variables, other.span.stop)
+                way = self._renumber(way, other)
             if comes_back:
-                self._settled, self._reached = len(self._log), {}
+                self._log, self._reached = self._log.settled(), {}
             other.entries[way.start] += 1
             return way
         return misses
@@ -215,60 +219,63 @@ class Replay:
         if self._plan.uses_torch and _torch.uses_cuda():
             _torch.loaded().cuda.current_stream().synchronize()
 
-    def _carry_over(self, made: Sequence[Statement], old: Blocks, new: Blocks, way: Way) -> None:
+    def _carry_over(self, made: Sequence[Statement], old: Temporaries, theirs: Temporaries, way: Way) -> None:
         """Another path has its temporaries elsewhere. NumPy's views of them move along."""
-        if way.moves is not None:
-            old = {theirs: old[ours] for ours, theirs in way.moves.temporaries.items()}
+        new = theirs if way.moves is None else {ours: theirs[at] for ours, at in way.moves.temporaries.items()}
         carry_over(old, new)
         viewing = (
             view for view, statement in zip(self._results, made, strict=False) if statement.result.views_temporary
         )
         if moved := {id(view): views.moved(view, old, new) for view in viewing}:
-            self._log_stretches(has_spares=True)  # the log keeps each view as its statement made it
+            self._log_stretches()  # the log keeps each view as its statement made it
             self._results = list(map(moved.get, map(id, self._results), self._results))
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         """An interrupt is the step's affair only where it may catch that, or clean up after it."""
         if exit.error is not None and is_interrupt(exit.error):
+            exit = exit._replace(at=self._past_the_drops(path, exit.at))
             if not path.statements[exit.at].site.is_in_a_try:
                 raise exit.error
             locks.release_all()  # the rerun takes them again, as far as it gets
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
-        self._log_stretches(has_spares=False)
+        self._log_stretches()
         states = {
             id(other.statements): GuardedState(
                 other.reruns.readings(found), functools.partial(other.reruns.is_stale, self._call, found)
             )
             for other, found in self._admitted()
         }
-        return SideExit(path, exit, self._log, misses, states, self._spares.ids() if self._spares else set())
+        return SideExit(path, exit, self._log.for_a_rerun(), misses, states)
 
-    def _log_stretches(self, has_spares: bool) -> None:
+    def _past_the_drops(self, path: Path, at: int) -> int:
+        """An interrupt may have come further on than is known. The step cannot resume where it would miss a result."""
+        later = (after for after in path.drops if after >= at)
+        done = [after + 1 for after in later if any(type(self._results[dead]) is Dead for dead in path.drops[after])]
+        at = min(max(done, default=at), len(path.statements) - 1)
+        self._stretches[-1] = self._stretches[-1][0], at
+        return at
+
+    def _log_stretches(self) -> None:
+        entries = []
         for way, stop in self._stretches:
-            path, results = self._plan.paths[way.path], self._results[way.start : stop]
-            self._log.append(
-                LogEntry(
-                    path.statements,
-                    path.reruns.constants,
-                    path.reruns.labels,
-                    range(way.start, stop),
-                    results,
-                    way.moves,
-                )
-            )
-            if path.bulky and has_spares:
-                self._spares = self._spares or Spares()
-                self._spares.note(self._log[-1], path.bulky)
-        self._stretches = []
+            path, span = self._plan.paths[way.path], range(way.start, stop)
+            results, reruns = self._results[way.start : stop], path.reruns
+            entries.append(LogEntry(path.statements, reruns.constants, reruns.labels, span, results, way.moves))
+        self._log, self._stretches = self._log.extended(entries), []
 
-    def _renumber(self, moves: Mapping[int, int], length: int) -> None:
-        self._log_stretches(has_spares=True)
-        earlier, self._results = self._results, [None] * length
-        for ours, theirs in moves.items():
-            self._results[theirs] = earlier[ours]
-        if self._spares is not None:
-            self._spares.sweep(map(earlier.__getitem__, moves))
+    def _renumber(self, way: Way, other: Path) -> Way:
+        """Come in at a join, and return the way that the log is to show for that."""
+        assert way.moves is not None
+        self._log_stretches()
+        carried = {theirs: self._results[ours] for ours, theirs in way.moves.variables.items()}
+        self._results = [None] * other.span.stop
+        for index, value in carried.items():
+            self._results[index] = value
+        if self._checked is None and (shorter := self._log.without_cycle(other.statements, way.start, carried)):
+            self._log, moves = shorter
+            return way._replace(moves=moves)
+        return way
 
     def _take_out(self, indices: Collection[int], everywhere: bool = True, leaves_the_plan: bool = False) -> None:
         """Exchange these results for copies, where a graph would overwrite them. No others are needed any more."""
@@ -277,9 +284,9 @@ class Replay:
             return
         values = [results[at] for at in indices]
         if plan.differentiates:
-            copies = _torch.training.handover.copies_of(values, leaves_the_plan)
+            copies = self._copies_of(values, lambda items: _torch.training.handover.copies_of(items, leaves_the_plan))
         else:
-            copies = _torch.results.copies_of(values)
+            copies = self._copies_of(values, _torch.results.copies_of)
         if everywhere:
             self._exchange(copies)
         elif copies:
@@ -288,9 +295,19 @@ class Replay:
             if plan.orders_streams:
                 self._wait_for_copies()
 
+    def _copies_of(self, values: list[Any], copy: Callable[[list[Any]], dict[int, Any]]) -> dict[int, Any]:
+        try:
+            return copy(values)
+        except RuntimeError as error:
+            if not _torch.is_out_of_memory(error):
+                raise
+            gradients = _torch.training.handover.gradients() if self._plan.differentiates else []
+            _torch.shortage.give_away([*values, *gradients], self._plan.ledger)
+        return copy(values)
+
     def _exchange(self, copies: Mapping[int, Any]) -> None:
         """A rerun is given each result from wherever it first appeared."""
-        for listed in (self._results, *(entry.results for entry in self._log[self._settled :])) if copies else ():
+        for listed in (self._results, *self._log.unsettled()) if copies else ():
             listed[:] = map(copies.get, map(id, listed), listed)
         if copies and self._plan.orders_streams:
             self._wait_for_copies()

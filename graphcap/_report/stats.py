@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from graphcap import _torch
 from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import handler_of
 from graphcap._ir.causes import Code
@@ -30,7 +31,7 @@ class Stats:
     capture_class: CaptureClass | None
     """This is the declared class, or the one inferred from the last capture."""
     bytes_held: int
-    """The graphs own so many bytes for temporaries and results."""
+    """The graphs own so many bytes for temporaries, results and copies of inputs, Warp's and torch's together."""
     peak_bytes: int
     """The temporaries of one eager call need at most so many bytes at once."""
     seconds: float | None = dataclasses.field(default=None, compare=False)
@@ -40,7 +41,7 @@ class Stats:
     first_seconds: float | None = dataclasses.field(default=None, compare=False)
     """The first call took so long. It is plain, but may have compiled kernels."""
     capture_seconds: float = dataclasses.field(default=0.0, compare=False)
-    """All captures together have taken so long."""
+    """Tracing, side exits, and making and checking graphs have taken so long together."""
 
     @property
     def calls(self) -> int:
@@ -98,12 +99,13 @@ def summarise(selections: Sequence[Selection]) -> Stats:
         reason=next((words_for(cause) for cause in reversed(causes) if cause), None),
         capture_class=max((found for found in classes if found), key=list(CaptureClass).index, default=None),
         bytes_held=sum(memory.arena.held + memory.extra_bytes for memory in held)
-        + sum(arena.held for arena in followed),
+        + sum(arena.held for arena in followed)
+        + sum(cache.ledger.bytes_held for cache in caches),
         peak_bytes=max((arena.peak for arena in (*followed, *(memory.arena for memory in held))), default=0),
         seconds=typical(total.latest),
         plain_seconds=typical(total.plain),
         first_seconds=total.first,
-        capture_seconds=total.capturing,
+        capture_seconds=total.capturing + sum(cache.ledger.seconds for cache in caches),
     )
 
 
@@ -119,3 +121,5 @@ def invalidate(stage: str | Callable[..., object] | None = None) -> None:
     for selection in select(stage):
         for cache in selection.caches:
             cache.reset()
+    if _torch.usable():
+        _torch.capturer.release_memory()

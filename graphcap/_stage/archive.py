@@ -21,6 +21,7 @@ class Archive:
 
     def add(self, cache: Cache) -> None:
         self.counts.add(cache.counts)
+        self.counts.capturing += cache.ledger.seconds
         if cache.counts.calls:
             self.cause, self.remarks = cache.cause, remarks_of(cache)
 
@@ -28,7 +29,7 @@ class Archive:
 def remarks_of(cache: Cache) -> list[Remark]:
     states = cache.states.all()
     plans = [(state.plan, state.hits) for state in states if state.plan is not None]
-    calls = sum(plan.paths[0].entries[0] if plan.run is None else hits for plan, hits in plans)
+    calls = sum(hits if plan.is_straight else plan.paths[0].entries[0] for plan, hits in plans)
     remarks = [remark for plan, _ in plans for remark in _host_calls(plan, calls)]
     if cache.cause is None:
         return remarks

@@ -9,17 +9,19 @@ from graphcap._context.options import Options
 from graphcap._context.scopes import CaptureClass, settings
 from graphcap._cpython.interrupts import Claim
 from graphcap._guards.guards import Guarded
-from graphcap._ir.causes import Cause
+from graphcap._ir.causes import Cause, Code
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.remarks import Remark
-from graphcap._plan.capture import Trace
+from graphcap._plan.capture import Context, Trace
 from graphcap._plan.feedback import Feedback
 from graphcap._plan.follow import Follower
-from graphcap._stage import modes
+from graphcap._plan.plan import Plan
+from graphcap._stage import modes, pace
 from graphcap._stage.counts import Counts
 from graphcap._stage.embedded import Embedding
 from graphcap._stage.modes import Facts, History, MissFacts, Mode
-from graphcap._stage.pace import Pace
+from graphcap._stage.pace import Outlook, Pace
 from graphcap._stage.states import Misses, State, States
 
 
@@ -37,6 +39,10 @@ class Findings(NamedTuple):
     """These are the remarks of the last trace that had a cause."""
 
 
+def slower(served: float, plain: float) -> Cause:
+    return Cause(Code.SLOWER, (round(served * 1e6), round(plain * 1e6)))
+
+
 class Cache:
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -46,6 +52,8 @@ class Cache:
         """This says why the last call was not replayed."""
         self.embedding = Embedding()
         self.findings = Findings()
+        self.ledger = Ledger()
+        self.ledger.is_waived = options.strict
         self.reset()
 
     def reset(self) -> None:
@@ -59,13 +67,15 @@ class Cache:
         """So many more calls are served as the last was, without asking a guard."""
         self.rests_following = False
         self.pace = Pace()
+        """This is the follower's."""
+        self.ledger.forgive()
         self.frozen_writes: frozenset[str] | None = frozenset() if self.options.frozen else None
         """Every call has written these paths. It is None if the guards are not frozen."""
 
     def recover(self) -> None:
         """Clean up after an interrupt. A plan is kept only once it is whole, but a follower may be torn."""
         self.follower, self.resting = None, 0
-        self.history = self.history._replace(unpaid=0)
+        self.history = self.history._replace(in_vain=0)
         self.states.lose_track()
 
     @property
@@ -78,13 +88,22 @@ class Cache:
         state, found = self.states.find(settings().variant, call)
         findings, missed = self.findings, None
         if state is not None:
+            if state.objection is not None:
+                self.review()
+            if state.objection is not None:
+                self.states.lose_track()
+                is_followed = findings.follows and findings.stuck is None
+                return Facts(known=Mode.FOLLOW if is_followed else Mode.FALL_BACK), state, found
             self._note_hit(state)
             return Facts(known=state.mode, is_stuck=findings.stuck is not None), state, found
         self.states.lose_track()
         if found is not None:
             missed, found = self._note_miss(*found), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
-        facts = Facts(None, None, self.history, missed, findings.follows, findings.stuck is not None, is_frozen)
+        is_stuck = findings.stuck is not None
+        facts = Facts(
+            None, None, self.history, missed, findings.follows, is_stuck, is_frozen, self._affords_a_capture()
+        )
         return facts, None, found
 
     def _note_miss(self, about: Guarded, value: object) -> MissFacts:
@@ -106,7 +125,7 @@ class Cache:
         if mode is Mode.THAW:
             self.stays_frozen(None)
         self.variables = frozenset(self.feedback.counters.labels)
-        self.history, self.resting = self.history._replace(unpaid=self.history.unpaid + 1, misses=0), 0
+        self.history, self.resting = self.history._replace(in_vain=self.history.in_vain + 1, misses=0), 0
 
     def learn(self, trace: Trace) -> None:
         before = self.findings
@@ -124,18 +143,15 @@ class Cache:
             if not other.hits and not free.isdisjoint(other.required_numbers):  # the new state serves any value
                 self.forget(other)
         while states.by_id and (len(states.by_id) >= most or self.graphs >= most):
-            oldest = min(states.all(), key=lambda other: other.used)
-            self._evict(oldest, oldest.hits, states.clock - oldest.used <= 2 * most, bool(self.variables))
+            self.forget(min(states.all(), key=lambda other: other.used))
         states.by_id[id(state)] = state
         states.note_use(state)
 
-    def _evict(self, state: State, hits: int, in_rotation: bool = False, has_variables: bool = False) -> None:
-        del self.states.by_id[id(state)]
-        self.history = modes.after_eviction(self.history, hits, in_rotation, has_variables)
-
     def forget(self, state: State) -> None:
-        self.states.by_id.pop(id(state), None)
-        self.states.lose_track()
+        if self.states.by_id.pop(id(state), None) is not None and state.plan is not None:
+            self.ledger.earn(state.plan.tally(state.hits).plus(state.tallied, -1))
+        if state in (self.states.last, self.states.expected):
+            self.states.lose_track()
 
     def give_up_on(self, state: State, cause: Cause | None) -> None:
         """Let the calls that fit this state run their Python from now on."""
@@ -143,17 +159,51 @@ class Cache:
         mode = Mode.FOLLOW if self.findings.follows else Mode.FALL_BACK
         self.keep(State(state.trace._replace(path=None, plan=None, cause=cause), state.variant, mode))
 
-    def stand_aside(self) -> None:
-        """Let the coming plain calls skip the guards, unless a guard might find a plan without host work."""
-        if all(state.plan is None or state.plan.has_host_work for state in self.states.all()):
-            self.resting, self.pace.plain_calls = self.pace.plain_calls, 0
-            self.states.expected, self.rests_following = None, False
+    # The ledger
+
+    @property
+    def context(self) -> Context:
+        return Context(self.options, self.feedback, self.ledger)
+
+    def review(self) -> None:
+        """Enter the latest replays in the ledger, and decide anew which plans may be used."""
+        ledger, planned = self.ledger, [(state, state.plan) for state in self.states.all() if state.plan is not None]
+        for state, plan in planned:
+            tally = plan.tally(state.hits)
+            ledger.earn(tally.plus(state.tallied, -1))
+            state.tallied = tally
+        ledger.reserve = ledger.trace * any(plan.may_leave for _, plan in planned)
+        for state, plan in planned:
+            state.objection = self._objection_to(state, plan)
+        if self.states.expected is not None and not self.states.expected.is_quick:
+            self.states.expected = None
+
+    def _objection_to(self, state: State, plan: Plan) -> Cause | None:
+        if plan.may_leave and not self.ledger.affords(self.ledger.trace):
+            return Cause(Code.IN_DEBT, (self.ledger.debt,))
+        if not self.may_step_aside or not state.hits:
+            return None
+        outlook = pace.outlook(state.tallied, runs_python=not plan.is_straight)
+        if outlook is Outlook.LOSES and state.tallied.served >= pace.SECONDS_BEFORE_A_TRIAL:
+            return slower(state.tallied.served / state.hits, state.tallied.plain / state.hits)
+        if outlook is Outlook.UNCLEAR:
+            state.pace.consider(self.counts.calls, state.hits, state.tallied.served)
+        return state.pace.loss and slower(*state.pace.loss)
+
+    @property
+    def may_step_aside(self) -> bool:
+        return self.ledger.is_timed and not self.options.strict
+
+    def _affords_a_capture(self) -> bool:
+        if not self.ledger.affords_a_capture(most := self.options.max_graphs + 2 * modes.PATIENCE):
+            self.review()
+        return self.ledger.affords_a_capture(most)
 
     def drop_unused(self, keep: int) -> None:
         """Evict the states that have never hit. The newest ``keep`` stay, to tell when the step's state settles."""
         unused = [state for state in self.states.all() if not state.hits]
         for state in unused[: max(len(unused) - keep, 0)]:
-            self._evict(state, 0)
+            self.forget(state)
 
     def stays_frozen(self, writes: Sequence[str] | None) -> bool:
         """Tell whether guards stay frozen after a call that ran Python and wrote these paths, or unknown ones if None.
@@ -180,7 +230,6 @@ class Cache:
             matcher.is_crowded = False
             self.drop_unused(keep=most // 4 or 1)
             if self.variables and len(self.states.by_id) > (most // 2 or 1):  # more branches than graphs
-                self._evict(min(self.states.all(), key=lambda state: state.hits), 0, has_variables=True)
-                self.states.lose_track()
+                self.forget(min(self.states.all(), key=lambda state: state.hits))
         matcher.most_graphs = max(most - (self.graphs - len(matcher.graphs)), 1)
         return follower

@@ -12,7 +12,7 @@ class Counts:
     def __init__(self) -> None:
         self.eager = self.captures = self.replays = self.follows = 0
         self.capturing = 0.0
-        """All traced calls have taken so many seconds, together with each graph's first replay, which schedules it."""
+        """The ledgers of dead instances have counted so many seconds."""
         self.first: float | None = None
         """The first plain call, which may have compiled kernels, has taken so many seconds."""
         self.plain: deque[float] = deque(maxlen=_SAMPLES)

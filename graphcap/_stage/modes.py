@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 REST_AFTER = 24
 PATIENCE = 3
-_HITS_TO_BEAT_FOLLOWING = 64
 
 
 class Mode(enum.Enum):
@@ -30,10 +29,8 @@ class Mode(enum.Enum):
 class History(NamedTuple):
     warmups: int
     """So many eager calls are still to be made."""
-    unpaid: int = 0
+    in_vain: int = 0
     """So many captures have been made since one was last followed by a hit."""
-    wasted: int = 0
-    """So many graphs were evicted before they had paid for themselves."""
     misses: int = 0
     """So many calls have been made since the last hit."""
     python_calls: int = 0
@@ -45,7 +42,6 @@ class MissFacts(NamedTuple):
 
     lately: bool = False
     """The value has been met before."""
-    in_a_row: int = 0
     is_endless: bool = False
     """The value is of a kind that hardly ever comes back, such as a clock's."""
     is_new_variable: bool = False
@@ -65,6 +61,8 @@ class Facts(NamedTuple):
     """Following has been tried and given up."""
     is_frozen: bool = False
     """There are guards that check only what the step itself changes."""
+    is_affordable: bool = True
+    """The ledger allows another capture."""
 
 
 def pick(facts: Facts, max_graphs: int) -> Mode:
@@ -82,16 +80,11 @@ def pick(facts: Facts, max_graphs: int) -> Mode:
 
 
 def _is_worth_a_capture(facts: Facts, max_graphs: int) -> bool:
-    """A capture costs some twenty eager calls, so after a few in vain only a state that comes back earns another."""
-    history, miss = facts.history, facts.miss or MissFacts(is_endless=True)
-    if miss.is_new_variable:  # the captures that took it to be fixed say nothing about the next
-        return True
-    if history.wasted >= max_graphs + PATIENCE:  # more states than graphs: only one that stays is worth an eviction
-        return miss.in_a_row >= min(1 << (history.wasted - max_graphs), 64)
+    """After a few captures in vain, only a state that has come back is likely to do so again."""
+    miss = facts.miss or MissFacts(is_endless=True)
     patience = PATIENCE if facts.follows or miss.is_endless else max(max_graphs, PATIENCE)
-    if history.unpaid < patience:
-        return True
-    return miss.lately and (history.unpaid < patience + max_graphs or miss.in_a_row >= 1 << min(history.unpaid, 16))
+    is_promising = facts.history.in_vain < patience or miss.lately or miss.is_new_variable
+    return is_promising and facts.is_affordable
 
 
 def rest(python_calls: int) -> int:
@@ -103,15 +96,4 @@ def rest(python_calls: int) -> int:
 
 
 def after_hit(history: History, is_first: bool, is_replay: bool) -> History:
-    unpaid, python_calls = 0 if is_first else history.unpaid, 0 if is_replay else history.python_calls
-    return History(history.warmups, unpaid, history.wasted, 0, python_calls)
-
-
-def after_eviction(history: History, hits: int, in_rotation: bool = False, has_variables: bool = False) -> History:
-    """Return the history after the eviction of a graph that has had so many hits.
-
-    ``in_rotation`` says that the graph was used only just now, so its state is likely to come back. ``has_variables``
-    says that it was captured to save calls that would have been followed, and so were cheap already.
-    """
-    paid = hits >= (_HITS_TO_BEAT_FOLLOWING if has_variables else 8 if in_rotation else 1)
-    return history._replace(wasted=max(history.wasted - 1, 0) if paid else history.wasted + (4 if has_variables else 1))
+    return History(history.warmups, 0 if is_first else history.in_vain, 0, 0 if is_replay else history.python_calls)

@@ -4,11 +4,11 @@ import _thread
 import functools
 import logging
 from collections.abc import Iterable
-from time import perf_counter
 from typing import Any
 
 import warp as wp
 
+from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing, let_go
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
@@ -48,7 +48,7 @@ def replay(name: str, cache: Cache, state: State, found: list[Any], call: Call, 
 
 def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> object:
     """Run the body against the log of a whole replay, and compare what the two have asked for."""
-    log = Log(side.log, side.states, side.spares, verifies=True)
+    log = Log(side.log, side.states, verifies=True)
     recorder, trace, result = _rerun(cache, plan, log, call)
     verify.check_trust(name, plan.trusted_calls, trace.trusted_calls or {}, in_order=False)
     verify.check_rerun(name, plan.paths, recorder.recording.top, log.repeated)
@@ -57,29 +57,31 @@ def _verify(name: str, cache: Cache, plan: Plan, side: SideExit, call: Call) -> 
 
 
 def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -> object:
-    plan, counts, feedback = state.plan, cache.counts, cache.feedback
+    plan, counts, feedback, error = state.plan, cache.counts, cache.feedback, side.exit.error
     assert plan is not None
     counts.replays, counts.captures, plan.lost_exits = counts.replays - 1, counts.captures + 1, plan.lost_exits + 1
     plan.labels.update(label for about in side.misses for label in about.numbers)
+    plan.may_leave = True
     cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].site.line)
     goes_on = plan.may_grow(side) and _guard_holds(state, side, call)
-    began = perf_counter()
+    if _torch.is_out_of_memory(error) and _torch.shortage.make_room(cache.ledger) and side.may_try_again:
+        error = None  # so the rerun makes the call, and goes on eagerly
     try:
-        _, trace, result = _rerun(cache, plan, Log(side.log, side.states, side.spares, side.exit.error, goes_on), call)
+        _, trace, result = _rerun(cache, plan, Log(side.log, side.states, error, goes_on), call)
         cache.cause = trace.cause
         if trace.remarks:
             cache.findings = cache.findings._replace(remarks=trace.remarks)
         logger.debug("stage %r left its plan: %s", name, words_for(trace.cause) if trace.cause else "captured")
         if trace.path is not None:
             plan.add(trace.path, side)
-            plan.lost_exits -= 1
+        plan.lost_exits -= trace.path is not None or (trace.cause is not None and trace.cause.code is Code.IN_DEBT)
         return result
     finally:
-        counts.capturing += (perf_counter() - began) * (state.hits > 1)  # a first replay counts as a whole
         if feedback.hints != plan.hints:
             cache.forget(state)
         elif plan.is_a_loss or side.has_polled:
             cache.give_up_on(state, cache.cause)
+        cache.review()
 
 
 def _guard_holds(state: State, side: SideExit, call: Call) -> bool:
@@ -99,7 +101,7 @@ def _rerun(cache: Cache, plan: Plan, log: Log, call: Call) -> tuple[Recorder, Tr
     recorder = Recorder(None if options.device is None else wp.get_device(options.device))
     with Undoing(functools.partial(_let_go, log.locks), recorder.end):
         claim.wait_for(recorder)
-        return recorder, *capture_call(recorder, call, options, cache.feedback, bool, Resumed(plan, log))
+        return recorder, *capture_call(recorder, call, cache.context, bool, Resumed(plan, log))
 
 
 def _let_go(locks: Iterable[Any]) -> None:

@@ -17,7 +17,6 @@ from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cpython.warning_hook import redirecting
-from graphcap._cuda.exclusive import exclusive_count
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
@@ -30,9 +29,9 @@ from graphcap._plan.follow import Follower
 from graphcap._plan.plan import NOT_READY
 from graphcap._stage import modes
 from graphcap._stage.archive import Archive
-from graphcap._stage.cache import Cache
-from graphcap._stage.counts import Counts
+from graphcap._stage.cache import Cache, slower
 from graphcap._stage.modes import Facts, Mode, pick
+from graphcap._stage.pace import Pace
 from graphcap._stage.side_exits import replay
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
@@ -53,16 +52,12 @@ _said_unsupported: set[object] = set()
 """A version that graphcap does not support is the same news for every stage, so it is told once."""
 
 
-def is_timed(device: wp.Device | None) -> bool:
-    """Return True if timings may choose the mode on this device. On the CPU they never do."""
-    return device is not None and bool(device.is_cuda)
-
-
-def _note_time(counts: Counts, mode: Mode, state: State | None, began: float) -> None:
-    if mode in (Mode.CAPTURE, Mode.THAW) or (mode is Mode.REPLAY and state is not None and state.hits == 1):
-        counts.capturing += perf_counter() - began
+def _note_time(cache: Cache, mode: Mode, state: State | None, began: float, spent: float) -> None:
+    """The ledger had counted ``spent`` seconds when the call began."""
+    if mode is Mode.REPLAY and state is not None and state.hits == 1:  # it builds the graphs of Warp's ops
+        cache.ledger.seconds = spent + perf_counter() - began
     elif mode in (Mode.REPLAY, Mode.FOLLOW, Mode.FALL_BACK, Mode.EAGER) and not is_verifying():
-        counts.latest.append(perf_counter() - began)
+        cache.counts.latest.append(perf_counter() - began)
 
 
 class Stage:
@@ -73,6 +68,7 @@ class Stage:
         """This keeps the counts and remarks of the instances that have died."""
         self._instances: dict[int, weakref.ref[Any]] = {}
         self._said: set[type[Warning]] = set()
+        self._has_said_no_room = False
         self._usual: Settings | None = None
         stages.add(self)
 
@@ -108,6 +104,8 @@ class Stage:
                     result = self._replay(cache, state, found, call)
                     if began:
                         cache.counts.latest.append(perf_counter() - began)
+                    if began or cache.ledger.has_run_short > self._has_said_no_room:
+                        self._review(cache)
                     del lock[0]
                     return result
                 del lock[0], found  # which would keep an object alive that the step may drop
@@ -132,12 +130,17 @@ class Stage:
                 self._usual = usual_settings(self.options)
                 if mode is not Mode.REPLAY:
                     cache.embedding.warn_if_rebound(self.name, call)
-            block.undos.append(functools.partial(_note_time, cache.counts, mode, state, began))
+            block.undos.append(functools.partial(_note_time, cache, mode, state, began, cache.ledger.seconds))
             match mode, state:
                 case Mode.REPLAY, State():
-                    return self._replay(cache, state, found, call, is_verifying())
+                    serve = functools.partial(self._replay, cache, state, found, call, is_verifying())
+                    result = self._on_trial(cache, state.pace, call, serve) if state.pace.is_on_trial else serve()
+                    self._review(cache)
+                    return result
                 case Mode.CAPTURE | Mode.THAW, _:
-                    return self._capture(cache, call, mode, None if mode is Mode.THAW else found)
+                    result = self._capture(cache, call, mode, None if mode is Mode.THAW else found)
+                    self._review(cache)
+                    return result
                 case Mode.FOLLOW | Mode.FALL_BACK, _:
                     self._note_python_call(cache, mode is Mode.FOLLOW, state, found)
                     return (self._follow if mode is Mode.FOLLOW else self._eager)(cache, call)
@@ -161,23 +164,26 @@ class Stage:
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
         plan = state.plan
         assert plan is not None
-        if plan.run is not None:
+        if verifies and plan.is_straight:
             cache.counts.replays += 1
             cache.cause = None
-            return (
-                verify.replay(self.name, plan.paths[0], found, call, self.options.trust)
-                if verifies
-                else plan.run(found, call)
-            )
-        if plan.shortcut is not None and not verifies and (result := plan.shortcut(found)) is not NOT_READY:
+            return verify.replay(self.name, plan.paths[0], found, call, self.options.trust)
+        if plan.shortcut is not None and not verifies:
             cache.counts.replays += 1
             cache.cause = None
-            return result
+            if (result := plan.shortcut(found)) is not NOT_READY:
+                return result
+            cache.counts.replays -= 1
         if is_debugged():  # in a side exit it would stop at lines whose work is done
             return self._eager(cache, call, Code.DEBUGGER)
-        if not plan.has_host_work:
-            return replay(self.name, cache, state, found, call, verifies)
-        return self._paced(cache, call, functools.partial(replay, self.name, cache, state, found, call, verifies))
+        return replay(self.name, cache, state, found, call, verifies)
+
+    def _review(self, cache: Cache) -> None:
+        cache.review()
+        if cache.ledger.has_run_short and not self._has_said_no_room:
+            self._has_said_no_room = True
+            message = f"stage {self.name!r} has run out of device memory, and has dropped graphs to make room."
+            warnings.warn(message, FallbackWarning, stacklevel=user_stack_level())
 
     def _capture(self, cache: Cache, call: Call, how: Mode, miss: Miss | None) -> object:
         if is_debugged():
@@ -187,10 +193,10 @@ class Stage:
             if not claim.take(recorder):
                 return self._eager(cache, call, Code.OTHER_THREAD)
             cache.prepare(how)
-            was_settled, hints = cache.history.unpaid == 1, cache.feedback.hints
+            was_settled, hints = cache.history.in_vain == 1, cache.feedback.hints
             cache.counts.captures += 1
             try:
-                trace, result = capture_call(recorder, call, self.options, cache.feedback, cache.stays_frozen)
+                trace, result = capture_call(recorder, call, cache.context, cache.stays_frozen)
             except Exception as error:
                 cache.cause = Cause(Code.RAISES, (type(error).__name__,), origin_of(error))
                 raise
@@ -204,9 +210,12 @@ class Stage:
             raise self._class_error(trace)
         if cache.feedback.hints != hints:  # the next trace is the first of its kind
             cache.drop_unused(keep=0)
-            cache.history = cache.history._replace(unpaid=min(cache.history.unpaid - 1, 1), wasted=0)
+            cache.history = cache.history._replace(in_vain=min(cache.history.in_vain - 1, 1))
             return result
-        if trace.cause and trace.cause.may_pass and cache.history.unpaid < modes.PATIENCE:
+        if trace.cause and trace.cause.code is Code.IN_DEBT:
+            cache.history = cache.history._replace(in_vain=cache.history.in_vain - 1)
+            return result
+        if trace.cause and trace.cause.may_pass and cache.history.in_vain < modes.PATIENCE:
             return result
         mode = Mode.REPLAY if trace.cause is None else Mode.FOLLOW if follows else Mode.FALL_BACK
         cache.keep(State(trace, settings().variant, mode))
@@ -220,16 +229,26 @@ class Stage:
         follower = cache.follower
         if follower is None or claim:
             return self._eager(cache, call)
-        return self._paced(cache, call, functools.partial(self._follow_with, follower, cache, call))
+        serve, pace, counts = functools.partial(self._follow_with, follower, cache, call), cache.pace, cache.counts
+        if cache.may_step_aside:
+            pace.consider(counts.calls, follower.matcher.calls, follower.seconds)
+        if pace.loss is not None:
+            cache.cause = slower(*pace.loss)
+            self._warn_of_fallback(cache, keeps_follower=True)
+            return self._eager(cache, call)
+        return self._on_trial(cache, pace, call, serve) if pace.is_on_trial else serve()
 
     def _follow_with(self, follower: Follower, cache: Cache, call: Call) -> object:
         run: Runner = follower.matcher.run
         if not cache.resting and is_verifying():
             run = functools.partial(verify.run_checked, self.name, run)
+        began = perf_counter()
         try:
             with Undoing():
                 return follower.follow(call, run)
         finally:
+            follower.seconds += (seconds := perf_counter() - began)
+            cache.ledger.note_python_call(seconds)
             if follower.used_a_graph:
                 cache.counts.follows += 1
             else:
@@ -237,23 +256,14 @@ class Stage:
             if (stuck := follower.obstacle(cache.history.python_calls)) is not None:
                 cache.findings, cache.resting = cache.findings._replace(stuck=stuck), 0  # so the next call says so
 
-    def _paced(self, cache: Cache, call: Call, serve: Callable[[], object]) -> object:
-        """Serve a call that runs Python of its own, unless the plain function is being tried or has proved faster."""
-        pace, counts = cache.pace, cache.counts
-        if not is_timed(cache.findings.device) or self.options.strict or is_verifying():
+    def _on_trial(self, cache: Cache, pace: Pace, call: Call, serve: Callable[[], object]) -> object:
+        """Serve a call, or make it plainly if it is the turn of that. One that captures is no measure of speed."""
+        if is_verifying():
             return serve()
-        began, set_up = perf_counter(), (counts.captures, exclusive_count())
-        if pace.plain_calls <= 0:
-            result = serve()
-            if (counts.captures, exclusive_count()) == set_up:
-                pace.note_served(perf_counter() - began)
-            return result
-        result = self._eager(cache, call)
-        pace.note_plain(perf_counter() - began)
-        if pace.loss is not None:
-            cache.cause = Cause(Code.SLOWER, tuple(round(seconds * 1e6) for seconds in pace.loss))
-            cache.stand_aside()
-            self._warn_of_fallback(cache)
+        began, spent = perf_counter(), cache.ledger.seconds
+        result = self._eager(cache, call) if pace.wants_plain else serve()
+        if cache.ledger.seconds == spent:
+            pace.note(cache.counts.calls, perf_counter() - began)
         return result
 
     def _eager(self, cache: Cache, call: Call, obstacle: Code | None = None) -> object:
@@ -262,7 +272,8 @@ class Stage:
             cache.cause, cache.states.expected = Cause(obstacle), None
         began = perf_counter()
         result = redirecting(visibly, *call)
-        cache.counts.note_plain(perf_counter() - began)
+        cache.counts.note_plain(seconds := perf_counter() - began)
+        cache.ledger.note_python_call(seconds)
         return result
 
     def _embed(self, cache: Cache, call: Call, around: Surroundings) -> object:
@@ -277,12 +288,14 @@ class Stage:
     def _note_python_call(self, cache: Cache, follows: bool, state: State | None, miss: Miss | None) -> None:
         """Note that the body is about to run, followed or eagerly, and not for a capture."""
         if state is not None:
-            cache.cause = state.trace.cause
+            cache.cause = state.objection or state.trace.cause
         else:
             cache.history = cache.history._replace(misses=cache.history.misses + 1)
             if cache.history.misses == modes.REST_AFTER:
                 cache.drop_unused(keep=1)
-            if miss is not None:
+            if miss is None and cache.ledger.debt:
+                cache.cause = Cause(Code.IN_DEBT, (cache.ledger.debt,))
+            elif miss is not None:
                 kept = [state.trace.cause for state in cache.states.all()]
                 cache.cause = kept[-1] if kept and all(kept) else Cause(Code.KEEPS_MISSING, (miss,))
                 if cache.findings.follows and miss.about.kind is Kind.ARRAY:
@@ -306,7 +319,7 @@ class Stage:
             f"stage {self.name!r} is declared {declared and declared.name} but is {found.name}: {why}."
         )
 
-    def _warn_of_fallback(self, cache: Cache) -> None:
+    def _warn_of_fallback(self, cache: Cache, keeps_follower: bool = False) -> None:
         why = words_for(cache.cause or Cause(Code.KEEPS_CHANGING))
         if self.options.strict:
             raise NotCapturableError(f"stage {self.name!r} cannot run on a graph, and is strict: {why}.")
@@ -315,7 +328,7 @@ class Stage:
                 return
             _said_unsupported.add(cache.cause.data)
         if FallbackWarning not in self._said:
-            cache.follower = None
+            cache.follower = cache.follower if keeps_follower else None
             self._warn(FallbackWarning, f"runs eagerly: {why}. graphcap.explain({self.name!r}) says more.")
 
     def _warn_of_miss(self, outcome: str, miss: Miss) -> None:

@@ -9,9 +9,12 @@ import numpy as np
 from graphcap._context.scopes import DEFAULT
 from graphcap._guards.guards import Guarded, Miss, describe
 from graphcap._guards.kinds import Kind, kind_of
+from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
+from graphcap._ir.prices import Price
 from graphcap._plan.capture import Trace
 from graphcap._stage.modes import MissFacts, Mode
+from graphcap._stage.pace import Pace
 from graphcap._warp import warp_types
 
 _USUAL = DEFAULT.variant
@@ -20,13 +23,23 @@ _USUAL = DEFAULT.variant
 class State:
     """Pairs a guard with the plan or the cause that its trace has left."""
 
-    __slots__ = ("check", "hits", "mode", "next", "plan", "trace", "used", "variant")
+    __slots__ = ("check", "hits", "mode", "next", "objection", "pace", "plan", "tallied", "trace", "used", "variant")
 
     def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
         """The trace was made under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
         self.trace, self.variant, self.mode = trace, variant, mode
         self.check, self.plan = trace.guard.check, trace.plan if mode is Mode.REPLAY else None
         self.hits = self.used = self.next = 0
+        self.objection: Cause | None = None
+        """This says why its plan is not being used for now."""
+        self.pace, self.tallied = Pace(), Price()
+        """The ledger has been told of replays with the ``tallied`` price."""
+
+    @property
+    def is_quick(self) -> bool:
+        """Tell whether a call that fits may go straight to its plan."""
+        is_in_use = self.plan is not None and self.objection is None and not self.pace.is_on_trial
+        return is_in_use and self.hits > 0 and self.variant == _USUAL
 
     @property
     def required_numbers(self) -> set[str]:
@@ -64,8 +77,7 @@ class States:
         if self.last is not None:
             self.last.next = id(state)  # not a reference: a cycle would keep evicted graphs until a collection
         after = self.by_id.get(state.next)
-        is_ready = after is not None and after.hits and after.plan is not None and after.variant == _USUAL
-        self.last, self.expected = state, after if is_ready else None
+        self.last, self.expected = state, after if after is not None and after.is_quick else None
 
     def lose_track(self) -> None:
         self.last = self.expected = None
@@ -86,7 +98,7 @@ class Misses:
         self.latest.append(Miss(about, describe(value)))
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
         is_count = about.of_variable and about.written and about.cls is not bool
-        return MissFacts(lately, self.in_a_row, is_clock or is_count)
+        return MissFacts(lately, is_clock or is_count)
 
 
 def _holds_a_float(value: object) -> bool:

@@ -14,7 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer results schemas
-    segments self_check tensors training tripwire""".split()
+    segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from graphcap._torch import schemas as schemas
     from graphcap._torch import segments as segments
     from graphcap._torch import self_check as self_check
+    from graphcap._torch import shortage as shortage
     from graphcap._torch import tensors as tensors
     from graphcap._torch import training as training
     from graphcap._torch import tripwire as tripwire
@@ -72,6 +73,10 @@ def refuses() -> bool:
     if (unsupported := mismatch()) is not None:
         needs_host(Code.UNSUPPORTED, unsupported, severity=Severity.EAGER)
     return unsupported is not None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return (torch := usable()) is not None and isinstance(error, torch.OutOfMemoryError)
 
 
 def uses_cuda() -> bool:

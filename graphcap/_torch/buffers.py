@@ -44,6 +44,8 @@ class StaticBuffers:
         self.by_input, self._fixed, self._writes = buffers, fixed, writes
         self._buffers, self._written = list(buffers.values()), [at for at in written if at in buffers]
         self._spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
+        self.held = sum(end - start for start, end in self._spans.values())
+        self.bytes_copied = self.held + sum(buffers[at].nbytes for at in self._written)
         self._are_alike = len(buffers) > 1 and all(
             buffer.is_contiguous() and buffer.dtype is self._buffers[0].dtype for buffer in self._buffers
         )

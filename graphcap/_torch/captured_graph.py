@@ -2,38 +2,26 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import warp as wp
 
 from graphcap._cpython.interrupts import Undoing, is_interrupt
-from graphcap._cuda.assembly import Assembly
 from graphcap._ir.causes import Code, Unrepeatable
-from graphcap._ir.footprints import Footprint, Spans
-from graphcap._ir.ops import Node, Op
+from graphcap._ir.footprints import Spans
+from graphcap._ir.ops import Node
 from graphcap._ir.runs import Exit, RunFacts, Values
-from graphcap._ir.statements import autograd_of, effects_of
+from graphcap._ir.statements import DEAD, effects_of
 from graphcap._torch import self_check, tensors
-from graphcap._torch.capturer import Capturer
 from graphcap._torch.results import cached, like, owned, storage_of
+from graphcap._torch.rooms import Room, Shelf
 from graphcap._torch.run_graph import RunGraph
-from graphcap._torch.schemas import WORKSPACE, tensors_in
+from graphcap._torch.schemas import tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions
-from graphcap._warp.ops.basic import issue_with
+from graphcap._torch.watchers import Pieces, Reference, Watcher
 
 _version_of = operator.attrgetter("_version")
-
-
-class Watcher(Protocol):
-    """Is shown a run's work while that is being captured or checked."""
-
-    def before_call(self, index: int | None) -> None:
-        """The call of this statement comes next, or with None no call."""
-
-    def take_ops(self, ops: Sequence[Op]) -> None:
-        """These ops come next, and are the watcher's to launch."""
 
 
 Calls = Callable[..., Exit | None]
@@ -48,10 +36,18 @@ class WritesMore(Exception):
 
 
 class CapturedGraph(RunGraph):
+    room: Room
+
     def __init__(self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
         super().__init__(facts, given, moving)
         self._calls, self._span = calls, slice(facts.span.start, facts.span.stop)
         self.results: list[Any] = []
+        """These are the results of the capture, with the dead ones that it has not let go."""
+        self._left: list[Any] = []
+        """A launch leaves these results."""
+        self._dead_inputs = [index for index in facts.dead if index < facts.span.start]
+        self._block: torch.Tensor | None = None
+        """This part of a shelf holds the living results."""
         self.own: list[int] = []
         """The results at these places lie in its own memory."""
         self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor] | None]] = []
@@ -64,32 +60,46 @@ class CapturedGraph(RunGraph):
         """It writes this older memory. Each part comes with the first statement that does."""
 
     def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
-        results = values.results
-        results[self._span] = self.results
-        for place, index, make in self.views:
-            results[place] = given[index] if make is None else make(given[index])
+        made, results = self._left.copy() if self.views else self._left, values.results
+        for at, index, make in self.views:
+            made[at] = given[index] if make is None else make(given[index])
+        results[self._span] = made
         if self.writes:
             counted = tuple(map(given.__getitem__, self.writes))
             tensors.set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
+        self._note_launch(given, values)
+        for index in self._dead_inputs:
+            results[index] = DEAD
+
+    def _note_launch(self, given: Sequence[torch.Tensor], values: Values) -> None:
+        """The results are in place, and so are the earlier ones that the run was the last to need."""
+
+    def needs(self, room: object) -> bool:
+        return room is self.room
 
     # Capturing
 
-    def capture(self, given: Sequence[torch.Tensor], values: Values, capturer: Capturer) -> None:
+    def capture(self, given: Sequence[torch.Tensor], values: Values, room: Room, shelf: Shelf) -> None:
         """No work is done. Raises ``Unrepeatable`` or ``WritesMore`` if there can be no such graph."""
+        self.room, capturer = room, room.capturer
         facts, inputs = self.facts, self.static_inputs(given)
         static = values.replacing(zip(facts.tensors, inputs, strict=True))
-        pieces = _Pieces(facts, static, capturer) if facts.arrange is not None else None
+        pieces = Pieces(facts, static, capturer) if facts.arrange is not None else None
+        watcher = pieces or Watcher(facts, static)
         # A sealed call may find a tensor by itself, and write that in place of its buffer.
         counted = [(at, t) for at in facts.written for t in {id(t): t for t in (given[at], inputs[at])}.values()]
         before = [tensors.version(tensor) for _, tensor in counted]
 
         def work() -> None:
-            self._capture_calls(static, pieces, capturer)
+            self._capture_calls(watcher)
+            with tensors.subclasses_disabled():
+                self._keep_results(inputs, static, pieces, shelf)
             if pieces is not None:
                 pieces.assembly.end_capture()
 
         with self._keeping_versions(given), torch._C._EnableTorchFunction():
             capturer.prepare(facts.uses_library, facts.differentiates)
+            room.prepare()
             self.launch, bindings = capturer.capture(work, None if pieces is None else pieces.assembly)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
@@ -97,18 +107,33 @@ class CapturedGraph(RunGraph):
         if pieces is not None and bindings is not None:
             self.nodes, self.bind = pieces.assembly.nodes, bindings.bind
         self.results = static.results[self._span]
+        self.bytes_used = 2 * watcher.bytes_made + self.bytes_copied + sum(tensor.nbytes for tensor in given)
         self._find_memory(given, inputs, static)
-        self._sort_results(given, inputs, capturer)
+        self._sort_results(given, inputs)
+
+    def _keep_results(
+        self, inputs: Sequence[torch.Tensor], static: Values, pieces: Pieces | None, shelf: Shelf
+    ) -> None:
+        """Move the living results out of the room, unless they are copied before another graph is launched."""
+        older, dead = {0, *map(storage_of, inputs)}, set(self.facts.dead)
+        results = (static.results[index] for index in self.facts.span if index not in dead)
+        living = [tensor for tensor in tensors_in(*results) if storage_of(tensor) not in older]
+        spans = list({tensors.storage_span(tensor) for tensor in living})
+        self.bytes_copied = sum(end - start for start, end in spans)
+        if living and not self.facts.is_last:
+            self._block = shelf.take(living, self.room.capturer)
+            if pieces is not None:
+                pieces.end_copy(spans, tensors.span_of(self._block))
 
     def _keeping_versions(self, given: Sequence[torch.Tensor]) -> Undoing:
         return keeping_versions([given[at] for at in self.facts.written])
 
-    def _capture_calls(self, values: Values, watcher: Watcher | None, capturer: Capturer) -> None:
-        self._make_calls(values, watcher)
+    def _capture_calls(self, watcher: Watcher) -> None:
+        self._make_calls(watcher)
 
-    def _make_calls(self, values: Values, watcher: Watcher | None) -> None:
-        if (exit := self._calls(*values, watcher)) is None:
-            return watcher.before_call(None) if watcher is not None else None
+    def _make_calls(self, watcher: Watcher) -> None:
+        if (exit := self._calls(*watcher.values, watcher)) is None:
+            return watcher.before_call(None)
         error = exit.error
         if error is not None and (isinstance(error, Unrepeatable | torch.OutOfMemoryError) or is_interrupt(error)):
             raise error
@@ -132,11 +157,12 @@ class CapturedGraph(RunGraph):
     def _find_memory(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], static: Values) -> None:
         writers: dict[int, int] = {}
         for index, call in self.facts.calls.items():
-            for tensor in map(static.of, call.written):
+            for tensor in tensors_in(*map(static.of, call.written)):
                 writers.setdefault(storage_of(tensor), index)
             self._memory += ((Written.of_warp(span), index) for span in effects_of(call.statement).arrays)
         for item in (item for launch in self.facts.launches for item in launch.borrowed if item.is_written):
-            writers.setdefault(storage_of(static.of(item.operand)), self._span.stop)
+            for tensor in tensors_in(static.of(item.operand)):
+                writers.setdefault(storage_of(tensor), self._span.stop)
         writers.pop(0, None)
         if unseen := {at for at, tensor in enumerate(inputs) if storage_of(tensor) in writers} - {*self.facts.written}:
             raise WritesMore(unseen)
@@ -152,35 +178,44 @@ class CapturedGraph(RunGraph):
 
     def _note_view(self, at: int, index: int, buffer: torch.Tensor | None) -> None:
         """A result is an input, or looks into its buffer."""
-        make = None if buffer is None else _viewer(self.results[at], buffer)
-        self.views.append((self._span.start + at, index, make))
+        self.views.append((at, index, None if buffer is None else _viewer(self.results[at], buffer)))
         self.results[at] = None
 
-    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], capturer: Capturer) -> None:
+    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
         """Sort the results into the graph's own, and views of its inputs, which may be other objects next time."""
         by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
         by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
+        dead = {index - self._span.start for index in self.facts.dead}
         made: dict[int, torch.Tensor] = {}
         for at, result in enumerate(self.results):
             if not isinstance(result, torch.Tensor):
+                self.results[at] = None if at in dead and result is not DEAD else result
                 continue
             index = by_storage.get(storage := storage_of(result))
-            if id(result) in by_id:
+            if index is None and storage:
+                self.own += [] if covers(made.get(storage)) else [at]
+                made.setdefault(storage, result)
+            elif at in dead:
+                self.results[at] = None
+            elif id(result) in by_id:
                 self._note_view(at, by_id[id(result)], None)
             elif index is not None and index in self.buffers.by_input:
                 self._note_view(at, index, inputs[index])
-            elif index is None and storage:
-                self.own += [] if covers(made.get(storage)) else [at]
-                made.setdefault(storage, result)
             else:
                 cached[id(result)] = result
-        for storage, result in made.items():
-            owned[storage] = capturer
-            capturer.disown(result)
+        self._left = [DEAD if at in dead else result for at, result in enumerate(self.results)]
+        shelved = Spans([] if self._block is None else [tensors.span_of(self._block)])
+        self._share([result for result in made.values() if not shelved.overlaps(tensors.storage_span(result))])
+
+    def _share(self, made: Iterable[torch.Tensor]) -> None:
+        """Let the room's other graphs use the memory of these tensors too."""
+        for storage, tensor in {storage_of(tensor): tensor for tensor in made}.items():
+            owned[storage] = self.room
+            self.room.capturer.disown(tensor)
 
     # Checking
 
-    def launch_checked(self, given: Sequence[torch.Tensor], values: Values, device: torch.device) -> None:
+    def launch_checked(self, given: Sequence[torch.Tensor], values: Values) -> None:
         """Launch it, beside its calls made one by one. Raises ``Unrepeatable``, with no work done, if they differ."""
         blank = {index for index, call in self.facts.calls.items() if effects_of(call.statement).is_blank}
 
@@ -196,6 +231,7 @@ class CapturedGraph(RunGraph):
         moving = (given[at] for at in self.facts.written if at in self.buffers.by_input)
         blames = [*self._memory, *((Written(tensors.span_of(tensor), tensor.dtype), -1) for tensor in moving)]
         memory = [written for written, _ in blames]
+        device = self.room.capturer.device
         if unequal := self_check.differences(device, reference, launch, memory, has_blanks=bool(blank)):
             blamed = [*(index for _, index in blames), *(self._span.start + at for at in self.own)]
             known = [blamed[at] if at < len(blamed) else self._span.stop - 1 for at in unequal if at >= 0]
@@ -207,65 +243,8 @@ class CapturedGraph(RunGraph):
 
     def _reference(self, given: Sequence[torch.Tensor], values: Values, blank: set[int]) -> list[torch.Tensor]:
         copy = values.replacing(())
-        self._make_calls(copy, Reference(self.facts, copy, blank))
+        self._make_calls(Reference(self.facts, copy, blank, self.results))
         return self._compared(copy.results[self._span])
-
-
-class _Pieces:
-    """A ``Watcher`` that hands each call to an assembly, with the memory that the call has used."""
-
-    def __init__(self, facts: RunFacts, values: Values, capturer: Capturer) -> None:
-        assert facts.arrange is not None
-        self._facts, self._values, self._capturer = facts, values, capturer
-        device = wp.get_device(str(capturer.device))
-        self.assembly = Assembly(device, capturer.driver, capturer.stream, facts.arrange)
-        self._running: tuple[int, int] | None = None
-        """This holds the statement whose call is being made, and the count of frees at its start."""
-
-    def before_call(self, index: int | None) -> None:
-        frees = self._capturer.frees()
-        if self._running is not None:
-            with tensors.subclasses_disabled():
-                self._end_piece(self._running[0], frees != self._running[1])
-        self._running = None if index is None else (index, frees)
-
-    def take_ops(self, ops: Sequence[Op]) -> None:
-        self.before_call(None)
-        self.assembly.add_ops(ops)
-
-    def _end_piece(self, index: int, has_scratch: bool) -> None:
-        call, values = self._facts.calls[index], self._values
-        name, line = call.statement.name, call.statement.site.line
-        if autograd_of(call.statement).retains:
-            self.assembly.end_piece(name, line, Footprint(writes_all="autograd keeps tensors of its own"))
-            return
-        given = list(map(values.of, call.tensors))
-        writes = [tensors.span_of(tensor) for tensor in map(values.of, call.written)]
-        writes += [WORKSPACE] if effects_of(call.statement).uses_library else []
-        made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
-        footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
-        self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
-
-
-class Reference:
-    """A ``Watcher`` for the run that a graph is compared with.
-
-    It fills each result that nothing has written, so that the self-check can tell what stays so.
-    """
-
-    def __init__(self, facts: RunFacts, values: Values, blank: set[int]) -> None:
-        self._facts, self._values, self._blank = facts, values, blank
-        self._last: int | None = None
-
-    def before_call(self, index: int | None) -> None:
-        if self._last in self._blank and isinstance(result := self._values.results[self._last], torch.Tensor):
-            with tensors.outside_modes():
-                tensors.bytes_of(result).fill_(self_check.UNWRITTEN)
-        self._last = index
-
-    def take_ops(self, ops: Sequence[Op]) -> None:
-        self.before_call(None)
-        issue_with(ops, self._facts.packed and self._facts.packed(*self._values))
 
 
 def covers(tensor: torch.Tensor | None) -> bool:

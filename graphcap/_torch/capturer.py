@@ -21,6 +21,9 @@ Launch = Callable[[], object]
 class Capturer:
     """The graphs of one capturer share their memory, so only one of them may be in use at a time."""
 
+    alignment = 512
+    """Torch's allocator rounds each block to this."""
+
     def __init__(self, beside: "Capturer | None" = None) -> None:
         """Pass as ``beside`` the capturer that made the autograd nodes which this one is to run."""
         self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
@@ -56,6 +59,8 @@ class Capturer:
             with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
                 pools.GraphPool(self._pool.device).capture_whole(bool, keeps_graph=False)
             raise
+        finally:
+            self._pool.measure()
         if assembly is None:
             return generators.Launcher(graph, self.device), None
         assembly.complete(graph.raw_cuda_graph())
@@ -84,6 +89,27 @@ class Capturer:
     def disown(self, tensor: torch.Tensor) -> None:
         """Let later graphs use a result's memory too."""
         torch._C._free_And_Remove_DeleterFn(tensor.untyped_storage()._cdata)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Tell whether the latest capture, or an earlier one, has allocated a tensor."""
+        return tensor.is_cuda and self._pool.memory.overlaps(tensors.storage_span(tensor))
+
+    def lasting(self, size: int) -> torch.Tensor:
+        """During a capture, return bytes that are not the pool's."""
+        return self._pool.lasting(size)
+
+    def reserve(self, size: int) -> None:
+        self._pool.reserve(size)
+
+    def bytes_held(self) -> int:
+        return sum(end - start for start, end in self._pool.memory.all())
+
+    def headroom(self) -> tuple[int, int]:
+        """Return how far torch's peak is above what it uses now, and how much of the device that peak leaves free."""
+        stats, (free, total) = torch.cuda.memory_stats_as_nested_dict(self.device), torch.cuda.mem_get_info(self.device)
+        used, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+        most = min(reserved + free, int(total * torch.cuda.get_per_process_memory_fraction(self.device)))
+        return used["peak"] - used["current"], most - used["peak"]
 
     def frees(self) -> int:
         """Count the blocks that torch has freed on the device. A call that raises this had scratch memory."""
@@ -117,6 +143,12 @@ def takes_ops_of(device: wp.Device) -> bool:
 
 def has_pools() -> bool:
     return makes_graphs() and current().has_pools()
+
+
+def release_memory() -> None:
+    """Give the memory of dead graphs back to the device, where Warp and other processes can have it too."""
+    if uses_cuda():
+        pools.empty_cache()
 
 
 def _in_autograds_thread(work: Callable[[], None], device: torch.device) -> None:

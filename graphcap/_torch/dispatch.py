@@ -22,7 +22,7 @@ from graphcap._cpython.interrupts import Undoing, unlocking
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.listener import Listener, own_listener, run_in_order
 from graphcap._ir.ops import Body
-from graphcap._torch import capturer, modes, pools, side_stream, tensors
+from graphcap._torch import capturer, modes, pools, shortage, side_stream, tensors
 from graphcap._torch.body_ops import BodyOps
 from graphcap._torch.observed import ObservedOps
 from graphcap._torch.schemas import (
@@ -117,7 +117,7 @@ class TorchOps(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if self.heard is not None:
             self.is_used, self.count = True, self.count + (not func.is_view)
             self.heard.note(func, args, kwargs)
-            return run()
+            return run() if func.__name__.startswith("_foreach_") else shortage.with_room(run)
         listener = own_listener()
         if listener is None or listener.recording is not self.listener.recording:
             return run_in_order(run)

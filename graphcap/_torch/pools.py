@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,14 @@ import warp as wp
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
+from graphcap._ir.footprints import Spans
 from graphcap._torch import side_stream, tensors
 from graphcap._warp.runtime import any_warp_capture
 
 PoolId = Any
 
-_retired: list[tuple[int, PoolId, object]] = []
+_retired: list[tuple[int, PoolId, object, bool]] = []
+"""These pools wait for a capture to end. Each has its first graph, and says whether its segments are expandable."""
 _failed: list[torch.cuda.CUDAGraph] = []
 """These graphs are kept because their capture did not end, and torch's allocators may still point at them."""
 
@@ -60,10 +63,13 @@ class GraphPool:
 
     _stream: wp.Stream
     _workspaces: PoolId
+    _launched_on: torch.cuda.Stream
 
     def __init__(self, device: wp.Device, beside: "GraphPool | None" = None) -> None:
         """With ``beside``, the new pool captures on the stream of that other one."""
-        self.device, self._retire = device, _retired.append
+        self.device, self._is_expandable = device, False
+        self.memory = Spans(())
+        """The pool had this memory when it was last measured."""
         if beside is None:
             self._stream, self._workspaces = _capture_stream(device.ordinal, device.stream.cuda_stream)
         else:
@@ -76,8 +82,23 @@ class GraphPool:
     def is_private(self) -> bool:
         """Return True if memory comes from the pool that is asked for. It does not if the allocator's cache is off."""
         trial = self._in_a_scratch_capture(functools.partial(torch.empty, 1, device=self.device.alias))
-        segments = torch.cuda.memory_snapshot(self._workspaces)  # type: ignore[no-untyped-call]
+        segments = _segments_of(self._workspaces)
         return any(0 <= trial.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
+
+    def measure(self) -> None:
+        segments = _segments_of(self._id)
+        self._is_expandable |= any(segment["is_expandable"] for segment in segments)
+        self.memory = Spans((each["address"], each["address"] + each["total_size"]) for each in segments)
+
+    def reserve(self, size: int) -> None:
+        """Add one free block to the pool."""
+        self._in_a_scratch_capture(functools.partial(torch.UntypedStorage, size, device=self.device.alias), self._id)
+
+    def lasting(self, size: int) -> torch.Tensor:
+        """During a capture, return ordinary memory of the stream on which the graph will be launched."""
+        with Undoing(functools.partial(torch.cuda.set_stream, torch_stream(self.device.ordinal, self.stream))):
+            torch.cuda.set_stream(self._launched_on)
+            return torch.empty(size, dtype=torch.uint8, device=self.device.alias)
 
     def _enter(self, pool: PoolId, block: Undoing) -> None:
         ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
@@ -97,7 +118,7 @@ class GraphPool:
         """Capture into a graph of torch's own, which can hold random draws. With ``keeps_graph`` it can be edited."""
         ordinal = self.device.ordinal
         graph, before = torch.cuda.CUDAGraph(keep_graph=keeps_graph), torch.cuda.current_stream(ordinal)
-        side = torch_stream(ordinal, self.stream)
+        side, self._launched_on = torch_stream(ordinal, self.stream), before
 
         def end() -> None:
             if torch.cuda.is_current_stream_capturing():
@@ -125,30 +146,36 @@ class GraphPool:
 
         self._in_a_scratch_capture(multiply)
 
-    def _in_a_scratch_capture(self, work: Callable[[], Any]) -> Any:
-        """Allocate from the workspaces' pool. While the user is capturing, torch may do so only in a capture too."""
+    def _in_a_scratch_capture(self, work: Callable[[], Any], pool: PoolId = None) -> Any:
+        """Allocate from a pool, or the workspaces'. While the user is capturing, torch may do so only in a capture."""
         with (driver := driver_of(self.device)).current(), Undoing() as block, tensors.outside_modes():
-            self._enter(self._workspaces, block)
+            self._enter(pool or self._workspaces, block)
             result, graph = driver.capture(work, self._stream)
             driver.destroy(graph)
         return result
 
-    def __del__(self) -> None:
-        # Its last launch may still be running, and waiting now would break a capture that the collector interrupted.
-        if "_id" in vars(self):
-            self._retire((self.device.ordinal, self._id, self._first))
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if "_id" in vars(self) and not is_finalizing():
+            _retired.append((self.device.ordinal, self._id, vars(self).pop("_first"), self._is_expandable))
+            release_retired_pools()
+
+
+def _segments_of(pool: PoolId) -> list[dict[str, Any]]:
+    return torch.cuda.memory_snapshot(pool)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def release_retired_pools() -> None:
-    if _retired and not any_warp_capture() and not side_stream(torch.cuda.current_device()):
-        for ordinal in {ordinal for ordinal, *_ in _retired}:
-            torch.cuda.synchronize(ordinal)  # expandable segments are unmapped without waiting for their last launch
+    """Let torch free the pools that have died, which it does when it runs short or its cache is emptied."""
+    if _retired and not any_warp_capture() and not torch.cuda.is_current_stream_capturing():
         while _retired:
-            torch._C._cuda_releasePool(*_retired.pop()[:2])
-        empty_cache()
+            ordinal, pool, _, is_expandable = _retired.pop()
+            if is_expandable:  # such segments are unmapped without waiting for their last launch
+                torch.cuda.synchronize(ordinal)
+            torch._C._cuda_releasePool(ordinal, pool)
 
 
 def empty_cache() -> None:
+    release_retired_pools()
     with contextlib.suppress(RuntimeError):  # torch refuses while a pool of the user's is in use
         torch.cuda.empty_cache()
 

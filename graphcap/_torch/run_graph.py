@@ -22,6 +22,10 @@ class RunGraph:
     launch: Callable[[], object]
     bind: Callable[[list[bytes]], object] | None = None
     program: Any = None
+    bytes_used = bytes_copied = 0
+    """Its kernels read and write at least so many bytes, and each launch has so many of its results copied."""
+    saving = 0.0
+    """Each launch takes this much less than the run's calls would."""
 
     def __init__(self, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
         self.facts = facts
@@ -77,6 +81,10 @@ class RunGraph:
 
     def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
         """Leave what the run's statements would have left."""
+
+    def needs(self, room: object) -> bool:
+        """Tell whether it relies on a room's memory."""
+        return False
 
     def drop(self) -> None:
         """Release what the graph has claimed, as it will not be launched again."""

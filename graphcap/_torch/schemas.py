@@ -16,6 +16,8 @@ from graphcap._torch import tensors
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_LEAVES = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+
 WORKSPACE: Span = (1, 2)
 """This span stands for the memory that cuBLAS uses in every product."""
 
@@ -120,7 +122,15 @@ def is_pure_view(func: OpOverload) -> bool:
 
 
 def tensors_in(*trees: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+    found: list[torch.Tensor] = []
+    for tree in trees:
+        if isinstance(tree, torch.Tensor):
+            found.append(tree)
+        elif (cls := type(tree)) is tuple or cls is list or cls is dict:
+            found += tensors_in(*(tree.values() if cls is dict else tree))  # type: ignore[attr-defined, misc]
+        elif cls not in _LEAVES:
+            found += (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return found
 
 
 def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:

@@ -4,8 +4,8 @@ It has a graph for each set of sizes that has come back.
 """
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ import torch
 from graphcap._cpython import warning_hook
 from graphcap._cpython.interrupts import is_interrupt
 from graphcap._cuda.exclusive import exclusively
+from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Unrepeatable
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import active
 from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
-from graphcap._torch import capturer, modes, pools, tensors
+from graphcap._torch import capturer, modes, tensors
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
-from graphcap._torch.capturer import Capturer
-from graphcap._torch.results import owned, storage_of
+from graphcap._torch.placement import Placement, WeightWatch
+from graphcap._torch.rooms import Room, Shelf, is_over_budget, room_for
 from graphcap._torch.run_graph import OpsGraph, Program, RunGraph
 from graphcap.errors import CaptureError
 
@@ -27,31 +29,29 @@ MOST_GRAPHS = 256
 _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
-_MOVES_BEFORE_A_BUFFER = 2
-_MOST_BYTES_TO_COPY_BACK = 1 << 22
+_CALLS_FOR_A_LAUNCH = 3
 _FREE_FAILURES = 2
 """A graph may fail by chance, or for something that is not always there, such as a hook."""
 
 
 class Segment:
-    def __init__(self, run: Calls, facts: RunFacts, new_capturer: Callable[[], Capturer] | None = None) -> None:
-        self._run, self.facts = run, facts
+    def __init__(self, run: Calls, facts: RunFacts, ledger: Ledger, room: Room | None = None) -> None:
+        """Without a ``room``, its graphs use the one that those of the ledger share."""
+        self._run, self.facts, self._ledger, self._room = run, facts, ledger, room
         self.graphs: dict[object, Any] = {}
         self.is_full = self.is_futile = False
         self.refusal: Cause | None = None
         """This says why it has last had to do without a graph."""
+        self.saved = 0.0
+        """Its launches have saved this much so far."""
         self._operands = [(type(operand) is FromStatement, operand.index) for operand in facts.tensors]
         self._seen: set[object] = set()
-        self._runs, self._failures, self._last = 0, 0, list[int]()
-        self._moved: set[int] = set()
-        self._buffered: set[int] = set()
-        self._moves: Counter[object] = Counter()
-        self._in_place = list(facts.written)
-        """It writes these inputs where they are, and so has a graph for each of their addresses."""
-        self._written_at: defaultdict[int, set[int]] = defaultdict(set)
-        self._new_capturer = new_capturer or capturer.current()
-        self._capturers: dict[int, Capturer] = {}
-        """There is one for each stream, as graphs share memory only with those that are launched in the same order."""
+        self._unfit: set[object] = set()
+        """For these keys, the copies that a graph needs would cost more than it saves."""
+        self._runs, self._failures = 0, 0
+        self._placement, self._shelf = Placement(facts, self.drop_graphs), Shelf()
+        self._weights = WeightWatch(ledger)
+        ledger.holders.add(self)
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
         """With ``faults``, a graph is checked once more, and a difference is added to that list."""
@@ -74,13 +74,18 @@ class Segment:
         with tensors.subclasses_disabled():
             given, addresses, key = self._inputs(values := Values(found, results))
             graph = self.graphs.get(key)
-            return graph is not None and graph.lies_at(addresses) and graph.serve(given, values)
+            return graph is not None and graph.lies_at(addresses) and self._serve(graph, given, values)
+
+    def _serve(self, graph: RunGraph, given: Sequence[torch.Tensor], values: Values) -> bool:
+        if is_served := graph.serve(given, values):
+            self.saved += graph.saving
+        return is_served
 
     def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
         """Return the tensors that a run is given, their addresses, and what sets the run apart from others."""
         given, facts = [values[kind][index] for kind, index in self._operands], self.facts
         addresses = list(map(torch.Tensor.data_ptr, given))
-        key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._in_place)
+        key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
         if facts.numbers:
             key += tuple([repr(values.of(operand)) for operand in facts.numbers])
         if facts.varying:
@@ -92,90 +97,57 @@ class Segment:
         given, addresses, key = self._inputs(values := Values(found, results))
         graph = self.graphs.get(variant := self._variant(key, given))
         if graph is not None and not graph.lies_at(addresses):
-            self._note_move(key, variant, given)
+            if self._placement.note_move(key, graph, given, addresses):
+                self._drop(variant)
+                self._seen.discard(key)
             graph = None
         if graph is not None and faults is None:
-            return None if graph.serve(given, values) else key
-        if graph is None and not self._is_due(key, variant, given):
+            return None if self._serve(graph, given, values) else key
+        if graph is None and not self._is_due(key, variant, given, addresses):
             return key
-        if (graph := self._first_launch(variant, given, values, faults)) is None:
-            return key
-        graph.launched(given, values)
-        return None
+        return None if self._first_launch(key, variant, given, values, faults) else key
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
         """Tell which of its graphs is meant."""
         return key
 
-    # Inputs that move
-
-    def _note_move(self, key: object, variant: object, given: list[torch.Tensor]) -> None:
-        """An input has another address than a graph holds. Those in earlier graphs settle once these are all made."""
-        graph = self.graphs[variant]
-        moved = {at for at, old in zip(graph.fixed, graph.addresses, strict=True) if given[at].data_ptr() != old}
-        if moved <= graph.unbuffered:  # no buffer can stand in, so the graph waits for its addresses
-            return
-        self._moves[key] += 1
-        is_settling = self._moves[key] <= _MOVES_BEFORE_A_BUFFER
-        self._buffered |= {at for at in moved if not is_settling or storage_of(given[at]) not in owned}
-        self._drop(variant)
-        self._seen.discard(key)
-
-    def _note_writes(self, given: Sequence[torch.Tensor]) -> bool:
-        """Give a buffer to each small input that it writes at ever new addresses. Return whether there was one."""
-        for at in self._in_place if not self.facts.varying else ():
-            tensor = given[at]
-            is_small = tensor.is_contiguous() and 0 < tensor.nbytes <= _MOST_BYTES_TO_COPY_BACK
-            is_shared = sum(storage_of(other) == storage_of(tensor) for other in given) > 1
-            if is_small and not is_shared and storage_of(tensor) not in owned:
-                self._written_at[at].add(tensor.data_ptr())
-        wandering = {at for at in self._in_place if len(self._written_at[at]) > _MOVES_BEFORE_A_BUFFER}
-        if wandering:
-            self._in_place = [at for at in self._in_place if at not in wandering]
-            self._buffered |= wandering
-            self._drop_all()
-        return bool(wandering)
-
-    def _moving(self, given: Sequence[torch.Tensor]) -> list[int]:
-        # Another graph's result has one address for each of its sizes.
-        moved = (index for index in self._moved if storage_of(given[index]) not in owned)
-        return sorted({*moved, *self._buffered}.difference(self._in_place))
-
     # New graphs
 
-    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor]) -> bool:
-        addresses = [tensor.data_ptr() for tensor in given]
-        self._moved.update(index for index, old in enumerate(self._last) if addresses[index] != old)
-        self._runs, self._last = self._runs + 1, addresses
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+        self._runs += 1
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
-            self._moves.clear()
+            self._unfit.clear()
         # Before that, the graphs that will give it their results have not been made.
-        if self._runs > _RUNS_BEFORE_A_GRAPH and self._note_writes(given):
+        if self._placement.note_run(given, addresses, self._runs > _RUNS_BEFORE_A_GRAPH and self._may_copy_back()):
             return False
-        is_due = variant not in self.graphs and self._is_hot(key)
+        is_due = variant not in self.graphs and self._is_hot(key) and key not in self._unfit
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
-        return is_due and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + self._ledger.reserve)
+        return is_due and is_affordable and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+
+    def _may_copy_back(self) -> bool:
+        return True
 
     def _is_hot(self, key: object) -> bool:
         return key in self._seen and self._runs > _RUNS_BEFORE_A_GRAPH
 
     def _first_launch(
-        self, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
-    ) -> RunGraph | None:
-        """Return the graph that has done the work and passed the self-check, which is captured first if need be."""
-        is_new, failure = variant not in self.graphs, None
+        self, key: object, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
+    ) -> bool:
+        """Do the work by a graph that passes the self-check, which is captured first if need be, or return False."""
+        is_new, failure, began = variant not in self.graphs, None, perf_counter()
+        price = prices.of_a_graph(self.facts.price) * is_new
         try:
             with exclusively() as is_alone:
                 if not is_alone or active.listener is not None:
-                    return None
-                if is_new and not self._capture(variant, given, values):
-                    return None
+                    return False
+                if is_new and not self._capture(key, variant, given, values):
+                    return False
                 if not (graph := self.graphs[variant]).admits(given, values):
-                    return None
-                graph.launch_checked(given, values, self._capturer().device)
+                    return False
+                graph.launch_checked(given, values)
                 is_new = False
-                return graph  # type: ignore[no-any-return]
         except Exception as error:  # whatever it was, no work has been done, so the calls can be made one by one
             if is_interrupt(error):
                 raise
@@ -183,50 +155,76 @@ class Segment:
         finally:
             if is_new or failure is not None:
                 self._drop(variant)
+            if price:
+                self._ledger.spend(price, perf_counter() - began)
+        if failure is None:
+            graph.launched(given, values)
+            return True
+        graph = None
         self._note_failure(failure)
         if faults is not None and failure.code is Code.GRAPH_DIFFERS:
             faults.append(failure)
-        if not self.graphs:
-            self._capturers.clear()
-        pools.release_retired_pools()
-        return None
+        if failure.code is Code.NO_ROOM:  # what the capture has added to a pool stays there
+            self._ledger.note_shortage()
+            capturer.release_memory()
+        return False
 
-    def _capturer(self) -> Capturer:
-        if (stream := modes.current_stream()) not in self._capturers:
-            self._capturers[stream] = self._new_capturer()
-        return self._capturers[stream]
+    def _room_for_a_graph(self) -> Room:
+        return self._room or room_for(self._ledger, None)
 
     def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
         graph = CapturedGraph(self._run, self.facts, given, moving)
-        is_worth_it = self.facts.launches or self.facts.size >= 3 + len(
-            graph.buffers.by_input
-        )  # else the copies cost more
+        is_worth_it = self.facts.launches or self.facts.size >= _CALLS_FOR_A_LAUNCH + len(graph.buffers.by_input)
         return graph if is_worth_it else None
 
-    def _capture(self, variant: object, given: list[torch.Tensor], values: Values) -> bool:
-        if (graph := self._new_graph(given, self._moving(given))) is None:
+    def _capture(self, key: object, variant: object, given: list[torch.Tensor], values: Values) -> bool:
+        if (graph := self._new_graph(given, self._placement.moving(given))) is None:
             self._give_up(None)
             return False
-        graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
+        self._placement.note_graph(graph)
+        room = self._room_for_a_graph()
         try:
-            graph.capture(given, values, self._capturer())
+            graph.capture(given, values, room, self._shelf)
         except WritesMore as more:
             self.facts = self.facts._replace(written=[*self.facts.written, *more.inputs])
-            self._in_place += more.inputs
-            self._drop_all()
+            self._placement.keep_in_place(more.inputs)
             return False
+        finally:
+            has_grown = room.note_capture() > 0
         self.graphs[variant] = graph
-        return True
+        is_renewed = room.renew()
+        if not is_renewed and not (is_too_large := is_over_budget(room)) and self._prices(graph):
+            self._weights.watch(given[at] for at in graph.fixed)
+            return True
+        self._drop(variant)
+        if is_renewed or has_grown:
+            self._ledger.close(room)
+            del graph, room
+            capturer.release_memory()
+        if not is_renewed:
+            self._unfit.add(key)
+            self.refusal = Cause(Code.NO_ROOM if is_too_large else Code.COPIES_TOO_MUCH)
+        return False
+
+    def _prices(self, graph: RunGraph) -> bool:
+        """Work out what a launch saves, and return whether the graph is worth its copies."""
+        copies = prices.of_a_copy(graph.bytes_copied + graph.buffers.bytes_copied)
+        graph.saving = self.facts.price - prices.GRAPH_LAUNCH - prices.CALL * len(graph.buffers.by_input) - copies
+        return prices.are_copies_worth_it(copies, self.facts.price, prices.of_traffic(graph.bytes_used))
 
     # Giving graphs up
+
+    def own_bytes(self) -> int:
+        return self._shelf.held + sum(graph.buffers.held for graph in list(self.graphs.values()))
 
     def _drop(self, variant: object) -> None:
         if (graph := self.graphs.pop(variant, None)) is not None:
             graph.drop()
 
-    def _drop_all(self) -> None:
-        for variant in list(self.graphs):
-            self._drop(variant)
+    def drop_graphs(self, room: object = None) -> None:
+        for variant, graph in list(self.graphs.items()):
+            if room is None or graph.needs(room):
+                self._drop(variant)
 
     def _give_up(self, cause: Cause | None) -> None:
         self.is_futile, self.refusal = True, cause
@@ -242,30 +240,29 @@ class Segment:
 class OpsSegment(Segment):
     """Serves a run of Warp's ops alone. Its graphs are built from the ops, which needs no capture and no check."""
 
-    def __init__(self, run: Calls, facts: RunFacts, program_of: Program) -> None:
-        super().__init__(run, facts)
+    def __init__(self, run: Calls, facts: RunFacts, ledger: Ledger, program_of: Program) -> None:
+        super().__init__(run, facts, ledger)
         self._program_of = program_of
 
     def _is_hot(self, key: object) -> bool:
         return self._runs > 1
 
     def _first_launch(
-        self, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
-    ) -> RunGraph | None:
+        self, key: object, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
+    ) -> bool:
         if (graph := self.graphs.get(variant)) is None:
-            graph = OpsGraph(self.facts, given, self._moving(given))
-            graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
+            began = perf_counter()
             try:
+                graph = OpsGraph(self.facts, given, self._placement.moving(given))
                 graph.build(given, values, self._program_of)
-            except CaptureError as error:
+            except (CaptureError, torch.OutOfMemoryError) as error:
                 self._note_failure(_cause_of(error))
-                return None
+                return False
+            self._placement.note_graph(graph)
+            self._prices(graph)
             self.graphs[variant] = graph
-        if not graph.admits(given, values):
-            return None
-        graph.launch()
-        graph.buffers.copy_back(given)
-        return graph
+            self._ledger.spend(prices.of_a_graph(self.facts.price) / 4, perf_counter() - began)
+        return self._serve(graph, given, values)
 
 
 def _cause_of(error: Exception) -> Cause:

@@ -135,8 +135,20 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 
 
 @without_subclasses
-def own_bytes(tensor: torch.Tensor) -> int:
-    return 0 if tensor._is_view() else tensor.nbytes
+def facts_of_a_result(tensor: torch.Tensor) -> tuple[int, int, Callable[[], torch.Tensor] | None]:
+    """Return the address of a tensor's storage, its bytes unless it is a view, and a way to make a placeholder."""
+    like = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference()
+    placeholder = functools.partial(_zeros_like, *like) if type(tensor) is torch.Tensor else None
+    return tensor.untyped_storage().data_ptr(), 0 if tensor._is_view() else tensor.nbytes, placeholder
+
+
+def _zeros_like(
+    shape: torch.Size, strides: Any, dtype: torch.dtype, device: torch.device, needs_grad: bool, is_inference: bool
+) -> torch.Tensor:
+    with torch._C.DisableTorchFunction(), dispatch_modes_disabled(), torch._C._InferenceMode(is_inference):
+        made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        made.as_strided((made.untyped_storage().nbytes() // made.element_size(),), (1,)).zero_()
+        return made.requires_grad_(needs_grad)
 
 
 @without_subclasses
@@ -253,6 +265,12 @@ def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], tor
         return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start // size, shape, strides)
 
     return make
+
+
+def move_to(tensor: torch.Tensor, storage: Any) -> None:
+    """Point a tensor at the same place in another storage, unseen by autograd."""
+    with torch._C.DisableTorchFunction(), dispatch_modes_disabled(), torch._C._AutoDispatchBelowADInplaceOrView():
+        tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def keeping_versions(written: Sequence[torch.Tensor]) -> Undoing:

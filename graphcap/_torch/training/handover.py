@@ -41,6 +41,11 @@ def replaying(caller: CallerHistory, faults: list[Cause] | None) -> Iterator[Non
         yield
 
 
+def gradients() -> list[torch.Tensor]:
+    """List the graphs' own tensors that the replay has given to leaves as their ``grad``."""
+    return [gradient for _, gradient in current.replay.leaves]
+
+
 def is_needed(values: Sequence[Any], records: bool) -> bool:
     """Return True if results must be handed over before a call takes these values.
 
@@ -209,7 +214,7 @@ def _with_gradients(values: Sequence[Any], replay: ReplayState, bases: dict[int,
         return results.copies_of(values, bases)
     storages = set(map(storage_of, gradients))
     are_apart = len(storages) == len(gradients) and storages.isdisjoint([*_storages_of(values), *bases])
-    if are_apart and not any(gradient.is_complex() for gradient in gradients):
+    if are_apart and next(iter(storages)) in owned and not any(gradient.is_complex() for gradient in gradients):
         copies, fresh = results.copies_of(values, bases), list(torch._foreach_mul(gradients, 1))  # all in one call
     else:
         copies = results.copies_of([*values, *gradients], bases)

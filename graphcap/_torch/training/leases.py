@@ -23,6 +23,8 @@ class Lease:
         self.readers: list[tuple[Callable[[], object], int]] = []
         """This lists a weak reference to each node of the caller's, with the mask of the saved items behind it."""
         self.leaves = [tensor for tensor in forward.given if tensor.requires_grad and tensor.is_leaf]
+        self._weights: list[object] = []
+        """The captured nodes read this memory without keeping it."""
         self.is_kept = False
         """No backward pass frees anything, as several may come through the nodes where eager code has one."""
         self._lost = 0
@@ -36,6 +38,8 @@ class Lease:
         """Take the graphs' memory. ``wanted`` masks what the nodes may read, and ``contexts`` the reachable ones."""
         forward, self._contexts = self.forward, contexts
         sources, forward.sources = forward.sources, [None] * len(forward.sources)
+        if wanted & ~forward.freed:
+            self._weights = [item.untyped_storage() for item in forward.given if isinstance(item, torch.nn.Parameter)]
         forward.given, forward.values, forward.origins = [], [], {}
         for at in places_of(forward.items(wanted & ~forward.freed)):
             if sources[at] is forward.places[at].memory or storage_of(sources[at]) in owned:
@@ -43,7 +47,7 @@ class Lease:
             else:
                 forward.sources[at] = sources[at]
         for record in forward.records:
-            record.tenant = weakref.ref(self)
+            record.room.tenant = weakref.ref(self)
 
     def _needed(self) -> int:
         needed = 0
@@ -58,25 +62,25 @@ class Lease:
             return False
         self._lost |= ~needed | forward.records[-1].contexts
         places = (forward.places[at].memory for at in places_of(forward.items(needed)) if at in self._in_graphs)
-        device = forward.records[-1].capturer.device
+        device = forward.records[-1].room.capturer.device
         if spans := [tensors.span_of(memory) for memory in places if memory.device == device]:
             self._copy = MemorySnapshot(device, spans)
         for record in forward.records:
-            record.tenant = lambda: None
+            record.room.tenant = lambda: None
         return True
 
     def moved_in(self, block: Undoing) -> None:
         """Claim the graphs' memory for the rest of the block, and put this lease's tensors back into it."""
         records, holder = self.forward.records, object()
         for record in records:
-            block.undos.append(lambda record=record: record.claim.release(holder))  # type: ignore[misc]
-            record.claim.wait_for(holder)
-        if records[-1].tenant() is not self and self._needed():
+            block.undos.append(lambda record=record: record.room.claim.release(holder))  # type: ignore[misc]
+            record.room.claim.wait_for(holder)
+        if records[-1].room.tenant() is not self and self._needed():
             for record in records:
-                if (other := record.tenant()) is not None and not other.move_out():
+                if (other := record.room.tenant()) is not None and not other.move_out():
                     raise RuntimeError(SPENT)
             for record in records:
-                record.tenant = weakref.ref(self)
+                record.room.tenant = weakref.ref(self)
             if self._copy is not None:
                 self._copy.restore()
                 self._copy = None
@@ -103,4 +107,4 @@ class Lease:
         if not self.is_kept:
             forward.freed |= saved & ~forward.records[-1].contexts
             if not self._needed():
-                forward.sources = [None] * len(forward.sources)
+                forward.sources, self._weights = [None] * len(forward.sources), []

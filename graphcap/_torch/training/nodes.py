@@ -16,9 +16,11 @@ import torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.exclusive import capture_streams
 from graphcap._ir.causes import Cause
+from graphcap._ir.prices import CALL
 from graphcap._ir.runs import FromGuard, RunFacts
-from graphcap._torch import capturer, casts, modes, results, tensors
+from graphcap._torch import casts, modes, results, tensors
 from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after, is_of_a_leaf, nodes_behind
+from graphcap._torch.rooms import Room
 from graphcap._torch.segments import Segment
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.leases import Lease
@@ -86,12 +88,14 @@ class Route:
 class _Variant:
     """Holds the graph of a route's backward pass towards some of its ends, under one set of torch's settings."""
 
-    def __init__(self, route: Route, key: Sequence[Any], beside: Any) -> None:
+    def __init__(self, route: Route, key: Sequence[Any], room: Room) -> None:
         self.key, self.read = key, -1
         """``read`` masks the saved items that the pass reads. It is -1 until the pass has first run."""
         self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
-        facts = RunFacts(range(len(route.ends)), 2 * route.size, [FromGuard(0)], varying=[0])
-        self.segment = Segment(self._run, facts, lambda: capturer.current()(beside))
+        facts = RunFacts(
+            range(len(route.ends)), 2 * route.size, [FromGuard(0)], varying=[0], price=2 * route.size * CALL
+        )
+        self.segment = Segment(self._run, facts, room.ledger, room.for_backward())
 
     def _run(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
         assert self._work is not None
@@ -160,7 +164,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
     def one_by_one(seed: torch.Tensor) -> list[Gradient]:
         terms: list[Gradient] = [None] * len(route.ends)
         try:
-            with capture_streams(), reading(lease.reader(read)), last.capturer.lending_stream():
+            with capture_streams(), reading(lease.reader(read)), last.room.capturer.lending_stream():
                 route.run(seed, wanted, terms, creates_graph)
         except RuntimeError as error:
             if str(error).startswith((SPENT, MODIFIED)) and torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
@@ -176,7 +180,7 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
         return one_by_one(seed), mask_of(read)
     key = wanted, modes.state()
     if (variant := next((other for other in route.variants if other.key == key), None)) is None:
-        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.capturer)]
+        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.room)]
     if variant.read < 0 or lease.objection(variant.read) is not None:
         terms = one_by_one(seed)
         variant.read = mask_of(read)

@@ -10,6 +10,7 @@ from graphcap._ir.causes import Cause
 from graphcap._ir.runs import Values
 from graphcap._torch.buffers import fill
 from graphcap._torch.results import owned, storage_of
+from graphcap._torch.rooms import Room
 from graphcap._torch.training.records import Ancestry, AutogradRecord, SavedItem, SavedMemory, bits_of
 
 SPENT = (
@@ -125,7 +126,7 @@ class ReplayState:
     def __init__(self, caller: CallerHistory, faults: list[Cause] | None = None) -> None:
         self.caller, self.faults = caller, faults
         self.forward = ForwardPass()
-        self.claimed: list[AutogradRecord] = []
+        self.claimed: list[Room] = []
         self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
         """The replay has set the ``grad`` of each of these leaves to a graph's own tensor, which comes with it."""
         self.is_broken = False

@@ -13,7 +13,7 @@ import torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.exclusive import exclusively
 from graphcap._ir.runs import Values
-from graphcap._ir.statements import effects_of
+from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import results, self_check, tensors
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.schemas import tensors_in
@@ -54,16 +54,20 @@ class _Rebuilder:
         copy = values.replacing(zip(call.tensors, real, strict=True))
         self._saved = iter(step.packed)
         self._read = {id(copy.of(operand)) for operand in call.tensors if operand not in call.written}
-        written = [copy.of(operand) for operand in call.written if storage_of(values.of(operand)) not in owned]
+        written = [copy.of(operand) for operand in call.written if _is_older(values.of(operand))]
         saving = torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack)
-        with _without_effect(record.capturer.device, step, written), torch._C._EnableTorchFunction(), saving:
+        with _without_effect(record.room.capturer.device, step, written), torch._C._EnableTorchFunction(), saving:
             exit = record.make_again(step.statement)(*copy)
         if exit is not None:
             raise exit.error
-        for theirs, ours in zip(tensors_in(old), tensors_in(copy.results[step.statement]), strict=True):
+        for theirs, ours in zip(
+            [old] if type(old) is Dead else tensors_in(old), tensors_in(copy.results[step.statement]), strict=True
+        ):
             made[id(theirs)] = self._pair(theirs, ours)
 
-    def _pair(self, theirs: torch.Tensor, ours: torch.Tensor, is_own: bool = False) -> torch.Tensor:
+    def _pair(self, theirs: Any, ours: torch.Tensor, is_own: bool = False) -> torch.Tensor:
+        if type(theirs) is Dead:  # nothing reads its values, but through a view or as a saved tensor
+            return ours
         storage = storage_of(theirs)
         is_input = storage_of(ours) in self._inputs
         if storage != storage_of(ours) and (is_own or (storage in owned and not is_input)):
@@ -87,6 +91,10 @@ class _Rebuilder:
                     _start_of(ours, size).copy_(_start_of(theirs, size))
         for kept in self._kept:
             kept.version = kept.tensor._version
+
+
+def _is_older(operand: Any) -> bool:
+    return type(operand) is not Dead and storage_of(operand) not in owned
 
 
 def _start_of(storage: Any, size: int) -> torch.Tensor:

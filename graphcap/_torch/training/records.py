@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from graphcap._cpython.interrupts import Claim, Undoing
-from graphcap._ir.runs import RunFacts, TorchCall, Values
-from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
+from graphcap._cpython.interrupts import Undoing
+from graphcap._ir.runs import FromStatement, RunFacts, TorchCall, Values
+from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, Dead, autograd_of
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view, is_of_a_leaf, nodes_behind
-from graphcap._torch.results import storage_of
+from graphcap._torch.rooms import Room
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.tensors import set_versions
 
@@ -117,9 +117,15 @@ def _note_run(saved: SavedItem, _: object) -> None:
     _unpack(saved)
 
 
-def proxy_for(tensor: torch.Tensor, needs_grad: bool) -> torch.Tensor:
-    """Return a leaf over the same memory, with its own version counter, so no node refers to the caller's tensor."""
-    leaf = tensor.data.requires_grad_() if needs_grad else tensor.data
+def proxy_for(tensor: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    """Return a leaf over the same memory, with its own version counter, so no node refers to the caller's tensor.
+
+    ``tensor`` is the ``given`` input, or its buffer. A weight's proxy does not keep its memory: see ``WeightWatch``.
+    """
+    leaf = tensor.data
+    if tensor is given and isinstance(tensor, torch.nn.Parameter) and leaf.numel():
+        tensors.move_to(leaf, tensors.storage_at(leaf.device, tensors.storage_span(leaf)))
+    leaf = leaf.requires_grad_() if given.requires_grad else leaf
     if type(tensor) is not torch.Tensor:
         leaf = tensors.alias_as(type(tensor), leaf)
         vars(leaf).update(vars(tensor))
@@ -131,11 +137,13 @@ class AutogradRecord:
 
     def __init__(
         self,
+        room: Room,
         earlier: Sequence["AutogradRecord"],
         inputs: Sequence[torch.Tensor],
         proxied: Iterable[int],
         buffered: Iterable[int],
     ) -> None:
+        self.room = room
         self.previous = last = earlier[-1] if earlier else None
         self.first_input: int = last.first_input + len(last.inputs) if last else 0
         self.first_saved: int = last.first_saved + len(last.saved) if last else 0
@@ -159,22 +167,26 @@ class AutogradRecord:
         self.launches = self.breaks = 0
         """``breaks`` counts how often the calls had to be made again, or the backward pass could not use a graph."""
         self.is_dropped = False
-        self.claim = Claim()
-        """The replay or the backward pass that is using the graph's memory holds this claim."""
-        self.tenant: Callable[[], Any] = lambda: None
-        """This refers weakly to the lease whose saved tensors are in the graph's memory."""
         self.layouts: dict[object, Any] = {}
         """This caches a ``Handover`` for each set of results of the chain that ends with this record."""
         self.listed: dict[int, list[SavedItem]] = {}
         """This caches the items of masks, for the chain that ends with this record."""
-        self.capturer: Any = None
         self.issuer: Any = None
-        """The capturer owns torch's memory, and the issuer that of the arrays which sealed calls have made."""
+        """This owns the memory of the arrays that sealed calls have made."""
         self.make_again: Any = None
         """Given a statement's number, this returns a function that makes that call alone."""
         self.last_node = 0
         """This is autograd's sequence number after the capture. Each thread counts these, and they order nodes."""
-        self._by_storage: dict[int, Ancestry] = {}
+        self._by_storage: weakref.WeakKeyDictionary[Any, Ancestry] = weakref.WeakKeyDictionary()
+        """This does not go by addresses, as a capture uses those again."""
+        self._needed: set[int] = set()
+        """Recorded calls use or give these statements' results, which making those calls again would not supply."""
+        self._remade: set[int] = set()
+        """These statements are recorded calls that give one differentiable tensor."""
+        self._items: set[int] = set()
+        """The tensors with these ids are items of such results."""
+        self.functions: list[Any] = []
+        """These are the contexts of its functions."""
         self._place_numbers: dict[object, int] = {}
         self._kept: list[torch.Tensor] = []
         self._earlier, self._seen = list(earlier), set[Any]()
@@ -242,19 +254,33 @@ class AutogradRecord:
             if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
                 self.saved.append(saved := SavedItem(self.first_saved + len(self.saved)))
                 self.contexts |= is_context << saved.number
+                self.functions += [node] if is_context else []
                 node.register_prehook(functools.partial(_note_run, saved))
         steps = 1 << self.first_step + len(self.steps)
         saved_bits = (1 << len(self.saved) - first) - 1 << self.first_saved + first
         self.steps.append(RecordedCall(index, call, packed))
         for tensor in (*made, *map(values.of, call.tensors)):
             if tensor.grad_fn is not None:
-                origin = self._origin_in(storage_of(tensor))
+                origin = self._origin_of(tensor)
                 steps, saved_bits = steps | origin.steps, saved_bits | origin.saved
-        self._by_storage.update(dict.fromkeys(map(storage_of, made), Ancestry(steps, saved_bits)))
+        for tensor in made:
+            self._by_storage[tensor.untyped_storage()] = Ancestry(steps, saved_bits)
+        own = (operand for operand in call.tensors if type(operand) is FromStatement)
+        self._needed.update(operand.index for operand in own if operand.index not in self._remade)
+        is_single = isinstance(result := values.results[index], torch.Tensor) and result.grad_fn is not None
+        (self._remade if is_single else self._needed).add(index)
+        self._items.update(() if isinstance(result, torch.Tensor) else map(id, tensors_in(result)))
 
-    def _origin_in(self, storage: int) -> Ancestry:
-        """Return what lies behind a storage, as views and writes in place tie all of its tensors together."""
-        found = (record._by_storage.get(storage) for record in reversed(self.chain()))
+    def mark_for(self, index: int, result: object) -> Dead | None:
+        """Return what may take a dead result's place, or None if it is needed to make the calls again.
+
+        A mark is an object of its own, by which ``rebuilding`` finds the tensor that it has made for that place.
+        """
+        return None if index in self._needed or id(result) in self._items else Dead()
+
+    def _origin_of(self, tensor: torch.Tensor) -> Ancestry:
+        """Return what lies behind a tensor's storage, as views and writes in place tie all of its tensors together."""
+        found = (record._by_storage.get(tensor.untyped_storage()) for record in reversed(self.chain()))
         return next(filter(None, found), Ancestry())
 
     def new_nodes(self, roots: Iterable[torch.Tensor]) -> list[Any]:
@@ -279,7 +305,7 @@ class AutogradRecord:
         self.clearings = [index for index, call in facts.calls.items() if call.statement.name == CLEARS_CASTS]
         for result in results:
             if result.requires_grad and not is_inert_view(result) and result.grad_fn is not None:
-                self.origins[id(result)] = self._origin_in(storage_of(result))
+                self.origins[id(result)] = self._origin_of(result)
                 self._kept.append(result)
         self.new_nodes(self._kept)
         self.last_node = torch._C._autograd._get_sequence_nr()

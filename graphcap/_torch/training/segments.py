@@ -8,18 +8,21 @@ import torch
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause, Code
+from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op
 from graphcap._ir.runs import Exit, Release, RunFacts, Values
-from graphcap._ir.statements import autograd_of
+from graphcap._ir.statements import DEAD, autograd_of
 from graphcap._torch import casts, tensors
 from graphcap._torch.autograd import is_inert_view
-from graphcap._torch.captured_graph import Calls, CapturedGraph, Reference, Watcher, covers
-from graphcap._torch.capturer import Capturer
+from graphcap._torch.captured_graph import Calls, CapturedGraph, covers
 from graphcap._torch.results import cached, owned, storage_of
+from graphcap._torch.rooms import Room, room_for
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
+from graphcap._torch.training.functions import hold_older_objects_weakly
 from graphcap._torch.training.passes import ForwardPass, current
 from graphcap._torch.training.records import AutogradRecord, NoGraph, proxies_of, proxy_for
+from graphcap._torch.watchers import Reference, Watcher
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
@@ -47,20 +50,26 @@ def _sources_of(given: Sequence[torch.Tensor], forward: ForwardPass) -> tuple[in
     )
 
 
-class _Recording:
-    """This ``Watcher`` tells a record of each call, and then tells another watcher."""
+class _Recording(Watcher):
+    """Tells a record of each call, and then tells another watcher."""
 
-    def __init__(self, record: AutogradRecord, facts: RunFacts, values: Values, other: Watcher | None) -> None:
-        self._record, self._facts, self._values, self._other = record, facts, values, other
+    def __init__(self, record: AutogradRecord, other: Watcher) -> None:
+        self.facts, self.values, self._record, self._other = other.facts, other.values, record, other
 
     def before_call(self, index: int | None) -> None:
-        self._record.turn_to(index, self._facts, self._values)
-        if self._other is not None:
-            self._other.before_call(index)
+        self._record.turn_to(index, self.facts, self.values)
+        self._other.before_call(index)
 
     def take_ops(self, ops: Sequence[Op]) -> None:
-        assert self._other is not None
         self._other.take_ops(ops)
+
+    def drop(self, indices: Sequence[int]) -> None:
+        self.before_call(None)
+        results = self.values.results
+        marks = {at: mark for at in indices if (mark := self._record.mark_for(at, results[at]))}
+        self._other.drop(list(marks))
+        for index, mark in marks.items():
+            results[index] = mark if results[index] is DEAD else results[index]
 
 
 class AutogradGraph(CapturedGraph):
@@ -99,34 +108,36 @@ class AutogradGraph(CapturedGraph):
     # Launching
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
-        replay, record = current.replay, self.record
+        replay, room = current.replay, self.room
         if not self.backwards.admits(given, self.written):
             return False
-        replay.claimed.append(record)
-        if record.claim.take(replay) and self._vacate() and super().admits(given, values):
+        replay.claimed.append(room)
+        if room.claim.take(replay) and self._vacate() and super().admits(given, values):
             if self._casts is not None:
                 self._casts.refresh(given)
             return True
-        record.claim.release(replay)
+        room.claim.release(replay)
         return False
 
     def _vacate(self) -> bool:
         """Free the memory for a launch, as the caller's backward pass may yet need what the last one has saved."""
-        lease = self.record.tenant()
+        lease = self.room.tenant()
         self.record.is_dropped |= lease is not None and not lease.move_out()
         return not self.record.is_dropped
 
-    def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
-        super().launched(given, values)
+    def _note_launch(self, given: Sequence[torch.Tensor], values: Values) -> None:
         self.record.launches += 1
-        current.replay.forward.add(self.record, given, values)
+        current.replay.forward.add(self.record, given, Values(values.found, values.results.copy()))
         self.backwards.launched()
 
+    def needs(self, room: object) -> bool:
+        return any(record.room is room for record in self.record.chain())
+
     def drop(self) -> None:
-        self.record.is_dropped = True
-        if self.record not in current.replay.forward.records:
-            self.record.claim.release(current.replay)
-            current.replay.claimed[:] = [other for other in current.replay.claimed if other is not self.record]
+        replay, self.record.is_dropped = current.replay, True
+        if not any(record.room is self.room for record in replay.forward.records):
+            self.room.claim.release(replay)
+            replay.claimed[:] = [other for other in replay.claimed if other is not self.room]
 
     # Capturing
 
@@ -158,27 +169,30 @@ class AutogradGraph(CapturedGraph):
             elif first <= source < first + at:
                 inputs[at] = inputs[source - first]
             elif source not in forward.origins:
-                inputs[at] = proxy_for(inputs[at], given[at].requires_grad)
+                inputs[at] = proxy_for(inputs[at], given[at])
                 proxied.append(at)
-        record = AutogradRecord(forward.records, inputs, proxied, moving)
+        record = AutogradRecord(self.room, forward.records, inputs, proxied, moving)
         return Backwards(record, given, self._issuing is not None)
 
-    def _capture_calls(self, values: Values, watcher: Watcher | None, capturer: Capturer) -> None:
-        work = functools.partial(self._record_calls, self.backwards, values, watcher)
+    def _capture_calls(self, watcher: Watcher) -> None:
+        work = functools.partial(self._record_calls, self.backwards, watcher)
         if self._issuing is not None:
-            self._issuer = issuer = self._issuing(capturer.driver, capturer.stream)
+            self._issuer = issuer = self._issuing(self.room.capturer.driver, self.room.capturer.stream)
             work = functools.partial(issuer.run, work)
         work()
 
-    def _record_calls(self, backwards: Backwards, values: Values, watcher: Watcher | None) -> None:
+    def _record_calls(self, backwards: Backwards, watcher: Watcher) -> None:
         replay, record = current.replay, backwards.record
         with Undoing(lambda: setattr(replay, "recording", None)), record.saving():
             replay.recording = backwards
-            self._make_calls(values, _Recording(record, self.facts, values, watcher))
+            self._make_calls(_Recording(record, watcher))
 
-    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], capturer: Capturer) -> None:
-        record, chain = self.record, self.record.chain()
-        record.capturer, record.issuer = capturer, self._issuer
+    def _keep_results(self, *_: object) -> None:
+        """They stay in the room, which is the chain's until they are handed over."""
+
+    def _sort_results(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        record, record.issuer = self.record, self._issuer
+        chain = _owners_in(record.chain())
         saved = (at - record.first_input for at in record.proxies.keys() & {place.input for place in record.places})
         if foreign := {at for at in saved if owned.get(storage_of(inputs[at]), record) not in chain}:
             raise _Foreign(foreign)
@@ -202,8 +216,13 @@ class AutogradGraph(CapturedGraph):
             elif not result.requires_grad:
                 cached[id(result)] = result
         own_buffers = (buffer for at, buffer in self.buffers.by_input.items() if at not in self._shared)
-        for storage in {*made, *map(storage_of, (*self.backwards.gradients(), *own_buffers))} - {0}:
-            owned[storage] = record
+        owned.update(dict.fromkeys(set(map(storage_of, own_buffers)) - {0}, record))
+        lasting = [*made.values(), *(item for item in self.backwards.gradients() if storage_of(item))]
+        if self._issuing is None:
+            places = (place.memory for place in record.places if place.input is None)
+            self._share(filter(self.room.capturer.holds, (*lasting, *places)))
+        owned.update(dict.fromkeys(map(storage_of, lasting), self.room))
+        self._left = self.results
 
     def _sort_views(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
         """Put the caller's tensors back behind the views of proxies. Return the results that stay the graph's own."""
@@ -237,8 +256,9 @@ class AutogradGraph(CapturedGraph):
             inputs[at] = given[at]
         copy = values.replacing(zip(self.facts.tensors, inputs, strict=True))
         runs_older_nodes = self.record.previous and self.facts.differentiates
-        with self.record.capturer.lending_stream() if runs_older_nodes else Undoing():
-            self._record_calls(backwards, copy, Reference(self.facts, copy, blank))
+        with self.room.capturer.lending_stream() if runs_older_nodes else Undoing():
+            self._record_calls(backwards, Reference(self.facts, copy, blank, self.results))
+        hold_older_objects_weakly(self.record.functions, backwards.record.functions)
         if len(backwards.record.saved) != len(self.record.saved):
             raise self.refusal("autograd saves other tensors in a capture")
         for ours, theirs in zip(self.record.saved, backwards.record.saved, strict=True):
@@ -248,7 +268,11 @@ class AutogradGraph(CapturedGraph):
 
 
 def _is_of_the_chain(tensor: torch.Tensor, forward: ForwardPass) -> bool:
-    return id(tensor) in forward.origins or owned.get(storage_of(tensor)) in forward.records
+    return id(tensor) in forward.origins or owned.get(storage_of(tensor)) in _owners_in(forward.records)
+
+
+def _owners_in(records: Sequence[AutogradRecord]) -> list[object]:
+    return [*records, *(record.room for record in records)]
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:
@@ -258,15 +282,24 @@ def _is_odd(tensor: torch.Tensor) -> bool:
 
 class AutogradSegment(Segment):
     def __init__(
-        self, run: Calls, facts: RunFacts, release: Sequence[int], alone: Callable[[int], Calls], issuing: Any
+        self,
+        run: Calls,
+        facts: RunFacts,
+        ledger: Ledger,
+        release: Sequence[int],
+        alone: Callable[[int], Calls],
+        issuing: Any,
     ) -> None:
         """``release`` lists the results that must leave the graphs before the calls are made one by one.
 
         ``alone`` returns a function that makes one statement's call. If some calls are sealed, ``issuing`` gives Warp's
         work to a capture.
         """
-        super().__init__(run, facts)
+        super().__init__(run, facts, ledger)
         self._release, self._alone, self._issuing = release, alone, issuing
+        if issuing is not None and not ledger.has_contexts:
+            ledger.has_contexts = True
+            ledger.drop_graphs()
 
     def __call__(  # type: ignore[override]
         self, found: list[Any], results: list[Any], faults: list[Cause] | None = None
@@ -284,11 +317,17 @@ class AutogradSegment(Segment):
         routes = (route for record in records for layout in record.layouts.values() for route in layout.routes)
         return [self, *(variant.segment for route in routes for variant in route.variants)]
 
-    def _note_writes(self, given: Sequence[torch.Tensor]) -> bool:
+    def _may_copy_back(self) -> bool:
         return False  # a backward pass would read the buffer, and miss later writes
 
-    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor]) -> bool:
-        return super()._is_due(key, variant, given) and not current.replay.is_broken
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+        is_whole = not current.replay.is_broken and not any(each.is_dropped for each in current.replay.forward.records)
+        return super()._is_due(key, variant, given, addresses) and is_whole
+
+    def _room_for_a_graph(self) -> Room:
+        """A context cannot be moved out of the way of another graph, so then none shares its memory."""
+        ledger = self._ledger
+        return Room(ledger) if ledger.has_contexts else room_for(ledger, len(current.replay.forward.records))
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
         """Tell which graph is meant. Each continues one particular chain."""
@@ -313,7 +352,7 @@ class AutogradSegment(Segment):
 
     def _give_up(self, cause: Cause | None) -> None:
         super()._give_up(cause)
-        self._drop_all()
+        self.drop_graphs()
 
     def _casts_as_eager(self, given: Sequence[torch.Tensor], forward: ForwardPass) -> bool:
         """Return False if autocast would keep other casts for a graph. It keeps those of leaves, and a proxy is one."""
@@ -338,16 +377,14 @@ class AutogradSegment(Segment):
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones
                 record.is_dropped = True
             raise NoGraph("an earlier graph was captured in another thread")
-        self._capturers.clear()  # its results may be in use while another graph runs
         return AutogradGraph(self._run, self.facts, given, moving, self._issuing)
 
-    def _capture(self, variant: object, given: list[torch.Tensor], values: Values) -> bool:
+    def _capture(self, key: object, variant: object, given: list[torch.Tensor], values: Values) -> bool:
         try:
-            is_captured = super()._capture(variant, given, values)
+            is_captured = super()._capture(key, variant, given, values)
         except _Foreign as foreign:
-            if foreign.inputs <= self._buffered:
+            if not self._placement.give_buffers(foreign.inputs):
                 self._give_up(None)
-            self._buffered |= foreign.inputs
             return False
         if is_captured:
             self.graphs[variant].record.make_again = self._alone

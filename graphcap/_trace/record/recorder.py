@@ -20,7 +20,7 @@ from graphcap._ir.ops import Body, Device, Op, Primitive, Recording, Runner
 from graphcap._ir.statements import Blocks
 from graphcap._messages import words_for
 from graphcap._trace.lookout import may_overtake
-from graphcap._trace.observer import current_observer
+from graphcap._trace.observer import Observer, current_observer
 from graphcap._trace.record.inner_captures import InnerCaptures
 from graphcap._trace.record.pending import Pending
 from graphcap._trace.record.rehearsals import Rehearsals
@@ -245,6 +245,19 @@ class Recorder:
         """Rule out a replay, as a body cannot be conditional on the device, and so the host will read its flag."""
         self._meet(cause._replace(error=None), splits=True)  # a traceback would keep the instance alive
 
+    def stop_tracing(self, cause: Cause) -> None:
+        """Let the rest of the call run as a plain one, for a reason that says nothing about the step."""
+        observer, self.cause = current_observer(), cause
+        if isinstance(observer, Tracer):
+            observer.note_cause(True, self._look_out)
+        self._close_for_good(observer)
+
+    def _close_for_good(self, observer: Observer | None) -> None:
+        self.close()
+        # Some ops take another path under any mode. But the end of an open scope would bring half of it back.
+        if self._mode is not None and observer is not None and not observer.torch_scopes:
+            self._mode.leave()
+
     def _meet(self, cause: Cause, splits: bool) -> None:
         lasting, device, observer = cause.severity > Severity.PASSING, self.pending.device, current_observer()
         if (lasting or splits) and self.tracer is not None and self.tracer.script is not None:
@@ -264,10 +277,7 @@ class Recorder:
         if splits:
             self.splits.append(cause)
         if stops and not self.captures.any:
-            self.close()
-            # Some ops take another path under any mode. But the end of an open scope would bring half of it back.
-            if self._mode is not None and observer is not None and not observer.torch_scopes:
-                self._mode.leave()
+            self._close_for_good(observer)
         elif stops:
             with self.pending.lock:
                 self._stop()

@@ -21,7 +21,7 @@ from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
 from graphcap._guards.refs import NAMES, Ref, in_order
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import Blocks, place_in
+from graphcap._ir.temporaries import Temporaries
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
@@ -92,7 +92,7 @@ class RefNumbers:
 
 
 class Fingerprint:
-    def __init__(self, access: Access, ref_numbers: RefNumbers, temporaries: Blocks, loans: Loans) -> None:
+    def __init__(self, access: Access, ref_numbers: RefNumbers, temporaries: Temporaries, loans: Loans) -> None:
         self._access, self._ref_numbers, self._temporaries, self._loans = access, ref_numbers, temporaries, loans
         self.variables: list[Variable] = []
         """These are the late variables, in the order in which they were met."""
@@ -157,7 +157,7 @@ class Fingerprint:
         if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
             return "also older", self._ref_numbers.of(ref), bool(variable.varies_with)
         if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
-            place = place_in(self._temporaries, address := value.__array_interface__["data"][0])
+            place = self._temporaries.place_of(address := value.__array_interface__["data"][0])
             return "late", place and self._address(address)[0]
         if kind_of(value) is not Kind.TENSOR:
             return "late", variable.is_own  # a bare False would equal the constant 0
@@ -205,7 +205,7 @@ class Fingerprint:
 
     def _address(self, address: int) -> tuple[int | None, int]:
         """Return the temporary that an address lies in, if any, and the offset in that."""
-        if (place := place_in(self._temporaries, address)) is None:
+        if (place := self._temporaries.place_of(address)) is None:
             return None, address
         return self.temporaries.setdefault(place[0], len(self.temporaries)), place[1]
 

@@ -231,7 +231,10 @@ class Operators:
         value = stack.peek()
         work = self._planner.operation(Operation("bool", "bool({})", [value], functools.partial(bool, value)))
         if work is not None and is_scalar(value):  # the value may stay on the stack, as that of "a or b"
-            work()
+            if (answer := work()) is not bool(value):  # a rerun that skips passes has the value of a later one
+                stack.replace(0, answer)
+                if stack.instruction.keeps_operand and answer is ("TRUE" in stack.instruction.opname):
+                    self._passing.after = functools.partial(stack.replace, 0, value)
             return True
         if not stack.instruction.keeps_operand and self._take(stack, work):
             return True

@@ -5,7 +5,7 @@ from multiplying, and what folds a loop.
 """
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
 
 from graphcap import _torch
@@ -17,9 +17,7 @@ from graphcap._trace.takeover.loops import Loops, Position, Visits
 from graphcap._trace.takeover.planner import Planner
 from graphcap._warp.runtime import process_state
 
-_MOST_POINTS = 512
-_MOST_BYTES_IN_A_PASS = 1 << 18
-"""A replay keeps every pass's NumPy arrays, and tensors whose size varies, until the call ends."""
+_MOST_POINTS = 4096
 
 
 class JoinTable(NamedTuple):
@@ -42,37 +40,52 @@ class Joins:
         self.points: dict[Hashable, tuple[int, int, Join]] = {}
         self.cut: tuple[int, Way] | None = None
         """The path ends at this statement, and goes on by this way."""
+        self.on_surplus: Callable[[], None] = lambda: None
+        """This is called where the rest of the call has nothing to add to the trace."""
         self.any, self._handled = False, sys.exception()
         self._loops = Loops(access, planner, self.ref_numbers, shared.visits)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""
-        position, script = self._loops.visit(chain, begins_pass=True), self._planner.script
-        assert script is not None
-        script.kept = script.kept._replace(fixed=0)
+        position = self._loops.visit(chain, begins_pass=True)
         if position in self._planner.hints.counts:
             self._join(position, chain)
+        if self.cut is None and self._loops.has_seen_enough(position):
+            self._review()
+            if self._planner.next_hints != self._planner.hints:
+                self.on_surplus()
 
     def arrive(self, chain: Sequence[Running]) -> None:
         """Note that a decision comes next. ``chain`` has the step's frames, innermost first."""
         self._join(self._loops.visit(chain, begins_pass=False), chain)
 
     def end(self) -> None:
-        """Leave hints for the next trace, now that the body has returned."""
+        """Leave hints for the next trace, now that this one is over."""
+        self._review(is_over=True)
+
+    def _review(self, is_over: bool = False) -> None:
         planner = self._planner
         assert planner.script is not None
         if planner.script.is_open:
             has_joined = self.cut is not None or self._path > 0
-            planner.next_hints = self._loops.review(planner.next_hints, has_joined)
+            planner.next_hints = self._loops.review(planner.next_hints, has_joined, is_over)
             if has_joined and planner.has_guarded_a_getter and self._loops.has_looped:  # it may be polling that
                 planner.next_hints = planner.next_hints._replace(calls_getters=True)
 
     def _join(self, position: Position, chain: Sequence[Running]) -> None:
         script, self.any = self._planner.script, True
         assert script is not None
-        index = script.join(position)
-        if index is None or self.cut is not None or len(self.points) > _MOST_POINTS or script.holds_a_fixed_view:
+        if (index := script.join(position)) is None:
             return
+        if self.cut is None and len(self.points) <= _MOST_POINTS and not script.holds_a_fixed_view:
+            self._compare(position, chain, index)
+        # The path needs the blocks of the temporaries, which would leave with their arrays.
+        if self.cut is not None and not script.recorder.arena.is_in_use and not self._loops.has_pinned_a_count:
+            self.on_surplus()
+
+    def _compare(self, position: Position, chain: Sequence[Running], index: int) -> None:
+        script = self._planner.script
+        assert script is not None
         fingerprint = Fingerprint(
             self._access, self.ref_numbers, script.statements[index].progress.temporaries, script.loans
         )
@@ -87,7 +100,7 @@ class Joins:
             return
         slots = [(variable.index, variable.varies_with) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
-        point = Point(position, state, slots, *temporaries, self._access.variables.steps, script.kept)
+        point = Point(position, state, slots, *temporaries, self._access.variables.steps)
         script.amend(index, point=point)
         script.keep_only(point)
         self._meet(cast(Join, script.statements[index]), index)
@@ -118,9 +131,7 @@ class Joins:
 
 
 def _moves(ours: Join, theirs: Join) -> Moves | None:
-    """Return None if a loop would pile up results, or if to copy one temporary across would overwrite another."""
-    if ours.point.kept.piled - theirs.point.kept.piled > _MOST_BYTES_IN_A_PASS:
-        return None
+    """Return None if to copy one temporary across would overwrite another."""
     temporaries = dict(zip(ours.point.temporaries, theirs.point.temporaries, strict=True))
     pairs = [(ours.progress.temporaries[old], theirs.progress.temporaries[new]) for old, new in temporaries.items()]
     if not {old for old, _ in pairs}.isdisjoint(new for old, new in pairs if old != new):

@@ -7,7 +7,7 @@ backward pass: unrolled, each minibatch would have graphs and memory of its own,
 
 import functools
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _RANGE_ITERATOR = type(iter(range(0)))
 _DEEPEST_GENERATOR = 4
 _FEWEST_PASSES = 4
 """The first pass or two differ from the others in what the step has written so far."""
+_MOST_PASSES = 6
+"""A loop whose passes have not joined by then is taken never to do so."""
 
 Position = tuple[tuple[ByIdentity, int], ...]
 """This has the code and the offset of each of the step's frames, innermost first."""
@@ -47,6 +49,8 @@ class Loops:
         self._visits: Visits = {}
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
+        self._sure: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+        """At those positions, these places hold the iterators of loops, which count even if they have yet to move."""
         self._parting: Hashable = None
         """A rerun has left its plan at the decision that has this position."""
         self._varies_with: DynamicSet = frozenset()
@@ -63,6 +67,7 @@ class Loops:
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
         if begins_pass:
+            self._sure[position].update(count.place for count in counts if type(count.value) is _RANGE_ITERATOR)
             self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
         elif script.is_catching_up:
             self._parting = position
@@ -70,15 +75,32 @@ class Loops:
         self._make_variables([count for count in counts if count.place in wanted])
         return position
 
-    def review(self, hints: Hints, has_joined: bool) -> Hints:
+    def has_seen_enough(self, position: Position) -> bool:
+        """Tell whether more passes are unlikely to show more counts, so that a trace which has found some may end."""
+        assert self._planner.script is not None
+        return not self._planner.script.is_catching_up and self._passes(position) >= _FEWEST_PASSES
+
+    def _passes(self, position: Hashable) -> int:
+        """A loop becomes known by its first backward pass, so the trace that finds it has missed one start."""
+        return len(self._visits[position]) + (not self._planner.hints.loops)
+
+    @property
+    def has_pinned_a_count(self) -> bool:
+        return self._most_pins() > 0
+
+    def review(self, hints: Hints, has_joined: bool, is_over: bool) -> Hints:
         """Return the hints with the counts that this trace has found, and without loops whose passes are not alike."""
         self._earlier.update({at: visits for at, visits in self._visits.items() if at not in self._earlier})
-        passes = max((len(self._visits[at]) for at in self._starts), default=0)
-        starts = self._starts if passes + (not hints.loops) >= _FEWEST_PASSES else {}
+        passes = max(map(self._passes, self._starts), default=0)
+        starts = self._starts if passes >= _FEWEST_PASSES else {}
         found = {at: self._counts_at(at) for at in starts}
-        if any(found.values()) and not found.items() <= hints.counts.items():
-            hints = hints._replace(loops=hints.loops.union(starts.values()), counts={**hints.counts, **found})
-        elif starts and not (hints.loops and has_joined and self._most_pins() < _FEWEST_PASSES):
+        traced_with = self._planner.hints
+        is_folded = traced_with.loops and has_joined and self._most_pins() < _FEWEST_PASSES
+        if any(found.values()) and not found.items() <= traced_with.counts.items():
+            hints = hints._replace(
+                loops=hints.loops.union(starts.values()), counts={**hints.counts, **found}, folds=True
+            )
+        elif starts and not is_folded and (is_over or passes > _MOST_PASSES):
             others = {at: places for at, places in hints.counts.items() if at not in starts}
             hints = hints._replace(folds=False, loops=frozenset(), counts=others)
         if (at := self._parting) and len(self._visits[at]) != len(self._earlier[at]) and self._counts_at(at):
@@ -88,7 +110,7 @@ class Loops:
     def _counts_at(self, position: Hashable) -> frozenset[Hashable]:
         held = {item for visit in (*self._earlier[position], *self._visits[position]) for item in visit.items()}
         differing = (place for place, values in Counter(place for place, _ in held).items() if values > 1)
-        return frozenset(differing).union(self._planner.hints.counts.get(position, ()))
+        return frozenset(differing).union(self._sure[position], self._planner.hints.counts.get(position, ()))
 
     def _most_pins(self) -> int:
         """Return how often the worst line has required the value of a count, as each value costs a path."""
@@ -150,4 +172,4 @@ class Loops:
             if (made := script.compute("a count", source, [] if old is None else [old], is_dynamic=True)) is None:
                 return
             self._varies_with |= made.varies_with
-            count.put(variables.add(made, value))
+            count.put(variables.add(made, script.logged_result(made, value)))

@@ -20,6 +20,7 @@ from graphcap._trace.variables.variables import is_scalar, is_warp_value
 from graphcap._warp.runtime import runtime
 
 Work = Callable[[], Any]
+_STATEMENTS_BETWEEN_LOOKS = 256
 
 
 class Operation(NamedTuple):
@@ -85,6 +86,7 @@ class Planner:
         """These loops run backward passes. Each goes by the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []
         """The step has recorded these older events of Warp's, so a wait for one is no host call."""
+        self._next_look = _STATEMENTS_BETWEEN_LOOKS
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
@@ -129,6 +131,9 @@ class Planner:
     def operation(self, what: Operation, how: How = PURE) -> Work | None:
         """Return what to do in place of the operation, or None to leave it as it is."""
         operands, role = self.operands(), how.role
+        if self.script is not None and self.script.made >= self._next_look and self.may_add_statements():
+            self._next_look = self.script.made + _STATEMENTS_BETWEEN_LOOKS
+            self.script.on_progress() if not self.script.is_catching_up else None
         source_of = operands.anything if how.takes_objects else operands.source
         try:
             sources = [operands.receiver(item) if item is how.receiver else source_of(item) for item in what.operands]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import warp as wp
 
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import Compute, DeviceCall, HostCall, Kept, autograd_of, effects_of
+from graphcap._ir.statements import Compute, DeviceCall, HostCall, autograd_of, effects_of
 from graphcap._trace.variables import views
 from graphcap._trace.variables.identities import Identities
 from graphcap._trace.variables.variables import Variable, is_of_another_class, is_scalar, is_warp_value
@@ -23,8 +22,6 @@ _AN_ITEM = "an item"
 _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
 """An op such as ``_foreach_norm`` gives one for each weight of a net."""
-_MOST_KEPT_BYTES = 1 << 30
-"""A replay keeps the results of all its statements until it ends, where eager code would reuse their memory."""
 
 
 class Adoption(Identities):
@@ -51,7 +48,7 @@ class Adoption(Identities):
         for at, item in enumerate(items):
             if (variable := self.compute(_AN_ITEM, f"{whole.source}[{at}]", [whole])) is not None:
                 is_view = source.result.views_temporary and views.looks_into(self._temporaries, item)
-                item = item if self._log is None or is_view else self._log.result(variable.index)
+                item = item if is_view else self.logged_result(variable, item)
                 variable.label, variable.is_own = whole.label, type(item) is list and whole.is_own
                 item = (self._adopt_view if source.result.views_temporary else self.adopt)(
                     variable, item, False, is_guessed
@@ -87,8 +84,9 @@ class Adoption(Identities):
         is_record |= cls is tuple and kind is Kind.SEQUENCE and set(map(type, value)) == {int}  # a generator's state
         if issubclass(cls, tuple) and _is_worth_unpacking(value) and not is_record:
             self._require_class(variable, value)
-            items = self._unpacked(variable, value)
-            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+            first, items = len(self.statements), self._unpacked(variable, value)
+            self._drop_tuple(index, cls, len(items), first)
+            return _tuple_of(cls, items)
         if (
             cls is dict
             and self._is_new(variable)
@@ -102,22 +100,21 @@ class Adoption(Identities):
             if not (is_certain and value is None):
                 self.require(variable, value)
             return value
-        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            self.amend_result(index, storage=_torch.tensors.storage_span(value)[0])
+        if is_tensor := kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
+            storage, size, placeholder = _torch.tensors.facts_of_a_result(value)
+            self.amend_result(index, storage=storage, bytes=size, placeholder=placeholder)
         value = value if is_scalar(value) else self.unless_older(variable, value)
         if self.statements[index].result.is_older:
             return value
         if not is_certain:
             self._require_class(variable, value)
-        if kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            self.amend_result(index, bytes=(size := _torch.tensors.own_bytes(value)))
-            self._keep(size, is_fixed=not variable.varies_with)
+        if is_tensor:
             if is_guessed:
                 self.require_facts(
                     variable, _torch.tensors.kind if variable.varies_with else _torch.tensors.kind_and_shape, value
                 )
         elif cls is np.ndarray and not value.dtype.hasobject:
-            self._keep(value.nbytes if value.base is None or isinstance(value.base, wp.array) else 0, is_fixed=False)
+            self.amend_result(index, placeholder=functools.partial(np.zeros, value.shape, value.dtype))
         elif issubclass(cls, _OTHER_VIEWS) or not (
             is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
         ):
@@ -125,10 +122,13 @@ class Adoption(Identities):
             return value
         return self._variables.add(variable, value)
 
-    def _keep(self, size: int, is_fixed: bool) -> None:
-        self.kept = Kept(self.kept.fixed + size * is_fixed, self.kept.piled + size * (not is_fixed))
-        if sum(self.kept) > _MOST_KEPT_BYTES and not self.is_catching_up:
-            self.recorder.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+    def _drop_tuple(self, index: int, cls: type, length: int, first: int) -> None:
+        """A tuple would keep all of its items alive. Their statements come from number ``first`` on."""
+        items = (item for item in self.statements[first:] if item.name == _AN_ITEM and item.reads == {index})
+        makers = [item.result.placeholder for item in items if item.result.placeholder is not None]
+        if len(makers) == length and index < first <= len(self.statements):
+            self.amend_result(index, placeholder=lambda: _tuple_of(cls, [make() for make in makers]))
+            self._unused.append(index)
 
     def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
         constant = self._inputs.scope.constant
@@ -162,6 +162,10 @@ class Adoption(Identities):
             if autograd_of(statement).retains or reads_back or (type(result) is np.void and data > 1):
                 self.recorder.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
         return result
+
+
+def _tuple_of(cls: Any, items: list[Any]) -> Any:
+    return cls._make(items) if hasattr(cls, "_make") else cls(items)
 
 
 def _is_worth_unpacking(items: Sequence[Any]) -> bool:

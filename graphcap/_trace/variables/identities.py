@@ -45,10 +45,11 @@ class Identities(StatementList):
             return value
         if self._log is not None:
             is_given_back = known is None and older is not None and older.index in statement.reads
-            return self._for_two(value, is_given_back or id(value) in self._log.spares)
+            return self._for_two(value, is_given_back)
         self.amend_result(variable.index, is_older=True)
         if older is not None:
             self._test(f"being {_OLDER}", f"{variable.source} is not {older.source}", [variable, older])
+            self._unused += [variable.index] if older.ref is None else []
         elif known is not None:
             self._test(f"being {_OLDER}", f"{variable.source} is not {known.name}", [variable], [known])
         return value

@@ -1,7 +1,7 @@
 """A log says what a replay had done when it left its plan. The rerun that finishes the call reads it in order."""
 
 import threading
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._cpython.interrupts import has_handlers, is_interrupt
@@ -51,7 +51,6 @@ class Log:
         self,
         entries: Sequence[LogEntry],
         states: Mapping[int, GuardedState],
-        spares: Container[int],
         error: BaseException | None = None,
         goes_on: bool = False,
         verifies: bool = False,
@@ -59,9 +58,8 @@ class Log:
         """``goes_on`` says that the rest of the call is worth tracing.
 
         ``states`` goes by the id of a path's statements, as each path's guard was asked at a moment of its own.
-        ``spares`` has the ids of the tensors that stand for several results. See ``_plan/spares.py``.
         """
-        self.states, self.spares = states, spares
+        self.states = states
         self.is_stale = any(state.is_stale() for state in states.values())
         """Something else has changed what the step reads since the replay began."""
         self.has_other_writers = self.is_stale or threading.active_count() > 1 or has_handlers()
@@ -71,6 +69,7 @@ class Log:
         self.locks: set[Any] = set()
         """The rerun of an interrupted replay has taken these locks."""
         self.launched = sum(entry.ops for entry in entries)
+        self._results = [entry.results for entry in entries]
         self.entry = self._entries.pop()
         self._offset = 0
         """The rerun has met so many more ops than the path of the current entry had at the same place."""
@@ -107,6 +106,11 @@ class Log:
 
     def result(self, index: int) -> Any:
         return self.entry.results[index - self.entry.span.start]
+
+    def release(self) -> None:
+        """Let the results die when the step drops them, now that the rerun has caught up."""
+        for results in self._results:
+            results.clear()
 
     def error_at(self, index: int) -> GraphcapError:
         """Return the error for a rerun that has come to another call than the replay made here."""

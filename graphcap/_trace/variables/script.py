@@ -233,7 +233,7 @@ class Script(Adoption):
     def _answer(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """Return a call's result from the log. A view is moved or made again, as a rerun has its own temporaries."""
         assert self._log is not None
-        old, result = self._log.entry.statements[index], self._log.result(index)
+        old, result = self._log.entry.statements[index], self._result_from(self._log, index)
         is_view = bool(old.progress.temporaries) and views.looks_into(old.progress.temporaries, result)
         if is_view and not call.operands.spans and views.can_move(result):
             return views.moved(result, old.progress.temporaries, self._temporaries, work)

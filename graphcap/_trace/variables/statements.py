@@ -18,11 +18,11 @@ from graphcap._ir.statements import (
     Blocks,
     Branch,
     Compute,
+    Dead,
     DynamicSet,
     DynamicValue,
     HostCall,
     Join,
-    Kept,
     Point,
     Progress,
     Result,
@@ -30,6 +30,7 @@ from graphcap._ir.statements import (
     Site,
     Statement,
 )
+from graphcap._ir.temporaries import Temporaries
 from graphcap._trace.variables.loans import Loans
 from graphcap._trace.variables.log import Log, Repeated
 from graphcap._trace.variables.variables import Variable, Variables
@@ -78,11 +79,16 @@ class StatementList:
         """A rerun has found that the place with this label does not hold what the replay saw there."""
         self.is_in_a_try: Callable[[], bool] = bool
         self.on_arrival: Callable[[], object] = bool
+        self.on_progress: Callable[[], object] = bool
+        """This is called now and then, before a call is made a statement."""
+        self.made = 0
+        """So many statements have been listed, including those that a rerun has put aside at a join."""
         self.gradients: dict[int, Any] = {}
         """This maps a tensor's id to its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
         """Python is running inside a statement, so what it does can be no statement."""
-        self.kept = Kept()
+        self._unused: list[int] = []
+        """The step never gets the results of these statements, such as a tuple that has been unpacked."""
         self.required: list[Statement] = []
         """These branches pin a variable to a value."""
         self.start = 0
@@ -121,7 +127,7 @@ class StatementList:
             self.loans.end_unreachable()
 
     @property
-    def _temporaries(self) -> Blocks:
+    def _temporaries(self) -> Temporaries:
         return self._progress.temporaries
 
     @property
@@ -180,8 +186,11 @@ class StatementList:
         varies_with = DynamicSet().union(*(variable.varies_with for variable in variables))
         index, inputs, checks = len(self.statements), frozenset(ref.name for ref in refs), len(self._inputs.checks)
         site = Site(None if kind is Settled else here(), Origin.of(self._inputs.frame), self.is_in_a_try())
-        statement = kind(name, source, reads, inputs, varies_with, site, self._progress._replace(checks=checks))
+        ops, _, temporaries, loans, _ = self._progress
+        progress = Progress(ops, checks, temporaries, loans, self._take_dead())
+        statement = kind(name, source, reads, inputs, varies_with, site, progress)
         self.statements.append(statement)
+        self.made += 1
         if (log := self._log) is not None:
             old = log.entry.statements[index]
             if isinstance(old, Join) and kind is Join:
@@ -192,6 +201,18 @@ class StatementList:
         elif index == MOST_STATEMENTS:
             self.recorder.refuse(Code.TOO_MANY_CALLS, MOST_STATEMENTS, severity=Severity.EAGER)
         return index
+
+    def _take_dead(self) -> Sequence[int]:
+        """Return the results that have died since the last statement, as far as a rerun could do without them."""
+        died, late = self._variables.died, self._variables.late
+        if not died and not self._unused:
+            return ()
+        dead, self._unused = self._unused, []
+        while died:
+            if late.get((variable := died.pop()).index) is variable:
+                dead.append(variable.index)
+        results = ((index, self.statements[index].result) for index in dead)
+        return [index for index, result in results if result.placeholder and not result.views_temporary]
 
     def _turn(self, log: Log) -> None:
         """Go on as the next path of the replay was traced. After a join, that has its own numbers for all results."""
@@ -213,7 +234,7 @@ class StatementList:
                 statements[variable.index] = dataclasses.replace(theirs, result=theirs.result._replace(storage=storage))
                 variable.varies_with = varies_with[variable.index]
         variables.late = {variable.index: variable for variable in variables.live.values() if variable.ref is None}
-        self.statements[:], variables.steps, self.kept = statements, point.steps, point.kept
+        self.statements[:], variables.steps, self._unused = statements, point.steps, []
         self.recorder.arena.renumber(entry.moves.temporaries, point.allocations)
         self._progress = self._progress._replace(temporaries=self.recorder.arena.in_use(), loans=())
         self.loans.end_unreachable()
@@ -231,6 +252,7 @@ class StatementList:
         self._log, self.start, self._variables.labels = None, index, self._labels
         self._leave_first_path()
         self.recorder.take_over(log.entry.statements[index].progress.temporaries, self._temporaries)
+        log.release()
         self.on_arrival()
         if self.changed_meanwhile is not None:
             self.recorder.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
@@ -285,6 +307,17 @@ class StatementList:
         varies_with: DynamicSet = frozenset({DynamicValue(index)}) if is_dynamic else self.statements[index].varies_with
         self.amend(index, result=Result(varies_with))
         return Variable(name, varies_with, index=index)
+
+    def logged_result(self, variable: Variable, otherwise: Any) -> Any:
+        """Return what the replay got for a variable that ``compute`` has just made, if a rerun is catching up."""
+        return otherwise if self._log is None else self._result_from(self._log, variable.index)
+
+    def _result_from(self, log: Log, index: int) -> Any:
+        if type(result := log.result(index)) is not Dead:
+            return result
+        placeholder = log.entry.statements[index].result.placeholder
+        assert placeholder is not None
+        return self.recorder.perform(placeholder, False)[0]
 
     def branch(self, variable: Variable, differs: str) -> bool:
         """Add a test that fails if ``differs`` is true. Return False if the replay has made no such test."""

@@ -93,6 +93,8 @@ class Variables:
         self.live: dict[int, Variable] = {}
         self.late: dict[int, Variable] = {}
         """These go by the index of the statement that made each."""
+        self.died: list[Variable] = []
+        """The step has dropped the objects of these since the last statement."""
         self.read: list[Variable] = []
         self.pinned: set[Variable] = set()
         self.packed: list[Variable] = []
@@ -118,7 +120,7 @@ class Variables:
             self.note_original(value, original)
         live, key = self.live, id(value)
         if kind_of(value) in (Kind.TENSOR, Kind.ARRAY) or type(value) is np.ndarray:  # it dies when it would eagerly
-            variable.value = weakref.ref(value, lambda _: live.pop(key, None))
+            variable.value = weakref.ref(value, functools.partial(_note_death, live, key, self.died))
         else:
             variable.value = lambda: value
         live[key] = variable
@@ -246,6 +248,11 @@ class Variables:
         launched = frozenset().union(*(variable.varies_with for variable in self.packed))
         free = (root for root in self.read if root not in self.pinned)
         return [root.label for root in free if root.keeps_changing or root.varies_with <= launched]
+
+
+def _note_death(live: dict[int, Variable], key: int, died: list[Variable], reference: object) -> None:
+    if (variable := live.pop(key, None)) is not None and variable.value is reference:
+        died.append(variable)
 
 
 def _shows_its_referents(value: object) -> bool:

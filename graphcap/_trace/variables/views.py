@@ -10,7 +10,8 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._ir.statements import Blocks, place_in
+from graphcap._ir.statements import Blocks
+from graphcap._ir.temporaries import Temporaries
 
 
 def can_move(result: Any) -> bool:
@@ -29,11 +30,11 @@ def addresses_of(result: Any) -> Iterator[int]:
             yield _torch.tensors.storage_span(item)[0]
 
 
-def looks_into(temporaries: Blocks, result: object) -> bool:
-    return any(place_in(temporaries, address) is not None for address in addresses_of(result))
+def looks_into(temporaries: Temporaries, result: object) -> bool:
+    return any(temporaries.place_of(address) is not None for address in addresses_of(result))
 
 
-def moved(view: Any, old: Blocks, new: Blocks, owner: object = None) -> Any:
+def moved(view: Any, old: Temporaries, new: Blocks, owner: object = None) -> Any:
     """Return a NumPy view of the same part of the same temporary in other memory, which keeps ``owner`` alive."""
     if type(view) in (tuple, list):
         items = [moved(item, old, new, owner) for item in view]
@@ -41,7 +42,7 @@ def moved(view: Any, old: Blocks, new: Blocks, owner: object = None) -> Any:
     if type(view) is not np.ndarray:
         return view
     address, is_read_only = view.__array_interface__["data"]
-    if (place := place_in(old, address)) is None or place[0] not in new or old[place[0]] == new[place[0]]:
+    if (place := old.place_of(address)) is None or place[0] not in new or old[place[0]] == new[place[0]]:
         return view
     layout = {"version": 3, "shape": view.shape, "strides": view.strides, "typestr": f"|V{view.itemsize}"}
     layout["data"] = new[place[0]].address + place[1], is_read_only

@@ -3,11 +3,11 @@
 import weakref
 
 import pytest
+from graphcap._plan.spares import Spares
 from support import paths_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
-from graphcap._plan.spares import Spares
 
 
 def learn(learner, batch):

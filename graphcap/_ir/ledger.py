@@ -1,0 +1,129 @@
+"""The ledger keeps one instance's account: what tracing and capturing have cost, what has been won back, and memory.
+
+A stage may take a tenth longer than plain calls, and five seconds more. So all that is speculative asks the ledger
+first. Spending adds to a debt, and each call pays some of that off. Gains are not saved up, so the bound holds for
+every stretch of a run.
+"""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from graphcap._ir.prices import Price
+
+MOST_DEBT = 4.2
+"""This leaves some of the five seconds for prices that are too low."""
+_FIRST_CAPTURE = 1.5
+"""A first capture is always made. With its graphs, it may cost so many times its trace."""
+_SHARE_OF_PLAIN = 0.07
+"""So much of a plain call's time may be spent. The rest of the tenth is for guards that miss."""
+_SHARE_OF_SAVINGS = 0.5
+_CALLS_IN_A_TRACE = 30
+_FADING = 0.8
+_MOST_OVERRUN = 2
+"""The clock counts up to so many times a price. Beyond that, kernels were being compiled or the machine was busy."""
+
+
+class GraphHolder(Protocol):
+    """Holds graphs of torch's work."""
+
+    def drop_graphs(self, room: object = None) -> None:
+        """Drop the graphs that need this room's memory, or all."""
+
+    def own_bytes(self) -> int:
+        """Count the memory that it holds outside any room."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.is_timed = False
+        """Costs are taken from the clock. Otherwise they are their prices, as on the CPU."""
+        self.is_waived = False
+        """The user insists on graphs, whatever they cost."""
+        self.seconds = 0.0
+        """By the clock, all the spending so far has taken this long."""
+        self.holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
+        self.rooms: weakref.WeakSet[Any] = weakref.WeakSet()
+        """These pools hold the memory of its graphs. See ``_torch/rooms.py``."""
+        self.open_rooms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        """New graphs are captured into these."""
+        self.first_blocks: dict[Hashable, int] = {}
+        """The next room with each of these keys begins with a block of so many bytes."""
+        self.has_contexts = False
+        """A graph runs an ``autograd.Function``, whose context may hold tensors that nothing can find."""
+        self.has_run_short = False
+        """The device has had too little memory for one of its graphs, or for the step beside them."""
+        self.forgive()
+
+    def forgive(self) -> None:
+        """Start afresh, as the user has asked for new graphs."""
+        self.debt = 0.0
+        self.unpaid_captures = 0.0
+        """This part of the debt is for traces of whole calls."""
+        self.capture = self.trace = 0.0
+        """The next capture is likely to cost the first, and the latest traces have cost up to the second."""
+        self.reserve = 0.0
+        """This much is kept for a side exit, which a replay cannot decline once it has begun."""
+        self._limit = 0.0
+
+    def cost(self, price: float, seconds: float) -> float:
+        return min(seconds, _MOST_OVERRUN * price) if self.is_timed else price
+
+    def spend(self, price: float, seconds: float) -> float:
+        """Enter something with this price that has taken so long, and return its cost."""
+        cost = self.cost(price, seconds)
+        self.debt, self.seconds = self.debt + cost, self.seconds + seconds
+        self._limit = self._limit or max(MOST_DEBT, _FIRST_CAPTURE * cost)
+        return cost
+
+    def note_trace(self, price: float, seconds: float, is_a_capture: bool, was_cut_short: bool) -> None:
+        """Enter a trace: of a whole call if it ``is_a_capture``, and else of a side exit."""
+        cost = self.spend(price, seconds)
+        whole = cost * (1 + was_cut_short)
+        if is_a_capture:
+            self.unpaid_captures, self.capture = self.unpaid_captures + cost, whole
+        self.trace = max(whole, self.trace * _FADING)
+
+    def affords_a_capture(self, most_ahead: int) -> bool:
+        """Tell whether a call may be traced. No more than so many captures may be unpaid."""
+        is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
+        return self.affords(self.capture) and (self.is_waived or not is_ahead)
+
+    def earn(self, calls: Price) -> None:
+        """Enter calls that have been served."""
+        if self.debt:
+            income = _SHARE_OF_PLAIN * calls.plain + _SHARE_OF_SAVINGS * max(calls.plain - calls.served, 0)
+            self.debt, self.unpaid_captures = max(self.debt - income, 0), max(self.unpaid_captures - income, 0)
+
+    def note_python_call(self, seconds: float) -> None:
+        """Enter a call whose body has run, plainly or followed."""
+        if self.debt:
+            plain = seconds if self.is_timed else self.trace / _CALLS_IN_A_TRACE
+            self.earn(Price(plain, plain))
+
+    @property
+    def spare(self) -> float:
+        """Return how much more may be spent now. The first trace may cost anything."""
+        return self._limit - self.debt if self._limit and not self.is_waived else float("inf")
+
+    def affords(self, cost: float) -> bool:
+        return cost <= self.spare or not self.debt
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(room.held for room in list(self.rooms)) + sum(each.own_bytes() for each in list(self.holders))
+
+    def drop_graphs(self, room: object = None) -> None:
+        """Drop the graphs of torch's work. Their plans stay, and capture them again as they prove hot."""
+        for holder in list(self.holders):
+            holder.drop_graphs(room)
+
+    def close(self, room: object = None) -> None:
+        """Drop the graphs of a room that has grown too large, or of all, and capture no more there."""
+        self.drop_graphs(room)
+        for key in [key for key, other in self.open_rooms.items() if room is None or other is room]:
+            del self.open_rooms[key]
+
+    def note_shortage(self) -> None:
+        self.has_run_short = True
+        self.close()

@@ -1,0 +1,138 @@
+"""Watchers are shown a run's work while it is captured or checked. They also decide which dead results to let go."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import warp as wp
+
+from graphcap._cuda.assembly import Assembly
+from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.ops import Op, serial
+from graphcap._ir.runs import RunFacts, Values
+from graphcap._ir.statements import DEAD, Dead, autograd_of, effects_of
+from graphcap._torch import self_check, tensors
+from graphcap._torch.capturer import Capturer
+from graphcap._torch.schemas import WORKSPACE, tensors_in
+from graphcap._warp.ops.basic import issue_with
+
+SPARED_BYTES = 1 << 22
+"""A graph keeps so many bytes of dead results apart, which lets the self-check name the first call that differs."""
+SPARED_FOR_BRANCHES = 1 << 25
+"""To use memory a second time makes calls wait for each other, so a graph with branches keeps more."""
+
+
+class Watcher:
+    """The generated code of a run calls these methods. See ``_lower/codegen.py``."""
+
+    def __init__(self, facts: RunFacts, values: Values) -> None:
+        self.facts, self.values = facts, values
+        self.bytes_made = 0
+        """The dead results have had so many bytes."""
+        with tensors.subclasses_disabled():
+            self._spared = {tensors.storage_span(values.of(operand))[0] for operand in facts.tensors}
+        self._room = SPARED_BYTES if facts.arrange in (None, serial) else SPARED_FOR_BRANCHES
+
+    def before_call(self, index: int | None) -> None:
+        """The call of this statement comes next, or with None no call."""
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        """These ops come next, and are the watcher's to launch."""
+        raise NotImplementedError
+
+    def drop(self, indices: Sequence[int]) -> None:
+        """These results are not needed any more."""
+        self.before_call(None)
+        with tensors.subclasses_disabled():
+            for index in indices:
+                if index in self.facts.span and not all(map(self._spares, tensors_in(self.values.results[index]))):
+                    self.let_go(index)
+
+    def _spares(self, tensor: torch.Tensor) -> bool:
+        start, end = tensors.storage_span(tensor)
+        if start not in self._spared:
+            self.bytes_made += end - start
+            if end - start > self._room:
+                return False
+            self._room -= end - start
+            self._spared.add(start)
+        return True
+
+    def let_go(self, index: int, mark: object = DEAD) -> None:
+        self.values.results[index] = mark
+
+
+class Pieces(Watcher):
+    """Hands each call to an assembly, with the memory that the call has used."""
+
+    def __init__(self, facts: RunFacts, values: Values, capturer: Capturer) -> None:
+        super().__init__(facts, values)
+        assert facts.arrange is not None
+        self._capturer = capturer
+        device = wp.get_device(str(capturer.device))
+        self.assembly = Assembly(device, capturer.driver, capturer.stream, facts.arrange)
+        self._running: tuple[int, int] | None = None
+        """This holds the statement whose call is being made, and the count of frees at its start."""
+        self._frees: int | None = None
+
+    def before_call(self, index: int | None) -> None:
+        if self._running is not None or (index is not None and self._frees is None):
+            self._frees = self._capturer.frees()
+        if self._running is not None:
+            with tensors.subclasses_disabled():
+                self._end_piece(self._running[0], self._frees != self._running[1])
+        self._running = None if index is None else (index, self._frees or 0)
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        self.before_call(None)
+        self.assembly.add_ops(ops)
+
+    def let_go(self, index: int, mark: object = DEAD) -> None:
+        self.assembly.note_freed(map(tensors.storage_span, tensors_in(self.values.results[index])))
+        super().let_go(index, mark)
+        self._frees = None
+
+    def end_copy(self, sources: Sequence[Span], target: Span) -> None:
+        self.assembly.end_piece("keeping the results", None, Footprint(tuple(sources), (target,)))
+
+    def _end_piece(self, index: int, has_scratch: bool) -> None:
+        call, values = self.facts.calls[index], self.values
+        name, line = call.statement.name, call.statement.site.line
+        if autograd_of(call.statement).retains:
+            self.assembly.end_piece(name, line, Footprint(writes_all="autograd keeps tensors of its own"))
+            return
+        given = list(map(values.of, call.tensors))
+        writes = [tensors.span_of(tensor) for tensor in map(values.of, call.written)]
+        writes += [WORKSPACE] if effects_of(call.statement).uses_library else []
+        made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
+        footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
+        self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
+
+
+class Reference(Watcher):
+    """Watches the run that a graph is compared with.
+
+    It fills each result that nothing has written, so that the self-check can tell what stays so. It keeps the results
+    that the graph has kept, which are those that are not ``Dead`` in ``kept``.
+    """
+
+    def __init__(self, facts: RunFacts, values: Values, blank: set[int], kept: Sequence[Any]) -> None:
+        super().__init__(facts, values)
+        self._blank, self._kept = blank, kept
+        self._last: int | None = None
+
+    def before_call(self, index: int | None) -> None:
+        if self._last in self._blank and isinstance(result := self.values.results[self._last], torch.Tensor):
+            with tensors.outside_modes():
+                tensors.bytes_of(result).fill_(self_check.UNWRITTEN)
+        self._last = index
+
+    def take_ops(self, ops: Sequence[Op]) -> None:
+        self.before_call(None)
+        issue_with(ops, self.facts.packed and self.facts.packed(*self.values))
+
+    def drop(self, indices: Sequence[int]) -> None:
+        self.before_call(None)
+        for index in indices:
+            if index in self.facts.span and type(self._kept[index - self.facts.span.start]) is Dead:
+                self.let_go(index)
