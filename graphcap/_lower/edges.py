@@ -25,23 +25,31 @@ class _Memory:
         self._readers.insert(at, self._readers[at - 1])
         return at
 
+    def _ranges(self, span: Span) -> tuple[int, int]:
+        """Return the first range of a span and the one after its last. Most spans are one range already."""
+        starts = self._starts
+        at = bisect_right(starts, span[0])
+        if at < len(starts) and starts[at] == span[1] and starts[at - 1] == span[0]:
+            return at - 1, at
+        return self._cut(span[0]), self._cut(span[1])
+
     def read(self, span: Span, op: int) -> int:
         """Note a read, and return the ops that it waits for."""
         conflicts = 0
-        for at in range(self._cut(span[0]), self._cut(span[1])):
+        for at in range(*self._ranges(span)):
             conflicts |= self._writer[at]
             self._readers[at] |= op
         return conflicts
 
     def write(self, span: Span, op: int) -> int:
         """Note a write, and return the ops that it waits for."""
-        first, last = self._cut(span[0]), self._cut(span[1])
-        conflicts = 0
-        for at in range(first, last):
-            conflicts |= self._writer[at] | self._readers[at]
-        del self._starts[first + 1 : last]
-        self._writer[first:last] = [op]
-        self._readers[first:last] = [0]
+        first, last = self._ranges(span)
+        conflicts = self._writer[first] | self._readers[first]
+        self._writer[first], self._readers[first] = op, 0
+        if last > first + 1:
+            for at in range(first + 1, last):
+                conflicts |= self._writer[at] | self._readers[at]
+            del self._starts[first + 1 : last], self._writer[first + 1 : last], self._readers[first + 1 : last]
         return conflicts
 
 
@@ -85,7 +93,7 @@ def dependencies(footprints: Iterable[Footprint]) -> list[tuple[int, ...]]:
         if footprint.reads_all is not None:
             waits_for |= writers
             readers_of_all |= op
-        for span in footprint.writes:
+        for span in dict.fromkeys(footprint.writes):
             if span[0] < span[1]:
                 waits_for |= memory.write(span, op) | readers_of_all
                 writers |= op

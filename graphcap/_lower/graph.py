@@ -21,7 +21,7 @@ from graphcap.errors import CaptureError
 
 
 class Graph:
-    """The graphs for a list of Warp's ops. They start as one chain, and take the fastest layout once reused."""
+    """The graphs for a list of Warp's ops. They start as one chain, and take the fastest layout once hot."""
 
     def __init__(
         self, device: wp.Device, ops: Sequence[Op], stream: int | None, schedules: bool, follows: bool = False
@@ -35,9 +35,10 @@ class Graph:
         self.refusal: str | None = None
         """This says why the program has no graph, if it has lost that in the middle of a replay."""
         self._race: Race | None = None
-        self._launches_to_wait = int(not follows) if schedules and self.driver else None
-        """Before it is scheduled, which a graph that is used only once need not pay for."""
         self._held = list(flatten(ops))
+        wait = 0 if follows else layout.launches_before_scheduling(len(self._held))
+        self._launches_to_wait = wait if schedules and self.driver else None
+        """The graph is scheduled after so many more launches."""
         self._current = contextlib.nullcontext if self.driver is None else self.driver.current
         """Without a current context, which a new thread lacks, a patch crashes the driver."""
         primitives = dict.fromkeys(op.primitive for op in self._held)

@@ -1,5 +1,6 @@
 """From a sequence of ops to the nodes and edges of a graph. Pure, so that every decision can be tested anywhere."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from graphcap._ir.ops import Node, Op, flatten, serial, whole_footprint
@@ -12,6 +13,15 @@ MOST_SCHEDULED_OPS = 30_000
 _WORTH_TRYING = 0.95
 FEWEST_FOR_BRANCHES, _CLEARLY = 12, 0.85
 _MOVES_LOOKBACK = 64
+_CHEAP_TO_SCHEDULE, _HOT = 32, 8
+
+
+def launches_before_scheduling(ops: int) -> int:
+    """Return how often a graph is launched as a chain first.
+
+    Scheduling costs as much as several eager calls. A graph that is soon dropped would never earn that back.
+    """
+    return 1 if ops < _CHEAP_TO_SCHEDULE else _HOT
 
 
 def analyse(ops: Sequence[Op]) -> tuple[Node, ...]:
@@ -23,13 +33,13 @@ def analyse(ops: Sequence[Op]) -> tuple[Node, ...]:
 def scheduled(analysis: Sequence[Node], width: int, merge: bool = True) -> tuple[Node, ...]:
     """Return a layout with at most ``width`` branches."""
     groups = _merge_moves(analysis, width > 1) if merge else [[i] for i in range(len(analysis))]
-    group_of = {index: number for number, group in enumerate(groups) for index in group}
-    needs = [tuple(sorted({group_of[need] for index in group for need in analysis[index].after})) for group in groups]
     bodies = [tuple(scheduled(body, width, merge) for body in analysis[group[0]].bodies) for group in groups]
     if width == 1:
-        needs = [(number - 1,) if number else () for number in range(len(groups))]
+        needs: list[tuple[int, ...]] = [(number - 1,) if number else () for number in range(len(groups))]
     else:
-        needs = limit_width(needs, width, [1 + sum(map(length, inner)) for inner in bodies])
+        group_of = {index: number for number, group in enumerate(groups) for index in group}
+        demanded = [sorted({group_of[need] for index in group for need in analysis[index].after}) for group in groups]
+        needs = limit_width(demanded, width, [1 + sum(map(length, inner)) for inner in bodies])
     return tuple(
         Node(tuple(analysis[index].ops[0] for index in group), after, inner)
         for group, after, inner in zip(groups, needs, bodies, strict=True)
@@ -43,24 +53,23 @@ def _merge_moves(analysis: Sequence[Node], keep_depth: bool) -> list[list[int]]:
     """
     groups: list[list[int]] = []
     group_of: list[int] = []
-    depth: list[int] = []
-    with_room: list[int] = []
+    depths: list[int] = []
+    with_room: dict[int, list[int]] = {}
     for index, ((op,), needs, _) in enumerate(analysis):
-        depth.append(1 + max((depth[need] for need in needs), default=0))
-        joined = None
-        moves = is_move(op)
-        if moves:
-            earliest = max((group_of[need] for need in needs), default=-1)
-            fitting = (g for g in with_room if g > earliest and (not keep_depth or depth[groups[g][0]] == depth[index]))
-            joined = next(fitting, None)
-        if joined is None:
-            joined = len(groups)
+        depths.append(1 + max(map(depths.__getitem__, needs), default=0) if keep_depth else 0)
+        joined = len(groups)
+        if is_move(op):
+            open_groups = with_room.setdefault(depths[index], [])
+            at = bisect_right(open_groups, max(map(group_of.__getitem__, needs), default=-1))
+            if at == len(open_groups):
+                open_groups.append(joined)
+            elif len(groups[joined := open_groups[at]]) == MOST_MOVES - 1:
+                del open_groups[at]
+            del open_groups[:-_MOVES_LOOKBACK]
+        if joined == len(groups):
             groups.append([])
-            with_room = [*with_room[-_MOVES_LOOKBACK:], joined] if moves else with_room
         groups[joined].append(index)
         group_of.append(joined)
-        if len(groups[joined]) == MOST_MOVES:
-            with_room.remove(joined)
     return groups
 
 
@@ -83,9 +92,10 @@ def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
         return [serial(ops)]
     analysis = analyse(ops)
     layouts = [scheduled(analysis, 1, merge)]
+    worth_trying = _WORTH_TRYING * length(layouts[0])
     for width in WIDTHS:
         layout = scheduled(analysis, width, merge)
-        if length(layout) > _WORTH_TRYING * length(layouts[0]) or layout == layouts[-1]:
+        if length(layout) > worth_trying or layout == layouts[-1]:
             break
         layouts.append(layout)
     return layouts

@@ -9,7 +9,7 @@ from graphcap import captured, stats
 from graphcap._ir.ops import Op, issue_all
 from graphcap._lower import layout
 from graphcap._lower.graph import differences
-from graphcap._lower.race import winner
+from graphcap._lower.race import Lap, winner
 from graphcap._plan.matching import same_memory, shape_of
 from graphcap._report.stats import select
 from graphcap._warp.ops.basic import Copy, Fill
@@ -79,7 +79,36 @@ def test_branches_that_meet_equal_eager(device, schedule):
     ("samples", "expected"), [([[10, 11, 90], [5, 6, 5]], 1), ([[10, 10], [9.9, 9.9]], 0), ([[10], [6], [7]], 1)]
 )
 def test_winner(samples, expected):
-    assert winner(samples) == expected
+    assert winner([[Lap(0, seconds, seconds) for seconds in own] for own in samples]) == expected
+
+
+@pytest.mark.parametrize(
+    ("chain", "branches", "expected"),
+    [
+        pytest.param([Lap(0.1, 8, 13)] * 6, [Lap(6, 6.5, 19)] * 6, 0, id="the host has other work"),
+        pytest.param([Lap(0.1, 8, 8.2)] * 6, [Lap(6, 6.5, 6.7)] * 6, 1, id="the host waits"),
+        pytest.param([Lap(0.1, 8, 0.2)] * 6, [Lap(6, 6.5, 6.1)] * 6, 1, id="the host runs ahead"),
+        pytest.param([Lap(0.1, 8, 500)] * 6, [Lap(1, 4, 600)] * 6, 1, id="the launch is too cheap to blame"),
+        pytest.param([Lap(0.1, 8, 9)] * 6, [Lap(6, 6.5, 7), Lap(6, 6.5, 90)] * 3, 1, id="the program has pauses"),
+    ],
+)
+def test_branches_lose_if_their_launch_slows_the_program(chain, branches, expected):
+    assert winner([chain, branches]) == expected
+
+
+def test_a_large_graph_is_scheduled_only_once_it_is_hot(driver, monkeypatch):
+    arrays, scheduled, candidates = [zeros() for _ in range(40)], [], layout.candidates
+    monkeypatch.setattr(layout, "candidates", lambda *args: (scheduled.append(1), candidates(*args))[1])
+
+    @captured
+    def step():
+        for array in arrays:
+            bump(array)
+
+    counts = [(step(), len(scheduled))[1] for _ in range(12)]
+    assert counts == [0] * 9 + [1] * 3
+    assert stats(step).replays == 10
+    assert {array.numpy()[0] for array in arrays} == {12}
 
 
 def test_matching_and_diffing():

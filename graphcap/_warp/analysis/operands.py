@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -25,6 +25,7 @@ _POINTER_SIZE = ctypes.sizeof(ctypes.c_uint64)
 
 @functools.lru_cache(4096)  # a step gives the same few arrays to launch after launch
 def _extents(descriptor: bytes, item_size: int) -> tuple[Span | None, Span | None]:
+    """Return the bytes from an array's lowest element to its highest, of the values and of the gradient."""
     values, gradient, *layout, ndim = _ARRAY.unpack(descriptor)
     low, high = 0, item_size
     for length, stride in zip(layout[:ndim], layout[_DIMS:], strict=False):
@@ -56,10 +57,6 @@ class _Array(NamedTuple):
         yield from (self.offset, self.offset + _POINTER_SIZE)
         if self.indexed:
             yield from (self.offset + _INDICES_AT + _POINTER_SIZE * axis for axis in range(_DIMS))
-
-    def extents(self, data: bytes) -> tuple[Span | None, Span | None]:
-        """Return the bytes from the lowest element to the highest, of the values and of the gradient."""
-        return _extents(bytes(data[self.offset : self.offset + _ARRAY.size]), self.item_size)
 
     def indices(self, data: bytes) -> Iterator[tuple[int, Span]]:
         if self.indexed:
@@ -97,6 +94,11 @@ class KernelOperands:
         """Each pointer to values, a gradient or indices takes eight bytes at one of these offsets."""
         self.arrays = tuple(array.where() for array in self._arrays)
         """Each array's whole descriptor lies in one of these slices."""
+        ends = [0, *(array.offset + _ARRAY.size for array in self._arrays)]
+        fields = (f"{array.offset - end}x{_ARRAY.size}s" for array, end in zip(self._arrays, ends, strict=False))
+        self._descriptors = struct.Struct("=" + "".join(fields)).unpack_from
+        self._item_sizes = [array.item_size for array in self._arrays]
+        self._indexed = [array for array in self._arrays if array.indexed]
 
     def _add(self, path: str, kind: Any, offset: int, size: int) -> None:
         if isinstance(kind, Struct) and size == ctypes.sizeof(kind.ctype):
@@ -115,11 +117,18 @@ class KernelOperands:
         elif isinstance(kind, Struct) or not is_plain(kind):
             self._opaque = f"{path} is a {wp.types.type_repr(kind)}, whose memory cannot be seen"
 
+    def _extents(self, data: bytes) -> Iterator[tuple[Span | None, Span | None]]:
+        return map(_extents, self._descriptors(data), self._item_sizes)
+
+    def memory(self, data: bytes) -> list[Span]:
+        """List the same bytes as ``spans`` does, but without their paths, which is several times quicker."""
+        indices = [span for array in self._indexed for _, span in array.indices(data)]
+        return [*filter(None, chain.from_iterable(self._extents(data))), *indices]
+
     def spans(self, data: bytes) -> list[tuple[str, Span]]:
         """List the path and bytes of each array that is not empty. ``.grad`` and ``.indices[axis]`` count as arrays."""
         found = []
-        for array in self._arrays:
-            values, gradient = array.extents(data)
+        for array, (values, gradient) in zip(self._arrays, self._extents(data), strict=True):
             if values:
                 found.append((array.path, values))
             if gradient:
@@ -140,8 +149,7 @@ class KernelOperands:
 
         reads: list[Span] = []
         writes: list[Span] = [CONSOLE] if access.prints else []
-        for array in self._arrays:
-            values, gradient = array.extents(data)
+        for array, (values, gradient) in zip(self._arrays, self._extents(data), strict=True):
             anything = self._adjoint or writes_all is not None or array.path in access.gradients
             written = anything or array.path in access.writes
             if not written and array.path not in access.reads:
@@ -152,5 +160,6 @@ class KernelOperands:
                     writes_all = writes_all or f"the elements of {array.path} hold arrays or handles"
             if gradient and anything:
                 writes.append(gradient)
-            (writes if anything else reads).extend(span for _, span in array.indices(data))
+            if array.indexed:
+                (writes if anything else reads).extend(span for _, span in array.indices(data))
         return Footprint(tuple(reads), tuple(writes), access.reads_all, writes_all)

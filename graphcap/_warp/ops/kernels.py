@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import warp as wp
 
 from graphcap._ir.footprints import Footprint, Span
@@ -39,6 +40,7 @@ class Kernel(Primitive):
         self.types = [type(param) for param in command.params]
         sizes = [ctypes.sizeof(kind) for kind in self.types]
         self.offsets = [0, *itertools.accumulate(sizes[:-1])]
+        self._offset_array, self._pointer_array = np.array(self.offsets, np.uint64), ctypes.c_void_p * len(sizes)
         self.bounds_size = sizes[0]
         self._size_at = self.types[0].size.offset
         self._sizes = sizes
@@ -68,8 +70,7 @@ class Kernel(Primitive):
 
     def pointers(self, buffer: "ctypes.Array[ctypes.c_char]") -> "ctypes.Array[ctypes.c_void_p]":
         """Return one pointer for each parameter, as CUDA wants them, given ``data`` in a ctypes buffer."""
-        base = ctypes.addressof(buffer)
-        return (ctypes.c_void_p * len(self.offsets))(*[base + offset for offset in self.offsets])
+        return self._pointer_array.from_buffer_copy((self._offset_array + np.uint64(ctypes.addressof(buffer))).data)
 
     def cpu_arguments(self, data: bytes) -> list[Any]:
         """Return the bounds, and the one or two structs that a CPU kernel takes."""
@@ -92,7 +93,7 @@ class Kernel(Primitive):
         return self.operands.footprint(op.data)
 
     def spans(self, op: Op) -> Sequence[Span]:
-        return [span for _, span in self.operands.spans(op.data)]
+        return self.operands.memory(op.data)
 
     def relocated(self, op: Op, move: Callable[[int], int]) -> Op:
         data = bytearray(op.data)
