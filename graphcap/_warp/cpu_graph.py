@@ -6,6 +6,7 @@ threads can go on launching while a graph is built.
 
 import ctypes
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 
 from graphcap._cpython.interrupts import Undoing
@@ -26,7 +27,9 @@ class CpuGraph:
         self._state = state = core().wp_apic_create_state()
         self._ops = ops  # their primitives keep the compiled kernels loaded
         self._replay = functools.partial(core().wp_apic_cpu_replay_state, self._state)
-        with Undoing(functools.partial(core().wp_apic_end_recording, state)):
+        end = functools.partial(core().wp_apic_end_recording, state)
+        with Undoing(gc.enable if gc.isenabled() else gc.disable, end):
+            gc.disable()  # freeing an array runs the call's pending work, which would be recorded instead
             core().wp_apic_begin_recording(state, 1)
             record(state, ops)
 

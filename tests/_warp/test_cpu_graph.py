@@ -1,11 +1,14 @@
 """Each of Warp's native helpers is repeated by a graph. Which ones a CPU graph can hold depends on the version."""
 
+import gc
+
 import numpy as np
 import pytest
 import warp as wp
-from support import assert_modes, assert_same_arrays
+from support import assert_modes, assert_same_arrays, bump, value
 
-from graphcap import captured
+from graphcap import captured, stats
+from graphcap._warp import cpu_graph
 
 HELPERS = {
     "strided fill": lambda a, b, c, n: (b[::2].fill_(7), wp.utils.array_scan(b, c)),
@@ -36,3 +39,23 @@ def test_a_helper_is_repeated(device, name):
         else:
             assert_same_arrays(ours, theirs)
     assert_modes(step, eager=1, captures=1, replays=3)
+
+
+def test_garbage_that_is_collected_while_a_graph_is_recorded_changes_nothing(monkeypatch):
+    total, record = wp.zeros(1, device="cpu"), cpu_graph.record
+
+    def record_among_garbage(*args):
+        cycle = [garbage.pop()]
+        cycle.append(cycle)
+        del cycle
+        if gc.isenabled():
+            gc.collect()
+        record(*args)
+
+    garbage = [wp.zeros(1, device="cpu")]
+    monkeypatch.setattr(cpu_graph, "record", record_among_garbage)
+    with wp.ScopedDevice("cpu"):
+        step = captured(lambda: bump(total))
+        totals = [(step(), value(total))[1] for _ in range(4)]
+    assert totals == [1, 2, 3, 4]
+    assert stats(step).replays == 2
