@@ -8,6 +8,7 @@ from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.places import Place
 from graphcap._guards.refs import Ref
+from graphcap._lower.renewal import Copier, renewal_of
 from graphcap._lower.results import Results
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
@@ -76,18 +77,48 @@ def build_effects(tracer: Tracer, results: Results, result: object, changed: set
             )
             writes.append(access.source_of(place)[2])
     returned = results.source(result)
-    results.taped.share_a_slab(results.lines, constant)
     wanted = list(results.wanted.values())
     facts = wanted, writes, results.escaping, results.copies_arrays, results.model(result)
     if not stores and result is None:
         return PythonEffects(None, *facts)
     body = [
         f"[{', '.join(ref.name for ref in wanted)}] = found[:{len(wanted)}]" if wanted else "pass",
-        *(line for line in results.lines if line != "pass"),
+        *_building(access, results, changed, [*stores, returned]),
         *stores,
     ]
     lines = ["def apply(found, ran, r=()):", *(f" {line}" for line in body), f" return {returned}"]
     return PythonEffects(inputs.scope.function("apply", lines), *facts)
+
+
+def _building(access: Access, results: Results, changed: set[tuple[int, Any]], uses: Sequence[str]) -> list[str]:
+    """Return the lines that build the call's new objects. A tape that replaces the last call's may be made of that."""
+    scope, lines, slab = access.inputs.scope, results.lines, results.taped.share_a_slab(results.lines)
+    gathers = [] if slab is None else [f"slab = {scope.constant(slab)}(); start = slab.ptr"]
+    if (place := _place_of_the_tape(access, results, changed)) is not None:
+        (span,) = results.tapes.values()
+        before, own, after = map(
+            _without_gaps, (lines[: span.start], lines[span.start : span.stop], lines[span.stop :])
+        )
+        copiers: dict[str, Copier] = {**results.copiers} if slab is None else {**results.copiers, "slab": slab}
+        root, others, wanted = f"r{span.start}", [*before, *after, *uses], list(results.wanted)
+        if renewal := renewal_of(scope, [*gathers, *own], others, root, wanted, copiers, results.device):
+            owner = results.name_of(access.inputs.known[id(place.owner)])
+            holder = owner if place.holder is place.owner else f"{scope.constant(places.instance_dict)}({owner})"
+            return [*before, f"{root} = {scope.constant(renewal)}(found, {holder}, {place.key!r})", *after]
+    return [*gathers, *_without_gaps(lines)]
+
+
+def _without_gaps(lines: Sequence[str]) -> list[str]:
+    return [line for line in lines if line != "pass"]
+
+
+def _place_of_the_tape(access: Access, results: Results, changed: set[tuple[int, Any]]) -> Place | None:
+    """Return the attribute, global or item in which the call leaves its only tape, if there is one."""
+    for identity, place in access.written.items() if len(results.tapes) == 1 else ():
+        is_in_a_dict = type(place.holder) is dict and type(place.key) is str
+        if identity in changed and is_in_a_dict and id(place.holder.get(place.key)) in results.tapes:
+            return place
+    return None
 
 
 def _store(inputs: Inputs, results: Results, place: Place, value: str, deletes: bool) -> str:

@@ -39,7 +39,7 @@ class Results:
     ) -> None:
         """``known`` is the memory of the older arrays and of the arena. The ``escaped`` blocks have left the arena."""
         self._access, self._inputs, self._variables = access, access.inputs, access.variables
-        self._script, self._device, self._reuse = script, device, reuse
+        self._script, self.device, self._reuse = script, device, reuse
         self._known_memory, self._escaped, self._constant = known, escaped, access.inputs.scope.constant
         self.escaping: list[int] = []
         """The call returns or keeps the results of these statements."""
@@ -52,6 +52,13 @@ class Results:
         """These are the ids of the views into new structs. A copy of one would no longer be a view."""
         self._met_again: set[str] = set()
         self.taped = Taped(device, escaped)
+        self.tapes: dict[int, range] = {}
+        """This maps the id of each tape that is in no other to the numbers of the lines that build it."""
+        self.copiers: dict[str, blocks.BlockCopier] = {}
+        """Each name here is given a copy of a block."""
+        self._settled: dict[int, str] = {}
+        """This has the source of each constant and older array by its id. A tape mentions a few again and again."""
+        self._has_made: dict[tuple[int, int], bool] = {}
         self._alive: list[Any] = []  # keeps the ids in _built valid
 
     def name_of(self, ref: Ref) -> str:
@@ -67,6 +74,8 @@ class Results:
 
     def source(self, value: Any) -> str:
         """Return an expression for a value, and add the lines that build it if it is new."""
+        if (settled := self._settled.get(id(value))) is not None:
+            return settled
         kind, known = kind_of(value), self._inputs.known.get(id(value))
         if (variable := self._variables.live.get(id(value))) is not None:
             return self._variable(variable)
@@ -78,10 +87,12 @@ class Results:
         ):
             raise Unrepeatable(Code.KEEPS_OBJECT, type(value).__name__)
         if (kind is Kind.VALUE or kind is Kind.CONSTANT or value is places.MISSING) and not is_new_token:
-            return self._constant(value)
+            return self._settled.setdefault(id(value), self._constant(value))
+        if known is not None and kind is Kind.ARRAY:
+            return self._settled.setdefault(id(value), self.name_of(known))
         if known is not None:
             return self.name_of(known)
-        if kind is Kind.FUNCTION and not self._access.has_made(value) and _goes_by_its_name(value):
+        if kind is Kind.FUNCTION and not self._is_new(value) and _goes_by_its_name(value):
             return self._constant(value)
         if id(value) in self._access.addressed and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
@@ -90,11 +101,19 @@ class Results:
         else:
             self._alive.append(value)
             self.taped.depth += (is_tape := type(value) is wp.Tape)
+            first = len(self.lines)
             self._build(value, kind)
             self.taped.depth -= is_tape
+            if is_tape and not self.taped.depth:
+                self.tapes[id(value)] = range(first, len(self.lines))
         if kind is Kind.ARRAY:
             self.taped.meet(value)
         return self._built[id(value)]
+
+    def _is_new(self, function: types.FunctionType) -> bool:
+        if (key := (id(function.__code__), id(function.__globals__))) not in self._has_made:
+            self._has_made[key] = self._access.has_made(function)
+        return self._has_made[key]
 
     def _cannot_be_built(self, value: object) -> bool:
         new_classes = self._access.new_classes
@@ -139,7 +158,8 @@ class Results:
         if len(values) > 16 and self._are_fixed(values):
             return self._constant(list(values))
         _limit(len(values))
-        return f"[{', '.join([self.source(value) for value in values])}]"
+        settled = self._settled.get
+        return f"[{', '.join([settled(id(value)) or self.source(value) for value in values])}]"
 
     def _mapping(self, mapping: dict[Any, Any]) -> str:
         _limit(2 * len(mapping))
@@ -193,7 +213,9 @@ class Results:
 
     def _fill_in(self, name: str, operator: str, items: str | None) -> None:
         """A list or dict that nothing has met meanwhile is made in one go, which is quicker."""
-        if items is not None and items[0] in "[{" and name not in self._met_again:
+        if items is not None and name not in self._met_again:
+            if items[0] not in "[{":  # a constant, which must not be handed out
+                items = f"{items}.copy()"
             self.lines[int(name[1:])] = "pass"
             self.lines.append(f"{name} = {items}")
         elif items is not None:
@@ -216,7 +238,7 @@ class Results:
             return self._call(warp_types.struct_type(value))
         if cls is np.ndarray and value.base is None and value.flags.writeable and not value.dtype.hasobject:
             return self._call(np.copy, constant(np.copy(value)))
-        if kind is Kind.FUNCTION and self._access.has_made(value):
+        if kind is Kind.FUNCTION and self._is_new(value):
             cells = "".join(f"{self._empty_cell(cell)}, " for cell in value.__closure__ or ())
             return self._call(cls, constant(value.__code__), constant(value.__globals__), None, None, f"({cells})")
         if (
@@ -280,7 +302,10 @@ class Results:
 
     def _copy_of(self, block: Span, device: wp.Device) -> str:
         """Return the name of a Warp array that owns a fresh copy of a block."""
-        return self._built.get(block) or self._define(block, f"{self._constant(blocks.BlockCopier(device, block))}()")
+        if block not in self._built:
+            copier = blocks.BlockCopier(device, block)
+            self.copiers[self._define(block, self._call(copier))] = copier
+        return self._built[block]
 
     def _array(self, array: wp.array) -> str:
         grad = self.source(array.grad)
@@ -294,8 +319,9 @@ class Results:
         if block not in self._built:
             self.taped.begin(block, array.device, len(self.lines))
         owner = self._copy_of(block, array.device)
-        self.taped.add(block, len(self.lines), array, grad)
-        return self._call(blocks.view_maker(array), f"{owner}.ptr + {array.ptr - block[0]}", owner, grad)
+        maker, offset = self._constant(blocks.view_maker(array)), array.ptr - block[0]
+        self.taped.add(block, len(self.lines), maker, offset, grad)
+        return f"{maker}({owner}.ptr + {offset}, {owner}, {grad})"
 
     def _tensor_over_a_block(self, tensor: Any) -> str:
         """Rebuild what ``wp.to_torch`` has made of a temporary. All other tensors are results of statements."""
@@ -304,7 +330,7 @@ class Results:
             return self._constant(tensor)
         self._constant(tensor)  # the path keeps its constants, and so the block that its ops write
         self.taped.expose(block)
-        as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self._device))
+        as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self.device))
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
 
 

@@ -4,7 +4,6 @@ Each of them keeps the whole slab alive, so an array that is also kept in anothe
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +24,8 @@ class _Lines(NamedTuple):
     """The numbers of the lines in a plan's effects that copy a block and make its views."""
 
     copy: int
-    views: list[tuple[int, wp.array, str]]
-    """Each array is listed with its model, and with the source of its gradient."""
+    views: list[tuple[int, str, int, str]]
+    """Each array is listed with the source of its maker, its offset in the block, and the source of its gradient."""
 
 
 class Taped:
@@ -44,9 +43,9 @@ class Taped:
         if self.depth and is_small and device is self._device and self._escaped.around(block):
             self._lines[block] = _Lines(line, [])
 
-    def add(self, block: Span, line: int, array: wp.array, grad: str) -> None:
+    def add(self, block: Span, line: int, maker: str, offset: int, grad: str) -> None:
         if block in self._lines:
-            self._lines[block].views.append((line, array, grad))
+            self._lines[block].views.append((line, maker, offset, grad))
 
     def meet(self, array: wp.array) -> None:
         for part in (array, array.grad) if self._lines and not self.depth else ():
@@ -56,24 +55,35 @@ class Taped:
     def expose(self, block: Span) -> None:
         self._lines.pop(block, None)
 
-    def share_a_slab(self, lines: list[str], constant: Callable[[object], str]) -> None:
+    def share_a_slab(self, lines: list[str]) -> "Slab | None":
+        """Rewrite the lines so that they make views of one ``slab``, which lies at ``start``. Return its maker."""
         if len(self._lines) < _FEWEST_BLOCKS:
-            return
+            return None
         pages: list[int] = []
         for block, (copy, views) in self._lines.items():
             lines[copy] = "pass"
-            for line, array, grad in views:
-                address = f"start + {len(pages) * PAGE + array.ptr - block[0]}"
-                lines[line] = f"r{line} = {constant(blocks.view_maker(array))}({address}, slab, {grad})"
+            for line, maker, offset, grad in views:
+                lines[line] = f"r{line} = {maker}(start + {len(pages) * PAGE + offset}, slab, {grad})"
             pages += range(*block, PAGE)
-        # An upload now would have the call's pending work run op by op.
-        table = functools.cache(functools.partial(wp.array, np.array(pages, np.uint64), wp.uint64, device=self._device))
-        lines.insert(0, f"slab = {constant(_gathered)}({constant(table)}()); start = slab.ptr")
+        return Slab(self._device, np.array(pages, np.uint64))
 
 
-def _gathered(pages: wp.array) -> wp.array:
-    """On Warp's current stream."""
-    slab = wp.empty((pages.size, PAGE), dtype=wp.uint8, device=pages.device)
-    op = gather_op(slab.ptr, pages)
-    op.primitive.issue(op, handle_of(current_stream(pages.device)))
-    return slab
+class Slab:
+    """Makes fresh copies of some pages, one after the other in one array, on Warp's current stream."""
+
+    def __init__(self, device: wp.Device, pages: np.ndarray) -> None:
+        self._device, self._pages = device, pages
+
+    @functools.cached_property
+    def _table(self) -> wp.array:
+        """An upload before the first copy would have the traced call's pending work run op by op."""
+        return wp.array(self._pages, wp.uint64, device=self._device)
+
+    def __call__(self) -> wp.array:
+        slab = wp.empty((len(self._pages), PAGE), dtype=wp.uint8, device=self._device)
+        self.refill(slab.ptr)
+        return slab
+
+    def refill(self, address: int) -> None:
+        op = gather_op(address, self._table)
+        op.primitive.issue(op, handle_of(current_stream(self._device)))

@@ -1,6 +1,7 @@
 """Raw blocks of memory from Warp's own allocators, and arrays over them."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -100,24 +101,32 @@ class BlockCopier:
 
     def __init__(self, device: wp.Device, span: Span) -> None:
         self._device, self._address, self._size = device, span[0], span[1] - span[0]
+
+    @functools.cached_property
+    def _model(self) -> dict[str, Any]:
         # Warp limits a dimension to 2**31, and nothing but the size of this array is ever used.
-        self._model = vars(wp.empty(0, dtype=wp.uint8, device=device)) | {"capacity": self._size}
+        return dict(vars(wp.empty(0, dtype=wp.uint8, device=self._device)), capacity=self._size)
 
     def __call__(self) -> Any:
-        device = self._device
+        device, model = self._device, self._model
         allocator = device.get_allocator()
         if device.is_cuda:
             with device.context_guard:
                 address = allocator.allocate(self._size)
-            copied = core().wp_memcpy_d2d(device.context, address, self._address, self._size, CURRENT_STREAM)
         else:
             address = allocator.allocate(self._size)
-            copied = core().wp_memcpy_h2h(address, self._address, self._size)
-        state = dict(self._model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
+        state = dict(model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
         owner = object.__new__(wp.array)
         owner.__dict__ = state
-        check(copied, "copying a result")
+        self.refill(address)
         return owner
+
+    def refill(self, address: int) -> None:
+        if self._device.is_cuda:
+            copied = core().wp_memcpy_d2d(self._device.context, address, self._address, self._size, CURRENT_STREAM)
+        else:
+            copied = core().wp_memcpy_h2h(address, self._address, self._size)
+        check(copied, "copying a result")
 
 
 def tensor_under(array: wp.array) -> Any:

@@ -188,6 +188,13 @@ def release_after(stream: wp.Stream | None) -> None:
         wait(stream, None, stream.cuda_stream)
 
 
+def wait_as_a_free_does(device: wp.Device) -> None:
+    """Make the current stream wait for all blocking streams, before it writes memory that would have been freed."""
+    if device.is_cuda:
+        with device.context_guard:
+            wait(device.stream, device.stream.cuda_stream, None)
+
+
 def can_simulate_capture(device: wp.Device) -> bool:
     """Return False for the CPU, where Warp's own Python acts differently in a capture, which must therefore be real."""
     return bool(device.is_cuda)
