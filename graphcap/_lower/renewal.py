@@ -6,7 +6,7 @@ Its parts are then equal to those that would be built, so only the contents of i
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,12 +17,15 @@ from graphcap._cpython.references import death_can_be_noticed, is_held_only_by
 from graphcap._cpython.untouched import Untouched
 from graphcap._guards.kinds import Kind, is_native, kind_of
 from graphcap._guards.refs import GlobalScope
+from graphcap._lower.recipe import Recipe
 from graphcap._warp.runtime import any_warp_capture, wait_as_a_free_does
 
 _FEWEST_LINES = 100
+_FIRST_PATIENCE = 3
+"""So many tapes are built before one is watched."""
 _RENEWALS_TO_PAY = 16
 """Starting to watch a tape costs about as much as building this many."""
-_NAMES = re.compile(r"\b(?:[rv]\d+\b|r\[|slab\b)")
+_RESULTS = re.compile(r"\br\d+\b")
 
 
 class Copier(Protocol):
@@ -33,19 +36,12 @@ class Copier(Protocol):
 class Renewal:
     """Gives each call its tape. It holds no part of any tape, so each dies when it would have died eagerly."""
 
-    def __init__(
-        self,
-        build: Callable[..., Any],
-        root: str,
-        used: Sequence[int],
-        copiers: Mapping[str, Copier],
-        device: wp.Device,
-    ) -> None:
-        """``build`` makes a tape from the guard's values at ``used``. It may return its locals, with it as ``root``."""
-        self._build, self._root, self._used, self._copiers, self._device = build, root, used, copiers, device
+    def __init__(self, recipe: Recipe, used: Sequence[int], copiers: Mapping[str, Copier], device: wp.Device) -> None:
+        """The recipe builds a tape from the guard's values at ``used``. It names the copy that each copier makes."""
+        self._recipe, self._used, self._copiers, self._device = recipe, used, copiers, device
         self._last: tuple[Untouched, list[int], list[tuple[Copier, int]]] | None = None
         """This has the watch on the last tape, the ids of the older objects on it, and its copies of temporaries."""
-        self._builds, self._patience, self._streak = 0, 1, 0
+        self._builds, self._patience, self._streak = 0, _FIRST_PATIENCE, 0
 
     def __call__(self, found: Sequence[object], holder: dict[str, Any], key: str) -> wp.Tape:
         """Return a tape that the caller is about to store as ``holder[key]``."""
@@ -53,10 +49,10 @@ class Renewal:
             self._streak += 1
             return tape
         if self._streak >= _RENEWALS_TO_PAY:
-            self._builds, self._patience = 0, 1
+            self._builds, self._patience = 0, _FIRST_PATIENCE
         self._last, self._builds, self._streak = None, self._builds + 1, 0
-        if self._builds <= self._patience:
-            return self._build(found, False)
+        if self._builds <= self._patience or not HAS_VERSIONS:
+            return self._recipe(found)
         self._builds, self._patience = 0, 4 * self._patience  # a caller who keeps or edits each tape pays ever less
         return self._watched(found)
 
@@ -64,9 +60,11 @@ class Renewal:
         return list(map(id, map(found.__getitem__, self._used)))
 
     def _watched(self, found: Sequence[object]) -> wp.Tape:
-        made = self._build(found, True)
-        tape, copies = made.pop(self._root), [(copier, made[name].ptr) for name, copier in self._copiers.items()]
-        constants = set(map(id, self._build.__globals__.values()))
+        made = self._recipe.everything(found)
+        tape, copies = (
+            made.pop(self._recipe.result),
+            [(copier, made[name].ptr) for name, copier in self._copiers.items()],
+        )
         # A number that was only copied into a struct is made too, but is no part of the tape.
         kept = (name for name in made if name[0] == "r" and not is_held_only_by(partial(made.get, name), [made]))
         parts = {id(made[name]) for name in kept if kind_of(made[name]) is not Kind.VALUE}
@@ -74,7 +72,7 @@ class Renewal:
         watch, older = Untouched(id(vars(tape)), _is_plain), self._older(found)
         # A tensor can move while it stays the same object, and an array over it would not follow.
         has_tensors = any(kind_of(found[at]) is Kind.TENSOR for at in self._used)
-        if watch.covers(parts - constants, older) and not has_tensors:
+        if watch.covers(parts, older) and not has_tensors:
             self._last = watch, older, copies
         return tape
 
@@ -111,14 +109,10 @@ def renewal_of(
     device: wp.Device,
 ) -> Renewal | None:
     """Return a renewal for the tape that ``lines`` build as ``root``, unless the ``others`` use a part of that."""
-    if not HAS_VERSIONS or len(lines) < _FEWEST_LINES:
+    if len(lines) < _FEWEST_LINES or any("r[" in line for line in lines):  # the results of statements are new each time
         return None
-    names = set(_NAMES.findall("\n".join(lines)))
-    shared = names.intersection(_NAMES.findall("\n".join(others))) - {root, *wanted}
-    if "r[" in names or any(not name.startswith("v") for name in shared):
+    recipe = Recipe(scope, lines, wanted, root)
+    if recipe.names.intersection(_RESULTS.findall("\n".join(others))) - {root}:
         return None
-    head = f"[{', '.join(wanted)}] = found[:{len(wanted)}]" if wanted else "pass"
-    body = [head, *lines, f"return locals() if lists_all else {root}"]
-    build = scope.function("tape", ["def tape(found, lists_all):", *(f" {line}" for line in body)])
-    used = [at for at, name in enumerate(wanted) if name in names]
-    return Renewal(build, root, used, {name: copier for name, copier in copiers.items() if name in names}, device)
+    used = [at for at, name in enumerate(wanted) if name in recipe.names]
+    return Renewal(recipe, used, {name: copier for name, copier in copiers.items() if name in recipe.names}, device)

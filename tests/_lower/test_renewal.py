@@ -1,14 +1,18 @@
 """A replay makes its tape out of the last call's only if the program cannot tell."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import bump, square, twins
+from support import bump, repeat, square, twins
 
+import graphcap
+from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.objects import HAS_VERSIONS
 from graphcap._lower.renewal import Renewal
+from graphcap._warp import blocks
 
 pytestmark = [
     pytest.mark.usefixtures("device"),
@@ -179,6 +183,22 @@ def test_a_changing_number_on_the_tape_is_the_calls_own(renewals):
     assert renewals[-2:] == [True, False]
 
 
+def test_a_caller_who_keeps_every_tape_gets_new_ones_and_is_rarely_watched(renewals):
+    def make():
+        (m, step), tapes = simulation(), []
+
+        def call(step, number):
+            m.x.fill_(1.0 + number)
+            step()
+            tapes.append(m.tape)
+            return [describe(tape) for tape in tapes[-3:]]
+
+        return step, call, ()
+
+    twins(make, 50, last=45)
+    assert renewals == [False, False]
+
+
 def test_a_temporary_that_the_step_also_keeps_elsewhere_is_new_each_time(renewals):
     compare(lambda m: m.last, first, finish=lambda m, state: setattr(m, "last", state))
     assert not any(renewals)
@@ -197,6 +217,19 @@ def test_a_dropped_tape_is_freed_at_once(renewals):
 
     compare(drop, lambda was_freed: was_freed)
     assert renewals[0]
+
+
+def test_an_invalidated_plan_gives_its_temporaries_back_without_a_collection(monkeypatch):
+    step, arrays, maker = graphcap.captured(simulation()[1]), [], blocks.view_maker
+    monkeypatch.setattr(blocks, "view_maker", lambda array: (arrays.append(weakref.ref(array)), maker(array))[1])
+    repeat(step, 8)
+    assert graphcap.stats(step).replays >= 4
+    gc.collect()
+    with Undoing(gc.enable):
+        gc.disable()
+        graphcap.invalidate(step)
+        assert arrays
+        assert not any(array() is not None for array in arrays)
 
 
 def test_the_old_tape_is_not_overwritten_while_another_stream_reads_it(device, renewals):

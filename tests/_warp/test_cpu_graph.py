@@ -42,7 +42,7 @@ def test_a_helper_is_repeated(device, name):
 
 
 def test_garbage_that_is_collected_while_a_graph_is_recorded_changes_nothing(monkeypatch):
-    total, record = wp.zeros(1, device="cpu"), cpu_graph.record
+    (count, total), record = (wp.zeros(1, device="cpu") for _ in range(2)), cpu_graph.record
 
     def record_among_garbage(*args):
         cycle = [garbage.pop()]
@@ -55,7 +55,7 @@ def test_garbage_that_is_collected_while_a_graph_is_recorded_changes_nothing(mon
     garbage = [wp.zeros(1, device="cpu")]
     monkeypatch.setattr(cpu_graph, "record", record_among_garbage)
     with wp.ScopedDevice("cpu"):
-        step = captured(lambda: bump(total))
+        step = captured(lambda: (bump(count), wp.copy(total, count))[0])
         totals = [(step(), value(total))[1] for _ in range(4)]
     assert totals == [1, 2, 3, 4]
     assert stats(step).replays == 2
