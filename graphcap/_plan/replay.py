@@ -232,10 +232,10 @@ class Replay:
 
     def _leave(self, path: Path, exit: Exit, misses: Sequence[Guarded]) -> SideExit:
         """An interrupt is the step's affair only where it may catch that, or clean up after it."""
-        if exit.error is not None and is_interrupt(exit.error):
-            exit = exit._replace(at=self._past_the_drops(path, exit.at))
+        if (error := exit.error) is not None and is_interrupt(error):
+            exit = Exit(self._past_the_drops(path, exit.at), error)
             if not path.statements[exit.at].site.is_in_a_try:
-                raise exit.error
+                raise error
             locks.release_all()  # the rerun takes them again, as far as it gets
         self._take_out(range(exit.at), leaves_the_plan=True)
         self._wait_for_copies()  # the rest of the step may use any stream
