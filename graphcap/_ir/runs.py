@@ -55,7 +55,7 @@ class Release(NamedTuple):
     """Asks a replay to exchange these results for copies, if they lie in a graph's memory."""
 
     indices: Sequence[int]
-    then: Callable[[list[Any], list[Any]], Exit | None]
+    then: "Step"
     """This step needs them."""
     records: bool
     """That step adds nodes to autograd's graph, which must come after those of the graphs that have been launched."""

@@ -144,7 +144,7 @@ class Replay:
         try:
             for step in path.steps[start:stop]:
                 if (outcome := (step.run if checked is None else checked(step))(found, results)) is not None:
-                    if isinstance(outcome, Release):
+                    while isinstance(outcome, Release):
                         self._release(outcome)
                         outcome = outcome.then(found, results)
                     if outcome is not None:

@@ -26,6 +26,8 @@ from graphcap._torch.watchers import Reference, Watcher
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
+LARGE_CHAIN = 1 << 25
+"""A hand-over costs some copies, so a chain with fewer bytes than this simply goes on after its backward pass."""
 
 
 class _Foreign(Exception):
@@ -275,6 +277,13 @@ def _owners_in(records: Sequence[AutogradRecord]) -> list[object]:
     return [*records, *(record.room for record in records)]
 
 
+def _is_spent_and_large(forward: ForwardPass) -> bool:
+    """Tell whether to hand a chain over, so that the next forward pass can have its rooms."""
+    if forward.awaits_backward or not forward.freed:
+        return False
+    return sum(record.room.held for record in forward.records) > LARGE_CHAIN
+
+
 def _is_odd(tensor: torch.Tensor) -> bool:
     """Return True if a tensor takes gradients in another way than its proxy would."""
     return is_inert_view(tensor) or has_odd_gradients(tensor)
@@ -297,6 +306,7 @@ class AutogradSegment(Segment):
         """
         super().__init__(run, facts, ledger)
         self._release, self._alone, self._issuing = release, alone, issuing
+        self._records = any(autograd_of(call.statement).records for call in facts.calls.values())
         if issuing is not None and not ledger.has_contexts:
             ledger.has_contexts = True
             ledger.drop_graphs()
@@ -306,6 +316,8 @@ class AutogradSegment(Segment):
     ) -> Exit | Release | None:
         if self.is_futile:
             return Release(self._release, self._run, True)
+        if self._records and _is_spent_and_large(current.replay.forward):
+            return Release((), functools.partial(self, faults=faults), True)
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
                 return None

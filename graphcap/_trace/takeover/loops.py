@@ -6,6 +6,7 @@ backward pass: unrolled, each minibatch would have graphs and memory of its own,
 """
 
 import functools
+import operator
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -50,7 +51,9 @@ class Loops:
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
         self._sure: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
-        """At those positions, these places hold the iterators of loops, which count even if they have yet to move."""
+        """At those positions, these places are counts even if they have not been seen to change."""
+        self._to_come: dict[Hashable, int] = {}
+        """By the ranges that it runs over, each of those loops has about so many more passes to make."""
         self._parting: Hashable = None
         """A rerun has left its plan at the decision that has this position."""
         self._varies_with: DynamicSet = frozenset()
@@ -67,7 +70,9 @@ class Loops:
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
         if begins_pass:
-            self._sure[position].update(count.place for count in counts if type(count.value) is _RANGE_ITERATOR)
+            self._sure[position].update(count.place for count in counts if self._is_sure(count.value))
+            ranges = (count.value for count in counts if type(count.value) is _RANGE_ITERATOR)
+            self._to_come[position] = max(map(operator.length_hint, ranges), default=0)
             self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
         elif script.is_catching_up:
             self._parting = position
@@ -78,7 +83,13 @@ class Loops:
     def has_seen_enough(self, position: Position) -> bool:
         """Tell whether more passes are unlikely to show more counts, so that a trace which has found some may end."""
         assert self._planner.script is not None
-        return not self._planner.script.is_catching_up and self._passes(position) >= _FEWEST_PASSES
+        has_compared = len(self._visits[position]) > 1 and not self._planner.script.is_catching_up
+        return has_compared and self._passes(position) + self._to_come[position] >= _FEWEST_PASSES
+
+    def _is_sure(self, value: object) -> bool:
+        """An outer loop's iterator may have yet to move, and a sum of results was a constant before the first pass."""
+        variable = self._access.variables.live.get(id(value))
+        return type(value) is _RANGE_ITERATOR or (variable is not None and variable.ref is None)
 
     def _passes(self, position: Hashable) -> int:
         """A loop becomes known by its first backward pass, so the trace that finds it has missed one start."""
@@ -92,7 +103,8 @@ class Loops:
         """Return the hints with the counts that this trace has found, and without loops whose passes are not alike."""
         self._earlier.update({at: visits for at, visits in self._visits.items() if at not in self._earlier})
         passes = max(map(self._passes, self._starts), default=0)
-        starts = self._starts if passes >= _FEWEST_PASSES else {}
+        to_come = 0 if is_over else max(self._to_come.values(), default=0)
+        starts = self._starts if passes + to_come >= _FEWEST_PASSES else {}
         found = {at: self._counts_at(at) for at in starts}
         traced_with = self._planner.hints
         is_folded = traced_with.loops and has_joined and self._most_pins() < _FEWEST_PASSES
