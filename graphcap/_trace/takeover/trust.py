@@ -63,6 +63,9 @@ class Trusted:
         self.before: TrustedCalls = {}
         """These are the trusted calls of the plan whose replay this trace repeats."""
 
+    def has_any(self) -> bool:
+        return bool(self._callables or _inner.callables)
+
     def _match(self, callee: Any, args: Sequence[Any]) -> tuple[Any, Any] | None:
         if not self._callables and not _inner.callables:
             return None
