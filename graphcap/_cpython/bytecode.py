@@ -310,6 +310,18 @@ def _is_counter(names: tuple[str, ...], run: list[Instruction], index: int) -> b
 def adds_to(cls: type, name: str) -> bool:
     """Return whether a method of the class, other than ``__init__``, counts with an attribute of this name."""
     methods = (item for base in cls.__mro__ for item in list(vars(base).values()) if type(item) is FunctionType)
-    codes = (item.__code__ for item in map(inspect.unwrap, methods) if type(item) is FunctionType)
-    tables = (table_of(code) for code in codes if name in code.co_names and code.co_name != "__init__")
-    return any(item.loads_a_counter and item.name == name for table in tables for item in table.instructions())
+    for method in methods:
+        method = inspect.unwrap(method) if method.__dict__ else method
+        if type(method) is not FunctionType or name not in (code := method.__code__).co_names:
+            continue
+        instructions = table_of(code).instructions() if _may_store(code, name) else ()
+        if any(item.loads_a_counter and item.name == name for item in instructions):
+            return True
+    return False
+
+
+def _may_store(code: CodeType, name: str) -> bool:
+    """Search the raw bytes for a store to the attribute, which is far quicker than decoding them."""
+    return (
+        code.co_name != "__init__" and bytes((dis.opmap["STORE_ATTR"], code.co_names.index(name) & 255)) in code.co_code
+    )

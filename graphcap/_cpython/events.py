@@ -6,6 +6,7 @@ thread could silence another's.
 
 import bdb
 import collections
+import enum
 import operator
 import sys
 import threading
@@ -22,6 +23,9 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 ENOUGH: Any = _monitoring and _monitoring.DISABLE
 """A callback may answer this if it need never hear of this instruction, or the start of this code, again."""
+
+ENUM = vars(enum)
+"""Code with these globals calls the user's hooks and properties, so it counts as its own caller does."""
 
 Events = Callable[[FrameType, str, Any], object]
 """This gets a frame's "opcode", "exception" and "return" events, as a trace function would."""
@@ -62,6 +66,8 @@ def is_debugged() -> bool:
 class _TraceFunction:
     def __init__(self) -> None:
         self.observes: Callable[[FrameType], bool] = operator.attrgetter("f_trace_opcodes")
+        self.follow_callers: set[int] = set()
+        """Code with these ids needs no ``on_start`` if its caller is not observed, unless that is the enum module."""
         self._outer: Any = None
         self._on_start: OnStart | None = None
 
@@ -97,6 +103,9 @@ class _TraceFunction:
             outer = self._outer(frame, event, arg)
             if sys.gettrace() != self._on_call:
                 sys.settrace(self._on_call)
+        caller = frame.f_back if id(frame.f_code) in self.follow_callers else None
+        if caller is not None and not caller.f_trace_opcodes and caller.f_globals is not ENUM:
+            return outer
         events = None if self._on_start is None else self._on_start(frame)
         if events is None:
             return outer
@@ -146,6 +155,7 @@ class _Monitor:
     def __init__(self) -> None:
         self.observes: Callable[[FrameType], bool] = _frames.__contains__
         self.is_intact, self.may_disable = True, False
+        self.follow_callers: set[int] = set()
         self.on_start: OnStart | None = None
         self._codes: dict[int, CodeType] = {}
         self._thread = 0
@@ -212,12 +222,16 @@ class _Monitor:
 
 
 @called_back
-def _on_start(code: CodeType, offset: int, *_: object) -> Any:
+def _on_start(code: CodeType, offset: int) -> Any:
     monitor = _innermost.get(threading.get_ident())
     if monitor is None or monitor.on_start is None:
         return None
     try:
-        events = monitor.on_start(frame := sys._getframe(1))
+        frame = sys._getframe(1)
+        caller = frame.f_back if id(code) in monitor.follow_callers else None
+        if caller is not None and caller not in _frames and caller.f_globals is not ENUM:
+            return None
+        events = monitor.on_start(frame)
         if events is None or events is ENOUGH:
             return events
         monitor.arm(code)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphcap._cpython._memory import VERSION, WORDS, replace
+from graphcap._cpython.memos import Memo, keep
 
 HAS_VERSIONS = VERSION <= (3, 12)
 
@@ -23,6 +24,7 @@ _dict_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_Ge
 _MOST_ITEMS = 1024
 _FUNCTION_DICT = 11
 _FUNCTION_FIELDS = (_TYPE, 4, 6, 7, 8, 9, _FUNCTION_DICT, 13)  # name, code, both defaults, closure, module
+_slotted: Memo[bool] = {}
 
 Words = dict[int, int]
 """This is a snapshot of some words. It maps a key for each to the value that it had."""
@@ -72,12 +74,18 @@ def _places_of(value: Any, is_plain_object: bool) -> tuple[list[int], list[int]]
         return _places_of_class(value), []
     if not is_plain_object:
         return None
-    slots = sum(type(entry) is types.MemberDescriptorType for base in cls.__mro__[:-1] for entry in vars(base).values())
-    if (slots and cls is not types.ModuleType and cls is not types.SimpleNamespace) or not cls.__dictoffset__:
+    if not cls.__dictoffset__ or (cls is not types.ModuleType and cls is not types.SimpleNamespace and _has_slots(cls)):
         return None
     state = object.__getattribute__(value, "__dict__")
     slot = _dict_slot(value) >> 3
     return ([base + _TYPE, slot], [(id(state) >> 3) + _DICT_VERSION]) if WORDS[slot] == id(state) else None
+
+
+def _has_slots(cls: type) -> bool:
+    if found := _slotted.get(id(cls)):
+        return found[0]
+    entries = (entry for base in cls.__mro__[:-1] for entry in vars(base).values())
+    return keep(_slotted, cls, any(type(entry) is types.MemberDescriptorType for entry in entries))
 
 
 def distinct(value: Any) -> Any:

@@ -80,6 +80,8 @@ _PLAIN_BASES = (
 _MOST_ITEMS_IN_A_VALUE = 256
 _BASES = (collections.OrderedDict, dict, types.MappingProxyType, list, tuple, collections.deque, set, frozenset)
 _OWN_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_NESTS = {id(tuple): Kind.SEQUENCE, id(frozenset): Kind.SET, id(slice): Kind.OBJECT}
+"""An object of these classes has this kind unless it holds only values."""
 _kinds: Memo[Kind] = {}
 _natives: Memo[bool] = {}
 _bases: Memo[type] = {}
@@ -88,10 +90,16 @@ _builtin_kinds |= {list: Kind.SEQUENCE, dict: Kind.MAPPING, wp.array: Kind.ARRAY
 
 
 def kind_of(value: Any) -> Kind:
-    cls = type(value)
-    if (cls is tuple or cls is frozenset or cls is slice) and _is_small_and_plain(value):
-        return Kind.VALUE
-    return found[0] if (found := _kinds.get(id(cls))) else kind_of_type(cls)
+    if found := _kinds.get(id(type(value))):
+        return found[0]
+    if (kind := _NESTS.get(id(type(value)))) is None:
+        return kind_of_type(type(value))
+    return Kind.VALUE if _is_small_and_plain(value) else kind
+
+
+def known_kind_of(value: object) -> Kind | None:
+    """Return the kind of an object if its class has been classified before, which runs no code of the user's."""
+    return found[0] if (found := _kinds.get(id(type(value)))) else None
 
 
 def _is_small_and_plain(value: Any) -> bool:
@@ -119,7 +127,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def kind_of_type(cls: type) -> Kind:
-    return found[0] if (found := _kinds.get(id(cls))) else keep(_kinds, cls, _classify(cls))
+    return found[0] if (found := _kinds.get(id(cls))) else _NESTS.get(id(cls)) or keep(_kinds, cls, _classify(cls))
 
 
 def _classify(cls: type) -> Kind:

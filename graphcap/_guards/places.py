@@ -69,13 +69,16 @@ def is_overridden(cls: type, name: str) -> bool:
 
 def borrowed_c_method(cls: type, name: str) -> Any:
     """Return a special method that a Python class has taken from C, as in ``__getattr__ = dict.get``, or else None."""
-    owner = next((base for base in cls.__mro__ if name in base.__dict__), object)
-    hook = None if is_native(owner) else owner.__dict__[name]
-    return None if type(hook) is types.FunctionType else hook
+    for base in cls.__mro__:
+        if name in (names := base.__dict__):
+            return None if is_native(base) or type(names[name]) is types.FunctionType else names[name]
+    return None
 
 
 def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
+    if cls is dict and type(key) is str:
+        return holder.get(key, MISSING)
     if type(key) is not SlotName and issubclass(cls, (dict, types.MappingProxyType)):
         return base_of(holder).get(holder, key, MISSING)
     if type(key) is not SlotName and issubclass(cls, (set, frozenset)):
@@ -124,6 +127,8 @@ def snapshot(container: Any) -> list[Any]:
     """List a container's contents in order. A mapping gives its keys and then its values."""
     if type(container) is list or type(container) is tuple:
         return list(container)
+    if type(container) is dict:
+        return [*container, *container.values()]
     mapping = isinstance(container, (dict, types.MappingProxyType))
     return contents(container) + (values_of(container) if mapping else [])
 

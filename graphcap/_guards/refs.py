@@ -2,6 +2,7 @@
 
 import dataclasses
 import keyword
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from graphcap._guards.places import MISSING
 
 NAMES = re.compile(r"(?<![.\w])[vc]\d+\b")
 """This pattern finds the names of refs and constants in generated source."""
+_varies = operator.attrgetter("varies")
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
@@ -44,20 +46,22 @@ class Ref:
     """True if the value is a variable that is computed from other variables."""
 
     def __post_init__(self) -> None:
-        self.depth += max([need.depth for need in self.needs], default=0)
+        for need in self.needs:
+            if need.depth >= self.depth:
+                self.depth = need.depth + 1
 
     @property
     def of_variable(self) -> bool:
         """Return whether the value is a variable, or the pinned value of one."""
-        return self.varies or any(need.varies for need in self.needs)
+        return self.varies or any(map(_varies, self.needs))
 
 
 def in_order(refs: Iterable[Ref], done: set[Ref]) -> Iterator[Ref]:
     """Yield the refs and all that they need, each after its needs. Skip those in ``done``, and add the others to it."""
     todo = list(refs)[::-1]
     while todo:
-        if missing := [need for need in todo[-1].needs if need not in done]:
-            todo += missing[::-1]
+        if not done.issuperset(needs := todo[-1].needs):
+            todo += [need for need in reversed(needs) if need not in done]
         elif (ref := todo.pop()) not in done:
             done.add(ref)
             yield ref

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
+from graphcap._guards.interpreted import interpret_checks
 from graphcap._guards.kinds import Kind, is_native, receiver_of
 from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks
 from graphcap._warp.hooks.patcher import is_redirected
@@ -17,6 +18,7 @@ from graphcap._warp.hooks.patcher import is_redirected
 FEWEST_CHECKS = 120
 _DEEPEST = 100
 _MOST_REVISIONS = 12
+_RUNS_BEFORE_COMPILING = 2
 _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
 
 
@@ -62,8 +64,9 @@ class _Levels:
     def cover(self, check: Check) -> bool:
         """Add the words that make a check needless, or return False if there are none."""
         refs = (check.ref, *check.needs)
-        if any(self._watches[ref] is None or self._level(ref) is None for ref in refs):
-            return False
+        for ref in refs:
+            if self._watches[ref] is None or self._level(ref) is None:
+                return False
         for ref in refs:
             self._add(ref)
         return True
@@ -95,6 +98,8 @@ class _Levels:
             self.by_address.append(ref)
         for need in ref.needs if start is not None else ():
             self._add(need)
+        if not (watch.of_class or watch.direct or watch.indirect):
+            return
         start = 0 if watch.is_held else start or 0
         self.words.extend({} for _ in range(start + 2 - len(self.words)))
         for level, words in ((0, watch.of_class), (start, watch.direct), (start + 1, watch.indirect)):
@@ -113,7 +118,7 @@ class Shortcut:
         for check in checks:
             for ref in (check.ref, *check.needs):
                 self._watch(ref, written)
-        self._revisions = 0
+        self._revisions = self._full_runs = 0
         self._full: Callable[..., Any] | None = None
         self._is_proven = False
         """True once the full guard has hit on these words. Another thread may have written before they were saved."""
@@ -162,14 +167,20 @@ class Shortcut:
         self._rest = compile_checks(self._scope, [*moved, *rest], self._wanted)
         return self._rest
 
+    def _without_shortcut(self, *call: Any) -> Any:
+        """Run the full guard. In most states only the first call needs it, so it is not compiled before it is hot."""
+        self._full_runs += 1
+        if self._full_runs <= _RUNS_BEFORE_COMPILING:
+            return interpret_checks(self._scope, self._checks, self._wanted, *call)
+        self._full = compile_checks(self._scope, self._checks, self._wanted)
+        return self._full(*call)
+
     def check(self, function: Any, args: object, kwargs: object) -> Any:
         found = (self._rest or self._revise())(function, args, kwargs)
         changed = self._changed() if type(found) is list else ()
         if type(found) is list and not changed and self._is_proven:
             return found
-        if self._full is None:
-            self._full = compile_checks(self._scope, self._checks, self._wanted)
-        verdict = self._full(function, args, kwargs)
+        verdict = (self._full or self._without_shortcut)(function, args, kwargs)
         if type(verdict) is list and type(found) is list and not changed:
             self._is_proven = not self._changed()
         elif type(verdict) is list and self._revisions < _MOST_REVISIONS:  # a change that does not matter to the step

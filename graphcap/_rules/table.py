@@ -27,6 +27,7 @@ class RuleTable:
         """This is for code objects, native functions and classes."""
         self._by_class: Memo[dict[Hashable, tuple[Rule, ...]]] = {}
         """This is for methods and callable objects."""
+        self._only_traced: Memo[bool] = {}
 
     def rule_for(self, call: Call) -> Rule:
         found = self._by_identity.get(id(call.function))
@@ -38,6 +39,14 @@ class RuleTable:
     def rule_for_code(self, code: CodeType, names: dict[str, Any]) -> Rule:
         """Return the rule of a Python function with these globals, whatever its arguments are."""
         return self._rules_of_code(code, names)[-1]
+
+    def is_only_traced(self, function: FunctionType) -> bool:
+        """Return whether a call of this function needs nothing but a trace of its code, whatever its arguments are."""
+        if found := self._only_traced.get(id(code := function.__code__)):
+            return found[0]
+        rules = self._rules_of_code(code, function.__globals__)
+        is_plain = all(rule.replay == "skip" and not rule.statement and rule.trust is Trust.TRACED for rule in rules)
+        return keep(self._only_traced, code, is_plain)
 
     def _rules_of_code(self, code: CodeType, names: dict[str, Any]) -> tuple[Rule, ...]:
         if found := self._by_identity.get(id(code)):
@@ -84,7 +93,7 @@ class RuleTable:
 
 
 TABLE = RuleTable([*of_torch.ROWS, *of_warp.ROWS, *of_python.ROWS, *of_numpy.ROWS, *of_python.BY_KIND])
-rule_for, rule_for_code = TABLE.rule_for, TABLE.rule_for_code
+rule_for, rule_for_code, is_only_traced = TABLE.rule_for, TABLE.rule_for_code, TABLE.is_only_traced
 
 
 def is_made_on_trust(function: Any) -> bool:

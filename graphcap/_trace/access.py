@@ -47,6 +47,8 @@ class Access(Reads):
         """This maps the address of a struct's field to the variable that the step has stored there."""
         self.guarded_structs: set[tuple[int, int]] = set()
         self.stores: list[Store] = []
+        self.plain_stores: dict[tuple[int, str], type] = {}
+        """A store to these attributes only fills the ``__dict__``. They go by the id of the class and their name."""
         self.edits = 0
         """This counts the changes to older containers and structs that are no write of a place."""
         self.overwritten: dict[tuple[int, Any], tuple[Place, object]] | None = None
@@ -123,6 +125,8 @@ class Access(Reads):
             if ref is not None or is_late or id(value) in self.known:  # a new object may take an older dict for its own
                 needs_python(Code.SETS_STATE, cls.__name__ if ref is None else ref.label, name)
         elif (holder := places.instance_dict(owner)) is not None:
+            if hook == "__setattr__" and kind is Kind.OBJECT:
+                self.plain_stores[id(cls), name] = cls
             self.write(Place(owner, holder, name, True), value)
 
     def store_global(self, names: dict[str, Any], name: str, value: object) -> None:
@@ -202,6 +206,8 @@ class Access(Reads):
             self.uncacheable_effects += 1
             self.unplaced_writes += 1  # Python finds hooks unseen
             self._plain_of_new.clear()
+            self.plain_stores.clear()
+            self._hooks.clear()
         elif self.is_storable(old) and (value is NEW_ARRAY or self.is_storable(value)):
             is_named = type(place.key) is str and type(place.holder) is not types.CellType
             self.stores.append(Store(place, self.lasting(old), len(self.log)))

@@ -254,12 +254,13 @@ class Instructions:
         if id(function) not in self.known:
             inputs.learn(function, inputs.scope.constant(function), (), function.__qualname__)
         ref = self.known[id(function)]
-        self.access.log += [id(function.__kwdefaults__)] if function.__kwdefaults__ else []
+        if function.__kwdefaults__:
+            self.access.log.append(id(function.__kwdefaults__))
         if id(function) not in inputs.whole:
             inputs.whole.add(id(function))
             for index, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
                 inputs.learn(cell, f"{ref.name}.__closure__[{index}]", [ref], name)
-        for name in ("__defaults__", "__kwdefaults__"):
+        for name in ("__defaults__", "__kwdefaults__") if function.__defaults__ or function.__kwdefaults__ else ():
             defaults = getattr(function, name)
             if not defaults or (id(function), name) in self._defaults:
                 continue

@@ -1,7 +1,6 @@
 """Shows an observer each instruction of the user's own Python, and none of the code that is trusted."""
 
 import contextlib
-import enum
 import gc
 import sys
 import threading
@@ -11,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from graphcap import _torch
 from graphcap._cpython import frames, warning_hook
-from graphcap._cpython.events import ENOUGH, Events, Hook
+from graphcap._cpython.events import ENOUGH, ENUM, Events, Hook
 from graphcap._cpython.interrupts import Undoing, is_handler
 from graphcap._cpython.memos import Memo, keep
 from graphcap._ir.causes import Abandon, Cause, Code, Severity
@@ -27,7 +26,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _entrances: set[int] = set()
 _thread = threading.local()
-_ENUM = vars(enum)
 _FORWARDS, _TRACED = Trust.FORWARDS_ARGUMENTS, Trust.TRACED  # an enum's members are slow to look up
 
 
@@ -124,10 +122,19 @@ class Observer:
         self.torch_calls: set[str] | None = None
         """During a sealed call, this holds the names of the torch functions that it has called."""
         self.callbacks: set[CodeType] = set()
-        self.gate: Gate | None = None
+        self._gate: Gate | None = None
         self.enclosing: Observer | None = None
         self._threshold = 0
         """This keeps the garbage collector's first threshold while the collector is held off."""
+
+    @property
+    def gate(self) -> Gate | None:
+        return self._gate
+
+    @gate.setter
+    def gate(self, gate: Gate | None) -> None:
+        self._gate = gate
+        self.hook.follow_callers.clear()
 
     def is_surveying(self) -> bool:
         """Return whether the observer, though it has stopped, still wants to see the functions that start."""
@@ -146,6 +153,7 @@ class Observer:
         """Observe these functions and all of the user's, whoever calls them."""
         with Undoing(lambda: setattr(self, "torch_calls", None)):
             self.torch_calls, self.callbacks = set(), set(callbacks)
+            self.hook.follow_callers.clear()
             yield self.torch_calls
 
     def skips(self, frame: FrameType, trust: Trust) -> bool:
@@ -164,10 +172,8 @@ class Observer:
             self.hook.remove()
             self.stopped, _thread.observer, self.enclosing = True, enclosing, None
 
-        self._threshold = gc.get_threshold()[0]
         with Undoing(self.release_collector, end):
-            # Finalizers of unrelated garbage would look like the step's own work. The switch is the step's to use.
-            gc.set_threshold(0)
+            self.hold_collector()  # finalizers of unrelated garbage would look like the step's own work
             _thread.observer = self
             self.hook.install(self._on_start, may_disable)
             if not self.hook.is_intact:
@@ -176,6 +182,11 @@ class Observer:
             if not self.hook.is_intact and not self.stopped:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             return result
+
+    def hold_collector(self) -> None:
+        """Keep the garbage collector from starting. Its threshold does that, as the switch is the step's to use."""
+        self._threshold = gc.get_threshold()[0] or self._threshold
+        gc.set_threshold(0)
 
     def release_collector(self) -> None:
         """Let the garbage collector run again, unless the step has set a threshold of its own."""
@@ -213,7 +224,7 @@ class Observer:
         if self.stopped and not self.is_surveying():
             return None
         is_open = id(code) in _entrances
-        if not is_open and (gate := self.gate) is not None and code not in self.callbacks:
+        if not is_open and (gate := self._gate) is not None and code not in self.callbacks:
             if (is_admitted := gate.admits(frame, self)) is not None:
                 return self._let_in(frame, gate) if is_admitted else None
         elif not is_open:
@@ -222,9 +233,11 @@ class Observer:
             trust = known[0] if (known := _trust.get(id(code))) else trust_in(frame)
             if trust is _FORWARDS:
                 return ENOUGH
-            while parent is not None and parent.f_globals is _ENUM:  # it calls the user's hooks and properties
+            while parent is not None and parent.f_globals is ENUM:
                 parent = parent.f_back
             if parent is None or not self.hook.observes(parent):
+                if self._gate is None and self.torch_calls is None:
+                    self.hook.follow_callers.add(id(code))
                 return None
             try:
                 if trust is not _TRACED and self.skips(frame, trust):

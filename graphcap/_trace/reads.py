@@ -88,21 +88,52 @@ class Reads:
         self.sequences = Sequences(inputs)
         self.expected = ExpectedState()
         self._resolved: set[tuple[int, str]] = set()
+        self._items: set[tuple[int, object]] = set()
+        """These keys have been looked up in the mappings and sets with these ids."""
+        self._sized: set[tuple[int, bool]] = set()
+        """The truth, or with False the length, of the containers with these ids is guarded."""
         self._plain_of_new: dict[tuple[int, str], type] = {}
         """These attributes of new instances need no further guard. They go by the id of the class and their name."""
+        self._hooks: dict[int, tuple[bool, bool]] = {}
+        """This tells by the id of an input's class whether it has ``__getattribute__`` and ``__getattr__``."""
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
     def report_reads(self, on_read: Callable[[object], None]) -> None:
         self.on_read = on_read
         self._resolved.clear()
 
+    # Each of the next four accounts for a read and returns True if the guard covers it already. Else it does nothing.
+
+    def rereads_attribute(self, owner: Any, name: str) -> bool:
+        key = id(owner)
+        if (key, name) in self._resolved or (key not in self.known and (id(type(owner)), name) in self._plain_of_new):
+            self.log += name, ~key
+            return True
+        return False
+
+    def rereads_global(self, names: dict[str, Any], name: str) -> bool:
+        if is_covered := (id(names), name) in self._resolved:
+            self.log += name, ~id(names)
+        return is_covered
+
+    def rereads_item(self, container: Any, key: object) -> bool:
+        holder = id(container)
+        is_covered = holder in self.inputs.whole or (holder, key) in self._items or (holder, key) in self.sequences.seen
+        if is_covered := is_covered and self.on_read is None and holder not in self.sequences.edits:
+            self.log.append(holder)
+        return is_covered
+
+    def rereads_truth(self, container: Any) -> bool:
+        holder = id(container)
+        if is_covered := (holder, True) in self._sized and self.on_read is None and holder not in self.inputs.before:
+            self.log.append(holder)
+        return is_covered
+
     def attribute(self, owner: Any, name: str) -> None:
+        if self.rereads_attribute(owner, name):
+            return None
         self.log += name, ~id(owner)
-        if (id(owner), name) in self._resolved:
-            return None
         ref, cls = self.known.get(id(owner)), type(owner)
-        if ref is None and (id(cls), name) in self._plain_of_new:
-            return None
         if cls in weakref.ProxyTypes:
             return self.attribute(self._behind(owner), name)
         if ref is None:
@@ -245,9 +276,9 @@ class Reads:
             inputs.learn(value, source, [ref], f"{ref.label}.{name}", (id(owner), name))
 
     def global_name(self, names: dict[str, Any], builtins: dict[str, Any], name: str) -> None:
+        if self.rereads_global(names, name):
+            return
         self.log += name, ~id(names)
-        if (id(names), name) in self._resolved:
-            return None
         self.inputs.root(names, "")
         self._read(Place(names, names, name, False))
         if name not in names:
@@ -282,6 +313,8 @@ class Reads:
         if ref is None or id(container) in self.inputs.whole:
             return None
         if ref.kind in (Kind.MAPPING, Kind.SET) and is_hashable(key):
+            if type(key) is str or type(key) is int:
+                self._items.add((id(container), key))
             return self._read(Place(container, container, key, False))
         if not self.sequences.read(ref, key):
             self.use(container)
@@ -302,8 +335,8 @@ class Reads:
             ref.kind not in CONTAINERS and (truth or type(value) is not np.ndarray)
         ):
             self.use(value)
-        elif (id(value), "len" if not truth else "bool") not in self._resolved:
-            self._resolved.add((id(value), "len" if not truth else "bool"))
+        elif (id(value), truth) not in self._sized:
+            self._sized.add((id(value), truth))
             length = len if type(value) is np.ndarray else base_of(value).__len__
             measure = f"{self.inputs.scope.constant(length)}({ref.name})"
             found = length(value) > 0 if truth else length(value)
@@ -335,24 +368,25 @@ class Reads:
 
     def _read(self, place: Place) -> None:
         """Guard a place when it is first read."""
-        identity = place.identity
+        owner, holder, key, is_attribute = place
+        identity = id(holder), key
         if self.on_read is not None:
-            self.on_read(places.get(place.holder, place.key))
-        self.owners[identity[0]].add(~id(place.owner))
-        is_listed = identity[0] in self.inputs.whole and not (place.is_attribute and place.holder is place.owner)
+            self.on_read(places.get(holder, key))
+        self.owners[id(holder)].add(~id(owner))
+        is_listed = id(holder) in self.inputs.whole and not (is_attribute and holder is owner)
         if identity not in self.first_read and identity not in self.written and not is_listed:
-            value = places.get(place.holder, place.key)
+            value = places.get(holder, key)
             if value is library:  # the recorder hears its calls, and only Warp's own code is known not to keep it
                 if not self.is_in_warp():
                     needs_python(Code.USES_LIBRARY)
                 return
-            elif not self._make_variable(place, value):
+            if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not self._make_variable(place, value):
                 self.guard(place, value)
             self.expected.note_read(place, value)
-        if place.is_attribute:
-            self.attribute_places[id(place.owner), place.key] = place
-        if place.is_attribute or self.known[id(place.owner)].label == "":
-            self._resolved.add((id(place.owner), place.key))
+        if is_attribute:
+            self.attribute_places[id(owner), key] = place
+        if is_attribute or self.known[id(owner)].label == "":
+            self._resolved.add((id(owner), key))
 
     def _make_variable(self, place: Place, value: Any) -> bool:
         """The place gets an equal number that is an object of its own, which the step then reads."""
@@ -362,9 +396,9 @@ class Reads:
             is types.MemberDescriptorType
             and not is_native(type(place.owner))
         )
-        if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_writable:
+        if not is_writable or not ((is_counter := self._is_counter(place)) or self.variables.labels):
             return False
-        made = self.variables.for_input(value, *self.source_of(place), self._is_counter(place), place.identity)
+        made = self.variables.for_input(value, *self.source_of(place), is_counter, place.identity)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made
@@ -380,17 +414,17 @@ class Reads:
         return is_here or (place.is_attribute and adds_to(type(place.owner), place.key))
 
     def guard(self, place: Place, value: Any) -> None:
-        self.first_read[place.identity] = value
+        self.first_read[identity := place.identity] = value
         source, needs, label = self.source_of(place, absent=value is MISSING)
-        learnt = self.inputs.learn(value, source, needs, label, place.identity)
+        learnt = self.inputs.learn(value, source, needs, label, identity)
         learnt.is_volatile = isinstance(place.owner, type)  # its name and bases are in no dict
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
         """Return source that reads a place, the refs that it needs, and its name for the user."""
         ref, scope = self.known[id(place.owner)], self.inputs.scope
         needs = [ref]
-        key = self.inputs.key_source(place.key, needs)
         if not place.is_attribute:
+            key = self.inputs.key_source(place.key, needs)
             label = item_label(ref.label, place.key) if ref.label else str(place.key)
             if type(place.holder) is dict:
                 return (
@@ -400,13 +434,17 @@ class Reads:
                 )
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         label = ref.label if type(place.owner) is types.CellType else f"{ref.label}.{place.key}"
-        intercepted = places.is_overridden(cls := type(place.owner), "__getattribute__")
+        if (hooks := self._hooks.get(id(cls := type(place.owner)))) is None:
+            hooks = places.is_overridden(cls, "__getattribute__"), places.is_overridden(cls, "__getattr__")
+            self._hooks[id(cls)] = hooks
+        intercepted = hooks[0]
         # Were the attribute gone, a plain look-up would run the user's code inside the guard.
-        has_fallback = places.is_overridden(cls, "__getattr__") or (
+        has_fallback = hooks[1] or (
             place.holder is not place.owner and hasattr(type(places.lookup(cls, place.key)), "__get__")
         )
         if not absent and not intercepted and not has_fallback:
             return scope.attribute(ref.name, place.key), needs, label
+        key = self.inputs.key_source(place.key, needs)
         if place.holder is place.owner:
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"

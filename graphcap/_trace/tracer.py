@@ -35,6 +35,7 @@ from graphcap._trace.observer import (
 )
 from graphcap._trace.recall import Recall
 from graphcap._trace.repeats import Repeats
+from graphcap._trace.routine import Routine
 from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
 from graphcap._trace.takeover.joins import Joins, JoinTable
@@ -132,6 +133,7 @@ class Tracer(Observer):
         self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
+        self._routine = Routine(self.access, self.trusted, self.instructions.last_c_call)
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
         self._activations: dict[int, _Activation] = {}
@@ -147,6 +149,8 @@ class Tracer(Observer):
             return self.observe(work or (lambda: visibly(*call)))
         finally:
             self.inputs.frame = self._entrance = None
+            if self.script is not None:  # lowering makes many objects, which would have the whole heap searched
+                self.hold_collector()
             self.hook.release()
 
     def note_cause(self, stop: bool, expose: Expose) -> None:
@@ -222,7 +226,8 @@ class Tracer(Observer):
 
     @called_back
     def _events(self, activation: _Activation) -> Events:
-        table, loop_starts = activation.table, self.planner.loops
+        table, loop_starts, inputs, survey = activation.table, self.planner.loops, self.inputs, self.survey
+        routines = {} if self._has_other_writers else self._routine.by_family
 
         def on_event(frame: FrameType, event: str, arg: Any) -> None:
             if event == "opcode":
@@ -230,7 +235,17 @@ class Tracer(Observer):
                     self._after_instruction(activation)
                 if loop_starts and (id(frame.f_code), frame.f_lasti) in loop_starts and not self.stopped:
                     self._begin_pass(frame)
-                if (instruction := table[frame.f_lasti]) is not None:
+                if (instruction := table[frame.f_lasti]) is None:
+                    return
+                self._count = count = self._count + 1
+                if (self.stopped or (not count & 0xFFF and self._too_long())) and not survey.is_on:
+                    self.hook.mute(frame)
+                    return
+                if instruction.loads_a_counter:
+                    renew_turn()
+                inputs.frame, activation.instruction, activation.only_moves = frame, instruction, False
+                routine = routines.get(instruction.family) if self._expose is None and not survey.is_on else None
+                if routine is None or not routine(frame, activation):
                     self._before_instruction(frame, activation, instruction)
             elif event == "exception":
                 self._on_exception(frame, activation, arg[1])
@@ -240,15 +255,6 @@ class Tracer(Observer):
         return on_event
 
     def _before_instruction(self, frame: FrameType, activation: _Activation, instruction: Instruction) -> None:
-        self._count += 1
-        if (self.stopped or (not self._count & 0xFFF and self._too_long())) and not self.survey.is_on:
-            self.hook.mute(frame)
-            return
-        if instruction.loads_a_counter:
-            renew_turn()
-        self.inputs.frame = frame
-        activation.instruction = instruction
-        activation.only_moves = False
         account_for, take_over = _HANDLERS[instruction.family]
         try:
             old_refs = len(self.inputs.refs)
@@ -404,11 +410,12 @@ class Tracer(Observer):
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
+        self.release_collector()
         vars(self.variables).get("live", {}).clear()
         vars(self.variables).get("late", {}).clear()
         for ref in vars(self.inputs).get("refs", ()):  # a guard keeps the refs, but must not keep the instance
             ref.value = ref.place = None
-        parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner
+        parts = self.inputs, self.access, self.calls, self.instructions, self.variables, self.planner, self._routine
         for part in filter(
             None,
             (*parts, self.takeover, self._passing, self._repeats, self.script, self.joins, self.survey, self.recall),

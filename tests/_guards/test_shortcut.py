@@ -53,6 +53,7 @@ def spy(monkeypatch):
         seen.compiled += 1
         return counted
 
+    monkeypatch.setattr(shortcut, "_RUNS_BEFORE_COMPILING", 0)
     monkeypatch.setattr(shortcut, "Shortcut", Listed)
     monkeypatch.setattr(shortcut, "compile_checks", compile_counted)
     return seen
