@@ -70,6 +70,17 @@ def live_slots(code: CodeType, offset: int) -> list[int]:
     return [index for index, name in enumerate(slot_names(code)) if bits >> index & 1 or name in cells]
 
 
+def unread_parameters(code: CodeType) -> set[str]:
+    """Return the parameters that no instruction loads. Closures and ``super()`` read theirs without one."""
+    raw, loaded = code.co_code, int("__class__" in code.co_freevars)
+    for op, arg in set(zip(raw[::2], raw[1::2], strict=True)):
+        if dis.opname[op] != "DELETE_FAST":
+            loaded |= _uses(dis.opname[op], arg)[0]
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & 0x0C).bit_count()
+    names = code.co_varnames[: min(count, 256)]  # a later one needs a prefix, which is not decoded here
+    return {name for index, name in enumerate(names) if not loaded >> index & 1 and name not in code.co_cellvars}
+
+
 def _steps_of(code: CodeType) -> dict[int, _Step]:
     listing = dis.Bytecode(code)
     instructions, steps = list(listing), {}

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._context.caller import user_position
 from graphcap._guards import places
+from graphcap._guards.class_names import ClassNames
 from graphcap._guards.kinds import (
     CONTAINERS,
     MAY_BE_BOUND,
@@ -31,6 +32,7 @@ from graphcap._guards.kinds import (
     values_of,
 )
 from graphcap._guards.refs import Check, GlobalScope, Ref
+from graphcap._torch import compiled
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.patcher import is_redirected
 
@@ -67,10 +69,16 @@ class Inputs:
         """If this is False, only a tensor's layout is guarded."""
         self.given_to_untraced: set[int] = set()
         """This holds the ids of the arrays that untraced code has been given."""
+        self.unread: list[tuple[Any, str, str]] = []
+        """No instruction loads these arguments, so they have no check. Each comes with its source and its label."""
+        self.moving: Container[str] = ()
+        """The arrays and tensors with these labels keep coming at new addresses, so a trace should not require one."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
         """This function is called with the first ref to each object."""
         self._array_checks: dict[Ref, str] = {}
         self._by_layout: set[Ref] = set()
+        self._free_layouts: set[object] = set()
+        """Any array with one of these layouts may take the place of one in ``_by_layout``."""
         self._ignore = tuple(ignore)
         self._ignore_below = tuple(path + mark for path in ignore for mark in ".[")
         self._count = 0
@@ -134,6 +142,8 @@ class Inputs:
 
     def learn(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object = None) -> Ref:
         """Note that the step has read ``value`` from the expression ``source``, guard it, and return its ref."""
+        if type(value) is types.FunctionType and compiled.may_be_disabled(value):
+            source = f"{self.scope.constant(compiled.undisabled)}({source})"
         ref = self.new_ref(value, source, needs, label)
         name, constant, ref.place = ref.name, self.scope.constant, place
         if ref.kind is Kind.VALUE or value is places.MISSING:
@@ -158,6 +168,12 @@ class Inputs:
             self.on_object(ref)
         return ref
 
+    def learn_unread(self) -> None:
+        """The step looks at the variables of a frame, which may show it any argument."""
+        while self.unread:
+            value, source, label = self.unread.pop()
+            self.learn(value, source, (), label)
+
     def guard_class(self, cls: type) -> None:
         """Guard that a class gains no attribute, as Python looks unseen for hooks like ``__bool__`` or a property."""
         if id(cls) in self._classes or issubclass(cls, WRAPPERS):
@@ -166,7 +182,8 @@ class Inputs:
             if id(base) not in self._classes and not is_native(base) and base.__module__ not in sys.stdlib_module_names:
                 names = self.root(places.unproxied(vars(base)), f"{base.__name__}.__dict__")
                 size = self.new_ref(len(names.value), f"len({names.name})", [names], f"len({names.label})")
-                self.require(size, f"{size.name} != {size.value}")
+                differ = f"{self.scope.constant(ClassNames(names.value).differ)}({names.name})"
+                self.require(size, f"{size.name} != {size.value} and {differ}")
             self._classes[id(base)] = base
 
     def _mismatch(self, ref: Ref) -> str:
@@ -290,6 +307,7 @@ class Inputs:
     def guard_by_layout(self, refs: Iterable[Ref]) -> None:
         """Guard these arrays by their layouts, as the call does nothing with their memory."""
         self._by_layout.update(refs)
+        self._free_layouts = {warp_types.array_layout(ref.value) for ref in self._by_layout}
         for at, check in enumerate(self.checks if self._by_layout else ()):
             if check.ref in self._by_layout and check.fails == self._array_checks.get(check.ref):
                 self.checks[at] = check._replace(fails=self._mismatch(check.ref))
@@ -313,8 +331,9 @@ class Inputs:
         if ref.kind is Kind.FUNCTION:
             return id(ref.value if is_redirected(ref.value) else ref.value.__code__)
         if ref.kind is Kind.ARRAY:
-            by_address = self.guards_array_addresses and ref not in self._by_layout
-            return (warp_types.array_identity if by_address else warp_types.array_layout)(ref.value)
+            layout = warp_types.array_layout(ref.value)
+            by_address = self.guards_array_addresses and layout not in self._free_layouts
+            return warp_types.array_identity(ref.value) if by_address else layout
         by_address = ref.kind is Kind.TENSOR and self.guards_tensor_addresses
         return _torch.tensors.identity(ref.value) if by_address else type(ref.value)
 

@@ -28,12 +28,14 @@ def guard_for_cause(tracer: Tracer, frozen: bool) -> Guard:
 
 
 def unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -> None:
-    """Guard an array by its layout alone if the step only looks at it, say for its size, and then replaces it."""
+    """Guard an array by its layout alone if the step only looks at it, say for its size, and it keeps being replaced."""
     inputs, script = tracer.inputs, tracer.script
     assert script is not None
     older = [ref for ref in inputs.known.values() if type(ref.value) is wp.array and ref.value.grad is None]
     unseen = [ref for ref in older if id(ref.value) not in inputs.given_to_untraced and ref.name not in script.refs]
-    if replaced := leading_through(changed, unseen).intersection(unseen):
+    replaced = leading_through(changed, unseen).intersection(unseen)
+    replaced.update(ref for ref in unseen if ref.label in inputs.moving)
+    if replaced:
         used = Spans([*script.spans, *(span for op in flatten(ops) for span in op.primitive.spans(op))])
         inputs.guard_by_layout(idle := [ref for ref in replaced if not used.overlaps(blocks.span_of(ref.value))])
         assert tracer.joins is not None

@@ -8,7 +8,9 @@ There are two ways to find one:
 """
 
 from collections import defaultdict
+from typing import Any
 
+from graphcap import _torch
 from graphcap._guards.guards import Guard, Guarded
 from graphcap._guards.kinds import Kind, is_numeric, kind_of
 
@@ -20,6 +22,9 @@ class Counters:
     def __init__(self) -> None:
         self.labels: set[str] = set()
         """Traces treat the numbers with these labels as variables."""
+        self.moving: set[str] = set()
+        """The arrays and tensors with these labels have had many addresses. Traces do without those where they can."""
+        self._addresses: defaultdict[str, set[object]] = defaultdict(set)
         self._values: defaultdict[tuple[str, ...], set[object]] = defaultdict(set)
         """These are the values that each check has met. A check goes by its label, and then those of its numbers."""
 
@@ -33,10 +38,19 @@ class Counters:
 
     def note_miss(self, about: Guarded, value: object) -> None:
         """Once a number has had many values, all that have had two become variables, so that one trace serves all."""
+        if about.kind in (Kind.ARRAY, Kind.TENSOR) and kind_of(value) is about.kind:
+            self._note_address(about.label, value)
         if not self.labels.issuperset(about.numbers) and kind_of(value) is Kind.VALUE and is_numeric(value):
             self._values[_key(about)].add(value)
             if len(self._values[_key(about)]) >= MANY_VALUES:
                 self.labels.update(label for key, seen in self._values.items() if len(seen) > 1 for label in key[1:])
+
+    def _note_address(self, label: str, value: Any) -> None:
+        is_array = kind_of(value) is Kind.ARRAY
+        if label not in self.moving and (is_array or _torch.tensors.is_ordinary(value)):
+            self._addresses[label].add(value.ptr if is_array else _torch.tensors.address(value))
+            if len(self._addresses[label]) + 1 >= MANY_VALUES:  # the first trace had one too
+                self.moving.add(label)
 
 
 def _key(about: Guarded) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from graphcap._cpython import frames
 from graphcap._torch.transforms import is_the_users
 
 _EVAL_FRAME = "torch._dynamo.eval_frame"
+_DISABLED = "DisableContext.__call__.<locals>._fn"
 _LAYERS = ("torch.nn.modules.", "torch.nn.functional")
 """Dynamo starts no graph in these, so they run as they are, unless a function that it compiles has called them."""
 _COMPILERS = frozenset(
@@ -54,6 +55,22 @@ def is_of_wrapper(code: CodeType, names: dict[str, Any]) -> bool:
 
 def is_in_wrapper(frame: FrameType | None) -> bool:
     return frame is not None and is_of_wrapper(frame.f_code, frame.f_globals)
+
+
+def may_be_disabled(function: types.FunctionType) -> bool:
+    """Return True for the functions of torch's optimisers that the first ``torch.compile`` wraps in ``disable``."""
+    name = function.__code__.co_name
+    is_listed = name == "_init_group" or name.startswith("_fused_")
+    return is_listed and str(function.__globals__.get("__name__")).startswith("torch.optim.")
+
+
+def undisabled(function: Any) -> Any:
+    """Return the function that a wrapper from ``disable`` calls with the compiler off, or else the argument."""
+    while type(function) is types.FunctionType and function.__code__.co_qualname == _DISABLED:
+        if function.__globals__.get("__name__") != _EVAL_FRAME or "fn" not in function.__code__.co_freevars:
+            break
+        function = (function.__closure__ or ())[place_of_function(function)].cell_contents
+    return function
 
 
 def place_of_function(wrapper: types.FunctionType) -> int:

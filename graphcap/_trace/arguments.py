@@ -3,9 +3,11 @@
 import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 from graphcap._cpython import objects
+from graphcap._cpython.liveness import unread_parameters
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import WRAPPERS
 from graphcap._ir.listener import Call
@@ -13,7 +15,7 @@ from graphcap._trace.variables.variables import Variables
 
 
 def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
-    """An argument that is a variable is exchanged for the equal number that stands for it."""
+    """Guard the callable and the arguments that it may read. A variable gets an equal number to stand for it."""
     function, args, kwargs = call
     names, inner, source = _parameter_names(function), function, "fn"
     while issubclass(type(inner), WRAPPERS):
@@ -28,19 +30,42 @@ def learn_call(inputs: Inputs, variables: Variables, call: Call) -> None:
     same_keywords = f"list(kwargs) != {inputs.scope.constant(list(kwargs))}" if kwargs else "kwargs"
     inputs.require(inputs.given(kwargs, "kwargs", "the keyword arguments"), same_keywords)
 
-    def learn(value: Any, source: str, label: str) -> Any:
+    is_unread = _unread_test(function)
+
+    def learn(value: Any, source: str, label: str, place: int | str) -> Any:
+        if is_unread(place):
+            inputs.unread.append((value, source, label))
+            return None
         if (made := variables.for_input(value, source, (), label)) is None:
             inputs.learn(value, source, (), label)
         return made
 
     for index, value in enumerate(args):
-        if (
-            made := learn(value, f"args[{index}]", names[index] if index < len(names) else f"args[{index}]")
-        ) is not None:
+        label = names[index] if index < len(names) else f"args[{index}]"
+        if (made := learn(value, f"args[{index}]", label, index)) is not None:
             objects.replace_item(args, index, made)
     for name, value in kwargs.items():
-        if (made := learn(value, f"kwargs[{inputs.scope.constant(name)}]", name)) is not None:
+        if (made := learn(value, f"kwargs[{inputs.scope.constant(name)}]", name, name)) is not None:
             kwargs[name] = made
+
+
+def _unread_test(function: Any) -> Callable[[int | str], bool]:
+    """Return a test for whether the argument at a position, or with a name, goes to a parameter that is never read."""
+    is_bound = type(function) is types.MethodType
+    function = function.__func__ if is_bound else function
+    if type(function) is not types.FunctionType or not (unread := unread_parameters(code := function.__code__)):
+        return lambda place: False
+    named = code.co_argcount + code.co_kwonlyargcount
+    rest = iter(code.co_varnames[named:])
+    more = next(rest) if code.co_flags & inspect.CO_VARARGS else None
+    keywords = next(rest) if code.co_flags & inspect.CO_VARKEYWORDS else None
+
+    def is_unread(place: int | str) -> bool:
+        if isinstance(place, str):
+            return (place if place in code.co_varnames[code.co_posonlyargcount : named] else keywords) in unread
+        return (code.co_varnames[place + is_bound] if place + is_bound < code.co_argcount else more) in unread
+
+    return is_unread
 
 
 def _parameter_names(function: Any) -> list[str]:

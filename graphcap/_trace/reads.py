@@ -133,6 +133,8 @@ class Reads:
         if self.rereads_attribute(owner, name):
             return None
         self.log += name, ~id(owner)
+        if name == "f_locals":
+            self.inputs.learn_unread()
         ref, cls = self.known.get(id(owner)), type(owner)
         if cls in weakref.ProxyTypes:
             return self.attribute(self._behind(owner), name)
