@@ -232,6 +232,7 @@ def _new_tracer(
     )
     host = Host(recorder, hints, log, table, number, feedback.wants_survey)
     tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
+    tracer.inputs.moving = feedback.counters.moving
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
         tracer.trusted.before = resumed.plan.trusted_calls

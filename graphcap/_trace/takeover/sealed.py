@@ -225,6 +225,7 @@ class Sealed:
         """Make operands of the tensors that the call's Python has found by itself, and return them."""
         script, older = self._planner.script, list(self._tensors_among(read))
         assert script is not None
+        self._is_on_host |= any(ref.label in self._access.inputs.moving for ref in older)
         for ref in () if self._is_on_host else older:  # no buffer can stand in for them
             self._access.inputs.require_address(ref)
         script.refs.update((ref.name, ref) for ref in older)

@@ -102,4 +102,6 @@ class Loans:
             if moves or (fixed.overlaps(lent.span) and not older):
                 raise Unrepeatable(Code.SHARES_INPUT, lent.holder.label)
             for ref in older if fixed.overlaps(lent.span) or len(older) > 1 else ():
+                if ref.label in inputs.moving and not fixed.overlaps(lent.span):
+                    raise Unrepeatable(Code.SHARES_INPUT, ref.label)
                 inputs.require_address(ref)
