@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from graphcap import _torch
 from graphcap._context.caller import Position, line_of
 from graphcap._guards import shortcut
 from graphcap._guards.kinds import Kind, is_numeric, kind_of
+from graphcap._guards.owners import owners_of
 from graphcap._guards.places import MISSING
 from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._ir.causes import Line
@@ -52,6 +53,8 @@ class Guard(NamedTuple):
     check: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     """Given the callable and its arguments, this lists the wanted values, or on a miss gives (check, value found)."""
     about: Sequence[Guarded]
+    owners: Mapping[int, int]
+    """It can hit only while the program holds the objects with these ids. Each comes with its number of bytes."""
 
 
 def build_guard(
@@ -77,7 +80,7 @@ def build_guard(
     if any(ref.varies and isinstance(ref.value, np.generic) for ref, *_ in checks):
         # A miss in place of a warning, which the step then gives itself, and only once.
         check = np.errstate(divide="raise", over="raise", invalid="raise")(check)
-    return Guard(check, about)
+    return Guard(check, about, owners_of(checks))
 
 
 def _compiled_on_first_use(scope: GlobalScope, checks: Sequence[Check], wanted: Sequence[Ref]) -> Callable[..., Any]:

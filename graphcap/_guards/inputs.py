@@ -221,7 +221,8 @@ class Inputs:
 
     def _array_mismatch(self, ref: Ref) -> str:
         value, name, constant = ref.value, ref.name, self.scope.constant
-        if not self.guards_array_addresses or ref in self._by_layout:
+        ref.is_placed = self.guards_array_addresses and ref not in self._by_layout
+        if not ref.is_placed:
             return f"{constant(warp_types.array_layout)}({name}) != {constant(warp_types.array_layout(value))}"
         descriptor = constant(warp_types.descriptor_of(value))
         moved = f"{name} is not {constant(value)} or {name}.{warp_types.DESCRIPTOR} is not {descriptor}"

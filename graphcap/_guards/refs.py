@@ -42,6 +42,8 @@ class Ref:
     """True if the value may change although none of the objects in ``needs`` has."""
     varies: bool = False
     """True if the value is a variable, so that only its type is guarded."""
+    is_placed: bool = False
+    """True if the value is an array whose address is guarded."""
     is_derived: bool = False
     """True if the value is a variable that is computed from other variables."""
 
@@ -90,6 +92,14 @@ class GlobalScope:
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"__name__": GENERATED}
         self._by_id: dict[int, str] = {}
+
+    def for_only(self, checks: Sequence[Check]) -> "GlobalScope":
+        """Return a scope that keeps alive only the constants which these checks use."""
+        refs = in_order((ref for check in checks for ref in (check.ref, *check.needs)), set())
+        used = set(NAMES.findall(" ".join([*(check.fails for check in checks), *(ref.source for ref in refs)])))
+        scope = GlobalScope()
+        scope.names |= {name: self.names[name] if name in used else None for name in self._by_id.values()}
+        return scope
 
     def constant(self, value: Any) -> str:
         name = self._by_id.get(id(value))

@@ -23,12 +23,13 @@ from graphcap._warp.ops.kernels import Kernel
 def guard_for_cause(tracer: Tracer, frozen: bool) -> Guard:
     """Return a guard under which the step will meet the same cause, whichever arrays it is given."""
     checks = [] if frozen or tracer.inputs.is_full else tracer.inputs.checks[: tracer.checks_before_cause]
-    checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR)]
-    return build_guard(tracer.inputs.scope, checks, (), changed_places(tracer))
+    # A check that needs a second ref tells whether two are the same, as a step may ask in order to fill a cache.
+    checks = [check for check in checks if check.ref.kind not in (Kind.ARRAY, Kind.TENSOR) or check.needs]
+    return build_guard(tracer.inputs.scope.for_only(checks), checks, (), changed_places(tracer))
 
 
 def unplace_idle_arrays(tracer: Tracer, ops: Sequence[Op], changed: set[Any]) -> None:
-    """Guard an array by its layout alone if the step only looks at it, say for its size, and it keeps being replaced."""
+    """Guard an array by its layout alone if the step only looks at it, say for its size, and it gets replaced."""
     inputs, script = tracer.inputs, tracer.script
     assert script is not None
     older = [ref for ref in inputs.known.values() if type(ref.value) is wp.array and ref.value.grad is None]

@@ -17,14 +17,14 @@ from graphcap._trace.takeover.trust import Trusted
 from graphcap._warp.warp_types import STRUCT_MEMORY
 
 
-def _ids(*classes: type) -> frozenset[int]:
+def _ids(*classes: object) -> frozenset[int]:
     """Classes go by their ids, as hashing one may run the code of its metaclass."""
     return frozenset(map(id, classes))
 
 
 _SIMPLE, _KEYS = _ids(*SIMPLE), _ids(int, str)
 _SEQUENCES, _KEYED, _INDEXED = _ids(list, tuple), _ids(dict, set), _ids(list, tuple, dict)
-_ITERATORS = _ids(*(type(iter(items)) for items in ([], (), range(0), {}, {0: 0}.values(), {0: 0}.items())))
+_ITERATORS = _ids(*map(type, map(iter, ([0], (0,), range(1), {0: 0}, {0: 0}.values(), {0: 0}.items()))))
 _PLAIN_KINDS = frozenset({Kind.OBJECT, Kind.CONSTANT, Kind.ARRAY, Kind.FUNCTION, Kind.VALUE, *CONTAINERS})
 _SHOW_VARIABLES = frozenset({"f_locals", STRUCT_MEMORY})
 _APPEND = list.append
