@@ -35,6 +35,7 @@ from graphcap._stage.pace import Pace
 from graphcap._stage.side_exits import replay
 from graphcap._stage.states import State
 from graphcap._stage.surroundings import Surroundings, entering, is_undisturbed, usual_settings
+from graphcap._stage.sweeper import Sweeper
 from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import visibly
 from graphcap._trace.record.recorder import Recorder, claim
@@ -43,6 +44,7 @@ from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarnin
 
 log = logging.getLogger("graphcap")
 stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
+_sweeper = Sweeper(stages)
 archived: dict[str, Archive] = {}
 """This keeps, by label, the counts and remarks of the stages that have died."""
 _MOST_ARCHIVED = 1024
@@ -188,6 +190,7 @@ class Stage:
     def _capture(self, cache: Cache, call: Call, how: Mode, miss: Miss | None) -> object:
         if is_debugged():
             return self._eager(cache, call, Code.DEBUGGER)
+        _sweeper.before_capture(cache)
         recorder = Recorder(None if self.options.device is None else wp.get_device(self.options.device))
         with Undoing(recorder.end):
             if not claim.take(recorder):
@@ -352,6 +355,9 @@ class Stage:
             if key != id(None):
                 self._instances[key] = weakref.ref(instance, functools.partial(_forget, weakref.ref(self), key))
         return cache
+
+    def forget(self, key: int) -> None:
+        _forget(weakref.ref(self), key, None)
 
     def invalidate(self) -> None:
         for cache in list(self.caches.values()):
