@@ -398,9 +398,9 @@ class Reads:
             is types.MemberDescriptorType
             and not is_native(type(place.owner))
         )
-        if not is_writable or not ((is_counter := self._is_counter(place)) or self.variables.labels):
+        if not is_writable:
             return False
-        made = self.variables.for_input(value, *self.source_of(place), is_counter, place.identity)
+        made = self.variables.for_input(value, *self.source_of(place), self._is_counter(place), place.identity)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made

@@ -166,7 +166,7 @@ def test_host_reads_split_the_step(device):
         x = zeros()
 
         def step(n):
-            bump(x)
+            bump(x, n)
             seen = value(x)
             wp.launch(scale, 1, [x, 0.5])
             wp.synchronize_device()
