@@ -147,6 +147,11 @@ _frames: dict[FrameType, tuple[Events, "_Monitor"]] = {}
 # Code goes by its id, as equal code objects are instrumented apart.
 _users: collections.Counter[int] = collections.Counter()
 _disabled: set[int] = set()
+_strays: collections.Counter[int] = collections.Counter()
+"""This counts the events that frames which nobody observes have sent, as their code was armed for another frame."""
+_silenced: dict[int, bool] = {}
+"""This code must be armed afresh for the next observed frame. Until then, True lets its events be disabled."""
+_MOST_STRAYS = 100
 
 
 class _Monitor:
@@ -191,15 +196,19 @@ class _Monitor:
         self.on_start = None
 
     def arm(self, code: CodeType) -> None:
-        if id(code) not in self._codes or (not self.may_disable and id(code) in _disabled):
+        """The frame must be listed in ``_frames`` first, so that no other thread silences its code afterwards."""
+        key = id(code)
+        if key not in self._codes or key in _silenced or (not self.may_disable and key in _disabled):
             with unlocking(_lock), _lock:
-                if id(code) not in self._codes:
-                    _users[id(code)] += 1
-                if id(code) in _disabled and not self.may_disable:
+                if key not in self._codes:
+                    _users[key] += 1
+                if key in _silenced or (key in _disabled and not self.may_disable):
+                    _silenced[key] = False
                     _monitoring.set_local_events(_tool[0], code, 0)
-                    _disabled.discard(id(code))
+                    _disabled.discard(key)
                 _monitoring.set_local_events(_tool[0], code, _LOCAL_EVENTS)
-                self._codes[id(code)] = code
+                _silenced.pop(key, None)
+                self._codes[key] = code
 
     def release(self) -> None:
         with unlocking(_lock), _lock:
@@ -210,6 +219,8 @@ class _Monitor:
                     del _users[key]
                     _disabled.discard(key)
                     _monitoring.set_local_events(_tool[0], code, 0)
+                    _silenced.pop(key, None)
+                    _strays.pop(key, None)
 
     def mute(self, frame: FrameType) -> None:
         _frames.pop(frame, None)
@@ -234,8 +245,8 @@ def _on_start(code: CodeType, offset: int) -> Any:
         events = monitor.on_start(frame)
         if events is None or events is ENOUGH:
             return events
-        monitor.arm(code)
         _frames[frame] = events, monitor
+        monitor.arm(code)
     except BaseException:
         monitor.note_error()
         raise
@@ -246,14 +257,17 @@ def _on_start(code: CodeType, offset: int) -> Any:
 def _on_throw(code: CodeType, offset: int, error: BaseException) -> None:
     monitor, frame = _innermost.get(threading.get_ident()), sys._getframe(1)
     if monitor is not None and monitor.on_start is not None and callable(events := monitor.on_start(frame)):
-        monitor.arm(code)
         _frames[frame] = events, monitor
+        monitor.arm(code)
 
 
 @called_back
 def _on_instruction(code: CodeType, offset: int) -> Any:
     if (found := _frames.get(frame := sys._getframe(1))) is None:
-        return None
+        key = id(code)
+        if key not in _silenced or not _silenced[key]:
+            _note_stray(code)
+        return ENOUGH if _silenced.get(key) else None  # with no call, no other thread comes between
     try:
         if found[0](frame, "opcode", None) is None or not all(monitor.may_disable for monitor in _installed):
             return None
@@ -262,6 +276,19 @@ def _on_instruction(code: CodeType, offset: int) -> Any:
         raise
     _disabled.add(id(code))
     return ENOUGH
+
+
+def _note_stray(code: CodeType) -> None:
+    """Silence code that keeps running unobserved, as in a repeat, unless one of its frames is observed."""
+    _strays[key := id(code)] += 1
+    if _strays[key] >= _MOST_STRAYS:
+        with unlocking(_lock), _lock:
+            was_listed = key in _silenced
+            _strays[key], _silenced[key] = 0, False  # a frame that is listed after the search now waits in ``arm``
+            if not any(frame.f_code is code for frame in list(_frames)):
+                _silenced[key] = True
+            elif not was_listed:
+                del _silenced[key]
 
 
 @called_back

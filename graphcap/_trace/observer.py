@@ -164,7 +164,8 @@ class Observer:
         """An observed function is starting. The result gets its "opcode", "exception" and "return" events."""
         raise NotImplementedError
 
-    def observe(self, work: Callable[[], T], may_disable: bool = False) -> T:
+    def observe(self, work: Callable[[], T], may_disable: bool = False, holds_on: bool = False) -> T:
+        """With ``holds_on``, the garbage collector stays held off afterwards, until ``release_collector``."""
         enclosing, self.stopped = getattr(_thread, "observer", None), False
         self.enclosing = enclosing
 
@@ -172,8 +173,10 @@ class Observer:
             self.hook.remove()
             self.stopped, _thread.observer, self.enclosing = True, enclosing, None
 
-        with Undoing(self.release_collector, end):
-            self.hold_collector()  # finalizers of unrelated garbage would look like the step's own work
+        self._threshold = gc.get_threshold()[0]
+        with Undoing(end) if holds_on else Undoing(self.release_collector, end):
+            # Finalizers of unrelated garbage would look like the step's own work. The switch is the step's to use.
+            gc.set_threshold(0)
             _thread.observer = self
             self.hook.install(self._on_start, may_disable)
             if not self.hook.is_intact:
@@ -182,11 +185,6 @@ class Observer:
             if not self.hook.is_intact and not self.stopped:
                 needs_python(Code.REPLACES_TRACER, severity=Severity.EAGER)
             return result
-
-    def hold_collector(self) -> None:
-        """Keep the garbage collector from starting. Its threshold does that, as the switch is the step's to use."""
-        self._threshold = gc.get_threshold()[0] or self._threshold
-        gc.set_threshold(0)
 
     def release_collector(self) -> None:
         """Let the garbage collector run again, unless the step has set a threshold of its own."""

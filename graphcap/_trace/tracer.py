@@ -146,11 +146,10 @@ class Tracer(Observer):
         """Make a call, or do some ``work`` that includes it. All refs start from its callable and arguments."""
         learn_call(self.inputs, self.variables, call)
         try:
-            return self.observe(work or (lambda: visibly(*call)))
+            # The collector waits for ``release``, as lowering makes enough objects to have the whole heap searched.
+            return self.observe(work or (lambda: visibly(*call)), holds_on=self.script is not None)
         finally:
             self.inputs.frame = self._entrance = None
-            if self.script is not None:  # lowering makes many objects, which would have the whole heap searched
-                self.hold_collector()
             self.hook.release()
 
     def note_cause(self, stop: bool, expose: Expose) -> None:
@@ -410,7 +409,6 @@ class Tracer(Observer):
 
     def release(self) -> None:
         """Drop every reference to the user's objects at once, rather than at the next garbage collection."""
-        self.release_collector()
         vars(self.variables).get("live", {}).clear()
         vars(self.variables).get("late", {}).clear()
         for ref in vars(self.inputs).get("refs", ()):  # a guard keeps the refs, but must not keep the instance
@@ -424,3 +422,4 @@ class Tracer(Observer):
         self._expose = None
         for activation in self._activations.values():
             activation.take_pending()
+        self.release_collector()

@@ -382,3 +382,29 @@ def test_a_clock_that_goes_into_a_fill_takes_two_captures():
 
     repeat(step, 8)
     assert (value(s.x), stats(step).captures, stats(step).replays) == (4, 2, 5)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_function_is_traced_again_after_many_repeats(is_nested):
+    def make():
+        s = Solver()
+
+        def work(depth, is_last):
+            for _ in range(10 * depth):
+                work(0, False)
+            for _ in range(20):
+                total = s.padding
+            bump(s.x, total + (s.high if is_last else s.low))
+
+        def step():
+            for _ in range(0 if is_nested else 10):
+                work(0, False)
+            work(int(is_nested), True)
+
+        def call(step, number):
+            s.high = 100.0 + (number >= 10)
+            step()
+
+        return step, call, s.x
+
+    twins(make, 20, last=5)
