@@ -29,7 +29,7 @@ def owners_of(checks: Iterable[Check]) -> dict[int, int]:
 def _owner_of(array: Any) -> tuple[object, int]:
     """A view may be made anew for each call, so only the object that frees the memory can show that it is dropped."""
     if kind_of(tensor := blocks.tensor_under(array)) is Kind.TENSOR:
-        return tensor, _torch.lenders.bytes_held_alone(tensor)
+        return tensor, _torch.tensors.bytes_held_alone(tensor)
     while array.deleter is None and isinstance(inner := array._ref, wp.array):
         array = inner
     return array, 0 if array.deleter is None else array.capacity

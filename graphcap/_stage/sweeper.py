@@ -1,4 +1,4 @@
-"""Drops what no call can use again: the caches of lost instances, and the states and graphs over abandoned memory.
+"""Drops what no call can use again: the caches of lost instances, and the states over abandoned memory.
 
 Plans hold their arrays strongly, so no graph can run on freed memory, and a hit checks no weak reference. Dropping a
 cache or a state is always safe, as the worst that follows is a capture.
@@ -70,9 +70,6 @@ def _sweep_cache(cache: Cache, lost: set[int]) -> None:
     for state in cache.states.all():
         if id(state) in lost:
             cache.forget(state)
-        elif state.plan is not None:
-            for segment in (segment for path in state.plan.paths for segment in path.segments):
-                segment.drop_abandoned()
 
 
 def _is_capturing() -> bool:

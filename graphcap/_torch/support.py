@@ -43,6 +43,8 @@ INTERNALS = (
     Internal("torch._C._ExcludeDispatchKeyGuard"),
     Internal("torch._C._dispatch_tls_local_exclude_set", tried_with=()),
     # counts of writes, in tensors.py
+    Internal("torch._C._storage_Use_Count"),
+    Internal("torch._C._AutoDispatchBelowADInplaceOrView"),
     Internal("torch._C._increment_version", tried_with=([],)),
     Internal("torch._C._autograd._unsafe_set_version_counter", tried_with=((), ())),
     # pools.py and capturer.py edit a captured graph before it is instantiated

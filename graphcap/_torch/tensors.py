@@ -220,6 +220,14 @@ def is_view(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().resizable() or span_of(tensor) != storage_span(tensor)
 
 
+def bytes_held_alone(tensor: torch.Tensor) -> int:
+    """Return the size of a tensor's storage, or 0 if another tensor has that storage too."""
+    if not is_ordinary(tensor):
+        return 0
+    own = storage(tensor)
+    return int(own.nbytes()) if torch._C._storage_Use_Count(own._cdata) <= 2 else 0  # ``own`` is one holder
+
+
 def bytes_of(owner: "torch.Tensor | wp.array") -> torch.Tensor:
     """Return as bytes all the memory of a tensor's storage, or of a Warp array that owns its block."""
     with outside_modes():
