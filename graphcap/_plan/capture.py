@@ -142,6 +142,8 @@ class _Capture:
             if is_recorded and not _is_as_before(before, _surroundings()):
                 recorder.refuse(Code.LEAVES_SETTINGS)
             self._lower(result)
+        elif tracer.planner.next_hints != self._hints:
+            tracer.joins.end_untraced()
         return result
 
     def _lower(self, result: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import NUMBERS
 from graphcap._guards.places import MISSING, Place
 from graphcap._guards.refs import Ref
 from graphcap._trace.journal import same_items, unchanged
@@ -41,6 +42,10 @@ class ExpectedState:
     def note_contents(self, containers: Sequence[Any]) -> None:
         """The instruction that changed these has ended."""
         self._contents.update((id(container), places.snapshot(container)) for container in containers)
+
+    def numbers(self) -> list[tuple[Place, Any]]:
+        """List the named places in which the step has seen or left a number, each with that number."""
+        return [item for item in self._values.values() if type(item[1]) in NUMBERS and type(item[0].key) is str]
 
     def discrepancy(self, inputs: Inputs, sequences: Sequences, mutated: dict[int, Ref]) -> Place | Ref | None:
         for (holder, _), (place, value) in self._values.items():

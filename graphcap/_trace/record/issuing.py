@@ -43,7 +43,7 @@ class IssuingRecorder(Recorder):
         with self.opened(records_torch=False), Undoing(lambda: setattr(_STREAM.function, "__code__", _STREAM.code)):
             _STREAM.function.__code__ = _STREAM.detour
             result = work()
-            gc.collect()  # an array that only a cycle holds would leave the arena, and be freed under the graph
+            gc.collect(0)  # an array that only a new cycle holds would leave the arena, and be freed under the graph
             self.memory = Spans(self.arena.spans())
         return result
 

@@ -63,6 +63,10 @@ class Joins:
         """Leave hints for the next trace, now that this one is over."""
         self._review(is_over=True)
 
+    def end_untraced(self) -> None:
+        """The body has returned, after this trace was given up for the sake of the next."""
+        self._planner.next_hints = self._loops.with_later_counts(self._planner.next_hints)
+
     def _review(self, is_over: bool = False) -> None:
         planner = self._planner
         assert planner.script is not None

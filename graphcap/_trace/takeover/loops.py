@@ -9,7 +9,7 @@ import functools
 import operator
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._cpython.liveness import Running, suspended
@@ -19,6 +19,7 @@ from graphcap._guards.kinds import NUMBERS
 from graphcap._ir.hints import Hints
 from graphcap._ir.statements import DynamicSet
 from graphcap._trace.access import Access
+from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.fingerprints import ByIdentity, RefNumbers
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import Planner
@@ -67,6 +68,9 @@ class Loops:
         """Note the numbers that the step holds, and make variables of those that are known to be counts."""
         position, script = tuple((ByIdentity(link.frame.f_code), link.offset) for link in chain), self._planner.script
         assert script is not None
+        wanted = self._planner.hints.counts.get(position, ())
+        if begins_pass and wanted:
+            self._write_back(wanted)
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
         if begins_pass:
@@ -76,9 +80,25 @@ class Loops:
             self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
         elif script.is_catching_up:
             self._parting = position
-        wanted = self._planner.hints.counts.get(position, ())
         self._make_variables([count for count in counts if count.place in wanted])
         return position
+
+    def _write_back(self, wanted: Container[Hashable]) -> None:
+        """Take the counts in older objects for written, so that passes are alike whether or not they change them."""
+        access = self._access
+        for place, value in access.expected.numbers():
+            is_unwritten = place.identity not in access.written and place.identity in access.varied
+            if is_unwritten and access.source_of(place)[2] in wanted:
+                access.write(place, value)
+
+    def with_later_counts(self, hints: Hints) -> Hints:
+        """Add the numbers that have changed since the trace was given up, in the passes that were not traced."""
+        access, numbers = self._access, self._access.expected.numbers()
+        changed = (place for place, value in numbers if not unchanged(value, places.get(place.holder, place.key)))
+        labels = {access.source_of(place)[2] for place in changed if id(place.owner) in access.known}
+        return hints._replace(
+            counts={at: own | labels if at in self._starts else own for at, own in hints.counts.items()}
+        )
 
     def has_seen_enough(self, position: Position) -> bool:
         """Tell whether more passes are unlikely to show more counts, so that a trace which has found some may end."""
