@@ -11,17 +11,18 @@ from typing import Any, Protocol
 
 from graphcap._ir.prices import Price
 
-MOST_DEBT = 4.2
+MOST_DEBT = 4.6
 """This leaves some of the five seconds for prices that are too low."""
 _FIRST_CAPTURE = 1.5
 """A first capture is always made. With its graphs, it may cost so many times its trace."""
 _SHARE_OF_PLAIN = 0.07
 """So much of a plain call's time may be spent. The rest of the tenth is for guards that miss."""
-_SHARE_OF_SAVINGS = 0.5
 _CALLS_IN_A_TRACE = 30
 _FADING = 0.8
-_MOST_OVERRUN = 2
-"""The clock counts up to so many times a price. Beyond that, kernels were being compiled or the machine was busy."""
+_RERUN_SHARE = 0.6
+"""The first side exit is expected to cost this share of a capture, which has set much up."""
+_MOST_OVERRUN, _SET_UP = 3, 0.3
+"""The clock counts up to so many times a price, and so much more. Beyond that, kernels were being compiled or the machine was busy."""
 
 
 class GraphHolder(Protocol):
@@ -62,12 +63,14 @@ class Ledger:
         """This part of the debt is for traces of whole calls."""
         self.capture = self.trace = 0.0
         """The next capture is likely to cost the first, and the latest traces have cost up to the second."""
+        self.exit = 0.0
+        """The next side exit is likely to cost this much."""
         self.reserve = 0.0
         """This much is kept for a side exit, which a replay cannot decline once it has begun."""
         self._limit = 0.0
 
     def cost(self, price: float, seconds: float) -> float:
-        return min(seconds, _MOST_OVERRUN * price) if self.is_timed else price
+        return min(seconds, _MOST_OVERRUN * price + _SET_UP * (not self._limit)) if self.is_timed else price
 
     def spend(self, price: float, seconds: float) -> float:
         """Enter something with this price that has taken so long, and return its cost."""
@@ -83,6 +86,7 @@ class Ledger:
         if is_a_capture:
             self.unpaid_captures, self.capture = self.unpaid_captures + cost, whole
         self.trace = max(whole, self.trace * _FADING)
+        self.exit = whole * _RERUN_SHARE if is_a_capture else max(whole, self.exit * _FADING)
 
     def affords_a_capture(self, most_ahead: int) -> bool:
         """Tell whether a call may be traced. No more than so many captures may be unpaid."""
@@ -91,13 +95,15 @@ class Ledger:
 
     def earn(self, calls: Price) -> None:
         """Enter calls that have been served."""
-        if self.debt:
-            income = _SHARE_OF_PLAIN * calls.plain + _SHARE_OF_SAVINGS * max(calls.plain - calls.served, 0)
-            self.debt, self.unpaid_captures = max(self.debt - income, 0), max(self.unpaid_captures - income, 0)
+        if self.debt or self.unpaid_captures:
+            share, saved = _SHARE_OF_PLAIN * calls.plain, max(calls.plain - calls.served, 0)
+            self.debt = max(self.debt - share - saved, 0)
+            # Or a stage with more states than graphs would spend on captures all that it gains.
+            self.unpaid_captures = max(self.unpaid_captures - share - saved / 2, 0)
 
     def note_python_call(self, seconds: float) -> None:
         """Enter a call whose body has run, plainly or followed."""
-        if self.debt:
+        if self.debt or self.unpaid_captures:
             plain = seconds if self.is_timed else self.trace / _CALLS_IN_A_TRACE
             self.earn(Price(plain, plain))
 

@@ -157,6 +157,8 @@ class Point(NamedTuple):
     allocations: int = 0
     """The next temporary gets this number."""
     steps: int = 0
+    visits: Mapping[Hashable, int] = {}
+    """The trace had come to each position so often."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

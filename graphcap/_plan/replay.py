@@ -13,7 +13,17 @@ from graphcap._guards.guards import Guarded
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.runs import Exit, Release, Step
-from graphcap._ir.statements import BACKWARD_PASSES, Branch, CallStatement, Dead, Join, Statement, Way, effects_of
+from graphcap._ir.statements import (
+    BACKWARD_PASSES,
+    Branch,
+    CallStatement,
+    Dead,
+    Join,
+    Settled,
+    Statement,
+    Way,
+    effects_of,
+)
 from graphcap._ir.temporaries import Temporaries
 from graphcap._lower.path import Path
 from graphcap._lower.steps import PathStep
@@ -38,7 +48,7 @@ class SideExit(NamedTuple):
 
     @property
     def is_at_end(self) -> bool:
-        return self.exit.at == len(self.path.statements) - 1 and self.exit.error is None
+        return type(self.path.statements[self.exit.at]) is Settled and self.exit.error is None
 
     @property
     def has_polled(self) -> bool:

@@ -172,14 +172,14 @@ class Cache:
             tally = plan.tally(state.hits)
             ledger.earn(tally.plus(state.tallied, -1))
             state.tallied = tally
-        ledger.reserve = ledger.trace * any(plan.may_leave for _, plan in planned)
+        ledger.reserve = ledger.exit * any(plan.may_leave for _, plan in planned)
         for state, plan in planned:
             state.objection = self._objection_to(state, plan)
         if self.states.expected is not None and not self.states.expected.is_quick:
             self.states.expected = None
 
     def _objection_to(self, state: State, plan: Plan) -> Cause | None:
-        if plan.may_leave and not self.ledger.affords(self.ledger.trace):
+        if plan.may_leave and not self.ledger.affords(self.ledger.exit):
             return Cause(Code.IN_DEBT, (self.ledger.debt,))
         if not self.may_step_aside or not state.hits:
             return None

@@ -1,6 +1,7 @@
 """Static buffers, which stand in for a graph's inputs when those come at ever new addresses."""
 
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -33,6 +34,19 @@ def buffer_for(tensor: torch.Tensor) -> torch.Tensor:
         return like(tensor, fill(flat.as_strided(tensor.shape, tensor.stride(), offset), tensor))
 
 
+class SharedBuffers:
+    """Gives the graphs of one segment the same buffer for an input, if that is laid out alike."""
+
+    def __init__(self) -> None:
+        self._buffers: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def buffer_for(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        key = index, modes.current_stream(), tensors.layout(tensor), tensor.data_ptr() % _ALIGNMENT
+        if (buffer := self._buffers.get(key)) is None or type(tensor) is not torch.Tensor:
+            buffer = self._buffers[key] = buffer_for(tensor)
+        return buffer
+
+
 class StaticBuffers:
     """Each launch copies the tensors into their buffers, and copies those back that the graph writes."""
 
@@ -43,9 +57,8 @@ class StaticBuffers:
         """
         self.by_input, self._fixed, self._writes = buffers, fixed, writes
         self._buffers, self._written = list(buffers.values()), [at for at in written if at in buffers]
-        self._spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
-        self.held = sum(end - start for start, end in self._spans.values())
-        self.bytes_copied = self.held + sum(buffers[at].nbytes for at in self._written)
+        self.spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
+        self.bytes_copied = sum(buffers[at].nbytes for at in (*buffers, *self._written))
         self._are_alike = len(buffers) > 1 and all(
             buffer.is_contiguous() and buffer.dtype is self._buffers[0].dtype for buffer in self._buffers
         )
@@ -55,7 +68,7 @@ class StaticBuffers:
     def copy_in(self, given: Sequence[torch.Tensor]) -> bool:
         """Return False if a copy would not act as its tensor does, as that shares memory which is written."""
         sources, spans = [given[at] for at in self.by_input], {}
-        for (at, (start, end)), source in zip(self._spans.items(), sources, strict=True):
+        for (at, (start, end)), source in zip(self.spans.items(), sources, strict=True):
             spans[at] = span = (address := source.data_ptr(), address + end - start)
             if (address - start) % 16 or self._writes.overlaps(span):
                 return False
@@ -80,5 +93,5 @@ class StaticBuffers:
         """The bytes are copied past torch, which would count a write, or refuse one to an inference tensor."""
         for at in self._written:
             assert self._copy is not None
-            start, end = self._spans[at]
+            start, end = self.spans[at]
             self._copy.issue(Op(self._copy, (given[at].data_ptr(), end - start, start)), modes.current_stream())

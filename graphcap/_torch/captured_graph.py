@@ -13,6 +13,7 @@ from graphcap._ir.ops import Node
 from graphcap._ir.runs import Exit, RunFacts, Values
 from graphcap._ir.statements import DEAD, effects_of
 from graphcap._torch import self_check, tensors
+from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.results import cached, like, owned, storage_of
 from graphcap._torch.rooms import Room, Shelf
 from graphcap._torch.run_graph import RunGraph
@@ -38,8 +39,10 @@ class WritesMore(Exception):
 class CapturedGraph(RunGraph):
     room: Room
 
-    def __init__(self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
-        super().__init__(facts, given, moving)
+    def __init__(
+        self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int], shared: SharedBuffers
+    ) -> None:
+        super().__init__(facts, given, moving, shared)
         self._calls, self._span = calls, slice(facts.span.start, facts.span.stop)
         self.results: list[Any] = []
         """These are the results of the capture, with the dead ones that it has not let go."""

@@ -10,6 +10,7 @@ import torch
 from graphcap._ir import prices
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.runs import RunFacts
+from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.run_graph import RunGraph
 
@@ -24,6 +25,7 @@ class Placement:
         self._facts, self._drop_graphs = facts, weakref.WeakMethod(drop_graphs)
         self.in_place = list(facts.written)
         """These inputs are used where they are, with a graph for each of their addresses."""
+        self.buffers = SharedBuffers()
         self._last: list[int] = []
         self._moved: set[int] = set()
         self._buffered: set[int] = set()

@@ -22,6 +22,8 @@ _SLACK = 48 * _MIB
 """Torch's allocator takes memory in pieces of up to 20 MiB, so this much may be unused in any pool."""
 _MOST_OF_PEAK = 1.25
 _HEADROOM = 1.2
+_MOST_OF_USE, _BEYOND_USE = 1.5, 128 * _MIB
+"""Pools are compared with the bytes of tensors, for which plain calls also reserve a good deal more."""
 _rooms: "weakref.WeakSet[Room]" = weakref.WeakSet()
 
 
@@ -89,7 +91,7 @@ def most_to_hold(transient: int, spare: int) -> float:
 
     The program's peak is ``transient`` above what it holds now, and would leave ``spare`` of the device free.
     """
-    return min(_MOST_OF_PEAK * transient + 2 * _SLACK, spare / 2)
+    return min(_MOST_OF_USE * transient + _BEYOND_USE, spare / 2)
 
 
 def is_over_budget(room: Room) -> bool:

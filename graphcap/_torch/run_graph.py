@@ -10,7 +10,7 @@ from graphcap._ir.ops import Op, flatten, lasting_writes
 from graphcap._ir.runs import RunFacts, Values
 from graphcap._ir.statements import effects_of
 from graphcap._torch import tensors
-from graphcap._torch.buffers import StaticBuffers, buffer_for
+from graphcap._torch.buffers import SharedBuffers, StaticBuffers
 
 Program = Callable[[Sequence[Op]], Any]
 """Builds the graphs for a list of Warp's ops. See ``_lower/graph.py``."""
@@ -27,8 +27,10 @@ class RunGraph:
     saving = 0.0
     """Each launch takes this much less than the run's calls would."""
 
-    def __init__(self, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int]) -> None:
-        self.facts = facts
+    def __init__(
+        self, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int], shared: SharedBuffers
+    ) -> None:
+        self.facts, self._shared_buffers = facts, shared
         ops = [op for launch in facts.launches for op in flatten(launch.ops)]
         self.arrays = [span for span in _unlent(facts, lasting_writes) if span[0] > 4]
         """Its ops write this memory, which belongs to none of its tensors."""
@@ -52,7 +54,7 @@ class RunGraph:
         self.buffers = StaticBuffers(buffers, facts.written, Spans(used), self.written)
 
     def _buffer_for(self, given: Sequence[torch.Tensor], index: int) -> torch.Tensor:
-        return buffer_for(given[index])
+        return self._shared_buffers.buffer_for(index, given[index])
 
     def static_inputs(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return the tensors whose addresses the graph holds."""

@@ -30,6 +30,8 @@ _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
 _CALLS_FOR_A_LAUNCH = 3
+_EXITS_BEFORE_A_VARIANT = 3
+"""A further graph serves only a part of the runs, so it waits until there is money for so many side exits too."""
 _FREE_FAILURES = 2
 """A graph may fail by chance, or for something that is not always there, such as a hook."""
 
@@ -123,7 +125,8 @@ class Segment:
             return False
         is_due = variant not in self.graphs and self._is_hot(key) and key not in self._unfit
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
-        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + self._ledger.reserve)
+        reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
+        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve)
         return is_due and is_affordable and len(self.graphs) < MOST_GRAPHS and not self.is_futile
 
     def _may_copy_back(self) -> bool:
@@ -173,7 +176,7 @@ class Segment:
         return self._room or room_for(self._ledger, None)
 
     def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
-        graph = CapturedGraph(self._run, self.facts, given, moving)
+        graph = CapturedGraph(self._run, self.facts, given, moving, self._placement.buffers)
         is_worth_it = self.facts.launches or self.facts.size >= _CALLS_FOR_A_LAUNCH + len(graph.buffers.by_input)
         return graph if is_worth_it else None
 
@@ -215,7 +218,8 @@ class Segment:
     # Giving graphs up
 
     def own_bytes(self) -> int:
-        return self._shelf.held + sum(graph.buffers.held for graph in list(self.graphs.values()))
+        spans = {span for graph in list(self.graphs.values()) for span in graph.buffers.spans.values()}
+        return self._shelf.held + sum(end - start for start, end in spans)
 
     def _drop(self, variant: object) -> None:
         if (graph := self.graphs.pop(variant, None)) is not None:
@@ -253,7 +257,7 @@ class OpsSegment(Segment):
         if (graph := self.graphs.get(variant)) is None:
             began = perf_counter()
             try:
-                graph = OpsGraph(self.facts, given, self._placement.moving(given))
+                graph = OpsGraph(self.facts, given, self._placement.moving(given), self._placement.buffers)
                 graph.build(given, values, self._program_of)
             except (CaptureError, torch.OutOfMemoryError) as error:
                 self._note_failure(_cause_of(error))

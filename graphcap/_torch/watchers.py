@@ -20,6 +20,8 @@ SPARED_BYTES = 1 << 22
 """A graph keeps so many bytes of dead results apart, which lets the self-check name the first call that differs."""
 SPARED_FOR_BRANCHES = 1 << 25
 """To use memory a second time makes calls wait for each other, so a graph with branches keeps more."""
+_SMALL = 1 << 20
+"""A larger result is never kept. Its kernel fills the device, and torch would take 20 MiB for it."""
 
 
 class Watcher:
@@ -52,7 +54,7 @@ class Watcher:
         start, end = tensors.storage_span(tensor)
         if start not in self._spared:
             self.bytes_made += end - start
-            if end - start > self._room:
+            if end - start > min(self._room, _SMALL):
                 return False
             self._room -= end - start
             self._spared.add(start)

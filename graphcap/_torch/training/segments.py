@@ -14,6 +14,7 @@ from graphcap._ir.runs import Exit, Release, RunFacts, Values
 from graphcap._ir.statements import DEAD, autograd_of
 from graphcap._torch import casts, tensors
 from graphcap._torch.autograd import is_inert_view
+from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.captured_graph import Calls, CapturedGraph, covers
 from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.rooms import Room, room_for
@@ -90,7 +91,8 @@ class AutogradGraph(CapturedGraph):
         """An earlier graph of the chain has these proxies, which are listed by this graph's inputs."""
         is_own = [at not in self._shared and not _is_of_the_chain(tensor, forward) for at, tensor in enumerate(given)]
         lent = [at for at in self._shared if self._sources[at] in buffered]
-        super().__init__(calls, facts, given, sorted({*lent, *(at for at in moving if is_own[at])}))
+        # A backward pass may read the buffers, so no other graph has them.
+        super().__init__(calls, facts, given, sorted({*lent, *(at for at in moving if is_own[at])}), SharedBuffers())
         if not set(lent) <= self.buffers.by_input.keys():
             raise self.refusal("it writes a leaf of which an earlier graph has a copy")
         self._casts: casts.HeldCasts | None = None

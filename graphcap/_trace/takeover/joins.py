@@ -4,6 +4,7 @@ An equal state has the same future, so the trace's path ends with a jump to it. 
 from multiplying, and what folds a loop.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
@@ -50,6 +51,8 @@ class Joins:
         position = self._loops.visit(chain, begins_pass=True)
         if position in self._planner.hints.counts:
             self._join(position, chain)
+        elif not self._planner.hints.loops:
+            self._loops.note_size(position, self._size_of(chain))
         if self.cut is None and self._loops.has_seen_enough(position):
             self._review()
             if self._planner.next_hints != self._planner.hints:
@@ -87,6 +90,15 @@ class Joins:
         if self.cut is not None and not script.recorder.arena.is_in_use and not self._loops.has_pinned_a_count:
             self.on_surplus()
 
+    def _size_of(self, chain: Sequence[Running]) -> int:
+        """Count the variables that the step holds."""
+        script = self._planner.script
+        assert script is not None
+        fingerprint = Fingerprint(self._access, self.ref_numbers, script.recorder.arena.in_use(), script.loans)
+        with contextlib.suppress(UnknownState, RecursionError):
+            list(map(fingerprint.of_frame, chain)), fingerprint.writes()
+        return len(fingerprint.variables)
+
     def _compare(self, position: Position, chain: Sequence[Running], index: int) -> None:
         script = self._planner.script
         assert script is not None
@@ -104,7 +116,7 @@ class Joins:
             return
         slots = [(variable.index, variable.varies_with) for variable in fingerprint.variables]
         temporaries = list(fingerprint.temporaries), script.recorder.arena.allocations
-        point = Point(position, state, slots, *temporaries, self._access.variables.steps)
+        point = Point(position, state, slots, *temporaries, self._access.variables.steps, self._loops.tally())
         script.amend(index, point=point)
         script.keep_only(point)
         self._meet(cast(Join, script.statements[index]), index)
@@ -114,6 +126,7 @@ class Joins:
         found = self.points.get(point.state) or self.shared.points.get(point.state)
         if found is not None and (moves := _moves(statement, found[2])) is not None:
             self.cut = index, Way(*found[:2], moves)
+            self._loops.note_join(found[2].point.visits)
         else:
             self.points[point.state] = self._path, index, statement
 

@@ -9,7 +9,7 @@ import functools
 import operator
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphcap._cpython.liveness import Running, suspended
@@ -49,12 +49,17 @@ class Loops:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
         self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
         self._visits: Visits = {}
+        self._tally = Counter[Hashable]()
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
         self._sure: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         """At those positions, these places are counts even if they have not been seen to change."""
         self._to_come: dict[Hashable, int] = {}
         """By the ranges that it runs over, each of those loops has about so many more passes to make."""
+        self._sizes: defaultdict[Hashable, list[int]] = defaultdict(list)
+        """The step has held so many variables on each visit of those positions."""
+        self._is_out_of_step: bool | None = None
+        """Once a rerun has joined a path, this tells whether the two have made different numbers of passes."""
         self._parting: Hashable = None
         """A rerun has left its plan at the decision that has this position."""
         self._varies_with: DynamicSet = frozenset()
@@ -73,6 +78,7 @@ class Loops:
             self._write_back(wanted)
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
+        self._tally[position] += 1
         if begins_pass:
             self._sure[position].update(count.place for count in counts if self._is_sure(count.value))
             ranges = (count.value for count in counts if type(count.value) is _RANGE_ITERATOR)
@@ -82,6 +88,21 @@ class Loops:
             self._parting = position
         self._make_variables([count for count in counts if count.place in wanted])
         return position
+
+    def tally(self) -> dict[Hashable, int]:
+        return self._tally.copy()
+
+    def note_join(self, theirs: Mapping[Hashable, int]) -> None:
+        """The trace has joined a path whose own had made so many visits by then."""
+        self._is_out_of_step = self._parting is not None and self._tally[self._parting] != theirs.get(self._parting)
+
+    def note_size(self, position: Position, size: int) -> None:
+        self._sizes[position].append(size)
+
+    def _piles_up(self, position: Hashable) -> bool:
+        """Tell whether each pass so far has left more behind than the last, as in a list. Such passes never join."""
+        sizes = self._sizes[position][-_FEWEST_PASSES:]
+        return len(sizes) > 1 and all(map(operator.lt, sizes, sizes[1:]))
 
     def _write_back(self, wanted: Container[Hashable]) -> None:
         """Take the counts in older objects for written, so that passes are alike whether or not they change them."""
@@ -124,7 +145,9 @@ class Loops:
         self._earlier.update({at: visits for at, visits in self._visits.items() if at not in self._earlier})
         passes = max(map(self._passes, self._starts), default=0)
         to_come = 0 if is_over else max(self._to_come.values(), default=0)
-        starts = self._starts if passes + to_come >= _FEWEST_PASSES else {}
+        starts = (
+            self._starts if passes + to_come >= _FEWEST_PASSES and not any(map(self._piles_up, self._starts)) else {}
+        )
         found = {at: self._counts_at(at) for at in starts}
         traced_with = self._planner.hints
         is_folded = traced_with.loops and has_joined and self._most_pins() < _FEWEST_PASSES
@@ -135,7 +158,9 @@ class Loops:
         elif starts and not is_folded and (is_over or passes > _MOST_PASSES):
             others = {at: places for at, places in hints.counts.items() if at not in starts}
             hints = hints._replace(folds=False, loops=frozenset(), counts=others)
-        if (at := self._parting) and len(self._visits[at]) != len(self._earlier[at]) and self._counts_at(at):
+        if (at := self._parting) and self._is_out_of_step is None:
+            self._is_out_of_step = len(self._visits[at]) != len(self._earlier[at]) if is_over else None
+        if self._is_out_of_step and self._counts_at(at):
             hints = hints._replace(counts={**hints.counts, at: self._counts_at(at)})
         return hints
 
