@@ -17,20 +17,22 @@ from typing import Any
 
 from graphcap._cpython.interrupts import is_interrupt
 
-_MOST_OBJECTS = 1_000_000
+_MOST_OBJECTS = 300_000
 _raise_soon = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
 )
 
 
-def unneeded(roots: Iterable[object], entries: Mapping[int, Collection[int]]) -> set[int]:
+def unneeded(
+    roots: Iterable[object], entries: Mapping[int, Collection[int]], leaves: tuple[type, ...] = ()
+) -> set[int]:
     """Return the entries of which a key is reachable only through entries that are not needed themselves.
 
-    ``entries`` maps the id of an object below the roots to the ids of its keys. An object that the search leaves
-    out counts as a holder from outside, so stopping early only finds fewer.
+    ``entries`` maps the id of an object below the roots to the ids of its keys. The search enters no module, no class
+    and no instance of ``leaves``. What it leaves out counts as a holder from outside, so it can only find too few.
     """
     found = {id(root): root for root in roots}
-    held = _held_from_outside(found, _search(found))
+    held = _held_from_outside(found, _search(found, (type, types.ModuleType, *leaves)))
     if all(key in held or key not in found for keys in entries.values() for key in keys):
         return set()
     unreached, waiting, met = set(found), set[int](), held
@@ -44,8 +46,8 @@ def unneeded(roots: Iterable[object], entries: Mapping[int, Collection[int]]) ->
         met = unreached.intersection(map(id, gc.get_referents(*map(found.__getitem__, level))))
 
 
-def _search(found: dict[int, object]) -> Mapping[int, int]:
-    """Add all that these objects lead to, short of modules and classes, and count the references among them."""
+def _search(found: dict[int, object], leaves: tuple[type, ...]) -> Mapping[int, int]:
+    """Add all that these objects lead to, short of the leaves and of modules' globals, and count the references among them."""
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType))
     left_out = set(map(id, gc.get_referents(*modules)))
     counts, level = collections.Counter[int](), list(found.values())
@@ -56,7 +58,7 @@ def _search(found: dict[int, object]) -> Mapping[int, int]:
         level = [
             item
             for key, item in met.items()
-            if key not in found and key not in left_out and not issubclass(type(item), (type, types.ModuleType))
+            if key not in found and key not in left_out and not issubclass(type(item), leaves)
         ]
         found.update(zip(map(id, level), level, strict=True))
     return counts

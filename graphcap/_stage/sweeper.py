@@ -4,19 +4,27 @@ Plans hold their arrays strongly, so no graph can run on freed memory, and a hit
 cache or a state is always safe, as the worst that follows is a capture.
 """
 
+import ctypes
 import sys
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+import warp as wp
+
 from graphcap import _torch
 from graphcap._cpython.collector import before_full_collections, unneeded
+from graphcap._guards.guards import Guarded
+from graphcap._guards.refs import Check, Ref
 from graphcap._ir.listener import active
+from graphcap._ir.statements import Statement
 from graphcap._stage.cache import Cache
 from graphcap._stage.states import State
 from graphcap._torch.uncompiled import uncompiled
 from graphcap._warp.runtime import any_warp_capture, runtime
 
 _BYTES_WORTH_A_SEARCH = 16 << 20
+_LEAVES = (Statement, Ref, Check, Guarded, wp.Kernel, wp.Function, wp.Module, wp.Device, ctypes.CDLL)
+"""These make up most of what a plan leads to, and none is what keeps an array or an instance alive."""
 
 
 class HasCaches(Protocol):
@@ -42,7 +50,7 @@ class Sweeper:
         """Leave alone the caches that are serving a call, other than ``own``."""
         if sys.is_finalizing() or not runtime.cache_info().currsize or _is_capturing():
             return
-        lost = unneeded(self._stages, self._entries())
+        lost = unneeded(self._stages, self._entries(), _LEAVES)
         for stage in self._stages:
             for key, cache in list(stage.caches.items()):
                 if id(cache) in lost:
