@@ -47,7 +47,7 @@ def unneeded(
 
 
 def _search(found: dict[int, object], leaves: tuple[type, ...]) -> Mapping[int, int]:
-    """Add all that these objects lead to, short of the leaves and of modules' globals, and count the references among them."""
+    """Add all that these objects lead to, short of leaves and modules' globals, and count the references in it."""
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType))
     left_out = set(map(id, gc.get_referents(*modules)))
     counts, level = collections.Counter[int](), list(found.values())

@@ -22,7 +22,10 @@ _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
 _MOST_OVERRUN, _SET_UP = 3, 0.3
-"""The clock counts up to so many times a price, and so much more. Beyond that, kernels were being compiled or the machine was busy."""
+"""The clock counts up to so many times a price, and so much more at first.
+
+Beyond that, kernels were being compiled or the machine was busy.
+"""
 
 
 class GraphHolder(Protocol):

@@ -5,14 +5,17 @@ cache or a state is always safe, as the worst that follows is a capture.
 """
 
 import ctypes
+import functools
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import warp as wp
 
 from graphcap import _torch
 from graphcap._cpython.collector import before_full_collections, unneeded
+from graphcap._cpython.interrupts import Undoing
 from graphcap._guards.guards import Guarded
 from graphcap._guards.refs import Check, Ref
 from graphcap._ir.listener import active
@@ -36,7 +39,7 @@ class HasCaches(Protocol):
 
 
 class Sweeper:
-    def __init__(self, stages: Iterable[HasCaches]) -> None:
+    def __init__(self, stages: "weakref.WeakSet[Any]") -> None:
         self._stages = stages
         uncompiled(before_full_collections(self.sweep))
 
@@ -50,21 +53,22 @@ class Sweeper:
         """Leave alone the caches that are serving a call, other than ``own``."""
         if sys.is_finalizing() or not runtime.cache_info().currsize or _is_capturing():
             return
-        lost = unneeded(self._stages, self._entries(), _LEAVES)
-        for stage in self._stages:
+        lost = unneeded(self._alive(), self._entries(), _LEAVES)
+        for stage in self._alive():
             for key, cache in list(stage.caches.items()):
                 if id(cache) in lost:
                     stage.forget(key)
-                elif cache is own:
-                    _sweep_cache(cache, lost)
-                elif cache.lock.take(self):
-                    try:
-                        _sweep_cache(cache, lost)
-                    finally:
-                        cache.lock.release(self)
+                elif states := [state for state in cache.states.all() if id(state) in lost]:
+                    with Undoing(functools.partial(cache.lock.release, self)):
+                        for state in states if cache is own or cache.lock.take(self) else ():
+                            cache.forget(state)
+
+    def _alive(self) -> Iterator[HasCaches]:
+        """Yield the stages from a copy of the set, to which another thread may be adding."""
+        yield from filter(None, (ref() for ref in list(vars(self._stages)["data"])))
 
     def _entries(self) -> dict[int, Any]:
-        caches = [item for stage in self._stages for item in list(stage.caches.items())]
+        caches = [item for stage in self._alive() for item in list(stage.caches.items())]
         states = {id(state): _owners_of(state) for _, cache in caches for state in cache.states.all()}
         return states | {id(cache): [key] for key, cache in caches}
 
@@ -72,12 +76,6 @@ class Sweeper:
 def _owners_of(state: State) -> dict[int, int]:
     guards = [state.trace.guard] if state.plan is None else [path.guard for path in state.plan.paths]
     return {key: size for guard in guards for key, size in guard.owners.items()}
-
-
-def _sweep_cache(cache: Cache, lost: set[int]) -> None:
-    for state in cache.states.all():
-        if id(state) in lost:
-            cache.forget(state)
 
 
 def _is_capturing() -> bool:
