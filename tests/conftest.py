@@ -7,6 +7,7 @@ import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
 from stand_in_driver import StandInDriver
+from support import latest_twin
 
 from graphcap._cuda.driver import driver_for, drivers
 from graphcap._ir.listener import active
@@ -22,6 +23,7 @@ settings.load_profile("graphcap")
 
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="build the CPU's graphs as CUDA's, on a stand-in driver")
+    parser.addoption("--tight", action="store_true", help="treat small tensors as large ones, whose memory is reused")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -82,15 +84,26 @@ def cuda():
 
 
 @pytest.fixture(autouse=True)
-def no_trials(monkeypatch):
+def no_clock(monkeypatch):
     """Or a busy GPU would change the modes that tests expect, here and in the processes that they start."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
-    monkeypatch.setattr("graphcap._stage.pace.SECONDS_BEFORE_A_TRIAL", float("inf"))
+    monkeypatch.setattr("graphcap._plan.capture.is_timed", lambda device: False)
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """Has graphs treat small tensors as they do large ones: none that is dead is kept, and spent chains make way."""
+    pytest.importorskip("torch")
+    monkeypatch.setattr("graphcap._torch.watchers._SMALL", 0)
+    monkeypatch.setattr("graphcap._torch.training.segments.LARGE_CHAIN", 0)
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_open():
+def nothing_left_open(request):
+    if request.config.getoption("tight"):
+        request.getfixturevalue("tight")
     yield
+    latest_twin.clear()
     assert active.listener is None
     assert not claim
     assert not any_warp_capture()

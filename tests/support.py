@@ -191,6 +191,10 @@ def first_difference(ours, theirs, place=()):
     return f"at {place}, {str(ours)[:300]} in place of {str(theirs)[:300]}"
 
 
+latest_twin = []
+"""This keeps what ``twins`` has made, as a stage drops its graphs when the weights that they read die."""
+
+
 def twins(make, calls=60, *, last=20, bodies=0, **options):
     """Holds a stage against its plain function, and returns it.
 
@@ -217,6 +221,7 @@ def twins(make, calls=60, *, last=20, bodies=0, **options):
         outcomes.append((list(zip(plain(results), states, strict=True)), printed.getvalue()))
     for number, (theirs, ours) in enumerate(zip(outcomes[0][0], outcomes[1][0], strict=True)):
         assert ours == theirs, f"call {number}: {first_difference(ours, theirs)}"
+    latest_twin[:] = body, call
     assert outcomes[1][1] == outcomes[0][1]
     assert graphcap.stats(step).replays - replays >= last - bodies, str(graphcap.explain(step))[:3000]
     return step

@@ -43,7 +43,7 @@ def of_a_copy(size: int) -> float:
 
 
 def of_a_trace(instructions: int, statements: int, ops: int, checks: int) -> float:
-    return (1500 + 3 * instructions + 200 * statements + 150 * ops + 40 * checks) * _US
+    return (2000 + 8 * instructions + 300 * statements + 300 * ops + 60 * checks) * _US
 
 
 def of_a_graph(calls: float) -> float:

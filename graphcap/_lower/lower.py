@@ -159,7 +159,7 @@ class _Passes:
         copies = prices.of_a_copy(memory.extra_bytes) * effects.copies_arrays
         overhead = prices.REPLAY + len(checks) * prices.CHECK + copies
         extra[self._span.start] = extra[self._span.start].plus(Price(0, overhead))
-        python = self._tracer._count * prices.INSTRUCTION
+        python = self._tracer.instructions_seen * prices.INSTRUCTION
         if joined is not None:
             leaving = Exit(self._span.stop)
             steps.append(PathStep(lambda *_: leaving, leaving.at))

@@ -190,7 +190,7 @@ class _Capture:
     def _price(self) -> float:
         tracer, script = self.tracer, self.tracer.script
         statements, ops = script.made if script is not None else 0, len(self._recorder.recording.top)
-        return prices.of_a_trace(tracer._count, statements, ops, len(tracer.inputs.checks))
+        return prices.of_a_trace(tracer.instructions_seen, statements, ops, len(tracer.inputs.checks))
 
     def pay(self) -> None:
         price, ended = self._stopped or (self._price(), perf_counter())

@@ -140,7 +140,11 @@ class Tracer(Observer):
         """They are listed by the id of their frame."""
         self._entrance: FrameType | None = None
         self._has_other_writers = host is not None and host.log is not None and host.log.has_other_writers
-        self._count = 0
+        self._count = self._uncounted = 0
+
+    @property
+    def instructions_seen(self) -> int:
+        return self._count + self._uncounted
 
     def trace(self, call: Call, work: Callable[[], Any] | None = None) -> Any:
         """Make a call, or do some ``work`` that includes it. All refs start from its callable and arguments."""
@@ -374,7 +378,7 @@ class Tracer(Observer):
 
     def _too_long(self) -> bool:
         if self._is_catching_up():  # to stop now would be to repeat its work
-            self._count = 0
+            self._uncounted, self._count = self._uncounted + self._count, 0
         elif self._count > MOST_INSTRUCTIONS:
             needs_python(Code.TOO_MANY_INSTRUCTIONS, MOST_INSTRUCTIONS, severity=Severity.EAGER)
         return self.stopped

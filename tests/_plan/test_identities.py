@@ -102,7 +102,7 @@ def test_work_in_place_on_large_tensors_in_a_loop(device, torch):
         return x[:2]
 
     stage = on(lambda: SimpleNamespace(start=torch.full((2048,), 16.0, device=device.alias)), body, bodies=1)
-    assert any(path.bulky for path in paths_of(stage))
+    assert any(path.drops for path in paths_of(stage))
 
 
 def test_a_conversion_that_does_nothing_before_a_late_branch(device, torch):

@@ -280,7 +280,7 @@ def by_bits(s):
 
 def test_at_the_bound_calls_finish_in_python(device, monkeypatch):
     monkeypatch.setattr(plan, "MOST_PATHS", 6)
-    monkeypatch.setattr(plan, "_REPLAYS_PER_LOST_EXIT", 1)
+    monkeypatch.setattr(plan, "_LOST_EXITS", 300)
     step = twins(on_state(by_bits), 300, last=100, bodies=40)
     assert [len(state.plan.paths) for state in select(step)[0].caches[0].states.all() if state.plan] == [6]
     assert "left the plan and added no path to it" in str(graphcap.explain(step))

@@ -2,10 +2,9 @@
 
 import pytest
 
-from graphcap._stage.modes import Facts, History, MissFacts, Mode, after_eviction, after_hit, pick, rest
+from graphcap._stage.modes import Facts, History, MissFacts, Mode, after_hit, pick, rest
 
-IN_VAIN = History(0, unpaid=3)
-CROWDED = History(0, wasted=11)
+IN_VAIN = History(0, in_vain=3)
 MISS, CLOCK = MissFacts(), MissFacts(is_endless=True)
 
 TABLE = {
@@ -16,16 +15,18 @@ TABLE = {
     "the same, once following is given up": (Facts(known=Mode.FOLLOW, is_stuck=True), Mode.FALL_BACK),
     "the first call": (Facts(history=History(warmups=1)), Mode.WARM_UP),
     "the second call": (Facts(), Mode.CAPTURE),
-    "two captures in vain": (Facts(history=History(0, unpaid=2), miss=MISS, follows=True), Mode.CAPTURE),
+    "two captures in vain": (Facts(history=History(0, in_vain=2), miss=MISS, follows=True), Mode.CAPTURE),
     "three captures in vain": (Facts(history=IN_VAIN, miss=MISS, follows=True), Mode.FOLLOW),
     "the same, but stuck": (Facts(history=IN_VAIN, miss=MISS, follows=True, is_stuck=True), Mode.FALL_BACK),
     "more patience where the other choice is eager": (Facts(history=IN_VAIN, miss=MISS), Mode.CAPTURE),
-    "but not without end": (Facts(history=History(0, unpaid=8), miss=MISS), Mode.FALL_BACK),
+    "but not without end": (Facts(history=History(0, in_vain=8), miss=MISS), Mode.FALL_BACK),
     "and not for a value that never repeats": (Facts(history=IN_VAIN, miss=MissFacts(is_endless=True)), Mode.FALL_BACK),
     "a value comes back": (Facts(history=IN_VAIN, miss=MissFacts(lately=True), follows=True), Mode.CAPTURE),
-    "too many have come back": (Facts(history=History(0, 11), miss=MissFacts(True), follows=True), Mode.FOLLOW),
-    "more states than graphs": (Facts(history=CROWDED, miss=MissFacts(True, 1), follows=True), Mode.FOLLOW),
-    "one of them stays": (Facts(history=CROWDED, miss=MissFacts(True, 8), follows=True), Mode.CAPTURE),
+    "it has come back, but the ledger is spent": (
+        Facts(history=IN_VAIN, miss=MissFacts(lately=True), follows=True, is_affordable=False),
+        Mode.FOLLOW,
+    ),
+    "a first miss that the ledger cannot pay for": (Facts(miss=MISS, is_affordable=False), Mode.FALL_BACK),
     "frozen guards keep missing": (
         Facts(history=IN_VAIN, miss=MISS, follows=True, is_frozen=True),
         Mode.THAW,
@@ -33,7 +34,7 @@ TABLE = {
     "a number has missed once": (Facts(miss=CLOCK), Mode.CAPTURE),
     "a clock that has not been found yet": (Facts(history=IN_VAIN, miss=CLOCK, follows=True), Mode.FOLLOW),
     "a new variable earns a capture": (
-        Facts(history=History(0, unpaid=9, wasted=11), miss=CLOCK._replace(is_new_variable=True)),
+        Facts(history=History(0, in_vain=9), miss=CLOCK._replace(is_new_variable=True)),
         Mode.CAPTURE,
     ),
 }
@@ -45,14 +46,9 @@ def test_pick(facts, expected):
 
 
 def test_a_first_hit_pays_for_the_captures_before_it():
-    history = History(0, unpaid=2, wasted=1, misses=5, python_calls=7)
-    assert after_hit(history, is_first=True, is_replay=True) == History(0, wasted=1)
+    history = History(0, in_vain=2, misses=5, python_calls=7)
+    assert after_hit(history, is_first=True, is_replay=True) == History(0)
     assert after_hit(history, is_first=False, is_replay=False) == history._replace(misses=0)
-
-
-def test_a_graph_that_paid_makes_up_for_one_that_did_not():
-    wasted = after_eviction(History(0), hits=0)
-    assert (wasted, after_eviction(wasted, hits=9)) == (History(0, wasted=1), History(0))
 
 
 def test_rests_grow():

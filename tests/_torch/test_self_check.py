@@ -163,7 +163,8 @@ def refuse_memory(*_):
 
 def test_without_room_for_the_check_there_is_no_graph(torch, device, monkeypatch):
     monkeypatch.setattr(self_check.MemorySnapshot, "__init__", refuse_memory)
-    stage = with_a_read_back(device, noisy_update)
+    with pytest.warns(graphcap.FallbackWarning, match="run out of device memory"):
+        stage = with_a_read_back(device, noisy_update)
     assert not has_graphs(stage) and "no room" in str(graphcap.explain(stage))
 
 

@@ -53,6 +53,7 @@ class Joins:
             self._join(position, chain)
         elif not self._planner.hints.loops:
             self._loops.note_size(position, self._size_of(chain))
+        self._loops.start_tally()
         if self.cut is None and self._loops.has_seen_enough(position):
             self._review()
             if self._planner.next_hints != self._planner.hints:

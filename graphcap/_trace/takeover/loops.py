@@ -89,6 +89,11 @@ class Loops:
         self._make_variables([count for count in counts if count.place in wanted])
         return position
 
+    def start_tally(self) -> None:
+        """A pass begins. If its loop is folded, the visits of earlier passes do not put two traces out of step."""
+        if self._planner.hints.loops:
+            self._tally.clear()
+
     def tally(self) -> dict[Hashable, int]:
         return self._tally.copy()
 

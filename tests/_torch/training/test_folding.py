@@ -3,11 +3,11 @@
 import weakref
 
 import pytest
-from graphcap._plan.spares import Spares
 from support import paths_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
+from graphcap._plan.replay import Replay
 
 
 def learn(learner, batch):
@@ -156,7 +156,6 @@ def test_an_exception_in_a_late_pass_leaves_eagers_state(device, torch):
 def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, leaves):
     """Without graphs, each pass has tensors of its own. A side exit must still get those that are alive."""
     monkeypatch.setattr("graphcap._torch.capturer.has_pools", lambda: False)
-    monkeypatch.setattr("graphcap._trace.variables.adoption._MOST_KEPT_BYTES", 1 << 18)
     made, alive = [], []
 
     def body(learner, batch):
@@ -169,14 +168,16 @@ def test_the_tensors_of_earlier_passes_are_let_go(device, torch, monkeypatch, le
             before = now
         return before.sum()
 
-    sweep = Spares.sweep
+    log_stretches = Replay._log_stretches
 
-    def watch(spares, living):
-        made.extend(weakref.ref(entry.results[at - entry.span.start]) for entry, at in spares._living)
-        sweep(spares, living)
-        alive.append(len({id(ref()) for ref in made if ref() is not None}))
+    def watch(replay):
+        made.extend(
+            weakref.ref(item) for item in replay._results if isinstance(item, torch.Tensor) and len(item.shape) == 2
+        )
+        log_stretches(replay)
+        alive.append(len({id(ref()) for ref in made if ref() is not None and len(ref()) == 1200}))
 
-    monkeypatch.setattr(Spares, "sweep", watch)
+    monkeypatch.setattr(Replay, "_log_stretches", watch)
     steps(body, 16, plain_learner(device), last=4, bodies=1)
     assert len(alive) > 100
-    assert max(alive) < 80  # of about 300. On a GPU, which tensors count as large depends on their addresses.
+    assert 0 < max(alive) < 8  # of the 30 or more that a call makes
