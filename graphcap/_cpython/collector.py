@@ -24,15 +24,20 @@ _raise_soon = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
 
 
 def unneeded(
-    roots: Iterable[object], entries: Mapping[int, Collection[int]], leaves: tuple[type, ...] = ()
+    roots: Iterable[object],
+    entries: Mapping[int, Collection[int]],
+    leaves: tuple[type, ...] = (),
+    parts: tuple[type, ...] = (),
 ) -> set[int]:
     """Return the entries of which a key is reachable only through entries that are not needed themselves.
 
     ``entries`` maps the id of an object below the roots to the ids of its keys. The search enters no module, no class
     and no instance of ``leaves``. What it leaves out counts as a holder from outside, so it can only find too few.
+    Instances of ``parts`` also have a holder in C that cannot be seen, and count as belonging to those that can.
     """
     found = {id(root): root for root in roots}
     held = _held_from_outside(found, _search(found, (type, types.ModuleType, *leaves)))
+    held -= {key for key in held if issubclass(type(found[key]), parts)}
     if all(key in held or key not in found for keys in entries.values() for key in keys):
         return set()
     unreached, waiting, met = set(found), set[int](), held

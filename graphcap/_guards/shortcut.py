@@ -18,7 +18,8 @@ from graphcap._warp.hooks.patcher import is_redirected
 FEWEST_CHECKS = 120
 _DEEPEST = 100
 _MOST_REVISIONS = 12
-_RUNS_BEFORE_COMPILING = 2
+_RUNS_BEFORE_COMPILING = 4
+"""To compile a guard costs about as much as to interpret it so many times."""
 _PLAIN_NATIVES = (object, types.SimpleNamespace, types.ModuleType)
 
 

@@ -174,3 +174,33 @@ def test_weights_that_have_moved_are_freed(torch, device, use):
     assert all(map(torch.equal, calls(), before))
     assert has_graphs(step)
     assert stats(step).captures == 1
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_a_function_that_puts_the_instance_on_its_context_does_not_keep_it(torch, device, where):
+    class Learner:
+        def __init__(self):
+            self.weight = torch.ones(4, device=str(device), requires_grad=True)
+
+        @captured
+        def step(self):
+            loss = Double.apply(self.weight.sin(), self).cos().sum()
+            return loss.backward() if where == "inside" else loss
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, owner):
+            ctx.owner = owner
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad, None
+
+    learner = Learner()
+    for _ in range(12):
+        learner.step() if where == "inside" else learner.step().backward()
+    assert stats(learner.step).replays >= 8
+    learner = weakref.ref(learner)
+    gc.collect()
+    assert learner() is None
