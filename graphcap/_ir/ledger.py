@@ -70,16 +70,16 @@ class Ledger:
         """The next side exit is likely to cost this much."""
         self.reserve = 0.0
         """This much is kept for a side exit, which a replay cannot decline once it has begun."""
-        self._limit = 0.0
+        self._first = 0.0
 
     def cost(self, price: float, seconds: float) -> float:
-        return min(seconds, _MOST_OVERRUN * price + _SET_UP * (not self._limit)) if self.is_timed else price
+        return min(seconds, _MOST_OVERRUN * price + _SET_UP * (not self._first)) if self.is_timed else price
 
     def spend(self, price: float, seconds: float) -> float:
         """Enter something with this price that has taken so long, and return its cost."""
         cost = self.cost(price, seconds)
         self.debt, self.seconds = self.debt + cost, self.seconds + seconds
-        self._limit = self._limit or max(MOST_DEBT, _FIRST_CAPTURE * cost)
+        self._first = self._first or cost
         return cost
 
     def note_trace(self, price: float, seconds: float, is_a_capture: bool, was_cut_short: bool) -> None:
@@ -110,13 +110,10 @@ class Ledger:
             plain = seconds if self.is_timed else self.trace / _CALLS_IN_A_TRACE
             self.earn(Price(plain, plain))
 
-    @property
-    def spare(self) -> float:
-        """Return how much more may be spent now. The first trace may cost anything."""
-        return self._limit - self.debt if self._limit and not self.is_waived else float("inf")
-
-    def affords(self, cost: float) -> bool:
-        return cost <= self.spare or not self.debt
+    def affords(self, cost: float, is_for_a_graph: bool = False) -> bool:
+        """Tell whether so much may be spent now. The first trace may cost anything."""
+        limit = max(MOST_DEBT, _FIRST_CAPTURE * self._first * is_for_a_graph)
+        return self.debt + cost <= limit or not self.debt or self.is_waived
 
     @property
     def bytes_held(self) -> int:

@@ -22,7 +22,9 @@ _IN_A_BODY = Topic(
 )
 _ITERATOR = Topic("iterator", "Call next() before the step, and pass the item in.", "ADVANCES_ITERATOR")
 NO_GAIN = Topic(
-    "no-gain", "Remove the other causes and the dearest host calls, or the decorator.", "SLOWER MOSTLY_PYTHON"
+    "no-gain",
+    "Remove the other causes and the dearest host calls, or the decorator.",
+    "SLOWER MOSTLY_PYTHON COPIES_TOO_MUCH",
 )
 _CAUSES = (
     Topic(
@@ -116,6 +118,12 @@ _CAUSES = (
         "KEEPS_MISSING KEEPS_CHANGING NEVER_REPEATS",
     ),
     NO_GAIN,
+    Topic(
+        "in-debt",
+        "It goes on by itself once later calls have paid. To get there sooner, decorate a smaller part of the step, or "
+        "pass strict=True, which captures whatever that costs.",
+        "IN_DEBT RETRACES",
+    ),
     Topic(
         "surroundings",
         "Nothing in the step needs to change. It replays once this is no longer so.",

@@ -92,7 +92,7 @@ class Cache:
                 self.review()
             if state.objection is not None:
                 self.states.lose_track()
-                is_followed = findings.follows and findings.stuck is None
+                is_followed = findings.follows and findings.stuck is None and state.objection.code is Code.IN_DEBT
                 return Facts(known=Mode.FOLLOW if is_followed else Mode.FALL_BACK), state, found
             self._note_hit(state)
             return Facts(known=state.mode, is_stuck=findings.stuck is not None), state, found
@@ -101,9 +101,7 @@ class Cache:
             missed, found = self._note_miss(*found), self.misses.latest[-1]
         is_frozen = self.frozen_writes is not None and bool(self.states.by_id)
         is_stuck = findings.stuck is not None
-        facts = Facts(
-            None, None, self.history, missed, findings.follows, is_stuck, is_frozen, self._affords_a_capture()
-        )
+        facts = Facts(None, None, self.history, missed, findings.follows, is_stuck, is_frozen, self.affords_a_capture())
         return facts, None, found
 
     def _note_miss(self, about: Guarded, value: object) -> MissFacts:
@@ -194,7 +192,7 @@ class Cache:
     def may_step_aside(self) -> bool:
         return self.ledger.is_timed and not self.options.strict
 
-    def _affords_a_capture(self) -> bool:
+    def affords_a_capture(self) -> bool:
         if not self.ledger.affords_a_capture(most := self.options.max_graphs + 2 * modes.PATIENCE):
             self.review()
         return self.ledger.affords_a_capture(most)

@@ -296,7 +296,7 @@ class Stage:
             cache.history = cache.history._replace(misses=cache.history.misses + 1)
             if cache.history.misses == modes.REST_AFTER:
                 cache.drop_unused(keep=1)
-            if miss is None and cache.ledger.debt:
+            if miss is None and not cache.affords_a_capture():
                 cache.cause = Cause(Code.IN_DEBT, (cache.ledger.debt,))
             elif miss is not None:
                 kept = [state.trace.cause for state in cache.states.all()]

@@ -9,6 +9,7 @@ import numpy as np
 from graphcap._context.scopes import DEFAULT
 from graphcap._guards.guards import Guarded, Miss, describe
 from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price
@@ -94,6 +95,7 @@ class Misses:
         self.in_a_row = self.in_a_row + 1 if self._tokens and self._tokens[-1] == token else 0
         # A decision has only two outcomes, so that one of them comes back says little about the whole state.
         lately = self.in_a_row >= 4 if about.of_variable else token in self._tokens
+        lately &= not (about.of_variable and value is MISSING)  # the guard's arithmetic has raised, and will again
         self._tokens.append(token)
         self.latest.append(Miss(about, describe(value)))
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict

@@ -126,7 +126,7 @@ class Segment:
         is_due = variant not in self.graphs and self._is_hot(key) and key not in self._unfit
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
         reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
-        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve)
+        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
         return is_due and is_affordable and len(self.graphs) < MOST_GRAPHS and not self.is_futile
 
     def _may_copy_back(self) -> bool:

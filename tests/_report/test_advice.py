@@ -142,7 +142,8 @@ def test_counts_reasons_and_advice_outlive_the_stage(device):
 @pytest.mark.parametrize("warmup", [1, 3])
 def test_times_come_from_the_calls_that_were_made_anyway(device, warmup, monkeypatch):
     x, clock = zeros(), types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr("graphcap._stage.stage.perf_counter", lambda: (tick(0.001), clock.now)[1])
+    for module in ("_stage.stage", "_plan.capture"):
+        monkeypatch.setattr(f"graphcap.{module}.perf_counter", lambda: (tick(0.001), clock.now)[1])
 
     def tick(seconds):
         clock.now += seconds

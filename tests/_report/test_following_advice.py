@@ -445,7 +445,12 @@ def test_the_advice_on_an_array_that_the_step_renews_works(device):
 
 
 def test_every_topic_that_a_step_can_act_on_has_a_case():
-    assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {"no-gain", "unsupported", "dropped-graph"}
+    assert {topic.code for topic in TOPICS} - {*CASES, *TORCH_CASES} == {
+        "no-gain",
+        "in-debt",
+        "unsupported",
+        "dropped-graph",
+    }
 
 
 def test_every_cause_has_one_topic():

@@ -122,8 +122,8 @@ def history(made, decorate, torch, poison=None):
 
 
 def check_programs(monkeypatch, device, torch, examples):
-    monkeypatch.setattr(plan, "_FREE_PATHS", plan.MOST_PATHS)
-    monkeypatch.setattr(plan, "_REPLAYS_PER_LOST_EXIT", 0.01)
+    monkeypatch.setattr(plan, "_UNPROVEN_PATHS", 64)
+    monkeypatch.setattr(plan, "_LOST_EXITS", 1000)
     served, poison, first = collections.Counter(), Poison(monkeypatch, device), int(os.environ.get("GRAPHCAP_SEED", 0))
     for seed in range(first, first + int(os.environ.get("GRAPHCAP_EXAMPLES", examples))):
         made = program(seed, torch is not None)

@@ -1,12 +1,10 @@
 """Knows the calls by which torch runs the user's Python: of an ``autograd.Function``, a custom op or a transform."""
 
 import types
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import warp as wp
 from torch._library import custom_ops
 from torch.autograd.function import BackwardCFunction
 
@@ -70,28 +68,3 @@ def contexts_of(result: object) -> Iterator[Any]:
     with tensors.subclasses_disabled():
         nodes = [tensor.grad_fn for tensor in schemas.tensors_in(result)]
     return (node for node in nodes if isinstance(node, BackwardCFunction))
-
-
-def hold_older_objects_weakly(captured: Sequence[Any], again: Sequence[Any]) -> None:
-    """Keep captured contexts from holding the step's instance, which would then never die.
-
-    An object is older than the call if the contexts of another run of it, in ``again``, hold the very same one.
-    """
-    for ours, theirs in zip(captured, again, strict=False):
-        vars(ours).update({name: _weakened(value, vars(theirs).get(name)) for name, value in vars(ours).items()})
-
-
-def _weakened(value: Any, other: Any) -> Any:
-    cls = type(value)
-    if cls is types.MethodType and type(other) is cls:
-        return types.MethodType(value.__func__, _weakened(value.__self__, other.__self__))
-    if value is not other:
-        if cls in (list, tuple) and type(other) is cls and len(other) == len(value):
-            return cls(map(_weakened, value, other))
-        return (
-            {key: _weakened(item, other.get(key)) for key, item in value.items()}
-            if cls is dict is type(other)
-            else value
-        )
-    is_data = issubclass(cls, torch.Tensor | wp.array | wp.Kernel | type | types.ModuleType | types.FunctionType)
-    return value if is_data or not cls.__weakrefoffset__ or not cls.__dictoffset__ else weakref.proxy(value)

@@ -185,8 +185,6 @@ class AutogradRecord:
         """These statements are recorded calls that give one differentiable tensor."""
         self._items: set[int] = set()
         """The tensors with these ids are items of such results."""
-        self.functions: list[Any] = []
-        """These are the contexts of its functions."""
         self._place_numbers: dict[object, int] = {}
         self._kept: list[torch.Tensor] = []
         self._earlier, self._seen = list(earlier), set[Any]()
@@ -254,7 +252,6 @@ class AutogradRecord:
             if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
                 self.saved.append(saved := SavedItem(self.first_saved + len(self.saved)))
                 self.contexts |= is_context << saved.number
-                self.functions += [node] if is_context else []
                 node.register_prehook(functools.partial(_note_run, saved))
         steps = 1 << self.first_step + len(self.steps)
         saved_bits = (1 << len(self.saved) - first) - 1 << self.first_saved + first

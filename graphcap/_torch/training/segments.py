@@ -20,7 +20,6 @@ from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.rooms import Room, room_for
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
-from graphcap._torch.training.functions import hold_older_objects_weakly
 from graphcap._torch.training.passes import ForwardPass, current
 from graphcap._torch.training.records import AutogradRecord, NoGraph, proxies_of, proxy_for
 from graphcap._torch.watchers import Reference, Watcher
@@ -262,7 +261,6 @@ class AutogradGraph(CapturedGraph):
         runs_older_nodes = self.record.previous and self.facts.differentiates
         with self.room.capturer.lending_stream() if runs_older_nodes else Undoing():
             self._record_calls(backwards, Reference(self.facts, copy, blank, self.results))
-        hold_older_objects_weakly(self.record.functions, backwards.record.functions)
         if len(backwards.record.saved) != len(self.record.saved):
             raise self.refusal("autograd saves other tensors in a capture")
         for ours, theirs in zip(self.record.saved, backwards.record.saved, strict=True):

@@ -38,6 +38,9 @@ class Takeover(Operators):
                 if is_data(value) and (cursor := self._cursor_over(value)) is not None:
                     stack.replace(depth, cursor)
             callee, args, kwargs = stack.call()
+        if self._takes_a_flag(callee, args):
+            self._arrive()
+            callee, args, kwargs = stack.call()
         if callee is map and not kwargs and _is_listed_at_once(stack, args):
             return self._take(stack, functools.partial(plain_forms.mapped, *args))
         return self._call(stack, callee, args, kwargs)

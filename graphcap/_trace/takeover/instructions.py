@@ -4,7 +4,7 @@ import dis
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from types import GeneratorType
+from types import BuiltinFunctionType, GeneratorType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,14 @@ class Operators:
     def _decides(self, *values: object) -> None:
         if any((variable := self._live.get(id(value))) is not None and variable.ref is None for value in values):
             self._arrive()
+
+    def _takes_a_flag(self, callee: Any, args: Sequence[Any]) -> bool:
+        """Tell whether a call brings one boolean of an array or a tensor to the host."""
+        if callee is bool:
+            return len(args) == 1 and is_data(args[0])
+        name = callee.__name__ if type(callee) in (MethodDescriptorType, BuiltinFunctionType) else None
+        data = args[0] if args else callee.__self__ if name and type(callee) is BuiltinFunctionType else None
+        return (name == "item" and _holds_flags(data)) or (name in ("any", "all") and _holds_flags(data, np.ndarray))
 
     def _take(self, stack: Stack, work: Work | None) -> bool:
         if work is not None:
@@ -121,6 +129,9 @@ class Operators:
         return self._operator(stack, "getitem", "{}[{}]", [container, key], work)
 
     def load_item(self, stack: Stack) -> bool:
+        container = stack.peek(1)
+        if _holds_flags(container, np.ndarray) or (type(container) is list and id(container) in self._live):
+            self._arrive()  # a flag can be no variable, so to take it is to decide
         return self._load(stack, stack.peek(1), stack.peek())
 
     def load_slice(self, stack: Stack) -> bool:
@@ -353,6 +364,13 @@ class Operators:
     def match_class(self, stack: Stack) -> bool:
         self._pin_itself(stack.peek(2))
         return False
+
+
+def _holds_flags(value: Any, cls: type | None = None) -> bool:
+    """Tell whether a value is an array or a tensor of booleans, and of this class if one is given."""
+    if type(value) is np.ndarray:
+        return bool(value.dtype == np.bool_)
+    return cls is None and kind_of(value) is Kind.TENSOR and _torch.tensors.kind(value)[0] is _torch.loaded().bool
 
 
 def _is_hooked(value: object) -> bool:

@@ -1,0 +1,147 @@
+"""A replay keeps a result only as long as eager code does, and a side exit does without the others."""
+
+import tracemalloc
+import types
+import weakref
+
+import numpy as np
+import pytest
+import warp as wp
+from support import bump, paths_of, twins, zeros
+
+import graphcap
+
+
+def dropped_by(step):
+    return {path.statements[at].name for path in paths_of(step) for dead in path.drops.values() for at in dead}
+
+
+def test_intermediates_die_in_a_replay(torch, device, monkeypatch):
+    monkeypatch.setattr("graphcap._torch.capturer.has_pools", lambda: False)
+    x, made, most = torch.ones(64, device=str(device)), [], []
+
+    @graphcap.captured
+    def step():
+        y = x[x > 0]
+        for _ in range(30):
+            y = y.sin() * 1.01
+        return y.sum()
+
+    expected = [step() for _ in range(3)]
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            most.append(sum(ref() is not None for ref in made))
+            made.append(weakref.ref(result) if torch.is_tensor(result := function(*args, **(kwargs or {}))) else bool)
+            return result
+
+    (state,) = graphcap._report.stats.select(step)[0].caches[0].states.all()
+    found = state.check(step.__wrapped__, (), {})
+    with Watch():
+        result = state.plan.replay(found, (step.__wrapped__, (), {}))
+    assert result == expected[0]
+    assert len(most) > 60
+    assert max(count - sum(ref is bool for ref in made) for count in most) <= 3
+
+
+def through_a_view(s):
+    whole = s.x * 2
+    part = whole[1:3]
+    del whole
+    part += 1
+    return part if s.rare() else part.sum()
+
+
+def through_a_tuple(s):
+    values, indices = (s.x.view(2, 4) * 3).max(1)
+    del values
+    return s.x[indices] if s.rare() else None
+
+
+def in_place(s):
+    y = (s.x + 1).mul_(2).add_(s.x).sub_(1)
+    z = y.contiguous().float()
+    del y
+    return z * 2 if s.rare() else s.x + 1
+
+
+def unused_on_the_first_path(s):
+    y, z = (s.x + 1).sin().cos(), (s.x * 2).exp().sqrt()
+    return y if s.rare() else z
+
+
+def asked_for_its_layout(s):
+    y = s.x.view(2, 4).t() * 2
+    rows, is_dense = len(y), y.is_contiguous()
+    del y
+    return s.x[:rows] + is_dense if s.rare() else None
+
+
+def lent_to_warp(s):
+    y = s.x * 2
+    wp.copy(s.array, wp.from_torch(y))
+    del y
+    if s.rare():
+        bump(s.array)
+    return (s.x + 1).sum()
+
+
+def in_a_handler(s):
+    y = (s.x + 1).sin().cos().exp()
+    try:
+        z = y * 2
+        return z.sum().item() / (0 if s.rare() else 1)
+    except ZeroDivisionError:
+        return y
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        through_a_view,
+        through_a_tuple,
+        in_place,
+        unused_on_the_first_path,
+        asked_for_its_layout,
+        lent_to_warp,
+        in_a_handler,
+    ],
+)
+def test_a_late_side_exit_finds_all_that_is_alive(torch, device, tight, body):
+    def make():
+        flag = np.zeros(1, bool)
+        s = types.SimpleNamespace(x=torch.arange(8.0, device=str(device)), array=zeros(8), rare=lambda: bool(flag[0]))
+
+        def call(step, number):
+            flag[0] = number in (12, 17, 25)
+            s.x.add_(0.125)
+            return step(s)
+
+        return body, call, (s.x, s.array)
+
+    assert dropped_by(twins(make, 30, last=10, bodies=1))
+
+
+def test_many_temporaries_and_read_backs_take_linear_memory(device):
+    x = zeros(4)
+
+    def peak(count):
+        @graphcap.captured
+        def step():
+            for array in [wp.clone(x) for _ in range(count)]:
+                bump(array)
+                array.numpy()
+
+        step()
+        tracemalloc.start()
+        try:
+            step()
+            size = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        step()
+        assert graphcap.stats(step).replays == 1
+        return size
+
+    peak(10)
+    assert peak(240) < 5 * peak(60)

@@ -1,0 +1,187 @@
+"""The ledger bounds what a stage loses. On the CPU, and in these tests on a GPU, costs are prices and not times."""
+
+import random
+import sys
+import types
+
+import numpy as np
+import pytest
+from support import bump, paths_of, twins, value, zeros
+
+import graphcap
+from graphcap import captured, stats
+from graphcap._ir import ledger
+from graphcap._ir.ledger import Ledger
+from graphcap._ir.prices import Price
+from graphcap._report.stats import select
+
+pytestmark = pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
+
+
+def ledger_of(step):
+    return select(step)[0].caches[0].ledger
+
+
+def after_a_trace(cost):
+    account = Ledger()
+    account.note_trace(cost, 0.0, is_a_capture=True, was_cut_short=False)
+    return account
+
+
+def test_the_first_trace_is_always_allowed_and_its_graphs_too():
+    assert Ledger().affords(1000)
+    account = after_a_trace(30)
+    assert (account.affords(10, is_for_a_graph=True), account.affords(1), account.affords_a_capture(14)) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_calls_pay_the_debt_off_and_gains_are_not_saved_up():
+    account = after_a_trace(4)
+    assert not account.affords(1)
+    account.earn(Price(plain=10, served=10))
+    assert account.debt == pytest.approx(3.3)
+    account.earn(Price(plain=1000, served=1))
+    account.spend(4, 0.0)
+    assert (account.debt, account.affords(1)) == (4, False)
+
+
+@pytest.mark.parametrize(("seconds", "cost"), [(0.05, 0.05), (0.2, 0.2), (60, 0.3)])
+def test_the_clock_counts_only_up_to_a_few_times_the_price(seconds, cost):
+    account = after_a_trace(1)
+    account.is_timed = True
+    assert account.cost(0.1, seconds) == pytest.approx(cost)
+
+
+def test_graphs_that_are_replayed_a_few_times_and_die_have_not_paid(device):
+    state = types.SimpleNamespace(x=zeros())
+    step, kept = captured(lambda: bump(state.x)), []
+    for _ in range(150):
+        kept.append(state.x)
+        state.x = zeros()
+        for _ in range(4):
+            step()
+        assert value(state.x) == 4
+    assert stats(step).captures <= 18
+    assert stats(step).follows >= 450
+
+
+def test_graphs_that_live_long_are_captured_without_end(device):
+    state = types.SimpleNamespace(x=zeros())
+    step, kept = captured(lambda: [bump(state.x) for _ in range(20)] and None), []
+    for _ in range(20):
+        kept.append(state.x)
+        state.x = zeros()
+        for _ in range(100):
+            step()
+    assert (stats(step).captures, stats(step).replays) == (20, 1979)
+
+
+def test_a_length_that_keeps_changing_costs_a_bounded_share(torch, device):
+    weight = torch.ones(4, 4, device=str(device), requires_grad=True)
+    step = captured(lambda x: (x @ weight).tanh().square().mean().backward())
+    for number in range(600):
+        step(torch.ones(4 + number // 10, 4, device=str(device)))
+    assert stats(step).captures <= 18
+    assert stats(step).replays >= 100
+
+
+def test_a_replay_that_could_not_pay_for_its_side_exit_waits(device, monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_DEBT", 0.05)
+    x, flags, draw, expected = zeros(), np.zeros(12, bool), random.Random(0), 0
+
+    def call(step):
+        nonlocal expected
+        flags[:] = [draw.random() < 0.2 for _ in flags]
+        expected += flags.sum()
+        step(x, flags)
+
+    step = captured(lambda x, flags: [flags[at] and bump(x) for at in range(12)] and None)
+    for _ in range(20):
+        call(step)
+        assert ledger_of(step).debt <= 1.3 * 0.05
+    assert "to capturing" in stats(step).reason
+    assert "[in-debt]" in str(graphcap.explain(step))
+    insisting = captured(step.__wrapped__, strict=True)
+    for _ in range(20):
+        call(insisting)
+    assert stats(insisting).eager == 1
+    assert value(x) == expected
+
+
+def test_a_trace_that_outgrows_the_ledger_is_cut_short(device, monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_DEBT", 0.1)
+    x = zeros()
+    step = captured(lambda passes: [bump(x, value(x) * 0 + 1) for _ in passes] and None)
+    for passes in ([0], [0], [0], [0] * 2000):
+        step(passes)
+    assert value(x) == 2003
+    assert ledger_of(step).debt < 0.3
+    assert "to capturing" in stats(step).reason
+
+
+SPELLINGS = {
+    "item of an array": lambda near, at: near[at],
+    "comparison": lambda near, at: near.astype(float)[at] > 0.5,
+    "any": lambda near, at: near[at[0], at[1] : at[1] + 1].any(),
+    "tensor": lambda near, at: sys.modules["torch"].from_numpy(near)[at],
+    "item of a tensor": lambda near, at: sys.modules["torch"].from_numpy(near)[at].item(),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_many_rare_branches_settle(torch, device, spelling):
+    size = 13 if spelling == "item of an array" else 7
+    pairs, is_near = [(first, second) for first in range(size) for second in range(first)], SPELLINGS[spelling]
+
+    def make():
+        near, x = np.zeros((15, 15), bool), zeros()
+        tensor, draw = torch.zeros(15, device=str(device)), random.Random(0)
+
+        def step():
+            for first, second in pairs:
+                if is_near(near, (first, second)):
+                    bump(x, first) if first % 2 else tensor[first].add_(tensor[second].cos())
+
+        def call(step, number):
+            near[:] = False
+            near[pairs[number % len(pairs) if number < 100 else draw.randrange(len(pairs))]] = True
+            near[draw.choice(pairs)] |= number > 100
+            step()
+
+        return step, call, (x, tensor)
+
+    step = twins(make, 140, last=30)
+    assert len(paths_of(step)) <= len(pairs) + 1
+    assert all(len(path.statements) <= path.span.stop + 1 for path in paths_of(step))  # none is traced past its join
+
+
+def test_a_side_exit_is_finished_untraced_once_it_has_joined(device):
+    x, flags = zeros(), np.zeros(2, bool)
+
+    def step():
+        if flags[0]:
+            bump(x)
+        if flags[1]:
+            bump(x, 2.0)
+        return [value(x) for _ in range(300)][-1]
+
+    step = captured(step)
+    assert [step(), step(), step()] == [0, 0, 0]
+    before, flags[0] = ledger_of(step).debt, True
+    assert [step(), step()] == [1, 2]
+    assert ledger_of(step).debt - before < before / 20
+    assert stats(step).replays == 2
+
+
+def test_the_time_of_side_exits_and_graphs_is_counted(torch, device):
+    x = torch.zeros(4, device=str(device))
+    step = captured(lambda: x.neg_().sum().item() if x.add_(1).mul_(1).sub_(0).sum() > 40 else None)
+    seconds = []
+    for _ in range(12):
+        step()
+        seconds.append(stats(step).capture_seconds)
+    grew = [number for number in range(1, 12) if seconds[number] > seconds[number - 1]]
+    assert grew == [1, 2, 5, 10]  # the trace, the first replay, the graph and the side exit
