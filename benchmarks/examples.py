@@ -62,6 +62,8 @@ def summary(results):
     replayed = sum(result.get("mode") == "replay" for result in tried)
     yield f"{len(tried) - failed} of {len(tried)} equal eager; {replayed} replay; {len(results) - len(tried)} left out"
     times = [result["microseconds"] for result in tried if "microseconds" in result]
+    if slowest := [result["slowest_call"] for result in tried if "slowest_call" in result]:
+        yield f"The slowest call took {max(slowest):.1f} s, where the target is 5"
     for other in ("hand", "eager"):
         if ratios := [time["graphcap"] / time[other] for time in times if other in time]:
             mean = statistics.geometric_mean(ratios)

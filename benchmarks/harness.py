@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import operator
 import os
 import platform
@@ -165,6 +166,11 @@ def share_on_graphs(stage):
 def entries_of(stage):
     """The recorded states of a stage that can be replayed."""
     return [entry for cache in select(stage)[0].caches for entry in cache.states.all() if entry.plan is not None]
+
+
+def most_lost(ours, plain, share=1.1):
+    """The seconds by which a run has been furthest behind so many times the plain one."""
+    return max(itertools.accumulate(a - share * b for a, b in zip(ours, plain, strict=True)))
 
 
 def joined(*notes):

@@ -8,6 +8,7 @@ It needs mjlab 1.6.0, whose pins differ from those of the other benchmarks.
 import argparse
 import contextlib
 import dataclasses
+import gc
 import io
 import runpy
 import statistics
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import torch
 import warp as wp
-from harness import Row, hardware, mode_of, reason_of, silence_warp
+from harness import MIB, Row, hardware, mode_of, most_lost, reason_of, silence_warp
 from mjlab.utils.torch import configure_torch_backends
 from run import table
 
@@ -45,6 +46,9 @@ def timed(work, samples):
 
 def train(task, worlds, seed, decorates, iterations):
     """The figures are of the last third of the run, but for the total."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.is_available() and torch.cuda.reset_peak_memory_stats()
     runner, wholes, updates, rewards = make(task, worlds, seed, decorates), [], [], []
     update = runner.alg.update
     runner.alg.update, learn = timed(update, updates), timed(runner.learn, wholes)
@@ -52,7 +56,12 @@ def train(task, worlds, seed, decorates, iterations):
         learn(1, number == 0)
         rewards.append(runner.alg.storage.rewards.mean().item())
     late = slice(-max(iterations // 3, 1), None)
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
     return {
+        "wholes": wholes,
+        "peak": peak,
+        "held": torch.cuda.memory_reserved(),
         "iteration": statistics.median(wholes[late]),
         "update": statistics.median(updates[late]),
         "total": sum(wholes),
@@ -67,10 +76,18 @@ def measure(task, worlds, iterations, seeds):
         for name, found in runs.items():
             found.append(train(task, worlds, seed, name == "graphcap", iterations))
     mode, reason = runs["graphcap"][-1]["served"]
-    for title, key, least in (("PPO.update", "update", 2), ("An iteration", "iteration", 1.5), ("The run", "total", 0)):
+    for title, key, least in (
+        ("PPO.update", "update", 2),
+        ("An iteration", "iteration", 2 if "Cartpole" in task else 1.5),
+        ("The run", "total", 0),
+    ):
         times = {name: statistics.median(run[key] for run in found) for name, found in runs.items()}
         target = (">=", least) if least else None
         yield Row(f"{title}, faster than stock", times["stock"] / times["graphcap"], "x", target, mode, times, reason)
+    stock, ours = runs["stock"][-1], runs["graphcap"][-1]  # only the first run of all has loaded kernels
+    yield Row("Time lost until it has settled", most_lost(ours["wholes"], stock["wholes"], 1) / 1e6, "s", ("<=", 8))
+    most, note = 1.25 * stock["peak"] / MIB + 128, f"stock peaks at {stock['peak'] / MIB:.0f} MiB"
+    yield Row("Torch's memory held", ours["held"] / MIB, "MiB", ("<=", most), note=note)
     stock, ours = ([run["reward"] for run in found] for found in runs.values())
     gap = abs(statistics.mean(ours) - statistics.mean(stock)) / statistics.stdev(stock)
     yield Row("Gap in the mean reward, in deviations between seeds", gap, "", ("<=", 2))

@@ -27,7 +27,7 @@ def in_eager_steps(bench, label, sim):
     eager = statistics.median(bench.seconds(sim.step) for _ in range(bench.size(9, 3)))
     (first, mode), (second, _) = (start_up(bench, sim, "serial") for _ in range(2))
     times = {"eager step": eager * 1e6, "first stage": first * 1e6, "a second stage": second * 1e6}
-    return Row(f"Warm-up and capture, {label}", first / eager, "steps", ("<=", 25), mode, times)
+    return Row(f"Warm-up and capture, {label}", first / eager, "steps", ("<=", 20), mode, times)
 
 
 @in_a_fresh_process

@@ -56,7 +56,9 @@ class Ledger:
         self.has_contexts = False
         """A graph runs an ``autograd.Function``, whose context may hold tensors that nothing can find."""
         self.has_run_short = False
-        """The device has had too little memory for one of its graphs, or for the step beside them."""
+        """Memory has run short for a graph, or for the step beside them, since the stage last looked."""
+        self.has_lost_a_block = False
+        """A caller has been given memory that some plan writes, so none may be replayed again."""
         self.forgive()
 
     def forgive(self) -> None:
@@ -133,3 +135,6 @@ class Ledger:
     def note_shortage(self) -> None:
         self.has_run_short = True
         self.close()
+
+    def note_loss(self) -> None:
+        self.has_lost_a_block = self.has_run_short = True

@@ -107,7 +107,15 @@ class _Passes:
         # An array whose memory has been released may be kept, and then points at what it would point at eagerly: junk.
         known = Spans([*(array.span for array in memory.arrays), *memory.arena.spans()])
         reuses = self._options.outputs == "reuse"
-        results = Results(self._tracer.access, self._script, self._device, known, Spans(escaped), reuses)
+        results = Results(
+            self._tracer.access,
+            self._script,
+            self._device,
+            known,
+            Spans(escaped),
+            reuses,
+            self._setting.ledger.note_loss,
+        )
         effects = build_effects(self._tracer, results, result, self._changed)
         if not results.kept >= set(escaped):
             raise Unrepeatable(Code.KEEPS_UNSEEN)

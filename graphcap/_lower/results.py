@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,20 @@ class Results:
     """The arrays that the recorded call made stay with the graph. Each call gets copies, unless they are reused."""
 
     def __init__(
-        self, access: Access, script: Script, device: wp.Device, known: Spans, escaped: Spans, reuse: bool
+        self,
+        access: Access,
+        script: Script,
+        device: wp.Device,
+        known: Spans,
+        escaped: Spans,
+        reuse: bool,
+        on_shortage: Callable[[], object],
     ) -> None:
-        """``known`` is the memory of the older arrays and of the arena. The ``escaped`` blocks have left the arena."""
+        """``known`` is the memory of the older arrays and of the arena. The ``escaped`` blocks have left the arena.
+
+        ``on_shortage`` is called if a call has to be given one of those itself.
+        """
+        self._on_shortage = on_shortage
         self._access, self._inputs, self._variables = access, access.inputs, access.variables
         self._script, self.device, self._reuse = script, device, reuse
         self._known_memory, self._escaped, self._constant = known, escaped, access.inputs.scope.constant
@@ -300,10 +311,10 @@ class Results:
             raise Unrepeatable(Code.KEEPS_FOREIGN_MEMORY)
         return block
 
-    def _copy_of(self, block: Span, device: wp.Device) -> str:
+    def _copy_of(self, block: Span, device: wp.Device, owner: object) -> str:
         """Return the name of a Warp array that owns a fresh copy of a block."""
         if block not in self._built:
-            copier = blocks.BlockCopier(device, block)
+            copier = blocks.BlockCopier(device, block, owner, self._on_shortage)
             self.copiers[self._define(block, self._call(copier))] = copier
         return self._built[block]
 
@@ -318,7 +329,7 @@ class Results:
             return self._call(blocks.view_maker(array), array.ptr, self._constant(array), grad)
         if block not in self._built:
             self.taped.begin(block, array.device, len(self.lines))
-        owner = self._copy_of(block, array.device)
+        owner = self._copy_of(block, array.device, array)
         maker, offset = self._constant(blocks.view_maker(array)), array.ptr - block[0]
         self.taped.add(block, len(self.lines), maker, offset, grad)
         return f"{maker}({owner}.ptr + {offset}, {owner}, {grad})"
@@ -330,7 +341,7 @@ class Results:
             return self._constant(tensor)
         self._constant(tensor)  # the path keeps its constants, and so the block that its ops write
         self.taped.expose(block)
-        as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self.device))
+        as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self.device, tensor))
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
 
 

@@ -85,6 +85,8 @@ class Cache:
 
     def look_up(self, call: Call) -> tuple[Facts, State | None, Any]:
         """Return the facts for ``pick``, with a state and what its guard found, or with None and the miss, if any."""
+        if self.ledger.has_lost_a_block:
+            self.review()
         state, found = self.states.find(settings().variant, call)
         findings, missed = self.findings, None
         if state is not None:
@@ -165,6 +167,8 @@ class Cache:
 
     def review(self) -> None:
         """Enter the latest replays in the ledger, and decide anew which plans may be used."""
+        if self.ledger.has_lost_a_block:
+            self.states, self.ledger.has_lost_a_block = States(), False
         ledger, planned = self.ledger, [(state, state.plan) for state in self.states.all() if state.plan is not None]
         for state, plan in planned:
             tally = plan.tally(state.hits)

@@ -106,7 +106,7 @@ class Stage:
                     result = self._replay(cache, state, found, call)
                     if began:
                         cache.counts.latest.append(perf_counter() - began)
-                    if began or cache.ledger.has_run_short > self._has_said_no_room:
+                    if began or cache.ledger.has_run_short:
                         self._review(cache)
                     del lock[0]
                     return result
@@ -182,7 +182,8 @@ class Stage:
 
     def _review(self, cache: Cache) -> None:
         cache.review()
-        if cache.ledger.has_run_short and not self._has_said_no_room:
+        has_run_short, cache.ledger.has_run_short = cache.ledger.has_run_short, False
+        if has_run_short and not self._has_said_no_room:
             self._has_said_no_room = True
             message = f"stage {self.name!r} has run out of device memory, and has dropped graphs to make room."
             warnings.warn(message, FallbackWarning, stacklevel=user_stack_level())
@@ -299,8 +300,8 @@ class Stage:
             if miss is None and not cache.affords_a_capture():
                 cache.cause = Cause(Code.IN_DEBT, (cache.ledger.debt,))
             elif miss is not None:
-                kept = [state.trace.cause for state in cache.states.all()]
-                cache.cause = kept[-1] if kept and all(kept) else Cause(Code.KEEPS_MISSING, (miss,))
+                newest = [state.trace.cause for state in cache.states.all()][-1:]
+                cache.cause = next(filter(None, newest), Cause(Code.KEEPS_MISSING, (miss,)))
                 if cache.findings.follows and miss.about.kind is Kind.ARRAY:
                     self._warn_of_miss("now runs its Python on every call", miss)
         cache.cause = cache.findings.stuck or cache.cause

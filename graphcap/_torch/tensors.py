@@ -137,18 +137,23 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 @without_subclasses
 def facts_of_a_result(tensor: torch.Tensor) -> tuple[int, int, Callable[[], torch.Tensor] | None]:
     """Return the address of a tensor's storage, its bytes unless it is a view, and a way to make a placeholder."""
-    like = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference()
-    placeholder = functools.partial(_zeros_like, *like) if type(tensor) is torch.Tensor else None
-    return tensor.untyped_storage().data_ptr(), 0 if tensor._is_view() else tensor.nbytes, placeholder
+    is_view, placeholder = tensor._is_view(), None
+    if type(tensor) is torch.Tensor and not (tensor.is_cpu and torch.cuda._initialized and tensor.is_pinned()):
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        flags = tensor.requires_grad, tensor.is_inference(), is_view
+        placeholder = functools.partial(_zeros_like, place, tensor.dtype, tensor.device, *flags)
+    return tensor.untyped_storage().data_ptr(), 0 if is_view else tensor.nbytes, placeholder
 
 
 def _zeros_like(
-    shape: torch.Size, strides: Any, dtype: torch.dtype, device: torch.device, needs_grad: bool, is_inference: bool
+    place: Any, dtype: torch.dtype, device: torch.device, needs_grad: bool, is_inference: bool, is_view: bool
 ) -> torch.Tensor:
+    shape, strides, offset = place
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     with torch._C.DisableTorchFunction(), dispatch_modes_disabled(), torch._C._InferenceMode(is_inference):
-        made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        made.as_strided((made.untyped_storage().nbytes() // made.element_size(),), (1,)).zero_()
-        return made.requires_grad_(needs_grad)
+        flat = torch.zeros(offset + (last + 1 if all(shape) else 0), dtype=dtype, device=device)
+        made = flat.as_strided(*place)
+        return (made if is_view else made.data).requires_grad_(needs_grad)
 
 
 @without_subclasses

@@ -99,8 +99,10 @@ def tensor_viewer(array: wp.array, start: int) -> Callable[[Any, wp.array | None
 class BlockCopier:
     """Makes fresh copies of one block, on Warp's current stream."""
 
-    def __init__(self, device: wp.Device, span: Span) -> None:
+    def __init__(self, device: wp.Device, span: Span, owner: object, on_shortage: Callable[[], object]) -> None:
+        """``owner`` keeps the block. Without memory for a copy it hands the block itself out, after ``on_shortage``."""
         self._device, self._address, self._size = device, span[0], span[1] - span[0]
+        self._owner, self._on_shortage = owner, on_shortage
 
     @functools.cached_property
     def _model(self) -> dict[str, Any]:
@@ -110,14 +112,18 @@ class BlockCopier:
     def __call__(self) -> Any:
         device, model = self._device, self._model
         allocator = device.get_allocator()
-        if device.is_cuda:
-            with device.context_guard:
-                address = allocator.allocate(self._size)
-        else:
-            address = allocator.allocate(self._size)
-        state = dict(model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
         owner = object.__new__(wp.array)
-        owner.__dict__ = state
+        try:
+            if device.is_cuda:
+                with device.context_guard:
+                    address = allocator.allocate(self._size)
+            else:
+                address = allocator.allocate(self._size)
+        except RuntimeError:
+            self._on_shortage()
+            owner.__dict__ = dict(model, ptr=self._address, deleter=None, _ref=self._owner)
+            return owner
+        owner.__dict__ = dict(model, ptr=address, deleter=allocator.deallocate, _allocator=allocator)
         self.refill(address)
         return owner
 

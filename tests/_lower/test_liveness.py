@@ -73,8 +73,9 @@ def unused_on_the_first_path(s):
 def asked_for_its_layout(s):
     y = s.x.view(2, 4).t() * 2
     rows, is_dense = len(y), y.is_contiguous()
+    offset, views = y[1:].storage_offset(), [y._is_view(), y[1:]._is_view()]
     del y
-    return s.x[:rows] + is_dense if s.rare() else None
+    return (s.x[:rows] + is_dense, offset, views) if s.rare() else None
 
 
 def lent_to_warp(s):

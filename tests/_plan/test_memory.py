@@ -1,5 +1,6 @@
 """Each block has one owner, which outlives all work on it, and its contents follow a call from path to path."""
 
+import gc
 import random
 import warnings
 from types import SimpleNamespace
@@ -266,3 +267,21 @@ def test_a_temporary_whose_address_is_stored_does_not_move(device, store):
         wp.launch(kernel, 1, [s.x, table])
 
     assert "may hold the address" in graphcap.stats(with_draws(body, bodies=20)).reason
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_without_memory_for_a_copy_the_result_leaves_with_the_plan(device, monkeypatch, reads_back):
+    x = zeros(4)
+    step = graphcap.captured(lambda: (bump(x), reads_back and value(x), wp.clone(x))[2])
+    returned = [step() for _ in range(4)]
+
+    def refuse(*_):
+        raise RuntimeError("Failed to allocate")
+
+    with monkeypatch.context() as patch, pytest.warns(graphcap.FallbackWarning, match="run out of device memory"):
+        patch.setattr(type(device.get_allocator()), "allocate", refuse)
+        returned.append(step())
+    returned += [step() for _ in range(4)]
+    gc.collect()
+    assert list(map(value, returned)) == list(range(1, 10))
+    assert (graphcap.stats(step).captures, graphcap.stats(step).replays) == (2, 6)
