@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Node, Op, relocated
-from graphcap._ir.statements import Statement
+from graphcap._ir.statements import Dead, Statement
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -127,7 +127,7 @@ class RunFacts(NamedTuple):
     """The results of torch's ops in its conditional bodies lie here, and are dead when it ends."""
     price: float = 0.0
     """Its calls and ops take the host this long when they are made one by one. See ``prices.py``."""
-    dead: Sequence[int] = ()
+    dead: Mapping[int, Dead] = {}
     """These results, its own or earlier ones, are not needed after it."""
     is_last: bool = True
     """No other graph is launched while its results are needed."""

@@ -52,13 +52,12 @@ Blocks = Mapping[int, Block]
 """Warp's temporaries, each by the number that the arena has given it."""
 
 
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Dead:
-    """Takes the place of a result that the step has dropped, so that a replay does not keep its memory."""
+    """Takes the place of one statement's result once the step has dropped that, so that a replay does not keep it."""
 
-    __slots__ = ()
-
-
-DEAD = Dead()
+    placeholder: Callable[[], Any]
+    """This makes an object like the result, for a rerun."""
 
 
 class Loan(NamedTuple):
@@ -107,8 +106,8 @@ class Result(NamedTuple):
     """The result is an object that the step has already."""
     views_temporary: bool = False
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
-    placeholder: Callable[[], Any] | None = None
-    """This makes an object like the result, which a rerun gets if that is dead. Without it, the result is kept."""
+    when_dead: Dead | None = None
+    """Without this, a replay keeps the result to the end."""
 
 
 class Effects(NamedTuple):

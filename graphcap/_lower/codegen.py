@@ -8,7 +8,7 @@ from typing import Any
 from graphcap._guards.refs import GlobalScope, Ref
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.runs import Exit, Step
-from graphcap._ir.statements import DEAD, Branch, DeviceCall, HostCall, Settled, Statement
+from graphcap._ir.statements import Branch, DeviceCall, HostCall, Settled, Statement
 from graphcap._lower.graph import Program
 from graphcap._lower.liveness import Drops
 from graphcap._trace.variables.variables import Variable
@@ -70,8 +70,8 @@ class Codegen:
                 made[len(body)] = item
                 body.append(f"  {self._line(item)}")
             if dead := drops.get(item):
-                targets = "".join(f"r[{index}] = " for index in dead)
-                body.append(f"  if not watcher or watcher.drop({tuple(dead)}): {targets}{constant(DEAD)}")
+                stores = "; ".join(f"r[{index}] = {constant(mark)}" for index, mark in dead.items())
+                body.append(f"  if not watcher or watcher.drop({tuple(dead)}): {stores}")
         loads = self._loads(name for index in made.values() for name in statements[index].inputs)
         at_line = {number + len(loads) + 3: index for number, index in made.items()}
         origins = {line: statements[index].site.origin for line, index in at_line.items()}

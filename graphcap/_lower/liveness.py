@@ -6,22 +6,22 @@ A result is dead once the step's Python has dropped it. No later statement can n
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from graphcap._ir.statements import Join, Statement
+from graphcap._ir.statements import Dead, Join, Statement
 
-Drops = Mapping[int, Sequence[int]]
-"""This maps a statement to the results that are dropped after it."""
+Drops = Mapping[int, Mapping[int, Dead]]
+"""This maps a statement to the results that are dropped after it, each with what takes its place."""
 
 
 def drops_in(statements: Sequence[Statement], span: range) -> Drops:
     last_use = _last_uses(statements, span)
-    drops: defaultdict[int, list[int]] = defaultdict(list)
+    drops: defaultdict[int, dict[int, Dead]] = defaultdict(dict)
     for index, statement in enumerate(statements[: span.stop + 1]):
         for dead in statement.progress.dead:
             after = max(index - 1, last_use.get(dead, -1))
             while after in span and type(statements[after]) is Join:  # a path that comes in starts behind it
                 after += 1
-            if after in span:
-                drops[after].append(dead)
+            if after in span and (mark := statements[dead].result.when_dead) is not None:
+                drops[after][dead] = mark
     return dict(drops)
 
 

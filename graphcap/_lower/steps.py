@@ -243,7 +243,7 @@ class StepMaker:
             scratch=self._target.scratch,
             price=sum(map(self.prices.__getitem__, numbers)) + sum(pricing.of_ops(each.ops) for each in launches),
             is_last=(numbers[-1] if numbers else start) >= self._last_test,
-            dead=[dead for index in numbers for dead in self._drops.get(index, ())],
+            dead={dead: mark for index in numbers for dead, mark in self._drops.get(index, {}).items()},
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),
             differentiates=any(call.statement.name in BACKWARD_PASSES for call in calls.values()),
         )

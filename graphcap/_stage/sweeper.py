@@ -53,7 +53,8 @@ class Sweeper:
         """Leave alone the caches that are serving a call, other than ``own``."""
         if sys.is_finalizing() or not runtime.cache_info().currsize or _is_capturing():
             return
-        contexts = (torch.autograd.function.BackwardCFunction,) if (torch := _torch.usable()) else ()
+        context = getattr(sys.modules.get("torch.autograd.function"), "BackwardCFunction", None)  # torch may be loading
+        contexts = () if context is None else (context,)
         lost = unneeded(self._alive(), self._entries(), _LEAVES, contexts)
         for stage in self._alive():
             for key, cache in list(stage.caches.items()):

@@ -11,7 +11,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node
 from graphcap._ir.runs import Exit, RunFacts, Values
-from graphcap._ir.statements import DEAD, effects_of
+from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.results import cached, like, owned, storage_of
@@ -48,7 +48,7 @@ class CapturedGraph(RunGraph):
         """These are the results of the capture, with the dead ones that it has not let go."""
         self._left: list[Any] = []
         """A launch leaves these results."""
-        self._dead_inputs = [index for index in facts.dead if index < facts.span.start]
+        self._dead_inputs = [(index, mark) for index, mark in facts.dead.items() if index < facts.span.start]
         self._block: torch.Tensor | None = None
         """This part of a shelf holds the living results."""
         self.own: list[int] = []
@@ -71,8 +71,8 @@ class CapturedGraph(RunGraph):
             counted = tuple(map(given.__getitem__, self.writes))
             tensors.set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
         self._note_launch(given, values)
-        for index in self._dead_inputs:
-            results[index] = DEAD
+        for index, mark in self._dead_inputs:
+            results[index] = mark
 
     def _note_launch(self, given: Sequence[torch.Tensor], values: Values) -> None:
         """The results are in place, and so are the earlier ones that the run was the last to need."""
@@ -118,7 +118,7 @@ class CapturedGraph(RunGraph):
         self, inputs: Sequence[torch.Tensor], static: Values, pieces: Pieces | None, shelf: Shelf
     ) -> None:
         """Move the living results out of the room, unless they are copied before another graph is launched."""
-        older, dead = {0, *map(storage_of, inputs)}, set(self.facts.dead)
+        older, dead = {0, *map(storage_of, inputs)}, self.facts.dead
         results = (static.results[index] for index in self.facts.span if index not in dead)
         living = [tensor for tensor in tensors_in(*results) if storage_of(tensor) not in older]
         spans = list({tensors.storage_span(tensor) for tensor in living})
@@ -188,11 +188,11 @@ class CapturedGraph(RunGraph):
         """Sort the results into the graph's own, and views of its inputs, which may be other objects next time."""
         by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
         by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
-        dead = {index - self._span.start for index in self.facts.dead}
+        dead = {index - self._span.start: mark for index, mark in self.facts.dead.items()}
         made: dict[int, torch.Tensor] = {}
         for at, result in enumerate(self.results):
             if not isinstance(result, torch.Tensor):
-                self.results[at] = None if at in dead and result is not DEAD else result
+                self.results[at] = None if at in dead and type(result) is not Dead else result
                 continue
             index = by_storage.get(storage := storage_of(result))
             if index is None and storage:
@@ -206,7 +206,7 @@ class CapturedGraph(RunGraph):
                 self._note_view(at, index, inputs[index])
             else:
                 cached[id(result)] = result
-        self._left = [DEAD if at in dead else result for at, result in enumerate(self.results)]
+        self._left = [dead.get(at, result) for at, result in enumerate(self.results)]
         shelved = Spans([] if self._block is None else [tensors.span_of(self._block)])
         self._share([result for result in made.values() if not shelved.overlaps(tensors.storage_span(result))])
 
@@ -256,7 +256,7 @@ def covers(tensor: torch.Tensor | None) -> bool:
 
 
 def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    make = tensors.view_maker(view, view.data_ptr() - buffer.data_ptr())
+    make = tensors.view_maker(view, tensors.offset_of(view) - tensors.offset_of(buffer))
 
     def view_of(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_inference() == torch.is_inference_mode_enabled():

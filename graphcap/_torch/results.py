@@ -116,4 +116,4 @@ def _view_of_copy(tensor: torch.Tensor, storage: Any, bases: dict[int, torch.Ten
         bases[address] = tensor.new_empty(0).set_(storage.clone())
     if bases[address].dtype is tensor.dtype:
         return bases[address].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return tensors.view_maker(tensor, tensor.data_ptr() - address)(bases[address])
+    return tensors.view_maker(tensor, tensors.offset_of(tensor))(bases[address])

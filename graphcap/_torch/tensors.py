@@ -268,13 +268,18 @@ class _Bytes:
         }
 
 
+def offset_of(tensor: torch.Tensor) -> int:
+    """Return where a tensor begins in its storage, in bytes. Its address would not tell, as an empty one has none."""
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 def view_maker(model: torch.Tensor, offset: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return a function that makes a tensor like ``model``, ``offset`` bytes after the start of another tensor."""
     with subclasses_disabled():
         dtype, shape, strides, size = model.dtype, model.shape, model.stride(), model.element_size()
 
     def make(base: torch.Tensor) -> torch.Tensor:
-        start = base.storage_offset() * base.element_size() + offset
+        start = offset_of(base) + offset
         return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start // size, shape, strides)
 
     return make

@@ -10,7 +10,7 @@ from graphcap._cuda.assembly import Assembly
 from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, serial
 from graphcap._ir.runs import RunFacts, Values
-from graphcap._ir.statements import DEAD, Dead, autograd_of, effects_of
+from graphcap._ir.statements import Dead, autograd_of, effects_of
 from graphcap._torch import self_check, tensors
 from graphcap._torch.capturer import Capturer
 from graphcap._torch.schemas import WORKSPACE, tensors_in
@@ -60,8 +60,8 @@ class Watcher:
             self._spared.add(start)
         return True
 
-    def let_go(self, index: int, mark: object = DEAD) -> None:
-        self.values.results[index] = mark
+    def let_go(self, index: int) -> None:
+        self.values.results[index] = self.facts.dead[index]
 
 
 class Pieces(Watcher):
@@ -89,9 +89,9 @@ class Pieces(Watcher):
         self.before_call(None)
         self.assembly.add_ops(ops)
 
-    def let_go(self, index: int, mark: object = DEAD) -> None:
+    def let_go(self, index: int) -> None:
         self.assembly.note_freed(map(tensors.storage_span, tensors_in(self.values.results[index])))
-        super().let_go(index, mark)
+        super().let_go(index)
         self._frees = None
 
     def end_copy(self, sources: Sequence[Span], target: Span) -> None:

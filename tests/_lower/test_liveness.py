@@ -78,6 +78,21 @@ def asked_for_its_layout(s):
     return (s.x[:rows] + is_dense, offset, views) if s.rare() else None
 
 
+def of_another_class_later(s):
+    s.weight.grad = s.x * 2 if s.x[0] > 1 else None
+    if (gradient := s.weight.grad) is not None:
+        s.x.add_(gradient.sum() * 0)
+    s.weight.grad = gradient = None
+    return s.x * 3 if s.rare() else s.x.sum()
+
+
+def coming_out_empty(s):
+    y = s.x[s.x > 100]
+    for _ in range(4):
+        y = y[1:]
+    return y + 1 if s.rare() else (y * 2).sum()
+
+
 def lent_to_warp(s):
     y = s.x * 2
     wp.copy(s.array, wp.from_torch(y))
@@ -104,6 +119,8 @@ def in_a_handler(s):
         in_place,
         unused_on_the_first_path,
         asked_for_its_layout,
+        of_another_class_later,
+        coming_out_empty,
         lent_to_warp,
         in_a_handler,
     ],
@@ -112,6 +129,7 @@ def test_a_late_side_exit_finds_all_that_is_alive(torch, device, tight, body):
     def make():
         flag = np.zeros(1, bool)
         s = types.SimpleNamespace(x=torch.arange(8.0, device=str(device)), array=zeros(8), rare=lambda: bool(flag[0]))
+        s.weight = s.x.clone()
 
         def call(step, number):
             flag[0] = number in (12, 17, 25)

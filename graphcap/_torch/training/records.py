@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.runs import FromStatement, RunFacts, TorchCall, Values
-from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, Dead, autograd_of
+from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view, is_of_a_leaf, nodes_behind
 from graphcap._torch.rooms import Room
@@ -268,12 +268,9 @@ class AutogradRecord:
         (self._remade if is_single else self._needed).add(index)
         self._items.update(() if isinstance(result, torch.Tensor) else map(id, tensors_in(result)))
 
-    def mark_for(self, index: int, result: object) -> Dead | None:
-        """Return what may take a dead result's place, or None if it is needed to make the calls again.
-
-        A mark is an object of its own, by which ``rebuilding`` finds the tensor that it has made for that place.
-        """
-        return None if index in self._needed or id(result) in self._items else Dead()
+    def needs(self, index: int, result: object) -> bool:
+        """Tell whether a dead result must be kept, so that the calls can be made again. See ``rebuilding``."""
+        return index in self._needed or id(result) in self._items
 
     def _origin_of(self, tensor: torch.Tensor) -> Ancestry:
         """Return what lies behind a tensor's storage, as views and writes in place tie all of its tensors together."""

@@ -11,7 +11,7 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op
 from graphcap._ir.runs import Exit, Release, RunFacts, Values
-from graphcap._ir.statements import DEAD, autograd_of
+from graphcap._ir.statements import autograd_of
 from graphcap._torch import casts, tensors
 from graphcap._torch.autograd import is_inert_view
 from graphcap._torch.buffers import SharedBuffers
@@ -67,11 +67,7 @@ class _Recording(Watcher):
 
     def drop(self, indices: Sequence[int]) -> None:
         self.before_call(None)
-        results = self.values.results
-        marks = {at: mark for at in indices if (mark := self._record.mark_for(at, results[at]))}
-        self._other.drop(list(marks))
-        for index, mark in marks.items():
-            results[index] = mark if results[index] is DEAD else results[index]
+        self._other.drop([at for at in indices if not self._record.needs(at, self.values.results[at])])
 
 
 class AutogradGraph(CapturedGraph):

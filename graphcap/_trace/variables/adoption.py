@@ -9,7 +9,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import Compute, DeviceCall, HostCall, autograd_of, effects_of
+from graphcap._ir.statements import Compute, Dead, DeviceCall, HostCall, autograd_of, effects_of
 from graphcap._trace.variables import views
 from graphcap._trace.variables.identities import Identities
 from graphcap._trace.variables.variables import Variable, is_of_another_class, is_scalar, is_warp_value
@@ -102,7 +102,9 @@ class Adoption(Identities):
             return value
         if is_tensor := kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             storage, size, placeholder = _torch.tensors.facts_of_a_result(value)
-            self.amend_result(index, storage=storage, bytes=size, placeholder=placeholder)
+            self.amend_result(
+                index, storage=storage, bytes=size, when_dead=None if placeholder is None else Dead(placeholder)
+            )
         value = value if is_scalar(value) else self.unless_older(variable, value)
         if self.statements[index].result.is_older:
             return value
@@ -114,7 +116,7 @@ class Adoption(Identities):
                     variable, _torch.tensors.kind if variable.varies_with else _torch.tensors.kind_and_shape, value
                 )
         elif cls is np.ndarray and not value.dtype.hasobject:
-            self.amend_result(index, placeholder=functools.partial(np.zeros, value.shape, value.dtype))
+            self.amend_result(index, when_dead=Dead(functools.partial(np.zeros, value.shape, value.dtype)))
         elif issubclass(cls, _OTHER_VIEWS) or not (
             is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
         ):
@@ -125,9 +127,9 @@ class Adoption(Identities):
     def _drop_tuple(self, index: int, cls: type, length: int, first: int) -> None:
         """A tuple would keep all of its items alive. Their statements come from number ``first`` on."""
         items = (item for item in self.statements[first:] if item.name == _AN_ITEM and item.reads == {index})
-        makers = [item.result.placeholder for item in items if item.result.placeholder is not None]
+        makers = [item.result.when_dead.placeholder for item in items if item.result.when_dead is not None]
         if len(makers) == length and index < first <= len(self.statements):
-            self.amend_result(index, placeholder=lambda: _tuple_of(cls, [make() for make in makers]))
+            self.amend_result(index, when_dead=Dead(lambda: _tuple_of(cls, [make() for make in makers])))
             self._unused.append(index)
 
     def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:

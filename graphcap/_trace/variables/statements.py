@@ -87,6 +87,8 @@ class StatementList:
         """This maps a tensor's id to its ``grad``, if a statement has read that since it could last change."""
         self.is_sealed = False
         """Python is running inside a statement, so what it does can be no statement."""
+        self._placeholders: dict[int, object] = {}
+        """A rerun keeps these for as long as the trace had the results, which a ``grad`` may have held for it."""
         self._unused: list[int] = []
         """The step never gets the results of these statements, such as a tuple that has been unpacked."""
         self.required: list[Statement] = []
@@ -193,6 +195,8 @@ class StatementList:
         self.made += 1
         if (log := self._log) is not None:
             old = log.entry.statements[index]
+            for dead in old.progress.dead:
+                self._placeholders.pop(dead, None)
             if isinstance(old, Join) and kind is Join:
                 self.amend(index, point=old.point)
             self._has_strayed |= reads != old.reads and not log.ends_at(index)
@@ -212,7 +216,7 @@ class StatementList:
             if late.get((variable := died.pop()).index) is variable:
                 dead.append(variable.index)
         results = ((index, self.statements[index].result) for index in dead)
-        return [index for index, result in results if result.placeholder and not result.views_temporary]
+        return [index for index, result in results if result.when_dead and not result.views_temporary]
 
     def _turn(self, log: Log) -> None:
         """Go on as the next path of the replay was traced. After a join, that has its own numbers for all results."""
@@ -225,6 +229,7 @@ class StatementList:
         assert isinstance(join, Join)
         point = join.point
         varies_with, moves = dict(point.slots), entry.moves.variables
+        self._placeholders = {moves[at]: item for at, item in self._placeholders.items() if at in moves}
         for key, variable in list(variables.live.items()):
             if variable.ref is None and variable.index not in moves:
                 variables.live.pop(key, None)
@@ -253,6 +258,7 @@ class StatementList:
         self._leave_first_path()
         self.recorder.take_over(log.entry.statements[index].progress.temporaries, self._temporaries)
         log.release()
+        self._placeholders.clear()
         self.on_arrival()
         if self.changed_meanwhile is not None:
             self.recorder.refuse(Code.CHANGED_MEANWHILE, self.changed_meanwhile, severity=Severity.EAGER)
@@ -313,11 +319,9 @@ class StatementList:
         return otherwise if self._log is None else self._result_from(self._log, variable.index)
 
     def _result_from(self, log: Log, index: int) -> Any:
-        if type(result := log.result(index)) is not Dead:
-            return result
-        placeholder = log.entry.statements[index].result.placeholder
-        assert placeholder is not None
-        return self.recorder.perform(placeholder, False)[0]
+        if type(result := log.result(index)) is Dead:
+            result = self._placeholders[index] = self.recorder.perform(result.placeholder, False)[0]
+        return result
 
     def branch(self, variable: Variable, differs: str) -> bool:
         """Add a test that fails if ``differs`` is true. Return False if the replay has made no such test."""
