@@ -23,3 +23,5 @@ class Hints(NamedTuple):
     """These loops have a join at the start of each pass. Each goes by the id of its code, and that offset."""
     folds: bool = True
     """Loops that run backward passes are to become one body. This is False once that has been tried in vain."""
+    crowded: frozenset[Hashable] | None = frozenset()
+    """These positions have counts because many passes have branched there. It is None once that was tried in vain."""

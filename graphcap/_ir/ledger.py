@@ -100,11 +100,21 @@ class Ledger:
 
     def earn(self, calls: Price) -> None:
         """Enter calls that have been served."""
+        self.charge(calls.served - calls.plain)
         if self.debt or self.unpaid_captures:
             share, saved = _SHARE_OF_PLAIN * calls.plain, max(calls.plain - calls.served, 0)
             self.debt = max(self.debt - share - saved, 0)
             # Or a stage with more states than graphs would spend on captures all that it gains.
             self.unpaid_captures = max(self.unpaid_captures - share - saved / 2, 0)
+
+    def charge(self, loss: float) -> None:
+        """Enter what served calls have lost by their prices, unless a trial can tell whether they really do."""
+        if loss > 0 and not self.is_timed:
+            self.debt += loss
+
+    def affords_to_lose(self, loss: float) -> bool:
+        """Tell whether such a call may be served. It must leave room for the trace that may end the loss."""
+        return loss <= 0 or self.is_timed or self.affords(loss + max(self.capture, self.exit))
 
     def note_python_call(self, seconds: float) -> None:
         """Enter a call whose body has run, plainly or followed."""

@@ -14,10 +14,14 @@ CALL = 8 * _US
 """This is a call of torch's that launches a kernel."""
 OP = 15 * _US
 """This is a launch of Warp's."""
+WATCHED = 2 * _US
+"""Following adds this to each instruction that it watches."""
 STATEMENT = 0.5 * _US
 """A replay adds this to each call that it makes."""
 CHECK = 0.05 * _US
 REPLAY = 4 * _US
+TURN = 10 * _US
+"""A replay takes this long to turn to another path, or to the next pass of a loop."""
 GRAPH_LAUNCH = 5 * _US
 SEGMENT = 12 * _US
 """A replay takes this long to find the graph for a run of torch's calls, or to find that there is none."""

@@ -100,8 +100,6 @@ class Result(NamedTuple):
     varies_with: DynamicSet = frozenset()
     storage: int | None = None
     """For a tensor, this is the address that its memory had in the trace."""
-    bytes: int = 0
-    """This counts the memory of a tensor that is no view."""
     is_older: bool = False
     """The result is an object that the step has already."""
     views_temporary: bool = False

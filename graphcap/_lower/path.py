@@ -11,7 +11,7 @@ from graphcap._context.arena import Arena
 from graphcap._guards.guards import Guard
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Op
-from graphcap._ir.prices import Price
+from graphcap._ir.prices import TURN, Price
 from graphcap._ir.runs import Step
 from graphcap._ir.statements import ORDER_STREAMS, HostCall, Join, Statement, Way
 from graphcap._lower.effects import PythonEffects
@@ -119,7 +119,7 @@ class Path:
 
     def tally(self) -> Price:
         """Price all that replays have done on it so far."""
-        total = Price(0, -sum(segment.saved for segment in self.segments))
+        total = Price(0, TURN * self.exits.total() - sum(segment.saved for segment in self.segments))
         for counts, sign in ((self.entries, 1), (self.exits, -1)):
             for index, count in counts.items():
                 total = total.plus(self.prices[index - self.span.start], sign * count)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -104,7 +105,7 @@ class _Capture:
         options, self._feedback, self._ledger = context
         self._recorder, self._resumed, self._began = recorder, resumed, perf_counter()
         self._hints = self._feedback.hints if resumed is None else resumed.plan.hints
-        self._table = JoinTable({}, {}, {}, set(), {}) if resumed is None else resumed.plan.join_table
+        self._table = JoinTable({}, {}, {}, set(), {}, Counter()) if resumed is None else resumed.plan.join_table
         self.tracer = _new_tracer(recorder, options, self._feedback, self._hints, self._table, resumed)
         self._torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
         has_casts = _torch.usable() and _torch.casts.outlasts_the_call()

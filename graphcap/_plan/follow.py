@@ -3,6 +3,7 @@
 import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import Call
 from graphcap._ir.ops import Runner, flatten
@@ -26,6 +27,8 @@ class Follower:
         self._lookout = Lookout(self.recorder.expose, device.is_cpu)
         self.seconds = 0.0
         """All the calls that it has followed have taken this long."""
+        self.loss = 0.0
+        """By its price, the latest call has taken so much longer than a plain one."""
         self._heavy_calls = 0
         """So many calls in a row ran mostly Python. One alone may have imported a module, or logged an error."""
         self._last_cause: Cause | None = None
@@ -44,8 +47,10 @@ class Follower:
             recorder.restart(runner)
             recorder.open(records_torch=False)
             result = self._lookout.follow(call)
-            least_ops = self._lookout.instructions // _MOST_INSTRUCTIONS_PER_OP - 10
-            is_heavy = least_ops > 0 and least_ops > sum(1 for _ in flatten(recorder.recording.top))
+            watched, top = self._lookout.instructions, recorder.recording.top
+            self.loss = max(watched * prices.WATCHED - len(top) * prices.OP, 0)
+            least_ops = watched // _MOST_INSTRUCTIONS_PER_OP - 10
+            is_heavy = least_ops > 0 and least_ops > sum(1 for _ in flatten(top))
             self._heavy_calls = self._heavy_calls + 1 if is_heavy else 0
             return result
 

@@ -54,7 +54,7 @@ _CAUSES = (
     Topic(
         "too-large",
         "Decorate a smaller function, such as the body of its outermost loop.",
-        "TOO_MANY_CALLS TOO_MANY_INSTRUCTIONS TOO_MANY_READS KEEPS_TOO_MUCH KEEPS_TOO_DEEP",
+        "TOO_MANY_CALLS TOO_MANY_INSTRUCTIONS TOO_MANY_READS KEEPS_TOO_MANY_BYTES KEEPS_TOO_MUCH KEEPS_TOO_DEEP",
     ),
     Topic("identity", "Compare numbers and strings with == in place of is.", "COMPARES_IDENTITY"),
     Topic("lock", "Take the lock or sleep outside the step, and not inside it.", "LOCKS SLEEPS WRITES_UNDER_LOCK"),

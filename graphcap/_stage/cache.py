@@ -181,8 +181,9 @@ class Cache:
             self.states.expected = None
 
     def _objection_to(self, state: State, plan: Plan) -> Cause | None:
-        if plan.may_leave and not self.ledger.affords(self.ledger.exit):
-            return Cause(Code.IN_DEBT, (self.ledger.debt,))
+        ledger, loss = self.ledger, (state.tallied.served - state.tallied.plain) / max(state.hits, 1)
+        if (plan.may_leave and not ledger.affords(ledger.exit)) or not ledger.affords_to_lose(loss):
+            return Cause(Code.IN_DEBT, (ledger.debt,))
         if not self.may_step_aside or not state.hits:
             return None
         outlook = pace.outlook(state.tallied, runs_python=not plan.is_straight)

@@ -236,8 +236,8 @@ class Stage:
         serve, pace, counts = functools.partial(self._follow_with, follower, cache, call), cache.pace, cache.counts
         if cache.may_step_aside:
             pace.consider(counts.calls, follower.matcher.calls, follower.seconds)
-        if pace.loss is not None:
-            cache.cause = slower(*pace.loss)
+        if pace.loss is not None or not cache.ledger.affords_to_lose(follower.loss):
+            cache.cause = slower(*pace.loss) if pace.loss else Cause(Code.IN_DEBT, (cache.ledger.debt,))
             self._warn_of_fallback(cache, keeps_follower=True)
             return self._eager(cache, call)
         return self._on_trial(cache, pace, call, serve) if pace.is_on_trial else serve()
@@ -252,6 +252,7 @@ class Stage:
                 return follower.follow(call, run)
         finally:
             follower.seconds += (seconds := perf_counter() - began)
+            cache.ledger.charge(follower.loss)
             cache.ledger.note_python_call(seconds)
             if follower.used_a_graph:
                 cache.counts.follows += 1

@@ -50,6 +50,9 @@ class Placement:
         if (drop_graphs := self._drop_graphs()) is not None:
             drop_graphs()
 
+    def forget_addresses(self) -> None:
+        self._last = []
+
     def note_graph(self, graph: RunGraph) -> None:
         graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
 

@@ -102,6 +102,11 @@ def is_over_budget(room: Room) -> bool:
     return held > most_to_hold(transient, spare - others)
 
 
+def has_too_many_buffers(ledger: Ledger) -> bool:
+    """Graphs of Warp's ops have no room, but each has buffers of its own for the tensors that move."""
+    return sum(holder.own_bytes() for holder in list(ledger.holders)) > _BEYOND_USE
+
+
 class Shelf:
     """Holds the living results of one segment's graphs, outside any room. Only one of these is in use at a time."""
 

@@ -21,7 +21,7 @@ from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
 from graphcap._torch import capturer, modes, tensors
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
 from graphcap._torch.placement import Placement, WeightWatch
-from graphcap._torch.rooms import Room, Shelf, is_over_budget, room_for
+from graphcap._torch.rooms import Room, Shelf, has_too_many_buffers, is_over_budget, room_for
 from graphcap._torch.run_graph import OpsGraph, Program, RunGraph
 from graphcap.errors import CaptureError
 
@@ -32,6 +32,7 @@ _RUNS_BEFORE_A_GRAPH = 3
 _CALLS_FOR_A_LAUNCH = 3
 _EXITS_BEFORE_A_VARIANT = 3
 """A further graph serves only a part of the runs, so it waits until there is money for so many side exits too."""
+_SMALL_BUFFERS = 1 << 16
 _FREE_FAILURES = 2
 """A graph may fail by chance, or for something that is not always there, such as a hook."""
 
@@ -226,6 +227,9 @@ class Segment:
             graph.drop()
 
     def drop_graphs(self, room: object = None) -> None:
+        if room is None and self.graphs:  # weights may have moved once, which is no reason to copy them from now on
+            self._placement.forget_addresses()
+            self._seen.clear()
         for variant, graph in list(self.graphs.items()):
             if room is None or graph.needs(room):
                 self._drop(variant)
@@ -266,6 +270,10 @@ class OpsSegment(Segment):
             self._prices(graph)
             self.graphs[variant] = graph
             self._ledger.spend(prices.of_a_graph(self.facts.price) / 4, perf_counter() - began)
+            if self.own_bytes() > _SMALL_BUFFERS and has_too_many_buffers(self._ledger):
+                self.drop_graphs()
+                self._give_up(Cause(Code.NO_ROOM))
+                return False
         return self._serve(graph, given, values)
 
 

@@ -135,14 +135,14 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 
 
 @without_subclasses
-def facts_of_a_result(tensor: torch.Tensor) -> tuple[int, int, Callable[[], torch.Tensor] | None]:
-    """Return the address of a tensor's storage, its bytes unless it is a view, and a way to make a placeholder."""
+def facts_of_a_result(tensor: torch.Tensor) -> tuple[int, Callable[[], torch.Tensor] | None]:
+    """Return the address of a tensor's storage, and a way to make a placeholder for it."""
     is_view, placeholder = tensor._is_view(), None
     if type(tensor) is torch.Tensor and not (tensor.is_cpu and torch.cuda._initialized and tensor.is_pinned()):
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
         flags = tensor.requires_grad, tensor.is_inference(), is_view
         placeholder = functools.partial(_zeros_like, place, tensor.dtype, tensor.device, *flags)
-    return tensor.untyped_storage().data_ptr(), 0 if is_view else tensor.nbytes, placeholder
+    return tensor.untyped_storage().data_ptr(), placeholder
 
 
 def _zeros_like(

@@ -102,6 +102,17 @@ def lent_to_warp(s):
     return (s.x + 1).sum()
 
 
+def lent_one_after_another(s):
+    y = s.x * 2
+    for _ in range(6):
+        y = y.cos()
+        bump(wp.from_torch(y)[1:])
+        wp.copy(s.array, wp.from_torch(y * 3))
+    if s.rare():
+        bump(wp.from_torch(y))
+    return y
+
+
 def in_a_handler(s):
     y = (s.x + 1).sin().cos().exp()
     try:
@@ -122,6 +133,7 @@ def in_a_handler(s):
         of_another_class_later,
         coming_out_empty,
         lent_to_warp,
+        lent_one_after_another,
         in_a_handler,
     ],
 )
@@ -139,6 +151,49 @@ def test_a_late_side_exit_finds_all_that_is_alive(torch, device, tight, body):
         return body, call, (s.x, s.array)
 
     assert dropped_by(twins(make, 30, last=10, bodies=1))
+
+
+def grown_in_place(x):
+    x = x.cpu().numpy() * 2
+    x += 1
+    return np.asarray(x)
+
+
+def given_to_warp(x):
+    bump(wp.from_torch(x := x * 2))
+    return x
+
+
+@pytest.mark.parametrize("make", [grown_in_place, given_to_warp])
+def test_every_name_of_a_result_is_dropped(torch, device, make):
+    x = torch.ones(8, device=str(device))
+    step = graphcap.captured(lambda: sum(float(make(x).sum()) for _ in range(5)))
+    assert [step() for _ in range(4)] == [120 if make is grown_in_place else 5 * float(make(x).sum())] * 4
+    (path,) = paths_of(step)
+    dropped = {at for dead in path.drops.values() for at in dead}
+    assert {at for at, statement in enumerate(path.statements) if statement.name in ("*", "+=", "asarray")} <= dropped
+    assert graphcap.stats(step).replays == 2
+
+
+WITHOUT_A_PLACEHOLDER = {
+    "list": lambda values: len(values.tolist()),
+    "bytes": lambda values: len((values * 0).tobytes()),
+    "views in a list": lambda values: len(np.split(values * 2, 2)),
+    "mixed tuple": lambda values: len(np.linspace(values, 2 * values, 2, retstep=True)) + len(values.tolist()),
+    "array of Warp's": lambda values: len(wp.array(values * 2, dtype=float).numpy()),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_PLACEHOLDER)
+@pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
+def test_results_that_cannot_be_dropped_do_not_pile_up(device, monkeypatch, name):
+    monkeypatch.setattr("graphcap._trace.variables.adoption._MOST_KEPT_BYTES", 1 << 20)
+    x, measure = zeros(1 << 13), WITHOUT_A_PLACEHOLDER[name]
+    for passes in (1, 40):
+        step = graphcap.captured(lambda passes=passes: [bump(x) or measure(x.numpy()) for _ in range(passes)])
+        assert [step() for _ in range(4)] == [[measure(x.numpy())] * passes] * 4
+        assert bool(graphcap.stats(step).replays) == (passes == 1)
+    assert "keep to its end" in graphcap.stats(step).reason
 
 
 def test_many_temporaries_and_read_backs_take_linear_memory(device):

@@ -6,7 +6,8 @@ import types
 
 import numpy as np
 import pytest
-from support import bump, paths_of, twins, value, zeros
+import warp as wp
+from support import bump, keep_python, paths_of, twins, value, zeros
 
 import graphcap
 from graphcap import captured, stats
@@ -102,7 +103,7 @@ def test_a_replay_that_could_not_pay_for_its_side_exit_waits(device, monkeypatch
     for _ in range(20):
         call(step)
         assert ledger_of(step).debt <= 1.3 * 0.05
-    assert "to capturing" in stats(step).reason
+    assert "behind plain calls" in stats(step).reason
     assert "[in-debt]" in str(graphcap.explain(step))
     insisting = captured(step.__wrapped__, strict=True)
     for _ in range(20):
@@ -119,7 +120,7 @@ def test_a_trace_that_outgrows_the_ledger_is_cut_short(device, monkeypatch):
         step(passes)
     assert value(x) == 2003
     assert ledger_of(step).debt < 0.3
-    assert "to capturing" in stats(step).reason
+    assert "behind plain calls" in stats(step).reason
 
 
 SPELLINGS = {
@@ -156,6 +157,77 @@ def test_many_rare_branches_settle(torch, device, spelling):
     step = twins(make, 140, last=30)
     assert len(paths_of(step)) <= len(pairs) + 1
     assert all(len(path.statements) <= path.span.stop + 1 for path in paths_of(step))  # none is traced past its join
+
+
+def by_number(s):
+    for at in range(300):
+        if s.near[at]:
+            bump(s.x, float(at))
+
+
+def by_pair(s):
+    for first in range(25):
+        for second in range(first):
+            if s.near[first * (first - 1) // 2 + second]:
+                bump(s.x, float(first - second))
+
+
+def counting(s):
+    for is_near in s.near.tolist():
+        if is_near:
+            s.count += 1
+            bump(s.x)
+
+
+def by_object(s):
+    """Each pass has an object of its own, so they cannot be one body."""
+    for at in range(300):
+        if s.near[at]:
+            bump(s.x, s.bodies[at].mass)
+
+
+@pytest.mark.parametrize("body", [by_number, by_pair, counting, by_object])
+def test_a_long_loop_of_rare_branches_becomes_one_body(device, body):
+    def make():
+        s, draw = types.SimpleNamespace(near=np.zeros(300, bool), x=zeros(), count=0), random.Random(0)
+        s.bodies = [types.SimpleNamespace(mass=float(at)) for at in range(300)]
+
+        def call(step, _):
+            s.near[:] = False
+            s.near[draw.randrange(300)] = s.near[draw.randrange(300)] = True
+            step(s)
+            return s.count
+
+        return body, call, (s.x,)
+
+    if body is by_object:
+        step = twins(make, 30, last=1, bodies=1)
+        assert select(step)[0].caches[0].feedback.hints.crowded is None
+    else:
+        assert len(paths_of(twins(make, 70, last=20))) < 20
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_calls_that_lose_by_their_prices_are_debt_where_no_trial_is_made(monkeypatch, is_followed):
+    monkeypatch.setattr(ledger, "MOST_DEBT", 0.4)
+    x, made = wp.zeros(1, device="cpu"), np.zeros(1, int)
+
+    def step():
+        if is_followed:
+            keep_python()
+        bump(x)
+        made[0] = 0
+        while made[0] < 100:
+            made[0] += 1
+
+    with wp.ScopedDevice("cpu"):
+        step = captured(step)
+        for _ in range(900):
+            step()
+    assert value(x) == 900
+    assert (stats(step).follows if is_followed else stats(step).replays) > 20
+    assert stats(step).eager > 200
+    assert ledger_of(step).debt < 0.6
 
 
 def test_a_side_exit_is_finished_untraced_once_it_has_joined(device):

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import warp as wp
-from support import assert_modes, bump, has_graphs, keep_python, repeat, value, zeros
+from support import assert_modes, bump, has_graphs, keep_python, repeat, run_python, value, zeros
 
 from graphcap import captured, stats
 
@@ -204,3 +204,27 @@ def test_a_function_that_puts_the_instance_on_its_context_does_not_keep_it(torch
     learner = weakref.ref(learner)
     gc.collect()
     assert learner() is None
+
+
+def test_a_collection_while_torch_is_being_imported(tmp_path):
+    pytest.importorskip("torch")
+    program = """
+        import gc, sys, warp as wp, graphcap
+
+        class Collecting:
+            def find_spec(self, name, *_):
+                if name.startswith("torch.autograd") or name in ("torch._C", "torch.cuda"):
+                    gc.collect()
+
+        x = wp.zeros(1)
+        step = graphcap.captured(lambda: x.fill_(1.0))
+        step(), step(), step()
+        sys.unraisablehook = lambda report: print("raised", report.exc_value)
+        sys.meta_path.insert(0, Collecting())
+        import torch
+        step()
+        print("replays", graphcap.stats(step).replays)
+    """
+    output = run_python(tmp_path, program)
+    assert "raised" not in output
+    assert "replays 2" in output

@@ -221,6 +221,11 @@ class Recorder:
         if self._is_unplanned:
             self.pending.after(lambda: thing)
 
+    def has_lent(self, array: wp.array) -> bool:
+        """Tell whether an array is over a tensor whose memory the trace keeps for as long as ops need it."""
+        script = None if self.tracer is None else self.tracer.script
+        return script is not None and not self._is_unplanned and script.loans.tensor_under(array) is not None
+
     def unrecorded(self, function: Callable[..., T], *args: object) -> T:
         if active.listener is not self:
             return function(*args)

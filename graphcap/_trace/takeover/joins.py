@@ -6,6 +6,7 @@ from multiplying, and what folds a loop.
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
 
@@ -31,6 +32,8 @@ class JoinTable(NamedTuple):
     unplaced: set[str]
     """A trace has had no use for the arrays with these labels, and so guards them by their layouts alone."""
     visits: Visits
+    partings: Counter[Hashable]
+    """So many side exits have been taken at each position."""
 
 
 class Joins:
@@ -44,7 +47,7 @@ class Joins:
         self.on_surplus: Callable[[], None] = lambda: None
         """This is called where the rest of the call has nothing to add to the trace."""
         self.any, self._handled = False, sys.exception()
-        self._loops = Loops(access, planner, self.ref_numbers, shared.visits)
+        self._loops = Loops(access, planner, self.ref_numbers, shared.visits, shared.partings)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""

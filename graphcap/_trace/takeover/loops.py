@@ -2,7 +2,8 @@
 
 Its passes are only alike, and so can join into one body, once those places hold variables. That is done for a loop that
 two traces leave after different numbers of passes. It is also done for a loop of a fixed length whose passes each run a
-backward pass: unrolled, each minibatch would have graphs and memory of its own, and paths for its own branches.
+backward pass: unrolled, each minibatch would have graphs and memory of its own, and paths for its own branches. And
+it is done for a long loop whose passes keep taking side exits at one test, as each would need a path of its own.
 """
 
 import functools
@@ -16,7 +17,9 @@ from graphcap._cpython.liveness import Running, suspended
 from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
+from graphcap._ir import prices
 from graphcap._ir.hints import Hints
+from graphcap._ir.ledger import MOST_DEBT
 from graphcap._ir.statements import DynamicSet
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
@@ -30,6 +33,8 @@ _FEWEST_PASSES = 4
 """The first pass or two differ from the others in what the step has written so far."""
 _MOST_PASSES = 6
 """A loop whose passes have not joined by then is taken never to do so."""
+_CROWD = 8
+"""After so many side exits at one test, each of the other passes is expected to take one some day."""
 
 Position = tuple[tuple[ByIdentity, int], ...]
 """This has the code and the offset of each of the step's frames, innermost first."""
@@ -45,9 +50,12 @@ class _Count(NamedTuple):
 
 
 class Loops:
-    def __init__(self, access: Access, planner: Planner, ref_numbers: RefNumbers, earlier: Visits) -> None:
+    def __init__(
+        self, access: Access, planner: Planner, ref_numbers: RefNumbers, earlier: Visits, partings: Counter[Hashable]
+    ) -> None:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
         self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
+        self._partings = partings
         self._visits: Visits = {}
         self._tally = Counter[Hashable]()
         self._starts: dict[Hashable, tuple[int, int]] = {}
@@ -163,11 +171,29 @@ class Loops:
         elif starts and not is_folded and (is_over or passes > _MOST_PASSES):
             others = {at: places for at, places in hints.counts.items() if at not in starts}
             hints = hints._replace(folds=False, loops=frozenset(), counts=others)
+        if is_over and hints.crowded is not None:
+            hints = self._review_crowds(hints, hints.crowded, has_joined)
         if (at := self._parting) and self._is_out_of_step is None:
             self._is_out_of_step = len(self._visits[at]) != len(self._earlier[at]) if is_over else None
         if self._is_out_of_step and self._counts_at(at):
             hints = hints._replace(counts={**hints.counts, at: self._counts_at(at)})
         return hints
+
+    def _review_crowds(self, hints: Hints, crowded: frozenset[Hashable], has_joined: bool) -> Hints:
+        """Fold a loop whose passes keep taking side exits, and unfold it if its passes turn out not to be alike."""
+        is_unrolled = not has_joined and any(len(self._visits.get(at, ())) > _MOST_PASSES for at in crowded)
+        if crowded and (is_unrolled or self.has_pinned_a_count):
+            counts = {at: places for at, places in hints.counts.items() if at not in crowded}
+            return hints._replace(crowded=None, counts=counts)
+        if (at := self._parting) is None or at in hints.counts:
+            return hints
+        self._partings[at] += 1
+        assert self._planner.script is not None
+        # On average, an exit comes half as late as the latest. A folded loop replays more slowly, so it must be needed.
+        to_come = (len(self._earlier[at]) - self._partings[at]) * prices.of_a_trace(0, self._planner.script.made, 0, 0)
+        if self._partings[at] < _CROWD or to_come / 2 < MOST_DEBT:
+            return hints
+        return hints._replace(crowded=crowded | {at}, counts={**hints.counts, at: self._counts_at(at)})
 
     def _counts_at(self, position: Hashable) -> frozenset[Hashable]:
         held = {item for visit in (*self._earlier[position], *self._visits[position]) for item in visit.items()}

@@ -1,6 +1,7 @@
 """Makes variables of the results of statements, with a test for each fact that the trace goes on to rely on."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ _AN_ITEM = "an item"
 _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
 """An op such as ``_foreach_norm`` gives one for each weight of a net."""
+_MOST_KEPT_BYTES = 128 << 20
 
 
 class Adoption(Identities):
@@ -85,7 +87,7 @@ class Adoption(Identities):
         if issubclass(cls, tuple) and _is_worth_unpacking(value) and not is_record:
             self._require_class(variable, value)
             first, items = len(self.statements), self._unpacked(variable, value)
-            self._drop_tuple(index, cls, len(items), first)
+            self._drop_tuple(index, value, first)
             return _tuple_of(cls, items)
         if (
             cls is dict
@@ -94,20 +96,24 @@ class Adoption(Identities):
             and all(type(key) is str for key in value)
             and _is_worth_unpacking([*value.values()])
         ):
+            self._keep([*value.values()])
             return self._unpacked_dict(variable, value)
         is_new_range = cls is range and self.statements[index].name == "range"
         if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
             if not (is_certain and value is None):
                 self.require(variable, value)
+            self._keep(value)
             return value
         if is_tensor := kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
-            storage, size, placeholder = _torch.tensors.facts_of_a_result(value)
-            self.amend_result(
-                index, storage=storage, bytes=size, when_dead=None if placeholder is None else Dead(placeholder)
-            )
+            storage, placeholder = _torch.tensors.facts_of_a_result(value)
+            self.amend_result(index, storage=storage, when_dead=None if placeholder is None else Dead(placeholder))
+        if is_array := cls is np.ndarray and not value.dtype.hasobject:
+            self.amend_result(index, when_dead=Dead(functools.partial(np.zeros, value.shape, value.dtype)))
         value = value if is_scalar(value) else self.unless_older(variable, value)
         if self.statements[index].result.is_older:
             return value
+        if self.statements[index].result.when_dead is None:
+            self._keep(value)
         if not is_certain:
             self._require_class(variable, value)
         if is_tensor:
@@ -115,22 +121,30 @@ class Adoption(Identities):
                 self.require_facts(
                     variable, _torch.tensors.kind if variable.varies_with else _torch.tensors.kind_and_shape, value
                 )
-        elif cls is np.ndarray and not value.dtype.hasobject:
-            self.amend_result(index, when_dead=Dead(functools.partial(np.zeros, value.shape, value.dtype)))
-        elif issubclass(cls, _OTHER_VIEWS) or not (
-            is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES
+        elif not is_array and (
+            issubclass(cls, _OTHER_VIEWS)
+            or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES)
         ):
             self.recorder.refuse(Code.USES_RESULT, variable.label)
             return value
         return self._variables.add(variable, value)
 
-    def _drop_tuple(self, index: int, cls: type, length: int, first: int) -> None:
+    def _keep(self, value: object) -> None:
+        """Count a result that a replay keeps to its end, as nothing could stand in for it after a side exit."""
+        self._kept_bytes += _bytes_in(value)
+        if self._kept_bytes > _MOST_KEPT_BYTES and not self.is_catching_up:
+            self.recorder.refuse(Code.KEEPS_TOO_MANY_BYTES, _MOST_KEPT_BYTES >> 20)
+
+    def _drop_tuple(self, index: int, value: tuple[Any, ...], first: int) -> None:
         """A tuple would keep all of its items alive. Their statements come from number ``first`` on."""
         items = (item for item in self.statements[first:] if item.name == _AN_ITEM and item.reads == {index})
         makers = [item.result.when_dead.placeholder for item in items if item.result.when_dead is not None]
-        if len(makers) == length and index < first <= len(self.statements):
+        if len(makers) == len(value) and index < first <= len(self.statements):
+            cls = type(value)
             self.amend_result(index, when_dead=Dead(lambda: _tuple_of(cls, [make() for make in makers])))
             self._unused.append(index)
+        else:
+            self._keep(value)
 
     def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
         constant = self._inputs.scope.constant
@@ -164,6 +178,19 @@ class Adoption(Identities):
             if autograd_of(statement).retains or reads_back or (type(result) is np.void and data > 1):
                 self.recorder.refuse(Code.VIEWS_TEMPORARY)  # a rerun could not make the call again
         return result
+
+
+def _bytes_in(value: Any, depth: int = 4) -> int:
+    """Estimate the memory that a value keeps alive. The items of a long sequence are taken to be like its first."""
+    cls = type(value)
+    if cls is np.ndarray or (kind_of(value) is Kind.TENSOR and _torch.tensors.is_ordinary(value)):
+        return int(value.nbytes)
+    if kind_of(value) is Kind.ARRAY:
+        return int(value.capacity or 0)
+    if (cls is list or issubclass(cls, tuple)) and depth:
+        items = value[: 1 if len(value) > _MOST_UNPACKED else None]
+        return sum(8 + _bytes_in(item, depth - 1) for item in items) * len(value) // max(len(items), 1)
+    return sys.getsizeof(value) if cls in (bytes, str, float, int) else 0
 
 
 def _tuple_of(cls: Any, items: list[Any]) -> Any:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from graphcap._context.arena import Arena
 from graphcap._context.caller import here
 from graphcap._cpython.interrupts import Undoing
@@ -91,8 +93,10 @@ class StatementList:
         """A rerun keeps these for as long as the trace had the results, which a ``grad`` may have held for it."""
         self._unused: list[int] = []
         """The step never gets the results of these statements, such as a tuple that has been unpacked."""
+        self._kept_bytes = 0
+        """The results for which there is no placeholder take up so much."""
         self.required: list[Statement] = []
-        """These branches pin a variable to a value."""
+        """These branches pin a variable to one of many values."""
         self.start = 0
         """This is the index of the first statement that is not answered from a log."""
         self.shared_checks: int | None = None
@@ -213,7 +217,7 @@ class StatementList:
             return ()
         dead, self._unused = self._unused, []
         while died:
-            if late.get((variable := died.pop()).index) is variable:
+            if late.get((variable := died.popitem()[0]).index) is variable:
                 dead.append(variable.index)
         results = ((index, self.statements[index].result) for index in dead)
         return [index for index, result in results if result.when_dead and not result.views_temporary]
@@ -232,7 +236,7 @@ class StatementList:
         self._placeholders = {moves[at]: item for at, item in self._placeholders.items() if at in moves}
         for key, variable in list(variables.live.items()):
             if variable.ref is None and variable.index not in moves:
-                variables.live.pop(key, None)
+                variables.drop(key)
             elif variable.ref is None:
                 storage, variable.index = self.statements[variable.index].result.storage, moves[variable.index]
                 theirs = statements[variable.index]
@@ -296,7 +300,7 @@ class StatementList:
         live, kept = self._variables.live, dict(point.slots)
         for key, variable in list(live.items()):
             if variable.ref is None and variable.index not in kept:
-                live.pop(key, None)
+                self._variables.drop(key)
         self.loans.end_unreachable()
 
     def compute(
@@ -340,7 +344,7 @@ class StatementList:
         if value is None or type(value) is bool:
             return self.branch(variable, f"{name} is not {value}")
         is_tested = self.branch(variable, f"not {constant(same_value)}({name}, {constant(value)})")
-        self.required += self.statements[-1:] if self._log is None else ()
+        self.required += self.statements[-1:] if self._log is None and type(value) is not np.bool_ else ()
         return is_tested
 
 

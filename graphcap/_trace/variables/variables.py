@@ -62,6 +62,7 @@ class Variable:
         "keeps_changing",
         "label",
         "moves_with",
+        "on_death",
         "operands",
         "ref",
         "value",
@@ -71,6 +72,8 @@ class Variable:
     def __init__(self, label: str, varies_with: DynamicSet, ref: Ref | None = None, index: int = -1) -> None:
         self.label, self.varies_with, self.ref, self.index = label, varies_with, ref, index
         self.value: Callable[[], Any] = bool
+        self.on_death: object = None
+        """This weak reference reports that the step has dropped the object."""
         self.operands: Sequence[Variable] = ()
         self.counter: Ref | None = None
         """It has been made by ``+=`` and ``-=`` alone from the number at this path."""
@@ -93,7 +96,7 @@ class Variables:
         self.live: dict[int, Variable] = {}
         self.late: dict[int, Variable] = {}
         """These go by the index of the statement that made each."""
-        self.died: list[Variable] = []
+        self.died: dict[Variable, object] = {}
         """The step has dropped the objects of these since the last statement."""
         self.read: list[Variable] = []
         self.pinned: set[Variable] = set()
@@ -119,14 +122,22 @@ class Variables:
             original, value = value, objects.distinct(value)
             self.note_original(value, original)
         live, key = self.live, id(value)
+        self.drop(key)
         if kind_of(value) in (Kind.TENSOR, Kind.ARRAY) or type(value) is np.ndarray:  # it dies when it would eagerly
-            variable.value = weakref.ref(value, functools.partial(_note_death, live, key, self.died))
+            # A callback that ran Python would swallow an interrupt.
+            variable.value = weakref.ref(value, functools.partial(live.pop, key))
+            variable.on_death = weakref.ref(value, functools.partial(self.died.setdefault, variable))
         else:
             variable.value = lambda: value
         live[key] = variable
         if variable.ref is None:
             self.late[variable.index] = variable
         return value
+
+    def drop(self, key: int) -> None:
+        """The object with this id no longer stands for a variable, so its death would say nothing about one."""
+        if (variable := self.live.pop(key, None)) is not None:
+            variable.on_death = None
 
     def _early(self, value: Any, source: str, needs: Sequence[Ref], label: str, varies_with: DynamicSet) -> Variable:
         ref = self._refs.get(source) if is_scalar(value) or type(value) in (bool, bytes) else None
@@ -203,7 +214,7 @@ class Variables:
     def forget(self, variable: Variable) -> None:
         """Treat the variable's object as an ordinary one from now on."""
         if self.live.get(key := id(variable.value())) is variable:
-            del self.live[key]
+            self.drop(key)
 
     def within(self, values: Iterable[Any]) -> Iterator[Variable]:
         """Yield the variables among these, and in all that C code could look into."""
@@ -248,11 +259,6 @@ class Variables:
         launched = frozenset().union(*(variable.varies_with for variable in self.packed))
         free = (root for root in self.read if root not in self.pinned)
         return [root.label for root in free if root.keeps_changing or root.varies_with <= launched]
-
-
-def _note_death(live: dict[int, Variable], key: int, died: list[Variable], reference: object) -> None:
-    if (variable := live.pop(key, None)) is not None and variable.value is reference:
-        died.append(variable)
 
 
 def _shows_its_referents(value: object) -> bool:

@@ -29,7 +29,7 @@ def _finalize(array: wp.array) -> None:
     deleter = getattr(array, "deleter", None)
     foreign = deleter is not None and type(getattr(deleter, "__self__", None)).__module__ != internals.CONTEXT
     is_borrowed = hasattr(array, "_tensor") or not isinstance(getattr(array, "_ref", None), wp.array | None)
-    if (foreign or is_borrowed) and (listener := own_listener()) is not None:
+    if (foreign or is_borrowed) and (listener := own_listener()) is not None and not listener.has_lent(array):
         listener.pending.after(functools.partial(_FINALIZE.original, array))
     else:
         _FINALIZE.original(array)
