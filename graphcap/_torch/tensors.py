@@ -138,11 +138,18 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 def facts_of_a_result(tensor: torch.Tensor) -> tuple[int, Callable[[], torch.Tensor] | None]:
     """Return the address of a tensor's storage, and a way to make a placeholder for it."""
     is_view, placeholder = tensor._is_view(), None
-    if type(tensor) is torch.Tensor and not (tensor.is_cpu and torch.cuda._initialized and tensor.is_pinned()):
+    if type(tensor) is torch.Tensor and not (tensor.is_cpu and _is_pinned(tensor)):
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
         flags = tensor.requires_grad, tensor.is_inference(), is_view
         placeholder = functools.partial(_zeros_like, place, tensor.dtype, tensor.device, *flags)
     return tensor.untyped_storage().data_ptr(), placeholder
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    if not torch.cuda._initialized:
+        return False
+    with torch._C.DisableTorchFunction(), dispatch_modes_disabled():  # the question is an op
+        return tensor.is_pinned()
 
 
 def _zeros_like(

@@ -219,3 +219,23 @@ def test_many_temporaries_and_read_backs_take_linear_memory(device):
 
     peak(10)
     assert peak(240) < 5 * peak(60)
+
+
+def test_to_ask_whether_a_result_is_pinned_is_no_op_of_the_steps(torch, device, monkeypatch):
+    x = torch.ones(4, device=str(device))
+    monkeypatch.setattr("graphcap._torch.tensors.torch", Initialised(torch))
+    step = graphcap.captured(lambda: (x * 2).cpu() + 1)
+    assert [step().tolist() for _ in range(4)] == [[3] * 4] * 4
+    assert graphcap.stats(step).replays == 2
+
+
+class Initialised:
+    """Stands for torch in a process that has used CUDA."""
+
+    cuda = types.SimpleNamespace(_initialized=True)
+
+    def __init__(self, torch):
+        self._torch = torch
+
+    def __getattr__(self, name):
+        return getattr(self._torch, name)
