@@ -184,6 +184,11 @@ class Table(dict[int, Instruction | None]):
         self[offset]  # which decodes it
         return self._tops[offset]
 
+    def announces(self, offset: int) -> bool:
+        """Tell whether the trace hook comes at this offset, as it does at only one of an instruction's."""
+        self[offset]
+        return offset in self._tops
+
     def instructions(self) -> list[Instruction]:
         """Return all that are not inert."""
         self[-1]  # no instruction is there, so the search decodes them all

@@ -1,4 +1,4 @@
-"""Finds what a frame may still read from an instruction on, and the loops that it is in."""
+"""Finds what a frame may still read from an instruction on, the loops that it is in, and where its branches end."""
 
 import dis
 import itertools
@@ -51,6 +51,7 @@ class _Step(NamedTuple):
 
 _live: "weakref.WeakKeyDictionary[CodeType, dict[int, int]]" = weakref.WeakKeyDictionary()
 _loops: "weakref.WeakKeyDictionary[CodeType, dict[int, range]]" = weakref.WeakKeyDictionary()
+_meetings: "weakref.WeakKeyDictionary[CodeType, dict[int, int | None]]" = weakref.WeakKeyDictionary()
 
 
 def loops_around(code: CodeType, offset: int) -> list[int]:
@@ -60,6 +61,33 @@ def loops_around(code: CodeType, offset: int) -> list[int]:
         heads = ((head, first) for head, first in pairs if head.opname == "FOR_ITER")
         _loops[code] = {first.offset: range(head.offset, head.argval) for head, first in heads}
     return [start for start, loop in _loops[code].items() if offset in loop]
+
+
+def pass_after(code: CodeType, offset: int) -> int | None:
+    """If the instruction at this offset advances a ``for`` loop, return the offset at which a pass of that starts."""
+    instruction = table_of(code)[offset]
+    if instruction is None or instruction.opname != "FOR_ITER":
+        return None
+    return loops_around(code, instruction.offsets[-1])[-1]
+
+
+def where_arms_meet(code: CodeType, offset: int) -> int | None:
+    """Return the offset at which the arms of the next branch have met again, if they do so within one pass.
+
+    That is after any ``with`` block that the branch is in, unless the block holds the whole pass.
+    """
+    if offset not in (meetings := _meetings.setdefault(code, {})):
+        steps, table, starts = _steps_of(code), table_of(code), loops_around(code, offset)
+        floor = table.top_at(starts[-1]) - 1 if starts and table.announces(starts[-1]) else table.first_stack_slot - 1
+        ahead, has_met = {offset}, False
+        while ahead:
+            if has_met and len(ahead) == 1 and table.announces(min(ahead)) and table.top_at(min(ahead)) <= floor:
+                break
+            ahead.remove(at := min(ahead))
+            following = {other for other in steps[at].after if other > at}
+            has_met, ahead = has_met or not ahead.isdisjoint(following), ahead | following
+        meetings[offset] = min(ahead, default=None)
+    return meetings[offset]
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

@@ -9,7 +9,7 @@ from graphcap._cpython import frames
 from graphcap._cpython.bytecode import RESUMABLE, Instruction, table_of
 from graphcap._cpython.events import Events, called_back
 from graphcap._cpython.interrupts import is_interrupt, is_signal_handler
-from graphcap._cpython.liveness import Running
+from graphcap._cpython.liveness import Running, where_arms_meet
 from graphcap._cpython.opcodes import FAMILIES, INERT
 from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
@@ -138,6 +138,8 @@ class Tracer(Observer):
         self._expose: Expose | None = None
         self._activations: dict[int, _Activation] = {}
         """They are listed by the id of their frame."""
+        self._meetings: set[tuple[int, int]] = set()
+        """The arms of a decision meet at these offsets. Each comes after the id of its frame."""
         self._entrance: FrameType | None = None
         self._has_other_writers = host is not None and host.log is not None and host.log.has_other_writers
         self._count = self._uncounted = 0
@@ -230,14 +232,17 @@ class Tracer(Observer):
     @called_back
     def _events(self, activation: _Activation) -> Events:
         table, loop_starts, inputs, survey = activation.table, self.planner.loops, self.inputs, self.survey
-        routines = {} if self._has_other_writers else self._routine.by_family
+        routines, meetings = {} if self._has_other_writers else self._routine.by_family, self._meetings
 
         def on_event(frame: FrameType, event: str, arg: Any) -> None:
             if event == "opcode":
                 if activation.is_pending:
                     self._after_instruction(activation)
-                if loop_starts and (id(frame.f_code), frame.f_lasti) in loop_starts and not self.stopped:
-                    self._begin_pass(frame)
+                if loop_starts and not self.stopped:
+                    if meetings and (id(frame), frame.f_lasti) in meetings:
+                        self._meet(frame)
+                    if (id(frame.f_code), frame.f_lasti) in loop_starts:
+                        self._begin_pass(frame)
                 if (instruction := table[frame.f_lasti]) is None:
                     return
                 self._count = count = self._count + 1
@@ -339,17 +344,26 @@ class Tracer(Observer):
     def _arrive(self) -> None:
         """A decision comes next, so paths may join here."""
         if self.joins is not None and (chain := self._chain(self.inputs.frame, [])):
+            frame, offset, _ = chain[0]
+            if self.planner.hints.loops and (meeting := where_arms_meet(frame.f_code, offset)) is not None:
+                self._meetings.add((id(frame), meeting))
+            self.joins.arrive(chain)
+
+    def _meet(self, frame: FrameType) -> None:
+        """In a folded loop, paths join where the arms of a decision meet. Or each would have a backward pass."""
+        self._meetings.remove((id(frame), frame.f_lasti))
+        if self.joins is not None and (chain := self._chain_from(frame)):
             self.joins.arrive(chain)
 
     def _begin_pass(self, frame: FrameType) -> None:
+        if self.joins is not None and (chain := self._chain_from(frame)):
+            self.joins.begin_pass(chain)
+
+    def _chain_from(self, frame: FrameType) -> list[Running]:
+        """Return the chain of a frame that stands between two instructions."""
         self.inputs.frame = frame
         is_plain = not frame.f_code.co_flags & RESUMABLE
-        if (
-            self.joins is not None
-            and is_plain
-            and (chain := self._chain(frame.f_back, [Running.at(frame, frame.f_lasti)]))
-        ):
-            self.joins.begin_pass(chain)
+        return self._chain(frame.f_back, [Running.at(frame, frame.f_lasti)]) if is_plain else []
 
     def _chain(self, frame: FrameType | None, chain: list[Running]) -> list[Running]:
         """Return the step's frames if paths can join here, for which all of its state must be in traced frames."""
@@ -391,6 +405,8 @@ class Tracer(Observer):
             name = frame.f_code.co_name
             self._passing.returned(value, name, self._passes_on(parent, name))
         self._activations.pop(id(frame), None)
+        if self._meetings:
+            self._meetings -= {meeting for meeting in self._meetings if meeting[0] == id(frame)}
         if kind_of(value) in _SHOW_THEIR_CONTENTS and self._returns_to_c(frame):
             self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphcap import _torch
 from graphcap._cpython.bytecode import function_of_operator
-from graphcap._cpython.liveness import loops_around
+from graphcap._cpython.liveness import pass_after
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
@@ -299,7 +299,7 @@ class Operators:
         frame, loops = self._access.inputs.frame, self._planner.hints.loops
         if frame is None or not loops:
             return False
-        return (id(frame.f_code), loops_around(frame.f_code, stack.instruction.offsets[-1])[-1]) in loops
+        return (id(frame.f_code), pass_after(frame.f_code, stack.instruction.offset)) in loops
 
     def merge(self, stack: Stack) -> bool:
         self._pin([stack.peek()]) if stack.instruction.opname == "SET_UPDATE" else self._pin_itself(stack.peek())

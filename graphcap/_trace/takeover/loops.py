@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphcap._cpython.liveness import Running, suspended
+from graphcap._cpython.liveness import Running, pass_after, suspended
 from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS
@@ -55,7 +55,10 @@ class Loops:
     ) -> None:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
         self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
-        self._partings = partings
+        self._partings, hints = partings, planner.hints
+        counted = (place for places in hints.counts.values() for place in places if hints.loops)
+        self._labels = frozenset[Hashable](place for place in counted if type(place) is str)
+        """Folded loops keep count in these places of older objects, which hold variables at every join."""
         self._visits: Visits = {}
         self._tally = Counter[Hashable]()
         self._starts: dict[Hashable, tuple[int, int]] = {}
@@ -81,8 +84,8 @@ class Loops:
         """Note the numbers that the step holds, and make variables of those that are known to be counts."""
         position, script = tuple((ByIdentity(link.frame.f_code), link.offset) for link in chain), self._planner.script
         assert script is not None
-        wanted = self._planner.hints.counts.get(position, ())
-        if begins_pass and wanted:
+        wanted = self._labels.union(self._planner.hints.counts.get(position, ()))
+        if self._labels:
             self._write_back(wanted)
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
@@ -93,9 +96,14 @@ class Loops:
             self._to_come[position] = max(map(operator.length_hint, ranges), default=0)
             self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
         elif script.is_catching_up:
-            self._parting = position
+            self._parting = None if self._is_a_folded_head(chain[0]) else position
         self._make_variables([count for count in counts if count.place in wanted])
         return position
+
+    def _is_a_folded_head(self, link: Running) -> bool:
+        """There the loop's own counts are known, however many passes a trace has made."""
+        loops, code = self._planner.hints.loops, link.frame.f_code
+        return bool(loops) and (id(code), pass_after(code, link.offset)) in loops
 
     def start_tally(self) -> None:
         """A pass begins. If its loop is folded, the visits of earlier passes do not put two traces out of step."""

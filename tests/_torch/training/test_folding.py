@@ -1,5 +1,6 @@
 """A loop over minibatches is one body, whatever its passes branch on."""
 
+import sys
 import weakref
 
 import pytest
@@ -113,6 +114,29 @@ def test_an_adaptive_rate_settles_whichever_call_first_changes_it(device, torch,
 
     stage = steps(with_an_adaptive_rate, 40, lambda: Quiet(device, "SGD", lr=0.01), last=10, bodies=1)
     assert graphcap.stats(stage).captures <= 18
+
+
+def in_a_scope(learner, batch):
+    group, torch = learner.optimiser.param_groups[0], sys.modules["torch"]
+    for part in minibatches(batch):
+        out = learner.net(part)
+        with torch.inference_mode():
+            if part.sum() > 0.5:
+                group["lr"] = max(1e-4, group["lr"] / 1.5)
+            elif part.sum() < -0.5 and part.mean() < 0:
+                group["lr"] = min(1e-1, group["lr"] * 1.5)
+        learner.optimiser.zero_grad()
+        out.square().mean().backward()
+        learner.optimiser.step()
+    return group["lr"]
+
+
+@pytest.mark.parametrize("body", [with_an_adaptive_rate, in_a_scope])
+def test_the_arms_of_a_branch_share_the_backward_pass(device, torch, body):
+    paths = paths_of(assert_in_graphs(steps(body, 50, plain_learner(device), last=10)))
+    passes = [sum(path.statements[at].name == "backward" for at in path.span) for path in paths]
+    assert len(paths) >= 5
+    assert sum(passes) <= 4  # the first pass has one for each arm, as its rate is known from the start
 
 
 def keeps_a_list(learner, batch):
