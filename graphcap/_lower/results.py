@@ -141,6 +141,8 @@ class Results:
             if id(view) not in self._built:
                 self._attributes(self._define(id(view), self._tensor_over_a_block(view)), view)
             return self._built[id(view)]
+        if result.views_temporary:  # it would go on looking into the graph's memory
+            raise Unrepeatable(Code.KEEPS_UNSEEN)
         if variable.index not in self.escaping:
             self.escaping.append(variable.index)
             if kind_of(value := variable.value()) is Kind.TENSOR:

@@ -4,6 +4,7 @@ import random
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import warp as wp
 from support import bump, paths_of, twins, zeros
@@ -93,3 +94,38 @@ def test_what_keeps_paths_apart(device, body):
         return lambda: body(s), lambda step, number: step(), s
 
     assert len(paths_of(twins(make))) == 4
+
+
+@pytest.mark.parametrize("view", [lambda array, _: array.numpy(), lambda array, at: array.numpy()[at:]])
+@pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
+def test_a_view_that_is_returned_beside_its_temporary_keeps_its_values(device, view):
+    def make():
+        x, start = zeros(4), np.zeros(1, int)
+
+        def step():
+            bump(x)
+            made = wp.clone(x)
+            return view(made, start[0]), made
+
+        return step, lambda step, _: step(), (x,)
+
+    twins(make, 12, last=4, bodies=4 * device.is_cpu)
+
+
+@pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
+def test_a_view_of_the_only_temporary_does_not_join_an_array_beside_none(device):
+    def make():
+        x, flags = zeros(4), np.zeros(2, bool)
+
+        def step():
+            bump(x)
+            values = wp.clone(x).numpy() if flags[0] else x.numpy() * 2
+            return values.sum() if flags[1] else values.max()
+
+        def call(step, number):
+            flags[:] = number % 2, number % 3
+            return step()
+
+        return step, call, (x,)
+
+    twins(make, 30, last=12)

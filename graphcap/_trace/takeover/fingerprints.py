@@ -156,7 +156,7 @@ class Fingerprint:
         self.variables.append(variable)
         if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
             return "also older", self._ref_numbers.of(ref), bool(variable.varies_with)
-        if type(value) is np.ndarray and self._temporaries:  # it may be a view, which moves with its temporary
+        if type(value) is np.ndarray:  # it may be a view, which moves with its temporary
             place = self._temporaries.place_of(address := value.__array_interface__["data"][0])
             return "late", place and self._address(address)[0]
         if kind_of(value) is not Kind.TENSOR:
