@@ -13,14 +13,18 @@ from graphcap._ir.prices import Price
 
 MOST_DEBT = 4.6
 """This leaves some of the five seconds for prices that are too low."""
+_WITH_GRAPHS = 1.08
+"""Graphs may have that margin too. They cost little beside traces, and only they can pay those back."""
 _FIRST_CAPTURE = 1.5
 """A first capture is always made. With its graphs, it may cost so many times its trace."""
-_SHARE_OF_PLAIN = 0.07
+_SHARE_OF_PLAIN = 0.08
 """So much of a plain call's time may be spent. The rest of the tenth is for guards that miss."""
 _CALLS_IN_A_TRACE = 30
 _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
+_MOST_WINDFALL = 4
+"""A replay that the clock shows to save more than its price says is credited up to so many times that."""
 _MOST_OVERRUN, _SET_UP = 3, 0.3
 """The clock counts up to so many times a price, and so much more at first.
 
@@ -30,6 +34,10 @@ Beyond that, kernels were being compiled or the machine was busy.
 
 class GraphHolder(Protocol):
     """Holds graphs of torch's work."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Tell whether its first graph is due, and the ledger has yet to pay for that."""
 
     def drop_graphs(self, room: object = None) -> None:
         """Drop the graphs that need this room's memory, or all."""
@@ -98,11 +106,14 @@ class Ledger:
         is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
         return self.affords(self.capture) and (self.is_waived or not is_ahead)
 
-    def earn(self, calls: Price) -> None:
-        """Enter calls that have been served."""
+    def earn(self, calls: Price, timed: Price | None = None) -> None:
+        """Enter calls that have been served. ``timed`` has the clock's figures for them, if those are known."""
         self.charge(calls.served - calls.plain)
         if self.debt or self.unpaid_captures:
             share, saved = _SHARE_OF_PLAIN * calls.plain, max(calls.plain - calls.served, 0)
+            if timed is not None and self.is_timed:
+                real = (1 + _SHARE_OF_PLAIN) * timed.plain - timed.served
+                saved = min(max(real, share + saved), _MOST_WINDFALL * (share + saved)) - share
             self.debt = max(self.debt - share - saved, 0)
             # Or a stage with more states than graphs would spend on captures all that it gains.
             self.unpaid_captures = max(self.unpaid_captures - share - saved / 2, 0)
@@ -124,8 +135,12 @@ class Ledger:
 
     def affords(self, cost: float, is_for_a_graph: bool = False) -> bool:
         """Tell whether so much may be spent now. The first trace may cost anything."""
-        limit = max(MOST_DEBT, _FIRST_CAPTURE * self._first * is_for_a_graph)
+        limit = max(_WITH_GRAPHS * MOST_DEBT, _FIRST_CAPTURE * self._first) if is_for_a_graph else MOST_DEBT
         return self.debt + cost <= limit or not self.debt or self.is_waived
+
+    @property
+    def owes_graphs(self) -> bool:
+        return any(holder.is_waiting for holder in list(self.holders))
 
     @property
     def bytes_held(self) -> int:

@@ -12,6 +12,7 @@ from graphcap._guards.guards import Guarded
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
+from graphcap._ir.prices import Price
 from graphcap._ir.remarks import Remark
 from graphcap._plan.capture import Context, Trace
 from graphcap._plan.feedback import Feedback
@@ -171,9 +172,11 @@ class Cache:
             self.states, self.ledger.has_lost_a_block = States(), False
         ledger, planned = self.ledger, [(state, state.plan) for state in self.states.all() if state.plan is not None]
         for state, plan in planned:
-            tally = plan.tally(state.hits)
-            ledger.earn(tally.plus(state.tallied, -1))
-            state.tallied = tally
+            tally, timed = plan.tally(state.hits), None
+            if self.counts.plain and state.seconds is not None:
+                timed = Price().plus(Price(min(self.counts.plain), state.seconds), state.hits - state.tallied_hits)
+            ledger.earn(tally.plus(state.tallied, -1), timed)
+            state.tallied, state.tallied_hits = tally, state.hits
         ledger.reserve = ledger.exit * any(plan.may_leave for _, plan in planned)
         for state, plan in planned:
             state.objection = self._objection_to(state, plan)
@@ -189,7 +192,7 @@ class Cache:
         outlook = pace.outlook(state.tallied, runs_python=not plan.is_straight)
         if outlook is Outlook.LOSES and state.tallied.served >= pace.SECONDS_BEFORE_A_TRIAL:
             return slower(state.tallied.served / state.hits, state.tallied.plain / state.hits)
-        if outlook is Outlook.UNCLEAR:
+        if outlook is Outlook.UNCLEAR and not ledger.owes_graphs:
             state.pace.consider(self.counts.calls, state.hits, state.tallied.served)
         return state.pace.loss and slower(*state.pace.loss)
 

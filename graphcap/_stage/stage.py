@@ -105,7 +105,8 @@ class Stage:
                         states.note_use(state)
                     result = self._replay(cache, state, found, call)
                     if began:
-                        cache.counts.latest.append(perf_counter() - began)
+                        state.seconds = perf_counter() - began
+                        cache.counts.latest.append(state.seconds)
                     if began or cache.ledger.has_run_short:
                         self._review(cache)
                     del lock[0]

@@ -24,7 +24,7 @@ _USUAL = DEFAULT.variant
 class State:
     """Pairs a guard with the plan or the cause that its trace has left."""
 
-    __slots__ = ("check", "hits", "mode", "next", "objection", "pace", "plan", "tallied", "trace", "used", "variant")
+    __slots__ = "check hits mode next objection pace plan seconds tallied tallied_hits trace used variant".split()
 
     def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
         """The trace was made under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
@@ -35,6 +35,9 @@ class State:
         """This says why its plan is not being used for now."""
         self.pace, self.tallied = Pace(), Price()
         """The ledger has been told of replays with the ``tallied`` price."""
+        self.tallied_hits = 0
+        self.seconds: float | None = None
+        """The latest of its replays that was timed has taken this long."""
 
     @property
     def is_quick(self) -> bool:

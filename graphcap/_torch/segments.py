@@ -43,6 +43,8 @@ class Segment:
         self._run, self.facts, self._ledger, self._room = run, facts, ledger, room
         self.graphs: dict[object, Any] = {}
         self.is_full = self.is_futile = False
+        self.is_unpaid = False
+        """It would have captured a graph in its latest run, had the ledger been able to pay."""
         self.refusal: Cause | None = None
         """This says why it has last had to do without a graph."""
         self.saved = 0.0
@@ -61,6 +63,10 @@ class Segment:
         with tensors.subclasses_disabled():
             key = self._launch(found, results, faults)
         return None if key is None else self._one_by_one(key, found, results)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.is_unpaid and not self.graphs
 
     def family(self) -> list["Segment"]:
         """Return itself, and those that serve the caller's backward passes through its graphs."""
@@ -117,7 +123,7 @@ class Segment:
     # New graphs
 
     def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
-        self._runs += 1
+        self._runs, self.is_unpaid = self._runs + 1, False
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._unfit.clear()
@@ -128,7 +134,9 @@ class Segment:
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
         reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
         is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
-        return is_due and is_affordable and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+        is_due = is_due and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+        self.is_unpaid = is_due and not is_affordable
+        return is_due and is_affordable
 
     def _may_copy_back(self) -> bool:
         return True

@@ -39,11 +39,29 @@ def test_the_first_trace_is_always_allowed_and_its_graphs_too():
     )
 
 
+@pytest.mark.parametrize(
+    ("by_the_clock", "paid"),
+    [(Price(0.5, 0.2), 0.34), (Price(9, 0.1), 4 * 0.108), (Price(0.5, 0.9), 0.108), (None, 0.108)],
+)
+def test_the_clock_may_show_a_few_times_the_saving_that_prices_do(by_the_clock, paid):
+    account = after_a_trace(4)
+    account.is_timed = True
+    account.earn(Price(plain=0.1, served=0), by_the_clock)
+    assert account.debt == pytest.approx(4 - paid)
+
+
+def test_graphs_can_be_paid_for_whenever_a_replay_can():
+    account = after_a_trace(4)
+    account.reserve = ledger.MOST_DEBT - 4
+    assert account.affords(account.reserve)
+    assert account.affords(account.reserve + 0.3, is_for_a_graph=True)
+
+
 def test_calls_pay_the_debt_off_and_gains_are_not_saved_up():
     account = after_a_trace(4)
     assert not account.affords(1)
     account.earn(Price(plain=10, served=10))
-    assert account.debt == pytest.approx(3.3)
+    assert account.debt == pytest.approx(3.2)
     account.earn(Price(plain=1000, served=1))
     account.spend(4, 0.0)
     assert (account.debt, account.affords(1)) == (4, False)

@@ -162,12 +162,12 @@ def _hand_over(replay: ReplayState, values: Sequence[Any], leaves_the_plan: bool
         outputs = {id(value): value for value in values if id(value) in forward.origins}
         if outputs:
             layout = _layout_for(outputs, forward, not leaves_the_plan)
-            for record in () if leaves_the_plan else layout.broken:
+            for record in () if leaves_the_plan or replay.is_held_up else layout.broken:
                 record.breaks += 1
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs])
         else:
             copies = _with_gradients(values, replay, {})
-    replay.forward, replay.leaves = ForwardPass(), []
+    replay.forward, replay.leaves, replay.is_held_up = ForwardPass(), [], False
     replay.release()
     return copies
 

@@ -131,6 +131,8 @@ class ReplayState:
         """The replay has set the ``grad`` of each of these leaves to a graph's own tensor, which comes with it."""
         self.is_broken = False
         """The next backward pass cannot be in a graph, so more graphs before it would only cost."""
+        self.is_held_up = False
+        """The chain is about to end only because its next graph is waiting for the ledger."""
         self.recording: Any = None
         """During a capture, this is the ``backward.Backwards`` of the graph."""
 

@@ -317,7 +317,7 @@ class AutogradSegment(Segment):
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
                 return None
-        current.replay.is_broken = True
+        current.replay.is_broken, current.replay.is_held_up = True, self.is_unpaid
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
     def family(self) -> list[Segment]:

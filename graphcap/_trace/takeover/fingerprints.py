@@ -17,7 +17,7 @@ from graphcap import _torch
 from graphcap._cpython.liveness import Running, suspended
 from graphcap._cpython.references import death_can_be_noticed
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, Kind, is_native, kind_of
+from graphcap._guards.kinds import CONTAINERS, NUMBERS, Kind, is_native, kind_of
 from graphcap._guards.refs import NAMES, Ref, in_order
 from graphcap._ir.listener import own_listener
 from graphcap._ir.ops import flatten
@@ -219,7 +219,7 @@ class Fingerprint:
         """Describe what the step has done to older objects."""
         access, number_of = self._access, self._ref_numbers.of
         found: list[Hashable] = []
-        for identity, place in access.written.items():
+        for identity, place in sorted(access.written.items(), key=lambda item: self._rank(*item)):
             value = places.get(place.holder, place.key)
             is_back = identity in access.first_read and unchanged(access.first_read[identity], value)
             if not is_back or identity in access.varied or access.variables.holds_any(value):
@@ -233,6 +233,11 @@ class Fingerprint:
             else []
         )
         return tuple(found)
+
+    def _rank(self, identity: tuple[int, Any], place: places.Place) -> tuple[int, str]:
+        """The order of writes shows only where they add keys, or let objects die. Those keep theirs."""
+        is_a_count = type(self._access.first_read.get(identity)) in NUMBERS and type(place.key) is str
+        return (self._ref_numbers.of(self._access.known[id(place.owner)]), place.key) if is_a_count else (-1, "")
 
     def place(self, place: places.Place) -> Hashable:
         return self._ref_numbers.of(self._access.known[id(place.owner)]), place.is_attribute, self.of(place.key)

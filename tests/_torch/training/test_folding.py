@@ -8,6 +8,7 @@ from support import paths_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
+from graphcap._ir.ledger import Ledger
 from graphcap._plan.replay import Replay
 
 
@@ -136,7 +137,27 @@ def test_the_arms_of_a_branch_share_the_backward_pass(device, torch, body):
     paths = paths_of(assert_in_graphs(steps(body, 50, plain_learner(device), last=10)))
     passes = [sum(path.statements[at].name == "backward" for at in path.span) for path in paths]
     assert len(paths) >= 5
-    assert sum(passes) <= 4  # the first pass has one for each arm, as its rate is known from the start
+    assert sum(passes) <= 2
+
+
+def test_graphs_that_wait_for_the_ledger_do_not_cost_the_earlier_ones(device, torch, monkeypatch):
+    affords, asked = Ledger.affords, []
+
+    def stingy(ledger, cost, is_for_a_graph=False):
+        asked.extend([cost] * is_for_a_graph)
+        has_one = any(type(holder).__name__ == "AutogradSegment" and holder.graphs for holder in ledger.holders)
+        return affords(ledger, cost, is_for_a_graph) and not (is_for_a_graph and has_one and len(asked) < 300)
+
+    def body(learner, batch):
+        for part in minibatches(batch):
+            out = learner.net(part).tanh().sin().cos()
+            learner.optimiser.zero_grad()
+            (out * (1.0 if out.sum() < 1e9 else 2.0)).square().mean().backward()
+            learner.optimiser.step()
+
+    monkeypatch.setattr(Ledger, "affords", stingy)
+    assert_in_graphs(steps(body, 60, plain_learner(device), last=10))
+    assert len(asked) >= 300
 
 
 def keeps_a_list(learner, batch):
