@@ -83,7 +83,7 @@ def ledgers() -> set[Ledger]:
 
 
 def is_wasteful(held: int, need: int) -> bool:
-    return held > _MOST_OF_PEAK * need + _SLACK
+    return held > _MOST_OF_PEAK * need + _SLACK / 2
 
 
 def most_to_hold(transient: int, spare: int) -> float:

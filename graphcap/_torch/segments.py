@@ -52,7 +52,7 @@ class Segment:
         self._operands = [(type(operand) is FromStatement, operand.index) for operand in facts.tensors]
         self._seen: set[object] = set()
         self._unfit: set[object] = set()
-        """For these keys, the copies that a graph needs would cost more than it saves."""
+        """For these places, a graph would need too much memory, or copies that cost more than it saves."""
         self._runs, self._failures = 0, 0
         self._placement, self._shelf = Placement(facts, self.drop_graphs), Shelf()
         self._weights = WeightWatch(ledger)
@@ -120,21 +120,27 @@ class Segment:
         """Tell which of its graphs is meant."""
         return key
 
+    def _place(self, key: object) -> object:
+        """Tell which room and which sizes a graph would have."""
+        return key
+
     # New graphs
 
     def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         self._runs, self.is_unpaid = self._runs + 1, False
+        if self.is_futile:
+            return False
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._unfit.clear()
         # Before that, the graphs that will give it their results have not been made.
         if self._placement.note_run(given, addresses, self._runs > _RUNS_BEFORE_A_GRAPH and self._may_copy_back()):
             return False
-        is_due = variant not in self.graphs and self._is_hot(key) and key not in self._unfit
+        is_due = variant not in self.graphs and self._is_hot(key) and self._place(key) not in self._unfit
         self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
         reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
         is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
-        is_due = is_due and len(self.graphs) < MOST_GRAPHS and not self.is_futile
+        is_due = is_due and len(self.graphs) < MOST_GRAPHS
         self.is_unpaid = is_due and not is_affordable
         return is_due and is_affordable
 
@@ -214,7 +220,7 @@ class Segment:
             del graph, room
             capturer.release_memory()
         if not is_renewed:
-            self._unfit.add(key)
+            self._unfit.add(self._place(key))
             self.refusal = Cause(Code.NO_ROOM if is_too_large else Code.COPIES_TOO_MUCH)
         return False
 

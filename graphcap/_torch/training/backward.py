@@ -17,7 +17,7 @@ def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
     """A statement calls this in place of ``_engine_run_backward``."""
     replay = current.replay
     if replay.recording is None:
-        replay.is_broken = False
+        replay.is_broken, replay.forward.is_spent = False, not replay.forward.records
         return torch.autograd.graph._engine_run_backward(roots, seeds, *args, **options)
     return replay.recording.add(roots, seeds, *args, **options)
 
@@ -160,7 +160,7 @@ class Backwards:
         forward = current.replay.forward
         for each in self.passes:
             forward.freed |= each.frees
-            forward.awaits_backward = False
+            forward.awaits_backward, forward.is_spent = False, bool(forward.freed)
             each.deliver(forward.given)
 
 

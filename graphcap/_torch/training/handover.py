@@ -54,7 +54,7 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
     replay = current.replay
     forward = replay.forward
     is_used = any(id(value) in forward.origins for value in values)
-    replay.is_broken |= is_used or (records and forward.awaits_backward)
+    replay.is_broken |= is_used or (records and forward.awaits_backward and not forward.is_spent)
     with tensors.subclasses_disabled():
         has_gradients = not _storages_of(values).isdisjoint(storage_of(item) for _, item in replay.leaves)
     return is_used or bool(records and forward.records) or has_gradients

@@ -44,10 +44,13 @@ class ForwardPass:
         self.changed = 0
         """This masks the saved tensors that are known to have been overwritten."""
         self.awaits_backward = False
+        self.is_spent = False
+        """A backward pass has run, and all that was recorded since builds on its results, as a logged mean does."""
         self._numbers: dict[int, int] = {}
         self._numbered = 0
 
     def add(self, record: AutogradRecord, given: Sequence[torch.Tensor], values: Values) -> None:
+        self.is_spent = self.is_spent and (not record.steps or has_history(given))
         self.records.append(record)
         self.given += given
         self.values.append(values)
@@ -106,6 +109,10 @@ class ForwardPass:
             if source is not None and source.data_ptr() != self.addresses[item.place]:
                 found[item] = source.detach()
         return found
+
+
+def has_history(given: Iterable[torch.Tensor]) -> bool:
+    return not all(tensor.is_leaf for tensor in given)
 
 
 def places_of(saved: Iterable[SavedItem]) -> list[int]:

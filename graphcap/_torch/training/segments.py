@@ -20,7 +20,7 @@ from graphcap._torch.results import cached, owned, storage_of
 from graphcap._torch.rooms import Room, room_for
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.backward import Backwards, has_odd_gradients
-from graphcap._torch.training.passes import ForwardPass, current
+from graphcap._torch.training.passes import ForwardPass, current, has_history
 from graphcap._torch.training.records import AutogradRecord, NoGraph, proxies_of, proxy_for
 from graphcap._torch.watchers import Reference, Watcher
 
@@ -273,13 +273,6 @@ def _owners_in(records: Sequence[AutogradRecord]) -> list[object]:
     return [*records, *(record.room for record in records)]
 
 
-def _is_spent_and_large(forward: ForwardPass) -> bool:
-    """Tell whether to hand a chain over, so that the next forward pass can have its rooms."""
-    if forward.awaits_backward or not forward.freed:
-        return False
-    return sum(record.room.held for record in forward.records) > LARGE_CHAIN
-
-
 def _is_odd(tensor: torch.Tensor) -> bool:
     """Return True if a tensor takes gradients in another way than its proxy would."""
     return is_inert_view(tensor) or has_odd_gradients(tensor)
@@ -312,13 +305,23 @@ class AutogradSegment(Segment):
     ) -> Exit | Release | None:
         if self.is_futile:
             return Release(self._release, self._run, True)
-        if self._records and _is_spent_and_large(current.replay.forward):
+        if self._records and self._begins_anew(current.replay.forward, Values(found, results)):
             return Release((), functools.partial(self, faults=faults), True)
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
                 return None
         current.replay.is_broken, current.replay.is_held_up = True, self.is_unpaid
         return Release(self._release, functools.partial(self._one_by_one, key), True)
+
+    def _begins_anew(self, forward: ForwardPass, values: Values) -> bool:
+        """Tell whether to hand a spent chain over, so that the forward pass which begins here can have its rooms."""
+        if not forward.is_spent or sum(record.room.held for record in forward.records) <= LARGE_CHAIN:
+            return False
+        with tensors.subclasses_disabled():
+            return not has_history(map(values.of, self.facts.tensors))
+
+    def _place(self, key: object) -> object:
+        return key, len(current.replay.forward.records)
 
     def family(self) -> list[Segment]:
         records = [graph.record for graph in self.graphs.values()]

@@ -4,7 +4,7 @@ import sys
 import weakref
 
 import pytest
-from support import paths_of
+from support import paths_of, segments_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
@@ -164,6 +164,28 @@ def test_graphs_that_wait_for_the_ledger_do_not_cost_the_earlier_ones(device, to
     monkeypatch.setattr(Ledger, "affords", stingy)
     assert_in_graphs(steps(body, 60, plain_learner(device), last=10))
     assert len(asked) >= 300
+
+
+def test_a_logged_mean_does_not_shift_the_next_pass_into_other_rooms(device, torch, tight):
+    def body(learner, batch):
+        total = 0
+        for part in minibatches(batch):
+            out = learner.net(part)
+            scale = 1.0 if out.sum() < 1e9 else 2.0
+            learner.optimiser.zero_grad()
+            (out * scale).square().mean().backward()
+            learner.optimiser.step()
+            total += out.mean().item()
+        return total
+
+    stage = assert_in_graphs(steps(body, 30, plain_learner(device), last=10))
+    forward = [segment for segment in segments_of(stage) if "linear" in names_in(segment)]
+    assert len(forward) == 2
+    assert {len(graph.record.chain()) for segment in forward for graph in segment.graphs.values()} == {1}
+
+
+def names_in(segment):
+    return {call.statement.name for call in segment.facts.calls.values()}
 
 
 def keeps_a_list(learner, batch):
