@@ -11,6 +11,7 @@ import warp as wp
 
 from graphcap._context.pool import BlockPool
 from graphcap._context.temporary import Temporary, borrow_from
+from graphcap._cpython.weak import private
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import is_recording, needs_host
 
@@ -122,7 +123,7 @@ def borrow_temporary_like(array: wp.array, store: TemporaryStore | None = None) 
 
 
 _idle_events: dict[str, deque[wp.Event]] = {}
-_lent_events: weakref.WeakKeyDictionary[wp.Event, deque[wp.Event]] = weakref.WeakKeyDictionary()
+_lent_events: weakref.WeakKeyDictionary[wp.Event, deque[wp.Event]] = private(weakref.WeakKeyDictionary())
 
 
 def capture_event(device: wp.DeviceLike = None) -> wp.Event | None:

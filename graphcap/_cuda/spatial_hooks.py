@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from graphcap._cpython.weak import private
 from graphcap._cuda.spatial import GridBuild, MeshRefit, SpatialUpdate
 from graphcap._ir.listener import Listener
 from graphcap._warp import internals
@@ -12,7 +13,7 @@ from graphcap._warp.hooks.patcher import Handler, hook
 from graphcap._warp.natives import stays_in_place
 from graphcap._warp.ops.basic import by_value
 
-_primitives: "weakref.WeakKeyDictionary[Any, dict[str, SpatialUpdate]]" = weakref.WeakKeyDictionary()
+_primitives: "weakref.WeakKeyDictionary[Any, dict[str, SpatialUpdate]]" = private(weakref.WeakKeyDictionary())
 
 
 def _record_as(method: Callable[..., object], symbol: str, kind: type[SpatialUpdate]) -> None:

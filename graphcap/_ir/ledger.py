@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, Protocol
 
+from graphcap._cpython.weak import private
 from graphcap._ir.prices import Price
 
 MOST_DEBT = 4.6
@@ -54,10 +55,10 @@ class Ledger:
         """The user insists on graphs, whatever they cost."""
         self.seconds = 0.0
         """By the clock, all the spending so far has taken this long."""
-        self.holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
-        self.rooms: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.holders: weakref.WeakSet[GraphHolder] = private(weakref.WeakSet())
+        self.rooms: weakref.WeakSet[Any] = private(weakref.WeakSet())
         """These pools hold the memory of its graphs. See ``_torch/rooms.py``."""
-        self.open_rooms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self.open_rooms: weakref.WeakValueDictionary[Hashable, Any] = private(weakref.WeakValueDictionary())
         """New graphs are captured into these."""
         self.first_blocks: dict[Hashable, int] = {}
         """The next room with each of these keys begins with a block of so many bytes."""

@@ -17,6 +17,7 @@ from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cpython.warning_hook import redirecting
+from graphcap._cpython.weak import private
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
@@ -43,7 +44,7 @@ from graphcap._trace.takeover.trust import trusting
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")
-stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
+stages: "weakref.WeakSet[Stage]" = private(weakref.WeakSet())
 _sweeper = Sweeper(stages)
 archived: dict[str, Archive] = {}
 """This keeps, by label, the counts and remarks of the stages that have died."""

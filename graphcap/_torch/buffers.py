@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from graphcap._cpython.weak import private
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.ops import Op
 from graphcap._torch import modes, tensors
@@ -38,7 +39,7 @@ class SharedBuffers:
     """Gives the graphs of one segment the same buffer for an input, if that is laid out alike."""
 
     def __init__(self) -> None:
-        self._buffers: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakValueDictionary[object, torch.Tensor] = private(weakref.WeakValueDictionary())
 
     def buffer_for(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         key = index, modes.current_stream(), tensors.layout(tensor), tensor.data_ptr() % _ALIGNMENT

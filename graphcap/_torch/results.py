@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import warp as wp
 
+from graphcap._cpython.weak import private
 from graphcap._torch import tensors
 from graphcap._warp import blocks
 
-owned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+owned: "weakref.WeakValueDictionary[int, Any]" = private(weakref.WeakValueDictionary())
 """This maps the address of a storage to what keeps that memory for a graph, so that no other tensor comes there."""
-cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = private(weakref.WeakValueDictionary())
 """This holds, by id, the views of other memory that a graph gives for each of its launches."""
 _COPIED_TOGETHER = frozenset(
     getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()

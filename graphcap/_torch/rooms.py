@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from graphcap._cpython.interrupts import Claim
+from graphcap._cpython.weak import private
 from graphcap._ir.ledger import Ledger
 from graphcap._torch import capturer, modes, tensors
 from graphcap._torch.capturer import Capturer
@@ -19,12 +20,14 @@ from graphcap._torch.results import owned
 
 _MIB = 1 << 20
 _SLACK = 48 * _MIB
+"""A stage may always hold this much."""
+_SLACK_IN_A_ROOM = 36 * _MIB
 """Torch's allocator takes memory in pieces of up to 20 MiB, so this much may be unused in any pool."""
 _MOST_OF_PEAK = 1.25
 _HEADROOM = 1.2
 _MOST_OF_USE, _BEYOND_USE = 1.5, 128 * _MIB
 """Pools are compared with the bytes of tensors, for which plain calls also reserve a good deal more."""
-_rooms: "weakref.WeakSet[Room]" = weakref.WeakSet()
+_rooms: "weakref.WeakSet[Room]" = private(weakref.WeakSet())
 
 
 class Room:
@@ -83,7 +86,7 @@ def ledgers() -> set[Ledger]:
 
 
 def is_wasteful(held: int, need: int) -> bool:
-    return held > _MOST_OF_PEAK * need + _SLACK / 2
+    return held > _MOST_OF_PEAK * need + _SLACK_IN_A_ROOM
 
 
 def most_to_hold(transient: int, spare: int) -> float:
@@ -112,7 +115,7 @@ class Shelf:
 
     def __init__(self) -> None:
         self._latest: Callable[[], torch.Tensor | None] = lambda: None
-        self._blocks: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._blocks: weakref.WeakValueDictionary[int, torch.Tensor] = private(weakref.WeakValueDictionary())
 
     @property
     def held(self) -> int:

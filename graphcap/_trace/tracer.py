@@ -13,6 +13,7 @@ from graphcap._cpython.liveness import Running, where_arms_meet
 from graphcap._cpython.opcodes import FAMILIES, INERT
 from graphcap._cpython.stack import Stack
 from graphcap._cpython.threads import renew_turn
+from graphcap._cpython.weak import is_tidying
 from graphcap._guards.inputs import MOST_CHECKS, Inputs
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.refs import Ref
@@ -211,6 +212,8 @@ class Tracer(Observer):
     def events_of(self, frame: FrameType) -> Events | None:
         self.inputs.frame = frame.f_back
         arguments = frames.arguments_in(frame)
+        if is_tidying(frame.f_code, arguments):
+            return None
         if is_signal_handler(arguments):
             needs_python(Code.INTERRUPTED, severity=Severity.PASSING)
             return None

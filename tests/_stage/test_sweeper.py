@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import types
 import weakref
 
@@ -10,6 +11,7 @@ import warp as wp
 from support import assert_modes, bump, has_graphs, keep_python, repeat, run_python, value, zeros
 
 from graphcap import captured, stats
+from graphcap._cpython.weak import private
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore::graphcap.errors.GraphcapWarning")]
 
@@ -228,3 +230,18 @@ def test_a_collection_while_torch_is_being_imported(tmp_path):
     output = run_python(tmp_path, program)
     assert "raised" not in output
     assert "replays 2" in output
+
+
+def test_a_step_may_drop_what_graphcap_refers_to_weakly(torch, device, monkeypatch):
+    x, tensors = torch.ones(4, device=str(device)), importlib.import_module("graphcap._torch.tensors")
+    seen, facts_of = private(weakref.WeakValueDictionary()), tensors.facts_of_a_result
+    monkeypatch.setattr(tensors, "facts_of_a_result", lambda tensor: facts_of(seen.setdefault(id(tensor), tensor)))
+
+    @captured
+    def step():
+        y = x * 2
+        y = y + 1
+        return y.sum().item()
+
+    assert repeat(step, 5) == [12] * 5
+    assert stats(step).replays == 3

@@ -79,7 +79,7 @@ def test_a_spent_chain_makes_way_for_the_next(torch, device, tight):
     assert len(rooms_of(step)) <= 3
 
 
-@pytest.mark.parametrize(("held", "need", "expected"), [(40, 2, False), (150, 100, False), (200, 100, True)])
+@pytest.mark.parametrize(("held", "need", "expected"), [(60, 20, False), (150, 100, False), (190, 120, True)])
 def test_a_room_is_wasteful_beyond_a_quarter_and_the_slack(held, need, expected):
     assert rooms.is_wasteful(held * MIB, need * MIB) is expected
 

@@ -14,6 +14,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.weak import private
 from graphcap._ir.runs import FromStatement, RunFacts, TorchCall, Values
 from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
@@ -177,7 +178,7 @@ class AutogradRecord:
         """Given a statement's number, this returns a function that makes that call alone."""
         self.last_node = 0
         """This is autograd's sequence number after the capture. Each thread counts these, and they order nodes."""
-        self._by_storage: weakref.WeakKeyDictionary[Any, Ancestry] = weakref.WeakKeyDictionary()
+        self._by_storage: weakref.WeakKeyDictionary[Any, Ancestry] = private(weakref.WeakKeyDictionary())
         """This does not go by addresses, as a capture uses those again."""
         self._needed: set[int] = set()
         """Recorded calls use or give these statements' results, which making those calls again would not supply."""
