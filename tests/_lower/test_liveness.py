@@ -1,5 +1,6 @@
 """A replay keeps a result only as long as eager code does, and a side exit does without the others."""
 
+import sys
 import tracemalloc
 import types
 import weakref
@@ -56,6 +57,16 @@ def through_a_tuple(s):
     values, indices = (s.x.view(2, 4) * 3).max(1)
     del values
     return s.x[indices] if s.rare() else None
+
+
+def through_a_tuple_with_none(s):
+    torch = sys.modules["torch"]
+    with torch.enable_grad():
+        leaf, unused = s.x.detach().requires_grad_(), s.x.detach().requires_grad_()
+        slope, nothing = torch.autograd.grad((leaf * leaf).sum(), (leaf, unused), allow_unused=True)
+    y = slope + 1
+    del slope
+    return (y, nothing) if s.rare() else y.sum()
 
 
 def in_place(s):
@@ -127,6 +138,7 @@ def in_a_handler(s):
     [
         through_a_view,
         through_a_tuple,
+        through_a_tuple_with_none,
         in_place,
         unused_on_the_first_path,
         asked_for_its_layout,
@@ -194,6 +206,14 @@ def test_results_that_cannot_be_dropped_do_not_pile_up(device, monkeypatch, name
         assert [step() for _ in range(4)] == [[measure(x.numpy())] * passes] * 4
         assert bool(graphcap.stats(step).replays) == (passes == 1)
     assert "keep to its end" in graphcap.stats(step).reason
+
+
+def test_views_of_an_older_array_keep_nothing(device, monkeypatch):
+    monkeypatch.setattr("graphcap._trace.variables.adoption._MOST_KEPT_BYTES", 1 << 20)
+    x, start = zeros(1 << 16), np.zeros(1, int)
+    step = graphcap.captured(lambda: [x[int(start[0]) :].numpy()[0] for _ in range(20)])
+    assert [step() for _ in range(5)] == [[0] * 20] * 5
+    assert graphcap.stats(step).replays
 
 
 def test_many_temporaries_and_read_backs_take_linear_memory(device):

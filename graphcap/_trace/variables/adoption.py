@@ -24,6 +24,7 @@ _MOST_UNPACKED = 64
 _MOST_UNPACKED_TENSORS = 1024
 """An op such as ``_foreach_norm`` gives one for each weight of a net."""
 _MOST_KEPT_BYTES = 128 << 20
+_NOTHING = Dead(type(None))
 
 
 class Adoption(Identities):
@@ -138,7 +139,8 @@ class Adoption(Identities):
     def _drop_tuple(self, index: int, value: tuple[Any, ...], first: int) -> None:
         """A tuple would keep all of its items alive. Their statements come from number ``first`` on."""
         items = (item for item in self.statements[first:] if item.name == _AN_ITEM and item.reads == {index})
-        makers = [item.result.when_dead.placeholder for item in items if item.result.when_dead is not None]
+        marks = (_NOTHING if own is None else item.result.when_dead for item, own in zip(items, value, strict=False))
+        makers = [mark.placeholder for mark in marks if mark is not None]
         if len(makers) == len(value) and index < first <= len(self.statements):
             cls = type(value)
             self.amend_result(index, when_dead=Dead(lambda: _tuple_of(cls, [make() for make in makers])))
@@ -186,7 +188,7 @@ def _bytes_in(value: Any, depth: int = 4) -> int:
     if cls is np.ndarray or (kind_of(value) is Kind.TENSOR and _torch.tensors.is_ordinary(value)):
         return int(value.nbytes)
     if kind_of(value) is Kind.ARRAY:
-        return int(value.capacity or 0)
+        return int(value.capacity) if getattr(value, "deleter", None) else 0
     if (cls is list or issubclass(cls, tuple)) and depth:
         items = value[: 1 if len(value) > _MOST_UNPACKED else None]
         return sum(8 + _bytes_in(item, depth - 1) for item in items) * len(value) // max(len(items), 1)
