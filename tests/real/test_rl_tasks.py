@@ -52,9 +52,10 @@ def training(decorates):
 
 
 @pytest.mark.usefixtures("torch")
-def test_whole_training_iterations_equal_their_stock_twins(device):
+def test_whole_training_iterations_equal_their_stock_twins(device, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the runner takes the GPU, where contacts are summed in no fixed order")
+    monkeypatch.setattr("graphcap._ir.ledger.MOST_DEBT", 100)  # so short a run could not pay for all of its paths
     roll_out("Mjlab-Velocity-Flat-Unitree-Go1", device, lambda step: step)
     (ours, runner), (theirs, _) = training(True), training(False)
     assert [mine == stock for mine, stock in zip(ours, theirs, strict=True)] == [True] * len(ours)
