@@ -19,8 +19,12 @@ _WITH_GRAPHS = 1.08
 _FIRST_CAPTURE = 1.5
 """A first capture is always made. With its graphs, it may cost so many times its trace."""
 _SHARE_OF_PLAIN = 0.08
-"""So much of a plain call's time may be spent. The rest of the tenth is for guards that miss."""
-_CALLS_IN_A_TRACE = 30
+"""So much of a plain call's time may be spent on traces and graphs."""
+MOST_FOR_MISSES = 0.1
+_SHARE_FOR_MISSES = 0.01
+"""Guards that miss may take that long, and this share of all calls besides."""
+_CALLS_IN_A_TRACE = 200
+"""Without the clock, a plain call is priced by this. It is at the high end, so that no debt is repaid too early."""
 _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
@@ -75,6 +79,8 @@ class Ledger:
         self.debt = 0.0
         self.unpaid_captures = 0.0
         """This part of the debt is for traces of whole calls."""
+        self.unpaid_misses = 0.0
+        """Guards that missed have cost this much. It is not debt, which would delay the capture that ends them."""
         self.capture = self.trace = 0.0
         """The next capture is likely to cost the first, and the latest traces have cost up to the second."""
         self.exit = 0.0
@@ -110,14 +116,28 @@ class Ledger:
     def earn(self, calls: Price, timed: Price | None = None) -> None:
         """Enter calls that have been served. ``timed`` has the clock's figures for them, if those are known."""
         self.charge(calls.served - calls.plain)
-        if self.debt or self.unpaid_captures:
+        if self._owes:
             share, saved = _SHARE_OF_PLAIN * calls.plain, max(calls.plain - calls.served, 0)
             if timed is not None and self.is_timed:
                 real = (1 + _SHARE_OF_PLAIN) * timed.plain - timed.served
                 saved = min(max(real, share + saved), _MOST_WINDFALL * (share + saved)) - share
             self.debt = max(self.debt - share - saved, 0)
-            # Or a stage with more states than graphs would spend on captures all that it gains.
-            self.unpaid_captures = max(self.unpaid_captures - share - saved / 2, 0)
+            # Only half goes to captures. Each brings a slow first replay as well, and a stage with more states than
+            # graphs would spend on them all that it gains.
+            self.unpaid_captures = max(self.unpaid_captures - (share + saved) / 2, 0)
+            self.unpaid_misses = max(self.unpaid_misses - _SHARE_FOR_MISSES * calls.plain - saved / 2, 0)
+
+    @property
+    def _owes(self) -> bool:
+        return bool(self.debt or self.unpaid_captures or self.unpaid_misses)
+
+    def note_miss(self, price: float) -> None:
+        """Enter a call that has fitted no guard. Beyond the limit a stage rests, so that is the most it can owe."""
+        self.unpaid_misses = min(self.unpaid_misses, MOST_FOR_MISSES) + price
+
+    @property
+    def affords_a_miss(self) -> bool:
+        return self.unpaid_misses <= MOST_FOR_MISSES or self.is_waived
 
     def charge(self, loss: float) -> None:
         """Enter what served calls have lost by their prices, unless a trial can tell whether they really do."""
@@ -130,7 +150,7 @@ class Ledger:
 
     def note_python_call(self, seconds: float) -> None:
         """Enter a call whose body has run, plainly or followed."""
-        if self.debt or self.unpaid_captures:
+        if self._owes:
             plain = seconds if self.is_timed else self.trace / _CALLS_IN_A_TRACE
             self.earn(Price(plain, plain))
 

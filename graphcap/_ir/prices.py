@@ -50,6 +50,11 @@ def of_a_trace(instructions: int, statements: int, ops: int, checks: int) -> flo
     return (2000 + 8 * instructions + 300 * statements + 300 * ops + 60 * checks) * _US
 
 
+def of_a_miss(guards: int, checks: int) -> float:
+    """Price a call's search through so many guards, with so many checks in all, when none of them holds."""
+    return (150 + 12 * guards + 0.2 * checks) * _US
+
+
 def of_a_graph(calls: float) -> float:
     """Price the capture and the self-check of a run whose calls take so long."""
     return 2000 * _US + 20 * calls

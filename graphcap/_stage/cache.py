@@ -12,7 +12,7 @@ from graphcap._guards.guards import Guarded
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
-from graphcap._ir.prices import Price
+from graphcap._ir.prices import Price, of_a_miss
 from graphcap._ir.remarks import Remark
 from graphcap._plan.capture import Context, Trace
 from graphcap._plan.feedback import Feedback
@@ -108,7 +108,8 @@ class Cache:
         return facts, None, found
 
     def _note_miss(self, about: Guarded, value: object) -> MissFacts:
-        counters = self.feedback.counters
+        counters, states = self.feedback.counters, self.states.all()
+        self.ledger.note_miss(of_a_miss(len(states), sum(len(state.trace.guard.about) for state in states)))
         counters.note_miss(about, value)
         is_new = any(label in counters.labels and label not in self.variables for label in about.numbers)
         return self.misses.note(about, value, self.options.strict)._replace(is_new_variable=is_new)

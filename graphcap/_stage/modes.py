@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 REST_AFTER = 24
 PATIENCE = 3
+_RESTS = 6, 30, 126
 
 
 class Mode(enum.Enum):
@@ -87,12 +88,14 @@ def _is_worth_a_capture(facts: Facts, max_graphs: int) -> bool:
     return is_promising and facts.is_affordable
 
 
-def rest(python_calls: int) -> int:
+def rest(python_calls: int, affords_a_miss: bool = True) -> int:
     """Return how many calls may skip the guards, after so many tries in a row have ended with Python running.
 
     The periods are prime, so that the tries do not keep meeting the same phase of a cycle.
     """
-    return 0 if python_calls < REST_AFTER else (6, 30, 126)[min((python_calls - REST_AFTER) // 8, 2)]
+    if not affords_a_miss:
+        return _RESTS[-1]
+    return 0 if python_calls < REST_AFTER else _RESTS[min((python_calls - REST_AFTER) // 8, 2)]
 
 
 def after_hit(history: History, is_first: bool, is_replay: bool) -> History:

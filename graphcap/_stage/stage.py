@@ -315,7 +315,7 @@ class Stage:
         cache.history = cache.history._replace(python_calls=cache.history.python_calls + 1)
         cache.states.expected, cache.rests_following = None, follows
         if self.options.capture_class is None:
-            cache.resting = modes.rest(cache.history.python_calls)
+            cache.resting = modes.rest(cache.history.python_calls, cache.ledger.affords_a_miss)
 
     # What the user is told
 
