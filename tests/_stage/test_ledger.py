@@ -67,6 +67,21 @@ def test_calls_pay_the_debt_off_and_gains_are_not_saved_up():
     assert (account.debt, account.affords(1)) == (4, False)
 
 
+def test_captures_are_repaid_at_half_the_rate_of_the_debt():
+    account = after_a_trace(4)
+    account.earn(Price(plain=2, served=1))
+    assert (account.debt, account.unpaid_captures) == pytest.approx((4 - 1.16, 4 - 0.58))
+
+
+def test_misses_have_an_account_of_their_own_which_cannot_grow_without_end():
+    account = Ledger()
+    for _ in range(1000):
+        account.note_miss(0.01)
+    assert (account.affords_a_miss, account.debt) == (False, 0)
+    account.earn(Price(plain=1.1, served=1.1))
+    assert account.affords_a_miss
+
+
 @pytest.mark.parametrize(("seconds", "cost"), [(0.05, 0.05), (0.2, 0.2), (60, 0.3)])
 def test_the_clock_counts_only_up_to_a_few_times_the_price(seconds, cost):
     account = after_a_trace(1)
@@ -105,6 +120,27 @@ def test_a_length_that_keeps_changing_costs_a_bounded_share(torch, device):
         step(torch.ones(4 + number // 10, 4, device=str(device)))
     assert stats(step).captures <= 18
     assert stats(step).replays >= 100
+
+
+@pytest.mark.parametrize("is_affordable", [True, False])
+def test_misses_between_hits_make_a_stage_rest_until_its_state_settles(monkeypatch, is_affordable):
+    monkeypatch.setattr(ledger, "MOST_FOR_MISSES", 100 if is_affordable else 0.001)
+    with wp.ScopedDevice("cpu"):
+        usual, others = zeros(), [zeros() for _ in range(600)]
+        step = captured(lambda x: bump(x))
+        for _ in range(3):
+            step(usual)
+        for at, other in enumerate(others):
+            step(other)
+            if at % 10 == 0:
+                step(usual)
+        assert stats(step).replays == 61 if is_affordable else stats(step).replays < 10
+        for _ in range(200):
+            step(usual)
+        before = stats(step).replays
+        step(usual)
+    assert stats(step).replays == before + 1
+    assert (value(usual), {value(other) for other in others}) == (264, {1})
 
 
 def test_a_replay_that_could_not_pay_for_its_side_exit_waits(device, monkeypatch):

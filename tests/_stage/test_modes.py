@@ -53,3 +53,4 @@ def test_a_first_hit_pays_for_the_captures_before_it():
 
 def test_rests_grow():
     assert [rest(calls) for calls in (23, 24, 32, 40, 10_000)] == [0, 6, 30, 126, 126]
+    assert rest(1, affords_a_miss=False) == 126
