@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 from graphcap._cpython.weak import private
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.prices import Price
 
 MOST_DEBT = 4.6
@@ -159,13 +160,21 @@ class Ledger:
         limit = max(_WITH_GRAPHS * MOST_DEBT, _FIRST_CAPTURE * self._first) if is_for_a_graph else MOST_DEBT
         return self.debt + cost <= limit or not self.debt or self.is_waived
 
+    def refusal(self) -> Cause:
+        """Say why something that it cannot afford has to wait."""
+        return Cause(Code.IN_DEBT, (self.debt,))
+
     @property
     def owes_graphs(self) -> bool:
         return any(holder.is_waiting for holder in list(self.holders))
 
     @property
     def bytes_held(self) -> int:
-        return sum(room.held for room in list(self.rooms)) + sum(each.own_bytes() for each in list(self.holders))
+        return sum(room.held for room in list(self.rooms)) + self.bytes_outside_rooms
+
+    @property
+    def bytes_outside_rooms(self) -> int:
+        return sum(holder.own_bytes() for holder in list(self.holders))
 
     def drop_graphs(self, room: object = None) -> None:
         """Drop the graphs of torch's work. Their plans stay, and capture them again as they prove hot."""

@@ -187,7 +187,7 @@ class Cache:
     def _objection_to(self, state: State, plan: Plan) -> Cause | None:
         ledger, loss = self.ledger, (state.tallied.served - state.tallied.plain) / max(state.hits, 1)
         if (plan.may_leave and not ledger.affords(ledger.exit)) or not ledger.affords_to_lose(loss):
-            return Cause(Code.IN_DEBT, (ledger.debt,))
+            return ledger.refusal()
         if not self.may_step_aside or not state.hits:
             return None
         outlook = pace.outlook(state.tallied, runs_python=not plan.is_straight)

@@ -239,7 +239,7 @@ class Stage:
         if cache.may_step_aside:
             pace.consider(counts.calls, follower.matcher.calls, follower.seconds)
         if pace.loss is not None or not cache.ledger.affords_to_lose(follower.loss):
-            cache.cause = slower(*pace.loss) if pace.loss else Cause(Code.IN_DEBT, (cache.ledger.debt,))
+            cache.cause = slower(*pace.loss) if pace.loss else cache.ledger.refusal()
             self._warn_of_fallback(cache, keeps_follower=True)
             return self._eager(cache, call)
         return self._on_trial(cache, pace, call, serve) if pace.is_on_trial else serve()
@@ -301,7 +301,7 @@ class Stage:
             if cache.history.misses == modes.REST_AFTER:
                 cache.drop_unused(keep=1)
             if miss is None and not cache.affords_a_capture():
-                cache.cause = Cause(Code.IN_DEBT, (cache.ledger.debt,))
+                cache.cause = cache.ledger.refusal()
             elif miss is not None:
                 newest = [state.trace.cause for state in cache.states.all()][-1:]
                 cache.cause = next(filter(None, newest), Cause(Code.KEEPS_MISSING, (miss,)))

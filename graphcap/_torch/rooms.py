@@ -107,7 +107,7 @@ def is_over_budget(room: Room) -> bool:
 
 def has_too_many_buffers(ledger: Ledger) -> bool:
     """Graphs of Warp's ops have no room, but each has buffers of its own for the tensors that move."""
-    return sum(holder.own_bytes() for holder in list(ledger.holders)) > _BEYOND_USE
+    return ledger.bytes_outside_rooms > _BEYOND_USE
 
 
 class Shelf:

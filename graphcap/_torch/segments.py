@@ -136,13 +136,14 @@ class Segment:
         # Before that, the graphs that will give it their results have not been made.
         if self._placement.note_run(given, addresses, self._runs > _RUNS_BEFORE_A_GRAPH and self._may_copy_back()):
             return False
-        is_due = variant not in self.graphs and self._is_hot(key) and self._place(key) not in self._unfit
-        self.is_full |= is_due and len(self.graphs) >= MOST_GRAPHS
+        if variant in self.graphs or not self._is_hot(key) or self._place(key) in self._unfit:
+            return False
+        if len(self.graphs) >= MOST_GRAPHS:
+            self.is_full = True
+            return False
         reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
-        is_affordable = self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
-        is_due = is_due and len(self.graphs) < MOST_GRAPHS
-        self.is_unpaid = is_due and not is_affordable
-        return is_due and is_affordable
+        self.is_unpaid = not self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
+        return not self.is_unpaid
 
     def _may_copy_back(self) -> bool:
         return True

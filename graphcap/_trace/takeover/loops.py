@@ -56,8 +56,8 @@ class Loops:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
         self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
         self._partings, hints = partings, planner.hints
-        counted = (place for places in hints.counts.values() for place in places if hints.loops)
-        self._labels = frozenset[Hashable](place for place in counted if type(place) is str)
+        counted = hints.counts.values() if hints.loops else ()
+        self._labels = frozenset[Hashable](place for places in counted for place in places if type(place) is str)
         """Folded loops keep count in these places of older objects, which hold variables at every join."""
         self._visits: Visits = {}
         self._tally = Counter[Hashable]()
