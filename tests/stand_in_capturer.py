@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import sys
 import types
 import weakref
@@ -33,8 +34,9 @@ def _spoil(tensor):
 
 
 class _Capture(TorchDispatchMode):
-    def __init__(self, driver, stream):
+    def __init__(self, driver, stream, numbers):
         super().__init__()
+        self.numbers = numbers
         self.driver, self.stream, self.memory, self.draws, self.made = driver, stream, [], [], []
 
     def __torch_dispatch__(self, func, _, args=(), kwargs=None):
@@ -66,10 +68,13 @@ class _Capture(TorchDispatchMode):
     def _add(self, func, args, kwargs, made):
         is_training = torch.is_grad_enabled()  # some kernels keep more for a backward pass then
 
+        numbers = self.numbers
+
         def work(stream):
+            given = tree_map_only(float, lambda x: numbers.get(x, x), (args, kwargs)) if numbers else (args, kwargs)
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode():
                 with torch.set_grad_enabled(is_training):
-                    results = tensors_in(func(*args, **kwargs))
+                    results = tensors_in(func(*given[0], **given[1]))
                 for at, tensor in made.items():
                     tensor.copy_(results[at])
 
@@ -104,10 +109,10 @@ class StandInCapturer:
     def prepare(self, uses_library, differentiates=False):
         pass
 
-    def capture_op(self, work):
+    def capture_op(self, work, numbers=None):
         self.stream.graph, self.stream.frontier = self.driver.new_graph(), []
         try:
-            with _Capture(self.driver, self.stream) as capture:
+            with _Capture(self.driver, self.stream, numbers) as capture:
                 self.memory.append(capture.memory)
                 self._made = capture.made
                 return work(), self.stream.graph
@@ -115,15 +120,20 @@ class StandInCapturer:
             self.driver.destroy(self.stream.graph)
             raise
 
-    def capture(self, work, assembly):
-        _, graph = self.capture_op(work)
+    def capture(self, work, assembly, marks):
+        _, graph = self.capture_op(work, numbers := {})
         if assembly is not None:
             assembly.complete(graph)
         executable = self.driver.instantiate(graph, None)
         launch = functools.partial(self._launch, self.driver.launcher(executable), self._made)
         self._held = max(self._held, sum(tensor.nbytes for tensor in self._made))
         weakref.finalize(launch, self.driver.destroy, graph, executable)
-        return launch, assembly and assembly.bindings(executable)
+
+        def patch(values):
+            numbers.update(zip(marks, values, strict=True))
+            return all(math.isfinite(value) and abs(value) < 3e38 for value in values)
+
+        return capturer.Captured(launch, assembly and assembly.bindings(executable), patch if marks else None)
 
     def _launch(self, launcher, made):
         with tensors.outside_modes(), torch.inference_mode():

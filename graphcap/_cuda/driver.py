@@ -82,6 +82,15 @@ class CudaDriver:
         params.blockDimX, params.blockDimY, params.blockDimZ = kernel.block_dim, 1, 1
         return params
 
+    def copy_of_params(self, node: Handle) -> tuple[Any, list[Any], object]:
+        params, arguments = call("cuGraphKernelNodeGetParams", node), list[Any]()
+        pointers = ctypes.cast(params.kernelParams, ctypes.POINTER(ctypes.c_void_p))
+        while pointers and not (info := cuda().cuFuncGetParamInfo(params.func, len(arguments)))[0]:
+            arguments.append(ctypes.create_string_buffer(ctypes.string_at(pointers[len(arguments)], info[2]), info[2]))
+        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        params.kernelParams = ctypes.addressof(addresses)
+        return params, arguments, (addresses, arguments)
+
     def add_kernel(self, graph: Handle, after: list[Handle], params: KernelParams) -> Handle:
         return cast(Handle, call("cuGraphAddKernelNode", graph, after or None, len(after), params))
 

@@ -36,6 +36,9 @@ class Driver(Protocol):
     def kernel_params(self, kernel: KernelShape, arguments: int) -> KernelParams:
         """Describe a launch. ``arguments`` is the address of an array with one pointer for each parameter."""
 
+    def copy_of_params(self, node: Handle) -> tuple[KernelParams, Sequence[Any], object]:
+        """Describe a kernel node's launch. Also return a buffer for each argument, and what must be kept with those."""
+
     def add_kernel(self, graph: Handle, after: list[Handle], params: KernelParams) -> Handle: ...
 
     def new_condition(self, graph: Handle) -> int:

@@ -11,6 +11,8 @@ class Hints(NamedTuple):
     """Each read of a native property is a statement. Otherwise it is guarded."""
     fixes_sizes: bool = False
     """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
+    unsteady: frozenset[Hashable] = frozenset()
+    """At these lines an upload has changed its size, or a test on the host its outcome. Neither is counted on again."""
     is_on_gpu: bool = False
     """Work for the CPU is a host call even before the first work for the GPU has come."""
     lends: bool = True

@@ -103,6 +103,14 @@ class TorchCall(NamedTuple):
     cast: Sequence[Operand]
 
 
+class Ahead(NamedTuple):
+    """The host's statements within a run, which are made before a graph does all the rest."""
+
+    make: Callable[[list[Any], list[Any]], Exit | None]
+    leaves: Sequence[Operand]
+    """They clear the ``grad`` of these, which must be undone if no graph serves after all."""
+
+
 class RunFacts(NamedTuple):
     """Describes a run of device work: torch's calls, and the ops between them."""
 
@@ -113,6 +121,7 @@ class RunFacts(NamedTuple):
     tensors: Sequence[Operand]
     """It is given these tensors."""
     numbers: Sequence[Operand] = ()
+    """It has a graph for each value of these."""
     varying: Sequence[int] = ()
     """The tensors with these numbers vary in size."""
     written: Sequence[int] = ()
@@ -134,3 +143,8 @@ class RunFacts(NamedTuple):
     uses_library: bool = True
     differentiates: bool = False
     """It runs a backward pass, which torch may do in a thread of its own."""
+    patched: Sequence[Operand] = ()
+    """These numbers are patched into its graphs."""
+    ahead: frozenset[int] = frozenset()
+    """These statements of its span are the host's."""
+    host_part: Ahead | None = None

@@ -18,6 +18,10 @@ CLEARS_CASTS = "clear_autocast_cache"
 ACCUMULATES = "backward"
 """A statement of this name adds to the ``grad`` of tensors which are none of its operands."""
 DIFFERENTIATES = "autograd.grad"
+CLEARS_GRAD = "clearing grad"
+"""A statement of this name sets the ``grad`` of its only operand to None."""
+FINDS_HOOKS = "hooks"
+"""A statement of this name comes before each backward pass, and looks for Python that the pass would call."""
 BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
 ORDER_STREAMS = ("synchronize", "wait", "record", "query")
 """After a statement whose name begins like this, another stream may count on all earlier results."""
@@ -106,6 +110,8 @@ class Result(NamedTuple):
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     when_dead: Dead | None = None
     """Without this, a replay keeps the result to the end."""
+    is_an_upload: bool = False
+    """The result is a tensor of the host's data, which is taken to keep its size until it is seen not to."""
 
 
 class Effects(NamedTuple):
@@ -210,6 +216,11 @@ class CallStatement(Statement):
 class DeviceCall(CallStatement):
     """A torch call that only gives the device work, so that a graph can stand for it."""
 
+    takes_values: bool = False
+    """It computes with a changing number, which is unlikely to come back as a size does."""
+    is_patchable: bool = False
+    """It varies with such numbers alone, and one graph can serve all their values."""
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class HostCall(CallStatement):
@@ -220,6 +231,11 @@ class HostCall(CallStatement):
     """It is a host call only for its device, so its operands' layouts decide its result's, as in a graph."""
     only_asks: bool = False
     """It has no effect, so a rerun may do without it."""
+    may_come_early: bool = False
+    """Only a backward pass could tell if it were made ahead of the device calls before it, and it may be made twice.
+
+    It reads what no other call in a graph changes, marks a range for the profiler, or is named ``CLEARS_GRAD``.
+    """
     is_on_side_stream: bool = False
     """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
     remark: Remark | None = None

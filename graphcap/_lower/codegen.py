@@ -1,7 +1,7 @@
 """Generates the Python functions that make a path's statements and launch its ops."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -52,13 +52,16 @@ class Codegen:
         head = f"def step(f, r, program={self.scope.constant(program)}):"
         return self.scope.function("step", [head, *bind, " program.launch()"])
 
-    def function(self, items: Iterable[int | Launcher], drops: Drops) -> Callable[..., Exit | None]:
-        return self.scope.function("step", self.lines(items, drops))
+    def function(
+        self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = ()
+    ) -> Callable[..., Exit | None]:
+        return self.scope.function("step", self.lines(items, drops, done))
 
-    def lines(self, items: Iterable[int | Launcher], drops: Drops) -> list[str]:
+    def lines(self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = ()) -> list[str]:
         """Return the source of a function that makes these statements and launches, with one line for each.
 
-        A watcher drops dead results itself, if at all, and so its ``drop`` returns None.
+        With a watcher, the statements in ``done`` have been made already. A watcher drops dead results itself, if at
+        all, and so its ``drop`` returns None.
         """
         constant, statements = self.scope.constant, self._statements
         made, body = dict[int, int](), list[str]()
@@ -68,7 +71,7 @@ class Codegen:
                 continue
             if type(statements[item]) is not Settled:
                 made[len(body)] = item
-                body.append(f"  {self._line(item)}")
+                body.append(f"  {self._line(item, 'not watcher' if item in done else '')}")
             if dead := drops.get(item):
                 stores = "; ".join(f"r[{index}] = {constant(mark)}" for index, mark in dead.items())
                 body.append(f"  if not watcher or watcher.drop({tuple(dead)}): {stores}")
@@ -86,10 +89,14 @@ class Codegen:
             f"  return {constant(Exit)}(at, error)",
         ]
 
-    def _line(self, index: int) -> str:
+    def _line(self, index: int, condition: str) -> str:
         statement, constant = self._statements[index], self.scope.constant
         store = f"r[{index}] = {statement.source}"
         match statement:
+            case Branch() if condition:
+                return f"if {condition} and ({statement.source}): return {constant(Exit(index))}"
+            case _ if condition:
+                return f"if {condition}: {store}"
             case Branch():
                 return f"if {statement.source}: return {constant(Exit(index))}"
             case DeviceCall():

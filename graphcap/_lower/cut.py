@@ -5,18 +5,21 @@ runs stay on the host.
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphcap._ir.ops import Op, has_torch
 from graphcap._ir.statements import (
     ACCUMULATES,
+    BACKWARD_PASSES,
     CLEARS_CASTS,
+    FINDS_HOOKS,
     Branch,
     Compute,
     DeviceCall,
     DynamicSet,
     DynamicSize,
+    HostCall,
     Join,
     Settled,
     Statement,
@@ -53,6 +56,8 @@ class Run(NamedTuple):
     """Autograd records some of it."""
     is_closed: bool = False
     """Nothing may follow in its graph."""
+    ahead: frozenset[int] = frozenset()
+    """These of its statements are the host's. They need nothing of the others, and so are made first."""
 
     @property
     def has_ops(self) -> bool:
@@ -74,6 +79,8 @@ class CutFacts(NamedTuple):
     """This tells whether an op can share a graph with them."""
     outer_casts: int | None
     """If a scope of the caller's keeps autocast's cache, this is the depth of that scope."""
+    unsteady: Container[Hashable] = ()
+    """The tests at these lines have had other outcomes, so no graph is to reach across them."""
 
 
 def cut(
@@ -92,11 +99,13 @@ def cut(
         size = together if run.retains and together is not None else run.size
         return facts.makes_graphs and run.varies_with is not None and has_calls and size >= FEWEST_IN_A_GRAPH
 
-    for block in _blocks(statements, _in_order(statements, span, ops), facts.may_join):
+    apart = _passes_that_may_break(statements)
+    for block in _blocks(statements, _in_order(statements, span, ops), facts.may_join, apart):
         if isinstance(block, Ops):
             yield block
             continue
         runs = runs_of(statements, block, _split_casts(statements, block, facts.outer_casts))
+        runs = _bridged(statements, runs, facts.unsteady)
         for is_graph, group in itertools.groupby(runs, is_worth_a_graph):
             alike = list(group)
             yield from alike if is_graph else _one_by_one([item for run in alike for item in run.items])
@@ -113,12 +122,38 @@ def _in_order(statements: Sequence[Statement], span: range, ops: Sequence[Op]) -
         done = ready
 
 
+def _passes_that_may_break(statements: Sequence[Statement]) -> set[int]:
+    """Return the cuts around each backward pass that may meet nodes which no graph has made.
+
+    Such a pass is not captured, which must not keep the calls beside it out of their graphs.
+    """
+    cuts, start, has_begun, may_break = set[int](), 0, False, False
+    for index, statement in enumerate(statements):
+        if statement.name == FINDS_HOOKS:
+            start = index
+        elif statement.name in BACKWARD_PASSES:
+            cuts.update((start, index + 1) if may_break else ())
+            if statement.name == ACCUMULATES:
+                has_begun = may_break = False
+        elif autograd_of(statement).records:
+            may_break |= _varies_with(statement) != frozenset() and (has_begun or not _only_sets_flags(statement))
+            has_begun |= not _only_sets_flags(statement)
+    return cuts
+
+
+def _only_sets_flags(statement: Statement) -> bool:
+    return "requires_grad" in statement.name
+
+
 def _blocks(
-    statements: Sequence[Statement], items: Iterator[Item], may_join: Callable[[Op], bool]
+    statements: Sequence[Statement], items: Iterator[Item], may_join: Callable[[Op], bool], cuts: Container[int]
 ) -> Iterator[list[Item] | Ops]:
-    """Cut at joins, and around the ops that cannot share a graph with torch's calls."""
+    """Cut at joins, before the statements in ``cuts``, and around the ops that cannot share a graph with torch's."""
     block: list[Item] = []
     for item in items:
+        if isinstance(item, int) and item in cuts:
+            yield block
+            block = []
         if isinstance(item, int) and type(statements[item]) is Join:
             yield block
             block = []
@@ -147,9 +182,15 @@ def _one_by_one(items: Sequence[Item]) -> Iterator[OnHost | Ops]:
 
 
 def _varies_with(statement: Statement) -> DynamicSet | None:
-    """A graph for autograd has memory of its own, so there is none for each size."""
-    is_held = type(statement) is DeviceCall or statement.name == CLEARS_CASTS
-    return statement.varies_with if is_held and not (autograd_of(statement).retains and statement.varies_with) else None
+    """Return what a statement's graphs differ by, or None if it can have none.
+
+    With autograd, a graph for each value of a number would need all the later graphs of its chain once more.
+    """
+    if not isinstance(statement, DeviceCall):
+        return statement.varies_with if statement.name == CLEARS_CASTS else None
+    if statement.is_patchable:
+        return frozenset()
+    return None if statement.autograd.retains and statement.takes_values else statement.varies_with
 
 
 def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_depth: int | None) -> set[int]:
@@ -191,10 +232,11 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
             statement, last = statements[item], runs[-1] if runs else None
             varies_with = None if item in alone else _varies_with(statement)
             if last is not None and last.varies_with is not None and isinstance(statement, _QUESTIONS):
-                varies_with = last.varies_with if statement.varies_with <= last.varies_with else None
+                is_covered = statement.varies_with <= last.varies_with and not last.is_closed
+                varies_with = last.varies_with if is_covered else None
             closes = statement.name == ACCUMULATES and varies_with is not None
             runs.append(Run([item], varies_with, type(statement) is DeviceCall, autograd_of(statement).retains, closes))
-        _merge_last(runs, lambda first, second: first.varies_with == second.varies_with)
+        _merge_last(runs, _are_alike)
     merged: list[Run] = []
     for run in runs:
         merged.append(run)
@@ -203,9 +245,18 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
     return merged
 
 
+def _are_alike(first: Run, second: Run) -> bool:
+    """The calls that pick a batch may take numbers, whose every value would then have graphs for autograd."""
+    begins_autograd = second.retains and not first.retains
+    return first.varies_with == second.varies_with and not (first.varies_with and begins_autograd)
+
+
 def _are_better_as_one(first: Run, second: Run) -> bool:
-    if first.varies_with is None or second.varies_with is None or first.retains or second.retains:
+    if first.varies_with is None or second.varies_with is None:
         return False
+    if first.retains or second.retains:  # the rest of a chain has graphs for each size anyway
+        is_short = second.size <= _MOST_TO_REPEAT and not second.has_ops
+        return first.retains and bool(first.varies_with) and (is_short or bool(second.varies_with))
     fixed, other = (first, second) if not first.varies_with else (second, first)
     is_by_sizes = all(type(item) is DynamicSize for item in other.varies_with or ())
     is_short = not fixed.varies_with and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
@@ -217,8 +268,54 @@ def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
         return False
     second, first = runs.pop(), runs.pop()
     first.items.extend(second.items)  # a copy would take quadratic time
-    retains = first.retains or second.retains
-    runs.append(
-        Run(first.items, first.varies_with or second.varies_with, first.size + second.size, retains, second.is_closed)
-    )
+    varies_with = None if first.varies_with is None else first.varies_with.union(second.varies_with or ())
+    retains, ahead = first.retains or second.retains, first.ahead | second.ahead
+    runs.append(Run(first.items, varies_with, first.size + second.size, retains, second.is_closed, ahead))
     return True
+
+
+def _bridged(statements: Sequence[Statement], runs: Sequence[Run], unsteady: Container[Hashable]) -> list[Run]:
+    """Make one run of two that are parted only by what the host can do before both.
+
+    That is so for an optimiser's arithmetic, and for ``zero_grad`` between a forward and a backward pass.
+    """
+    merged: list[Run] = []
+    for run in runs:
+        is_worth_it = len(merged) > 1 and _are_worth_bridging(merged[-2], merged[-1], run)
+        if is_worth_it and (ahead := _to_go_ahead(statements, merged[-2], merged[-1], unsteady)) is not None:
+            merged.append(run._replace(items=[*merged.pop().items, *run.items], ahead=ahead))
+            _merge_last(merged, lambda *_: True)
+        else:
+            merged.append(run)
+    return merged
+
+
+def _are_worth_bridging(first: Run, host: Run, second: Run) -> bool:
+    """A graph for autograd takes longer to launch, and may be given up, so a run that is long enough stays apart."""
+    are_fixed = first.varies_with == second.varies_with == frozenset() and host.varies_with is None
+    stays_apart = second.retains and not first.retains and first.size >= FEWEST_IN_A_GRAPH
+    return are_fixed and not first.is_closed and not stays_apart
+
+
+def _to_go_ahead(
+    statements: Sequence[Statement], run: Run, host: Run, unsteady: Container[Hashable]
+) -> frozenset[int] | None:
+    """Return the host's statements but for the questions about the run's own tensors, or None if one must wait."""
+    first, last, ahead = run.items[0], host.items[-1], set(run.ahead)
+    if not isinstance(first, int) or not isinstance(last, int):
+        return None
+    if statements[first].progress.ops != statements[last].progress.ops:
+        return None
+    for index in (item for item in host.items if isinstance(item, int)):
+        statement = statements[index]
+        is_a_question = isinstance(statement, _QUESTIONS)
+        if any(at >= first and at not in ahead for at in statement.reads):
+            if not is_a_question or statement.varies_with or not ahead.isdisjoint(statement.reads):
+                return None
+        elif statement.may_come_early if isinstance(statement, HostCall) else is_a_question:
+            if type(statement) is Branch and statement.site.line in unsteady:
+                return None
+            ahead.add(index)
+        else:
+            return None
+    return frozenset(ahead)

@@ -217,4 +217,4 @@ class _Passes:
             writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
             return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
-        return CutFacts(makes_graphs, may_join, self._setting.outer_casts)
+        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, self._tracer.planner.hints.unsteady)

@@ -11,6 +11,7 @@ from graphcap._ir.footprints import Spans
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, has_torch, serial
 from graphcap._ir.runs import (
+    Ahead,
     Borrowed,
     FromGuard,
     FromStatement,
@@ -24,6 +25,7 @@ from graphcap._ir.runs import (
 )
 from graphcap._ir.statements import (
     BACKWARD_PASSES,
+    CLEARS_GRAD,
     Branch,
     DeviceCall,
     HostCall,
@@ -148,7 +150,14 @@ class StepMaker:
 
     def _function(self, run: Run) -> Any:
         items = (at if isinstance(at, int) else self._launcher(self._launch(at)) for at in run.items)
-        return self._codegen.function(items, self._drops)
+        return self._codegen.function(items, self._drops, run.ahead)
+
+    def _ahead_of(self, run: Run) -> Ahead | None:
+        if not run.ahead:
+            return None
+        clearing = (self._statements[at] for at in run.ahead if self._statements[at].name == CLEARS_GRAD)
+        leaves = [operand for statement in clearing for operand in self._operands(statement)]
+        return Ahead(self._codegen.function(sorted(run.ahead), {}), leaves)
 
     def _on_host(self, span: range) -> Step:
         function, indices = self._codegen.function(span, self._drops), self._released_for(span)
@@ -210,18 +219,22 @@ class StepMaker:
         start = numbers[0] if numbers else next(item.before for item in run.items if isinstance(item, Ops))
         older: dict[Operand, int | None] = {}
         of_older, written, calls, launches = set[Operand](), set[int | None](), {}, []
+        fixed = set[Operand]()  # the graphs cannot be patched for these
         for item in run.items:
             writes: set[int | None]
             if isinstance(item, Ops):
                 launches.append(launch := self._launch(item))
                 operands = {loan.operand: self._storage_of(loan.operand) for loan in launch.borrowed}
                 writes = {operands[loan.operand] for loan in launch.borrowed if loan.is_written}
-            elif type(statement := self._statements[item]) is Settled:
+            elif type(statement := self._statements[item]) is Settled or item in run.ahead:
                 continue
             else:
                 operands, writes = self._operands(statement), set(effects_of(statement).written)
                 calls[item] = _torch_call(statement, operands)
-            older |= {key: at for key, at in operands.items() if isinstance(key, FromGuard) or key.index < start}
+                fixed.update(() if isinstance(statement, DeviceCall) and statement.is_patchable else operands)
+            for key, at in operands.items():
+                if isinstance(key, FromGuard) or key.index < start or key.index in run.ahead:
+                    older[key] = at
             # The address of a tensor that has died may come back in the run, so it is followed through its views.
             storages = {at for key, at in operands.items() if at is not None and (key in older or key in of_older)}
             written |= storages & writes
@@ -233,7 +246,10 @@ class StepMaker:
             range(start, numbers[-1] + 1 if numbers else start),
             run.size,
             given,
-            numbers=[operand for operand, storage in older.items() if storage is None],
+            numbers=[operand for operand, storage in older.items() if storage is None and operand in fixed],
+            patched=[operand for operand, storage in older.items() if storage is None and operand not in fixed],
+            ahead=run.ahead,
+            host_part=self._ahead_of(run),
             varying=[at for at, index in late if self._statements[index].result.varies_with],
             written=[at for at, operand in enumerate(given) if older[operand] in written],
             calls=calls,
@@ -241,7 +257,7 @@ class StepMaker:
             packed=self._codegen.packer([op for launch in launches for op in launch.ops]),
             arrange=self._arrangement(run),
             scratch=self._target.scratch,
-            price=sum(map(self.prices.__getitem__, numbers)) + sum(pricing.of_ops(each.ops) for each in launches),
+            price=sum(self.prices[at] for at in numbers if at not in run.ahead) + sum(pricing.of_ops(each.ops) for each in launches),
             is_last=(numbers[-1] if numbers else start) >= self._last_test,
             dead={dead: mark for index in numbers for dead, mark in self._drops.get(index, {}).items()},
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),

@@ -15,7 +15,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price
-from graphcap._ir.statements import Join, Way, autograd_of, has_host_work
+from graphcap._ir.statements import BACKWARD_PASSES, Join, Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
@@ -60,6 +60,8 @@ class Plan:
         self.differentiates |= any(autograd_of(statement).retains for statement in path.statements)
         if self.differentiates and self._caller is None:
             self._caller = _torch.training.passes.CallerHistory()
+        if any(item.name in BACKWARD_PASSES and autograd_of(item).records for item in path.statements):
+            self._caller.differentiates_twice = True
         self.orders_streams |= path.orders_streams
         if path.memory.arena.held or path.memory.extra_bytes:  # which each stream's replay would use
             self._in_order = self._in_order or path.streams.joined(operator.call)
@@ -77,6 +79,8 @@ class Plan:
         if self.is_straight:
             return _straight(path)
         if len(path.steps) != 1 or path.steps[0].run is not path.steps[0].graphs:
+            return None
+        if path.segments[0].facts.ahead:
             return None
         if any(statement.site.is_in_a_try for statement in path.statements):  # the step may catch an interrupt
             return None

@@ -64,6 +64,16 @@ class SideExit(NamedTuple):
         return isinstance(statement, CallStatement) and not is_in_parts
 
     @property
+    def wrong_guess(self) -> Statement | None:
+        """Return the statement to blame if an upload has changed its size, or a test in a graph's run its outcome."""
+        statements, at = self.path.statements, self.exit.at
+        if not self.is_at_a_test:
+            return None
+        if any(at in segment.facts.ahead for segment in self.path.segments):
+            return statements[at]
+        return next((statements[read] for read in statements[at].reads if statements[read].result.is_an_upload), None)
+
+    @property
     def is_at_a_test(self) -> bool:
         """Only there can another path begin."""
         return self.exit.error is None and type(self.path.statements[self.exit.at]) is Branch
@@ -294,7 +304,8 @@ class Replay:
             return
         values = [results[at] for at in indices]
         if plan.differentiates:
-            copies = self._copies_of(values, lambda items: _torch.training.handover.copies_of(items, leaves_the_plan))
+            hand_over = _torch.training.handover.copies_of
+            copies = self._copies_of(values, lambda items: hand_over(items, everywhere, leaves_the_plan))
         else:
             copies = self._copies_of(values, _torch.results.copies_of)
         if everywhere:

@@ -129,7 +129,7 @@ _NATIVE = [
         native(_TORCH), "refuse", device="changed", when=lambda c: _torch.calls.differs_under_modes(c.function, c.args)
     ),
     Rule(instances(r"torch\._ops"), "device", statement="torch", when=_is_an_op_of("aten")),
-    Rule(instances(r"torch\._ops"), "host", statement="torch", when=_is_an_op_of("profiler")),
+    Rule(instances(r"torch\._ops"), "host", statement="range", when=_is_an_op_of("profiler")),
     Rule(instances(r"torch\._ops torch\._library\.custom_ops"), "device", statement="sealed"),
     Rule(native(_TORCH, "apply"), "device", statement="sealed", when=_has_receiver(lambda cls: isinstance(cls, type))),
     # Neither can be skipped, as a script may fuse ops into kernels that bypass the dispatcher.

@@ -63,7 +63,9 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
     plan.labels.update(label for about in side.misses for label in about.numbers)
     plan.may_leave = True
     cache.cause = Cause(Code.TOO_MANY_PATHS, where=side.path.statements[side.exit.at].site.line)
-    goes_on = plan.may_grow(side) and _guard_holds(state, side, call)
+    if (guess := side.wrong_guess) is not None:
+        feedback.hints = feedback.hints._replace(unsteady=feedback.hints.unsteady | {guess.site.line})
+    goes_on = guess is None and plan.may_grow(side) and _guard_holds(state, side, call)
     if _torch.is_out_of_memory(error) and _torch.shortage.make_room(cache.ledger) and side.may_try_again:
         error = None  # so the rerun makes the call, and goes on eagerly
     try:

@@ -46,13 +46,13 @@ def leaves_behind(roots: Sequence[torch.Tensor], nodes: Iterable[Any] | None = N
     return leaves + [node.variable for node in nodes if is_of_a_leaf(node)]
 
 
-def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any) -> bool:
+def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any, accumulates: bool) -> bool:
     """Return True if a graph can hold the call of ``_engine_run_backward`` that has these arguments.
 
-    A graph cannot under ``create_graph``, as torch's engine orders the nodes that it makes itself in a way of its own.
+    It cannot hold one that leaves autograd's nodes behind each leaf's ``grad``.
     """
-    operands = (*roots, *seeds, *wanted)
-    return not creates_graph and all(isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in operands)
+    are_on_device = (isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in (*roots, *seeds, *wanted))
+    return not (creates_graph and accumulates) and all(are_on_device)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:
@@ -115,6 +115,12 @@ def is_recorded(given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> 
         return any(map(has_graph, given)) and all(tensor._is_view() for tensor in made)
     leaves = (tensor for tensor in made if tensor.requires_grad and tensor.grad_fn is None)
     return all(any(leaf is old for old in given) for leaf in leaves)
+
+
+def refuses_writes(tensor: torch.Tensor) -> bool:
+    """Return True for a view that torch does not let be changed in place, such as one of several from one call."""
+    kinds = torch._C._autograd
+    return tensor._is_view() and kinds._get_creation_meta(tensor) != kinds.CreationMeta.DEFAULT
 
 
 def is_inert_view(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The graph of a run with torch's work in it: one stream capture of the run's own calls, and its self-check."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 
 from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cuda.marks import new_marks
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node
-from graphcap._ir.runs import Exit, RunFacts, Values
+from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
 from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
@@ -48,7 +50,10 @@ class CapturedGraph(RunGraph):
         """These are the results of the capture, with the dead ones that it has not let go."""
         self._left: list[Any] = []
         """A launch leaves these results."""
-        self._dead_inputs = [(index, mark) for index, mark in facts.dead.items() if index < facts.span.start]
+        self._stretches = _stretches_of(facts)
+        self._dying = [(at, mark) for at, mark in facts.dead.items() if at < facts.span.start or at in facts.ahead]
+        self._patch: Callable[[Sequence[float]], bool] | None = None
+        self._patched = [(type(operand) is FromStatement, operand.index) for operand in facts.patched]
         self._block: torch.Tensor | None = None
         """This part of a shelf holds the living results."""
         self.own: list[int] = []
@@ -62,16 +67,22 @@ class CapturedGraph(RunGraph):
         self._memory: list[tuple[Written, int]] = []
         """It writes this older memory. Each part comes with the first statement that does."""
 
+    def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
+        if self._patch is not None and not self._patch([values[kind][index] for kind, index in self._patched]):
+            return False
+        return super().admits(given, values)
+
     def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
         made, results = self._left.copy() if self.views else self._left, values.results
         for at, index, make in self.views:
             made[at] = given[index] if make is None else make(given[index])
-        results[self._span] = made
+        for target, source in self._stretches:
+            results[target] = made if source is None else made[source]
         if self.writes:
             counted = tuple(map(given.__getitem__, self.writes))
             tensors.set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
         self._note_launch(given, values)
-        for index, mark in self._dead_inputs:
+        for index, mark in self._dying:
             results[index] = mark
 
     def _note_launch(self, given: Sequence[torch.Tensor], values: Values) -> None:
@@ -86,7 +97,8 @@ class CapturedGraph(RunGraph):
         """No work is done. Raises ``Unrepeatable`` or ``WritesMore`` if there can be no such graph."""
         self.room, capturer = room, room.capturer
         facts, inputs = self.facts, self.static_inputs(given)
-        static = values.replacing(zip(facts.tensors, inputs, strict=True))
+        marks = new_marks(len(facts.patched))
+        static = values.replacing(zip((*facts.tensors, *facts.patched), (*inputs, *marks), strict=True))
         pieces = Pieces(facts, static, capturer) if facts.arrange is not None else None
         watcher = pieces or Watcher(facts, static)
         # A sealed call may find a tensor by itself, and write that in place of its buffer.
@@ -103,13 +115,13 @@ class CapturedGraph(RunGraph):
         with self._keeping_versions(given), torch._C._EnableTorchFunction():
             capturer.prepare(facts.uses_library, facts.differentiates)
             room.prepare()
-            self.launch, bindings = capturer.capture(work, None if pieces is None else pieces.assembly)
+            self.launch, bindings, self._patch = capturer.capture(work, pieces and pieces.assembly, marks)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
                     self.writes[at] = self.writes.get(at, 0) + count
         if pieces is not None and bindings is not None:
             self.nodes, self.bind = pieces.assembly.nodes, bindings.bind
-        self.results = static.results[self._span]
+        self.results = [None if index in facts.ahead else static.results[index] for index in facts.span]
         self.bytes_used = 2 * watcher.bytes_made + self.bytes_copied + sum(tensor.nbytes for tensor in given)
         self._find_memory(given, inputs, static)
         self._sort_results(given, inputs)
@@ -118,8 +130,8 @@ class CapturedGraph(RunGraph):
         self, inputs: Sequence[torch.Tensor], static: Values, pieces: Pieces | None, shelf: Shelf
     ) -> None:
         """Move the living results out of the room, unless they are copied before another graph is launched."""
-        older, dead = {0, *map(storage_of, inputs)}, self.facts.dead
-        results = (static.results[index] for index in self.facts.span if index not in dead)
+        older, others = {0, *map(storage_of, inputs)}, {*self.facts.dead, *self.facts.ahead}
+        results = (static.results[index] for index in self.facts.span if index not in others)
         living = [tensor for tensor in tensors_in(*results) if storage_of(tensor) not in older]
         spans = list({tensors.storage_span(tensor) for tensor in living})
         self.bytes_copied = sum(end - start for start, end in spans)
@@ -248,6 +260,15 @@ class CapturedGraph(RunGraph):
         copy = values.replacing(())
         self._make_calls(Reference(self.facts, copy, blank, self.results))
         return self._compared(copy.results[self._span])
+
+
+def _stretches_of(facts: RunFacts) -> list[tuple[slice, slice | None]]:
+    """Pair the places of a run's results in a replay's list with those in its own, or with None for all of that."""
+    start = facts.span.start
+    if not facts.ahead:
+        return [(slice(start, facts.span.stop), None)]
+    groups = (list(group) for is_ahead, group in itertools.groupby(facts.span, facts.ahead.__contains__) if not is_ahead)
+    return [(slice(own[0], own[-1] + 1), slice(own[0] - start, own[-1] + 1 - start)) for own in groups]
 
 
 def covers(tensor: torch.Tensor | None) -> bool:

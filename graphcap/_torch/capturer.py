@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import warp as wp
@@ -13,9 +13,18 @@ from graphcap._cuda.assembly import Assembly
 from graphcap._cuda.bindings import Bindings
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver, Handle
+from graphcap._cuda.marks import MarkedKernels
 from graphcap._torch import generators, pools, tensors, uses_cuda
 
-Launch = Callable[[], object]
+
+class Captured(NamedTuple):
+    """These functions launch a graph, and change the numbers in it beforehand."""
+
+    launch: Callable[[], object]
+    bindings: Bindings | None = None
+    """This gives Warp's kernels their variables."""
+    patch: Callable[[Sequence[float]], bool] | None = None
+    """This puts a number in the place of each mark, or returns False."""
 
 
 class Capturer:
@@ -51,21 +60,28 @@ class Capturer:
     def _is_private(self) -> bool:
         return self._pool.is_private()
 
-    def capture(self, work: Callable[[], object], assembly: Assembly | None) -> tuple[Launch, Bindings | None]:
-        """Return a function that launches what ``work`` gives the device, draws included. The caller is ``alone``."""
+    def capture(self, work: Callable[[], object], assembly: Assembly | None, marks: Sequence[float]) -> Captured:
+        """Make a graph of what ``work`` gives the device, draws included. The caller is ``alone``."""
         try:
-            graph = self._pool.capture_whole(work, keeps_graph=assembly is not None)
+            graph = self._pool.capture_whole(work, keeps_graph=assembly is not None or bool(marks))
         except BaseException:
             with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
                 pools.GraphPool(self._pool.device).capture_whole(bool, keeps_graph=False)
             raise
         finally:
             self._pool.measure()
-        if assembly is None:
-            return generators.Launcher(graph, self.device), None
-        assembly.complete(graph.raw_cuda_graph())
+        if assembly is None and not marks:
+            return Captured(generators.Launcher(graph, self.device))
+        with self.driver.current():
+            marked = MarkedKernels(self.driver, graph.raw_cuda_graph(), marks) if marks else None
+        if assembly is not None:
+            assembly.complete(graph.raw_cuda_graph())
         graph.instantiate()
-        return generators.Launcher(graph, self.device), assembly.bindings(graph.raw_cuda_graph_exec())
+        executable = graph.raw_cuda_graph_exec()
+        if marked is not None:
+            marked.connect(executable)
+        bindings = None if assembly is None else assembly.bindings(executable)
+        return Captured(generators.Launcher(graph, self.device), bindings, marked.patch if marked else None)
 
     def capture_op(self, work: Callable[[], object]) -> tuple[Any, Handle]:
         """Return the result of one op, and a small graph of the work that would fill it in. The caller owns that."""

@@ -10,7 +10,6 @@ from graphcap._ir.statements import (
     Autograd,
     Compute,
     DeviceCall,
-    DynamicSet,
     DynamicSize,
     DynamicValue,
     Effects,
@@ -20,7 +19,7 @@ from graphcap._ir.statements import (
     Statement,
     as_kind,
 )
-from graphcap._torch import autograd, capturer, modes, schemas, tensors
+from graphcap._torch import autograd, capturer, modes, numbers, schemas, tensors
 from graphcap._torch.calls import SIZED_BY_A_HOST_TENSOR
 from graphcap._torch.schemas import Arguments, Keywords, OpKind, tensors_in
 
@@ -57,6 +56,7 @@ class ObservedOps:
         self._written: set[int] = set()
         self._used: set[int] = set()
         """Ops other than casts have been given the tensors with these ids."""
+        self._sizes: set[int] = set()
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
 
@@ -66,6 +66,7 @@ class ObservedOps:
         kind = schemas.kind_of_call(func, args, kwargs)
         self._written.update(tensors.storage_span(tensor)[0] for tensor in written if tensors.is_ordinary(tensor))
         name = func.overloadpacket.__name__
+        self._sizes.update(numbers.sizes_in(args))
         self._used.update(id(tensor) for tensor in given if name != "_to_copy")
         if func is aten.index.Tensor:
             self._sizes_by_data |= _has_mask(args[1])
@@ -94,12 +95,13 @@ class ObservedOps:
         retains = autograd.has_joined(given, made, bool(self._written))
         facts = {"effects": effects, "autograd": Autograd(retains, retains and torch.is_grad_enabled())}
         if isinstance(planned, HostCall) or self.waits:
-            if self._sizes_by_data or not made:
-                varies_with: DynamicSet = frozenset({DynamicSize(index) if made else DynamicValue(index)})
-            else:
-                varies_with = planned.result.varies_with if isinstance(planned, HostCall) else planned.varies_with
-            return as_kind(HostCall, planned, result=Result(varies_with), **facts)
-        outcome = Result(frozenset() if self._has_fixed_size(call, made) else planned.varies_with)
+            is_of_the_host = call.name == "item" and not any(t.is_cuda or capturer.is_on_device(t) for t in given)
+            outcome = self._result_on_host(planned, index, call, made)
+            is_early = is_of_the_host or call.may_come_early
+            return as_kind(HostCall, planned, result=outcome, may_come_early=is_early, **facts)
+        varying = [item for item in call.operands.variables if item.varies_with]
+        are_values = [numbers.is_a_value(item.value(), self.ops, self._sizes) for item in varying]
+        outcome = Result(frozenset() if all(are_values) or self._has_fixed_size(call, made) else planned.varies_with)
         if not self.ops and not made and not call.name.endswith(_UNGUARDED):
             return as_kind(Compute if planned.varies_with else Settled, planned, result=outcome)
         is_on_device = all(map(capturer.is_on_device, (*made, *given)))
@@ -112,7 +114,19 @@ class ObservedOps:
             cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
             records = retains and torch.is_grad_enabled()
             facts["autograd"] = Autograd(True, records, True, cast, modes.autocast_nesting())
-        return as_kind(DeviceCall, planned, result=outcome, **facts)
+        if not varying:
+            return as_kind(DeviceCall, planned, result=outcome, **facts)
+        of_sizes = [DynamicSize in map(type, item.varies_with) for item in varying]
+        values = [is_one and not is_a_size for is_one, is_a_size in zip(are_values, of_sizes, strict=True)]
+        is_patchable = all(values) and numbers.can_be_patched(call.name, self.ops, [*given, *made], retains)
+        return as_kind(DeviceCall, planned, result=outcome, takes_values=any(values), is_patchable=is_patchable, **facts)
+
+    def _result_on_host(self, planned: Statement, index: int, call: Any, made: list[torch.Tensor]) -> Result:
+        if self._sizes_by_data or not made:
+            return Result(frozenset({DynamicSize(index) if made else DynamicValue(index)}))
+        if call.guesses_size and len(made) == 1:
+            return Result(is_an_upload=True)
+        return Result(planned.result.varies_with if isinstance(planned, HostCall) else planned.varies_with)
 
     @property
     def waits(self) -> bool:
@@ -132,14 +146,14 @@ class ObservedOps:
 
 
 @functools.lru_cache(maxsize=1024)
-def _on_device(numbers: tuple[Any, ...] | Any, _: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _on_device(data: tuple[Any, ...] | Any, _: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with tensors.outside_modes():
-        return torch.tensor(numbers, dtype=dtype, device=device)
+        return torch.tensor(data, dtype=dtype, device=device)
 
 
-def on_device(numbers: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def on_device(data: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return a cached tensor of these numbers, which must never be written.
 
     Torch would upload the numbers on each call, and wait for that.
     """
-    return _on_device(numbers, repr(numbers), dtype, device)
+    return _on_device(data, repr(data), dtype, device)

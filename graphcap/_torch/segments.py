@@ -3,6 +3,7 @@
 It has a graph for each set of sizes that has come back.
 """
 
+import functools
 import logging
 from collections.abc import Iterable, Sequence
 from time import perf_counter
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcap._cpython import warning_hook
-from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cuda.exclusive import exclusively
 from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Unrepeatable
@@ -103,6 +104,21 @@ class Segment:
 
     def _launch(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         """Return None if a graph has done the work, and else what sets this run apart."""
+        if (host := self.facts.host_part) is None:
+            return self._try_graphs(found, results, faults)
+        if self.is_futile and not self.graphs:
+            return ()
+        leaves = list(map(Values(found, results).of, host.leaves))
+        with Undoing(functools.partial(_put_back, leaves, [leaf.grad for leaf in leaves])) as block:
+            if (exit := host.make(found, results)) is not None:
+                if exit.error is not None and is_interrupt(exit.error):
+                    raise exit.error
+                return ()
+            if (key := self._try_graphs(found, results, faults)) is None:
+                block.undos.clear()
+        return key
+
+    def _try_graphs(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         given, addresses, key = self._inputs(values := Values(found, results))
         graph = self.graphs.get(variant := self._variant(key, given))
         if graph is not None and not graph.lies_at(addresses):
@@ -290,6 +306,11 @@ class OpsSegment(Segment):
                 self._give_up(Cause(Code.NO_ROOM))
                 return False
         return self._serve(graph, given, values)
+
+
+def _put_back(leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        leaf.grad = gradient
 
 
 def _cause_of(error: Exception) -> Cause:

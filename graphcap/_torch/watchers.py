@@ -47,7 +47,8 @@ class Watcher:
         self.before_call(None)
         with tensors.subclasses_disabled():
             for index in indices:
-                if index in self.facts.span and not all(map(self._spares, tensors_in(self.values.results[index]))):
+                is_own = index in self.facts.span and index not in self.facts.ahead
+                if is_own and not all(map(self._spares, tensors_in(self.values.results[index]))):
                     self.let_go(index)
 
     def _spares(self, tensor: torch.Tensor) -> bool:

@@ -9,10 +9,12 @@ import torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.ops import Op
 from graphcap._ir.runs import RunFacts, Values
+from graphcap._ir.statements import autograd_of
 from graphcap._torch import casts, tensors
 from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.captured_graph import Calls, CapturedGraph, covers
 from graphcap._torch.results import cached, owned, storage_of
+from graphcap._torch.rooms import Room, Shelf
 from graphcap._torch.training.backward import Backwards
 from graphcap._torch.training.passes import ForwardPass, current
 from graphcap._torch.training.records import AutogradRecord, NoGraph, proxies_of, proxy_for
@@ -80,6 +82,7 @@ class AutogradGraph(CapturedGraph):
         if not set(lent) <= self.buffers.by_input.keys():
             raise self.refusal("it writes a leaf of which an earlier graph has a copy")
         self._casts: casts.HeldCasts | None = None
+        self._superseded = _changed_results(facts, given, forward)
 
     def _buffer_for(self, given: Sequence[torch.Tensor], index: int) -> torch.Tensor:
         return self._shared[index].data if index in self._shared else super()._buffer_for(given, index)
@@ -117,6 +120,9 @@ class AutogradGraph(CapturedGraph):
         self.record.launches += 1
         current.replay.forward.add(self.record, given, Values(values.found, values.results.copy()))
         self.backwards.launched()
+        for at, successor in self.record.successors.items():
+            old = given[at]
+            values.results[:] = [successor if result is old else result for result in values.results]
 
     def needs(self, room: object) -> bool:
         return any(record.room is room for record in self.record.chain())
@@ -128,6 +134,13 @@ class AutogradGraph(CapturedGraph):
             replay.claimed[:] = [other for other in replay.claimed if other is not self.room]
 
     # Capturing
+
+    def capture(self, given: Sequence[torch.Tensor], values: Values, room: Room, shelf: Shelf) -> None:
+        others = [result for result in values.results if isinstance(result, torch.Tensor)] if self._superseded else []
+        for old in (given[at] for at in self._superseded):
+            if old._is_view() or type(old) is not torch.Tensor or any(other._base is old for other in others):
+                raise self.refusal("it changes a result from before a read-back in place, of which there is a view")
+        super().capture(given, values, room, shelf)
 
     def static_inputs(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self.backwards = self._prepare(given, inputs := super().static_inputs(given), list(self.buffers.by_input))
@@ -152,7 +165,10 @@ class AutogradGraph(CapturedGraph):
         forward, proxied = current.replay.forward, []
         first = len(forward.given)
         for at, source in enumerate(self._sources):
-            if at in self._shared:
+            if at in self._superseded:
+                twin = next(other for other in self._superseded if given[other] is given[at])
+                inputs[at] = _successor_of(given[at]) if twin == at else inputs[twin]
+            elif at in self._shared:
                 inputs[at] = self._shared[at]
             elif first <= source < first + at:
                 inputs[at] = inputs[source - first]
@@ -160,6 +176,7 @@ class AutogradGraph(CapturedGraph):
                 inputs[at] = proxy_for(inputs[at], given[at])
                 proxied.append(at)
         record = AutogradRecord(self.room, forward.records, inputs, proxied, moving)
+        record.successors = {at: inputs[at] for at in self._superseded}
         return Backwards(record, given, self._issuing is not None)
 
     def _capture_calls(self, watcher: Watcher) -> None:
@@ -211,6 +228,7 @@ class AutogradGraph(CapturedGraph):
             self._share(filter(self.room.capturer.holds, (*lasting, *places)))
         owned.update(dict.fromkeys(map(storage_of, lasting), self.room))
         self._left = self.results
+        self._dying = list(self.facts.dead.items())  # but for the record's copy, from which calls are made again
 
     def _sort_views(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[int]:
         """Put the caller's tensors back behind the views of proxies. Return the results that stay the graph's own."""
@@ -252,6 +270,24 @@ class AutogradGraph(CapturedGraph):
             if ours.tensor is not None and theirs.tensor is not None:
                 ours.is_on_host = ours.tensor.is_cuda and not theirs.tensor.is_cuda
         return [*super()._compared(copy.results[self._span]), *backwards.gradients()]
+
+
+def _changed_results(facts: RunFacts, given: Sequence[torch.Tensor], forward: ForwardPass) -> list[int]:
+    """List the inputs that are results of the chain, and whose place in autograd's graph a run may change."""
+    records = any(call.written and autograd_of(call.statement).records for call in facts.calls.values())
+    written = (at for at in facts.written if _is_of_the_chain(given[at], forward))
+    return [at for at in written if id(given[at]) in forward.origins or (records and not given[at]._is_view())]
+
+
+def _successor_of(result: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that a capture can change in place of an earlier graph's result, which other graphs also use.
+
+    It has the same memory and passes gradients on, but autograd does not take it for a view.
+    """
+    with torch.enable_grad():
+        successor: torch.Tensor = torch.ops.aten._unsafe_view.default(result, result.shape)
+    tensors.set_versions((successor,), (result._version,))
+    return successor
 
 
 def _is_of_the_chain(tensor: torch.Tensor, forward: ForwardPass) -> bool:

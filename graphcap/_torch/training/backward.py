@@ -1,10 +1,12 @@
 """Runs a backward pass as a statement. If graphs have served the whole forward pass, it is captured too."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
 from graphcap._torch.autograd import OwnFunction, has_own_hooks, leaves_behind
@@ -13,13 +15,16 @@ from graphcap._torch.training.passes import MODIFIED, ForwardPass, current, plac
 from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading, union
 
 
-def run(roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
+def run(roots: Any, seeds: Any, retains: bool, creates: bool, *args: Any, **options: Any) -> Any:
     """A statement calls this in place of ``_engine_run_backward``."""
     replay = current.replay
-    if replay.recording is None:
+    if replay.recording is not None:
+        return replay.recording.add(roots, seeds, retains, creates, *args, **options)
+    if not creates:
         replay.is_broken, replay.forward.is_spent = False, not replay.forward.records
-        return torch.autograd.graph._engine_run_backward(roots, seeds, *args, **options)
-    return replay.recording.add(roots, seeds, *args, **options)
+    with Undoing(functools.partial(setattr, replay.caller, "is_in_own_pass", False)):
+        replay.caller.is_in_own_pass = True
+        return torch.autograd.graph._engine_run_backward(roots, seeds, retains, creates, *args, **options)
 
 
 class _Backward:
@@ -29,7 +34,7 @@ class _Backward:
         """``leaves`` has the numbers of the inputs that the pass reaches."""
         self.leaves, self.read = leaves, mask_of(read)
         self.frees = 0 if retains else self.read & ~record.contexts
-        self.retains = retains
+        self.retains, self.creates = retains, False
         self.earlier = self.read & (1 << record.first_saved) - 1
         """This masks the items that the pass reads of the graphs before its own."""
         self.earlier_places = places_of(item for item in read if item.number < record.first_saved)
@@ -120,6 +125,7 @@ class Backwards:
             for proxy in proxies.values():
                 proxy.grad = None
         backward = _Backward(list(proxies), read, record, retains)
+        backward.creates = creates
         backward.gradients, backward.versions = gradients, tuple([item._version for item in gradients.values()])
         is_overwritten = any(
             item.tensor._version != item.version
@@ -160,7 +166,7 @@ class Backwards:
         forward = current.replay.forward
         for each in self.passes:
             forward.freed |= each.frees
-            forward.awaits_backward, forward.is_spent = False, bool(forward.freed)
+            forward.awaits_backward, forward.is_spent = each.creates, bool(forward.freed) and not each.creates
             each.deliver(forward.given)
 
 

@@ -1,7 +1,7 @@
 """Keeps a forward pass's saved tensors for the caller's backward pass, which may come after the graphs' next launch."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -91,10 +91,15 @@ class Lease:
             return SPENT
         return MODIFIED if self.forward.unusable(saved) else None
 
-    def reader(self, read: list[SavedItem]) -> Callable[[SavedItem], Any]:
-        """Return the callback for a backward pass without a graph. It adds each unpacked item to ``read``."""
+    def reader(self, read: list[SavedItem], nodes: Container[Any]) -> Callable[[SavedItem], Any]:
+        """Return the callback for a backward pass through these nodes. It adds each item that they unpack to ``read``.
+
+        The engine may go on through other nodes, but with no gradient.
+        """
 
         def note(saved: SavedItem) -> torch.Tensor | None:
+            if torch._C._current_autograd_node() not in nodes:
+                return None
             if (objection := self.objection(1 << saved.number)) is not None:
                 raise RuntimeError(objection)
             read.append(saved)

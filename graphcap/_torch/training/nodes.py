@@ -1,8 +1,7 @@
-"""Defines graphcap's own autograd node, which goes behind a result whose backward pass is left to the caller.
+"""Defines graphcap's own autograd node, which goes behind results whose backward pass is not in their graph.
 
-The node stands for the captured nodes between that result and the stage's inputs, which torch's engine runs in a
-backward pass of their own. It has an edge for each *term*, or contribution to a gradient, that they send out. So the
-caller's pass adds the terms in eager's order.
+The node stands for a route of captured nodes, which torch's engine runs in a backward pass of their own. It has an
+edge for each term that they send out. So the outer pass adds the terms in eager's order.
 """
 
 import functools
@@ -19,96 +18,43 @@ from graphcap._ir.causes import Cause
 from graphcap._ir.prices import CALL
 from graphcap._ir.runs import FromGuard, RunFacts
 from graphcap._torch import casts, modes, results, tensors
-from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after, is_of_a_leaf, nodes_behind
+from graphcap._torch.autograd import OwnFunction, has_own_hooks, hooks_after, is_of_a_leaf, refuses_writes
 from graphcap._torch.rooms import Room
 from graphcap._torch.segments import Segment
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.passes import MODIFIED, SPENT, places_of
 from graphcap._torch.training.records import SavedItem, mask_of, reading
+from graphcap._torch.training.routes import Edge, Gradient, Route, edge_of, key_of
 from graphcap.errors import VerificationError
 
-Gradient = torch.Tensor | None
 _MOST_VARIANTS = 8
-_DEFAULT_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
-
-def _end_of(tensor: torch.Tensor) -> Hashable:
-    """Return what all the edges that lead to this tensor have in common."""
-    return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
-
-
-class Route:
-    """A route is the captured nodes from one output back to the first tensors that the caller has too."""
-
-    def __init__(self, output: torch.Tensor, ends: Sequence[torch.Tensor], saved: int) -> None:
-        """The route stops at any of the captured tensors in ``ends``. ``saved`` masks what its nodes may read."""
-        self.output, self.saved = output, saved
-        self.ends: list[torch.Tensor] = []
-        """Each term goes to one of these tensors."""
-        self._senders: dict[Any, list[tuple[int, torch.Tensor]]] = {}
-        """This maps a node to those of its edges that leave the route, each with its end."""
-        known = {_end_of(end): end for end in ends}
-
-        def end_at(node: Any, number: int) -> torch.Tensor | None:
-            return known.get(id(node.variable) if is_of_a_leaf(node) else (node, number))
-
-        nodes = nodes_behind([output.grad_fn], lambda node, number: end_at(node, number) is not None)
-        for node in nodes:
-            for at, edge in enumerate(node.next_functions):
-                if (end := end_at(*edge)) is not None:
-                    self.ends.append(end)
-                    self._senders.setdefault(node, []).append((at, end))
-        self.size = len(nodes)
-        self.variants: list[_Variant] = []
-
-    def run(self, seed: torch.Tensor, wanted: Sequence[bool], terms: list[Gradient], creates_graph: bool) -> None:
-        """Run the nodes and fill in ``terms``. An end's slots are filled in the order in which its terms are sent."""
-        places: dict[int, list[int]] = {}
-        for at in reversed(range(len(self.ends))):
-            if wanted[at]:
-                places.setdefault(id(self.ends[at]), []).append(at)
-
-        def take(sent: list[tuple[int, torch.Tensor]], made: Sequence[Gradient], _: object) -> tuple[Gradient, ...]:
-            rest = list(made)
-            for at, end in sent:
-                if places.get(id(end)):
-                    terms[places[id(end)].pop()] = made[at]
-                rest[at] = None
-            return tuple(rest)
-
-        inputs = list({id(end): end for end in self.ends if id(end) in places}.values())
-        with Undoing() as block:
-            for node, sent in self._senders.items():
-                block.undos.append(node.register_hook(functools.partial(take, sent)).remove)
-            if inputs:
-                torch.autograd.grad(self.output, inputs, seed, True, creates_graph, allow_unused=True)
+Work = Callable[[Sequence[Gradient]], list[Gradient]]
+"""Runs a route's nodes from a seed for each of its outputs, and returns its terms."""
 
 
 class _Variant:
-    """Holds the graph of a route's backward pass towards some of its ends, under one set of torch's settings."""
+    """Holds the graph of a route's backward pass between some of its outputs and ends, under one set of settings."""
 
-    def __init__(self, route: Route, key: Sequence[Any], room: Room) -> None:
+    def __init__(self, route: Route, key: Sequence[Any], seeds: Sequence[Gradient], room: Room) -> None:
         self.key, self.read = key, -1
         """``read`` masks the saved items that the pass reads. It is -1 until the pass has first run."""
-        self._work: Callable[[torch.Tensor], list[Gradient]] | None = None
-        facts = RunFacts(
-            range(len(route.ends)), 2 * route.size, [FromGuard(0)], varying=[0], price=2 * route.size * CALL
-        )
+        self._work: Work | None = None
+        given, size = [FromGuard(at) for at, seed in enumerate(seeds) if seed is not None], 2 * len(route.nodes)
+        facts = RunFacts(range(len(route.ends)), size, given, varying=range(len(given)), price=size * CALL)
         self.segment = Segment(self._run, facts, room.ledger, room.for_backward())
 
     def _run(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
         assert self._work is not None
-        terms[:] = self._work(seeds[0])
+        terms[:] = self._work(seeds)
 
-    def launch(
-        self, seed: torch.Tensor, work: Callable[[torch.Tensor], list[Gradient]], count: int, verifies: bool
-    ) -> list[Gradient]:
+    def launch(self, seeds: Sequence[Gradient], work: Work, count: int, verifies: bool) -> list[Gradient]:
         terms: list[Any] = [None] * count
         faults: list[Cause] = []
         with Undoing(lambda: setattr(self, "_work", None)):
             self._work = work
-            self.segment([seed], terms, faults if verifies else None)
+            self.segment(list(seeds), terms, faults if verifies else None)
         if faults:
             raise VerificationError(
                 "a stage differs from eager execution: the graph of its backward pass gives other gradients."
@@ -133,39 +79,39 @@ _EDGES_ONLY = torch.autograd.graph.saved_tensors_hooks(operator.attrgetter("shap
 
 class _Node(OwnFunction):
     @staticmethod
-    def forward(context: Any, about: tuple[Route, Lease, torch.Tensor, bool], *inputs: torch.Tensor) -> torch.Tensor:
-        context.route, context.lease, value, context.is_live = about
+    def forward(context: Any, about: tuple[Route, Lease, Sequence[torch.Tensor], bool], *inputs: torch.Tensor) -> Any:
+        context.route, context.lease, values, context.is_live = about
         context.lease.readers.append((weakref.ref(context), context.route.saved))
         context.set_materialize_grads(False)
         if context.is_live:  # a second derivative needs edges to them
-            context.save_for_backward(*inputs, value)
-        return value
+            context.save_for_backward(*inputs, *values)
+        return tuple(values)
 
     @staticmethod
-    def backward(context: Any, seed: Gradient) -> Any:
+    def backward(context: Any, *seeds: Gradient) -> Any:
         route, lease = context.route, context.lease
         with tensors.subclasses_disabled(), Undoing() as block:
-            terms, read = list[Gradient]([None] * len(route.ends)), route.saved
-            if seed is not None:
+            terms, read = list[Gradient]([None] * len(route.ends)), route.saved * (len(lease.readers) == 1)
+            if any(seed is not None for seed in seeds):
                 lease.caller.looks_inside |= context.is_live and looks_inside(lease.leaves, hooks_after(context))
                 lease.moved_in(block)
-                terms, read = _terms_of(context, seed)
+                terms, read = _terms_of(context, seeds)
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 lease.free(read)
         return None, *terms
 
 
-def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
+def _terms_of(context: Any, seeds: Sequence[Gradient]) -> tuple[list[Gradient], int]:
     """Return the terms that a node sends, and the mask of the saved items that were read for them."""
     route, lease, wanted = context.route, context.lease, _wanted(context)
     forward, read = lease.forward, list[SavedItem]()
     last, creates_graph = forward.records[-1], torch.is_grad_enabled()
 
-    def one_by_one(seed: torch.Tensor) -> list[Gradient]:
+    def one_by_one(seeds: Sequence[Gradient]) -> list[Gradient]:
         terms: list[Gradient] = [None] * len(route.ends)
         try:
-            with capture_streams(), reading(lease.reader(read)), last.room.capturer.lending_stream():
-                route.run(seed, wanted, terms, creates_graph)
+            with capture_streams(), reading(lease.reader(read, route.nodes)), last.room.capturer.lending_stream():
+                route.run(seeds, wanted, terms, creates_graph)
         except RuntimeError as error:
             if str(error).startswith((SPENT, MODIFIED)) and torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
                 _accumulate_what_is_complete(context, terms)
@@ -174,19 +120,19 @@ def _terms_of(context: Any, seed: torch.Tensor) -> tuple[list[Gradient], int]:
 
     forward.refresh(places_of(forward.items(route.saved & ~forward.freed)))
     if creates_graph:
-        return _differentiably(context, seed, one_by_one), 0
-    if not context.is_live or lease.is_kept or not _may_launch(seed) or forward.replaced(route.saved):
+        return _differentiably(context, seeds, one_by_one), 0
+    if not context.is_live or lease.is_kept or not _may_launch(seeds) or forward.replaced(route.saved):
         last.breaks += context.is_live
-        return one_by_one(seed), mask_of(read)
-    key = wanted, modes.state()
+        return one_by_one(seeds), mask_of(read)
+    key = wanted, [seed is None for seed in seeds], modes.state()
     if (variant := next((other for other in route.variants if other.key == key), None)) is None:
-        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, last.room)]
+        route.variants[:] = [*route.variants[1 - _MOST_VARIANTS :], variant := _Variant(route, key, seeds, last.room)]
     if variant.read < 0 or lease.objection(variant.read) is not None:
-        terms = one_by_one(seed)
+        terms = one_by_one(seeds)
         variant.read = mask_of(read)
         return terms, variant.read
     last.breaks += variant.segment.refusal is not None and variant.segment.is_futile
-    return variant.launch(seed, one_by_one, len(route.ends), lease.verifies), variant.read
+    return variant.launch(seeds, one_by_one, len(route.ends), lease.verifies), variant.read
 
 
 def _wanted(context: Any) -> list[bool]:
@@ -203,11 +149,12 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def _may_launch(seed: torch.Tensor) -> bool:
-    """Return False if no graph can take this seed, or if anything wants to see each op."""
+def _may_launch(seeds: Sequence[Gradient]) -> bool:
+    """Return False if no graph can take these seeds, or if anything wants to see each op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled() or casts.is_on()
-    is_capturing = seed.is_cuda and torch.cuda.is_current_stream_capturing()
-    return tensors.is_ordinary(seed) and not is_watched and not is_capturing
+    given = [seed for seed in seeds if seed is not None]
+    is_capturing = given[0].is_cuda and torch.cuda.is_current_stream_capturing()
+    return all(map(tensors.is_ordinary, given)) and not is_watched and not is_capturing
 
 
 def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> None:
@@ -220,41 +167,54 @@ def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> Non
         torch.autograd.backward([leaf for leaf, _ in pairs], [term for _, term in pairs])
 
 
-def _differentiably(
-    context: Any, seed: torch.Tensor, one_by_one: Callable[[torch.Tensor], list[Gradient]]
-) -> list[Gradient]:
+def _differentiably(context: Any, seeds: Sequence[Gradient], one_by_one: Work) -> list[Gradient]:
     """Return the terms under ``create_graph=True``. Each gets a node, and the stage launches no more graphs."""
     route, lease = context.route, context.lease
     if not context.is_live:
         raise RuntimeError(SPENT)
     lease.is_kept = True
-    *inputs, output = context.saved_tensors
-    seed_proxy = seed.detach().requires_grad_() if seed.requires_grad else seed
-    ends = [*route.ends, route.output, seed_proxy]
-    real = dict(zip(map(id, ends), (*inputs, output, seed), strict=True))
-    terms = one_by_one(seed_proxy)
+    real = dict(zip((*route.keys, *route.outputs), context.saved_tensors, strict=True))
+    proxies = [seed.detach().requires_grad_() if seed is not None and seed.requires_grad else seed for seed in seeds]
+    real |= {id(proxy): seed for proxy, seed in zip(proxies, seeds, strict=True) if proxy is not seed}
+    terms, ends = one_by_one(proxies), set(real)
     for at, term in enumerate(terms):
-        if term is seed_proxy and seed.requires_grad:
-            terms[at] = seed
-        elif term is not None and term.requires_grad:
-            terms[at] = attach(Route(term, ends, route.saved), lease, term.detach(), real, True)
+        if term is not None and term.requires_grad:
+            if term.grad_fn is not None:
+                own = Route([edge := edge_of(term)], ends.__contains__, route.saved)
+                attach(own, lease, {edge: (term, term.detach())}, real, True)
+            terms[at] = real[key_of(term)]
     return terms
 
 
 def attach(
-    route: Route, lease: Lease, value: torch.Tensor, real: Mapping[int, torch.Tensor], is_live: bool
-) -> torch.Tensor:
-    """Return the caller's tensor for a route's output, with a node behind it.
+    route: Route,
+    lease: Lease,
+    shown: Mapping[Edge, tuple[torch.Tensor, torch.Tensor]],
+    real: dict[Hashable, torch.Tensor],
+    is_live: bool,
+) -> None:
+    """Make a node for a route. ``real`` has the caller's tensors for its ends, and gets those for its outputs.
 
-    ``real`` maps the id of each of the route's ends to the caller's tensor. ``is_live`` says that nothing behind the
-    output has been freed or overwritten.
+    ``shown`` has the captured tensor and the value of each output that is a result. The others only pass gradients
+    on. ``is_live`` says that nothing behind the outputs has been freed or overwritten.
     """
-    model, inputs = route.output, [real[id(end)] for end in route.ends]
+    values = [shown[edge][1] if edge in shown else _placeholder_at(edge, lease) for edge in route.outputs]
+    function = _named(type(route.outputs[0][0]).__name__)
     with _EDGES_ONLY:
-        output: torch.Tensor = _named(type(model.grad_fn).__name__).apply((route, lease, value, is_live), *inputs)
-    if model._is_view() and (kind := torch._C._autograd._get_creation_meta(model)) != _DEFAULT_VIEW:
-        output = torch.ops.aten.alias.default(output)  # torch refuses to change such a view in place
-        torch._C._autograd._set_creation_meta(output, kind)
+        outputs = function.apply((route, lease, values, is_live), *map(real.__getitem__, route.keys))
+    for edge, output in zip(route.outputs, outputs, strict=True):
+        real[edge] = _like(shown[edge][0], output) if edge in shown else output
+
+
+def _placeholder_at(edge: Edge, lease: Lease) -> torch.Tensor:
+    facts = edge[0]._input_metadata[edge[1]]
+    return _placeholder((facts.shape, facts.dtype, lease.forward.records[-1].room.capturer.device)).detach()
+
+
+def _like(model: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    if refuses_writes(model):
+        output = torch.ops.aten.alias.default(output)
+        torch._C._autograd._set_creation_meta(output, torch._C._autograd._get_creation_meta(model))
     return results.like(model, output)
 
 

@@ -39,6 +39,8 @@ class ForwardPass:
         """The sources had these addresses when they were saved. An assignment to ``data`` changes an address."""
         self.origins: dict[int, Ancestry] = {}
         """This maps the id of each differentiable result to what lies behind that result."""
+        self.successors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """A later graph has changed the first of each pair in place, and the second now stands for it."""
         self.freed = 0
         """This masks the saved tensors that eager code would have freed."""
         self.changed = 0
@@ -62,6 +64,7 @@ class ForwardPass:
         self.versions += [source._version for source in sources]
         self.addresses += map(torch.Tensor.data_ptr, sources)
         self.origins.update(record.origins)
+        self.successors += [(given[at], successor) for at, successor in record.successors.items()]
         self.changed |= record.stale
         self.awaits_backward |= bool(record.steps)
 
@@ -124,6 +127,10 @@ class CallerHistory:
 
     looks_inside = False
     """The caller takes second derivatives, or adds hooks between the two passes. That needs eager's own nodes."""
+    differentiates_twice = False
+    """The step itself takes second derivatives, which need eager's own nodes too."""
+    is_in_own_pass = False
+    """The running backward pass is the step's, and so says nothing about the caller."""
     replays = 0
 
 

@@ -13,7 +13,7 @@ import torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.exclusive import exclusively
 from graphcap._ir.runs import Values
-from graphcap._ir.statements import Dead, effects_of
+from graphcap._ir.statements import BACKWARD_PASSES, Dead, effects_of
 from graphcap._torch import results, self_check, tensors
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.schemas import tensors_in
@@ -29,7 +29,7 @@ class _Kept:
         self.tensor, self.version = tensor, -1
 
     def unpack(self) -> torch.Tensor:
-        if self.tensor._version != self.version:
+        if self.version not in (-1, self.tensor._version):  # it has none until the rebuilding is over
             raise RuntimeError(MODIFIED)
         return self.tensor
 
@@ -53,6 +53,9 @@ class _Rebuilder:
         real = [self._pair(tensor, made.get(id(tensor), tensor)) for tensor in operands]
         copy = values.replacing(zip(call.tensors, real, strict=True))
         self._saved = iter(step.packed)
+        if call.statement.name in BACKWARD_PASSES:  # it may save in another order, so it must compute the true values
+            self._saved = iter(())
+            self._copy_values()
         self._read = {id(copy.of(operand)) for operand in call.tensors if operand not in call.written}
         written = [copy.of(operand) for operand in call.written if _is_older(values.of(operand))]
         saving = torch.autograd.graph.saved_tensors_hooks(self._pack, _Kept.unpack)
@@ -78,17 +81,20 @@ class _Rebuilder:
 
     def _pack(self, tensor: torch.Tensor) -> _Kept:
         with tensors.subclasses_disabled():
-            saved = next(self._saved)
-            if saved.tensor is not None and self._forward.places[saved.place].input is None:
+            saved = next(self._saved, None)
+            if saved is not None and saved.tensor is not None and self._forward.places[saved.place].input is None:
                 self._pair(saved.tensor, tensor, is_own=True)
             self._kept.append(_Kept(tensor if id(tensor) in self._read else tensor.detach()))  # or it holds its node
         return self._kept[-1]
 
-    def finish(self) -> None:
+    def _copy_values(self) -> None:
         with tensors.outside_modes():
             for theirs, ours in self._twins.values():
                 if size := min(theirs.nbytes(), ours.nbytes()):
                     _start_of(ours, size).copy_(_start_of(theirs, size))
+
+    def finish(self) -> None:
+        self._copy_values()
         for kept in self._kept:
             kept.version = kept.tensor._version
 
@@ -127,5 +133,8 @@ def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor]) ->
                     rebuilder.make_again(record, values, own[index])
                 else:
                     torch.clear_autocast_cache()
+            for at, successor in record.successors.items():
+                if (old := id(forward.given[record.first_input + at])) in rebuilder.made:
+                    rebuilder.made[id(successor)] = rebuilder.made[old]
         rebuilder.finish()
         return rebuilder.made

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.weak import private
 from graphcap._ir.runs import FromStatement, RunFacts, TorchCall, Values
-from graphcap._ir.statements import BACKWARD_PASSES, CLEARS_CASTS, autograd_of
+from graphcap._ir.statements import CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view, is_of_a_leaf, nodes_behind
 from graphcap._torch.rooms import Room
@@ -154,6 +154,8 @@ class AutogradRecord:
         self.proxies: dict[int, torch.Tensor] = {self.first_input + at: inputs[at] for at in proxied}
         """These inputs, by number, are leaves that were made for this record."""
         self.buffered = {self.first_input + at for at in buffered}
+        self.successors: dict[int, torch.Tensor] = {}
+        """For the inputs at these places, which are earlier graphs' results, it changes these tensors in place."""
         self.saved: list[SavedItem] = []
         self.places: list[SavedMemory] = []
         self.steps: list[RecordedCall] = []
@@ -244,7 +246,7 @@ class AutogradRecord:
 
     def _end_step(self, index: int, first: int, facts: RunFacts, values: Values) -> None:
         call = facts.calls[index]
-        if not autograd_of(call.statement).records or call.statement.name in BACKWARD_PASSES:
+        if not autograd_of(call.statement).records:
             return
         packed, written = self.saved[first:], list(map(values.of, call.written))
         made = [tensor for tensor in (*tensors_in(values.results[index]), *written) if tensor.grad_fn is not None]
@@ -298,7 +300,7 @@ class AutogradRecord:
             raise NoGraph("an input joins autograd's graph in place, or is given a gradient")
         self.stale |= sum(1 << s.number for s in self.saved if s.tensor is not None and s.tensor._version != s.version)
         self.clearings = [index for index, call in facts.calls.items() if call.statement.name == CLEARS_CASTS]
-        for result in results:
+        for result in (*results, *self.successors.values()):
             if result.requires_grad and not is_inert_view(result) and result.grad_fn is not None:
                 self.origins[id(result)] = self._origin_of(result)
                 self._kept.append(result)

@@ -22,6 +22,7 @@ from graphcap._torch.training.records import NoGraph
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
+_FEWEST_FOR_A_NODE, _LASTING_BREAK = 6, 3
 LARGE_CHAIN = 1 << 25
 """A hand-over costs some copies, so a chain with fewer bytes than this simply goes on after its backward pass."""
 
@@ -48,6 +49,7 @@ class AutogradSegment(Segment):
         """
         super().__init__(run, facts, ledger)
         self._release, self._alone, self._issuing = release, alone, issuing
+        self._runs_after_breaks = 0
         self._records = any(autograd_of(call.statement).records for call in facts.calls.values())
         if issuing is not None and not ledger.has_contexts:
             ledger.has_contexts = True
@@ -71,7 +73,7 @@ class AutogradSegment(Segment):
         if not forward.is_spent or sum(record.room.held for record in forward.records) <= LARGE_CHAIN:
             return False
         with tensors.subclasses_disabled():
-            return not has_history(map(values.of, self.facts.tensors))
+            return not has_history(filter(torch.is_tensor, map(values.of, self.facts.tensors)))
 
     def _place(self, key: object) -> object:
         return key, len(current.replay.forward.records)
@@ -85,8 +87,18 @@ class AutogradSegment(Segment):
         return False  # a backward pass would read the buffer, and miss later writes
 
     def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
-        is_whole = not current.replay.is_broken and not any(each.is_dropped for each in current.replay.forward.records)
-        return super()._is_due(key, variant, given, addresses) and is_whole
+        records = current.replay.forward.records
+        is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
+        return is_due and (not current.replay.is_broken or self._may_follow_a_break(bool(records)))
+
+    def _may_follow_a_break(self, continues_a_chain: bool) -> bool:
+        """The backward pass will not be in a graph, so a new chain needs a node, and must be long enough to pay for it.
+
+        A break may be there only because the graphs before it have yet to be made.
+        """
+        self._runs_after_breaks += 1
+        is_worth_a_node = self.facts.size >= _FEWEST_FOR_A_NODE and self._runs_after_breaks > _LASTING_BREAK
+        return not self.facts.differentiates and (continues_a_chain or is_worth_a_node)
 
     def _room_for_a_graph(self) -> Room:
         """A context cannot be moved out of the way of another graph, so then none shares its memory."""
@@ -95,7 +107,7 @@ class AutogradSegment(Segment):
 
     def _variant(self, key: object, given: Sequence[torch.Tensor]) -> object:
         """Tell which graph is meant. Each continues one particular chain."""
-        if (replay := current.replay).is_broken:
+        if (replay := current.replay).is_broken and self.facts.differentiates:
             return None
         forward = replay.forward
         graph: Any = self.graphs.get(variant := (key, *forward.records[-1:], sources_of(given, forward)))
@@ -133,9 +145,7 @@ class AutogradSegment(Segment):
             if any(record.is_dropped for record in old.record.chain()):
                 self._drop(variant)
         forward = current.replay.forward
-        if any(id(given[index]) in forward.origins for index in self.facts.written) or any(map(_is_odd, given)):
-            return None
-        if not self._casts_as_eager(given, forward):
+        if any(map(_is_odd, given)) or not self._casts_as_eager(given, forward):
             return None
         if forward.records and torch._C._autograd._get_sequence_nr() < forward.records[-1].last_node:
             for record in forward.records:  # another thread has captured them, so its nodes would seem the later ones

@@ -162,10 +162,12 @@ class PlannedCalls:
         match rule.statement:
             case "torch" | "tensor":
                 return How(role, is_torch=True)
+            case "range":
+                return How(role, is_torch=True, may_come_early=True)
             case "script":
                 return None if _torch.calls.has_python_ops(call.function) else How(role, is_torch=True)
             case "flags":
-                return How(role, is_torch=True, retains=True, sets_flags=True)
+                return How(role, is_torch=True, retains=True, records=True)
             case "warp" | "event" | "to_torch" | "array_of_warp":
                 return self._warp_calls.how(call.function, rule.cause, list(call.positional), call.keywords)
             case "draw":

@@ -7,7 +7,7 @@ from typing import Any
 from graphcap import _torch
 from graphcap._cpython.liveness import loops_around
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import ACCUMULATES, DIFFERENTIATES, Role
+from graphcap._ir.statements import ACCUMULATES, CLEARS_GRAD, DIFFERENTIATES, FINDS_HOOKS, Role
 from graphcap._trace.observer import is_entrance, needs_python, traced
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
@@ -17,7 +17,7 @@ def read(planner: Planner, tensor: Any, name: str) -> Work | None:
     """Return work that reads an attribute which the step's own calls may change, so that no guard can stand for it."""
     role = Role.HOST if name in _torch.autograd.HELD else Role.COMPUTE
     what = Operation(name, f"{{}}.{name}", [tensor], functools.partial(getattr, tensor, name))
-    work, script = planner.operation(what, How(role, only_looks=True)), planner.script
+    work, script = planner.operation(what, How(role, only_looks=True, may_come_early=name == "grad")), planner.script
     if work is None or script is None or name != "grad" or id(tensor) not in planner.inputs.known:
         return work
 
@@ -30,7 +30,9 @@ def read(planner: Planner, tensor: Any, name: str) -> Work | None:
 
 
 def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | None:
-    how = How(Role.HOST, retains=True, sets_flags=name == "requires_grad")
+    if name == "grad" and value is None and id(tensor) in planner.inputs.known:
+        return planner.call(CLEARS_GRAD, setattr, tensor, name, None, how=How(Role.HOST, retains=True, may_come_early=True))
+    how = How(Role.HOST, retains=True, records=name == "requires_grad")
     return planner.call(f"setting {name}", setattr, tensor, name, value, how=how)
 
 
@@ -52,11 +54,11 @@ def _pick(lists: Any, groups: list[tuple[Any, list[int]]], with_indices: bool) -
 
 def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: bool) -> Work | None:
     roots, script = what.operands[0], planner.script
-    role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5]) else Role.HOST
-    how = How(role, retains=True, seal=sealed.backward if sealed.contexts else None)
+    role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5], accumulates) else Role.HOST
+    how = How(role, retains=True, records=bool(what.operands[3]), seal=sealed.backward if sealed.contexts else None)
     work = planner.operation(what._replace(name=ACCUMULATES if accumulates else DIFFERENTIATES), how)
     python_behind = functools.partial(_torch.autograd.python_behind, sealed=frozenset(sealed.contexts))
-    check = planner.call("hooks", python_behind, roots, how=How(role, only_looks=True))
+    check = planner.call(FINDS_HOOKS, python_behind, roots, how=How(role, only_looks=True))
     if script is None or work is None or check is None:
         return None
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphcap import _torch
+from graphcap._context.caller import here
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import own_listener
-from graphcap._ir.statements import Role
+from graphcap._ir.statements import DynamicInput, HostCall, Role
 from graphcap._trace.access import Access
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.script import Planned, Script, Seal
@@ -48,14 +49,16 @@ class How(NamedTuple):
     """The operation asks about its tensors, and gives the device no work."""
     seal: Seal | None = None
     """This makes the call, if that runs the user's Python. See ``sealed.py``."""
-    sets_flags: bool = False
-    """The operation changes whether or how a tensor takes part in autograd."""
+    records: bool = False
+    """The operation adds to autograd's graph, or changes whether or how a tensor takes part in it."""
     takes_objects: bool = False
     """Any older object may be an operand."""
     is_optional: bool = False
     """Only its operands make the operation a statement. Else it would be recorded as ops, or its answer guarded."""
     precedes_bodies: bool = False
     """The operation needs nothing of the open conditional bodies, which eager code is sure to run once."""
+    may_come_early: bool = False
+    """The operation may be made ahead of the device calls before it. See ``HostCall``."""
     may_use_torch: bool = False
     """The operation runs untraced Python, such as a generator's, so a replay must open torch's scopes around it."""
 
@@ -166,10 +169,20 @@ class Planner:
         layouts = [_torch.tensors.extent(tensor) for tensor in operands.tensors]
         waits, is_heard = how.waits or is_arrays, is_torch and not how.retains
         only_asks = is_pure or how.only_looks or (how.is_optional and how.role is Role.COMPUTE)
-        facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.sets_flags
+        facts = how.reads_back, layouts, how.retains, how.only_looks, how.seal, how.records
         for_a_rerun = only_asks or how.is_optional, only_asks
         planned = Planned(role, what.name, source, operands, waits, is_heard, *facts, *for_a_rerun, has_stream)
+        guesses_size = is_heard and operands.has_numpy and self._may_guess_size(self.script, operands)
+        if guesses_size or how.may_come_early:
+            planned = planned._replace(guesses_size=guesses_size, may_come_early=how.may_come_early)
         return functools.partial(self.script.run, planned, what.work)
+
+    def _may_guess_size(self, script: Script, operands: Operands) -> bool:
+        """A batch that NumPy has drawn mostly keeps its size, unlike what follows from the device's data."""
+        sources = (item for variable in operands.variables for item in variable.varies_with)
+        made = (script.statements[item.statement] for item in sources if not isinstance(item, DynamicInput))
+        is_from_the_device = any(isinstance(statement, HostCall) and statement.reads_back for statement in made)
+        return not is_from_the_device and here() not in self.hints.unsteady
 
     def _early(self, what: Operation, source: str, operands: Operands) -> Work:
         """Return work that computes with early variables, and has the guard do the same."""

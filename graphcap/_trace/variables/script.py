@@ -54,11 +54,14 @@ class Planned(NamedTuple):
     retains: bool = False
     only_looks: bool = False
     seal: Seal | None = None
-    sets_flags: bool = False
+    records: bool = False
     is_optional: bool = False
     """Were it no statement, it would have no effect, or be recorded as ops."""
     only_asks: bool = False
     is_on_side_stream: bool = False
+    may_come_early: bool = False
+    guesses_size: bool = False
+    """If it makes a tensor of NumPy's data, that is taken to have the same size in each call."""
 
 
 class Script(Adoption):
@@ -98,10 +101,12 @@ class Script(Adoption):
         index = self._append(call.role.value, call.name, call.source, operands.variables, operands.refs)
         if call.retains:
             self.gradients.clear()
-        if call.role is not Role.COMPUTE and (call.retains or call.sets_flags):
-            self.amend(index, autograd=Autograd(call.retains, call.sets_flags))
+        if call.role is not Role.COMPUTE and (call.retains or call.records):
+            self.amend(index, autograd=Autograd(call.retains, call.records))
         if call.role is Role.HOST:
             self.amend(index, is_on_side_stream=call.is_on_side_stream, only_asks=call.only_asks)
+            if call.may_come_early:
+                self.amend(index, may_come_early=True)
         self.spans += operands.spans
         self.uses_numpy |= operands.has_numpy and call.name != "getitem"
         if (error := self._arrives(index)) is not None:
@@ -133,7 +138,8 @@ class Script(Adoption):
             reads_back = Code.TORCH_READS_BACK if heard.waits else reads_back
         if type(statement := self.statements[index]) is HostCall and (reads_back or not _is_torch_for_the_cpu(call)):
             cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.site.line)
-            self.amend(index, remark=Remark(cause, site(), True, 1, seconds), reads_back=reads_back is not None)
+            if not statement.may_come_early:  # which takes no time worth telling
+                self.amend(index, remark=Remark(cause, site(), True, 1, seconds), reads_back=reads_back is not None)
             recorder.splits += [cause] if reads_back else []
         return result
 

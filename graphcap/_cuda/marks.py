@@ -1,0 +1,102 @@
+"""Patches changing numbers into kernels whose parameters graphcap does not know, such as torch's.
+
+The calls are captured with a *mark* in place of each number: a value that occurs nowhere else. Wherever the bits of a
+mark then stand among a kernel's arguments, each launch writes those of the real number.
+"""
+
+import functools
+import math
+import operator
+import random
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphcap._cuda.interface import Driver, Handle
+from graphcap.errors import CaptureError
+
+_FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
+_FORMS: tuple[Callable[[float], float], ...] = (float, operator.neg, functools.partial(operator.truediv, 1.0))
+"""A kernel may be given a number, its negative or its reciprocal."""
+
+
+def _word(layout: struct.Struct, number: float) -> int:
+    return int.from_bytes(layout.pack(number), "little")
+
+
+def _rounded(number: float) -> float:
+    return float(_FLOAT.unpack(_FLOAT.pack(number))[0])
+
+
+def new_marks(count: int) -> list[float]:
+    """Return marks that no aligned address looks like, and whose reciprocals show the precision they were taken in."""
+    draw, found = random.Random(0).uniform, dict[int, float]()
+    while len(found) < count:
+        mark = draw(0.3, 0.45)
+        is_odd = all(_word(_FLOAT, form(mark)) % 2 for form in _FORMS)
+        if is_odd and _rounded(1 / mark) != _rounded(1 / _rounded(mark)):
+            found[_word(_FLOAT, mark) >> 3] = mark
+    return list(found.values())
+
+
+class _Place(NamedTuple):
+    """A form of one of the numbers stands at this offset in a kernel's argument."""
+
+    write: Callable[[Any, int, float], None]
+    argument: Any
+    offset: int
+    form: Callable[[float], float]
+    number: int
+
+
+class MarkedKernels:
+    """Finds the marks in a graph that has been captured, and later puts numbers in their places."""
+
+    def __init__(self, driver: Driver, graph: Handle, marks: Sequence[float]) -> None:
+        self._driver, self._all = driver, struct.Struct(f"{len(marks)}d")
+        self._places: list[_Place] = []
+        self._nodes: list[tuple[Handle, Any, object]] = []
+        self._updaters: list[Callable[[], Sequence[object]]] = []
+        self._held: bytes | None = None
+        """The kernels have these numbers now."""
+        words = {
+            layout: {_word(layout, form(mark)): (form, at) for at, mark in enumerate(marks) for form in _FORMS}
+            for layout in (_FLOAT, _DOUBLE)
+        }
+        for node, kind in driver.nodes_of(graph):
+            if kind == "KERNEL":
+                params, arguments, owner = driver.copy_of_params(node)
+                if places := [place for argument in arguments for place in _places_in(argument, words)]:
+                    self._places += places
+                    self._nodes.append((node, params, owner))
+        if len({place.number for place in self._places}) < len(marks):
+            raise CaptureError("a changing number is not among the arguments of its kernels")
+
+    def connect(self, executable: Handle) -> None:
+        self._updaters = [self._driver.updater(executable, node, params) for node, params, _ in self._nodes]
+
+    def patch(self, numbers: Sequence[float]) -> bool:
+        """Give the next launch these numbers. Return False for one that torch may treat in a way of its own."""
+        try:
+            if (packed := self._all.pack(*numbers)) == self._held:
+                return True
+            self._held = None  # this may be interrupted
+            if not math.isfinite(sum(numbers)):
+                return False
+            for write, argument, offset, form, at in self._places:
+                write(argument, offset, form(numbers[at]))
+        except (ArithmeticError, struct.error):
+            return False
+        with self._driver.current():
+            if any(update()[0] for update in self._updaters):
+                return False
+        self._held = packed
+        return True
+
+
+def _places_in(argument: Any, words: dict[struct.Struct, dict[int, Any]]) -> Iterator[_Place]:
+    for layout, known in words.items():
+        found = memoryview(bytes(argument)[: len(argument) // layout.size * layout.size])
+        for at, word in enumerate(found.cast("I") if layout is _FLOAT else found.cast("Q")):
+            if word in known:
+                yield _Place(layout.pack_into, argument, at * layout.size, *known[word])
