@@ -12,7 +12,11 @@ class Hints(NamedTuple):
     fixes_sizes: bool = False
     """A variable that sizes Warp's work has a path for each value. Otherwise that work is a host call."""
     unsteady: frozenset[Hashable] = frozenset()
-    """At these lines an upload has changed its size, or a test on the host its outcome. Neither is counted on again."""
+    """At these lines an upload has changed its size, or a test on the host its outcome. Neither is counted on again.
+
+    It also has each ``autograd.Function`` that needs the host, and so is to be called untraced, and the
+    label of each weight that has been given a hook.
+    """
     is_on_gpu: bool = False
     """Work for the CPU is a host call even before the first work for the GPU has come."""
     lends: bool = True

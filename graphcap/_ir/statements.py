@@ -20,6 +20,8 @@ ACCUMULATES = "backward"
 DIFFERENTIATES = "autograd.grad"
 CLEARS_GRAD = "clearing grad"
 """A statement of this name sets the ``grad`` of its only operand to None."""
+VJP, CARRIED = "vjp", "graphcap_pullback"
+"""Statements of the first name make and use tokens, which have the second. See ``_trace/takeover/pullbacks.py``."""
 FINDS_HOOKS = "hooks"
 """A statement of this name comes before each backward pass, and looks for Python that the pass would call."""
 BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
@@ -110,6 +112,8 @@ class Result(NamedTuple):
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     when_dead: Dead | None = None
     """Without this, a replay keeps the result to the end."""
+    is_a_token: bool = False
+    """The result is an empty tensor that carries a function, and so must not outlive the launch of a graph."""
     is_an_upload: bool = False
     """The result is a tensor of the host's data, which is taken to keep its size until it is seen not to."""
 
@@ -144,6 +148,8 @@ class Autograd(NamedTuple):
     """It reads the weights at these addresses only through that cache."""
     cast_depth: int = 0
     """So many of autocast's scopes are open around it."""
+    saves_unseen: bool = False
+    """No hook hears what it saves, so a graph can hold it only together with its backward pass."""
 
 
 class Point(NamedTuple):

@@ -14,6 +14,7 @@ from graphcap._ir.statements import (
     BACKWARD_PASSES,
     CLEARS_CASTS,
     FINDS_HOOKS,
+    VJP,
     Branch,
     Compute,
     DeviceCall,
@@ -104,8 +105,10 @@ def cut(
         if isinstance(block, Ops):
             yield block
             continue
-        runs = runs_of(statements, block, _split_casts(statements, block, facts.outer_casts))
-        runs = _bridged(statements, runs, facts.unsteady)
+        alone = _split_casts(statements, block, facts.outer_casts)
+        runs = _bridged(statements, runs_of(statements, block, alone), facts.unsteady)
+        if loose := _split_tokens(statements, runs):
+            runs = _bridged(statements, runs_of(statements, block, alone | loose), facts.unsteady)
         for is_graph, group in itertools.groupby(runs, is_worth_a_graph):
             alike = list(group)
             yield from alike if is_graph else _one_by_one([item for run in alike for item in run.items])
@@ -220,6 +223,19 @@ def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_d
                 split.update([*sharing, index])
             sharing = []
     return split.union(sharing)
+
+
+def _split_tokens(statements: Sequence[Statement], runs: Sequence[Run]) -> set[int]:
+    """Return all calls of ``vjp`` and of its pullbacks, unless each token both begins and ends in one run."""
+    found, is_split = set[int](), False
+    for own in ({item for item in run.items if isinstance(item, int)} for run in runs):
+        calls = {index for index in own if statements[index].name == VJP}
+        later = statements[min(own) : max(own) + 2] if calls else ()
+        dead = {index for statement in later for index in statement.progress.dead}
+        tokens = {index for index in own if statements[index].result.is_a_token} if calls else set()
+        used = {at for index in calls for at in statements[index].reads if statements[at].result.is_a_token}
+        found, is_split = found | calls, is_split or not used <= tokens <= dead
+    return found if is_split else set()
 
 
 def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Container[int] = ()) -> list[Run]:

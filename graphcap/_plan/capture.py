@@ -137,6 +137,7 @@ class _Capture:
             result = tracer.trace(call)
         if self._stopped is None:
             _guard_filters(tracer.inputs, recorder, self._warned)
+            tracer.planner.kept.check()
             tracer.script.end()
             tracer.joins.end()
             is_recorded = recorder.cause is None or recorder.cause.severity < Severity.EAGER  # or its mode was left

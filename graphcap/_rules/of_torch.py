@@ -52,6 +52,10 @@ def _is_exported(names: str) -> Callable[[Call], bool]:
     return test
 
 
+def _is_a_checkpoint(call: Call) -> bool:
+    return call.function is getattr(sys.modules.get("torch.utils.checkpoint"), "checkpoint", None)
+
+
 def _is_an_op_of(namespace: str) -> Callable[[Call], bool]:
     return lambda call: _torch.calls.namespace_of(call.function) == namespace
 
@@ -101,6 +105,12 @@ _PYTHON = [
         statement="transform",
         when=lambda call: transforms.name_of(call.function) is not None,
     ),
+    Rule(python(r"torch\._functorch\.eager_transforms", "vjp"), "device", statement="vjp"),
+    Rule(python(r"graphcap\._trace\.takeover\.pullbacks", "with_a_token pull_back"), "device", statement="pullback"),
+    Rule(python(r"torch\._compile", ".*inner"), "device", statement="checkpoint", when=_is_a_checkpoint),
+    # A checkpoint is a sealed call, and these hooks of its own keep what it saves.
+    Rule(python(r"torch\.utils\.checkpoint", r"_\w+_hook\..+"), "skip", trust=Trust.FORWARDS_ARGUMENTS),
+    Rule(python(r"torch\._tensor", r"Tensor\.register_hook"), "host", statement="hook"),
     Rule(python(r"torch\.autograd\.graph", "_engine_run_backward"), "device", statement="backward"),
     Rule(python(r"torch\.autograd\.function", r"\w+\.apply"), "device", statement="sealed"),
     # The dispatcher hears the calls of ops.
@@ -134,7 +144,7 @@ _NATIVE = [
     Rule(native(_TORCH, "apply"), "device", statement="sealed", when=_has_receiver(lambda cls: isinstance(cls, type))),
     # Neither can be skipped, as a script may fuse ops into kernels that bypass the dispatcher.
     Rule(instances(_TORCH), "device", statement="script", when=_is_a_script("ScriptFunction")),
-    Rule(instances(_TORCH), "host", statement="script", when=_is_a_script("ScriptMethod")),  # no weight is an operand
+    Rule(instances(_TORCH), "host", statement="scripted_module", when=_is_a_script("ScriptMethod")),
     Rule(functions(_TORCH, "_group_tensors_by_device_and_dtype"), "skip", statement="grouping"),
     _host("_broadcast_coalesced", statement="collective"),
     _host(".+", statement="reducer", when=_has_receiver(is_reducer)),

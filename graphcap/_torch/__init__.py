@@ -14,7 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer results schemas
-    segments self_check shortage tensors training tripwire""".split()
+    scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from graphcap._torch import pools as pools
     from graphcap._torch import results as results
     from graphcap._torch import schemas as schemas
+    from graphcap._torch import scripts as scripts
     from graphcap._torch import segments as segments
     from graphcap._torch import self_check as self_check
     from graphcap._torch import shortage as shortage

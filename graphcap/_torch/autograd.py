@@ -1,5 +1,7 @@
 """Answers which calls take part in autograd, and which Python a backward pass would run."""
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -58,6 +60,23 @@ def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: A
 def has_graph(tensor: torch.Tensor) -> bool:
     with tensors.subclasses_disabled():
         return not tensor.is_leaf
+
+
+def is_out_of_reach(tensor: Callable[[], Any]) -> bool:
+    """Given a weak reference to a tensor, return True if no Python holds that, though autograd may."""
+    if tensor() is None:
+        return True
+    with tensors.subclasses_disabled():
+        return bool(tensor()._use_count() > 1) and sys.getrefcount(tensor()) == _count_when_only_saved()
+
+
+@functools.cache
+def _count_when_only_saved() -> int | None:
+    with tensors.outside_modes():
+        holder = torch.empty(0, device="cpu")
+        holder.grad = torch.empty(0, device="cpu")
+        held = weakref.ref(holder.grad)
+        return None if held() is None else sys.getrefcount(held())
 
 
 @tensors.without_subclasses
@@ -137,10 +156,11 @@ def compiled_behind(result: object) -> set[type]:
     return {cls for cls, function in functions.items() if function.__module__.startswith("torch._functorch._aot_")}
 
 
-def python_behind(roots: Sequence[torch.Tensor], sealed: Container[type]) -> str | None:
+def python_behind(roots: Sequence[torch.Tensor], hooked: Sequence[torch.Tensor], sealed: Container[type]) -> str | None:
     """Name some Python that a backward pass from these tensors would call, other than ``sealed`` nodes.
 
-    That Python would run in the middle of a replay, which has read the step's state already and has yet to write it.
+    The hooks of the ``hooked`` leaves are sealed too, unless they come after the accumulation.
+    Other Python would run in the middle of a replay, which has read the step's state already and has yet to write it.
     """
     with tensors.subclasses_disabled():
         nodes = nodes_behind(root.grad_fn for root in roots)
@@ -148,4 +168,11 @@ def python_behind(roots: Sequence[torch.Tensor], sealed: Container[type]) -> str
             is_python = isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, OwnFunction)  # type: ignore[attr-defined]
             if is_python and type(node) not in sealed:
                 return type(node).__name__
-        return "a tensor's hook" if any(map(has_own_hooks, leaves_behind(roots, nodes))) else None
+        leaves, known = filter(has_own_hooks, leaves_behind(roots, nodes)), set(map(id, hooked))
+        is_unknown = any(leaf._post_accumulate_grad_hooks or id(leaf) not in known for leaf in leaves)
+        return "a tensor's hook" if is_unknown else None
+
+
+def hooked_behind(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    with tensors.subclasses_disabled():
+        return [leaf for leaf in leaves_behind(roots) if leaf._backward_hooks]

@@ -2,7 +2,7 @@
 
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,17 +71,6 @@ def differs_under_modes(function: object, args: Sequence[Any] | None) -> bool:
 def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
     step = {"__enter__": 1, "__exit__": -1}.get(getattr(function, "__name__", ""), 0)
     return step if args and isinstance(args[0], torch._C._InferenceMode) else 0
-
-
-def has_python_ops(script: Any) -> bool:
-    return any(node.kind() == "prim::PythonOp" for node in _nodes(script.inlined_graph))
-
-
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
 
 
 def has_python_hook(value: object) -> bool:

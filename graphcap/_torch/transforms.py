@@ -18,6 +18,11 @@ def name_of(function: Any) -> str | None:
     return qualname.partition(".")[0] if _NAMES.fullmatch(qualname) else None
 
 
+def refuses_hooks(name: str) -> bool:
+    """Return True for a transform that runs a backward pass, which torch forbids under hooks for saved tensors."""
+    return name not in ("vmap", "jvp", "jacfwd")
+
+
 def is_the_users(module: str) -> bool:
     """Return True if code of this module, which a transform has called, may read the user's objects."""
     is_of_models = module.startswith(("torch.nn.", "torch.distributions.", "torch._functorch.functional_call"))

@@ -1,25 +1,27 @@
 """Runs a backward pass as a statement. If graphs have served the whole forward pass, it is captured too."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
-from graphcap._torch.autograd import OwnFunction, has_own_hooks, leaves_behind
+from graphcap._torch.autograd import OwnFunction, leaves_behind
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.training.passes import MODIFIED, ForwardPass, current, places_of
 from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading, union
 
 
-def run(roots: Any, seeds: Any, retains: bool, creates: bool, *args: Any, **options: Any) -> Any:
-    """A statement calls this in place of ``_engine_run_backward``."""
+def run(hooked: Any, roots: Any, seeds: Any, retains: bool, creates: bool, *args: Any, **options: Any) -> Any:
+    """A statement calls this in place of ``_engine_run_backward``. The guard covers the hooks of ``hooked`` leaves."""
     replay = current.replay
     if replay.recording is not None:
-        return replay.recording.add(roots, seeds, retains, creates, *args, **options)
+        return replay.recording.add(hooked, roots, seeds, retains, creates, *args, **options)
     if not creates:
         replay.is_broken, replay.forward.is_spent = False, not replay.forward.records
     with Undoing(functools.partial(setattr, replay.caller, "is_in_own_pass", False)):
@@ -41,18 +43,21 @@ class _Backward:
         self.gradients: dict[int, torch.Tensor] = {}
         """This maps the number of an input to what is added to its ``grad``."""
         self.versions: tuple[int, ...] = ()
+        self.hooks: Mapping[int, Sequence[object]] = {}
+        """The graph has the work of these hooks of leaves, which go by their numbers."""
 
     def admits(self, forward: ForwardPass, inputs: Sequence[torch.Tensor]) -> bool:
         if self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)):
             return False
-        return all(_is_plain_leaf(inputs[at]) for at in self.leaves)
+        return all(_is_plain_leaf(inputs[at], self.hooks.get(at, ())) for at in self.leaves)
 
     def deliver(self, inputs: Sequence[torch.Tensor]) -> None:
         set_versions(tuple(self.gradients.values()), self.versions)
         pairs, lent = [(inputs[at], gradient) for at, gradient in self.gradients.items()], current.replay.leaves
         if any(leaf._use_count() > 1 for leaf, _ in pairs):  # type: ignore[attr-defined]
             # Something holds a leaf's node, and may have hooked it from C++, as DistributedDataParallel does.
-            _accumulate(pairs)
+            with _without_hooks(inputs[at] for at in self.hooks):
+                _accumulate(pairs)
             grads = ((leaf, leaf.grad, gradient) for leaf, gradient in pairs)
             lent += [
                 (leaf, now)
@@ -71,6 +76,28 @@ class _Backward:
         if olds:
             with torch.no_grad():
                 torch._foreach_add_(olds, terms)
+
+
+class _WithProxies(TorchFunctionMode):
+    def __init__(self, proxies: Mapping[int, torch.Tensor]) -> None:
+        self._proxies = proxies
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: self._proxies.get(id(t), t), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _hooks_of(leaf: torch.Tensor) -> tuple[object, ...]:
+    return tuple(hooks.values()) if (hooks := leaf._backward_hooks) else ()
+
+
+def _without_hooks(leaves: Iterable[torch.Tensor]) -> Undoing:
+    """Open a block that gives these leaves gradients which have been through their hooks already."""
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves]
+    block = Undoing(*(functools.partial(table.update, dict(table)) for table in tables))
+    for table in tables:
+        table.clear()
+    return block
 
 
 class _Delivery(OwnFunction):
@@ -98,9 +125,22 @@ class Backwards:
         self.record, self.passes = record, list[_Backward]()
         self.given, self._is_sealed = given, is_sealed
         """``given`` holds the graph's inputs until its calls have been made."""
-        self._freed = 0
+        self._freed, self._gives_proxies = 0, False
 
-    def add(self, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any) -> Any:
+    def give_proxies(self, block: Undoing) -> None:
+        """For the rest of a block, have torch's calls take the proxy for each weight that Python finds by itself."""
+        record = self.record
+        pairs = zip(self.given, record.inputs, strict=True)
+        proxies = {id(tensor): proxy for tensor, proxy in pairs if tensor.requires_grad and proxy is not tensor}
+        if proxies:
+            self._gives_proxies, depth = True, torch._C._len_torch_function_stack()
+            block.undos.append(lambda: torch._C._len_torch_function_stack() > depth and mode.__exit__(None, None, None))
+            mode: Any = _WithProxies(proxies)
+            mode.__enter__()
+
+    def add(
+        self, hooked: Any, roots: Any, seeds: Any, retains: bool, creates: bool, wanted: Any, *rest: Any, **options: Any
+    ) -> Any:
         record, forward, read = self.record, current.replay.forward, list[SavedItem]()
         inputs, numbers = [*forward.given, *self.given], record.leaf_numbers
         with tensors.subclasses_disabled():
@@ -108,13 +148,17 @@ class Backwards:
                 raise NoGraph("another backward pass is running")
             record.new_nodes(roots)
             proxies = {numbers[id(leaf)]: leaf for leaf in leaves_behind([*roots, *wanted])}
-            if not all(_is_plain_leaf(inputs[at]) for at in proxies):
+            hooks = {numbers[id(leaf)]: _hooks_of(inputs[numbers[id(leaf)]]) for leaf in hooked}
+            if not all(_is_plain_leaf(inputs[at], hooks.get(at, ())) for at in proxies):
                 raise NoGraph("the backward pass goes on beyond the graphs")
             if options["accumulate_grad"] and not all(tensor.is_leaf for tensor in wanted):
                 raise NoGraph("a result is to keep its gradient")
         has_threads = torch.autograd.is_multithreading_enabled() and not self._is_sealed
         try:
-            with reading(read.append), torch.autograd.set_multithreading_enabled(has_threads):
+            with reading(read.append), torch.autograd.set_multithreading_enabled(has_threads), Undoing() as block:
+                block.undos += [proxies[at].register_hook(hook).remove for at in proxies for hook in hooks.get(at, ())]  # type: ignore[no-untyped-call]
+                if self._gives_proxies:
+                    self.give_proxies(block)
                 # The nodes must stay, as other graphs and the caller may run them too.
                 result = torch.autograd.graph._engine_run_backward(
                     roots, seeds, True, creates, wanted, *rest, **options
@@ -125,7 +169,7 @@ class Backwards:
             for proxy in proxies.values():
                 proxy.grad = None
         backward = _Backward(list(proxies), read, record, retains)
-        backward.creates = creates
+        backward.creates, backward.hooks = creates, hooks
         backward.gradients, backward.versions = gradients, tuple([item._version for item in gradients.values()])
         is_overwritten = any(
             item.tensor._version != item.version
@@ -145,6 +189,8 @@ class Backwards:
         finished = union(each.read for each in self.passes if not each.retains)
         if (record.contexts & ~finished) >> record.first_saved:
             raise NoGraph("the context of a function would have to serve a later backward pass")
+        if record.unseen & ~self._freed:
+            raise NoGraph("a checkpoint or a transform would have to serve a later backward pass")
 
     def gradients(self) -> list[torch.Tensor]:
         return [gradient for each in self.passes for gradient in each.gradients.values()]
@@ -174,8 +220,8 @@ def has_odd_gradients(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
 
 
-def _is_plain_leaf(leaf: torch.Tensor) -> bool:
-    if not leaf.is_leaf or has_own_hooks(leaf):
+def _is_plain_leaf(leaf: torch.Tensor, hooks: Sequence[object]) -> bool:
+    if not leaf.is_leaf or leaf._post_accumulate_grad_hooks or _hooks_of(leaf) != hooks:
         return False
     if not leaf.requires_grad or has_odd_gradients(leaf):
         return False

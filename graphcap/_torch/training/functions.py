@@ -20,6 +20,11 @@ class Parts(NamedTuple):
     forward: Sequence[str]
     backward: Sequence[str]
 
+    def own_methods(self) -> list[Any]:
+        """List the methods of an ``autograd.Function`` that are not torch's defaults."""
+        methods = ((name, getattr(self.owner, name)) for name in (*self.forward, *self.backward))
+        return [method for name, method in methods if method is not getattr(torch.autograd.Function, name)]
+
     def code_of(self, names: Sequence[str]) -> set[types.CodeType]:
         functions = (getattr(self.owner, name) for name in names)
         return {function.__code__ for function in functions if type(function) is types.FunctionType}
@@ -48,15 +53,19 @@ class FunctionCall:
 
     def __init__(self, callee: Any) -> None:
         self._callee = callee
-        self.records = True
-        """Autograd records the call. If not, it runs without the capture's hooks, which ``torch.func.grad`` refuses."""
+        self.is_hooked = True
+        """It runs under the capture's hooks for saved tensors, which ``torch.func.grad`` would refuse."""
+        self.finds_weights = False
+        """Its Python may compute with weights that are none of its arguments."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recording = current.replay.recording
         with Undoing() as block:
-            if recording is not None and not self.records:
+            if recording is not None and not self.is_hooked:
                 recording.record.saving().__exit__()
                 block.undos.append(recording.record.saving().__enter__)
+            if recording is not None and self.finds_weights:
+                recording.give_proxies(block)
             return self._callee(*args, **kwargs)
 
 

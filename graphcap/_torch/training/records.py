@@ -167,6 +167,8 @@ class AutogradRecord:
         """This masks the saved tensors that a later call of the same capture overwrites."""
         self.contexts: int = last.contexts if last else 0
         """This masks the contexts of functions. No backward pass frees them, but another launch spoils them."""
+        self.unseen = 0
+        """This masks the items that stand for all that a call has saved past the hooks."""
         self.launches = self.breaks = 0
         """``breaks`` counts how often the calls had to be made again, or the backward pass could not use a graph."""
         self.is_dropped = False
@@ -250,9 +252,14 @@ class AutogradRecord:
             return
         packed, written = self.saved[first:], list(map(values.of, call.written))
         made = [tensor for tensor in (*tensors_in(values.results[index]), *written) if tensor.grad_fn is not None]
+        if saves_unseen := autograd_of(call.statement).saves_unseen:
+            self.saved.append(whole := SavedItem(self.first_saved + len(self.saved)))
+            self.unseen |= 1 << whole.number
         for node in self.new_nodes(made):
             is_context = isinstance(node, BackwardCFunction)
-            if is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
+            if saves_unseen:
+                node.register_prehook(functools.partial(_note_run, whole))
+            elif is_context or (not packed and any(name.startswith("_raw_saved") for name in vars(type(node)))):
                 self.saved.append(saved := SavedItem(self.first_saved + len(self.saved)))
                 self.contexts |= is_context << saved.number
                 node.register_prehook(functools.partial(_note_run, saved))

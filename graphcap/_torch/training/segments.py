@@ -87,9 +87,11 @@ class AutogradSegment(Segment):
         return False  # a backward pass would read the buffer, and miss later writes
 
     def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
-        records = current.replay.forward.records
+        records = (replay := current.replay).forward.records
         is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
-        return is_due and (not current.replay.is_broken or self._may_follow_a_break(bool(records)))
+        made = (tensor for tensor, (is_a_result, _) in zip(given, self._operands, strict=True) if is_a_result)
+        replay.is_broken |= is_due and has_history(tensor for tensor in made if id(tensor) not in replay.forward.origins)
+        return is_due and (not replay.is_broken or self._may_follow_a_break(bool(records)))
 
     def _may_follow_a_break(self, continues_a_chain: bool) -> bool:
         """The backward pass will not be in a graph, so a new chain needs a node, and must be long enough to pay for it.

@@ -23,7 +23,7 @@ from graphcap._torch import transforms
 from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
-from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, uploads
+from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, pullbacks, scripts, uploads
 from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import advancing, is_self_contained
@@ -36,6 +36,10 @@ _OF_TORCH = (
     "compiled",
     "triton",
     "transform",
+    "vjp",
+    "pullback",
+    "checkpoint",
+    "hook",
     "sealed",
     "backward",
     "grouping",
@@ -85,6 +89,8 @@ class PlannedCalls:
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return what to do in place of a call, or None to leave it as it is."""
+        if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement == "checkpoint":
+            return self.work_for(callee.func, [*callee.args, *args], callee.keywords | kwargs)
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement is None and rule.replay not in _ROLES:
             return None
@@ -109,6 +115,8 @@ class PlannedCalls:
                 return work if planner.script is not None and planner.script.is_sealed else None
             case "event" if ordering := self._events.work_for(function, given, kwargs):
                 return ordering
+            case "scripted_module" if in_graphs := scripts.call(planner, callee, args, kwargs):
+                return in_graphs
             case "print":
                 return self._print(args, kwargs)
             case "lock" if not locks.is_of_logging(self._inputs.frame):
@@ -143,12 +151,18 @@ class PlannedCalls:
                 return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
             case "transform":
                 return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
+            case "vjp" if planner.may_add_statements():
+                return functools.partial(pullbacks.vjp, *given, **kwargs)
+            case "vjp" | "pullback":
+                return self._sealed.transform("vjp", function, given, kwargs)
+            case "checkpoint":
+                return self._sealed.checkpoint(function, given, kwargs)
+            case "hook":
+                return gradients.hook(planner, function, given, kwargs)
             case "sealed":
                 return self._sealed.forward(callee, args, kwargs)
             case "backward":
-                what = planner.operation_of(name, _torch.training.backward.run, given, kwargs)
-                what = what._replace(work=functools.partial(callee, *args, **kwargs))
-                return gradients.backward(planner, self._sealed, what, kwargs["accumulate_grad"])
+                return gradients.backward(planner, self._sealed, function, given, kwargs)
             case "grouping":
                 return lambda: gradients.grouped(callee, *args, **kwargs)
             case "group_query":
@@ -164,8 +178,8 @@ class PlannedCalls:
                 return How(role, is_torch=True)
             case "range":
                 return How(role, is_torch=True, may_come_early=True)
-            case "script":
-                return None if _torch.calls.has_python_ops(call.function) else How(role, is_torch=True)
+            case "script" | "scripted_module":
+                return None if _torch.scripts.has_python_ops(call.function) else How(role, is_torch=True)
             case "flags":
                 return How(role, is_torch=True, retains=True, records=True)
             case "warp" | "event" | "to_torch" | "array_of_warp":

@@ -1,16 +1,18 @@
 """Makes statements of backward passes, and of reads and writes of the state that autograd keeps in tensors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphcap import _torch
+from graphcap._cpython.bytecode import table_of
 from graphcap._cpython.liveness import loops_around
 from graphcap._ir.causes import Code
 from graphcap._ir.statements import ACCUMULATES, CLEARS_GRAD, DIFFERENTIATES, FINDS_HOOKS, Role
 from graphcap._trace.observer import is_entrance, needs_python, traced
-from graphcap._trace.takeover.planner import How, Operation, Planner, Work
-from graphcap._trace.takeover.sealed import Sealed
+from graphcap._trace.takeover import pullbacks
+from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
+from graphcap._trace.takeover.sealed import Sealed, held_by
 
 
 def read(planner: Planner, tensor: Any, name: str) -> Work | None:
@@ -52,27 +54,71 @@ def _pick(lists: Any, groups: list[tuple[Any, list[int]]], with_indices: bool) -
     }
 
 
-def backward(planner: Planner, sealed: Sealed, what: Operation, accumulates: bool) -> Work | None:
-    roots, script = what.operands[0], planner.script
-    role = Role.TORCH if _torch.autograd.fits_a_graph(*what.operands[:5], accumulates) else Role.HOST
-    how = How(role, retains=True, records=bool(what.operands[3]), seal=sealed.backward if sealed.contexts else None)
-    work = planner.operation(what._replace(name=ACCUMULATES if accumulates else DIFFERENTIATES), how)
-    python_behind = functools.partial(_torch.autograd.python_behind, sealed=frozenset(sealed.contexts))
-    check = planner.call(FINDS_HOOKS, python_behind, roots, how=How(role, only_looks=True))
-    if script is None or work is None or check is None:
+def hook(planner: Planner, register: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+    """Return work that hooks a tensor of the step's own, if the step drops the handle. The hook runs in each replay."""
+    frame = planner.inputs.frame
+    instruction = frame and table_of(frame.f_code)[frame.f_lasti]
+    if not instruction or instruction.uses_result or len(args) != 2 or kwargs or id(args[0]) in planner.inputs.known:
         return None
+    if not planner.may_add_statements() or not planner.kept.add(args[1]):
+        return None
+    planner.variables.pin_within(held_by(args[1:], planner.inputs.known))
+    what = planner.operation_of("register_hook", functools.partial(_dropping, register), args, {})
+    return planner.operation(what, How(Role.HOST, retains=True, records=True, takes_objects=True))
 
+
+def _dropping(function: Callable[..., object], *args: object) -> None:
+    function(*args)
+
+
+def backward(planner: Planner, sealed: Sealed, engine: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+    roots, _, retains, creates, *_ = args
+    script, accumulates = planner.script, kwargs["accumulate_grad"]
+    if script is None:
+        return None
+    if sealed.has_pullbacks:
+        pullbacks.drop_unused(planner.inputs.frame)
+    hooked = _with_guarded_hooks(planner, roots)
+    role = Role.TORCH if _torch.autograd.fits_a_graph(*args[:5], accumulates) else Role.HOST
+    runs_python = sealed.contexts or hooked or planner.kept.any
+    how = How(role, retains=True, records=bool(creates), seal=sealed.backward if runs_python else None)
+    name, plainly = ACCUMULATES if accumulates else DIFFERENTIATES, functools.partial(engine, *args, **kwargs)
+    what = planner.operation_of(name, _torch.training.backward.run, [hooked, *args], kwargs)
+    work = planner.operation(what._replace(work=plainly), how)
+    python_behind = functools.partial(_torch.autograd.python_behind, sealed=sealed.contexts | sealed.closed)
+    check = planner.call(FINDS_HOOKS, python_behind, roots, hooked, how=How(role, only_looks=True))
+    if work is None or check is None:
+        return None
+    _note_loops(planner)
+
+    def run() -> Any:
+        if (found := check() or ("a communication hook" if planner.has_communication_hook else None)) is not None:
+            labels = {planner.inputs.known[id(leaf)].label for leaf in hooked}  # a rerun has the replay's answer
+            planner.next_hints = planner.next_hints._replace(unsteady=planner.next_hints.unsteady | labels)
+            needs_python(Code.BACKWARD_CALLS, found)
+        elif script.older_graph is not None:  # nothing shows which hooks it has
+            needs_python(Code.BACKWARD_OLDER, script.older_graph)
+        planner.kept.check()
+        result = work() if script.is_open else plainly()
+        if accumulates and not retains:
+            planner.kept.clear()
+        return result
+
+    return run
+
+
+def _with_guarded_hooks(planner: Planner, roots: Sequence[Any]) -> list[Any]:
+    """List the older leaves behind these tensors that have hooks, and guard which hooks those are."""
+    inputs, leaves = planner.inputs, _torch.autograd.hooked_behind([root for root in roots if is_data(root)])
+    found = [(leaf, inputs.known[id(leaf)]) for leaf in leaves if id(leaf) in inputs.known]
+    for leaf, ref in found:
+        inputs.learn(leaf._backward_hooks, f"{ref.name}._backward_hooks", [ref], f"the hooks of {ref.label}").is_volatile = True
+        planner.use(leaf._backward_hooks)
+    return [leaf for leaf, _ in found]
+
+
+def _note_loops(planner: Planner) -> None:
     frame = planner.inputs.frame
     while planner.hints.folds and frame is not None and not is_entrance(frame):
         planner.loops.update((id(frame.f_code), start) for start in loops_around(frame.f_code, frame.f_lasti))
         frame = frame.f_back
-
-    def run() -> Any:
-        name = check() or ("a communication hook" if planner.has_communication_hook else None)
-        if name is not None:
-            needs_python(Code.BACKWARD_CALLS, name)
-        elif script.older_graph is not None:  # nothing shows which hooks it has
-            needs_python(Code.BACKWARD_OLDER, script.older_graph)
-        return work() if script.is_open else what.work()
-
-    return run

@@ -15,6 +15,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.listener import own_listener
 from graphcap._ir.statements import DynamicInput, HostCall, Role
 from graphcap._trace.access import Access
+from graphcap._trace.takeover.kept import KeptFunctions
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.script import Planned, Script, Seal
 from graphcap._trace.variables.variables import is_scalar, is_warp_value
@@ -85,6 +86,7 @@ class Planner:
         self.has_guarded_a_getter = False
         self.has_communication_hook = False
         """The step has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
+        self.kept = KeptFunctions(access.known)
         self.loops = set(hints.loops)
         """These loops run backward passes. Each goes by the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []

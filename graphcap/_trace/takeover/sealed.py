@@ -22,11 +22,22 @@ from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, is_checkable
-from graphcap._ir.statements import BACKWARD_PASSES, Effects, HostCall, Role, as_kind, autograd_of, effects_of
+from graphcap._ir.statements import (
+    BACKWARD_PASSES,
+    VJP,
+    DynamicSize,
+    Effects,
+    HostCall,
+    Role,
+    as_kind,
+    autograd_of,
+    effects_of,
+)
 from graphcap._torch import transforms
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
+from graphcap._trace.takeover.closed import are_closed
 from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._trace.variables.operands import Operands
 from graphcap._warp import blocks, warp_types
@@ -42,6 +53,13 @@ class Sealed:
         self._access, self._planner = access, planner
         self.contexts: set[type] = set()
         """Sealed calls have made autograd nodes of these classes, whose backward passes can be sealed too."""
+        self.closed: set[type] = set()
+        """Closed functions have made nodes of these classes, whose backward passes need no trace."""
+        self._functions: dict[type, list[Any]] = {}
+        """This has the methods of each ``autograd.Function`` that has been traced."""
+        self._refuses_hooks = False
+        """The call that is being made has a transform in it that hooks for saved tensors would stop."""
+        self.has_pullbacks = False
         self._originals: dict[tuple[int, Any], object] = {}
         """This has the old value of each place that a sealed call was the first to write."""
         self._backward_code: set[types.CodeType] = set()
@@ -62,12 +80,52 @@ class Sealed:
         self._access.inputs.root(parts.owner, name)
         for part in (*parts.forward, *parts.backward):
             self._access.attribute(parts.owner, part)
+        if isinstance(parts.owner, type) and self._planner.may_add_statements():
+            self._functions[parts.owner] = parts.own_methods()
+            given, live = [*args, *kwargs.values()], self._planner.variables.live
+            sizes = (live[id(item)] for item in given if id(item) in live and kind_of(item) is Kind.TENSOR)
+            needs_host = parts.owner in self._planner.hints.unsteady or any(item.varies_with for item in sizes)
+            if needs_host and _is_data(given) and are_closed(self._access, self._functions[parts.owner]):
+                return self._closed(name, callee, args, kwargs)
         self._backward_code |= parts.code_of(parts.backward)
         return self._work(name, callee, args, kwargs, parts.code_of(parts.forward))
 
+    def _closed(self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Return work that calls a closed function untraced. The sizes of its results may depend on data."""
+        planner, script = self._planner, self._planner.script
+        assert script is not None
+        self.closed.add(callee.__self__._backward_cls)
+
+        def seal(index: int, operands: Operands, work: Work) -> Any:
+            result, effects = script.recorder.unheard(work), Effects(_storages_of(operands.tensors), (), True)
+            autograd = autograd_of(script.statements[index])._replace(records=True, casts=_torch.casts.is_on())
+            script.amend(index, effects=effects, autograd=autograd)
+            if any(tensor.ndim for tensor in _torch.schemas.tensors_in(result)):
+                script.amend(index, varies_with=frozenset({DynamicSize(index)}))
+            else:
+                script.amend(index, varies_with=frozenset())
+            return result
+
+        return planner.operation(planner.operation_of(name, callee, args, kwargs), How(Role.HOST, retains=True, seal=seal))
+
+    def checkpoint(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Its function runs again in the backward pass. The reentrant form starts a pass of its own there."""
+        if kwargs.get("use_reentrant") is not False or "context_fn" in kwargs or not args:
+            return None
+        if not self._planner.kept.add(args[0]):
+            return None
+        for value in args:
+            self._look_into(value, 0)
+        return self._work("checkpoint", operator.call, [function, *args], kwargs, set(), saves_unseen=True)
+
     def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        is_inner = self._planner.script is not None and self._planner.script.is_sealed
+        self._refuses_hooks = transforms.refuses_hooks(name) or (is_inner and self._refuses_hooks)
+        self.has_pullbacks |= name == VJP
         for value in (function, *args):
             self._look_into(value, 0)
+        if name == VJP and not is_inner:
+            return self._work(name, function, args, kwargs, set())
         return self._work(name, operator.call, [function, *args], kwargs, set())
 
     def on_host(
@@ -84,7 +142,7 @@ class Sealed:
             return functools.partial(self._on_host, around, functools.partial(callee, *args, **kwargs))
         known = self._access.known  # what is read of an older object is pinned then
         new = [value for value in values if kind_of(value) is not Kind.OBJECT or id(value) not in known]
-        for variable in planner.variables.within([*new, *_held_by(values, known)] if pins else ()):
+        for variable in planner.variables.within([*new, *held_by(values, known)] if pins else ()):
             if kind_of(value := variable.value()) is not Kind.TENSOR:
                 planner.variables.pin(variable)
             elif variable.varies_with:
@@ -108,7 +166,8 @@ class Sealed:
             self._access.use(value)
             for item in places.snapshot(value) if depth < _DEEPEST else ():
                 self._look_into(item, depth + 1)
-        elif kind is Kind.FUNCTION and transforms.name_of(value) is not None:
+        elif kind is Kind.FUNCTION and (name := transforms.name_of(value)) is not None:
+            self._refuses_hooks |= transforms.refuses_hooks(name)
             for at, cell in enumerate(value.__closure__ or ()):
                 if (ref := inputs.known.get(id(value))) is not None and id(cell) not in inputs.known:
                     inputs.learn(cell, f"{ref.name}.__closure__[{at}]", [ref], ref.label)
@@ -116,7 +175,13 @@ class Sealed:
                 self._look_into(places.get(cell, "cell_contents"), depth + 1)
 
     def _work(
-        self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], callbacks: set[types.CodeType]
+        self,
+        name: str,
+        callee: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        callbacks: set[types.CodeType],
+        saves_unseen: bool = False,
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
         if planner.script is None:
@@ -127,9 +192,21 @@ class Sealed:
             assert observer is not None
             observer.callbacks |= callbacks
             return functools.partial(callee, *args, **kwargs)
-        planner.variables.pin_within([*args, *kwargs.values(), *_held_by(args, self._access.known)])
+        planner.variables.pin_within([*args, *kwargs.values(), *held_by(args, self._access.known)])
         what = planner.operation_of(name, call := functions.FunctionCall(callee), args, kwargs)
-        how = How(Role.TORCH, retains=True, seal=functools.partial(self._run, callbacks), takes_objects=True)
+        call.finds_weights = not callbacks
+
+        def seal(index: int, operands: Operands, work: Work) -> Any:
+            assert planner.script is not None
+            result = self._run(callbacks, index, operands, work)
+            autograd = autograd_of(planner.script.statements[index])
+            refuses_hooks, self._refuses_hooks = self._refuses_hooks, False
+            is_unseen = autograd.records and (saves_unseen or refuses_hooks)
+            call.is_hooked = autograd.records and not refuses_hooks
+            planner.script.amend(index, autograd=autograd._replace(saves_unseen=is_unseen))
+            return result
+
+        how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True)
         if (work := planner.operation(what, how)) is None:
             return None
 
@@ -137,7 +214,6 @@ class Sealed:
             assert planner.script is not None
             is_traced = not planner.script.is_catching_up
             result = work()
-            call.records = functions.is_recorded(result)
             for context in functions.contexts_of(result):
                 # What an untraced call has put there may be an older object, of which this trace knows nothing.
                 is_known = is_traced or _is_data(list(vars(context).values()))
@@ -150,7 +226,9 @@ class Sealed:
         if self.around_backward is not None:
             work = functools.partial(self._on_host, self.around_backward, work)
         with _torch.loaded().autograd.set_multithreading_enabled(False):  # the tracer sees only this thread
-            return self._run(self._backward_code, index, operands, work)
+            result = self._run(self._backward_code, index, operands, work)
+        self._planner.kept.check()
+        return result
 
     def _run(self, callbacks: set[types.CodeType], index: int, operands: Operands, work: Work) -> Any:
         """Run a torch call that calls back into user code, and refuse a replay if that code changes existing state.
@@ -164,7 +242,10 @@ class Sealed:
         lent = [(tensor, lender) for tensor, lender in met if tensor is not None]
         versions = {id(tensor): tensors.version(tensor) for tensor in (*operands.tensors, *(item[0] for item in lent))}
         draws = tensors.host_random_state()
+        was_open = script.is_open
         result, ops, read, torch_calls = self._trace(name, callbacks, work)
+        if was_open and not script.is_open:
+            self._leave_closed_functions_untraced()
         older = self._take_older_tensors(index, read, operands)
         in_warp = Spans(span for op in ops or () for span in op.primitive.may_write(op))
 
@@ -196,6 +277,12 @@ class Sealed:
         ):
             script.statements[index] = as_kind(HostCall, script.statements[index])
         return result
+
+    def _leave_closed_functions_untraced(self) -> None:
+        """Some Python in a sealed call needs the host. If a closed function's does, the next trace can allow that."""
+        planner = self._planner
+        closed = (owner for owner, methods in self._functions.items() if are_closed(self._access, methods))
+        planner.next_hints = planner.next_hints._replace(unsteady=planner.next_hints.unsteady.union(closed))
 
     def _trace(
         self, name: str, callbacks: set[types.CodeType], work: Work
@@ -270,12 +357,12 @@ class Sealed:
         return iter({ref.name: ref for ref in refs if ref is not None and ref.kind is Kind.TENSOR}.values())
 
 
-def _held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Iterator[Any]:
+def held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Iterator[Any]:
     """Yield what the new functions among these values hold in their cells and defaults."""
     for function in (value for value in values if type(value) is types.FunctionType and id(value) not in known):
         cells = (cell for cell in function.__closure__ or () if id(cell) not in known)
         held = [*(places.get(cell, "cell_contents") for cell in cells), *(function.__defaults__ or ())]
-        yield from (*held, *(_held_by(held, known, depth + 1) if depth < _DEEPEST else ()))
+        yield from (*held, *(held_by(held, known, depth + 1) if depth < _DEEPEST else ()))
 
 
 def _is_slot(descriptor: object) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import Compute, Dead, DeviceCall, HostCall, autograd_of, effects_of
+from graphcap._ir.statements import CARRIED, Compute, Dead, DeviceCall, HostCall, autograd_of, effects_of
 from graphcap._trace.variables import views
 from graphcap._trace.variables.identities import Identities
 from graphcap._trace.variables.variables import Variable, is_of_another_class, is_scalar, is_warp_value
@@ -108,6 +108,8 @@ class Adoption(Identities):
         if is_tensor := kind is Kind.TENSOR and _torch.tensors.is_ordinary(value):
             storage, placeholder = _torch.tensors.facts_of_a_result(value)
             self.amend_result(index, storage=storage, when_dead=None if placeholder is None else Dead(placeholder))
+            if type(value) is _torch.loaded().Tensor and CARRIED in vars(value):
+                self.amend_result(index, is_a_token=True)
         if is_array := cls is np.ndarray and not value.dtype.hasobject:
             self.amend_result(index, when_dead=Dead(functools.partial(np.zeros, value.shape, value.dtype)))
         value = value if is_scalar(value) else self.unless_older(variable, value)

@@ -1,5 +1,6 @@
 """Writes source for the operands of a call that a guard or a replay will make again."""
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,13 @@ class Operands:
             return self.receiver(value)
         if kind_of(value) is Kind.CONSTANT:
             return constant(value)
+        if type(value) is types.MethodType and depth <= 8:
+            function, receiver = self.anything(value.__func__, depth + 1), self.anything(value.__self__, depth + 1)
+            return f"{constant(types.MethodType)}({function}, {receiver})"
+        if type(value) is functools.partial and depth <= 8:
+            given = [self.anything(item, depth + 1) for item in (value.func, *value.args)]
+            given += (f"**{{{constant(key)}: {self.anything(item, depth + 1)}}}" for key, item in value.keywords.items())
+            return f"{constant(functools.partial)}({', '.join(given)})"
         if type(value) is not types.FunctionType or depth > 8:
             return self.source(value)
         cells = "".join(f"{self._cell(cell, depth + 1)}, " for cell in value.__closure__ or ())

@@ -75,6 +75,8 @@ class Script(Adoption):
         self.reshapes: Cause | None = None
         """A call has reshaped a result in place, so a rerun would find the later shape in the log."""
         self._has_graph: dict[Ref, bool] = {}
+        self._saved: dict[Variable, None] = {}
+        """Autograd may hold these results, and then their objects do not die when the step drops them."""
         variables.pin_late, inputs.on_object = self.pin, self.meet
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
@@ -98,6 +100,7 @@ class Script(Adoption):
         if call.waits:
             self._run_pending()
         self._ask_for_graphs(operands)
+        self._drop_what_only_autograd_holds()
         index = self._append(call.role.value, call.name, call.source, operands.variables, operands.refs)
         if call.retains:
             self.gradients.clear()
@@ -113,6 +116,13 @@ class Script(Adoption):
             self.recorder.refuse(Code.RAISES, type(error).__name__, severity=Severity.EAGER)
             raise error
         return index
+
+    def _drop_what_only_autograd_holds(self) -> None:
+        for variable in [each for each in self._saved if _torch.autograd.is_out_of_reach(each.value)]:
+            del self._saved[variable]
+            if variable.on_death is not None and variable.value() is not None:
+                self._variables.forget(variable)
+                self._variables.died[variable] = None
 
     def _make(self, index: int, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, and complete its statement with what that has shown."""
@@ -184,6 +194,8 @@ class Script(Adoption):
         if call.name == "next" and _torch.usable() and _torch.training.functions.is_recorded(result):
             self.older_graph = "what an iterator gives"
         if autograd_of(statement).retains:
+            late = (item for item in operands.variables if item.ref is None and kind_of(item.value()) is Kind.TENSOR)
+            self._saved.update((item, None) for item in late if _torch.autograd.has_graph(item.value()))
             self.older_graph = next((ref.label for ref in operands.refs if self._has_graph.get(ref)), self.older_graph)
 
     def _variable_for(self, index: int, call: Planned, result: Any) -> Any:
