@@ -18,6 +18,7 @@ nox.options.error_on_missing_interpreters = True
 ROOT = Path(__file__).parent.resolve()
 TORCH = "torch==2.13.0"
 SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
+LEARNERS = ("e3nn==0.6.0", "torchdiffeq==0.2.5", "stable-baselines3==2.9.2")
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
 NEWEST_TORCH = "torch==2.16.*"
 
@@ -88,9 +89,9 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run every test, with torch and the real solvers."""
+    """Run every test, with torch, the real solvers and the libraries that train."""
     forget_old_builds()
-    session.install(*TEST_TOOLS, TORCH, *SOLVERS)
+    session.install(*TEST_TOOLS, TORCH, *SOLVERS, *LEARNERS)
     run_pytest(session)
 
 
@@ -145,5 +146,5 @@ def wheel(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Run the benchmarks."""
     forget_old_builds()
-    session.install(".", TORCH, *SOLVERS)
+    session.install(".", TORCH, *SOLVERS, *LEARNERS)
     session.run("python", "benchmarks/run.py", *session.posargs)

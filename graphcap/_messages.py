@@ -51,6 +51,7 @@ _SENTENCES = {
     Code.WAITS_IN_WARP: "it waits for the device with wp.{}()",
     Code.RECORDS_EVENT: "it records an event",
     Code.HOST_CALL: "it calls {}()",
+    Code.VARIES: "a number or a size that changes reaches {}",
     Code.USES_HOST: "it uses ctx.host()",
     Code.CALLS_HOST_STAGE: "it calls the HOST stage {!r}",
     Code.POLLS: "it polls the flag of loop {!r} on the host",

@@ -30,13 +30,15 @@ def _rounded(number: float) -> float:
 
 def new_marks(count: int) -> list[float]:
     """Return marks that no aligned address looks like, and whose reciprocals show the precision they were taken in."""
-    draw, found = random.Random(0).uniform, dict[int, float]()
-    while len(found) < count:
+    draw, marks, taken = random.Random(0).uniform, list[float](), set[int]()
+    while len(marks) < count:
         mark = draw(0.3, 0.45)
-        is_odd = all(_word(_FLOAT, form(mark)) % 2 for form in _FORMS)
-        if is_odd and _rounded(1 / mark) != _rounded(1 / _rounded(mark)):
-            found[_word(_FLOAT, mark) >> 3] = mark
-    return list(found.values())
+        words = {_word(_FLOAT, form(mark)) for form in _FORMS}
+        is_new_and_odd = taken.isdisjoint(words) and all(word % 2 for word in words)
+        if is_new_and_odd and _rounded(1 / mark) != _rounded(1 / _rounded(mark)):
+            marks.append(mark)
+            taken |= words
+    return marks
 
 
 class _Place(NamedTuple):

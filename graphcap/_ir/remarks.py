@@ -12,7 +12,9 @@ class Remark(NamedTuple):
     cause: Cause
     site: Site
     is_host_call: bool = False
-    """A replay makes the call again, so the remark rules nothing out."""
+    """A replay makes the calls one by one, so the remark rules nothing out."""
     times: float = 1
     seconds: float = 0
     """Like ``times``, for one call of the step."""
+    kept_out: float = 0
+    """It keeps this share of a call's kernels out of graphs."""

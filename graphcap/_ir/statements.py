@@ -133,6 +133,8 @@ class Effects(NamedTuple):
     """Its result is new memory that nothing has written, as that of ``torch.empty`` is."""
     is_sealed: bool = False
     """It runs Python of the user's, which may give Warp work."""
+    kernels: int = 0
+    """It gives the device about so many."""
 
 
 class Autograd(NamedTuple):

@@ -29,6 +29,8 @@ class Follower:
         """All the calls that it has followed have taken this long."""
         self.loss = 0.0
         """By its price, the latest call has taken so much longer than a plain one."""
+        self.kernels = 0
+        """The latest call has had so many of Warp's ops and of torch's."""
         self._heavy_calls = 0
         """So many calls in a row ran mostly Python. One alone may have imported a module, or logged an error."""
         self._last_cause: Cause | None = None
@@ -41,7 +43,7 @@ class Follower:
         """Run the body, and have ``runner`` launch its ops. That is the matcher's ``run``, or something around it."""
         recorder = self.recorder
         with Undoing(recorder.end):
-            self.matcher.calls += 1
+            self.matcher.calls, self.matcher.ops_in_graphs = self.matcher.calls + 1, 0
             if not claim.take(recorder):  # another thread has just begun to record
                 return visibly(*call)
             recorder.restart(runner)
@@ -49,6 +51,7 @@ class Follower:
             result = self._lookout.follow(call)
             watched, top = self._lookout.instructions, recorder.recording.top
             self.loss = max(watched * prices.WATCHED - len(top) * prices.OP, 0)
+            self.kernels = len(top) + (recorder.torch.count if recorder.torch else 0)
             least_ops = watched // _MOST_INSTRUCTIONS_PER_OP - 10
             is_heavy = least_ops > 0 and least_ops > sum(1 for _ in flatten(top))
             self._heavy_calls = self._heavy_calls + 1 if is_heavy else 0

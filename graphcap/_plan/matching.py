@@ -93,6 +93,8 @@ class Matcher:
         self.failure: str | None = None
         """CUDA has said this of a graph that it refused."""
         self.calls = self.last_hit = 0
+        self.ops_in_graphs = 0
+        """Graphs have launched so many ops of the latest call."""
         self._sighted: set[int] = set()
 
     def run(self, ops: Sequence[Op], stream: int | None) -> None:
@@ -110,6 +112,7 @@ class Matcher:
                     graph.launch(stretch, stream)
                     todo.pop()
                     graph.last_used = self.last_hit = self.calls
+                    self.ops_in_graphs += len(stretch)
                     graph = None
         except CaptureError as error:
             if not todo or todo[-1][1] is not stretch:  # the op itself has failed, as it would eagerly

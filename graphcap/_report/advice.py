@@ -3,6 +3,7 @@
 import linecache
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from graphcap._guards.guards import Miss
@@ -12,7 +13,7 @@ from graphcap._messages import advice_for, placed, words_for
 from graphcap._report.guarded import duration
 from graphcap._report.topics import NO_GAIN, Topic, topic_of
 
-_MOST_ENTRIES = 100
+_MOST_CAUSES, _MOST_HOST_CALLS = 100, 8
 _IN_FULL = 3
 """Later host calls get one line, unless they are the first of their topic."""
 _MOST_NAMES = 4
@@ -25,10 +26,14 @@ class Entry(NamedTuple):
     """This is one cause, the causes within one call of a library, or the host calls of one topic on one line."""
 
     @property
-    def rank(self) -> tuple[bool, int, float]:
+    def rank(self) -> tuple[bool, int, float, float]:
         first = self.remarks[0]
         gravity = 0 if first.is_host_call or self.topic is NO_GAIN else first.cause.severity
-        return first.is_host_call, -gravity, -self.seconds
+        return first.is_host_call, -gravity, -round(self.kept_out, 2), -self.seconds
+
+    @property
+    def kept_out(self) -> float:
+        return sum(remark.kept_out for remark in self.remarks)
 
     @property
     def seconds(self) -> float:
@@ -36,11 +41,13 @@ class Entry(NamedTuple):
 
 
 def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
-    """Group and rank remarks. A cause costs all of the step's Python, so causes lead, first those that stop graphs."""
+    """Group and rank remarks. Causes lead, as each costs all of the step's Python, and then what keeps most out."""
     groups: dict[object, list[Remark]] = {}
     calling = {remark.site for remark in remarks if remark.cause.code is Code.CALLS}
     for remark in remarks:
         if remark.cause.code is Code.USES_OBJECT and remark.site in calling:  # it has looked the method up
+            continue
+        if remark.is_host_call and _is_bookkeeping(remark):
             continue
         topic = topic_of(remark)
         # Within one call of a library, causes with the same remedy are one thing to change.
@@ -51,29 +58,41 @@ def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
     return sorted((Entry(topic_of(group[0]), group) for group in groups.values()), key=lambda entry: entry.rank)
 
 
+def _is_bookkeeping(remark: Remark) -> bool:
+    """An optimiser's own host calls take microseconds, and no user can leave them out."""
+    is_torchs = bool(remark.site) and PurePath(remark.site[-1].file).parts[-3:-1] == ("torch", "optim")
+    return is_torchs and not remark.kept_out
+
+
 def advice(remarks: Sequence[Remark], seconds: float | None) -> Iterator[str]:
     """Yield the lines of advice for a stage whose calls now take ``seconds`` each."""
     entries = entries_of(remarks)
     if entries:
         yield "What to change, dearest first (docs/errors.md has each code):"
     causes = sum(not entry.remarks[0].is_host_call for entry in entries)
-    for number, entry in enumerate(entries[:_MOST_ENTRIES], 1):
+    shown = min(causes + _MOST_HOST_CALLS, _MOST_CAUSES)
+    for number, entry in enumerate(entries[:shown], 1):
         heading = f"  {number}. [{entry.topic.code}] {_title(entry)}"
         if number > causes + _IN_FULL and any(other.topic is entry.topic for other in entries[causes : number - 1]):
             yield f"{placed(heading, next(iter(entry.remarks[0].site), None))}, {_frequency(entry)}"
             continue
         prose = textwrap.wrap(_cost(entry, seconds, bool(causes)), _WIDTH) + textwrap.wrap(_remedy(entry), _WIDTH)
         yield from (heading, *(f"     {line}" for line in (*_source(entry.remarks[0].site), *prose)))
-    if len(entries) > _MOST_ENTRIES:
-        yield f"  and {len(entries) - _MOST_ENTRIES} cheaper ones"
+    if len(entries) > shown:
+        yield f"  and {len(entries) - shown} cheaper ones"
 
 
 def _title(entry: Entry) -> str:
     first = entry.remarks[0]
-    if not first.is_host_call:
+    if not first.is_host_call or not _is_one_call(entry):
         return words_for(first.cause._replace(where=None))
     names = list(dict.fromkeys(_name(remark.cause) for remark in entry.remarks))
     return "host call: " + ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+
+
+def _is_one_call(entry: Entry) -> bool:
+    """Tell whether an entry is about host calls, and not about device calls that have no graph."""
+    return entry.topic.code not in ("varies", "dropped-graph", NO_GAIN.code)
 
 
 def _name(cause: Cause) -> str:
@@ -95,7 +114,9 @@ def _frequency(entry: Entry) -> str:
 def _cost(entry: Entry, seconds: float | None, is_from_a_trace: bool) -> str:
     first = entry.remarks[0]
     if first.is_host_call:
-        return f"It is made {_frequency(entry)}{' under the tracer' * (is_from_a_trace and bool(entry.seconds))}."
+        kept_out = f"It keeps {entry.kept_out:.0%} of a call's kernels out of graphs. " * (entry.kept_out >= 0.005)
+        made = f"It is made {_frequency(entry)}{' under the tracer' * (is_from_a_trace and bool(entry.seconds))}."
+        return (kept_out + made * _is_one_call(entry)).strip()
     whole = f", {duration(seconds)} a call" if seconds else ""
     if first.cause.code is Code.SLOWER:
         return f"It runs plainly{whole}."

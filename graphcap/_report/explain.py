@@ -144,6 +144,7 @@ def _totals(total: Stats) -> Iterator[str]:
     times = (total.seconds, "a call"), plain, (total.capture_seconds, "capturing")
     if shown := [f"{duration(seconds)} for {what}" for seconds, what in times if seconds]:
         yield f"Host time: {'; '.join(shown)}"
+    yield f"In graphs: {total.in_graphs:.0%} of a call's kernels"
     yield f"Holds: {count(total.graphs, 'graph')}, {decimal(total.bytes_held)}"
     if total.capture_class is not None:
         yield f"Capture class: {total.capture_class.name}"

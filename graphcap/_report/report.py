@@ -16,7 +16,7 @@ from graphcap._report.guarded import duration
 from graphcap._report.stats import Selection, Stats, select, summarise
 
 _COUNTS = ("calls", "eager", "captures", "replays", "follows", "graphs")
-_HEADINGS = ("stage", *_COUNTS, "memory", "a call", "plain", "capturing", "why not replayed")
+_HEADINGS = ("stage", *_COUNTS, "in graphs", "memory", "a call", "plain", "capturing", "why not replayed")
 _NO_STAGES = "graphcap has no stages."
 _LEAST_WIDTH = 160
 _OF_THE_FIRST = "* The first call, which may have compiled kernels. With warmup=3 there are plain calls to compare."
@@ -73,7 +73,8 @@ def _cells(row: Stats) -> list[str]:
     reason = row.reason or ("it is warming up" if 0 < row.eager == row.calls else "")
     plain = duration(row.plain_seconds) or (duration(row.first_seconds) + "*" * bool(row.first_seconds))
     times = duration(row.seconds), plain, duration(row.capture_seconds)
-    return [row.stage, *(f"{getattr(row, name):,}" for name in _COUNTS), decimal(row.bytes_held), *times, reason]
+    counts = [f"{getattr(row, name):,}" for name in _COUNTS]
+    return [row.stage, *counts, f"{row.in_graphs:.0%}", decimal(row.bytes_held), *times, reason]
 
 
 def _html_row(tag: str, cells: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from graphcap._context.scopes import CaptureClass
 from graphcap._context.wrappers import handler_of
 from graphcap._ir.causes import Code
 from graphcap._messages import words_for
-from graphcap._stage.archive import Archive
+from graphcap._stage.archive import Archive, share_in_graphs
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import Counts, typical
 from graphcap._stage.stage import Stage, archived, stages
@@ -42,6 +42,8 @@ class Stats:
     """The first call took so long. It is plain, but may have compiled kernels."""
     capture_seconds: float = dataclasses.field(default=0.0, compare=False)
     """Tracing, side exits, and making and checking graphs have taken so long together."""
+    in_graphs: float = 0.0
+    """Graphs launch this share of a call's kernels, from 0 to 1. It leaves out the calls from before they were made."""
 
     @property
     def calls(self) -> int:
@@ -92,6 +94,8 @@ def summarise(selections: Sequence[Selection]) -> Stats:
     plans = [state.plan for cache in caches for state in cache.states.all() if state.plan is not None]
     held = [path.memory for plan in plans for path in plan.paths]
     followed = [cache.follower.recorder.arena for cache in caches if cache.follower is not None]
+    shares = [(share_in_graphs(cache), cache.counts.calls) for cache in caches]
+    shares = shares or [(each.archive.in_graphs, each.archive.counts.calls) for each in selections]
     return Stats(
         selections[0].name,
         *(total.eager, total.captures, total.replays, total.follows),
@@ -102,6 +106,7 @@ def summarise(selections: Sequence[Selection]) -> Stats:
         + sum(arena.held for arena in followed)
         + sum(cache.ledger.bytes_held for cache in caches),
         peak_bytes=max((arena.peak for arena in (*followed, *(memory.arena for memory in held))), default=0),
+        in_graphs=sum(share * calls for share, calls in shares) / max(sum(calls for _, calls in shares), 1),
         seconds=typical(total.latest),
         plain_seconds=typical(total.plain),
         first_seconds=total.first,

@@ -1,6 +1,5 @@
 """Groups causes by what to do about them. Each topic's code heads an entry in ``docs/errors.md``."""
 
-from pathlib import PurePath
 from typing import NamedTuple
 
 from graphcap._ir.causes import Code
@@ -76,7 +75,7 @@ _CAUSES = (
         """USES_LIBRARY CALLS_NATIVE EXPANDED_LAUNCH OPENS_CAPTURE SECOND_DEVICE ALLOCATES OUTSIDE_GRAPHS GRAPH_REFUSED
         USES_HOST CALLS_HOST_STAGE TORCH_GRAPH TORCH_OP TORCH_ON_CPU TORCH_UNCAPTURABLE TORCH_AUTOGRAD TORCH_DRAWS
         READS_ARRAY READS_BACK UPLOADS WAITS WAITS_IN_WARP RECORDS_EVENT TORCH_READS_BACK TORCH_PRINTS
-        HOST_CALL""",
+        HOST_CALL VARIES""",
     ),
     Topic(
         "dropped-graph",
@@ -98,7 +97,7 @@ _CAUSES = (
     ),
     Topic(
         "backward-hook",
-        "Remove the hook or the checkpoint, and change the gradients after backward() instead.",
+        "Use register_hook or a checkpoint with use_reentrant=False, or change the gradients after backward().",
         "BACKWARD_CALLS",
     ),
     Topic("older-graph", "Compute {} inside the step, or pass it in with .detach().", "BACKWARD_OLDER"),
@@ -131,7 +130,6 @@ _CAUSES = (
     ),
     Topic("unsupported", "Run graphcap doctor, and install a version that it supports.", "UNSUPPORTED"),
 )
-_OF_AN_OPTIMISER = Topic("optimiser", "Make the optimiser with fused=True, which keeps its step counts on the device.")
 _HOST_CALLS = (
     Topic(
         "read-back",
@@ -140,9 +138,14 @@ _HOST_CALLS = (
     ),
     Topic("upload", "Upload it once before the first call, or give a kernel its numbers as arguments.", "UPLOADS"),
     Topic("wait", "Remove it, as the step's work keeps its order anyway.", "WAITS WAITS_IN_WARP RECORDS_EVENT"),
+    Topic(
+        "varies",
+        "Keep that number in a tensor on the device, or that size fixed with a mask, as torch.where does.",
+        "VARIES",
+    ),
     Topic("host-call", "If its time matters, make this call outside the step, or less often.", "HOST_CALL"),
 )
-TOPICS = (*_CAUSES, *_HOST_CALLS, _OF_AN_OPTIMISER)
+TOPICS = (*_CAUSES, *_HOST_CALLS)
 _BY_CODE = [
     {Code[name]: topic for topic in topics for name in topic.causes.split()} for topics in (_CAUSES, _HOST_CALLS)
 ]
@@ -154,8 +157,7 @@ def topic_of(remark: Remark) -> Topic:
         return _ITERATOR
     if not remark.is_host_call:
         return _IN_A_BODY if cause.in_body else _BY_CODE[0][cause.code]
-    is_in_an_optimiser = bool(remark.site) and PurePath(remark.site[-1].file).parts[-3:-1] == ("torch", "optim")
-    if is_in_an_optimiser and cause.code is Code.TORCH_READS_BACK:
-        return _OF_AN_OPTIMISER
+    if cause.code in (Code.GRAPH_DIFFERS, Code.NO_ROOM, Code.NO_GRAPH, Code.COPIES_TOO_MUCH):
+        return _BY_CODE[0][cause.code]
     is_an_upload = cause.data[:1] in (("tensor",), ("as_tensor",), ("asarray",), ("new_tensor",), ("cuda",))
     return _BY_CODE[1].get(Code.UPLOADS if is_an_upload else cause.code, _HOST_CALLS[-1])

@@ -34,7 +34,7 @@ def is_op(function: Any) -> bool:
         return True
     is_a_method = getattr(function, "__objclass__", None) is torch._C.TensorBase
     is_generated = getattr(function, "__module__", None) in _NAMESPACES
-    return is_a_method or is_generated or function.__qualname__.startswith("_VariableFunctionsClass.")
+    return is_a_method or is_generated or getattr(function, "__qualname__", "").startswith("_VariableFunctions")
 
 
 def is_free(function: Any, args: Sequence[Any]) -> bool:

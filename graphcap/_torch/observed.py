@@ -35,6 +35,11 @@ def _has_mask(indices: object) -> bool:
     return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
 
 
+def _is_for_the_device(*used: torch.Tensor) -> bool:
+    """Without a GPU, the CPU is the device."""
+    return any(tensor.is_cuda or capturer.is_on_device(tensor) for tensor in used) or not capturer.makes_graphs()
+
+
 def _uses_the_host(func: OpOverload, args: Arguments, kwargs: Keywords, given: list[torch.Tensor]) -> bool:
     """Return True if an op reads or writes the host's memory, or waits for the device."""
     name = func.overloadpacket.__name__
@@ -91,11 +96,12 @@ class ObservedOps:
             draws=any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops),
             uses_library=any(map(schemas.may_use_a_library, self.ops)),
             is_blank=any("empty" in func.__name__ for func in self.ops[-1:]),
+            kernels=sum(map(schemas.does_work, self.ops)) if _is_for_the_device(*made, *given) else 0,
         )
         retains = autograd.has_joined(given, made, bool(self._written))
         facts = {"effects": effects, "autograd": Autograd(retains, retains and torch.is_grad_enabled())}
         if isinstance(planned, HostCall) or self.waits:
-            is_of_the_host = call.name == "item" and not any(t.is_cuda or capturer.is_on_device(t) for t in given)
+            is_of_the_host = call.name == "item" and not _is_for_the_device(*given)
             outcome = self._result_on_host(planned, index, call, made)
             is_early = is_of_the_host or call.may_come_early
             return as_kind(HostCall, planned, result=outcome, may_come_early=is_early, **facts)

@@ -102,6 +102,11 @@ def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, k
 
 
 @functools.cache
+def does_work(func: OpOverload) -> bool:
+    return not func.is_view and not re.search("empty|_unsafe_view|lift_fresh|_local_scalar_dense", func.__name__)
+
+
+@functools.cache
 def may_use_a_library(func: OpOverload) -> bool:
     is_simple = torch.Tag.pointwise in func.tags or func.is_view
     return not is_simple and not _WITHOUT_A_LIBRARY.fullmatch(func.overloadpacket.__name__)

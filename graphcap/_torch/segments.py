@@ -55,6 +55,8 @@ class Segment:
         self._unfit: set[object] = set()
         """For these places, a graph would need too much memory, or copies that cost more than it saves."""
         self._runs, self._failures = 0, 0
+        self._launches = self._misses = 0
+        """Since its first graph, graphs have served so many of its runs, and have not served so many."""
         self._placement, self._shelf = Placement(facts, self.drop_graphs), Shelf()
         self._weights = WeightWatch(ledger)
         ledger.holders.add(self)
@@ -69,12 +71,17 @@ class Segment:
     def is_waiting(self) -> bool:
         return self.is_unpaid and not self.graphs
 
+    @property
+    def share(self) -> float:
+        """Return the share of its runs that graphs serve."""
+        return (self._launches + 1) / (self._launches + 1 + self._misses) if self.graphs else 0.0
+
     def family(self) -> list["Segment"]:
         """Return itself, and those that serve the caller's backward passes through its graphs."""
         return [self]
 
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
-        warnings = warning_hook.current.count
+        warnings, self._misses = warning_hook.current.count, self._misses + bool(self.graphs)
         if (exit := self._run(found, results)) is None and warning_hook.current.count == warnings:  # no graph warns
             self._seen.add(key)
         return exit
@@ -89,6 +96,7 @@ class Segment:
     def _serve(self, graph: RunGraph, given: Sequence[torch.Tensor], values: Values) -> bool:
         if is_served := graph.serve(given, values):
             self.saved += graph.saving
+            self._launches += 1
         return is_served
 
     def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:

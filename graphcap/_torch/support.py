@@ -74,6 +74,8 @@ INTERNALS = (
     Internal("torch._C._autograd._set_creation_meta"),
     Internal("torch._C._autograd.CreationMeta.DEFAULT"),
     Internal("torch._C._current_graph_task_id", tried_with=()),
+    Internal("torch._C._current_autograd_node", tried_with=()),
+    Internal("torch.autograd.graph.Node", attributes="_input_metadata _sequence_nr"),
     Internal("torch._C._will_engine_execute_node"),
     Internal("torch._library.custom_ops.OPDEFS"),
     Internal(
@@ -81,7 +83,8 @@ INTERNALS = (
     ),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
-    # calls.py
+    # calls.py and scripts.py
+    Internal("torch._C.ScriptModule", attributes="getattr setattr"),
     Internal("torch._C.TensorBase"),
     Internal("torch._C._InferenceMode"),
     # tensors.py

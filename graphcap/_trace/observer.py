@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
@@ -86,9 +87,9 @@ def note_torch_call(function: object, args: Sequence[object] | None) -> None:
     if (observer := current_observer()) is not None:
         observer.torch_scopes += _torch.calls.scopes_opened(function, args)
         if observer.torch_calls is not None:
-            observer.torch_calls.add(getattr(function, "__name__", ""))
+            observer.torch_calls[getattr(function, "__name__", "")] += _torch.calls.is_op(function)
             if any(isinstance(arg, _torch.loaded().Generator) for arg in args or ()):
-                observer.torch_calls.add(_torch.schemas.OWN_GENERATOR)
+                observer.torch_calls[_torch.schemas.OWN_GENERATOR] = 0
 
 
 def is_traced(function: FunctionType) -> bool:
@@ -119,8 +120,8 @@ class Observer:
         self.torch_scopes = 0
         """So many open scopes have saved torch's dispatch keys, and will restore them."""
         self.hook = Hook()
-        self.torch_calls: set[str] | None = None
-        """During a sealed call, this holds the names of the torch functions that it has called."""
+        self.torch_calls: Counter[str] | None = None
+        """During a sealed call, this holds the names of the torch functions that it has called, and counts ops."""
         self.callbacks: set[CodeType] = set()
         self._gate: Gate | None = None
         self.enclosing: Observer | None = None
@@ -149,10 +150,10 @@ class Observer:
             self.hook.remove()
 
     @contextlib.contextmanager
-    def observing_callbacks(self, callbacks: set[CodeType]) -> Iterator[set[str]]:
+    def observing_callbacks(self, callbacks: set[CodeType]) -> Iterator[Counter[str]]:
         """Observe these functions and all of the user's, whoever calls them."""
         with Undoing(lambda: setattr(self, "torch_calls", None)):
-            self.torch_calls, self.callbacks = set(), set(callbacks)
+            self.torch_calls, self.callbacks = Counter(), set(callbacks)
             self.hook.follow_callers.clear()
             yield self.torch_calls
 

@@ -328,7 +328,7 @@ def reshape(follows, torch, weight):
 @torch_case("backward-hook")
 def backward_hook(follows, torch, weight):
     if not follows:
-        weight.register_hook(lambda grad: grad * 2)
+        weight.register_post_accumulate_grad_hook(lambda leaf: (leaf.grad.mul_(2), None)[1])
 
     def step():
         weight.grad = None
@@ -385,16 +385,19 @@ def compiled(follows, torch, weight):
     return lambda: policy(weight.detach()), lambda step: step()
 
 
-@torch_case("optimiser")
-def optimiser(follows, torch, weight):
-    adam = torch.optim.Adam([weight], fused=follows or None)
+@torch_case("varies")
+def varies(follows, torch, weight):
+    state = types.SimpleNamespace(power=weight.new_ones(()) if follows else 1.0)
 
     def step():
-        adam.zero_grad()
-        weight.square().sum().backward()
-        adam.step()
+        weight.grad = None
+        (weight.sin() ** state.power).sum().backward()
 
-    return step, lambda step: step()
+    def call(step):
+        state.power += 0.1
+        step()
+
+    return step, call
 
 
 def check(code, make, calls):

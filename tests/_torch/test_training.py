@@ -337,7 +337,7 @@ def test_the_count_of_writes_of_a_new_argument(torch, device):
 
 
 def with_a_hook(out):
-    out.register_hook(lambda grad: grad * 2)
+    out.register_hook(lambda grad: grad * 2).remove()
     return out
 
 
@@ -351,7 +351,7 @@ def with_other_data(out):
     [
         with_a_hook,
         with_other_data,
-        lambda out: torch.utils.checkpoint.checkpoint(torch.sin, out, use_reentrant=False),
+        lambda out: torch.utils.checkpoint.checkpoint(torch.sin, out, use_reentrant=True),
     ],
 )
 def test_what_cannot_be_replayed_is_right_and_names_its_line(torch, device, through):

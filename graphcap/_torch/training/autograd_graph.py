@@ -285,7 +285,7 @@ def _successor_of(result: torch.Tensor) -> torch.Tensor:
     It has the same memory and passes gradients on, but autograd does not take it for a view.
     """
     with torch.enable_grad():
-        successor: torch.Tensor = torch.ops.aten._unsafe_view.default(result, result.shape)
+        successor: torch.Tensor = torch.ops.aten._unsafe_view(result, result.shape)
     tensors.set_versions((successor,), (result._version,))
     return successor
 

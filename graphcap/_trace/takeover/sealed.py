@@ -23,6 +23,7 @@ from graphcap._ir.causes import Code
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, is_checkable
 from graphcap._ir.statements import (
+    ACCUMULATES,
     BACKWARD_PASSES,
     VJP,
     DynamicSize,
@@ -97,7 +98,7 @@ class Sealed:
         self.closed.add(callee.__self__._backward_cls)
 
         def seal(index: int, operands: Operands, work: Work) -> Any:
-            result, effects = script.recorder.unheard(work), Effects(_storages_of(operands.tensors), (), True)
+            result, effects = script.recorder.unheard(work), Effects(_storages_of(operands.tensors), (), True, kernels=1)
             autograd = autograd_of(script.statements[index])._replace(records=True, casts=_torch.casts.is_on())
             script.amend(index, effects=effects, autograd=autograd)
             if any(tensor.ndim for tensor in _torch.schemas.tensors_in(result)):
@@ -263,9 +264,9 @@ class Sealed:
         written += older  # how they stood before is not known
         arrays = (ref.value for ref in self._access.known.values() if ref.kind is Kind.ARRAY)
         spans = (blocks.span_of(part) for array in arrays for part in (array, array.grad) if part is not None)
-        effects = Effects(
-            _storages_of(written), [*filter(in_warp.overlaps, spans)] if ops else (), True, is_sealed=True
-        )
+        in_arrays = [*filter(in_warp.overlaps, spans)] if ops else []
+        kernels = 0 if name == ACCUMULATES else max(torch_calls.total() + len(ops or ()), 1)
+        effects = Effects(_storages_of(written), in_arrays, True, is_sealed=True, kernels=kernels)
         records, casts = _torch.training.functions.is_recorded(result), _torch.casts.is_on()
         autograd = autograd_of(script.statements[index])._replace(records=records, casts=casts)
         script.amend(index, effects=effects, autograd=autograd)
@@ -286,7 +287,7 @@ class Sealed:
 
     def _trace(
         self, name: str, callbacks: set[types.CodeType], work: Work
-    ) -> tuple[Any, list[Op] | None, frozenset[object], set[str]]:
+    ) -> tuple[Any, list[Op] | None, frozenset[object], collections.Counter[str]]:
         """Return the call's result, its ops, what its Python has read, and the names of its calls of torch."""
         access, script, observer = self._access, self._planner.script, current_observer()
         assert script is not None
@@ -373,7 +374,7 @@ def _storages_of(tensors: Iterable[Any]) -> frozenset[int]:
     return frozenset(_torch.tensors.storage_span(tensor)[0] for tensor in tensors)
 
 
-def _fits_a_graph(operands: Operands, torch_calls: set[str], ops: Sequence[Op] | None, used: Sequence[Any]) -> bool:
+def _fits_a_graph(operands: Operands, torch_calls: Iterable[str], ops: Sequence[Op] | None, used: Sequence[Any]) -> bool:
     has_arrays = operands.spans or any(kind_of(variable.value()) is Kind.ARRAY for variable in operands.variables)
     if ops is None or has_arrays or operands.has_numpy or not all(map(_torch.schemas.may_be_captured, torch_calls)):
         return False

@@ -195,7 +195,9 @@ class Script(Adoption):
             self.older_graph = "what an iterator gives"
         if autograd_of(statement).retains:
             late = (item for item in operands.variables if item.ref is None and kind_of(item.value()) is Kind.TENSOR)
-            self._saved.update((item, None) for item in late if _torch.autograd.has_graph(item.value()))
+            # A rerun learns from a sealed call's own result which Python its backward pass runs.
+            plain = (item for item in late if not effects_of(self.statements[item.index]).is_sealed)
+            self._saved.update((item, None) for item in plain if _torch.autograd.has_graph(item.value()))
             self.older_graph = next((ref.label for ref in operands.refs if self._has_graph.get(ref)), self.older_graph)
 
     def _variable_for(self, index: int, call: Planned, result: Any) -> Any:

@@ -197,14 +197,6 @@ def test_a_side_exit_between_forward_and_backward(torch, device, late):
     assert_in_graphs(twins(make))
 
 
-def test_a_call_that_no_graph_holds_in_the_middle_of_the_forward_pass(torch, device):
-    def body(learner, batch):
-        hidden = learner.net[:4](batch)
-        learner.net[4](hidden[hidden[:, 0] > -9]).square().sum().backward()
-
-    assert launches_of(updates(device, body)) == (0, 0)
-
-
 def test_an_intermediate_is_changed_in_place_after_a_read_back(torch, device):
     def body(learner, batch):
         out = learner.net(batch) * 2
@@ -212,7 +204,7 @@ def test_an_intermediate_is_changed_in_place_after_a_read_back(torch, device):
             out += learner.net(batch.cos())
         out.square().sum().backward()
 
-    updates(device, body)
+    assert_in_graphs(updates(device, body))
 
 
 def test_results_are_gathered_in_a_new_tensor(torch, device):

@@ -89,6 +89,31 @@ def test_an_upload_whose_size_keeps_changing_costs_no_trace_for_each_size(torch,
     assert graphcap.stats(updates(device, loss_of, with_a_buffer, calls=60)).captures <= 3
 
 
+def test_gradients_that_the_caller_clears_now_and_then(torch, device):
+    """``zero_grad`` lies between the two passes of one graph, and its tests keep having other outcomes."""
+
+    def make():
+        learner = Learner(device)
+        learner.cleared = 0
+
+        def step(batch):
+            loss = learner.net(batch).square().mean()
+            for weight in learner.net.parameters():
+                if weight.grad is not None:
+                    weight.grad, learner.cleared = None, learner.cleared + 1
+            loss.backward()
+            learner.optimiser.step()
+
+        def call(step, number):
+            if number > 12 and number % 3:
+                learner.net[2].weight.grad = None
+            return step(learner.batch(number)), learner.cleared, plain(learner.tolist())
+
+        return step, call, ()
+
+    assert graphcap.stats(assert_in_graphs(twins(make, 50))).in_graphs > 0.8
+
+
 # Derivatives within the step
 
 

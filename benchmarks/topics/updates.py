@@ -1,0 +1,78 @@
+"""Updates with sampling, second derivatives, solvers and libraries in them, beside plain calls and a hand graph."""
+
+import itertools
+import time
+
+import torch
+import updates
+import warp as wp
+from harness import Row, joined, mode_of, most_lost, reason_of
+
+import graphcap
+import graphcap.torch
+
+_CALLS = 60
+
+
+def by_hand(update):
+    """Return a function that captures the update in its first call, with a static buffer for each argument."""
+    graph, made = torch.cuda.CUDAGraph(), {}
+
+    def launch(*given):
+        if not made:
+            made["buffers"] = [tensor.clone() for tensor in given]
+            for _ in range(3):
+                update(*made["buffers"])
+            with graphcap.torch.graph(graph):
+                made["result"] = update(*made["buffers"])
+        for buffer, tensor in zip(made["buffers"], given, strict=True):
+            buffer.copy_(tensor)
+        graph.replay()
+        return made["result"]
+
+    return launch
+
+
+def start(bench, workload, wrap, calls):
+    """Return the workload's step, and the results and the seconds of its first calls."""
+    torch.manual_seed(0)
+    step = workload(updates.Setup(wp.device_to_torch(bench.device), wrap, bench.quick, wrap is by_hand))
+    numbers, results, seconds = itertools.count(), [], []
+    for _ in range(calls):
+        began = time.perf_counter()
+        results.append(step(next(numbers)))
+        bench.sync()
+        seconds.append(time.perf_counter() - began)
+    return lambda: step(next(numbers)), results, seconds
+
+
+def measure(bench, workload):
+    stages, calls = [], bench.size(_CALLS, 12)
+    start(bench, workload, lambda update: update, 2)  # which loads the kernels
+    plain, expected, plain_seconds = start(bench, workload, lambda update: update, calls)
+    ours, found, seconds = start(bench, workload, lambda f: stages.append(graphcap.captured(f)) or stages[0], calls)
+    steps = {"eager": plain, "graphcap": ours}
+    if workload in updates.AGAINST_HAND and bench.device.is_cuda:
+        steps["hand"] = start(bench, workload, by_hand, 1)[0]
+    times = bench.compare(steps, max(round(0.05 / plain_seconds[-1]), 2), rounds=5)
+    note = joined(
+        f"{'equals' if all(map(torch.equal, expected, found)) else 'DIFFERS from'} eager",
+        f"{graphcap.stats(stages[0]).in_graphs:.0%} in graphs",
+        reason_of(stages[0]),
+    )
+    peer, least = ("hand", 0.95) if "hand" in steps else ("eager", updates.AGAINST_PLAIN.get(workload, 1))
+    name, ratio = workload.__name__.replace("_", " ").capitalize(), times[peer] / times["graphcap"]
+    yield Row(f"{name}: faster than {peer}", ratio, "x", bench.on_gpu(">=", least), mode_of(stages[0]), times, note)
+    yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
+
+
+def benchmark_of(workload):
+    def benchmark(bench):
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield from measure(bench, workload)
+
+    benchmark.__name__ = workload.__name__
+    return benchmark
+
+
+BENCHMARKS = tuple(map(benchmark_of, (*updates.AGAINST_HAND, *updates.AGAINST_PLAIN)))
