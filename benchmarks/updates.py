@@ -6,6 +6,7 @@ the work. It passes its update through ``setup.wrap``, which leaves it plain, de
 
 import copy
 import itertools
+import types
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ def soft_actor_critic(setup):
     critics = nn.ModuleList(setup.network(60, width, width, 1) for _ in range(2))
     targets = copy.deepcopy(critics).requires_grad_(False)
     for_actor, for_critics = setup.adam(actor.parameters()), setup.adam(critics.parameters())
-    buffer, filled = [setup.random(20_000, columns) for columns in (48, 12, 1, 48)], [0]
+    buffer, filled = [setup.random(20_000, columns) for columns in (48, 12, 1, 48)], types.SimpleNamespace(rows=0)
 
     def act(states):
         mean, log_spread = actor(states).chunk(2, dim=1)
@@ -63,7 +64,7 @@ def soft_actor_critic(setup):
 
     @setup.wrap
     def update():
-        rows = torch.randint(filled[0], (batch,), device=setup.device)
+        rows = torch.randint(filled.rows, (batch,), device=setup.device)
         states, actions, rewards, successors = [column[rows] for column in buffer]
         with torch.no_grad():
             next_actions, log_prob = act(successors)
@@ -76,7 +77,7 @@ def soft_actor_critic(setup):
         return loss
 
     def step(number):
-        filled[0] = min(500 + 3 * number, len(buffer[0]))
+        filled.rows = min(500 + 3 * number, len(buffer[0]))
         return update()
 
     return step

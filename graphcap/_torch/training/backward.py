@@ -32,31 +32,28 @@ def run(hooked: Any, roots: Any, seeds: Any, retains: bool, creates: bool, *args
 class _Backward:
     """Describes one backward pass in a graph: what it reads, frees and delivers."""
 
-    def __init__(self, leaves: Sequence[int], read: Sequence[SavedItem], record: AutogradRecord, retains: bool) -> None:
-        """``leaves`` has the numbers of the inputs that the pass reaches."""
-        self.leaves, self.read = leaves, mask_of(read)
+    def __init__(self, read: Sequence[SavedItem], record: AutogradRecord, retains: bool, creates: bool) -> None:
+        self.read = mask_of(read)
         self.frees = 0 if retains else self.read & ~record.contexts
-        self.retains, self.creates = retains, False
+        self.retains, self.creates = retains, creates
         self.earlier = self.read & (1 << record.first_saved) - 1
         """This masks the items that the pass reads of the graphs before its own."""
         self.earlier_places = places_of(item for item in read if item.number < record.first_saved)
         self.gradients: dict[int, torch.Tensor] = {}
         """This maps the number of an input to what is added to its ``grad``."""
         self.versions: tuple[int, ...] = ()
-        self.hooks: Mapping[int, Sequence[object]] = {}
-        """The graph has the work of these hooks of leaves, which go by their numbers."""
+        self.hooked: Sequence[int] = ()
+        """The graph has the work of the hooks of the leaves with these numbers."""
 
-    def admits(self, forward: ForwardPass, inputs: Sequence[torch.Tensor]) -> bool:
-        if self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)):
-            return False
-        return all(_is_plain_leaf(inputs[at], self.hooks.get(at, ())) for at in self.leaves)
+    def admits(self, forward: ForwardPass) -> bool:
+        return not (self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)))
 
     def deliver(self, inputs: Sequence[torch.Tensor]) -> None:
         set_versions(tuple(self.gradients.values()), self.versions)
         pairs, lent = [(inputs[at], gradient) for at, gradient in self.gradients.items()], current.replay.leaves
         if any(leaf._use_count() > 1 for leaf, _ in pairs):  # type: ignore[attr-defined]
             # Something holds a leaf's node, and may have hooked it from C++, as DistributedDataParallel does.
-            with _without_hooks(inputs[at] for at in self.hooks):
+            with _without_hooks(inputs[at] for at in self.hooked):
                 _accumulate(pairs)
             grads = ((leaf, leaf.grad, gradient) for leaf, gradient in pairs)
             lent += [
@@ -126,6 +123,8 @@ class Backwards:
         self.given, self._is_sealed = given, is_sealed
         """``given`` holds the graph's inputs until its calls have been made."""
         self._freed, self._gives_proxies = 0, False
+        self._leaves: dict[int, Sequence[object]] = {}
+        """The passes reach the inputs with these numbers, which had these hooks."""
 
     def give_proxies(self, block: Undoing) -> None:
         """For the rest of a block, have torch's calls take the proxy for each weight that Python finds by itself."""
@@ -168,15 +167,16 @@ class Backwards:
         finally:
             for proxy in proxies.values():
                 proxy.grad = None
-        backward = _Backward(list(proxies), read, record, retains)
-        backward.creates, backward.hooks = creates, hooks
+        backward = _Backward(read, record, retains, creates)
+        backward.hooked = list(hooks)
+        self._leaves |= {at: hooks.get(at, ()) for at in proxies}
         backward.gradients, backward.versions = gradients, tuple([item._version for item in gradients.values()])
         is_overwritten = any(
             item.tensor._version != item.version
             for item in read
             if item.tensor is not None and item.number >= record.first_saved
         )
-        if is_overwritten or backward.read & self._freed or not backward.admits(forward, inputs):
+        if is_overwritten or backward.read & self._freed or not backward.admits(forward):
             raise NoGraph(f"a saved tensor has been freed, or {MODIFIED}")
         if any(gradient.layout is not torch.strided for gradient in gradients.values()):
             raise NoGraph("a gradient is sparse")
@@ -201,9 +201,12 @@ class Backwards:
         ``written`` is the older memory that the graph writes, of which a copy would be out of date.
         """
         forward = current.replay.forward
-        for each in self.passes:
+        leaves = map([*forward.given, *given].__getitem__, self._leaves) if self._leaves else ()
+        if not all(map(_is_plain_leaf, leaves, self._leaves.values())):
+            return False
+        for each in (each for each in self.passes if each.earlier):
             originals = (tensors.span_of(forward.sources[at]) for at in forward.copied(each.earlier_places))
-            if not each.admits(forward, forward.given + list(given)) or any(map(written.overlaps, originals)):
+            if not each.admits(forward) or any(map(written.overlaps, originals)):
                 return False
             forward.refresh(each.earlier_places)
         return True
@@ -213,16 +216,17 @@ class Backwards:
         for each in self.passes:
             forward.freed |= each.frees
             forward.awaits_backward, forward.is_spent = each.creates, bool(forward.freed) and not each.creates
-            each.deliver(forward.given)
+            if each.gradients:
+                each.deliver(forward.given)
 
 
 def has_odd_gradients(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and tensor.is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
+    return tensor.requires_grad and tensor.is_leaf and tensor.grad_dtype is not tensor.dtype
 
 
 def _is_plain_leaf(leaf: torch.Tensor, hooks: Sequence[object]) -> bool:
-    if not leaf.is_leaf or leaf._post_accumulate_grad_hooks or _hooks_of(leaf) != hooks:
+    if not leaf.is_leaf or not leaf.requires_grad or leaf._post_accumulate_grad_hooks:
         return False
-    if not leaf.requires_grad or has_odd_gradients(leaf):
+    if ((hooks or leaf._backward_hooks) and _hooks_of(leaf) != hooks) or leaf.grad_dtype is not leaf.dtype:
         return False
     return (old := leaf.grad) is None or old.layout is torch.strided
