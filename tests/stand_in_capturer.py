@@ -97,6 +97,7 @@ class StandInCapturer:
     """
 
     device, driver, alignment = torch.device("cpu"), StandInDriver(), 64
+    is_spoilt = False
 
     def __init__(self, beside=None):
         self.memory, self._made, self._in_use, self._held = [], [], [], 0
@@ -159,6 +160,8 @@ class StandInCapturer:
 
     def lending_stream(self):
         return contextlib.nullcontext()
+
+    making_nodes = lending_stream
 
     def disown(self, tensor):
         pass

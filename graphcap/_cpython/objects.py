@@ -4,6 +4,7 @@ Python 3.11 and 3.12 give a dict a new version number, unique in the process, on
 vouches for all of an object's attributes.
 """
 
+import collections
 import ctypes
 import gc
 import types
@@ -57,6 +58,11 @@ def _places_of(value: Any, is_plain_object: bool) -> tuple[list[int], list[int]]
     cls, base = type(value), id(value) >> 3
     if cls is dict:
         return [base + _TYPE, base + _DICT_VERSION], []
+    if cls is collections.defaultdict:  # its factory follows the dict's own fields
+        return [base + _TYPE, base + _DICT_VERSION, base + (dict.__basicsize__ >> 3)], []
+    if cls is collections.OrderedDict:  # no version shows a change of order, or of an attribute
+        attributes = base + (cls.__dictoffset__ >> 3)
+        return None if len(value) > 1 or WORDS[attributes] else ([base + _TYPE, base + _DICT_VERSION, attributes], [])
     if (cls is list or cls is tuple) and len(value) > _MOST_ITEMS:  # the step may have read only one
         return None
     if cls is list:

@@ -79,6 +79,8 @@ def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
     if cls is dict and type(key) is str:
         return holder.get(key, MISSING)
+    if cls is collections.defaultdict and type(key) is not SlotName:
+        return holder.get(key, MISSING)
     if type(key) is not SlotName and issubclass(cls, (dict, types.MappingProxyType)):
         return base_of(holder).get(holder, key, MISSING)
     if type(key) is not SlotName and issubclass(cls, (set, frozenset)):

@@ -12,6 +12,8 @@ INSTRUCTION = 0.05 * _US
 """This is one of Python's instructions that a tracer would look at, with those around it that it would not."""
 CALL = 8 * _US
 """This is a call of torch's that launches a kernel."""
+OPERAND = 0.5 * _US
+"""A call on lists of tensors takes this much longer for each of those."""
 OP = 15 * _US
 """This is a launch of Warp's."""
 WATCHED = 2 * _US

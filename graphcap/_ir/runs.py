@@ -143,6 +143,8 @@ class RunFacts(NamedTuple):
     uses_library: bool = True
     differentiates: bool = False
     """It runs a backward pass, which torch may do in a thread of its own."""
+    on_host: Sequence[int] = ()
+    """The tensors with these numbers are scalars on the CPU. It has a graph for each of their values."""
     patched: Sequence[Operand] = ()
     """These numbers are patched into its graphs."""
     ahead: frozenset[int] = frozenset()

@@ -112,6 +112,8 @@ class Result(NamedTuple):
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     when_dead: Dead | None = None
     """Without this, a replay keeps the result to the end."""
+    is_a_constant: bool = False
+    """The result is a scalar tensor on the CPU that has been computed from constants, beside work for a GPU."""
     is_a_token: bool = False
     """The result is an empty tensor that carries a function, and so must not outlive the launch of a graph."""
     is_an_upload: bool = False

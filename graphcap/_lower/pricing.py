@@ -24,7 +24,9 @@ def of_calls(statements: Sequence[Statement]) -> list[float]:
         elif isinstance(statement, CallStatement):
             is_work = type(statement) is DeviceCall or statement.result.storage is not None
             is_wait = isinstance(statement, HostCall) and statement.reads_back
-            found.append(prices.CALL if is_work or is_wait or statement.effects.written else prices.STATEMENT)
+            price = prices.CALL if is_work or is_wait or statement.effects.written else prices.STATEMENT
+            is_on_lists = statement.name.startswith("_foreach_")
+            found.append(price + prices.OPERAND * (len(statement.reads) + len(statement.inputs)) * is_on_lists)
             recorded += statement.autograd.records
         else:
             found.append(0.0)

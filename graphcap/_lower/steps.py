@@ -241,7 +241,7 @@ class StepMaker:
             if isinstance(item, int) and self._statements[item].result.storage in storages:
                 of_older.add(FromStatement(item))
         given = [operand for operand, storage in older.items() if storage is not None]
-        late = ((at, operand.index) for at, operand in enumerate(given) if isinstance(operand, FromStatement))
+        late = {at: self._statements[item.index].result for at, item in enumerate(given) if type(item) is FromStatement}
         return RunFacts(
             range(start, numbers[-1] + 1 if numbers else start),
             run.size,
@@ -250,7 +250,8 @@ class StepMaker:
             patched=[operand for operand, storage in older.items() if storage is None and operand not in fixed],
             ahead=run.ahead,
             host_part=self._ahead_of(run),
-            varying=[at for at, index in late if self._statements[index].result.varies_with],
+            varying=[at for at, result in late.items() if result.varies_with],
+            on_host=[at for at, result in late.items() if result.is_a_constant],
             written=[at for at, operand in enumerate(given) if older[operand] in written],
             calls=calls,
             launches=launches,

@@ -13,8 +13,8 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer results schemas
-    scripts segments self_check shortage tensors training tripwire""".split()
+_LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer ranges results
+    schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from graphcap._torch import modes as modes
     from graphcap._torch import observed as observed
     from graphcap._torch import pools as pools
+    from graphcap._torch import ranges as ranges
     from graphcap._torch import results as results
     from graphcap._torch import schemas as schemas
     from graphcap._torch import scripts as scripts

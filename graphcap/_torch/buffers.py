@@ -64,7 +64,9 @@ class StaticBuffers:
             buffer.is_contiguous() and buffer.dtype is self._buffers[0].dtype for buffer in self._buffers
         )
         """One kernel can fill them all."""
-        self._copy = primitive_of(Copy, tensors.device_of(self._buffers[0])) if self._written else None
+        self.copies = 1 + len(buffers) // 4 if self._are_alike else len(buffers)
+        """To fill them takes as long as so many calls."""
+        self._copy = primitive_of(Copy, tensors.device_of(buffers[self._written[0]])) if self._written else None
 
     def copy_in(self, given: Sequence[torch.Tensor]) -> bool:
         """Return False if a copy would not act as its tensor does, as that shares memory which is written."""

@@ -91,6 +91,15 @@ class Capturer:
             raise RuntimeError("the op needs the host's memory")
         return result, graph
 
+    @property
+    def is_spoilt(self) -> bool:
+        """Tell whether a capture has broken off, after which torch begins no other in the same pool."""
+        return self._pool.is_spoilt
+
+    def making_nodes(self) -> contextlib.AbstractContextManager[object]:
+        """Open a block, outside a capture, for autograd nodes that captures are to run. A node keeps its stream."""
+        return torch.cuda.stream(pools.torch_stream(self.device.index, self.stream))
+
     def lending_stream(self) -> Undoing:
         """Open a block for a backward pass without a graph, through nodes that were made here and so use this stream.
 

@@ -40,6 +40,10 @@ def _is_for_the_device(*used: torch.Tensor) -> bool:
     return any(tensor.is_cuda or capturer.is_on_device(tensor) for tensor in used) or not capturer.makes_graphs()
 
 
+def _is_a_scalar_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not tensor.dim() and not tensor.requires_grad and not capturer.is_on_device(tensor)
+
+
 def _uses_the_host(func: OpOverload, args: Arguments, kwargs: Keywords, given: list[torch.Tensor]) -> bool:
     """Return True if an op reads or writes the host's memory, or waits for the device."""
     name = func.overloadpacket.__name__
@@ -62,6 +66,8 @@ class ObservedOps:
         self._used: set[int] = set()
         """Ops other than casts have been given the tensors with these ids."""
         self._sizes: set[int] = set()
+        self._scalars: set[int] = set()
+        """Kernels have been given the tensors with these ids, which are on the CPU, as numbers."""
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
 
@@ -82,11 +88,17 @@ class ObservedOps:
             kind = OpKind.CAPTURABLE
         has_generator = kwargs.get("generator") is not None
         is_odd = kind is not OpKind.CAPTURABLE or not all(map(tensors.is_ordinary, given))
+        if torch.Tag.pointwise in func.tags and any(map(capturer.is_on_device, given)):
+            self._scalars.update(id(tensor) for tensor in given if _is_a_scalar_on_host(tensor))
+            given = [tensor for tensor in given if id(tensor) not in self._scalars]
         self._needs_host |= _uses_the_host(func, args, kwargs, given) or has_generator or is_odd
         self._is_odd |= is_odd or name == "lift_fresh"
 
-    def conclude(self, planned: Statement, index: int, call: Any, result: Any) -> Statement:
-        """Return the statement as what its ops have shown it to be. ``call`` is the script's description of it."""
+    def conclude(self, planned: Statement, index: int, call: Any, result: Any, constants: set[int]) -> Statement:
+        """Return the statement as what its ops have shown it to be. ``call`` is the script's description of it.
+
+        ``constants`` has the ids of its operands that are scalars on the CPU, and are unlikely ever to differ.
+        """
         made, given = tensors_in(result), call.operands.tensors
         self._sizes_by_data |= call.name in SIZED_BY_A_HOST_TENSOR and len(given) > 1
         # Torch reads the values for a tensor's text with all dispatch modes disabled.
@@ -110,7 +122,10 @@ class ObservedOps:
         outcome = Result(frozenset() if all(are_values) or self._has_fixed_size(call, made) else planned.varies_with)
         if not self.ops and not made and not call.name.endswith(_UNGUARDED):
             return as_kind(Compute if planned.varies_with else Settled, planned, result=outcome)
-        is_on_device = all(map(capturer.is_on_device, (*made, *given)))
+        if self._makes_a_constant(call, made, effects, constants):
+            return as_kind(HostCall, planned, result=Result(is_a_constant=True), may_come_early=True, **facts)
+        self._needs_host |= not self._scalars <= constants
+        is_on_device = all(capturer.is_on_device(tensor) or id(tensor) in self._scalars for tensor in (*made, *given))
         if self._needs_host or (not made and result is not None) or not is_on_device:
             return as_kind(HostCall, planned, result=outcome, fixes_layout=bool(self.ops) and not self._is_odd, **facts)
         if retains and not autograd.is_recorded(given, made):  # a new leaf must not lie in a graph's memory
@@ -126,6 +141,12 @@ class ObservedOps:
         values = [is_one and not is_a_size for is_one, is_a_size in zip(are_values, of_sizes, strict=True)]
         is_patchable = all(values) and numbers.can_be_patched(call.name, self.ops, [*given, *made], retains)
         return as_kind(DeviceCall, planned, result=outcome, takes_values=any(values), is_patchable=is_patchable, **facts)
+
+    def _makes_a_constant(self, call: Any, made: list[torch.Tensor], effects: Effects, constants: set[int]) -> bool:
+        operands = call.operands
+        is_of_constants = not operands.refs and all(id(item.value()) in constants for item in operands.variables)
+        is_new = len(made) == 1 and _is_a_scalar_on_host(made[0]) and all(made[0] is not old for old in operands.tensors)
+        return is_of_constants and is_new and not effects.draws and not effects.written and capturer.makes_graphs()
 
     def _result_on_host(self, planned: Statement, index: int, call: Any, made: list[torch.Tensor]) -> Result:
         if self._sizes_by_data or not made:

@@ -37,6 +37,10 @@ class Placement:
         moved = (index for index in self._moved if storage_of(given[index]) not in owned)
         return sorted({*moved, *self._buffered}.difference(self.in_place))
 
+    def has_settled(self, given: Sequence[torch.Tensor]) -> bool:
+        """Tell whether each input that is used in place has kept its address, or has come to lie in a graph."""
+        return all(at not in self._moved or storage_of(given[at]) in owned for at in self.in_place)
+
     def give_buffers(self, inputs: set[int]) -> bool:
         """Return False if these inputs were to have buffers already."""
         is_news, self._buffered = not inputs <= self._buffered, self._buffered | inputs

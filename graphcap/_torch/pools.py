@@ -67,7 +67,7 @@ class GraphPool:
 
     def __init__(self, device: wp.Device, beside: "GraphPool | None" = None) -> None:
         """With ``beside``, the new pool captures on the stream of that other one."""
-        self.device, self._is_expandable = device, False
+        self.device, self._is_expandable, self.is_spoilt = device, False, False
         self.memory = Spans(())
         """The pool had this memory when it was last measured."""
         if beside is None:
@@ -124,6 +124,7 @@ class GraphPool:
             if torch.cuda.is_current_stream_capturing():
                 graph.capture_end()
                 _failed.remove(graph)
+                self.is_spoilt = False
 
         # A capture begins by resetting the generator's offset on the device, which earlier graphs may yet read.
         side.wait_stream(before)
@@ -131,6 +132,7 @@ class GraphPool:
             torch.cuda.set_stream(side)
             self._first = self._first or graph
             _failed.append(graph)
+            self.is_spoilt = True
             with Undoing(functools.partial(_leave_pool, ordinal, self._id), end):
                 with torch.inference_mode(False):  # all graphs share the tensors that this makes for the seed
                     graph.capture_begin(self._id, "relaxed")

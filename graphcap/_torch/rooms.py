@@ -76,7 +76,7 @@ class Room:
 def room_for(ledger: Ledger, key: Hashable) -> Room:
     """Return the open room with this key. Graphs share memory only with those that are launched on the same stream."""
     room = ledger.open_rooms.get(key := (modes.current_stream(), key))
-    if room is None:
+    if room is None or room.capturer.is_spoilt:
         room = ledger.open_rooms[key] = Room(ledger, key)
     return room
 

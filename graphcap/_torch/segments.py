@@ -30,6 +30,8 @@ MOST_GRAPHS = 256
 _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
+_RUNS_BEFORE_MANY_BUFFERS, _MANY_BUFFERS = 10, 4
+"""So many moving inputs are likely to be the results of a graph that is yet to come, as gradients are."""
 _CALLS_FOR_A_LAUNCH = 3
 _EXITS_BEFORE_A_VARIANT = 3
 """A further graph serves only a part of the runs, so it waits until there is money for so many side exits too."""
@@ -83,7 +85,7 @@ class Segment:
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
         warnings, self._misses = warning_hook.current.count, self._misses + bool(self.graphs)
         if (exit := self._run(found, results)) is None and warning_hook.current.count == warnings:  # no graph warns
-            self._seen.add(key)
+            self._seen.update((key, self._sizes_in(key)))
         return exit
 
     def launch_if_ready(self, found: list[Any], results: list[Any]) -> bool:
@@ -106,6 +108,8 @@ class Segment:
         key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
         if facts.numbers:
             key += tuple([repr(values.of(operand)) for operand in facts.numbers])
+        if facts.on_host:  # a kernel gets such a tensor as a number
+            key += tuple([repr(given[index].item()) for index in facts.on_host])
         if facts.varying:
             key += tuple([(given[index].shape, given[index].stride()) for index in facts.varying])
         return given, addresses, key
@@ -160,7 +164,9 @@ class Segment:
         # Before that, the graphs that will give it their results have not been made.
         if self._placement.note_run(given, addresses, self._runs > _RUNS_BEFORE_A_GRAPH and self._may_copy_back()):
             return False
-        if variant in self.graphs or not self._is_hot(key) or self._place(key) in self._unfit:
+        if variant in self.graphs or not self._is_hot(key, given) or self._place(key) in self._unfit:
+            return False
+        if self._runs < _RUNS_BEFORE_MANY_BUFFERS and len(self._placement.moving(given)) > _MANY_BUFFERS:
             return False
         if len(self.graphs) >= MOST_GRAPHS:
             self.is_full = True
@@ -172,8 +178,13 @@ class Segment:
     def _may_copy_back(self) -> bool:
         return True
 
-    def _is_hot(self, key: object) -> bool:
-        return key in self._seen and self._runs > _RUNS_BEFORE_A_GRAPH
+    def _sizes_in(self, key: Any) -> object:
+        """Return what sets a run apart, without any addresses."""
+        return key[:1], key[1 + len(self._placement.in_place) :]
+
+    def _is_hot(self, key: object, given: Sequence[torch.Tensor]) -> bool:
+        is_known = key in self._seen or (self._sizes_in(key) in self._seen and self._placement.has_settled(given))
+        return is_known and self._runs > _RUNS_BEFORE_A_GRAPH
 
     def _first_launch(
         self, key: object, variant: object, given: list[torch.Tensor], values: Values, faults: list[Cause] | None
@@ -217,7 +228,8 @@ class Segment:
 
     def _new_graph(self, given: Sequence[torch.Tensor], moving: Iterable[int]) -> CapturedGraph | None:
         graph = CapturedGraph(self._run, self.facts, given, moving, self._placement.buffers)
-        is_worth_it = self.facts.launches or self.facts.size >= _CALLS_FOR_A_LAUNCH + len(graph.buffers.by_input)
+        calls = max(self.facts.size, self.facts.price / prices.CALL)
+        is_worth_it = self.facts.launches or calls >= _CALLS_FOR_A_LAUNCH + graph.buffers.copies
         return graph if is_worth_it else None
 
     def _capture(self, key: object, variant: object, given: list[torch.Tensor], values: Values) -> bool:
@@ -252,7 +264,7 @@ class Segment:
     def _prices(self, graph: RunGraph) -> bool:
         """Work out what a launch saves, and return whether the graph is worth its copies."""
         copies = prices.of_a_copy(graph.bytes_copied + graph.buffers.bytes_copied)
-        graph.saving = self.facts.price - prices.GRAPH_LAUNCH - prices.CALL * len(graph.buffers.by_input) - copies
+        graph.saving = self.facts.price - prices.GRAPH_LAUNCH - prices.CALL * graph.buffers.copies - copies
         return prices.are_copies_worth_it(copies, self.facts.price, prices.of_traffic(graph.bytes_used))
 
     # Giving graphs up
@@ -291,7 +303,7 @@ class OpsSegment(Segment):
         super().__init__(run, facts, ledger)
         self._program_of = program_of
 
-    def _is_hot(self, key: object) -> bool:
+    def _is_hot(self, key: object, given: Sequence[torch.Tensor]) -> bool:
         return self._runs > 1
 
     def _first_launch(

@@ -44,6 +44,7 @@ from graphcap._warp.hooks.library import library
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
 _FEW = 64
+_GETTER = types.GetSetDescriptorType
 NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
 
 
@@ -447,6 +448,8 @@ class Reads:
         if not absent and not intercepted and not has_fallback:
             return scope.attribute(ref.name, place.key), needs, label
         key = self.inputs.key_source(place.key, needs)
+        if place.key == "__dict__" and not absent and type(field := places.lookup(cls, "__dict__")) is _GETTER:
+            return f"{scope.constant(field.__get__)}({ref.name})", needs, label
         if place.holder is place.owner:
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"

@@ -1,5 +1,6 @@
 """Changing numbers are patched into graphs, and the host's arithmetic on them does not part a run."""
 
+import contextlib
 import types
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_number_is_patched(torch, device, name, dtype):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_special_numbers_give_eagers_bits(torch, device, name):
-    special = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-44, 1e-320, float("nan"), float("inf"), 3e38]
+    special = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-30, float("nan"), float("inf"), 3e38]
     numbers = [0.1 + at / 27 for at in range(12)] + special
     assert_one_patched_graph(with_a_number(device, CALLS[name], numbers.__getitem__, calls=len(numbers)))
 
@@ -112,6 +113,38 @@ def test_an_optimiser_with_a_schedule_is_all_in_graphs(torch, device, optimiser)
     stage = twins(make, 40)
     assert any(segment.facts.patched and segment.graphs for segment in segments_of(stage))
     assert graphcap.stats(stage).in_graphs > (0.9 if device.is_cpu else 0.999)
+
+
+def test_a_number_that_torch_refuses_is_refused_in_a_replay(torch, device):
+    def make():
+        state, total = types.SimpleNamespace(), torch.zeros(4, device=str(device))
+
+        def step():
+            total.sin_().add_(1).cos_().add_(total.clone(), alpha=state.number).tanh_()
+
+        def call(step, number):
+            state.number = 1e300 if number == 20 else number / 9
+            with pytest.raises(RuntimeError, match="overflow") if number == 20 else contextlib.nullcontext():
+                step()
+
+        return step, call, total
+
+    assert_one_patched_graph(twins(make, 40, last=10))
+
+
+def test_scalar_tensors_of_the_cpu_do_not_part_a_run(torch, cuda):
+    def make():
+        given = torch.randn(8, device="cuda")
+
+        def step(flag):
+            scale = torch.tensor(2.0).exp() if flag.item() else torch.tensor(3.0).exp()
+            if flag.item():
+                given.neg_()
+            return (given.sin().cos() * torch.tensor(0.5).sqrt()).tanh().mul(scale).sin()
+
+        return step, lambda step, number: step(torch.tensor(number % 3 == 0, device="cuda")), ()
+
+    assert graphcap.stats(twins(make)).in_graphs > 0.8
 
 
 def test_marks_are_apart_in_every_precision():

@@ -143,7 +143,9 @@ class AutogradGraph(CapturedGraph):
         super().capture(given, values, room, shelf)
 
     def static_inputs(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self.backwards = self._prepare(given, inputs := super().static_inputs(given), list(self.buffers.by_input))
+        inputs = super().static_inputs(given)
+        with self.room.capturer.making_nodes():
+            self.backwards = self._prepare(given, inputs, list(self.buffers.by_input))
         self.record = self.backwards.record
         if weights := self._cast_weights(given):
             self._casts = casts.HeldCasts({at: inputs[at] for at in weights})

@@ -23,7 +23,8 @@ def run(hooked: Any, roots: Any, seeds: Any, retains: bool, creates: bool, *args
     if replay.recording is not None:
         return replay.recording.add(hooked, roots, seeds, retains, creates, *args, **options)
     if not creates:
-        replay.is_broken, replay.forward.is_spent = False, not replay.forward.records
+        replay.is_broken = replay.is_incomplete = False
+        replay.forward.is_spent = not replay.forward.records
     with Undoing(functools.partial(setattr, replay.caller, "is_in_own_pass", False)):
         replay.caller.is_in_own_pass = True
         return torch.autograd.graph._engine_run_backward(roots, seeds, retains, creates, *args, **options)

@@ -87,7 +87,8 @@ def _hand_over(replay: ReplayState, values: Sequence[Any], occasion: Occasion) -
     with tensors.subclasses_disabled():
         outputs = {id(value): value for value in values if id(value) in forward.origins}
         if outputs:
-            layout = layout_for(outputs, forward, Occasion.EXIT if replay.caller.differentiates_twice else occasion)
+            needs_eagers = replay.caller.differentiates_twice or (replay.is_held_up and occasion is Occasion.MIDWAY)
+            layout = layout_for(outputs, forward, Occasion.EXIT if needs_eagers else occasion)
             for record in () if occasion is Occasion.EXIT or replay.is_held_up else layout.broken:
                 record.breaks += 1
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs], outputs)

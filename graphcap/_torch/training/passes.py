@@ -146,7 +146,9 @@ class ReplayState:
         self.is_broken = False
         """The next backward pass cannot be in a graph, so more graphs before it would only cost."""
         self.is_held_up = False
-        """The chain is about to end only because its next graph is waiting for the ledger."""
+        """The chain is about to end only because its next graph is yet to be made."""
+        self.is_incomplete = False
+        """The forward pass is broken only because a graph is yet to be made."""
         self.recording: Any = None
         """During a capture, this is the ``backward.Backwards`` of the graph."""
 

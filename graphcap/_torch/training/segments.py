@@ -22,7 +22,8 @@ from graphcap._torch.training.records import NoGraph
 
 _FREE_BREAKS = 8
 _LAUNCHES_PER_BREAK = 4
-_FEWEST_FOR_A_NODE, _LASTING_BREAK = 6, 3
+_FEWEST_FOR_A_NODE = 6
+_RUNS_TO_SETTLE = 12
 LARGE_CHAIN = 1 << 25
 """A hand-over costs some copies, so a chain with fewer bytes than this simply goes on after its backward pass."""
 
@@ -49,7 +50,6 @@ class AutogradSegment(Segment):
         """
         super().__init__(run, facts, ledger)
         self._release, self._alone, self._issuing = release, alone, issuing
-        self._runs_after_breaks = 0
         self._records = any(autograd_of(call.statement).records for call in facts.calls.values())
         if issuing is not None and not ledger.has_contexts:
             ledger.has_contexts = True
@@ -65,7 +65,10 @@ class AutogradSegment(Segment):
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
                 return None
-        current.replay.is_broken, current.replay.is_held_up = True, self.is_unpaid
+        replay, facts = current.replay, self.facts
+        is_settling = self._runs < _RUNS_TO_SETTLE and not (facts.varying or facts.numbers or self.refusal)
+        replay.is_incomplete |= not replay.is_broken and (self.is_unpaid or is_settling)
+        replay.is_broken, replay.is_held_up = True, self.is_unpaid or is_settling
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
     def _begins_anew(self, forward: ForwardPass, values: Values) -> bool:
@@ -91,16 +94,15 @@ class AutogradSegment(Segment):
         is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
         made = (tensor for tensor, (is_a_result, _) in zip(given, self._operands, strict=True) if is_a_result)
         replay.is_broken |= is_due and has_history(tensor for tensor in made if id(tensor) not in replay.forward.origins)
+        if is_due and replay.is_broken and self._records:  # autograd lets no proxy be changed in place
+            written = (given[at] for at in self.facts.written if id(given[at]) not in replay.forward.origins)
+            is_due = not has_history(written)
         return is_due and (not replay.is_broken or self._may_follow_a_break(bool(records)))
 
     def _may_follow_a_break(self, continues_a_chain: bool) -> bool:
-        """The backward pass will not be in a graph, so a new chain needs a node, and must be long enough to pay for it.
-
-        A break may be there only because the graphs before it have yet to be made.
-        """
-        self._runs_after_breaks += 1
-        is_worth_a_node = self.facts.size >= _FEWEST_FOR_A_NODE and self._runs_after_breaks > _LASTING_BREAK
-        return not self.facts.differentiates and (continues_a_chain or is_worth_a_node)
+        """The backward pass will not be in a graph, so a new chain needs a node, and must be long enough to pay."""
+        is_worth_it = continues_a_chain or self.facts.size >= _FEWEST_FOR_A_NODE
+        return is_worth_it and not self.facts.differentiates and not current.replay.is_incomplete
 
     def _room_for_a_graph(self) -> Room:
         """A context cannot be moved out of the way of another graph, so then none shares its memory."""

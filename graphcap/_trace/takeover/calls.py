@@ -128,6 +128,8 @@ class PlannedCalls:
             case "lock":
                 self._access.locks_held += 1 if name == "acquire" else -1
                 return plan(how, getattr(locks, name))
+            case "range":
+                return plan(how, _torch.ranges.for_a_replay(function))
             case "to_torch" if len(args) == 1 and not kwargs:
                 return uploads.view_of(planner, args[0]) or plan(how)
             case "tensor":

@@ -144,7 +144,9 @@ class Script(Adoption):
         if heard is not None:
             with _torch.tensors.subclasses_disabled():
                 self._note_reshapes(index, call)
-                self.statements[index] = heard.conclude(self.statements[index], index, call, result)
+                late = (item for item in operands.variables if item.ref is None)
+                constants = {id(item.value()) for item in late if self.statements[item.index].result.is_a_constant}
+                self.statements[index] = heard.conclude(self.statements[index], index, call, result, constants)
             reads_back = Code.TORCH_READS_BACK if heard.waits else reads_back
         if type(statement := self.statements[index]) is HostCall and (reads_back or not _is_torch_for_the_cpu(call)):
             cause = Cause(reads_back or Code.HOST_CALL, (call.name,), statement.site.line)
@@ -177,8 +179,9 @@ class Script(Adoption):
             fields = {"effects": old.effects, "autograd": old.autograd}
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
+        outcome = Result(old.result.varies_with, is_a_constant=old.result.is_a_constant)
         self.statements[index] = as_kind(
-            type(old), self.statements[index], result=Result(old.result.varies_with), **fields
+            type(old), self.statements[index], result=outcome, **fields
         )
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
