@@ -108,7 +108,9 @@ def molecular_dynamics(setup):
 
     atoms, directions = setup.size(64, 6), o3.Irreps("0e + 1o")
     layers = [("8x0e", "8x0e + 4x1o"), ("8x0e + 4x1o", "8x0e")]
-    products = [o3.FullyConnectedTensorProduct(a, directions, b, shared_weights=False).to(setup.device) for a, b in layers]
+    products = [
+        o3.FullyConnectedTensorProduct(a, directions, b, shared_weights=False).to(setup.device) for a, b in layers
+    ]
     filters = [setup.network(8, 32, product.weight_numel).requires_grad_(False) for product in products]
     species, places, speeds = setup.random(atoms, 8), 2 * setup.random(atoms, 3), setup.random(atoms, 3)
     senders, receivers = torch.tensor(list(itertools.permutations(range(atoms), 2)), device=setup.device).T.contiguous()

@@ -10,6 +10,9 @@ from graphcap._cpython.bytecode import slot_names, table_of
 from graphcap._cpython.frames import Slot
 from graphcap._cpython.opcodes import ALWAYS_JUMPS, LEAVES
 
+_LONGEST_MESSAGE = 64
+"""Within so many bytes of code, a branch may be a part of the expression that a ``raise`` is given."""
+
 
 class Running(NamedTuple):
     """This is a frame that stands at the instruction with the given offset."""
@@ -88,6 +91,25 @@ def where_arms_meet(code: CodeType, offset: int) -> int | None:
             has_met, ahead = has_met or not ahead.isdisjoint(following), ahead | following
         meetings[offset] = min(ahead, default=None)
     return meetings[offset]
+
+
+def leads_to_a_raise(code: CodeType, offset: int) -> bool:
+    """Return True if one arm of the next branch goes straight to a ``raise``, as that of an ``assert`` does."""
+    steps = _steps_of(code)
+
+    def end_of_stretch(at: int) -> int:
+        while len(steps[at].after) == 1 and steps[at].after[0] > at:
+            (at,) = steps[at].after
+        return at
+
+    def raises(at: int) -> bool:
+        arms = steps[end := end_of_stretch(at)].after
+        is_forward = all(arm > end for arm in arms)
+        return dis.opname[code.co_code[end]] == "RAISE_VARARGS" or (
+            bool(arms) and is_forward and all(map(raises, arms))
+        )
+
+    return any(map(raises, steps[end_of_stretch(offset)].after))
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

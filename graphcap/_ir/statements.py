@@ -135,6 +135,8 @@ class Effects(NamedTuple):
     """Its result is new memory that nothing has written, as that of ``torch.empty`` is."""
     is_sealed: bool = False
     """It runs Python of the user's, which may give Warp work."""
+    takes_any_values: bool = False
+    """No value in its operands can make its kernels fail, as an index that is out of range would."""
     kernels: int = 0
     """It gives the device about so many."""
 

@@ -15,6 +15,8 @@ from graphcap._trace.variables.variables import Variable
 
 Launcher = Callable[[list[Any], list[Any], Any], None]
 """Launches the ops between two statements. It takes the two lists of ``Values``, and a ``Watcher`` or None."""
+Checks = Mapping[int, bool]
+_NO_CHECKS: Checks = {}
 
 
 class Codegen:
@@ -53,15 +55,17 @@ class Codegen:
         return self.scope.function("step", [head, *bind, " program.launch()"])
 
     def function(
-        self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = ()
+        self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = (), checks: Checks = _NO_CHECKS
     ) -> Callable[..., Exit | None]:
-        return self.scope.function("step", self.lines(items, drops, done))
+        return self.scope.function("step", self.lines(items, drops, done, checks))
 
-    def lines(self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = ()) -> list[str]:
+    def lines(
+        self, items: Iterable[int | Launcher], drops: Drops, done: Container[int] = (), checks: Checks = _NO_CHECKS
+    ) -> list[str]:
         """Return the source of a function that makes these statements and launches, with one line for each.
 
-        With a watcher, the statements in ``done`` have been made already. A watcher drops dead results itself, if at
-        all, and so its ``drop`` returns None.
+        With a watcher, the statements in ``done`` have been made already, and it answers the ``checks``. It drops dead
+        results itself, if at all, and so its ``drop`` returns None.
         """
         constant, statements = self.scope.constant, self._statements
         made, body = dict[int, int](), list[str]()
@@ -69,7 +73,10 @@ class Codegen:
             if not isinstance(item, int):
                 body.append(f"  {constant(item)}(f, r, watcher)")
                 continue
-            if type(statements[item]) is not Settled:
+            if item in checks:
+                made[len(body)], (flag,) = item, statements[item].reads
+                body.append(f"  r[{item}] = watcher.assume(r[{flag}], {checks[item]}) if watcher else bool(r[{flag}])")
+            elif type(statements[item]) is not Settled:
                 made[len(body)] = item
                 body.append(f"  {self._line(item, 'not watcher' if item in done else '')}")
             if dead := drops.get(item):

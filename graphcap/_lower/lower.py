@@ -9,6 +9,7 @@ import warp as wp
 
 from graphcap import _torch
 from graphcap._context.options import Options
+from graphcap._cpython.liveness import leads_to_a_raise
 from graphcap._guards.guards import build_guard
 from graphcap._guards.refs import Check, Ref, leading_through
 from graphcap._ir import prices
@@ -18,7 +19,7 @@ from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, is_checkable
 from graphcap._ir.prices import Price
 from graphcap._ir.runs import Exit
-from graphcap._ir.statements import autograd_of, has_host_work
+from graphcap._ir.statements import Join, autograd_of, has_host_work
 from graphcap._lower import guarding, ownership, pricing
 from graphcap._lower.codegen import Codegen
 from graphcap._lower.cut import CutFacts, cut
@@ -27,6 +28,7 @@ from graphcap._lower.graph import Program
 from graphcap._lower.liveness import drops_in
 from graphcap._lower.path import Memory, Path, Reruns
 from graphcap._lower.results import Results
+from graphcap._lower.runs import Run
 from graphcap._lower.snapshots import arrays_of
 from graphcap._lower.staleness import readings_from, staleness_test
 from graphcap._lower.steps import PathStep, StepMaker, Target
@@ -160,7 +162,9 @@ class _Passes:
         codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
         maker = StepMaker(codegen, self._statements, drops := drops_in(self._statements, self._span), target)
         steps, extra = list[PathStep](), defaultdict[int, Price](Price)
+        crossed = set[int]()  # no other path can come in at these joins
         for part in cut(self._statements, self._span, self._ops, self._facts_for_the_cut()):
+            crossed.update(index - 1 for index in (part.checks if isinstance(part, Run) else ()))
             steps += (own := list(maker.steps_for(part)))
             for step in own[:1]:
                 extra[step.start] = extra[step.start].plus(pricing.of_part(part, isinstance(step.graphs, Program)))
@@ -171,6 +175,7 @@ class _Passes:
         if joined is not None:
             leaving = Exit(self._span.stop)
             steps.append(PathStep(lambda *_: leaving, leaving.at))
+        points = {state: place for state, place in self._joins.points.items() if place[1] not in crossed}
         readings, is_stale = readings_from(self._readings, wanted), staleness_test(scope, guard, checks, wanted)
         return Path(
             guard,
@@ -185,7 +190,7 @@ class _Passes:
             packer=None if self._statements else codegen.packer(self._ops),
             memory=memory,
             streams=target.streams,
-            reruns=Reruns(scope.names, variables.labels, readings, is_stale, self._joins.points),
+            reruns=Reruns(scope.names, variables.labels, readings, is_stale, points),
             uses_torch=bool(self._script.loans) or bool(self._recorder.torch and self._recorder.torch.is_used),
             changing=variables.changing,
             trusted_calls=self._tracer.trusted.calls,
@@ -217,4 +222,12 @@ class _Passes:
             writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
             return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
-        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, self._tracer.planner.hints.unsteady)
+        unsteady = self._tracer.planner.hints.unsteady
+        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, unsteady, self._is_at_a_check)
+
+    def _is_at_a_check(self, index: int) -> bool:
+        join, joined = self._statements[index], self._joins.cut
+        if not isinstance(join, Join) or join.site.is_in_a_try or (joined is not None and joined[1].start == index):
+            return False
+        position: Any = join.point.position
+        return bool(position) and leads_to_a_raise(position[0][0].value, position[0][1])

@@ -7,7 +7,8 @@ from graphcap._ir import prices
 from graphcap._ir.ops import Op, flatten
 from graphcap._ir.prices import Price
 from graphcap._ir.statements import BACKWARD_PASSES, CallStatement, DeviceCall, HostCall, Settled, Statement
-from graphcap._lower.cut import OnHost, Ops, Run
+from graphcap._lower.cut import OnHost
+from graphcap._lower.runs import Ops, Run
 
 
 def of_ops(ops: Iterable[Op]) -> float:

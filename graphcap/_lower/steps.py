@@ -37,9 +37,10 @@ from graphcap._ir.statements import (
 )
 from graphcap._lower import layout, pricing
 from graphcap._lower.codegen import Codegen, compile_one
-from graphcap._lower.cut import OnHost, Ops, Run
+from graphcap._lower.cut import OnHost
 from graphcap._lower.graph import Program
 from graphcap._lower.liveness import Drops
+from graphcap._lower.runs import Ops, Run
 from graphcap._trace.record.issuing import IssuingRecorder
 from graphcap._warp.ops.basic import issue_with
 
@@ -150,7 +151,7 @@ class StepMaker:
 
     def _function(self, run: Run) -> Any:
         items = (at if isinstance(at, int) else self._launcher(self._launch(at)) for at in run.items)
-        return self._codegen.function(items, self._drops, run.ahead)
+        return self._codegen.function(items, self._drops, run.ahead, run.checks)
 
     def _ahead_of(self, run: Run) -> Ahead | None:
         if not run.ahead:
@@ -215,7 +216,7 @@ class StepMaker:
         return _torch.tensors.storage_span(ref.value)[0] if ref.kind is Kind.TENSOR else None
 
     def _facts(self, run: Run) -> RunFacts:
-        numbers = [item for item in run.items if isinstance(item, int)]
+        numbers = run.numbers
         start = numbers[0] if numbers else next(item.before for item in run.items if isinstance(item, Ops))
         older: dict[Operand, int | None] = {}
         of_older, written, calls, launches = set[Operand](), set[int | None](), {}, []
@@ -226,7 +227,7 @@ class StepMaker:
                 launches.append(launch := self._launch(item))
                 operands = {loan.operand: self._storage_of(loan.operand) for loan in launch.borrowed}
                 writes = {operands[loan.operand] for loan in launch.borrowed if loan.is_written}
-            elif type(statement := self._statements[item]) is Settled or item in run.ahead:
+            elif type(statement := self._statements[item]) in (Settled, Join) or item in run.ahead:
                 continue
             else:
                 operands, writes = self._operands(statement), set(effects_of(statement).written)
@@ -258,7 +259,8 @@ class StepMaker:
             packed=self._codegen.packer([op for launch in launches for op in launch.ops]),
             arrange=self._arrangement(run),
             scratch=self._target.scratch,
-            price=sum(self.prices[at] for at in numbers if at not in run.ahead) + sum(pricing.of_ops(each.ops) for each in launches),
+            price=sum(self.prices[at] for at in numbers if at not in run.ahead)
+            + sum(pricing.of_ops(each.ops) for each in launches),
             is_last=(numbers[-1] if numbers else start) >= self._last_test,
             dead={dead: mark for index in numbers for dead, mark in self._drops.get(index, {}).items()},
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),
@@ -267,7 +269,7 @@ class StepMaker:
 
     def _arrangement(self, run: Run) -> Any:
         """A run whose sizes vary has too many graphs to schedule each, and autograd hides what its calls share."""
-        is_long = run.size >= layout.FEWEST_FOR_BRANCHES and not run.varies_with and not run.retains
+        is_long = run.size >= layout.FEWEST_FOR_BRANCHES and not (run.varies_with or run.retains or run.checks)
         if self._target.schedules and (is_long or run.has_ops):
             return layout.best_guess
         return serial if run.has_ops else None

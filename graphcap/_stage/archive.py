@@ -38,7 +38,9 @@ def share_in_graphs(cache: Cache) -> float:
     states = cache.states.all()
     if cache.cause is not None and not any(state.plan is None for state in states):
         return 0.0
-    found = [(coverage_of(state.plan, state.hits), state.hits) for state in states if state.plan and not state.objection]
+    found = [
+        (coverage_of(state.plan, state.hits), state.hits) for state in states if state.plan and not state.objection
+    ]
     served = sum(hits * each.in_graphs / each.kernels for each, hits in found if each.kernels)
     return served / max(sum(state.hits for state in states), 1)
 

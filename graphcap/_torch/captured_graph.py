@@ -14,7 +14,7 @@ from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node
 from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
 from graphcap._ir.statements import Dead, effects_of
-from graphcap._torch import self_check, tensors
+from graphcap._torch import generators, self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.results import cached, like, owned, storage_of
 from graphcap._torch.rooms import Room, Shelf
@@ -54,6 +54,9 @@ class CapturedGraph(RunGraph):
         self._dying = [(at, mark) for at, mark in facts.dead.items() if at < facts.span.start or at in facts.ahead]
         self._patch: Callable[[Sequence[float]], bool] | None = None
         self._patched = [(type(operand) is FromStatement, operand.index) for operand in facts.patched]
+        self._flags: torch.Tensor | None = None
+        """A launch leaves the flags of the run's checks here. Unless they are as expected, its work is worthless."""
+        self._expected: list[bool] = []
         self._block: torch.Tensor | None = None
         """This part of a shelf holds the living results."""
         self.own: list[int] = []
@@ -71,6 +74,15 @@ class CapturedGraph(RunGraph):
         if self._patch is not None and not self._patch([values[kind][index] for kind, index in self._patched]):
             return False
         return super().admits(given, values)
+
+    def _is_done_by(self, launch: Callable[[], object]) -> bool:
+        if self._flags is None:
+            return super()._is_done_by(launch)
+        with Undoing(generators.rewinder(self.room.capturer.device)) as block:
+            launch()
+            if has_passed := self._flags.tolist() == self._expected:
+                block.undos.clear()
+        return has_passed
 
     def launched(self, given: Sequence[torch.Tensor], values: Values) -> None:
         made, results = self._left.copy() if self.views else self._left, values.results
@@ -108,6 +120,9 @@ class CapturedGraph(RunGraph):
         def work() -> None:
             self._capture_calls(watcher)
             with tensors.subclasses_disabled():
+                if watcher.flags:
+                    self._flags = torch.stack([flag.detach().reshape(()).bool() for flag, _ in watcher.flags])
+                    self._expected = [value for _, value in watcher.flags]
                 self._keep_results(inputs, static, pieces, shelf)
             if pieces is not None:
                 pieces.assembly.end_capture()
@@ -230,8 +245,14 @@ class CapturedGraph(RunGraph):
 
     # Checking
 
-    def launch_checked(self, given: Sequence[torch.Tensor], values: Values) -> None:
-        """Launch it, beside its calls made one by one. Raises ``Unrepeatable``, with no work done, if they differ."""
+    def launch_checked(self, given: Sequence[torch.Tensor], values: Values) -> bool:
+        """Launch it, beside its calls made one by one. Raises ``Unrepeatable``, with no work done, if they differ.
+
+        Returns False, with no work done, if one of the run's own checks has failed.
+        """
+        return self._is_done_by(lambda: self._compare(given, values))
+
+    def _compare(self, given: Sequence[torch.Tensor], values: Values) -> None:
         blank = {index for index, call in self.facts.calls.items() if effects_of(call.statement).is_blank}
 
         def launch() -> list[torch.Tensor]:
@@ -267,7 +288,9 @@ def _stretches_of(facts: RunFacts) -> list[tuple[slice, slice | None]]:
     start = facts.span.start
     if not facts.ahead:
         return [(slice(start, facts.span.stop), None)]
-    groups = (list(group) for is_ahead, group in itertools.groupby(facts.span, facts.ahead.__contains__) if not is_ahead)
+    groups = (
+        list(group) for is_ahead, group in itertools.groupby(facts.span, facts.ahead.__contains__) if not is_ahead
+    )
     return [(slice(own[0], own[-1] + 1), slice(own[0] - start, own[-1] + 1 - start)) for own in groups]
 
 

@@ -108,6 +108,7 @@ class ObservedOps:
             draws=any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops),
             uses_library=any(map(schemas.may_use_a_library, self.ops)),
             is_blank=any("empty" in func.__name__ for func in self.ops[-1:]),
+            takes_any_values=all(map(schemas.takes_any_values, self.ops)),
             kernels=sum(map(schemas.does_work, self.ops)) if _is_for_the_device(*made, *given) else 0,
         )
         retains = autograd.has_joined(given, made, bool(self._written))
@@ -140,12 +141,16 @@ class ObservedOps:
         of_sizes = [DynamicSize in map(type, item.varies_with) for item in varying]
         values = [is_one and not is_a_size for is_one, is_a_size in zip(are_values, of_sizes, strict=True)]
         is_patchable = all(values) and numbers.can_be_patched(call.name, self.ops, [*given, *made], retains)
-        return as_kind(DeviceCall, planned, result=outcome, takes_values=any(values), is_patchable=is_patchable, **facts)
+        return as_kind(
+            DeviceCall, planned, result=outcome, takes_values=any(values), is_patchable=is_patchable, **facts
+        )
 
     def _makes_a_constant(self, call: Any, made: list[torch.Tensor], effects: Effects, constants: set[int]) -> bool:
         operands = call.operands
         is_of_constants = not operands.refs and all(id(item.value()) in constants for item in operands.variables)
-        is_new = len(made) == 1 and _is_a_scalar_on_host(made[0]) and all(made[0] is not old for old in operands.tensors)
+        is_new = (
+            len(made) == 1 and _is_a_scalar_on_host(made[0]) and all(made[0] is not old for old in operands.tensors)
+        )
         return is_of_constants and is_new and not effects.draws and not effects.written and capturer.makes_graphs()
 
     def _result_on_host(self, planned: Statement, index: int, call: Any, made: list[torch.Tensor]) -> Result:

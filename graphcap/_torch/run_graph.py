@@ -68,11 +68,15 @@ class RunGraph:
 
     def serve(self, given: Sequence[torch.Tensor], values: Values) -> bool:
         """Do the run's work, or return False if the graph cannot serve these inputs."""
-        if not self.admits(given, values):
+        if not self.admits(given, values) or not self._is_done_by(self.launch):
             return False
-        self.launch()
         self.buffers.copy_back(given)
         self.launched(given, values)
+        return True
+
+    def _is_done_by(self, launch: Callable[[], object]) -> bool:
+        """Launch the graph, and return False if that has turned out to be of no use and has been taken back."""
+        launch()
         return True
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:

@@ -52,6 +52,11 @@ _WITHOUT_A_LIBRARY = re.compile(
     r"|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean|a?max|a?min|any|all|arg(max|min)|std|var|repeat|flip"
     r"|unsafe_view|linalg_(vector_norm|cross))"
 )
+_ASSERT_NOTHING = re.compile(
+    r"_?(to_copy|copy_|fill_|zero_|cat|stack|(log_)?softmax|logsumexp|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean"
+    r"|a?max|a?min|any|all|is_(all|any)_true|std|var|unsafe_view|(add|badd|b)?b?mm|linalg_vector_norm|mse_loss|normal_"
+    r"|uniform_|randn?(_like)?)"
+)
 
 
 @functools.cache
@@ -99,6 +104,13 @@ def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, k
     result = run()
     tensors.count_writes([tensor for tensor, version in before if tensors.version(tensor) == version])
     return result
+
+
+@functools.cache
+def takes_any_values(func: OpOverload) -> bool:
+    """Return True if an op asserts nothing about its operands' values on the device."""
+    name = func.overloadpacket.__name__
+    return torch.Tag.pointwise in func.tags or bool(func.is_view) or bool(_ASSERT_NOTHING.fullmatch(name))
 
 
 @functools.cache

@@ -200,7 +200,8 @@ class Segment:
                     return False
                 if not (graph := self.graphs[variant]).admits(given, values):
                     return False
-                graph.launch_checked(given, values)
+                if not graph.launch_checked(given, values):
+                    return False
                 is_new = False
         except Exception as error:  # whatever it was, no work has been done, so the calls can be made one by one
             if is_interrupt(error):

@@ -29,6 +29,8 @@ class Watcher:
 
     def __init__(self, facts: RunFacts, values: Values) -> None:
         self.facts, self.values = facts, values
+        self.flags: list[tuple[torch.Tensor, bool]] = []
+        """The run has gone on as if each of these had this value."""
         self.bytes_made = 0
         """The dead results have had so many bytes."""
         with tensors.subclasses_disabled():
@@ -41,6 +43,12 @@ class Watcher:
     def take_ops(self, ops: Sequence[Op]) -> None:
         """These ops come next, and are the watcher's to launch."""
         raise NotImplementedError
+
+    def assume(self, flag: torch.Tensor, value: bool) -> bool:
+        """A check would read this flag back. Return the value that it is taken to have."""
+        self.before_call(None)
+        self.flags.append((flag, value))
+        return value
 
     def drop(self, indices: Sequence[int]) -> None:
         """These results are not needed any more."""

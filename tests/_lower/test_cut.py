@@ -6,7 +6,8 @@ import pytest
 
 from graphcap._ir.ops import Op
 from graphcap._ir.statements import Branch, DeviceCall, DynamicSize, HostCall, Join, Progress, Site
-from graphcap._lower.cut import CutFacts, OnHost, Run, cut
+from graphcap._lower.cut import CutFacts, OnHost, cut
+from graphcap._lower.runs import Run
 
 KINDS = {"d": DeviceCall, "s": DeviceCall, "h": HostCall, "b": Branch, "j": Join}
 """``s`` is a device call whose size depends on data. The ops are ``w``, and ``p`` for one that cannot be undone."""

@@ -48,6 +48,7 @@ class _Recording(Watcher):
 
     def __init__(self, record: AutogradRecord, other: Watcher) -> None:
         self.facts, self.values, self._record, self._other = other.facts, other.values, record, other
+        self.flags = other.flags
 
     def before_call(self, index: int | None) -> None:
         self._record.turn_to(index, self.facts, self.values)

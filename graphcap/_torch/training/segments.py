@@ -93,7 +93,9 @@ class AutogradSegment(Segment):
         records = (replay := current.replay).forward.records
         is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
         made = (tensor for tensor, (is_a_result, _) in zip(given, self._operands, strict=True) if is_a_result)
-        replay.is_broken |= is_due and has_history(tensor for tensor in made if id(tensor) not in replay.forward.origins)
+        replay.is_broken |= is_due and has_history(
+            tensor for tensor in made if id(tensor) not in replay.forward.origins
+        )
         if is_due and replay.is_broken and self._records:  # autograd lets no proxy be changed in place
             written = (given[at] for at in self.facts.written if id(given[at]) not in replay.forward.origins)
             is_due = not has_history(written)

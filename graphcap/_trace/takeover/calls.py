@@ -23,7 +23,16 @@ from graphcap._torch import transforms
 from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
-from graphcap._trace.takeover import collectives, definitions, gradients, locks, plain_forms, pullbacks, scripts, uploads
+from graphcap._trace.takeover import (
+    collectives,
+    definitions,
+    gradients,
+    locks,
+    plain_forms,
+    pullbacks,
+    scripts,
+    uploads,
+)
 from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
 from graphcap._trace.takeover.iterators import advancing, is_self_contained

@@ -33,7 +33,9 @@ def read(planner: Planner, tensor: Any, name: str) -> Work | None:
 
 def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | None:
     if name == "grad" and value is None and id(tensor) in planner.inputs.known:
-        return planner.call(CLEARS_GRAD, setattr, tensor, name, None, how=How(Role.HOST, retains=True, may_come_early=True))
+        return planner.call(
+            CLEARS_GRAD, setattr, tensor, name, None, how=How(Role.HOST, retains=True, may_come_early=True)
+        )
     how = How(Role.HOST, retains=True, records=name == "requires_grad")
     return planner.call(f"setting {name}", setattr, tensor, name, value, how=how)
 
@@ -112,7 +114,9 @@ def _with_guarded_hooks(planner: Planner, roots: Sequence[Any]) -> list[Any]:
     inputs, leaves = planner.inputs, _torch.autograd.hooked_behind([root for root in roots if is_data(root)])
     found = [(leaf, inputs.known[id(leaf)]) for leaf in leaves if id(leaf) in inputs.known]
     for leaf, ref in found:
-        inputs.learn(leaf._backward_hooks, f"{ref.name}._backward_hooks", [ref], f"the hooks of {ref.label}").is_volatile = True
+        inputs.learn(
+            leaf._backward_hooks, f"{ref.name}._backward_hooks", [ref], f"the hooks of {ref.label}"
+        ).is_volatile = True
         planner.use(leaf._backward_hooks)
     return [leaf for leaf, _ in found]
 

@@ -98,7 +98,10 @@ class Sealed:
         self.closed.add(callee.__self__._backward_cls)
 
         def seal(index: int, operands: Operands, work: Work) -> Any:
-            result, effects = script.recorder.unheard(work), Effects(_storages_of(operands.tensors), (), True, kernels=1)
+            result, effects = (
+                script.recorder.unheard(work),
+                Effects(_storages_of(operands.tensors), (), True, kernels=1),
+            )
             autograd = autograd_of(script.statements[index])._replace(records=True, casts=_torch.casts.is_on())
             script.amend(index, effects=effects, autograd=autograd)
             if any(tensor.ndim for tensor in _torch.schemas.tensors_in(result)):
@@ -107,7 +110,9 @@ class Sealed:
                 script.amend(index, varies_with=frozenset())
             return result
 
-        return planner.operation(planner.operation_of(name, callee, args, kwargs), How(Role.HOST, retains=True, seal=seal))
+        return planner.operation(
+            planner.operation_of(name, callee, args, kwargs), How(Role.HOST, retains=True, seal=seal)
+        )
 
     def checkpoint(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Its function runs again in the backward pass. The reentrant form starts a pass of its own there."""
@@ -374,7 +379,9 @@ def _storages_of(tensors: Iterable[Any]) -> frozenset[int]:
     return frozenset(_torch.tensors.storage_span(tensor)[0] for tensor in tensors)
 
 
-def _fits_a_graph(operands: Operands, torch_calls: Iterable[str], ops: Sequence[Op] | None, used: Sequence[Any]) -> bool:
+def _fits_a_graph(
+    operands: Operands, torch_calls: Iterable[str], ops: Sequence[Op] | None, used: Sequence[Any]
+) -> bool:
     has_arrays = operands.spans or any(kind_of(variable.value()) is Kind.ARRAY for variable in operands.variables)
     if ops is None or has_arrays or operands.has_numpy or not all(map(_torch.schemas.may_be_captured, torch_calls)):
         return False

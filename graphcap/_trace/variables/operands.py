@@ -75,7 +75,9 @@ class Operands:
             return f"{constant(types.MethodType)}({function}, {receiver})"
         if type(value) is functools.partial and depth <= 8:
             given = [self.anything(item, depth + 1) for item in (value.func, *value.args)]
-            given += (f"**{{{constant(key)}: {self.anything(item, depth + 1)}}}" for key, item in value.keywords.items())
+            given += (
+                f"**{{{constant(key)}: {self.anything(item, depth + 1)}}}" for key, item in value.keywords.items()
+            )
             return f"{constant(functools.partial)}({', '.join(given)})"
         if type(value) is not types.FunctionType or depth > 8:
             return self.source(value)

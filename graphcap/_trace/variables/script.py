@@ -180,9 +180,7 @@ class Script(Adoption):
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
         outcome = Result(old.result.varies_with, is_a_constant=old.result.is_a_constant)
-        self.statements[index] = as_kind(
-            type(old), self.statements[index], result=outcome, **fields
-        )
+        self.statements[index] = as_kind(type(old), self.statements[index], result=outcome, **fields)
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
 

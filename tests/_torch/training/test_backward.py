@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 from support import plain, twins
-from training_support import Learner, assert_in_graphs, launches_of, learners, records_of, steps
+from training_support import Learner, assert_in_graphs, learners, records_of, steps
 
 import graphcap
 

@@ -114,6 +114,51 @@ def test_gradients_that_the_caller_clears_now_and_then(torch, device):
     assert graphcap.stats(assert_in_graphs(twins(make, 50))).in_graphs > 0.8
 
 
+# Checks
+
+
+@pytest.mark.parametrize("bad", [5, 6, 7, 25])
+@pytest.mark.parametrize("trains", [False, True])
+def test_checks_that_only_raise_share_one_wait(torch, device, bad, trains):
+    def make():
+        learner = Learner(device)
+
+        def step(batch, spread):
+            with torch.set_grad_enabled(trains):
+                noisy = batch + torch.randn_like(batch)
+                policy = torch.distributions.Normal(learner.net(noisy), spread.tanh())
+                loss = policy.log_prob(policy.rsample() * 2).mean()
+            if trains:
+                learner.optimiser.zero_grad()
+                loss.backward()
+                learner.optimiser.step()
+            return loss.detach()
+
+        def call(step, number):
+            return step(learner.batch(number), torch.full((2,), -1.0 if number == bad else 1.0, device=learner.device))
+
+        return step, call, list(learner.net.parameters())
+
+    stage = twins(make, 40, last=10)
+    (first,) = [segment for segment in segments_of(stage) if segment.facts.span.start == 0]
+    assert [graph._expected for graph in first.graphs.values()] == [[True, True]]
+
+
+def test_no_graph_goes_past_a_check_to_an_index(torch, device):
+    def make():
+        table = torch.randn(5, device=str(device))
+
+        def step(places):
+            places = places.abs().mul(2).sub(1).div(2, rounding_mode="floor").add(1)
+            if not (places < 5).all():
+                raise IndexError
+            return table[places].sin().cos().exp().sum().item()
+
+        return step, lambda step, number: step(torch.tensor([1, 10**6 if number == 20 else 2], device=table.device)), ()
+
+    assert graphcap.stats(twins(make, 40, last=10)).in_graphs > 0.9
+
+
 # Derivatives within the step
 
 
