@@ -27,6 +27,8 @@ class Hints(NamedTuple):
     """This maps a position in a loop to the places in which the loop keeps count, which are to hold variables."""
     loops: frozenset[tuple[int, int]] = frozenset()
     """These loops have a join at the start of each pass. Each goes by the id of its code, and that offset."""
+    batches: frozenset[Hashable] = frozenset()
+    """These loops take their items by a cursor, and these calls make tuples of batches that are not unpacked."""
     folds: bool = True
     """Loops that run backward passes are to become one body. This is False once that has been tried in vain."""
     crowded: frozenset[Hashable] | None = frozenset()

@@ -186,7 +186,9 @@ class StepMaker:
     def _keeps_operands(self, statement: Statement) -> bool:
         if isinstance(statement, HostCall) and (statement.is_on_side_stream or statement.name in self._aliasing):
             return True
-        return autograd_of(statement).retains
+        if statement.name == "numpy":  # where the device's memory is the host's, the array is a view of it
+            return any(type(self._statements[at]) is DeviceCall for at in statement.reads)
+        return autograd_of(statement).retains or (isinstance(statement, HostCall) and statement.keeps_operands)
 
     def _segment(self, run: Run) -> Any:
         function, facts, ledger = self._function(run), self._facts(run), self._target.ledger

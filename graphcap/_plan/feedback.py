@@ -63,6 +63,8 @@ def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any
         "lends": (False, cause.code in _ABOUT_LOANS and script is not None and bool(script.loans)),
         "skips": (False, any(op.primitive.is_torch for op in recorder.recording.top)),
     }
+    if script is not None and script.may_have_caused(cause):
+        return {"folds": False, "loops": frozenset(), "batches": frozenset(), "counts": {}}
     return {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
 
 
