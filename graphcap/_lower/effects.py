@@ -14,6 +14,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items, unchanged
 from graphcap._trace.sequences import Edits
 from graphcap._trace.tracer import Tracer
+from graphcap._trace.variables.piles import Pile
 from graphcap._warp import warp_types
 from graphcap._warp.structs import field_of
 
@@ -162,7 +163,8 @@ def _repeated(edits: Edits, results: Results) -> list[str]:
     sources = {id(item): results.source(item) for item in needed.values()}
     lines = ["if not ran:"]
     for method, args in edits.with_values(lambda value: sources.get(id(value), "None")):
-        texts = (f"[{', '.join(arg)}]" if type(arg) is list else str(arg) for arg in args)
+        given = (results.source(arg) if type(arg) is Pile else arg for arg in args)
+        texts = (f"[{', '.join(arg)}]" if type(arg) is list else str(arg) for arg in given)
         lines.append(f" {name}.{method}({', '.join(texts)})")
     fresh = [f" {name}[{index}] = {sources[id(item)]}" for index, item in kept.items() if results.has_built(item)]
     return [*lines, "else:", *fresh] if fresh else lines

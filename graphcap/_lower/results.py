@@ -20,6 +20,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._lower.slab import Taped
 from graphcap._trace.access import Access
+from graphcap._trace.variables.piles import Piled
 from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import Variable
 from graphcap._warp import blocks, warp_types
@@ -88,7 +89,8 @@ class Results:
         if (settled := self._settled.get(id(value))) is not None:
             return settled
         kind, known = kind_of(value), self._inputs.known.get(id(value))
-        if (variable := self._variables.live.get(id(value))) is not None:
+        variable = self._variables.live.get(id(value)) or self._variables.borrowed_as(value)
+        if variable is not None and not (isinstance(variable, Piled) and type(value) is list):
             return self._variable(variable)
         if kind is Kind.VALUE and self._variables.holds_any(value):
             kind = Kind.SEQUENCE
@@ -161,7 +163,7 @@ class Results:
 
     def model(self, value: Any) -> Any:
         """Return a replay's result for ``verify()``. It has the graph's own arrays, and nothing that is older."""
-        if id(value) in self._inputs.known or self._variables.holds_any(value):
+        if id(value) in self._inputs.known or self._variables.holds_any(value) or self._variables.borrowed_as(value):
             return places.MISSING
         if kind_of(value) in CONTAINERS:
             return [self.model(item) for item in places.snapshot(value)]
@@ -194,6 +196,8 @@ class Results:
             self._fill_struct(name, value)
         elif kind is Kind.FUNCTION:
             self._fill_function(name, value)
+        elif cls is list and isinstance(pile := self._variables.live.get(id(value)), Piled):
+            self.lines.append(f"{name} += [*{pile.source}, *{self.listing(pile.rest())}]")
         elif cls is list:
             self._fill_in(name, "+=", self.listing(value) if value else None)
         elif cls is dict:

@@ -21,6 +21,7 @@ from graphcap._guards.kinds import (
     severity_of,
 )
 from graphcap._guards.places import MISSING, Place
+from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.expected import UNKNOWN
 from graphcap._trace.observer import needs_python
@@ -62,6 +63,13 @@ class Access(Reads):
             | self.mutated.keys()
             | self.sequences.edits.keys()
         )
+
+    def written_containers(self) -> list[Ref]:
+        """Return the older lists and dicts that the step has changed so far."""
+        owners = (
+            {id(place.owner) for place in self.written.values()} | self.mutated.keys() | self.sequences.edits.keys()
+        )
+        return [ref for key, ref in self.known.items() if key in owners and type(ref.value) in (list, dict)]
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """Return the ids of the known objects and ``__dict__``s in which something that the step read has changed."""

@@ -31,7 +31,9 @@ _APPEND = list.append
 
 
 class Routine:
-    def __init__(self, access: Access, trusted: Trusted, last_c_call: dict[int, int]) -> None:
+    def __init__(self, access: Access, trusted: Trusted, last_c_call: dict[int, int], has_cursors: bool) -> None:
+        """With ``has_cursors``, a loop may take the items of one of the step's own lists by a cursor."""
+        self._has_cursors = has_cursors
         self._access, self._trusted, self._last_c_call = access, trusted, last_c_call
         self._known, self._live = access.known, access.variables.live
         self.by_family: dict[Family, Callable[[FrameType, Stack], bool]] = {
@@ -91,7 +93,8 @@ class Routine:
     def iterate(self, frame: FrameType, stack: Stack) -> bool:
         return id(type(items := stack.peek())) in _SEQUENCES and self._is_own(items)
 
-    get_iterator = iterate
+    def get_iterator(self, frame: FrameType, stack: Stack) -> bool:
+        return not self._has_cursors and self.iterate(frame, stack)
 
     def advance(self, frame: FrameType, stack: Stack) -> bool:
         iterator = stack.peek()

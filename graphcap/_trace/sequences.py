@@ -4,17 +4,21 @@ Edits are listed, for a replay to repeat. A later read is traced back through th
 """
 
 import collections
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.refs import Ref
+from graphcap._trace.variables.piles import Pile
 
 _ARGUMENTS = {
     **{"append": "v", "appendleft": "v", "extend": "s", "__iadd__": "s", "insert": "iv", "__setitem__": "iv"},
     **{"pop": "i", "popleft": "", "__delitem__": "i", "clear": "", "rotate": "i"},
 }
 """These methods can be listed. Each letter stands for an argument: a value, a sequence of values, or an index."""
+_ADD_AT_THE_END = ("append", "extend", "__iadd__")
 _SHORT = 64
 _MOST_STEPS = 16
 
@@ -27,10 +31,34 @@ class Edits:
         """So many of the last items are the step's own."""
         self._origins: Any = None
         self._applied = 0
+        self.has_pile = False
+        """A pile stands for some of the added items, so a replay may have added any number of them."""
+
+    def additions(self) -> tuple[Pile | None, list[Sequence[Any]]]:
+        """Return the items that each of the latest calls has added at the end, and the pile just before those."""
+        found: list[Sequence[Any]] = []
+        for name, args in reversed(self.calls):
+            if name not in _ADD_AT_THE_END or type(args[0]) is Pile:
+                return args[0] if name in _ADD_AT_THE_END else None, found[::-1]
+            found.append(args if name == "append" else args[0])
+        return None, found[::-1]
+
+    def replace_additions(self, pile: Pile, own: list[Any]) -> None:
+        """List one call in place of those that have added ``own``. A rerun's sequence gets the replay's items."""
+        older, additions = self.additions()
+        self.calls[len(self.calls) - len(additions) - (older is not None) :] = [("extend", (pile,))]
+        self.has_pile, self.new_at_end, self._origins, self._applied = True, 0, None, 0
+        if len(own) == len(pile) and all(map(operator.is_, own, pile)):
+            return
+        container = self.ref.value
+        for item in reversed(own):  # another thread may have appended in between
+            if (at := next((at for at in range(-1, ~len(container), -1) if container[at] is item), None)) is not None:
+                del container[at]
+        container.extend(pile)
 
     def with_values(self, replace: Any, start: int = 0) -> list[tuple[str, list[Any]]]:
         """Return the calls, with ``replace(value)`` for each value that they store."""
-        forms = {"i": lambda index: index, "v": replace, "s": lambda values: [*map(replace, values)]}
+        forms = {"i": lambda index: index, "v": replace, "s": lambda values: _replaced(values, replace)}
         return [
             (name, [forms[form](arg) for form, arg in zip(_ARGUMENTS[name], args, strict=False)])
             for name, args in self.calls[start:]
@@ -47,9 +75,15 @@ class Edits:
         return self._origins[index]
 
 
+def _replaced(values: Any, replace: Any) -> Any:
+    return values if type(values) is Pile else [*map(replace, values)]
+
+
 class Sequences:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
+        self.refuse_use: Callable[[str], None] = lambda label: None
+        """This is told the label of a sequence if the step reads items of it that a pile stands for."""
         self.edits: dict[int, Edits] = {}
         self.seen: dict[tuple[int, int], tuple[Ref, Any]] = {}
         """These items are guarded. They go by the id of their sequence and their index at the start."""
@@ -61,8 +95,14 @@ class Sequences:
             self._asked.add((id(ref.value), form))
             self._inputs.learn(answer, form.format(ref.name), [ref], label, (id(ref.value), None))
 
+    def note_any_read(self, container: object) -> None:
+        """The step may read any of the items of a value."""
+        if (edits := self.edits.get(id(container))) is not None and edits.has_pile:
+            self.refuse_use(edits.ref.label)
+
     def fix_length(self, ref: Ref) -> int:
         """Guard the length that an edited sequence began with."""
+        self.note_any_read(ref.value)
         length = len(self._inputs.before[id(ref.value)])
         self._ask(ref, "len({})", length, f"len({ref.label})")
         return length
@@ -170,4 +210,5 @@ class Sequences:
     def source_of(self, iterator: object) -> Any:
         """Return the container that an iterator skims, which the caller must now guard whole, or else the argument."""
         cursor = self._cursors.pop(id(iterator), None)
-        return iterator if cursor is None else cursor[1].value
+        self.note_any_read(source := iterator if cursor is None else cursor[1].value)
+        return source

@@ -41,10 +41,10 @@ from graphcap._trace.survey import Survey
 from graphcap._trace.takeover.call_sites import Takeover
 from graphcap._trace.takeover.joins import Joins, JoinTable
 from graphcap._trace.takeover.passing import Passing
-from graphcap._trace.takeover.planner import Planner
+from graphcap._trace.takeover.pile_uses import PilePlanner
 from graphcap._trace.takeover.trust import Trusted
 from graphcap._trace.variables.log import Log
-from graphcap._trace.variables.script import Script
+from graphcap._trace.variables.piling import PilingScript
 from graphcap._trace.variables.statements import RecorderInterface
 from graphcap._trace.variables.variables import MOST_STEPS, Variables
 from graphcap._warp.config import noisy_option
@@ -122,8 +122,8 @@ class Tracer(Observer):
         self.access = Access(self.inputs, self.variables)
         self.calls = Calls(self.access)
         self.instructions = Instructions(self.access, self.calls)
-        self.script = None if host is None else Script(self.inputs, self.variables, host.recorder, host.log)
-        self.planner = Planner(self.access, self.script, host.hints if host else Hints())
+        self.script = None if host is None else PilingScript(self.inputs, self.variables, host.recorder, host.log)
+        self.planner = PilePlanner(self.access, self.script, host.hints if host else Hints())
         self.joins = host and Joins(self.access, self.planner, host.join_table, host.path)
         self.recall: Recall | None = None
         if host is not None and self.script is not None and self.joins is not None:
@@ -134,7 +134,9 @@ class Tracer(Observer):
         self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
-        self._routine = Routine(self.access, self.trusted, self.instructions.last_c_call)
+        self._routine = Routine(
+            self.access, self.trusted, self.instructions.last_c_call, bool(self.planner.hints.batches)
+        )
         self.checks_before_cause: int | None = None
         self._expose: Expose | None = None
         self._activations: dict[int, _Activation] = {}

@@ -10,10 +10,12 @@ from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
 from graphcap._rules.callables import split
-from graphcap._trace.takeover import plain_forms
+from graphcap._trace.takeover import batches, plain_forms
 from graphcap._trace.takeover.instructions import Operators
+from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import Work, is_data
 from graphcap._trace.takeover.trust import Trusted
+from graphcap._trace.variables.piles import Piled
 
 
 class Takeover(Operators):
@@ -34,9 +36,8 @@ class Takeover(Operators):
     def call(self, stack: Stack) -> bool:
         callee, args, kwargs = stack.call()
         if callee is zip or callee is enumerate:
-            for depth, value in zip(stack.depths()[1:], args, strict=False):
-                if is_data(value) and (cursor := self._cursor_over(value)) is not None:
-                    stack.replace(depth, cursor)
+            if self._take_cursors(stack):
+                return True
             callee, args, kwargs = stack.call()
         if self._takes_a_flag(callee, args):
             self._arrive()
@@ -44,6 +45,23 @@ class Takeover(Operators):
         if callee is map and not kwargs and _is_listed_at_once(stack, args):
             return self._take(stack, functools.partial(plain_forms.mapped, *args))
         return self._call(stack, callee, args, kwargs)
+
+    def _take_cursors(self, stack: Stack) -> bool:
+        """Give ``zip`` or ``enumerate`` cursors in place of sequences. Return True if the call is taken over too."""
+        is_folded = batches.feeds_a_loop(self._planner, stack.instruction)
+        for depth, value in zip(stack.depths()[1:], stack.call()[1], strict=False):
+            is_wanted = is_folded or is_data(value) or isinstance(self._live.get(id(value)), Piled)
+            if is_wanted and (cursor := self._cursor_over(value, is_folded)) is not None:
+                stack.replace(depth, cursor)
+        callee, args, kwargs = stack.call()
+        if not is_folded or callee is not enumerate or not args or id(args[0]) in self._access.known:
+            return False
+        starts = [*args[1:], *kwargs.values()]
+        if type(args[0]) not in (Cursor, zip, types.GeneratorType) or kwargs.keys() - {"start"}:
+            return False
+        if len(starts) > 1 or any(type(start) is not int or id(start) in self._live for start in starts):
+            return False
+        return self._take(stack, functools.partial(batches.enumerated, self._planner, args[0], *starts))
 
     def call_unpacked(self, stack: Stack) -> bool:
         function, positional, *keywords = stack.operands()

@@ -27,6 +27,7 @@ from graphcap._trace.journal import unchanged
 from graphcap._trace.takeover.iterators import Cursor
 from graphcap._trace.takeover.planner import is_data
 from graphcap._trace.variables.loans import Loans
+from graphcap._trace.variables.piles import Piled
 from graphcap._trace.variables.variables import Variable, is_warp_value
 from graphcap._warp import warp_types
 
@@ -138,6 +139,9 @@ class Fingerprint:
             seen.add(id(item))
             if len(seen) > _MOST_OBJECTS:
                 raise UnknownState
+            if isinstance(pile := self._access.variables.live.get(id(item)), Piled):
+                todo += pile.rest()
+                continue
             if type(item) is Cursor:  # it holds the tracer's own objects too
                 todo.append(item.source)
                 continue
@@ -154,6 +158,8 @@ class Fingerprint:
 
     def _late(self, variable: Variable, value: Any) -> Hashable:
         self.variables.append(variable)
+        if isinstance(variable, Piled):
+            return "piled", variable.kinds, self._all(variable.rest())
         if (ref := self._access.known.get(id(value))) is not None:  # a test has found the two to be the same
             return "also older", self._ref_numbers.of(ref), bool(variable.varies_with)
         if type(value) is np.ndarray:  # it may be a view, which moves with its temporary
@@ -167,7 +173,7 @@ class Fingerprint:
     def _insides(self, value: Any, kind: Kind) -> Hashable:
         cls = type(value)
         if cls is Cursor:
-            return self._all((value.source, value.index, value.is_pinned))
+            return self._all((value.source, value.index, value.is_pinned, value.is_folded))
         if cls is wp.array:
             return self._array(value)
         if is_warp_value(value):
@@ -201,6 +207,8 @@ class Fingerprint:
             raise UnknownState
         extra: object = value.default_factory if isinstance(value, collections.defaultdict) else None
         extra = value.maxlen if isinstance(value, collections.deque) else extra
+        if self._access.variables.borrowed_as(value) is not None:
+            extra = self._access.variables.borrowed[id(value)]
         return self._all([extra, places.instance_dict(value), *(places.snapshot(value) if is_container else ())])
 
     def _address(self, address: int) -> tuple[int | None, int]:

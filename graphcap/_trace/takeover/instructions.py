@@ -23,12 +23,14 @@ from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import NUMPY_LAYOUT
-from graphcap._trace.takeover import gradients, locks, uploads
+from graphcap._trace.takeover import batches, gradients, locks, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
-from graphcap._trace.takeover.planner import PURE, How, Operation, Planner, Work, is_data
-from graphcap._trace.variables.variables import is_scalar, is_warp_value
+from graphcap._trace.takeover.pile_uses import PilePlanner
+from graphcap._trace.takeover.planner import PURE, How, Operation, Work, is_data
+from graphcap._trace.variables.piles import NESTED, Piled, kinds_among
+from graphcap._trace.variables.variables import Variable, is_scalar, is_warp_value
 from graphcap._warp.warp_types import STRUCT_MEMORY, STRUCT_VALUE
 
 _COMPARISONS = dict(zip(dis.cmp_op, "lt le eq ne gt ge".split(), strict=True))
@@ -40,7 +42,7 @@ _SIZES_OF_TENSORS = frozenset({"shape", "ndim", "nbytes"})
 class Operators:
     """A method is named after a family of instructions, and returns True if it has taken the instruction over."""
 
-    def __init__(self, access: Access, planner: Planner, passing: Passing, arrive: Callable[[], None]) -> None:
+    def __init__(self, access: Access, planner: PilePlanner, passing: Passing, arrive: Callable[[], None]) -> None:
         """``arrive`` is called before each decision on a late variable."""
         self._access, self._planner, self._variables = access, planner, access.variables
         self._passing, self._calls, self._arrive = passing, PlannedCalls(access, planner), arrive
@@ -113,6 +115,8 @@ class Operators:
             return True
         if kind_of(owner) is not Kind.TENSOR or hasattr(type(owner), name):
             self._pin_itself(owner)
+        elif (script := self._planner.script) is not None and script.hides_tensors and id(owner) in self._live:
+            script.refuse_use(self._live[id(owner)].label)  # a replay sets attributes only on what the call leaves
         if kind_of(owner) not in (Kind.OBJECT, Kind.FUNCTION, Kind.CONSTANT, *CONTAINERS):
             self._pin([value])
         return False
@@ -130,7 +134,9 @@ class Operators:
 
     def load_item(self, stack: Stack) -> bool:
         container = stack.peek(1)
-        if _holds_flags(container, np.ndarray) or (type(container) is list and id(container) in self._live):
+        if _holds_flags(container, np.ndarray) or (
+            type(container) is list and type(self._live.get(id(container))) is Variable
+        ):
             self._arrive()  # a flag can be no variable, so to take it is to decide
         return self._load(stack, stack.peek(1), stack.peek())
 
@@ -178,7 +184,7 @@ class Operators:
             and any(issubclass(type(item), list | tuple) for item in operands)
             and not any(map(is_data, operands))
         ):
-            for item in operands:
+            for item in operands[symbol == "+=" and self._planner.may_add_to(left) :]:
                 self._pin_itself(item)
             return False
         function = function_of_operator(symbol)
@@ -269,27 +275,34 @@ class Operators:
         self._pin_itself(value)
         return False
 
-    def _cursor_over(self, value: Any) -> Cursor | None:
-        """Return a cursor if the sequence's length may depend on data, or its items may change meanwhile."""
+    def _cursor_over(self, value: Any, is_folded: bool) -> Cursor | None:
+        """Return a cursor if the sequence's length may depend on data, or its items may change meanwhile.
+
+        ``is_folded`` says that the loop is to fold, for which any sequence of batches needs one.
+        """
+        if is_folded and (cursor := batches.cursor_over(self._planner, value)) is not None:
+            return cursor
         variable = self._live.get(id(value))
         if kind_of(value) is Kind.TENSOR:
             fits = variable is not None and DynamicSize in map(type, variable.varies_with) and value.ndim > 0
         elif type(value) is np.ndarray:
             fits = value.ndim > 0 and not value.dtype.hasobject and (variable or id(value) in self._access.known)
+        elif isinstance(variable, Piled):
+            fits = NESTED not in variable.kinds | kinds_among(variable.rest())
         else:
             fits = variable is not None and type(value) in (range, list)
         return Cursor(self._planner, value, 0) if fits and self._planner.may_add_statements() else None
 
     def get_iterator(self, stack: Stack) -> bool:
         value, planner = stack.peek(), self._planner
-        if (cursor := self._cursor_over(value)) is not None:
+        if (cursor := self._cursor_over(value, batches.feeds_a_loop(planner, stack.instruction))) is not None:
             return self._take(stack, lambda: cursor)
         if kind_of(value) is Kind.OPAQUE and planner.may_add_statements() and is_self_contained(self._access, value):
             return self._take(stack, functools.partial(Cursor, planner, value, None))
         return self.iterate(stack)
 
     def advance(self, stack: Stack) -> bool:
-        if type(stack.peek()) is Cursor or (type(stack.peek()) is GeneratorType and self._is_folded(stack)):
+        if type(stack.peek()) is Cursor or (type(stack.peek()) in (GeneratorType, zip) and self._is_folded(stack)):
             self._arrive()  # paths cannot join inside a generator, so each would need branches of its own there
         self._pin_itself(stack.peek())
         return False
@@ -343,6 +356,8 @@ class Operators:
 
     def identical(self, stack: Stack) -> bool:
         pair = stack.peek(1), stack.peek()
+        if self._planner.script is not None and any(map(self._variables.borrowed_as, pair)):
+            self._planner.script.refuse_use("a batch")
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
             # A call such as ``contiguous`` may give its argument back on another call.
             what = self._planner.operation_of("is", operator.is_, pair, {})

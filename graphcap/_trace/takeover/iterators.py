@@ -20,7 +20,9 @@ from graphcap._rules.table import rule_for
 from graphcap._trace.access import Access
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover import locks
-from graphcap._trace.takeover.planner import How, Planner
+from graphcap._trace.takeover.pile_uses import ASKS, PilePlanner
+from graphcap._trace.takeover.planner import PURE, How
+from graphcap._trace.variables.piling import A_BATCH
 from graphcap._trace.variables.variables import Source
 
 _NATIVE = (
@@ -110,10 +112,14 @@ def _parts_of_generator(access: Access, generator: Any) -> list[Any] | None:
 class Cursor(Source):
     """A cursor replaces an iterator in a ``for`` loop, ``zip`` or ``enumerate``. It stays right after the trace."""
 
-    def __init__(self, planner: Planner, source: Any, index: int | None) -> None:
-        """``source`` is a sequence, or without an index an older iterator."""
+    def __init__(self, planner: PilePlanner, source: Any, index: int | None, is_folded: bool = False) -> None:
+        """``source`` is a sequence, or without an index an older iterator.
+
+        With ``is_folded``, the index is a variable from the start, and each item has a fixed form.
+        """
         planner.variables.has_sources = True
         self._planner, self._observer, self.source, self.index = planner, current_observer(), source, index
+        self.is_folded = is_folded
 
     def __iter__(self) -> "Cursor":
         return self
@@ -124,20 +130,40 @@ class Cursor(Source):
             if item is StopIteration:
                 raise StopIteration
             return item
-        if not self._do("more", _has_more, self.source, self.index):
+        name, how = self._prepare() if self.is_folded and self._is_traced() else ("getitem", PURE)
+        if not self._do("more", _has_more, self.source, self.index, how=how):
             raise StopIteration
-        item = self._do("getitem", operator.getitem, self.source, self.index)
+        item = self._do(name, operator.getitem, self.source, self.index, how=how)
         self.index = self._do("+", operator.add, self.index, 1)
         if self.is_pinned and current_observer() is self._observer:
             self._planner.variables.pin_within([item])
         return item
 
-    def _do(self, name: str, function: Callable[..., Any], *operands: object, **how: How) -> Any:
-        if self._observer is not None and current_observer() is self._observer:
-            if (work := self._planner.call(name, function, *operands, **how)) is not None:
+    def _is_traced(self) -> bool:
+        return self._observer is not None and current_observer() is self._observer
+
+    def _prepare(self) -> tuple[str, How | None]:
+        """Return the name of the statement that takes the next item and how that is made, or None to make none."""
+        planner, source, script = self._planner, self.source, self._planner.script
+        access, live, ref = planner.access, planner.variables.live, planner.inputs.known.get(id(source))
+        is_listed = type(source) in (list, tuple)
+        if script is None or not planner.may_add_statements() or (is_listed and ref is None and id(source) not in live):
+            access.use(source) if is_listed else planner.variables.pin_itself(source)
+            return "getitem", None
+        if id(source) in access.mutated or id(source) in access.sequences.edits:  # a replay does that at its end
+            script.refuse_use(ref.label if ref else A_BATCH)
+        if id(self.index) not in live:
+            self.index = script.count(self.index)
+        if is_listed:
+            return A_BATCH, PURE if ref is None else ASKS._replace(receiver=source)
+        return "getitem", PURE
+
+    def _do(self, name: str, function: Callable[..., Any], *operands: object, how: How | None = PURE) -> Any:
+        if self._is_traced():
+            if how is not None and (work := self._planner.call(name, function, *operands, how=how)) is not None:
                 return work()
-            self._planner.variables.pin_within(operands)
-            if how:
+            self._planner.variables.pin_within(operands[1:] if how is None else operands)
+            if self.index is None:
                 needs_python(Code.ADVANCES_ITERATOR)
         return function(*operands)
 

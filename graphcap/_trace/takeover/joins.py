@@ -4,7 +4,6 @@ An equal state has the same future, so the trace's path ends with a jump to it. 
 from multiplying, and what folds a loop.
 """
 
-import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +15,7 @@ from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.fingerprints import ByIdentity, Fingerprint, RefNumbers, UnknownState
 from graphcap._trace.takeover.loops import Loops, Position, Visits
-from graphcap._trace.takeover.planner import Planner
+from graphcap._trace.takeover.pile_uses import PilePlanner
 from graphcap._warp.runtime import process_state
 
 _MOST_POINTS = 4096
@@ -37,7 +36,7 @@ class JoinTable(NamedTuple):
 
 
 class Joins:
-    def __init__(self, access: Access, planner: Planner, shared: JoinTable, path: int) -> None:
+    def __init__(self, access: Access, planner: PilePlanner, shared: JoinTable, path: int) -> None:
         """``path`` is the number that this trace's path will have in its plan."""
         self._access, self._planner, self.shared, self._path = access, planner, shared, path
         self.ref_numbers, access.iterators = RefNumbers(access, shared.ref_numbers), shared.iterators
@@ -48,14 +47,16 @@ class Joins:
         """This is called where the rest of the call has nothing to add to the trace."""
         self.any, self._handled = False, sys.exception()
         self._loops = Loops(access, planner, self.ref_numbers, shared.visits, shared.partings)
+        assert planner.script is not None
+        self._script = script = planner.script
+        script.kept_whole, script.written_containers = planner.hints.batches, access.written_containers
+        access.sequences.refuse_use = script.refuse_use
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""
         position = self._loops.visit(chain, begins_pass=True)
         if position in self._planner.hints.counts:
             self._join(position, chain)
-        elif not self._planner.hints.loops:
-            self._loops.note_size(position, self._size_of(chain))
         self._loops.start_tally()
         if self.cut is None and self._loops.has_seen_enough(position):
             self._review()
@@ -68,6 +69,7 @@ class Joins:
 
     def end(self) -> None:
         """Leave hints for the next trace, now that this one is over."""
+        self._script.check_borrowed(self._access.addressed)
         self._review(is_over=True)
 
     def end_untraced(self) -> None:
@@ -86,6 +88,7 @@ class Joins:
     def _join(self, position: Position, chain: Sequence[Running]) -> None:
         script, self.any = self._planner.script, True
         assert script is not None
+        script.check_borrowed(self._access.addressed)
         if (index := script.join(position)) is None:
             return
         if self.cut is None and len(self.points) <= _MOST_POINTS and not script.holds_a_fixed_view:
@@ -93,15 +96,6 @@ class Joins:
         # The path needs the blocks of the temporaries, which would leave with their arrays.
         if self.cut is not None and not script.recorder.arena.is_in_use and not self._loops.has_pinned_a_count:
             self.on_surplus()
-
-    def _size_of(self, chain: Sequence[Running]) -> int:
-        """Count the variables that the step holds."""
-        script = self._planner.script
-        assert script is not None
-        fingerprint = Fingerprint(self._access, self.ref_numbers, script.recorder.arena.in_use(), script.loans)
-        with contextlib.suppress(UnknownState, RecursionError):
-            list(map(fingerprint.of_frame, chain)), fingerprint.writes()
-        return len(fingerprint.variables)
 
     def _compare(self, position: Position, chain: Sequence[Running], index: int) -> None:
         script = self._planner.script

@@ -7,7 +7,6 @@ it is done for a long loop whose passes keep taking side exits at one test, as e
 """
 
 import functools
-import operator
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
@@ -20,14 +19,15 @@ from graphcap._guards.kinds import NUMBERS
 from graphcap._ir import prices
 from graphcap._ir.hints import Hints
 from graphcap._ir.ledger import MOST_DEBT
-from graphcap._ir.statements import DynamicSet
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
+from graphcap._trace.takeover import batches
+from graphcap._trace.takeover.batches import RANGE_ITERATOR
 from graphcap._trace.takeover.fingerprints import ByIdentity, RefNumbers
+from graphcap._trace.takeover.growing_lists import GrowingLists
 from graphcap._trace.takeover.iterators import Cursor
-from graphcap._trace.takeover.planner import Planner
+from graphcap._trace.takeover.pile_uses import PilePlanner
 
-_RANGE_ITERATOR = type(iter(range(0)))
 _DEEPEST_GENERATOR = 4
 _FEWEST_PASSES = 4
 """The first pass or two differ from the others in what the step has written so far."""
@@ -51,7 +51,12 @@ class _Count(NamedTuple):
 
 class Loops:
     def __init__(
-        self, access: Access, planner: Planner, ref_numbers: RefNumbers, earlier: Visits, partings: Counter[Hashable]
+        self,
+        access: Access,
+        planner: PilePlanner,
+        ref_numbers: RefNumbers,
+        earlier: Visits,
+        partings: Counter[Hashable],
     ) -> None:
         """``earlier`` has the visits of each position by the first of the plan's traces that came to it."""
         self._access, self._planner, self._ref_numbers, self._earlier = access, planner, ref_numbers, earlier
@@ -67,14 +72,13 @@ class Loops:
         """At those positions, these places are counts even if they have not been seen to change."""
         self._to_come: dict[Hashable, int] = {}
         """By the ranges that it runs over, each of those loops has about so many more passes to make."""
-        self._sizes: defaultdict[Hashable, list[int]] = defaultdict(list)
-        """The step has held so many variables on each visit of those positions."""
+        self._batches: set[Hashable] = set()
+        """Those loops need these entries in ``Hints.batches``."""
+        self._lists = GrowingLists(access, planner, ref_numbers)
         self._is_out_of_step: bool | None = None
         """Once a rerun has joined a path, this tells whether the two have made different numbers of passes."""
         self._parting: Hashable = None
         """A rerun has left its plan at the decision that has this position."""
-        self._varies_with: DynamicSet = frozenset()
-        """The variables that have been made for counts vary with these."""
 
     @property
     def has_looped(self) -> bool:
@@ -91,14 +95,35 @@ class Loops:
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
         self._tally[position] += 1
         if begins_pass:
-            self._sure[position].update(count.place for count in counts if self._is_sure(count.value))
-            ranges = (count.value for count in counts if type(count.value) is _RANGE_ITERATOR)
-            self._to_come[position] = max(map(operator.length_hint, ranges), default=0)
-            self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
+            self._note_start(position, chain, counts)
         elif script.is_catching_up:
             self._parting = None if self._is_a_folded_head(chain[0]) else position
         self._make_variables([count for count in counts if count.place in wanted])
+        if begins_pass:
+            self._sure[position] |= self._lists.begin_pass(position, chain, wanted)
+        elif self._planner.hints.batches and self._is_a_folded_head(chain[0]):
+            self._lists.before_a_batch(chain)
         return position
+
+    def _note_start(self, position: Position, chain: Sequence[Running], counts: Sequence[_Count]) -> None:
+        self._sure[position].update(count.place for count in counts if self._is_sure(count.value))
+        iterators = [found for depth in range(len(chain)) for found in self._iterators(chain[depth:])]
+        self._to_come[position] = max((batches.items_to_come(iterator) for *_, iterator in iterators), default=0)
+        if position not in self._starts:
+            self._batches.update(*(batches.hints_for(self._planner, *found) for found in iterators))
+        self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
+
+    def _iterators(self, links: Sequence[Running], depth: int = 0) -> Iterator[tuple[Sequence[Running], int, Any]]:
+        """Yield all that is on the stack of the first frame, and on those of its generators, with where that is."""
+        for slot in links[0].slots():
+            if slot.number in links[0].stack:
+                yield links, slot.number, slot.get()
+            for value in batches.drawn_from(slot.get()):
+                if self._is_own_generator(value) and depth < _DEEPEST_GENERATOR:
+                    yield from self._iterators([suspended(value)], depth + 1)
+
+    def _is_own_generator(self, value: Any) -> bool:
+        return type(value) is types.GeneratorType and value.gi_suspended and id(value) not in self._access.known
 
     def _is_a_folded_head(self, link: Running) -> bool:
         """There the loop's own counts are known, however many passes a trace has made."""
@@ -116,14 +141,6 @@ class Loops:
     def note_join(self, theirs: Mapping[Hashable, int]) -> None:
         """The trace has joined a path whose own had made so many visits by then."""
         self._is_out_of_step = self._parting is not None and self._tally[self._parting] != theirs.get(self._parting)
-
-    def note_size(self, position: Position, size: int) -> None:
-        self._sizes[position].append(size)
-
-    def _piles_up(self, position: Hashable) -> bool:
-        """Tell whether each pass so far has left more behind than the last, as in a list. Such passes never join."""
-        sizes = self._sizes[position][-_FEWEST_PASSES:]
-        return len(sizes) > 1 and all(map(operator.lt, sizes, sizes[1:]))
 
     def _write_back(self, wanted: Container[Hashable]) -> None:
         """Take the counts in older objects for written, so that passes are alike whether or not they change them."""
@@ -151,7 +168,7 @@ class Loops:
     def _is_sure(self, value: object) -> bool:
         """An outer loop's iterator may have yet to move, and a sum of results was a constant before the first pass."""
         variable = self._access.variables.live.get(id(value))
-        return type(value) is _RANGE_ITERATOR or (variable is not None and variable.ref is None)
+        return type(value) is RANGE_ITERATOR or (variable is not None and variable.ref is None)
 
     def _passes(self, position: Hashable) -> int:
         """A loop becomes known by its first backward pass, so the trace that finds it has missed one start."""
@@ -166,19 +183,17 @@ class Loops:
         self._earlier.update({at: visits for at, visits in self._visits.items() if at not in self._earlier})
         passes = max(map(self._passes, self._starts), default=0)
         to_come = 0 if is_over else max(self._to_come.values(), default=0)
-        starts = (
-            self._starts if passes + to_come >= _FEWEST_PASSES and not any(map(self._piles_up, self._starts)) else {}
-        )
+        starts = self._starts if passes + to_come >= _FEWEST_PASSES else {}
         found = {at: self._counts_at(at) for at in starts}
         traced_with = self._planner.hints
         is_folded = traced_with.loops and has_joined and self._most_pins() < _FEWEST_PASSES
-        if any(found.values()) and not found.items() <= traced_with.counts.items():
-            hints = hints._replace(
-                loops=hints.loops.union(starts.values()), counts={**hints.counts, **found}, folds=True
-            )
+        has_counts = any(found.values()) and not found.items() <= traced_with.counts.items()
+        if has_counts or (starts and not self._batches <= traced_with.batches):
+            loops, counts = hints.loops.union(starts.values()), {**hints.counts, **found}
+            hints = hints._replace(loops=loops, counts=counts, batches=hints.batches | self._batches, folds=True)
         elif starts and not is_folded and (is_over or passes > _MOST_PASSES):
             others = {at: places for at, places in hints.counts.items() if at not in starts}
-            hints = hints._replace(folds=False, loops=frozenset(), counts=others)
+            hints = hints._replace(folds=False, loops=frozenset(), batches=frozenset(), counts=others)
         if is_over and hints.crowded is not None:
             hints = self._review_crowds(hints, hints.crowded, has_joined)
         if (at := self._parting) and self._is_out_of_step is None:
@@ -211,16 +226,15 @@ class Loops:
     def _most_pins(self) -> int:
         """Return how often the worst line has required the value of a count, as each value costs a path."""
         assert self._planner.script is not None
-        pins = (
-            branch for branch in self._planner.script.required if not self._varies_with.isdisjoint(branch.varies_with)
-        )
+        counted = self._planner.script.counted
+        pins = (branch for branch in self._planner.script.required if not counted.isdisjoint(branch.varies_with))
         return max(Counter(branch.site.line for branch in pins).values(), default=0)
 
     def _make_variables(self, counts: list[_Count]) -> None:
         """Give each place a variable of its own, as two may hold the same number in one pass and not in the next."""
         seen = set[int]()
         for count in counts:
-            is_iterator = type(count.value) is _RANGE_ITERATOR
+            is_iterator = type(count.value) is RANGE_ITERATOR
             if is_iterator and not is_held_only_by(functools.partial(getattr, count, "value"), [count.place, count]):
                 continue  # another holder would see it stand still
             self._make_variable(count, is_shared=id(count.value) in seen)
@@ -233,19 +247,21 @@ class Loops:
             if type(value := places.get(written.holder, written.key)) in NUMBERS and type(written.key) is str:
                 yield _Count(self._access.source_of(written)[2], value, functools.partial(self._store, written))
 
-    def _in_frame(self, link: Running, name: tuple[int, ...]) -> Iterator[_Count]:
+    def _in_frame(self, link: Running, name: tuple[int, ...], depth: int = 1) -> Iterator[_Count]:
         for slot in link.slots():
             value, place = slot.get(), (*name, slot.number)
-            if type(value) is Cursor and value.index is not None:
+            if type(value) is Cursor and value.index is not None and not value.is_folded:
                 yield _Count(place, value.index, functools.partial(setattr, value, "index"))
-            elif type(value) in NUMBERS or (type(value) is _RANGE_ITERATOR and slot.number in link.stack):
+            elif type(value) in NUMBERS or (type(value) is RANGE_ITERATOR and slot.number in link.stack):
                 yield _Count(place, value, slot.replace)
             elif id(value) in self._access.known:
                 continue
             elif type(value) is types.CellType and type(number := places.get(value, "cell_contents")) in NUMBERS:
                 yield _Count(place, number, functools.partial(setattr, value, "cell_contents"))
-            elif type(value) is types.GeneratorType and value.gi_suspended and len(name) <= _DEEPEST_GENERATOR:
-                yield from self._in_frame(suspended(value), place)
+            elif depth <= _DEEPEST_GENERATOR:
+                for at, inner in enumerate(batches.drawn_from(value)):
+                    if self._is_own_generator(inner):
+                        yield from self._in_frame(suspended(inner), (*place, at), depth + 1)
 
     def _store(self, place: places.Place, value: object) -> None:
         places.put(place.holder, place.key, value)
@@ -254,18 +270,14 @@ class Loops:
     def _number(self, value: Any) -> Hashable:
         if (variable := self._access.variables.live.get(id(value))) is not None:
             return variable.ref and self._ref_numbers.of(variable.ref)
-        return repr(value.__reduce__()[1:] if type(value) is _RANGE_ITERATOR else value)
+        return repr(value.__reduce__()[1:] if type(value) is RANGE_ITERATOR else value)
 
     def _make_variable(self, count: _Count, is_shared: bool = False) -> None:
         script, variables, value = self._planner.script, self._access.variables, count.value
         assert script is not None
-        if type(value) is _RANGE_ITERATOR:
+        if type(value) is RANGE_ITERATOR:
             reduced: Any = value.__reduce__()
             count.put(cursor := Cursor(self._planner, reduced[1][0][reduced[2] or 0 :], 0))
             self._make_variable(_Count(count.place, 0, functools.partial(setattr, cursor, "index")))
         elif (old := variables.live.get(id(value))) is None or old.ref is not None or is_shared:
-            source = self._access.inputs.scope.constant(value) if old is None else old.source
-            if (made := script.compute("a count", source, [] if old is None else [old], is_dynamic=True)) is None:
-                return
-            self._varies_with |= made.varies_with
-            count.put(variables.add(made, script.logged_result(made, value)))
+            count.put(script.count(value))

@@ -21,7 +21,8 @@ from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced, needs_python
 from graphcap._trace.operands import looks_at_items
-from graphcap._trace.takeover.planner import Planner, is_data
+from graphcap._trace.takeover.pile_uses import PilePlanner
+from graphcap._trace.takeover.planner import is_data
 from graphcap._trace.variables.variables import Variable
 from graphcap._warp import warp_types
 from graphcap._warp.ops.kernels import Kernel
@@ -34,7 +35,7 @@ _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__
 
 
 class Passing:
-    def __init__(self, access: Access, planner: Planner) -> None:
+    def __init__(self, access: Access, planner: PilePlanner) -> None:
         self._access = access
         self._planner, self._variables = planner, planner.variables
         self._pin, self._pin_itself = planner.variables.pin_within, planner.variables.pin_itself
@@ -55,6 +56,8 @@ class Passing:
         if _goes_to_traced_python(call):
             return
         rule, values = rule_for(call), call.args
+        if self._edits_a_pile(call):
+            return
         match rule.variables:
             case "pins":
                 self._pin(values)
@@ -80,6 +83,19 @@ class Passing:
                 for value in values[1:]:
                     is_moved = type(value) is dict or (type(value) in (list, tuple) and kind is Kind.SEQUENCE)
                     self._pin_itself(value) if is_moved and kind is not Kind.SET else self._pin([value])
+
+    def _edits_a_pile(self, call: Call) -> bool:
+        """Return True if the call adds to a list whose first items are a pile, or empties it. It reads none of them."""
+        items, *others = call.args if call.has_receiver else (None,)
+        if not self._planner.may_add_to(items):
+            return False
+        name = call.function.__name__
+        if name == "clear":
+            self._variables.drop(id(items))
+        elif name == "extend" and len(others) == 1:
+            self._move(others, others)
+            self._pin([] if type(others[0]) in (list, tuple) else others)
+        return name in ("append", "clear", "extend")
 
     def _move(self, values: Sequence[Any], looked_at: Sequence[Any], hashes: bool = False) -> None:
         """Note whether the items that Python gives to the iterators among ``values`` are only passed on."""

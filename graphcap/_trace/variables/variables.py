@@ -98,6 +98,8 @@ class Variables:
         """These go by the index of the statement that made each."""
         self.died: dict[Variable, object] = {}
         """The step has dropped the objects of these since the last statement."""
+        self.borrowed: dict[int, Any] = {}
+        """This maps the id of a batch that is a container to its record. See ``Borrowed`` in ``piles.py``."""
         self.read: list[Variable] = []
         self.pinned: set[Variable] = set()
         self.packed: list[Variable] = []
@@ -112,6 +114,11 @@ class Variables:
     def original_of(self, value: object) -> object:
         """Return the object that the step would have in its place, were it not traced."""
         return self._originals.get(id(value), (value, value))[1]
+
+    def borrowed_as(self, container: object) -> Variable | None:
+        """Return the variable by which a replay knows a container, if a cursor has taken that as a batch."""
+        record = self.borrowed.get(id(container))
+        return None if record is None else self.live.get(id(record))
 
     def note_original(self, value: object, original: object) -> None:
         self._originals[id(value)] = value, self.original_of(original)
