@@ -21,7 +21,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.ledger import MOST_DEBT
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
-from graphcap._trace.takeover import batches
+from graphcap._trace.takeover import batches, outer_loops
 from graphcap._trace.takeover.batches import RANGE_ITERATOR
 from graphcap._trace.takeover.fingerprints import ByIdentity, RefNumbers
 from graphcap._trace.takeover.growing_lists import GrowingLists
@@ -68,6 +68,8 @@ class Loops:
         self._tally = Counter[Hashable]()
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
+        self._outer: dict[Hashable, tuple[int, int]] = {}
+        """The same for the loops around those, whose passes need no joins of their own."""
         self._sure: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         """At those positions, these places are counts even if they have not been seen to change."""
         self._to_come: dict[Hashable, int] = {}
@@ -90,7 +92,7 @@ class Loops:
         assert script is not None
         wanted = self._labels.union(self._planner.hints.counts.get(position, ()))
         if self._labels:
-            self._write_back(wanted)
+            self._write_back(wanted, chain if begins_pass else ())
         counts = list(self._all(chain))
         self._visits.setdefault(position, []).append({count.place: self._number(count.value) for count in counts})
         self._tally[position] += 1
@@ -111,6 +113,10 @@ class Loops:
         self._to_come[position] = max((batches.items_to_come(iterator) for *_, iterator in iterators), default=0)
         if position not in self._starts:
             self._batches.update(*(batches.hints_for(self._planner, *found) for found in iterators))
+            self._sure[position] |= outer_loops.likely_counts(self._access, chain)
+            for depth, start in outer_loops.loops_of(chain):
+                if (outer := ((position[depth][0], start), *position[depth + 1 :])) != position:
+                    self._outer[outer] = id(chain[depth].frame.f_code), start
         self._starts[position] = id(chain[0].frame.f_code), chain[0].offset
 
     def _iterators(self, links: Sequence[Running], depth: int = 0) -> Iterator[tuple[Sequence[Running], int, Any]]:
@@ -142,9 +148,12 @@ class Loops:
         """The trace has joined a path whose own had made so many visits by then."""
         self._is_out_of_step = self._parting is not None and self._tally[self._parting] != theirs.get(self._parting)
 
-    def _write_back(self, wanted: Container[Hashable]) -> None:
+    def _write_back(self, wanted: Container[Hashable], chain: Sequence[Running]) -> None:
         """Take the counts in older objects for written, so that passes are alike whether or not they change them."""
         access = self._access
+        for place in outer_loops.numbers_of(access, chain):  # the step may not have read one yet
+            if place.identity not in access.first_read and access.source_of(place)[2] in wanted:
+                access.attribute(place.owner, place.key)
         for place, value in access.expected.numbers():
             is_unwritten = place.identity not in access.written and place.identity in access.varied
             if is_unwritten and access.source_of(place)[2] in wanted:
@@ -184,12 +193,12 @@ class Loops:
         passes = max(map(self._passes, self._starts), default=0)
         to_come = 0 if is_over else max(self._to_come.values(), default=0)
         starts = self._starts if passes + to_come >= _FEWEST_PASSES else {}
-        found = {at: self._counts_at(at) for at in starts}
         traced_with = self._planner.hints
+        found = {at: self._counts_at(at) for at in starts if not self._folds_with_an_inner_loop(at)}
         is_folded = traced_with.loops and has_joined and self._most_pins() < _FEWEST_PASSES
         has_counts = any(found.values()) and not found.items() <= traced_with.counts.items()
         if has_counts or (starts and not self._batches <= traced_with.batches):
-            loops, counts = hints.loops.union(starts.values()), {**hints.counts, **found}
+            loops, counts = hints.loops.union(starts.values(), self._outer.values()), {**hints.counts, **found}
             hints = hints._replace(loops=loops, counts=counts, batches=hints.batches | self._batches, folds=True)
         elif starts and not is_folded and (is_over or passes > _MOST_PASSES):
             others = {at: places for at, places in hints.counts.items() if at not in starts}
@@ -201,6 +210,11 @@ class Loops:
         if self._is_out_of_step and self._counts_at(at):
             hints = hints._replace(counts={**hints.counts, at: self._counts_at(at)})
         return hints
+
+    def _folds_with_an_inner_loop(self, position: Hashable) -> bool:
+        hints = self._planner.hints
+        is_new = bool(hints.loops) and position not in hints.counts
+        return is_new and position in self._outer and self._passes(position) < _FEWEST_PASSES
 
     def _review_crowds(self, hints: Hints, crowded: frozenset[Hashable], has_joined: bool) -> Hints:
         """Fold a loop whose passes keep taking side exits, and unfold it if its passes turn out not to be alike."""
