@@ -27,7 +27,7 @@ def run(body, device, kept=lambda: None, check=None, is_quiet_until=0, verifies_
     class Keeper(Learner):
         def __init__(self):
             super().__init__(device, "SGD", lr=0.01)
-            self.kept = kept()
+            self.kept, self.epochs = kept(), 0
 
         def batch(self, number):
             return super().batch(number) * (1.0 if number >= is_quiet_until else 0.5)
@@ -55,7 +55,7 @@ def assert_folded(stage, most=4):
     """The plan has at most so many copies of the loop's body, and one graph serves many passes of a call."""
     assert is_folded(stage), graphcap.stats(stage)
     assert backward_passes_in(stage) <= most
-    assert max(record.launches for record in records_of(assert_in_graphs(stage))) > 2 * graphcap.stats(stage).replays
+    assert max(record.launches for record in records_of(assert_in_graphs(stage))) > 4 * graphcap.stats(stage).replays
     return stage
 
 

@@ -25,6 +25,7 @@ _FEWEST_BATCHES = 4
 _MOST_FORMS = 3
 """Each form of a batch has a body of its own."""
 _OF_ROWS = "iter"
+_HEADS, _MAKE_ITERATORS = ("FOR_ITER", "GET_YIELD_FROM_ITER"), ("GET_ITER", "GET_YIELD_FROM_ITER")
 
 
 def drawn_from(iterator: Any) -> list[Any]:
@@ -44,16 +45,18 @@ def items_to_come(iterator: Any) -> int:
 def hints_for(planner: PilePlanner, links: Sequence[Running], slot: int, iterator: Any) -> set[Hashable]:
     """Return the entries of ``Hints.batches`` that would let a loop fold, whose iterator is in the first link."""
     code, offset = links[0].frame.f_code, links[0].offset
-    is_given = code.co_varnames[:1] == (".0",)  # a comprehension may get its iterator from its caller
+    is_given = code.co_varnames[:1] == (".0",)  # a comprehension may get its iterator from the code around it
     is_wanted = type(iterator) in (zip, enumerate, *_OF_SEQUENCES) or (is_given and type(iterator) is RANGE_ITERATOR)
     if not is_wanted or (calls := _calls_behind(planner, iterator)) is None:
         return set()
-    heads = (item for item in _before(code, offset) if item.opname == "FOR_ITER" and item.top == slot)
+    heads = (item for item in _before(code, offset) if item.opname in _HEADS and item.top == slot)
     if (head := next(heads, None)) is None:
         return set()
     makers = _makers_of_the_iterator(code, head.offset)
-    if not makers and is_given and len(links) > 1:
-        makers = _makers_of_the_iterator(links[1].frame.f_code, links[1].offset)
+    for around in (link.frame.f_code for link in links[1:] if is_given and not makers):
+        later = itertools.dropwhile(lambda item: item.argval is not code, dis.get_instructions(around))
+        if (getter := next((item for item in later if item.opname == "GET_ITER"), None)) is not None:
+            makers = _makers_of_the_iterator(around, getter.offset)
     return makers and makers | calls
 
 
@@ -63,12 +66,14 @@ def _before(code: types.CodeType, offset: int) -> list[Instruction]:
 
 
 def _makers_of_the_iterator(code: types.CodeType, offset: int) -> set[Hashable]:
-    """Return the instructions of the expression that the last ``for`` before this offset iterates over."""
-    if (last := next((item for item in _before(code, offset) if item.opname == "GET_ITER"), None)) is None:
+    """Return the last instruction up to this offset that makes an iterator, and the calls that make its operand."""
+    earlier = _before(code, offset)
+    if (last := next((item for item in earlier if item.opname in _MAKE_ITERATORS), None)) is None:
         return set()
-    table, offsets = table_of(code), (item.offset for item in dis.get_instructions(code) if item.offset <= last.offset)
-    announced = [at for at in offsets if table.announces(at)]
-    return {(id(code), at) for at in itertools.takewhile(lambda at: table.top_at(at) >= last.top, announced[::-1])}
+    table, offsets = table_of(code), (item.offset for item in dis.get_instructions(code) if item.offset < last.offset)
+    first = max((at for at in offsets if table.announces(at) and table.top_at(at) < last.top), default=0)
+    calls = (item for item in earlier if item.family.name == "call" and first <= item.offset < last.offset)
+    return {(id(code), item.offset) for item in (last, *calls)}
 
 
 def _calls_behind(planner: PilePlanner, iterator: Any) -> set[Hashable] | None:
@@ -125,11 +130,18 @@ def cursor_over(planner: PilePlanner, value: Any) -> Cursor | None:
     if kind_of(value) is Kind.TENSOR:
         fits = form_of(value) is not None and value.ndim > 0
     elif type(value) in (list, tuple):
-        is_plain = variable is None and (type(value) is list or id(value) in planner.inputs.known)
-        fits = is_plain or isinstance(variable, Piled)
+        ref = planner.inputs.known.get(id(value))
+        fits = isinstance(variable, Piled) or (variable is None and (type(value) is list or ref is not None))
+        if ref is not None and type(value) is tuple:  # a short tuple of numbers would be a value, and get no cursor
+            source = f"{planner.inputs.scope.constant(_is_a_value)}({ref.name})"
+            planner.inputs.learn(False, source, [ref], f"whether {ref.label} holds only a few numbers")
     else:
         fits = type(value) is range
     return Cursor(planner, value, 0, is_folded=True) if fits else None
+
+
+def _is_a_value(items: object) -> bool:
+    return kind_of(items) is Kind.VALUE
 
 
 def enumerated(planner: PilePlanner, items: Any, start: int = 0) -> Any:

@@ -16,9 +16,9 @@ from graphcap._trace.access import Access
 from graphcap._trace.sequences import Edits
 from graphcap._trace.takeover.fingerprints import Fingerprint, RefNumbers, UnknownState
 from graphcap._trace.takeover.iterators import Cursor
-from graphcap._trace.takeover.pile_uses import PilePlanner, is_plain_item
+from graphcap._trace.takeover.pile_uses import PilePlanner
 from graphcap._trace.variables.piles import Pile, Piled, kinds_among
-from graphcap._trace.variables.piling import PilingScript
+from graphcap._trace.variables.piling import A_LIST, PilingScript
 
 _OF_LISTS: tuple[type, ...] = (type(iter([])), type(reversed([])))
 _MOST_NEW_ITEMS = 4096
@@ -125,8 +125,9 @@ class GrowingLists:
         """Cover as many items of one of the step's own lists as can be."""
         if id(items) in census.exposed or self._variables.borrowed_as(items) is not None:
             return
-        if self._script.has_unpiled(items):  # each pass would need a path for its own number of items
-            self._script.refuse_use("a list that a loop adds to")
+        was_unpacked = self._script.unpiled.pop(id(items), None) is not None
+        if was_unpacked and items:  # each pass would need a path for its own number of items
+            self._script.refuse_use(A_LIST)
         old = self._variables.live.get(id(items))
         assert old is None or isinstance(old, Piled)
         covered = 0 if old is None else old.length
@@ -153,13 +154,12 @@ class GrowingLists:
         operands.only_moves = True
         listed, kinds = f"[{', '.join(operands.source(item, 1) for item in new)}]", kinds_among(new)
         if old is None:
-            source = f"{self._access.inputs.scope.constant(Pile)}({listed})"
-            return self._script.pile(source, operands.variables, operands.refs, new, kinds)
-        source, variables = f"{old.source}.extended({listed})", [old, *operands.variables]
-        return self._script.pile(source, variables, operands.refs, covered + new, old.kinds | kinds)
+            return self._script.pile(f"{self._access.inputs.scope.constant(Pile)}({listed})", operands, new, kinds)
+        operands.variables.append(old)
+        return self._script.pile(f"{old.source}.extended({listed})", operands, covered + new, old.kinds | kinds)
 
     def _may_cover(self, item: Any, census: Census, depth: int = 0) -> bool:
-        if is_plain_item(self._script, self._planner, item):
+        if self._planner.is_plain_item(item):
             return True
         variable, key = self._variables.live.get(id(item)), id(item)
         if census.holders[key] != 1 or key in census.exposed or depth > _DEEPEST_ITEM:

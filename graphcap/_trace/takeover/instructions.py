@@ -255,7 +255,7 @@ class Operators:
             return True
         if not stack.instruction.keeps_operand and self._take(stack, work):
             return True
-        self._pin([value])
+        self._pin_itself(value)
         return False
 
     def use(self, stack: Stack) -> bool:
@@ -269,7 +269,11 @@ class Operators:
     def iterate(self, stack: Stack) -> bool:
         """The instruction takes all the items at once, or they are views."""
         value = stack.peek()
-        is_lazy = stack.instruction.opname == "GET_YIELD_FROM_ITER" and type(value) is np.ndarray
+        is_yielded = stack.instruction.opname == "GET_YIELD_FROM_ITER"
+        is_folded = is_yielded and batches.feeds_a_loop(self._planner, stack.instruction)
+        if is_folded and (cursor := batches.cursor_over(self._planner, value)) is not None:
+            return self._take(stack, lambda: cursor)
+        is_lazy = is_yielded and type(value) is np.ndarray
         if is_data(value) and not is_lazy and (work := self._planner.call("iter", tuple, value)):
             return self._take(stack, lambda: iter(work()))
         self._pin_itself(value)

@@ -148,7 +148,8 @@ class Cursor(Source):
         access, live, ref = planner.access, planner.variables.live, planner.inputs.known.get(id(source))
         is_listed = type(source) in (list, tuple)
         if script is None or not planner.may_add_statements() or (is_listed and ref is None and id(source) not in live):
-            access.use(source) if is_listed else planner.variables.pin_itself(source)
+            planner.variables.pin_itself(source)
+            access.use(source)
             return "getitem", None
         if id(source) in access.mutated or id(source) in access.sequences.edits:  # a replay does that at its end
             script.refuse_use(ref.label if ref else A_BATCH)

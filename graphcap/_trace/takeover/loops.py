@@ -69,7 +69,7 @@ class Loops:
         self._starts: dict[Hashable, tuple[int, int]] = {}
         """Passes that run backward passes begin at these positions. Each maps to its entry for ``Hints.loops``."""
         self._outer: dict[Hashable, tuple[int, int]] = {}
-        """The same for the loops around those, whose passes need no joins of their own."""
+        """This has such entries for the loops around those, whose passes need no joins of their own."""
         self._sure: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         """At those positions, these places are counts even if they have not been seen to change."""
         self._to_come: dict[Hashable, int] = {}
@@ -126,7 +126,7 @@ class Loops:
                 yield links, slot.number, slot.get()
             for value in batches.drawn_from(slot.get()):
                 if self._is_own_generator(value) and depth < _DEEPEST_GENERATOR:
-                    yield from self._iterators([suspended(value)], depth + 1)
+                    yield from self._iterators([suspended(value), *links], depth + 1)
 
     def _is_own_generator(self, value: Any) -> bool:
         return type(value) is types.GeneratorType and value.gi_suspended and id(value) not in self._access.known

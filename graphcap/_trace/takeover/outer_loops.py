@@ -19,7 +19,9 @@ from graphcap._trace.takeover.batches import RANGE_ITERATOR
 
 def loops_of(chain: Sequence[Running]) -> Iterator[tuple[int, int]]:
     """Yield the depth of the frame and the offset at which a pass starts, for each loop that the step is in."""
-    return ((depth, start) for depth, link in enumerate(chain) for start in loops_around(link.frame.f_code, link.offset))
+    return (
+        (depth, start) for depth, link in enumerate(chain) for start in loops_around(link.frame.f_code, link.offset)
+    )
 
 
 def likely_counts(access: Access, chain: Sequence[Running]) -> set[Hashable]:

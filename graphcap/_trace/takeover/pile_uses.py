@@ -11,7 +11,7 @@ from graphcap._ir.statements import Role
 from graphcap._trace.takeover.planner import PURE, How, Operation, Planner, Work, is_data
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.piles import NESTED, Pile, Piled, kinds_among
-from graphcap._trace.variables.piling import A_BATCH, PilingScript
+from graphcap._trace.variables.piling import A_BATCH, A_LIST, PilingScript
 from graphcap._trace.variables.variables import Variable
 
 ASKS = How(Role.HOST, only_looks=True)
@@ -69,6 +69,17 @@ class PilePlanner(Planner):
         is_piled = type(items) is list and isinstance(self.variables.live.get(id(items)), Piled)
         return is_piled and self.may_add_statements()
 
+    def is_plain_item(self, item: Any) -> bool:
+        """Tell whether a value is a number, a string, an array or a tensor that a replay could put on a pile."""
+        if kind_of(item) is Kind.VALUE:
+            return type(item) is not tuple or not self.variables.holds_any(item)
+        variable = self.variables.live.get(id(item))
+        if variable is None or variable.ref is not None or id(item) in self.inputs.known or not is_data(item):
+            return False
+        if self.script is None or self.script.statements[variable.index].result.views_temporary:
+            return False
+        return kind_of(item) is not Kind.TENSOR or (_torch.tensors.is_plain(item) and not vars(item))
+
     def operation(self, what: Operation, how: How = PURE) -> Work | None:
         if (script := self.script) is None or not self.hints.loops:
             return super().operation(what, how)
@@ -87,33 +98,36 @@ class PilePlanner(Planner):
         self._only_moves = True
         return super().operation(what, ASKS)
 
-    def _item(self, script: PilingScript, pile: Piled, what: Operation) -> Work | None:
-        items, key = what.operands
-        is_nested = NESTED in kinds_among(pile.rest()) or (NESTED in pile.kinds and what.name != A_BATCH)
+    def _item(self, script: PilingScript, pile: Piled, what: Operation) -> Work:
+        """Return work that takes an item or a slice: by a statement, or else from the list once that is unpacked."""
+        (items, key), work = what.operands, None
         if type(key) is int and id(key) not in self.variables.live and -len(pile.rest()) <= key < 0:
             return what.work
-        if is_nested or not self.may_add_statements():
+        is_nested = NESTED in kinds_among(pile.rest()) or (NESTED in pile.kinds and what.name != A_BATCH)
+        if not is_nested and self.may_add_statements():
+            if type(key) is int:
+                work = self._ask(what)
+            elif type(key) is slice and type(items) is list:
+                work = self._slice(script, pile, key)
+        if work is None:
             self.variables.pin(pile)
             self.variables.pin_within([key])
-            return what.work
-        if type(key) is slice and type(items) is list:
-            return self._slice(script, pile, key)
-        return self._ask(what) if type(key) is int else None
+        return work or what.work
 
     def _slice(self, script: PilingScript, pile: Piled, key: slice) -> Work | None:
         """A slice of a pile is another pile."""
-        operands, bounds = self.operands(), (key.start, key.stop, key.step)
-        operands.only_moves = True
-        if any(type(bound) is not int and bound is not None for bound in bounds):
+        if any(type(bound) is not int and bound is not None for bound in (key.start, key.stop, key.step)):
             return None
         self.variables.pin_itself(key.step)  # a replay must not meet a step of 0
-        if key.step == 0 or not all(is_plain_item(script, self, item) for item in pile.rest()):
+        if key.step == 0 or not all(map(self.is_plain_item, pile.rest())):
             return None
+        operands = self.operands()
+        operands.only_moves = True
         source = f"{self.inputs.scope.constant(Pile)}({operands.source(pile.value(), 1)}[{operands.source(key)}])"
 
         def work() -> Any:
             kinds = pile.kinds | kinds_among(pile.rest())
-            return self.variables.add(*script.pile(source, operands.variables, (), pile.value()[key], kinds))
+            return self.variables.add(*script.pile(source, operands, pile.value()[key], kinds))
 
         return work
 
@@ -121,17 +135,5 @@ class PilePlanner(Planner):
         """Refuse a result that may be a list which was given, or that may hide tensors from later statements."""
         result = work()
         if type(result) is list and (any(result is items for items in piles) or kinds_among(result)):
-            script.refuse_use("a list that a loop adds to")
+            script.refuse_use(A_LIST)
         return result
-
-
-def is_plain_item(script: PilingScript, planner: Planner, item: Any) -> bool:
-    """Tell whether a value is a number, a string, an array or a tensor that a replay could put on a pile."""
-    variable = planner.variables.live.get(id(item))
-    if kind_of(item) is Kind.VALUE:
-        return type(item) is not tuple or not planner.variables.holds_any(item)
-    if variable is None or variable.ref is not None or id(item) in planner.inputs.known or not is_data(item):
-        return False
-    if script.statements[variable.index].result.views_temporary:
-        return False
-    return kind_of(item) is not Kind.TENSOR or (_torch.tensors.is_plain(item) and not vars(item))

@@ -10,10 +10,11 @@ from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
-from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.causes import Cause, Code
 from graphcap._ir.statements import Compute, DynamicSet, DynamicValue, HostCall, Result
 from graphcap._trace.journal import same_items
 from graphcap._trace.variables.log import Log
+from graphcap._trace.variables.operands import Operands
 from graphcap._trace.variables.piles import (
     Borrowed,
     Pile,
@@ -27,11 +28,9 @@ from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.statements import RecorderInterface
 from graphcap._trace.variables.variables import Variable, Variables, is_scalar
 
-A_BATCH = "a batch"
+A_BATCH, A_LIST = "a batch", "a list that a loop adds to"
 _A_PILE, _ITS_ITEMS, _A_PART = "the items so far", "the items of a list", "a part of a batch"
 _MOST_UNPILED = 1024
-_OF_ONE_CALL = (Code.RAISES, Code.RETRACES, Code.IN_DEBT, Code.STRAYS, Code.TOO_MANY_PATHS, Code.CHANGED_MEANWHILE)
-"""These causes say nothing about what the step does with its lists."""
 _V = TypeVar("_V", bound=Variable)
 
 
@@ -45,12 +44,13 @@ class PilingScript(Script):
         """A tensor of the step's may also be in a pile, or may be older than the call without having a ref."""
         self.counted: DynamicSet = frozenset()
         """The variables that have been made for counts vary with these."""
+        self.unpiled: dict[int, object] = {}
+        """The piles of these lists have been unpacked. Each goes by its id."""
         self._is_used = False
-        self._unpiled: dict[int, object] = {}
 
     def may_have_caused(self, cause: Cause) -> bool:
         """Tell whether a trace without piles and borrowed batches might not meet this cause."""
-        return self._is_used and cause.severity is not Severity.PASSING and cause.code not in _OF_ONE_CALL
+        return self._is_used and cause.code is Code.USES_RESULT
 
     def refuse_use(self, label: str) -> None:
         self._is_used = True
@@ -67,7 +67,7 @@ class PilingScript(Script):
         varies_with: DynamicSet = frozenset({DynamicValue(index)})
         self.amend(index, result=Result(varies_with), keeps_operands=True)
         self._is_used = True
-        return cls("a list that a loop adds to", varies_with, index=index)
+        return cls(A_LIST, varies_with, index=index)
 
     def count(self, value: Any) -> Any:
         """Return a late variable for a number, or the number itself if the replay has made none here."""
@@ -81,20 +81,17 @@ class PilingScript(Script):
     # Piles
 
     def pile(
-        self, source: str, variables: Sequence[Variable], refs: Sequence[Ref], items: list[Any], kinds: Any
+        self, source: str, operands: Operands, items: list[Any], kinds: frozenset[Hashable]
     ) -> tuple[Piled, list[Any]]:
         """Add a statement that makes a pile of ``items``. Return its variable, and the items that it covers.
 
         A rerun gets those of the replay, which may have made many more passes.
         """
-        variable = self._on_the_host(Piled, _A_PILE, source, variables, refs)
+        variable = self._on_the_host(Piled, _A_PILE, source, operands.variables, operands.refs)
         items = list(self.logged_result(variable, items))
         variable.length, variable.kinds = len(items), kinds
         self.hides_tensors |= bool(kinds)
         return variable, items
-
-    def has_unpiled(self, items: object) -> bool:
-        return id(items) in self._unpiled
 
     def pin(self, variable: Variable) -> None:
         """Each item of a pile becomes a variable of its own, for which a test fixes their number."""
@@ -107,9 +104,14 @@ class PilingScript(Script):
             self.refuse_use(variable.label)
             return
         whole = self._on_the_host(Variable, _ITS_ITEMS, f"[*{variable.source}]", [variable])
-        whole.is_own, self._unpiled[id(items)] = True, items
+        whole.is_own, self.unpiled[id(items)] = True, items
         self._variables.forget(variable)
-        items[: variable.length] = self._unpacked(whole, items[: variable.length])
+        items[: variable.length] = unpacked = self._unpacked(whole, items[: variable.length])
+        for inner in self._variables.within(unpacked):
+            if type(value := inner.value()) is list:
+                inner.is_own = True
+                if kinds_among(value):  # no statement would know of the tensors in a list that is one variable
+                    self.pin(inner)
 
     def _lends_from(self, items: list[Any]) -> bool:
         return bool(self._variables.borrowed) and any(map(self._variables.borrowed_as, items))
@@ -149,7 +151,8 @@ class PilingScript(Script):
         """Make one variable of a tuple such as ``split`` gives, however many items it has."""
         self._is_used = self.hides_tensors = True
         is_plain = all(kind_of(item) is Kind.TENSOR and form_of(item) is not None for item in batches)
-        if not batches or not is_plain or self.statements[variable.index].result.views_temporary:
+        is_plain = (is_plain or self.is_catching_up) and not self.statements[variable.index].result.views_temporary
+        if not batches or not is_plain:
             self.refuse_use(variable.label)
             return batches
         varies_with: DynamicSet = frozenset({DynamicValue(variable.index)})
@@ -165,7 +168,7 @@ class PilingScript(Script):
         self._is_used = self.hides_tensors = True
         constant, form, variable.label = self._inputs.scope.constant, form_of(batch), A_BATCH
         self.branch(variable, f"{constant(form_of)}({variable.source}) != {constant(form)}")
-        if form is None:
+        if form is None and not self.is_catching_up:  # the replay may have changed it after this test
             self.refuse_use(A_BATCH)
             return batch
         if parts_of(batch) is not None:  # a replay has yet to make the step's writes to an older container

@@ -188,21 +188,19 @@ def names_in(segment):
     return {call.statement.name for call in segment.facts.calls.values()}
 
 
-def keeps_a_list(learner, batch):
-    return [learn(learner, batch * number).item() for number in range(5)]
-
-
 def looks_its_number_up(learner, batch):
     for number in range(20):
         learn(learner, batch * {at: at / 9 for at in range(20)}[number])
 
 
-def over_tensors(learner, batch):
-    for part in batch.split(1):
-        learn(learner, part)
+def piles_up_in_a_tuple(learner, batch):
+    losses = ()
+    for number in range(8):
+        losses += (learn(learner, batch * number).item(),)
+    return losses
 
 
-@pytest.mark.parametrize("body", [keeps_a_list, looks_its_number_up, over_tensors])
+@pytest.mark.parametrize("body", [looks_its_number_up, piles_up_in_a_tuple])
 def test_passes_that_are_not_alike_stay_unrolled(device, torch, body):
     stage = steps(body, 16, plain_learner(device), last=8)
     assert len(paths_of(stage)) == 1

@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 from folding_support import PASSES, assert_folded, folded, is_folded, learn, run
 from support import paths_of
@@ -23,7 +24,12 @@ def yielded(batches):
         yield batch
 
 
+def delegated(batches):
+    yield from batches
+
+
 MADE_IN_THE_STEP = {
+    "yield from": lambda rows: delegated(rows.split(3)),
     "split": lambda rows: rows.split(3),
     "a shorter last batch": lambda rows: rows.split(5),
     "chunk": lambda rows: torch.chunk(rows, PASSES),
@@ -91,6 +97,24 @@ def in_a_comprehension(learner, batch):
     return [learn(learner, part).item() for part in rows_of(batch).split(3)]
 
 
+def from_an_expression(learner, batch):
+    rows = rows_of(batch)
+    for part in (rows[indices] for indices in torch.randperm(len(rows), device=rows.device).split(3)):
+        learn(learner, part)
+
+
+def by_arrays(learner, batch):
+    rows = rows_of(batch)
+    for indices in np.array_split(np.random.permutation(len(rows)), PASSES):
+        learn(learner, rows[indices])
+
+
+def around_a_range(learner, batch):
+    for part in rows_of(batch, 15).split(3):
+        for _ in range(4):
+            learn(learner, part)
+
+
 def writing_to_its_batches(learner, batch):
     for part in (rows := rows_of(batch)).split(3):
         learn(learner, part.mul_(2))
@@ -107,6 +131,9 @@ def writing_to_its_batches(learner, batch):
         numbered_from_a_generator,
         own_dicts,
         in_a_comprehension,
+        from_an_expression,
+        around_a_range,
+        by_arrays,
         writing_to_its_batches,
     ],
 )

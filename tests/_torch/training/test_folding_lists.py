@@ -123,6 +123,25 @@ def cleared_for_each_epoch(learner, batch):
     return losses
 
 
+def tensors_for_each_epoch(learner, batch):
+    history = []
+    for epoch in range(3):
+        losses = []
+        for number in range(8):
+            losses.append(learn(learner, batch * (number + epoch)).detach())
+        history.append(losses)
+    return torch.stack(history[0]).mul(2).sin().cos().sum()
+
+
+def counting_epochs(learner, batch):
+    losses = []
+    for epoch in range(4):
+        for part in (batch * epoch + start for start in range(4)):
+            losses.append(learn(learner, part).item())
+        learner.epochs += 1
+    return losses, learner.epochs
+
+
 def in_a_dict(learner, batch):
     metrics = collections.defaultdict(list)
     for number in range(PASSES):
@@ -163,6 +182,7 @@ def now_and_then(learner, batch):
         in_a_comprehension,
         anew_for_each_epoch,
         cleared_for_each_epoch,
+        tensors_for_each_epoch,
         in_a_dict,
         under_several_names,
         read_in_each_pass,
@@ -171,6 +191,11 @@ def now_and_then(learner, batch):
 )
 def test_lists_in_other_places(device, body):
     folded(body, device)
+
+
+def test_the_end_of_an_epoch_does_not_start_the_plan_anew(device):
+    stage = folded(counting_epochs, device, most=2)
+    assert graphcap.stats(stage).captures == 4
 
 
 def test_a_tensor_stays_the_object_that_is_in_the_list(device):
@@ -245,8 +270,6 @@ def test_the_trace_does_not_grow_with_the_passes(device):
         return stats.captures, [len(path.span) for path in paths_of(stage)]
 
     assert sizes(10) == sizes(70)
-
-
 
 
 def with_an_iterator(learner, batch):
