@@ -31,7 +31,8 @@ def likely_counts(access: Access, chain: Sequence[Running]) -> set[Hashable]:
         link, code = chain[depth], chain[depth].frame.f_code
         head, first = _head_of(code, start)
         held = {slot.number: slot.get() for slot in link.slots()}
-        if first.opname == "STORE_FAST" and type(held.get(table_of(code).top_at(start) - 1)) is RANGE_ITERATOR:
+        is_over_a_range = type(held.get(table_of(code).top_at(start) - 1)) is RANGE_ITERATOR
+        if is_over_a_range and first.opname in ("STORE_FAST", "STORE_DEREF"):
             found |= {(depth, first.arg)} if first.arg in held else set()
         inside = (item for item in table_of(code).instructions() if head.offset < item.offset < head.argval)
         names = {item.name for item in inside if item.loads_a_counter and item.opname == "LOAD_ATTR"}

@@ -97,7 +97,7 @@ def form_of(batch: Any, depth: int = 0) -> Hashable:
     if type(batch) is np.ndarray:
         return None if batch.dtype.hasobject else np.ndarray
     if kind_of(batch) is Kind.VALUE:
-        return type(batch), None if is_scalar(batch) and not depth else repr(batch)
+        return type(batch).__qualname__, None if is_scalar(batch) and not depth else repr(batch)
     if depth > _DEEPEST_BATCH or (parts := parts_of(batch)) is None or len(parts) > _MOST_PARTS:
         return None
     forms = [(key, form_of(part, depth + 1)) for key, part in parts]

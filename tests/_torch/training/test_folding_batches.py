@@ -117,7 +117,8 @@ def around_a_range(learner, batch):
 
 def writing_to_its_batches(learner, batch):
     for part in (rows := rows_of(batch)).split(3):
-        learn(learner, part.mul_(2))
+        learn(learner, part)
+        part.mul_(2)
     return rows
 
 
@@ -170,10 +171,9 @@ def given(body, device, form=FORMS["tensors"][0], count=lambda number: 3 * PASSE
 @pytest.mark.parametrize("is_an_attribute", [False, True])
 def test_older_batches(device, form, is_an_attribute):
     def body(learner, batches):
-        for number, batch in enumerate(learner.batches if is_an_attribute else batches):
+        for batch in learner.batches if is_an_attribute else batches:
             learn(learner, FORMS[form][1](batch))
             learner.kept = batch
-        return number
 
     assert_folded(given(body, device, FORMS[form][0], as_a=tuple if is_an_attribute else list))
 
