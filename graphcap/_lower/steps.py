@@ -164,7 +164,15 @@ class StepMaker:
         statements = (self._statements[index] for index in span)
         records = any(autograd_of(item).records or item.name in BACKWARD_PASSES for item in statements)
         release = Release(indices, function, records)
+        if self._piles_up_history(span):  # handed over first, they do not count as a break in the next forward pass
+            return lambda found, results: Release((), lambda *_: release, True)
         return (lambda found, results: release) if indices or records else function
+
+    def _piles_up_history(self, span: range) -> bool:
+        """Tell whether a host call keeps a result that has autograd nodes."""
+        calls = (self._statements[index] for index in span)
+        kept = (at for call in calls if isinstance(call, HostCall) and call.keeps_operands for at in call.reads)
+        return any(autograd_of(self._statements[at]).records for at in kept)
 
     def _released_for(self, span: range) -> list[int]:
         """Autograd and other streams may read operands after a graph's next launch, so get none of its memory."""
