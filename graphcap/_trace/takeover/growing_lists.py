@@ -27,6 +27,11 @@ _UNSEEN_COPY = dis.opmap.get("LIST_TO_TUPLE")
 """In Python 3.11 this instruction takes the items of a list on the stack, and the tracer is not told."""
 
 
+def place_of_a_list(*way: Hashable) -> Hashable:
+    """Name a list by the depth of a frame or the label of a place, and by the index of each holder from there on."""
+    return "list", *way
+
+
 class Census(Fingerprint):
     """Lists the step's own lists, and counts the holders of each container."""
 
@@ -66,7 +71,7 @@ class Census(Fingerprint):
             self.holders[id(value)] += 1
             variable = self._access.variables.live.get(id(value))
             if type(value) is list and (variable is None or isinstance(variable, Piled)):
-                self.lists.setdefault(id(value), (("list", *self._way), value))
+                self.lists.setdefault(id(value), (place_of_a_list(*self._way), value))
         return super().of(value)
 
     def of_frame(self, link: Running) -> Hashable:

@@ -4,17 +4,19 @@ Without this, the end of the first epoch would show new counts, and all the path
 """
 
 import dis
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from graphcap._cpython.bytecode import table_of
+from graphcap._cpython.bytecode import slot_names, table_of
 from graphcap._cpython.liveness import Running, loops_around
 from graphcap._guards import places
 from graphcap._guards.kinds import NUMBERS, Kind, kind_of
 from graphcap._guards.places import Place
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.batches import RANGE_ITERATOR
+from graphcap._trace.takeover.growing_lists import place_of_a_list
 
 
 def loops_of(chain: Sequence[Running]) -> Iterator[tuple[int, int]]:
@@ -25,26 +27,36 @@ def loops_of(chain: Sequence[Running]) -> Iterator[tuple[int, int]]:
 
 
 def likely_counts(access: Access, chain: Sequence[Running]) -> set[Hashable]:
-    """Return the variables of the loops over ranges, and the labels of the attributes that any loop adds to."""
+    """Return the places of the variables of loops over ranges, and of the attributes and lists that a loop adds to."""
     found = set[Hashable]()
     for depth, start in loops_of(chain):
-        link, code = chain[depth], chain[depth].frame.f_code
-        head, first = _head_of(code, start)
-        held = {slot.number: slot.get() for slot in link.slots()}
-        is_over_a_range = type(held.get(table_of(code).top_at(start) - 1)) is RANGE_ITERATOR
-        if is_over_a_range and first.opname in ("STORE_FAST", "STORE_DEREF"):
-            found |= {(depth, first.arg)} if first.arg in held else set()
-        inside = (item for item in table_of(code).instructions() if head.offset < item.offset < head.argval)
+        link, table = chain[depth], table_of(chain[depth].frame.f_code)
+        body, held = _body_of(link.frame.f_code, start), {slot.number: slot.get() for slot in link.slots()}
+        is_over_a_range = type(held.get(table.top_at(start) - 1)) is RANGE_ITERATOR
+        if is_over_a_range and body[0].opname in ("STORE_FAST", "STORE_DEREF") and body[0].arg in held:
+            found.add((depth, body[0].arg))
+        inside = (item for item in table.instructions() if start <= item.offset <= body[-1].offset)
         names = {item.name for item in inside if item.loads_a_counter and item.opname == "LOAD_ATTR"}
         found.update(access.source_of(place)[2] for place in numbers_of(access, [link]) if place.key in names)
+        appended, variables = _appended_to(body), slot_names(link.frame.f_code)
+        for index, (number, value) in enumerate(held.items()):
+            if type(value) is list and not value and number < len(variables) and variables[number] in appended:
+                found.add(place_of_a_list(depth, index))
     return found
 
 
-def _head_of(code: CodeType, start: int) -> tuple[dis.Instruction, dis.Instruction]:
-    """Return the instruction that advances a loop, and the one that stores its item."""
+def _body_of(code: CodeType, start: int) -> list[dis.Instruction]:
+    """Return the instructions of the loop whose passes start at this offset."""
     listing = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
     at = next(at for at, item in enumerate(listing) if item.offset >= start)
-    return listing[at - 1], listing[at]
+    return [item for item in listing[at:] if item.offset < listing[at - 1].argval]
+
+
+def _appended_to(body: Sequence[dis.Instruction]) -> set[str]:
+    """Return the local variables whose ``append`` is called. One instruction may load two, the receiver last."""
+    pairs = itertools.pairwise(body)
+    loaded = (load.argval for load, method in pairs if "LOAD_FAST" in load.opname and method.argval == "append")
+    return {name[-1] if type(name) is tuple else name for name in loaded}
 
 
 def numbers_of(access: Access, chain: Sequence[Running]) -> Iterator[Place]:

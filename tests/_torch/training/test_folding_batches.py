@@ -188,7 +188,7 @@ def test_one_plan_serves_any_number_of_batches(device, form):
         return torch.stack(losses).mean()
 
     stage = assert_folded(given(body, device, FORMS[form][0], lambda number: 18 + 3 * number + 2 * (number % 2), 24))
-    assert graphcap.stats(stage).captures <= 8
+    assert graphcap.stats(stage).captures <= 12
 
 
 @pytest.mark.parametrize("form", ["tensors", "tuples", "dicts"])

@@ -38,11 +38,6 @@ def extended(items):
     return items
 
 
-def sorted_in_place(items):
-    items.sort()
-    return items
-
-
 OF_NUMBERS = {
     "itself": lambda items: (items, items),
     "np.mean": np.mean,
@@ -59,6 +54,7 @@ OF_NUMBERS = {
     "enumerate": lambda items: [number * item for number, item in enumerate(items)],
     "copies": lambda items: (list(items), tuple(items), [*items, 0.0]),
     "more items": extended,
+    "or": lambda items: items or None,
 }
 OF_TENSORS = {
     "itself": lambda items: {"losses": items},
@@ -134,12 +130,13 @@ def tensors_for_each_epoch(learner, batch):
 
 
 def counting_epochs(learner, batch):
-    losses = []
+    losses, means = [], []
     for epoch in range(4):
         for part in (batch * epoch + start for start in range(4)):
             losses.append(learn(learner, part).item())
         learner.epochs += 1
-    return losses, learner.epochs
+        means.append(np.mean(losses))
+    return losses, means, learner.epochs
 
 
 def in_a_dict(learner, batch):
