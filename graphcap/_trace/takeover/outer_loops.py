@@ -32,7 +32,7 @@ def likely_counts(access: Access, chain: Sequence[Running]) -> set[Hashable]:
     for depth, start in loops_of(chain):
         link, table = chain[depth], table_of(chain[depth].frame.f_code)
         body, held = _body_of(link.frame.f_code, start), {slot.number: slot.get() for slot in link.slots()}
-        is_over_a_range = type(held.get(table.top_at(start) - 1)) is RANGE_ITERATOR
+        is_over_a_range = table.announces(start) and type(held.get(table.top_at(start) - 1)) is RANGE_ITERATOR
         if is_over_a_range and body[0].opname in ("STORE_FAST", "STORE_DEREF") and body[0].arg in held:
             found.add((depth, body[0].arg))
         inside = (item for item in table.instructions() if start <= item.offset <= body[-1].offset)
