@@ -165,7 +165,15 @@ class StepMaker:
         statements = (self._statements[index] for index in span)
         records = any(autograd_of(item).records or item.name in BACKWARD_PASSES for item in statements)
         release = Release(indices, function, records)
+        if self._piles_up_history(span):  # handed over first, they do not count as a break in the next forward pass
+            return lambda found, results: Release((), lambda *_: release, True)
         return (lambda found, results: release) if indices or records else function
+
+    def _piles_up_history(self, span: range) -> bool:
+        """Tell whether a host call keeps a result that has autograd nodes."""
+        calls = (self._statements[index] for index in span)
+        kept = (at for call in calls if isinstance(call, HostCall) and call.keeps_operands for at in call.reads)
+        return any(autograd_of(self._statements[at]).records for at in kept)
 
     def _released_for(self, span: range) -> list[int]:
         """Autograd and other streams may read operands after a graph's next launch, so get none of its memory."""
@@ -187,7 +195,9 @@ class StepMaker:
     def _keeps_operands(self, statement: Statement) -> bool:
         if isinstance(statement, HostCall) and (statement.is_on_side_stream or statement.name in self._aliasing):
             return True
-        return autograd_of(statement).retains
+        if statement.name == "numpy":  # where the device's memory is the host's, the array is a view of it
+            return any(type(self._statements[at]) is DeviceCall for at in statement.reads)
+        return autograd_of(statement).retains or (isinstance(statement, HostCall) and statement.keeps_operands)
 
     def _segment(self, run: Run) -> Any:
         function, facts, ledger = self._function(run), self._facts(run), self._target.ledger
