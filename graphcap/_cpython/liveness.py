@@ -104,10 +104,9 @@ def leads_to_a_raise(code: CodeType, offset: int) -> bool:
 
     def raises(at: int) -> bool:
         arms = steps[end := end_of_stretch(at)].after
-        is_forward = all(arm > end for arm in arms)
-        return dis.opname[code.co_code[end]] == "RAISE_VARARGS" or (
-            bool(arms) and is_forward and all(map(raises, arms))
-        )
+        if len(arms) == 2 and min(arms) > end and arms[0] < end + _LONGEST_MESSAGE:  # it chooses the error's words
+            return all(map(raises, arms))
+        return dis.opname[code.co_code[end]] == "RAISE_VARARGS"
 
     return any(map(raises, steps[end_of_stretch(offset)].after))
 

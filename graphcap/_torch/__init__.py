@@ -13,7 +13,7 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators modes observed pools capturer ranges results
+_LAZY = """autograd calls casts checks dispatch generators modes numbers observed pools capturer ranges results
     schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from graphcap._torch import dispatch as dispatch
     from graphcap._torch import generators as generators
     from graphcap._torch import modes as modes
+    from graphcap._torch import numbers as numbers
     from graphcap._torch import observed as observed
     from graphcap._torch import pools as pools
     from graphcap._torch import ranges as ranges

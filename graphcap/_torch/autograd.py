@@ -48,13 +48,9 @@ def leaves_behind(roots: Sequence[torch.Tensor], nodes: Iterable[Any] | None = N
     return leaves + [node.variable for node in nodes if is_of_a_leaf(node)]
 
 
-def fits_a_graph(roots: Any, seeds: Any, _: bool, creates_graph: bool, wanted: Any, accumulates: bool) -> bool:
-    """Return True if a graph can hold the call of ``_engine_run_backward`` that has these arguments.
-
-    It cannot hold one that leaves autograd's nodes behind each leaf's ``grad``.
-    """
-    are_on_device = (isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in (*roots, *seeds, *wanted))
-    return not (creates_graph and accumulates) and all(are_on_device)
+def fits_a_graph(operands: Sequence[Any], leaves_nodes: bool) -> bool:
+    """Return True if a graph can hold a backward pass. It cannot if that leaves nodes behind each leaf's ``grad``."""
+    return not leaves_nodes and all(isinstance(t, torch.Tensor) and capturer.is_on_device(t) for t in operands)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:

@@ -130,7 +130,7 @@ class CapturedGraph(RunGraph):
         with self._keeping_versions(given), torch._C._EnableTorchFunction():
             capturer.prepare(facts.uses_library, facts.differentiates)
             room.prepare()
-            self.launch, bindings, self._patch = capturer.capture(work, pieces and pieces.assembly, marks)
+            self.launch, bindings, self._patch = capturer.capture(work, pieces.assembly if pieces else None, marks)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
                     self.writes[at] = self.writes.get(at, 0) + count

@@ -34,6 +34,11 @@ def is_a_value(number: object, ops: Sequence[OpOverload], sizes: set[int]) -> bo
     return number not in sizes and all(map(_TAKE_INTEGERS_AS_VALUES.fullmatch, others))
 
 
+def is_scaled_exactly(tensor: torch.Tensor) -> bool:
+    """Return True if autograd records a product of this tensor, which takes a number in the tensor's own precision."""
+    return torch.is_grad_enabled() and tensor.requires_grad and tensor.dtype in _WIDE
+
+
 def can_be_patched(name: str, ops: Sequence[OpOverload], used: Sequence[torch.Tensor], records: bool) -> bool:
     """Return True if a call launches the same kernels for any finite numbers, and they get those as arguments.
 

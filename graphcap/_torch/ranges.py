@@ -22,7 +22,7 @@ class _Enter:
         """This range has been closed, and stands for all that are opened while no profiler would see them."""
 
     def __call__(self, *args: object) -> object:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             return self._op(*args)
         if self._closed is None:
             getattr(torch.ops.profiler, _EXITS)(closed := self._op(*args))

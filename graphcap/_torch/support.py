@@ -82,7 +82,7 @@ INTERNALS = (
         "torch._library.custom_ops.CustomOpDef", attributes="_backend_fns _init_fn _setup_context_fn _backward_fn"
     ),
     # ranges.py
-    Internal("torch.autograd._profiler_enabled", tried_with=()),
+    Internal("torch._C._autograd._profiler_enabled", tried_with=()),
     # checks.py
     Internal("torch._C._dynamo.guards.TensorGuards", attributes="check"),
     # calls.py and scripts.py

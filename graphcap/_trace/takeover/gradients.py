@@ -74,14 +74,14 @@ def _dropping(function: Callable[..., object], *args: object) -> None:
 
 
 def backward(planner: Planner, sealed: Sealed, engine: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-    roots, _, retains, creates, *_ = args
+    roots, seeds, retains, creates, wanted, *_ = args
     script, accumulates = planner.script, kwargs["accumulate_grad"]
     if script is None:
         return None
     if sealed.has_pullbacks:
         pullbacks.drop_unused(planner.inputs.frame)
     hooked = _with_guarded_hooks(planner, roots)
-    role = Role.TORCH if _torch.autograd.fits_a_graph(*args[:5], accumulates) else Role.HOST
+    role = Role.TORCH if _torch.autograd.fits_a_graph([*roots, *seeds, *wanted], creates and accumulates) else Role.HOST
     runs_python = sealed.contexts or hooked or planner.kept.any
     how = How(role, retains=True, records=bool(creates), seal=sealed.backward if runs_python else None)
     name, plainly = ACCUMULATES if accumulates else DIFFERENTIATES, functools.partial(engine, *args, **kwargs)

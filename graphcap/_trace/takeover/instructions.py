@@ -187,6 +187,8 @@ class Operators:
             for item in operands[symbol == "+=" and self._planner.may_add_to(left) :]:
                 self._pin_itself(item)
             return False
+        if symbol == "*" and self._take(stack, uploads.scaled(self._planner, left, right)):
+            return True
         function = function_of_operator(symbol)
         if (
             plain == "@"

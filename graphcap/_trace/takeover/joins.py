@@ -142,7 +142,8 @@ class Joins:
         of_torch = repr(_torch.modes.state_and_stream()) if _torch.usable() else None
         of_warp = device, *map(ByIdentity, streams)
         events = frozenset(fingerprint.of(event) for event in planner.recorded_events if id(event) in access.known)
-        return labels, fixed, of_torch, of_warp, events, planner.is_on_cpu, access.locks_held
+        kept = tuple(map(fingerprint.of, planner.kept.functions))
+        return labels, fixed, of_torch, of_warp, events, kept, planner.is_on_cpu, access.locks_held
 
 
 def _moves(ours: Join, theirs: Join) -> Moves | None:

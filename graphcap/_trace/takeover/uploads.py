@@ -93,6 +93,26 @@ def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
     return planner.call("setitem", operator.setitem, tensor, key, value)
 
 
+def scaled(planner: Planner, left: Any, right: Any) -> Work | None:
+    """Return work for a changing number times a tensor that needs a gradient, as a schedule's weight of a loss is.
+
+    Autograd would keep the number in a node, where nothing can patch it. So it is put on the device first.
+    """
+    tensor, number = (left, right) if kind_of(left) is Kind.TENSOR else (right, left)
+    variable = planner.variables.live.get(id(number))
+    if variable is None or not isinstance(number, float) or kind_of(tensor) is not Kind.TENSOR:
+        return None
+    if (
+        not planner.may_add_statements()
+        or not _is_on_device(planner, tensor)
+        or not _torch.numbers.is_scaled_exactly(tensor)
+    ):
+        return None
+    if (factor := planner.call("*", operator.mul, _constant(planner, 1.0, tensor.dtype, tensor), number)) is None:
+        return None
+    return lambda: (planner.call("*", operator.mul, tensor, made := factor()) or functools.partial(tensor.mul, made))()
+
+
 def index_for(planner: Planner, tensor: Any, key: Any) -> Any:
     """Return the key with each list of numbers in it on the tensor's device."""
     if type(key) is not tuple:

@@ -114,6 +114,14 @@ def test_gradients_that_the_caller_clears_now_and_then(torch, device):
     assert graphcap.stats(assert_in_graphs(twins(make, 50))).in_graphs > 0.8
 
 
+def test_a_weight_of_a_loss_follows_a_schedule(torch, device):
+    def loss_of(learner, batch):
+        out = learner.net(batch)
+        return (out - learner.gain).square().mean() + learner.gain * out.abs().sum() * (1 / learner.gain + 1)
+
+    assert_in_graphs(updates(device, loss_of))
+
+
 # Checks
 
 
