@@ -227,7 +227,7 @@ class _Passes:
 
     def _is_at_a_check(self, index: int) -> bool:
         join, joined = self._statements[index], self._joins.cut
-        if not isinstance(join, Join) or join.site.is_in_a_try or (joined is not None and joined[1].start == index):
+        if not isinstance(join, Join) or (joined is not None and joined[1].start == index):
             return False
         position: Any = join.point.position
         return bool(position) and leads_to_a_raise(position[0][0].value, position[0][1])

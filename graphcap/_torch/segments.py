@@ -31,7 +31,6 @@ _MOST_SIGHTINGS = 2048
 _RUNS_BEFORE_A_GRAPH = 3
 """By then TorchScript has settled on its kernels, and it has shown which inputs move."""
 _RUNS_BEFORE_MANY_BUFFERS, _MANY_BUFFERS = 10, 4
-"""So many moving inputs are likely to be the results of a graph that is yet to come, as gradients are."""
 _CALLS_FOR_A_LAUNCH = 3
 _EXITS_BEFORE_A_VARIANT = 3
 """A further graph serves only a part of the runs, so it waits until there is money for so many side exits too."""
@@ -166,7 +165,7 @@ class Segment:
             return False
         if variant in self.graphs or not self._is_hot(key, given) or self._place(key) in self._unfit:
             return False
-        if self._runs < _RUNS_BEFORE_MANY_BUFFERS and len(self._placement.moving(given)) > _MANY_BUFFERS:
+        if self._awaits_other_graphs(given):
             return False
         if len(self.graphs) >= MOST_GRAPHS:
             self.is_full = True
@@ -177,6 +176,10 @@ class Segment:
 
     def _may_copy_back(self) -> bool:
         return True
+
+    def _awaits_other_graphs(self, given: Sequence[torch.Tensor]) -> bool:
+        """Many inputs that move are likely to be gradients, which lie still once the backward pass has a graph."""
+        return self._runs < _RUNS_BEFORE_MANY_BUFFERS and len(self._placement.moving(given)) > _MANY_BUFFERS
 
     def _sizes_in(self, key: Any) -> object:
         """Return what sets a run apart, without any addresses."""

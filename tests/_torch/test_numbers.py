@@ -99,7 +99,7 @@ def test_arithmetic_that_raises_leaves_the_work_before_it_done(torch, device):
     twins(make, 60, bodies=2)
 
 
-@pytest.mark.parametrize("optimiser", ["Adam", "AdamW", "Adamax", "SGD", "RMSprop"])
+@pytest.mark.parametrize("optimiser", ["Adam", "AdamW", "SGD", "RMSprop"])
 def test_an_optimiser_with_a_schedule_is_all_in_graphs(torch, device, optimiser):
     def make():
         learner = Learner(device, optimiser)

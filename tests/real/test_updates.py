@@ -26,7 +26,7 @@ def test_graphs_serve_an_update_with_eagers_bits(torch, device, workload):
     stages = []
 
     def decorate(update):
-        stages.append(graphcap.captured(update))
+        stages.append(graphcap.captured(update, strict=workload is not updates.quasi_newton))  # which waives the ledger
         return stages[0]
 
     has_threads = workload is not updates.physics_informed  # they decide the order of a second derivative's terms

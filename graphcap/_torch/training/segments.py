@@ -89,6 +89,9 @@ class AutogradSegment(Segment):
     def _may_copy_back(self) -> bool:
         return False  # a backward pass would read the buffer, and miss later writes
 
+    def _awaits_other_graphs(self, given: Sequence[torch.Tensor]) -> bool:
+        return False
+
     def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         records = (replay := current.replay).forward.records
         is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
