@@ -104,7 +104,7 @@ class ObservedOps:
         # Torch reads the values for a tensor's text with all dispatch modes disabled.
         self._reads_back |= isinstance(result, str) and call.name != "type"
         effects = Effects(
-            written=frozenset(self._written),
+            written=frozenset(self._written).intersection(tensors.storage_span(tensor)[0] for tensor in given),
             draws=any(torch.Tag.nondeterministic_seeded in func.tags for func in self.ops),
             uses_library=any(map(schemas.may_use_a_library, self.ops)),
             is_blank=any("empty" in func.__name__ for func in self.ops[-1:]),

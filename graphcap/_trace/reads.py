@@ -449,7 +449,7 @@ class Reads:
             return scope.attribute(ref.name, place.key), needs, label
         key = self.inputs.key_source(place.key, needs)
         if place.key == "__dict__" and not absent and type(field := places.lookup(cls, "__dict__")) is _GETTER:
-            return f"{scope.constant(field.__get__)}({ref.name})", needs, label
+            return f"{scope.constant(field)}.__get__({ref.name})", needs, label
         if place.holder is place.owner:
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         holder = f"{scope.constant(places.instance_dict)}({ref.name})" if intercepted else f"{ref.name}.__dict__"

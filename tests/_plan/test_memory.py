@@ -130,7 +130,9 @@ def test_the_callers_stream_reads_a_result_that_the_step_has_waited_for(cuda):
     @graphcap.captured
     def step():
         x.add_(1)
-        y = (x + 1 + 1) - 2
+        y = x - 30
+        for _ in range(30):  # or the copy of the result would cost more than a graph saves
+            y = y + 1
         other.wait_stream(torch.cuda.current_stream())
         return y
 

@@ -132,7 +132,7 @@ def test_a_number_that_torch_refuses_is_refused_in_a_replay(torch, device):
     assert_one_patched_graph(twins(make, 40, last=10))
 
 
-def test_scalar_tensors_of_the_cpu_do_not_part_a_run(torch, cuda):
+def test_scalar_tensors_of_the_cpu_do_not_part_a_run(cuda):
     def make():
         given = torch.randn(8, device="cuda")
 
