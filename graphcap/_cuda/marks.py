@@ -5,6 +5,7 @@ mark then stand among a kernel's arguments, each launch writes those of the real
 """
 
 import functools
+import itertools
 import math
 import operator
 import random
@@ -42,13 +43,13 @@ def new_marks(count: int) -> list[float]:
 
 
 class _Place(NamedTuple):
-    """A form of one of the numbers stands at this offset in a kernel's argument."""
+    """One form of these numbers stands side by side in a kernel's argument, from this offset on."""
 
-    write: Callable[[Any, int, float], None]
+    write: Callable[..., None]
     argument: Any
     offset: int
     form: Callable[[float], float]
-    number: int
+    numbers: Sequence[int]
 
 
 class MarkedKernels:
@@ -71,7 +72,7 @@ class MarkedKernels:
                 if places := [place for argument in arguments for place in _places_in(argument, words)]:
                     self._places += places
                     self._nodes.append((node, params, owner))
-        if len({place.number for place in self._places}) < len(marks):
+        if len({number for place in self._places for number in place.numbers}) < len(marks):
             raise CaptureError("a changing number is not among the arguments of its kernels")
 
     def connect(self, executable: Handle) -> None:
@@ -85,8 +86,8 @@ class MarkedKernels:
             self._held = None  # this may be interrupted
             if not math.isfinite(sum(numbers)):
                 return False
-            for write, argument, offset, form, at in self._places:
-                write(argument, offset, form(numbers[at]))
+            for write, argument, offset, form, wanted in self._places:
+                write(argument, offset, *map(form, map(numbers.__getitem__, wanted)))
         except (ArithmeticError, struct.error):
             return False
         with self._driver.current():
@@ -98,7 +99,10 @@ class MarkedKernels:
 
 def _places_in(argument: Any, words: dict[struct.Struct, dict[int, Any]]) -> Iterator[_Place]:
     for layout, known in words.items():
-        found = memoryview(bytes(argument)[: len(argument) // layout.size * layout.size])
-        for at, word in enumerate(found.cast("I") if layout is _FLOAT else found.cast("Q")):
-            if word in known:
-                yield _Place(layout.pack_into, argument, at * layout.size, *known[word])
+        whole = memoryview(bytes(argument)[: len(argument) // layout.size * layout.size])
+        found = enumerate(map(known.get, whole.cast("I") if layout is _FLOAT else whole.cast("Q")))
+        for form, group in itertools.groupby(found, lambda item: item[1] and item[1][0]):
+            if form is not None:
+                places, marks = zip(*group, strict=True)
+                write = struct.Struct(f"<{len(marks)}{layout.format[1:]}").pack_into
+                yield _Place(write, argument, places[0] * layout.size, form, [number for _, number in marks])

@@ -71,8 +71,10 @@ class CapturedGraph(RunGraph):
         """It writes this older memory. Each part comes with the first statement that does."""
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
-        if self._patch is not None and not self._patch([values[kind][index] for kind, index in self._patched]):
-            return False
+        if self._patch is not None:
+            found, results = values
+            if not self._patch([results[at] if is_a_result else found[at] for is_a_result, at in self._patched]):
+                return False
         return super().admits(given, values)
 
     def _is_done_by(self, launch: Callable[[], object]) -> bool:

@@ -102,7 +102,8 @@ class Segment:
 
     def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
         """Return the tensors that a run is given, their addresses, and what sets the run apart from others."""
-        given, facts = [values[kind][index] for kind, index in self._operands], self.facts
+        (found, results), facts = values, self.facts
+        given = [results[index] if is_a_result else found[index] for is_a_result, index in self._operands]
         addresses = list(map(torch.Tensor.data_ptr, given))
         key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
         if facts.numbers:

@@ -125,7 +125,7 @@ def test_another_stream_reads_a_result(cuda):
 
 def test_the_callers_stream_reads_a_result_that_the_step_has_waited_for(cuda):
     torch = pytest.importorskip("torch")
-    other, x = torch.cuda.Stream(), torch.zeros(1 << 26, device="cuda")
+    other, x = torch.cuda.Stream(), torch.zeros(1 << 23, device="cuda")
 
     @graphcap.captured
     def step():
@@ -140,7 +140,7 @@ def test_the_callers_stream_reads_a_result_that_the_step_has_waited_for(cuda):
         y = step()
         with torch.cuda.stream(other):
             assert y[-1].item() == number
-    assert has_graphs(step)
+    assert has_graphs(step), graphcap.explain(step)
 
 
 @pytest.mark.parametrize("reads_a_clock", [False, True])

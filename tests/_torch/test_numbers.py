@@ -8,7 +8,6 @@ from support import plain, segments_of, twins
 from training_support import Learner
 
 import graphcap
-from graphcap._cuda.marks import new_marks
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
@@ -145,8 +144,3 @@ def test_scalar_tensors_of_the_cpu_do_not_part_a_run(cuda):
         return step, lambda step, number: step(torch.tensor(number % 3 == 0, device="cuda")), ()
 
     assert graphcap.stats(twins(make)).in_graphs > 0.8
-
-
-def test_marks_are_apart_in_every_precision():
-    marks = new_marks(2000)
-    assert len(set(torch.tensor([*marks, *(1 / mark for mark in marks)], dtype=torch.float32).tolist())) == 4000

@@ -154,13 +154,12 @@ def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Forwa
 
 def _with_gradients(values: Sequence[Any], replay: ReplayState, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
     """Return copies of the values, and give the leaves copies of their gradients, which the values may view."""
-    leaves = [leaf for leaf, gradient in replay.leaves if leaf.grad is gradient]
-    gradients = [gradient for leaf, gradient in replay.leaves if leaf.grad is gradient]
-    if not gradients:
+    if not (lent := [pair for pair in replay.leaves if pair[0].grad is pair[1]]):
         return results.copies_of(values, bases)
+    leaves, gradients = zip(*lent, strict=True)
     storages = set(map(storage_of, gradients))
     are_apart = len(storages) == len(gradients) and storages.isdisjoint([*_storages_of(values), *bases])
-    if are_apart and next(iter(storages)) in owned and not any(gradient.is_complex() for gradient in gradients):
+    if are_apart and next(iter(storages)) in owned and not any(map(torch.is_complex, gradients)):
         copies, fresh = results.copies_of(values, bases), list(torch._foreach_mul(gradients, 1))  # all in one call
     else:
         copies = results.copies_of([*values, *gradients], bases)
