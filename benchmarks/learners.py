@@ -101,16 +101,17 @@ class Controller:
         return loss.detach()
 
 
-def hand_graph(learner, batch):
-    """Static buffers and one capture. The learner's optimiser must be capturable."""
+def hand_graph(plain, batch):
+    """Static buffers and one capture of a plain update, whose optimiser must be capturable."""
     buffers, graph = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
     for _ in range(3):
-        learner.update(*buffers)
+        plain(*buffers)
     with graphcap.torch.graph(graph):
-        loss = learner.update(*buffers)
+        loss = plain(*buffers)
 
     def update(*batch):
-        torch._foreach_copy_(buffers, batch)
+        if batch:
+            torch._foreach_copy_(buffers, batch)
         graph.replay()
         return loss
 

@@ -27,7 +27,7 @@ def measure(bench, cls, with_compile):
     learners = {name: cls(device, capturable=on_gpu) for name in ("eager", "graphcap", "hand")}
     learners |= {name: cls(device) for name in ("eager, default Adam", "graphcap, default Adam", "compile")}
     makers = {name: lambda learner: learner.update for name in learners if name.startswith("eager")}
-    makers |= {"hand": lambda learner: hand_graph(learner, batches[0])} if on_gpu else {}
+    makers |= {"hand": lambda learner: hand_graph(learner.update, batches[0])} if on_gpu else {}
     makers |= {name: lambda learner: graphcap.captured(learner.update) for name in learners if "graphcap" in name}
     makers |= {"compile": compiled} if on_gpu and with_compile else {}
     updates, steps, memory = {}, {}, {}

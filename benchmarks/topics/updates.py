@@ -7,28 +7,21 @@ import torch
 import updates
 import warp as wp
 from harness import Row, joined, mode_of, most_lost, reason_of
+from learners import hand_graph
 
 import graphcap
-import graphcap.torch
 
 _CALLS = 60
 
 
 def by_hand(update):
-    """Return a function that captures the update in its first call, with a static buffer for each argument."""
-    graph, made = torch.cuda.CUDAGraph(), {}
+    """Return a function that captures the update in its first call, and then launches that graph."""
+    made = []
 
     def launch(*given):
         if not made:
-            made["buffers"] = [tensor.clone() for tensor in given]
-            for _ in range(3):
-                update(*made["buffers"])
-            with graphcap.torch.graph(graph):
-                made["result"] = update(*made["buffers"])
-        for buffer, tensor in zip(made["buffers"], given, strict=True):
-            buffer.copy_(tensor)
-        graph.replay()
-        return made["result"]
+            made.append(hand_graph(update, given))
+        return made[0](*given)
 
     return launch
 

@@ -4,20 +4,13 @@ import sys
 import weakref
 
 import pytest
+from folding_support import learn
 from support import paths_of, segments_of
 from training_support import Learner, assert_in_graphs, records_of, steps
 
 import graphcap
 from graphcap._ir.ledger import Ledger
 from graphcap._plan.replay import Replay
-
-
-def learn(learner, batch):
-    learner.optimiser.zero_grad()
-    loss = learner.net(batch).square().mean()
-    loss.backward()
-    learner.optimiser.step()
-    return loss
 
 
 def plain_learner(device):
