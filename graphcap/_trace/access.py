@@ -3,6 +3,7 @@
 import functools
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -41,6 +42,11 @@ class Store(NamedTuple):
     logged_at: int
 
 
+def _may_be_a_batch(ref: Ref) -> bool:
+    """An object may be one by its ``__dict__``."""
+    return type(ref.value) in (list, dict) or ref.kind is Kind.OBJECT
+
+
 class Access(Reads):
     def __init__(self, inputs: Inputs, variables: Variables) -> None:
         super().__init__(inputs, variables)
@@ -54,6 +60,8 @@ class Access(Reads):
         """This counts the changes to older containers and structs that are no write of a place."""
         self.overwritten: dict[tuple[int, Any], tuple[Place, object]] | None = None
         """While this is a dict, it gets what each place held before it was first written."""
+        self.before_a_change: Callable[[Ref], None] = lambda _: None
+        """This is told of each older list, dict or object that the step is about to change."""
 
     def written_owners(self) -> set[int]:
         edited = {id(ref.value) for ref, _ in self.inputs.raw if self.expected.edits_bytes}
@@ -65,11 +73,15 @@ class Access(Reads):
         )
 
     def written_containers(self) -> list[Ref]:
-        """Return the older lists and dicts that the step has changed so far."""
+        """Return the older lists, dicts and objects that the step has changed so far."""
         owners = (
             {id(place.owner) for place in self.written.values()} | self.mutated.keys() | self.sequences.edits.keys()
         )
-        return [ref for key, ref in self.known.items() if key in owners and type(ref.value) in (list, dict)]
+        return [ref for key, ref in self.known.items() if key in owners and _may_be_a_batch(ref)]
+
+    def _announce(self, owner: object) -> None:
+        if (ref := self.known.get(id(owner))) is not None and _may_be_a_batch(ref):
+            self.before_a_change(ref)
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
         """Return the ids of the known objects and ``__dict__``s in which something that the step read has changed."""
@@ -162,6 +174,7 @@ class Access(Reads):
 
     def call_method(self, container: Any, name: str, args: tuple[Any, ...] | None, uses_result: bool) -> None:
         """C code is about to change a container."""
+        self._announce(container)
         ref = None if self.journals or id(container) in self.mutated else self.known.get(id(container))
         if ref is None or args is None or not self.sequences.edit(ref, name, args, uses_result):
             self.mutate(container)
@@ -195,6 +208,7 @@ class Access(Reads):
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
         if not is_known:
             return
+        self._announce(place.owner)
         self._list_write(place, value)
         if self.overwritten is not None:
             self.overwritten.setdefault(identity, (place, places.get(place.holder, place.key)))
@@ -272,6 +286,7 @@ class Access(Reads):
             for journal in self.journals[-1:]:
                 journal.note_container(container, ref.label if ref else None)
             if ref is not None:
+                self._announce(container)
                 self.use(container)
                 self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 
 from graphcap import _torch
 from graphcap._cpython.liveness import Running
+from graphcap._guards.refs import Ref
 from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.fingerprints import ByIdentity, Fingerprint, RefNumbers, UnknownState
@@ -50,7 +51,11 @@ class Joins:
         assert planner.script is not None
         self._script = script = planner.script
         script.kept_whole, script.written_containers = planner.hints.batches, access.written_containers
-        access.sequences.refuse_use = script.refuse_use
+        access.sequences.refuse_use, access.before_a_change = script.refuse_use, self._before_a_change
+
+    def _before_a_change(self, ref: Ref) -> None:
+        if self._access.variables.borrowed and self._planner.may_add_statements():
+            self._script.keep_batches_apart_from(ref)
 
     def begin_pass(self, chain: Sequence[Running]) -> None:
         """Note that a loop which runs backward passes begins a pass. Paths may join here once its counts are known."""

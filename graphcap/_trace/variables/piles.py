@@ -13,6 +13,7 @@ import numpy as np
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
+from graphcap._guards.refs import Ref
 from graphcap._trace.variables.variables import Variable, is_scalar
 
 NESTED = "containers"
@@ -73,10 +74,12 @@ class Borrowed:
     nor asks which object it is. This record is the object of the variable by which a replay knows the container.
     """
 
-    __slots__ = ("container", "contents")
+    __slots__ = ("apart_from", "container", "contents")
 
     def __init__(self, container: Any) -> None:
         self.container, self.contents = container, places.snapshot(container)
+        self.apart_from: set[Ref] = set()
+        """Tests have shown that it is none of these, which the step changes."""
 
 
 def parts_of(batch: Any) -> list[tuple[Any, Any]] | None:
@@ -104,6 +107,10 @@ def form_of(batch: Any, depth: int = 0) -> Hashable:
     return None if any(form is None for _, form in forms) else (type(batch), *forms)
 
 
-def holds_one_of(batch: Any, containers: tuple[Any, ...]) -> bool:
-    parts = (part for _, part in parts_of(batch) or ())
-    return any(batch is other for other in containers) or any(holds_one_of(part, containers) for part in parts)
+def holds_one_of(batch: Any, owners: tuple[Any, ...]) -> bool:
+    """Tell whether a batch, or a container in it, is one of these or the ``__dict__`` of one."""
+    if not issubclass(type(batch), list | tuple | dict):
+        return False
+    if any(batch is owner or (type(batch) is dict and batch is places.instance_dict(owner)) for owner in owners):
+        return True
+    return any(holds_one_of(part, owners) for _, part in parts_of(batch) or ())

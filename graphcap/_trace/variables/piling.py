@@ -6,12 +6,13 @@ Whatever cannot be done with a pile or with a borrowed batch is refused. The nex
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeVar
 
+from graphcap._context.caller import here
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code
-from graphcap._ir.statements import Compute, DynamicSet, DynamicValue, HostCall, Result
+from graphcap._ir.statements import Branch, Compute, DynamicSet, DynamicValue, HostCall, Result
 from graphcap._trace.journal import same_items
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.operands import Operands
@@ -171,11 +172,24 @@ class PilingScript(Script):
         if form is None and not self.is_catching_up:  # the replay may have changed it after this test
             self.refuse_use(A_BATCH)
             return batch
-        if parts_of(batch) is not None:  # a replay has yet to make the step's writes to an older container
-            refs = self.written_containers()
-            listed = "".join(f"{ref.name}, " for ref in refs)
-            self._test(A_BATCH, f"{constant(holds_one_of)}({variable.source}, ({listed}))", [variable], refs)
+        if parts_of(batch) is not None:
+            self._test_apart([variable], self.written_containers())
         return self._borrow(variable, batch) if self.is_open else batch
+
+    def keep_batches_apart_from(self, ref: Ref) -> None:
+        """The step is about to change an older container, which a later call may also give it as a batch."""
+        live, borrowed = self._variables.live, self._variables.borrowed.values()
+        records = [record for record in borrowed if id(record) in live and ref not in record.apart_from]
+        for record in records:
+            record.apart_from.add(ref)
+        old = self._logged()
+        if records and (old is None or (type(old) is Branch and old.name == A_BATCH and old.site.line == here())):
+            self._test_apart([live[id(record)] for record in records], [ref])
+
+    def _test_apart(self, batches: Sequence[Variable], written: Sequence[Ref]) -> None:
+        """A replay makes the step's writes to older containers last, so it would not find them in a batch."""
+        holds, listed = self._inputs.scope.constant(holds_one_of), "".join(f"{ref.name}, " for ref in written)
+        self._test(A_BATCH, " or ".join(f"{holds}({each.source}, ({listed}))" for each in batches), batches, written)
 
     def _borrow(self, variable: Variable, batch: Any) -> Any:
         if kind_of(batch) is Kind.TENSOR:
@@ -189,7 +203,8 @@ class PilingScript(Script):
         taken = [(key, self._part(variable, key, part)) for key, part in parts]
         if any(old is not new for (_, old), (_, new) in zip(parts, taken, strict=True)):
             batch = _rebuilt(batch, taken)  # a rerun has the parts of a later batch, whose container is out of reach
-        self._variables.borrowed[id(batch)] = self._variables.add(variable, Borrowed(batch))
+        record = self._variables.borrowed[id(batch)] = self._variables.add(variable, Borrowed(batch))
+        record.apart_from.update(self.written_containers())
         return batch
 
     def _part(self, whole: Variable, key: object, part: Any) -> Any:

@@ -1,6 +1,7 @@
 """A loop over a sequence of batches is one body, whatever holds them."""
 
 import collections
+import types
 
 import numpy as np
 import pytest
@@ -272,3 +273,51 @@ def asks_for_identity(learner, batches):
 @pytest.mark.parametrize("body", [changes_a_batch, changes_a_later_batch, changes_the_list, asks_for_identity])
 def test_batches_that_are_more_than_read_leave_the_loop_unrolled(device, body):
     assert not is_folded(given(body, device, FORMS["dicts"][0], calls=14))
+
+
+def in_each_pass(learner, batches):
+    for batch in batches:
+        learner.latest["input"] = batch["other"] * 2
+        learn(learner, batch["input"])
+
+
+def in_one_pass(learner, batches):
+    for number, batch in enumerate(batches):
+        if number == 5:
+            learner.latest.update(input=batch["other"] * 2)
+        learn(learner, batch["input"])
+
+
+def after_the_loop(learner, batches):
+    for batch in batches:
+        learn(learner, batch["input"])
+    learner.latest["input"] = batch["other"] * 2
+    return batch["input"] + 1
+
+
+def as_an_attribute(learner, batches):
+    for batch in batches:
+        learner.record.input = batch["other"] * 2
+        learn(learner, batch["input"])
+
+
+@pytest.mark.parametrize(
+    ("body", "at"), [(in_each_pass, 0), (in_one_pass, 5), (after_the_loop, -1), (as_an_attribute, 0)]
+)
+def test_a_late_batch_is_a_dict_that_the_step_writes_after_taking_it(device, body, at):
+    class Loader(Learner):
+        def call(self, step, number):
+            batches = [FORMS["dicts"][0](rows.clone()) for rows in rows_of(self.batch(number)).split(3)]
+            self.latest, self.record = dict(batches[1]), types.SimpleNamespace(**batches[1])
+            if number == 16:
+                batches[at] = vars(self.record) if body is as_an_attribute else self.latest
+            if number == 16 and step is not self.step:
+                assert_folded(step)
+            return step(batches), self.latest, self.record
+
+    def make():
+        learner = Loader(device, "SGD", lr=0.01)
+        learner.step = lambda batches: body(learner, batches)
+        return learner, learner.step
+
+    learners(make, 17, last=5, bodies=1)
