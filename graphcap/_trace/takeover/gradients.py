@@ -101,6 +101,7 @@ def backward(planner: Planner, sealed: Sealed, engine: Any, args: Sequence[Any],
         elif script.older_graph is not None:  # nothing shows which hooks it has
             needs_python(Code.BACKWARD_OLDER, script.older_graph)
         planner.kept.check()
+        sealed.check_closed()
         result = work() if script.is_open else plainly()
         if accumulates and not retains:
             planner.kept.clear()

@@ -56,6 +56,7 @@ class Sealed:
         """Sealed calls have made autograd nodes of these classes, whose backward passes can be sealed too."""
         self.closed: set[type] = set()
         """Closed functions have made nodes of these classes, whose backward passes need no trace."""
+        self._read_by_closed = frozenset[object]()
         self._functions: dict[type, list[Any]] = {}
         """This has the methods of each ``autograd.Function`` that has been traced."""
         self._refuses_hooks = False
@@ -86,10 +87,24 @@ class Sealed:
             given, live = [*args, *kwargs.values()], self._planner.variables.live
             sizes = (live[id(item)] for item in given if id(item) in live and kind_of(item) is Kind.TENSOR)
             needs_host = parts.owner in self._planner.hints.unsteady or any(item.varies_with for item in sizes)
-            if needs_host and _is_data(given) and are_closed(self._access, self._functions[parts.owner]):
+            if needs_host and _is_immutable_or_tensors(given) and self._is_closed(parts.owner):
                 return self._closed(name, callee, args, kwargs)
         self._backward_code |= parts.code_of(parts.backward)
         return self._work(name, callee, args, kwargs, parts.code_of(parts.forward))
+
+    def _is_closed(self, owner: type) -> bool:
+        access, start = self._access, len(self._access.log)
+        if not are_closed(access, self._functions[owner]) or self._has_read_a_change(
+            read := frozenset(access.log[start:])
+        ):
+            return False
+        self._read_by_closed |= read
+        return True
+
+    def check_closed(self) -> None:
+        """A backward pass is about to run, in which closed functions read their globals untraced."""
+        if self._read_by_closed and self._has_read_a_change(self._read_by_closed):
+            needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def _closed(self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return work that calls a closed function untraced. The sizes of its results may depend on data."""
@@ -386,6 +401,14 @@ def _fits_a_graph(
     if ops is None or has_arrays or operands.has_numpy or not all(map(_torch.schemas.may_be_captured, torch_calls)):
         return False
     return all(op.primitive.in_body and is_checkable(op) for op in ops) and all(map(_torch.capturer.is_on_device, used))
+
+
+def _is_immutable_or_tensors(values: Iterable[Any]) -> bool:
+    """Untraced Python could change anything else unseen."""
+    return all(
+        kind_of(value) in (Kind.VALUE, Kind.TENSOR) or (type(value) is tuple and _is_immutable_or_tensors(value))
+        for value in values
+    )
 
 
 def _is_data(values: Iterable[Any]) -> bool:
