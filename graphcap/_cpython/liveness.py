@@ -10,6 +10,7 @@ from graphcap._cpython.bytecode import slot_names, table_of
 from graphcap._cpython.frames import Slot
 from graphcap._cpython.opcodes import ALWAYS_JUMPS, LEAVES
 
+_BIND_CELLS = ("STORE_DEREF", "DELETE_DEREF")
 _LONGEST_MESSAGE = 64
 """Within so many bytes of code, a branch may be a part of the expression that a ``raise`` is given."""
 
@@ -109,6 +110,28 @@ def leads_to_a_raise(code: CodeType, offset: int) -> bool:
         return dis.opname[code.co_code[end]] == "RAISE_VARARGS"
 
     return any(map(raises, steps[end_of_stretch(offset)].after))
+
+
+def cells_bound_after(code: CodeType, offset: int) -> set[str]:
+    """Return the variables in cells that may be bound after this instruction, by the code or by a function in it."""
+    steps, reached = _steps_of(code), set[int]()
+    todo = [max(at for at in steps if at <= offset)]
+    while todo:
+        step = steps[todo.pop()]
+        todo += (new := {*step.after, *step.handlers} - reached)
+        reached |= new
+    stores = (item for item in dis.get_instructions(code) if item.opname in _BIND_CELLS and item.offset in reached)
+    return {item.argval for item in stores}.union(*map(nonlocals_of, codes_in(code)))
+
+
+def nonlocals_of(code: CodeType) -> set[str]:
+    """Return the variables of the functions around it that this code, or a function in it, may bind."""
+    own = {item.argval for item in dis.get_instructions(code) if item.opname in _BIND_CELLS}
+    return own.union(*map(nonlocals_of, codes_in(code))).intersection(code.co_freevars)
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if type(constant) is CodeType]
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

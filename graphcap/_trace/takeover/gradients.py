@@ -62,7 +62,7 @@ def hook(planner: Planner, register: Any, args: Sequence[Any], kwargs: dict[str,
     instruction = frame and table_of(frame.f_code)[frame.f_lasti]
     if not instruction or instruction.uses_result or len(args) != 2 or kwargs or id(args[0]) in planner.inputs.known:
         return None
-    if not planner.may_add_statements() or not planner.kept.add(args[1]):
+    if not planner.may_add_statements() or not planner.kept.add(args[1], frame):
         return None
     planner.variables.pin_within(held_by(args[1:], planner.inputs.known))
     what = planner.operation_of("register_hook", functools.partial(_dropping, register), args, {})

@@ -1,20 +1,23 @@
 """Watches the step's new functions that autograd keeps for a backward pass, as hooks or to compute a checkpoint again.
 
-A replay makes such a function afresh, with copies of its cells. So the step must leave those cells as they are.
+A replay makes such a function afresh, with copies of its cells. So nothing may bind those variables again. The
+code is asked about that, as a side exit would come too late: autograd has the copy by then.
 """
 
 import functools
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from graphcap._cpython.liveness import cells_bound_after, codes_in, nonlocals_of
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._ir.causes import Code
-from graphcap._trace.observer import needs_python
+from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._trace.observer import is_entrance, needs_python
 
 _DEEPEST = 8
 _EDITABLE = (list, dict, set)
+_KEPT = "a hook or a checkpoint"
 
 
 class KeptFunctions:
@@ -26,15 +29,27 @@ class KeptFunctions:
         self._cells: list[tuple[types.CellType, object]] = []
         self.any = False
 
-    def add(self, function: object) -> bool:
+    def add(self, function: object, frame: types.FrameType | None) -> bool:
         """Return False if the function holds a new container, of which a replay would give it only a copy."""
         parts = list(self._parts_of(function, 0))
         if any(type(part) in _EDITABLE for part in parts):
             return False
+        if any(self._may_be_rebound(part, frame) for part in parts if type(part) is types.FunctionType):
+            needs_python(Code.SEALED_READS, _KEPT)
         self._cells += [(part, places.get(part, "cell_contents")) for part in parts if type(part) is types.CellType]
         self.functions.append(function)
         self.any = True
         return True
+
+    def _may_be_rebound(self, function: types.FunctionType, frame: types.FrameType | None) -> bool:
+        code = function.__code__
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        names, bound = {name for name, cell in cells if id(cell) not in self._known}, nonlocals_of(code)
+        while names and frame is not None and not is_entrance(frame):
+            if _encloses(frame.f_code, code):
+                bound |= cells_bound_after(frame.f_code, frame.f_lasti)
+            frame = frame.f_back
+        return not names.isdisjoint(bound)
 
     def _parts_of(self, value: Any, depth: int) -> Iterator[Any]:
         if id(value) in self._known or kind_of(value) is Kind.CONSTANT or depth > _DEEPEST:
@@ -54,7 +69,16 @@ class KeptFunctions:
 
     def check(self) -> None:
         if any(places.get(cell, "cell_contents") is not held for cell, held in self._cells):
-            needs_python(Code.SEALED_READS, "a hook or a checkpoint")
+            needs_python(Code.SEALED_READS, _KEPT)
+
+    def check_results(self, has_built: Callable[[object], bool]) -> None:
+        """Refuse a replay if the caller gets a cell which its own backward pass would find only as a copy."""
+        if any(has_built(cell) for cell, _ in self._cells):
+            raise Unrepeatable(Code.SEALED_READS, _KEPT)
 
     def clear(self) -> None:
         self.functions, self._cells = [], []
+
+
+def _encloses(outer: types.CodeType, code: types.CodeType) -> bool:
+    return any(inner is code or _encloses(inner, code) for inner in codes_in(outer))

@@ -133,7 +133,7 @@ class Sealed:
         """Its function runs again in the backward pass. The reentrant form starts a pass of its own there."""
         if kwargs.get("use_reentrant") is not False or "context_fn" in kwargs or not args:
             return None
-        if not self._planner.kept.add(args[0]):
+        if not self._planner.kept.add(args[0], self._access.inputs.frame):
             return None
         for value in args:
             self._look_into(value, 0)

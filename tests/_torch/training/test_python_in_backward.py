@@ -1,5 +1,6 @@
 """Functions, hooks and checkpoints share state with the step, which a replay must neither copy nor write too late."""
 
+import math
 
 import pytest
 from support import plain, twins
@@ -75,3 +76,63 @@ def test_a_function_that_reads_back_reads_a_global_that_the_step_sets(device, fo
         SCALE = 1.0
 
     compared(device, body)
+
+
+# Variables that a hook shares
+
+
+def hooked(learner, batch, hook):
+    hidden = learner.net[:2](batch)
+    hidden.register_hook(hook)
+    return learner.net[2:](hidden).square().mean()
+
+
+def test_a_rare_branch_binds_a_variable_of_a_hook(device):
+    def body(learner, batch):
+        scale = 2.0
+        loss = hooked(learner, batch, lambda gradient: gradient * scale)
+        if (batch[0, 1] - math.sin(11)).abs() < 1e-4:
+            scale = -5.0
+        return learn(learner, loss)
+
+    compared(device, body)
+
+
+def test_a_variable_of_a_hook_is_bound_between_two_backward_passes(device):
+    def body(learner, batch):
+        scale = 2.0
+        first = hooked(learner, batch, lambda gradient: gradient * scale)
+        second = hooked(learner, batch.cos(), lambda gradient: gradient * scale)
+        first.backward()
+        scale = -5.0
+        return learn(learner, second)
+
+    compared(device, body)
+
+
+def hooks_with_one_variable():
+    scale = 1.0
+
+    def keep(gradient):
+        nonlocal scale
+        scale = gradient.norm()
+
+    return keep, lambda gradient: gradient * scale
+
+
+def test_one_hook_binds_a_variable_of_another_in_the_callers_backward_pass(device):
+    def body(learner, batch):
+        keep, apply = hooks_with_one_variable()
+        loss = hooked(learner, batch, apply)
+        loss.register_hook(keep)
+        return loss * 3
+
+    compared(device, body, learn)
+
+
+def test_the_caller_binds_a_variable_of_a_hook(device):
+    def body(learner, batch):
+        keep, apply = hooks_with_one_variable()
+        return hooked(learner, batch, apply), keep
+
+    compared(device, body, lambda learner, result: (result[1](learner.batch(0)), learn(learner, result[0])))
