@@ -66,7 +66,7 @@ def hook(planner: Planner, register: Any, args: Sequence[Any], kwargs: dict[str,
         return None
     planner.variables.pin_within(held_by(args[1:], planner.inputs.known))
     what = planner.operation_of("register_hook", functools.partial(_dropping, register), args, {})
-    return planner.operation(what, How(Role.HOST, retains=True, records=True, takes_objects=True))
+    return planner.operation(what, How(Role.HOST, retains=True, records=True, takes_objects=True, keeps_objects=True))
 
 
 def _dropping(function: Callable[..., object], *args: object) -> None:

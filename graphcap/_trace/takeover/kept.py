@@ -13,6 +13,8 @@ from graphcap._cpython.liveness import cells_bound_after, codes_in, nonlocals_of
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.statements import ACCUMULATES
+from graphcap._trace.journal import same_items
 from graphcap._trace.observer import is_entrance, needs_python
 
 _DEEPEST = 8
@@ -27,11 +29,13 @@ class KeptFunctions:
         self.functions: list[object] = []
         """These wait for a backward pass, and so are a part of the step's state."""
         self._cells: list[tuple[types.CellType, object]] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        """The context of an ``autograd.Function`` may hold these new containers, which had these items."""
         self.any = False
 
-    def add(self, function: object, frame: types.FrameType | None) -> bool:
-        """Return False if the function holds a new container, of which a replay would give it only a copy."""
-        parts = list(self._parts_of(function, 0))
+    def add(self, function: object, frame: types.FrameType | None, arguments: tuple[Any, ...] = ()) -> bool:
+        """Return False if the function takes or holds a new container, of which a replay would give it only a copy."""
+        parts = [*self._parts_of(function, 0), *self._parts_of(arguments, 0)]
         if any(type(part) in _EDITABLE for part in parts):
             return False
         if any(self._may_be_rebound(part, frame) for part in parts if type(part) is types.FunctionType):
@@ -40,6 +44,12 @@ class KeptFunctions:
         self.functions.append(function)
         self.any = True
         return True
+
+    def add_context(self, context: object, arguments: tuple[Any, ...]) -> None:
+        """Watch the new containers among a call's arguments, if its context has kept one or a replay's copy of one."""
+        if any(type(part) in _EDITABLE for part in self._parts_of(tuple(vars(context).values()), 0)):
+            given = (part for part in self._parts_of(arguments, 0) if type(part) in _EDITABLE)
+            self._containers += [(part, places.snapshot(part)) for part in given]
 
     def _may_be_rebound(self, function: types.FunctionType, frame: types.FrameType | None) -> bool:
         code = function.__code__
@@ -62,22 +72,26 @@ class KeptFunctions:
             inner = [value.func, *value.args, *value.keywords.values()]
         elif type(value) is types.CellType:
             inner = [places.get(value, "cell_contents")]
-        elif type(value) is tuple:
-            inner = list(value)
+        elif type(value) in (tuple, list, dict):
+            inner = list(places.snapshot(value))
         for item in inner:
             yield from self._parts_of(item, depth + 1)
 
     def check(self) -> None:
         if any(places.get(cell, "cell_contents") is not held for cell, held in self._cells):
             needs_python(Code.SEALED_READS, _KEPT)
+        if not all(same_items(items, places.snapshot(container)) for container, items in self._containers):
+            needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def check_results(self, has_built: Callable[[object], bool]) -> None:
-        """Refuse a replay if the caller gets a cell which its own backward pass would find only as a copy."""
+        """Refuse a replay if the caller gets a cell or a container of which its backward pass would find a copy."""
         if any(has_built(cell) for cell, _ in self._cells):
             raise Unrepeatable(Code.SEALED_READS, _KEPT)
+        if any(has_built(container) for container, _ in self._containers):
+            raise Unrepeatable(Code.SEALED_READS, ACCUMULATES)
 
     def clear(self) -> None:
-        self.functions, self._cells = [], []
+        self.functions, self._cells, self._containers = [], [], []
 
 
 def _encloses(outer: types.CodeType, code: types.CodeType) -> bool:

@@ -54,6 +54,8 @@ class How(NamedTuple):
     """The operation adds to autograd's graph, or changes whether or how a tensor takes part in it."""
     takes_objects: bool = False
     """Any older object may be an operand."""
+    keeps_objects: bool = False
+    """The user's Python gets the operands, and may keep them for a backward pass."""
     is_optional: bool = False
     """Only its operands make the operation a statement. Else it would be recorded as ops, or its answer guarded."""
     precedes_bodies: bool = False
@@ -139,6 +141,7 @@ class Planner:
         if self.script is not None and self.script.made >= self._next_look and self.may_add_statements():
             self._next_look = self.script.made + _STATEMENTS_BETWEEN_LOOKS
             self.script.on_progress() if not self.script.is_catching_up else None
+        operands.are_kept = how.keeps_objects
         source_of = operands.anything if how.takes_objects else operands.source
         try:
             sources = [operands.receiver(item) if item is how.receiver else source_of(item) for item in what.operands]

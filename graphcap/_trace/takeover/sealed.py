@@ -90,7 +90,7 @@ class Sealed:
             if needs_host and _is_immutable_or_tensors(given) and self._is_closed(parts.owner):
                 return self._closed(name, callee, args, kwargs)
         self._backward_code |= parts.code_of(parts.backward)
-        return self._work(name, callee, args, kwargs, parts.code_of(parts.forward))
+        return self._work(name, callee, args, kwargs, parts.code_of(parts.forward), keeps=isinstance(parts.owner, type))
 
     def _is_closed(self, owner: type) -> bool:
         access, start = self._access, len(self._access.log)
@@ -133,11 +133,11 @@ class Sealed:
         """Its function runs again in the backward pass. The reentrant form starts a pass of its own there."""
         if kwargs.get("use_reentrant") is not False or "context_fn" in kwargs or not args:
             return None
-        if not self._planner.kept.add(args[0], self._access.inputs.frame):
+        if not self._planner.kept.add(args[0], self._access.inputs.frame, (*args[1:], *kwargs.values())):
             return None
         for value in args:
             self._look_into(value, 0)
-        return self._work("checkpoint", operator.call, [function, *args], kwargs, set(), saves_unseen=True)
+        return self._work("checkpoint", operator.call, [function, *args], kwargs, set(), saves_unseen=True, keeps=True)
 
     def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         is_inner = self._planner.script is not None and self._planner.script.is_sealed
@@ -203,6 +203,7 @@ class Sealed:
         kwargs: dict[str, Any],
         callbacks: set[types.CodeType],
         saves_unseen: bool = False,
+        keeps: bool = False,
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
         if planner.script is None:
@@ -227,7 +228,7 @@ class Sealed:
             planner.script.amend(index, autograd=autograd._replace(saves_unseen=is_unseen))
             return result
 
-        how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True)
+        how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True, keeps_objects=keeps)
         if (work := planner.operation(what, how)) is None:
             return None
 
@@ -236,6 +237,7 @@ class Sealed:
             is_traced = not planner.script.is_catching_up
             result = work()
             for context in functions.contexts_of(result):
+                planner.kept.add_context(context, (*args, *kwargs.values()))
                 # What an untraced call has put there may be an older object, of which this trace knows nothing.
                 is_known = is_traced or _is_data(list(vars(context).values()))
                 self.contexts.add(type(context)) if is_known else self.contexts.discard(type(context))

@@ -44,6 +44,8 @@ class Operands:
         self.has_numpy = self.has_arrays = self.has_inner_lists = False
         self.has_open_slice = False
         """Only one end of a slice is a variable."""
+        self.are_kept = False
+        """The user's Python gets the operands and may keep them, so no copy will do for an older list or dict."""
 
     @property
     def is_early(self) -> bool:
@@ -105,11 +107,15 @@ class Operands:
             if not _torch.tensors.is_plain(value):
                 raise NotPlain
             self.tensors.append(value)
+            if self.are_kept and id(value) in self._live and any(key[:1] != "_" for key in vars(value)):
+                raise NotPlain  # a replay gives its own tensors their attributes last
         if cls is np.ndarray and value.dtype.hasobject:
             raise NotPlain
         if (variable := self._live.get(id(value))) is not None:
             self.variables.append(variable)
             return variable.source
+        if self.are_kept and cls in (list, dict) and id(value) in self._inputs.known:
+            return self.receiver(value)
         if issubclass(cls, tuple) or cls in (list, slice, dict):
             return self._literal(value, depth)
         if kind is Kind.VALUE or (kind is Kind.CONSTANT and _is_inert(value)):

@@ -4,10 +4,11 @@ import math
 
 import pytest
 from support import plain, twins
-from training_support import Learner
+from training_support import Learner, assert_in_graphs
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.usefixtures("torch"), pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")]
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 SCALE = 1.0
 
 
@@ -136,3 +137,98 @@ def test_the_caller_binds_a_variable_of_a_hook(device):
         return hooked(learner, batch, apply), keep
 
     compared(device, body, lambda learner, result: (result[1](learner.batch(0)), learn(learner, result[0])))
+
+
+# Containers that autograd keeps
+
+
+class Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, log):
+        ctx.log = log
+        return value * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.log["total"] = gradient.sum()
+        return gradient, None
+
+
+class Weighing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, weights):
+        ctx.weights = weights
+        return value * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.weights[0], None
+
+
+def with_a_logging_hook(learner, batch):
+    log = learner.log
+    return hooked(learner, batch, lambda gradient: log.update(total=gradient.sum()))
+
+
+def with_a_logging_function(learner, batch):
+    return Keeping.apply(learner.net(batch), learner.log).square().mean()
+
+
+@pytest.mark.parametrize("body", [with_a_logging_hook, with_a_logging_function])
+def test_the_callers_backward_pass_writes_to_an_older_dict(device, body):
+    compared(device, body, learn, bodies=0)
+
+
+def test_the_callers_backward_pass_writes_to_a_dict_that_the_step_returns(device):
+    def body(learner, batch):
+        log = {}
+        return Keeping.apply(learner.net(batch), log).square().mean(), log
+
+    compared(device, body, lambda learner, result: (learn(learner, result[0]), result[1]))
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_context_keeps_a_list_of_the_steps(device, changes):
+    def body(learner, batch):
+        weights = [2.0]
+        loss = Weighing.apply(learner.net(batch), weights).square().mean()
+        if changes:
+            weights[0] = -3.0
+        return learn(learner, loss)
+
+    stage = compared(device, body, calls=30)
+    assert changes or assert_in_graphs(stage)
+
+
+def test_a_checkpoint_is_given_a_list_that_grows(device):
+    def body(learner, batch):
+        features = [learner.net(batch)]
+        for _ in range(2):
+            features.append(checkpoint(lambda items: (items[-1] * 2).sin(), features, use_reentrant=False))
+        return learn(learner, features[-1].sum())
+
+    compared(device, body)
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_a_function_reads_an_attribute_that_the_step_has_given_a_tensor(device, reads_back):
+    class Tagged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            return value * value.scale
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    class Reading(Tagged):
+        @staticmethod
+        def forward(ctx, value):
+            return value * (value.scale if value.max().item() > -5 else 1)
+
+    def body(learner, batch):
+        out = learner.net(batch)
+        out.scale = 3.0
+        return learn(learner, (Reading if reads_back else Tagged).apply(out).square().mean())
+
+    compared(device, body)
