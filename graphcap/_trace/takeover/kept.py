@@ -6,7 +6,8 @@ code is asked about that, as a side exit would come too late: autograd has the c
 
 import functools
 import types
-from collections.abc import Callable, Container, Iterator
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from graphcap._cpython.liveness import cells_bound_after, codes_in, nonlocals_of
@@ -16,6 +17,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.statements import ACCUMULATES
 from graphcap._trace.journal import same_items
 from graphcap._trace.observer import is_entrance, needs_python
+from graphcap._trace.variables.operands import has_attributes
 
 _DEEPEST = 8
 _EDITABLE = (list, dict, set)
@@ -31,6 +33,8 @@ class KeptFunctions:
         self._cells: list[tuple[types.CellType, object]] = []
         self._containers: list[tuple[Any, list[Any]]] = []
         """The context of an ``autograd.Function`` may hold these new containers, which had these items."""
+        self._tensors: list[weakref.ref[Any]] = []
+        """A backward pass may find these tensors of the step's, to which a replay has not given their attributes."""
         self.any = False
 
     def add(self, function: object, frame: types.FrameType | None, arguments: tuple[Any, ...] = ()) -> bool:
@@ -41,15 +45,20 @@ class KeptFunctions:
         if any(self._may_be_rebound(part, frame) for part in parts if type(part) is types.FunctionType):
             needs_python(Code.SEALED_READS, _KEPT)
         self._cells += [(part, places.get(part, "cell_contents")) for part in parts if type(part) is types.CellType]
+        self._watch_tensors(parts)
         self.functions.append(function)
         self.any = True
         return True
 
     def add_context(self, context: object, arguments: tuple[Any, ...]) -> None:
         """Watch the new containers among a call's arguments, if its context has kept one or a replay's copy of one."""
+        self._watch_tensors(self._parts_of(arguments, 0))
         if any(type(part) in _EDITABLE for part in self._parts_of(tuple(vars(context).values()), 0)):
             given = (part for part in self._parts_of(arguments, 0) if type(part) in _EDITABLE)
             self._containers += [(part, places.snapshot(part)) for part in given]
+
+    def _watch_tensors(self, parts: Iterable[Any]) -> None:
+        self._tensors += [weakref.ref(part) for part in parts if kind_of(part) is Kind.TENSOR]
 
     def _may_be_rebound(self, function: types.FunctionType, frame: types.FrameType | None) -> bool:
         code = function.__code__
@@ -80,7 +89,8 @@ class KeptFunctions:
     def check(self) -> None:
         if any(places.get(cell, "cell_contents") is not held for cell, held in self._cells):
             needs_python(Code.SEALED_READS, _KEPT)
-        if not all(same_items(items, places.snapshot(container)) for container, items in self._containers):
+        is_changed = not all(same_items(items, places.snapshot(container)) for container, items in self._containers)
+        if is_changed or any((tensor := ref()) is not None and has_attributes(tensor) for ref in self._tensors):
             needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def check_results(self, has_built: Callable[[object], bool]) -> None:
@@ -91,7 +101,7 @@ class KeptFunctions:
             raise Unrepeatable(Code.SEALED_READS, ACCUMULATES)
 
     def clear(self) -> None:
-        self.functions, self._cells, self._containers = [], [], []
+        self.functions, self._cells, self._containers, self._tensors = [], [], [], []
 
 
 def _encloses(outer: types.CodeType, code: types.CodeType) -> bool:

@@ -107,7 +107,7 @@ class Operands:
             if not _torch.tensors.is_plain(value):
                 raise NotPlain
             self.tensors.append(value)
-            if self.are_kept and id(value) in self._live and any(key[:1] != "_" for key in vars(value)):
+            if self.are_kept and id(value) in self._live and has_attributes(value):
                 raise NotPlain  # a replay gives its own tensors their attributes last
         if cls is np.ndarray and value.dtype.hasobject:
             raise NotPlain
@@ -166,6 +166,11 @@ class Operands:
             return constant(value)
         forms = {tuple: f"({listed})", list: f"[{listed}]", slice: f"slice({listed})"}
         return forms.get(cls) or f"{constant(cls)}(({listed}))"
+
+
+def has_attributes(tensor: object) -> bool:
+    """Tell whether a tensor has attributes other than the private ones that torch and Warp give it."""
+    return any(name[:1] != "_" for name in vars(tensor))
 
 
 def _is_inert(value: object) -> bool:

@@ -232,3 +232,23 @@ def test_a_function_reads_an_attribute_that_the_step_has_given_a_tensor(device, 
         return learn(learner, (Reading if reads_back else Tagged).apply(out).square().mean())
 
     compared(device, body)
+
+
+@pytest.mark.parametrize("is_the_callers", [False, True])
+def test_a_backward_pass_reads_an_attribute_that_a_tensor_got_after_the_forward_pass(device, is_the_callers):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, other):
+            ctx.save_for_backward(other)
+            return value * other
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * getattr(ctx.saved_tensors[0], "scale", 1.0), None
+
+    def body(learner, batch):
+        loss = Saving.apply(learner.net(batch), other := batch[:, :2] * 2).sum()
+        other.scale = 3.0
+        return loss if is_the_callers else learn(learner, loss)
+
+    compared(device, body, lambda learner, loss: learn(learner, loss) if is_the_callers else loss)
