@@ -42,13 +42,16 @@ def _function_for(token: Any) -> Callable[..., Any]:
 
 
 _WRAPPER = traced(_function_for(None)).__code__
+_READ_BY_NAME = frozenset({"locals", "vars", "eval", "exec", "f_locals", "breakpoint"})
+"""Code that mentions one of these may read a local variable that no instruction loads."""
 
 
 def drop_unused(frame: types.FrameType | None) -> None:
     """Let go of the pullbacks in local variables that are never read again, so that their tokens die."""
     while frame is not None and not is_entrance(frame):
         offset = max(each.offset for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
-        for slot in Running(frame, offset, range(frame.f_code.co_nlocals, 0)).dead_slots():
+        dead = Running(frame, offset, range(frame.f_code.co_nlocals, 0)).dead_slots()
+        for slot in dead if _READ_BY_NAME.isdisjoint(frame.f_code.co_names) else ():
             if type(held := slot.get()) is types.FunctionType and held.__code__ is _WRAPPER:
                 slot.replace(None)
         frame = frame.f_back

@@ -230,6 +230,21 @@ def test_a_pullback_that_outlives_its_graph_is_called_on_the_host(torch, device,
     updates(device, loss_of, calls=50)
 
 
+def test_a_pullback_that_is_read_by_its_name_is_kept(torch, device):
+    def make():
+        learner = Learner(device)
+
+        def step(batch):
+            out, pullback = func.vjp(learner.net, batch)
+            pullback(out)[0].sum().backward()
+            return callable(locals()["pullback"])
+
+        return step, lambda step, number: step(learner.batch(number)), ()
+
+    with pytest.warns(graphcap.FallbackWarning, match="locals"):
+        twins(make, 14, last=10, bodies=10)
+
+
 # Python in the backward pass
 
 CHECKPOINTS = {
