@@ -53,6 +53,8 @@ class Reads:
         self.inputs, self.known, self.variables = inputs, inputs.known, variables
         self.judge: Callable[[Any, list[Any] | None], bool]
         """This accounts for a call that Python makes on the step's behalf."""
+        self.on_identity: Callable[[object], None] = lambda _: None
+        """This is told of each value whose identity the step asks for, unless a guard can answer."""
         self.addressed: set[int] = set()
         """These are the ids of new objects whose address the step has taken."""
         self.pointers: set[int] = set()
@@ -196,6 +198,7 @@ class Reads:
         return None
 
     def take_address(self, value: object) -> None:
+        self.on_identity(value)
         self.addressed.add(id(value))
         self.unrebuildable += 1
 

@@ -365,6 +365,8 @@ class Operators:
         if self._planner.script is not None and any(map(self._variables.borrowed_as, pair)):
             self._planner.script.refuse_use("a batch")
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
+            for item in pair:
+                self._access.on_identity(item)
             # A call such as ``contiguous`` may give its argument back on another call.
             what = self._planner.operation_of("is", operator.is_, pair, {})
             what = what._replace(work=functools.partial(operator.is_, *map(self._variables.original_of, pair)))

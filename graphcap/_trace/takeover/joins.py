@@ -52,6 +52,7 @@ class Joins:
         self._script = script = planner.script
         script.kept_whole, script.written_containers = planner.hints.batches, access.written_containers
         access.sequences.refuse_use, access.before_a_change = script.refuse_use, self._before_a_change
+        access.on_identity = script.note_identity
 
     def _before_a_change(self, ref: Ref) -> None:
         if self._access.variables.borrowed and self._planner.may_add_statements():

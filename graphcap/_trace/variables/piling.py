@@ -12,7 +12,7 @@ from graphcap._guards.inputs import Inputs
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code
-from graphcap._ir.statements import Branch, Compute, DynamicSet, DynamicValue, HostCall, Result
+from graphcap._ir.statements import Branch, Compute, DeviceCall, DynamicSet, DynamicValue, HostCall, Result, effects_of
 from graphcap._trace.journal import same_items
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.operands import Operands
@@ -57,6 +57,14 @@ class PilingScript(Script):
         self._is_used = True
         if self.is_open and not self.is_catching_up:
             self.recorder.refuse(Code.USES_RESULT, label)
+
+    def note_identity(self, value: object) -> None:
+        """The step asks which object a value is. A tensor out of a sequence may be another one in each replay."""
+        variable = self._variables.live.get(id(value))
+        if self.hides_tensors and variable is not None and variable.ref is None and kind_of(value) is Kind.TENSOR:
+            statement = self.statements[variable.index]
+            if type(statement) is not DeviceCall and not effects_of(statement).kernels:
+                self.refuse_use(A_BATCH)
 
     def _on_the_host(
         self, cls: type[_V], name: str, source: str, variables: Sequence[Variable], refs: Sequence[Ref] = ()

@@ -321,3 +321,36 @@ def test_a_late_batch_is_a_dict_that_the_step_writes_after_taking_it(device, bod
         return learner, learner.step
 
     learners(make, 17, last=5, bodies=1)
+
+
+def is_the_last(learner, batches):
+    for batch in batches:
+        learn(learner, batch * (2 if batch is batches[-1] else 1))
+
+
+def is_one_of_its_own(learner, batches):
+    doubled = [batch * 2 for batch in batches]
+    chosen = doubled[5]
+    for batch in doubled:
+        learn(learner, batch * (2 if batch is chosen else 1))
+
+
+def is_a_key(learner, batches):
+    doubled = [batch * 2 for batch in batches]
+    weights = {doubled[5]: 2}
+    for batch in doubled:
+        learn(learner, batch * weights.get(batch, 1))
+
+
+@pytest.mark.parametrize("body", [is_the_last, is_one_of_its_own, is_a_key])
+def test_a_loop_that_asks_which_tensor_a_batch_is_stays_unrolled(device, body):
+    assert not is_folded(given(body, device, calls=14))
+
+
+def test_attention_may_ask_whether_its_operands_are_one_tensor(device):
+    def body(learner, batches):
+        for batch in batches:
+            query, key = batch.sin(), batch.cos().t().t()
+            learn(learner, query if query is key or batch is not batch.contiguous() else query * key)
+
+    assert_folded(given(body, device))
