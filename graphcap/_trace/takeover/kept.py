@@ -15,7 +15,6 @@ from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.statements import ACCUMULATES
-from graphcap._trace.journal import same_items
 from graphcap._trace.observer import is_entrance, needs_python
 from graphcap._trace.variables.operands import has_attributes
 
@@ -31,8 +30,6 @@ class KeptFunctions:
         self.functions: list[object] = []
         """These wait for a backward pass, and so are a part of the step's state."""
         self._cells: list[tuple[types.CellType, object]] = []
-        self._containers: list[tuple[Any, list[Any]]] = []
-        """The context of an ``autograd.Function`` may hold these new containers, which had these items."""
         self._tensors: list[weakref.ref[Any]] = []
         """A backward pass may find these tensors of the step's, to which a replay has not given their attributes."""
         self.any = False
@@ -51,11 +48,12 @@ class KeptFunctions:
         return True
 
     def add_context(self, context: object, arguments: tuple[Any, ...]) -> None:
-        """Watch the new containers among a call's arguments, if its context has kept one or a replay's copy of one."""
-        self._watch_tensors(self._parts_of(arguments, 0))
-        if any(type(part) in _EDITABLE for part in self._parts_of(tuple(vars(context).values()), 0)):
-            given = (part for part in self._parts_of(arguments, 0) if type(part) in _EDITABLE)
-            self._containers += [(part, places.snapshot(part)) for part in given]
+        """Refuse a replay if a context keeps a new container that it was given, as the step may go on changing that."""
+        given = list(self._parts_of(arguments, 0))
+        self._watch_tensors(given)
+        editable = {id(part) for part in given if type(part) in _EDITABLE}
+        if editable and not editable.isdisjoint(map(id, self._parts_of(tuple(vars(context).values()), 0))):
+            needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def _watch_tensors(self, parts: Iterable[Any]) -> None:
         self._tensors += [weakref.ref(part) for part in parts if kind_of(part) is Kind.TENSOR]
@@ -89,19 +87,16 @@ class KeptFunctions:
     def check(self) -> None:
         if any(places.get(cell, "cell_contents") is not held for cell, held in self._cells):
             needs_python(Code.SEALED_READS, _KEPT)
-        is_changed = not all(same_items(items, places.snapshot(container)) for container, items in self._containers)
-        if is_changed or any((tensor := ref()) is not None and has_attributes(tensor) for ref in self._tensors):
+        if any((tensor := ref()) is not None and has_attributes(tensor) for ref in self._tensors):
             needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def check_results(self, has_built: Callable[[object], bool]) -> None:
-        """Refuse a replay if the caller gets a cell or a container of which its backward pass would find a copy."""
+        """Refuse a replay if the caller gets a cell of which its backward pass would find a copy."""
         if any(has_built(cell) for cell, _ in self._cells):
             raise Unrepeatable(Code.SEALED_READS, _KEPT)
-        if any(has_built(container) for container, _ in self._containers):
-            raise Unrepeatable(Code.SEALED_READS, ACCUMULATES)
 
     def clear(self) -> None:
-        self.functions, self._cells, self._containers, self._tensors = [], [], [], []
+        self.functions, self._cells, self._tensors = [], [], []
 
 
 def _encloses(outer: types.CodeType, code: types.CodeType) -> bool:

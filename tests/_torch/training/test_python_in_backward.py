@@ -187,17 +187,28 @@ def test_the_callers_backward_pass_writes_to_a_dict_that_the_step_returns(device
     compared(device, body, lambda learner, result: (learn(learner, result[0]), result[1]))
 
 
-@pytest.mark.parametrize("changes", [False, True])
-def test_a_context_keeps_a_list_of_the_steps(device, changes):
+@pytest.mark.parametrize("when", ["always", "rarely", "after another pass"])
+def test_the_step_changes_a_list_that_a_context_keeps(device, when):
     def body(learner, batch):
         weights = [2.0]
         loss = Weighing.apply(learner.net(batch), weights).square().mean()
-        if changes:
+        if when == "after another pass":
+            learner.net(batch).sum().backward()
+        if when != "rarely" or (batch[0, 1] - math.sin(11)).abs() < 1e-4:
             weights[0] = -3.0
         return learn(learner, loss)
 
-    stage = compared(device, body, calls=30)
-    assert changes or assert_in_graphs(stage)
+    compared(device, body)
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_context_may_keep_a_tuple_or_an_older_list(device, is_older):
+    older = [2.0]
+
+    def body(learner, batch):
+        return learn(learner, Weighing.apply(learner.net(batch), older if is_older else (2.0,)).square().mean())
+
+    assert_in_graphs(compared(device, body, calls=30, bodies=0))
 
 
 def test_a_checkpoint_is_given_a_list_that_grows(device):
