@@ -80,7 +80,9 @@ class Access(Reads):
         return [ref for key, ref in self.known.items() if key in owners and _may_be_a_batch(ref)]
 
     def _announce(self, owner: object) -> None:
-        if (ref := self.known.get(id(owner))) is not None and _may_be_a_batch(ref):
+        if id(owner) in self.variables.borrowed:  # it may be undone before anything looks at the batch's contents
+            self.sequences.refuse_use("a batch")
+        elif (ref := self.known.get(id(owner))) is not None and _may_be_a_batch(ref):
             self.before_a_change(ref)
 
     def touched(self, changed: set[tuple[int, Any]]) -> set[int]:
@@ -206,9 +208,9 @@ class Access(Reads):
                 self._read(place)
                 self.variables.pin_within([value, places.get(place.holder, place.key)])
             journal.note_place(place.owner, place.holder, place.key, self.source_of(place)[2] if is_known else None)
+        self._announce(place.owner)
         if not is_known:
             return
-        self._announce(place.owner)
         self._list_write(place, value)
         if self.overwritten is not None:
             self.overwritten.setdefault(identity, (place, places.get(place.holder, place.key)))
@@ -283,10 +285,10 @@ class Access(Reads):
             if isinstance(container, tuple | frozenset | types.MappingProxyType):
                 self.use(container)
                 return
+            self._announce(container)
             for journal in self.journals[-1:]:
                 journal.note_container(container, ref.label if ref else None)
             if ref is not None:
-                self._announce(container)
                 self.use(container)
                 self._check_locks()
                 self.inputs.before.setdefault(id(container), places.snapshot(container))

@@ -258,6 +258,13 @@ def changes_a_later_batch(learner, batches):
         learn(learner, batch["input"])
 
 
+def changes_a_batch_for_a_while(learner, batches):
+    for batch in batches:
+        old, batch["input"] = batch["input"], batch["other"]
+        learn(learner, batches[3]["input"] + batch["input"])
+        batch["input"] = old
+
+
 def changes_the_list(learner, batches):
     for number, batch in enumerate(batches):
         learn(learner, batch["input"])
@@ -270,7 +277,9 @@ def asks_for_identity(learner, batches):
         learn(learner, batch["input"] * (2 if batch is batches[-2] else 1))
 
 
-@pytest.mark.parametrize("body", [changes_a_batch, changes_a_later_batch, changes_the_list, asks_for_identity])
+@pytest.mark.parametrize(
+    "body", [changes_a_batch, changes_a_batch_for_a_while, changes_a_later_batch, changes_the_list, asks_for_identity]
+)
 def test_batches_that_are_more_than_read_leave_the_loop_unrolled(device, body):
     assert not is_folded(given(body, device, FORMS["dicts"][0], calls=14))
 
