@@ -18,7 +18,7 @@ from graphcap._guards.kinds import CONTAINERS, SIMPLE, Kind, kind_of, same_value
 from graphcap._guards.places import MISSING
 from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code, Severity
-from graphcap._ir.statements import DynamicSize
+from graphcap._ir.statements import DynamicSize, Role
 from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
@@ -370,7 +370,9 @@ class Operators:
             # A call such as ``contiguous`` may give its argument back on another call.
             what = self._planner.operation_of("is", operator.is_, pair, {})
             what = what._replace(work=functools.partial(operator.is_, *map(self._variables.original_of, pair)))
-            if (work := self._planner.operation(what, How(is_optional=True))) is not None and work():
+            is_held = any(map(self._is_held, pair))
+            how = How(Role.HOST if is_held else Role.COMPUTE, only_looks=is_held, is_optional=True)
+            if (work := self._planner.operation(what, how)) is not None and work():
                 stack.replace(0, pair[0])
             return work is not None
         if all(map(is_scalar, pair)) and pair[0] is not pair[1]:
@@ -383,6 +385,13 @@ class Operators:
             stack.replace(1, originals[0])
             stack.replace(0, originals[1])
         return False
+
+    def _is_held(self, value: object) -> bool:
+        """Tell whether the step has read a tensor from another, as a ``grad``. No guard covers which object that is."""
+        variable, script = self._live.get(id(value)), self._planner.script
+        if variable is None or variable.ref is not None or script is None or kind_of(value) is not Kind.TENSOR:
+            return False
+        return script.statements[variable.index].name in _torch.autograd.HELD
 
     def match_class(self, stack: Stack) -> bool:
         self._pin_itself(stack.peek(2))

@@ -114,6 +114,25 @@ def test_gradients_that_the_caller_clears_now_and_then(torch, device):
     assert graphcap.stats(assert_in_graphs(twins(make, 50))).in_graphs > 0.8
 
 
+def test_the_step_asks_whether_two_gradients_are_one_tensor(torch, device):
+    def make():
+        learner = Learner(device, "SGD", lr=0.01)
+        first, second = learner.net[0].bias, learner.net[2].bias
+
+        def step(batch):
+            is_shared = first.grad is second.grad
+            return learner.update(batch), is_shared
+
+        def call(step, number):
+            if number == 25:
+                first.grad = second.grad
+            return step(learner.batch(number)), plain(learner.tolist())
+
+        return step, call, ()
+
+    assert_in_graphs(twins(make, 40, last=10))
+
+
 def test_a_weight_of_a_loss_follows_a_schedule(torch, device):
     def loss_of(learner, batch):
         out = learner.net(batch)
