@@ -26,7 +26,7 @@ _CONSTANT = """_log_api_usage_once _nn_module_to _parse_to _infer_size _autocast
     _stash_obj_in_tls _remove_obj_from_tls"""
 _QUERIES = r"""_?(get|is|has|len)_\w+ _cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)
     _accelerator_get(Accelerator|DeviceIndex)"""
-_QUERIES_OF_TENSORS = "_is_view storage_offset is_pinned is_set_to _use_cudnn_rnn_flatten_weight"
+_QUERIES_OF_TENSORS = "is_pinned _use_cudnn_rnn_flatten_weight"
 _FROM_DATA = "tensor as_tensor asarray new_tensor new"
 _SAFE_CLASSES = "device finfo iinfo _InferenceMode DisableTorchFunctionSubclass"
 
@@ -157,6 +157,7 @@ _NATIVE = [
     _op("clear_autocast_cache", replay="host"),
     Rule(native(_TORCH, _NEED_THE_HOST), "refuse", device="waits"),
     Rule(native(_TORCH, _PASS_THE_DISPATCHER), "refuse"),
+    _skipped("storage_offset is_set_to _is_view", replay="ask", statement="place", when=lambda call: call.is_complete),
     _skipped(_QUERIES_OF_TENSORS, replay="ask", when=lambda call: call.is_complete),
     _skipped(r"_has_torch_function\w*", variables="passes"),
     _skipped(_OF_SCOPES),

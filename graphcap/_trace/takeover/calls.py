@@ -126,6 +126,9 @@ class PlannedCalls:
                 return ordering
             case "scripted_module" if in_graphs := scripts.call(planner, callee, args, kwargs):
                 return in_graphs
+            case "place":  # no guard can ask where a tensor of the step's own lies
+                is_own = any(id(item) in planner.variables.live for item in given)
+                return plan(How(Role.HOST, only_looks=True)) if is_own else None
             case "print":
                 return self._print(args, kwargs)
             case "lock" if not locks.is_of_logging(self._inputs.frame):

@@ -363,3 +363,12 @@ def test_attention_may_ask_whether_its_operands_are_one_tensor(device):
             learn(learner, query if query is key or batch is not batch.contiguous() else query * key)
 
     assert_folded(given(body, device))
+
+
+def test_a_batch_is_asked_where_it_lies(device):
+    def body(learner, batch):
+        for part in rows_of(batch).split(3):
+            print(part.storage_offset(), part[1:].storage_offset())
+            learn(learner, part)
+
+    folded(body, device)
