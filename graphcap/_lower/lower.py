@@ -119,7 +119,6 @@ class _Passes:
             self._setting.ledger.note_loss,
         )
         effects = build_effects(self._tracer, results, result, self._changed)
-        self._tracer.planner.kept.check_results(results.has_built)
         if not results.kept >= set(escaped):
             raise Unrepeatable(Code.KEEPS_UNSEEN)
         return effects

@@ -7,13 +7,13 @@ code is asked about that, as a side exit would come too late: autograd has the c
 import functools
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from graphcap._cpython.liveness import cells_bound_after, codes_in, nonlocals_of
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
-from graphcap._ir.causes import Code, Unrepeatable
+from graphcap._ir.causes import Code
 from graphcap._ir.statements import ACCUMULATES
 from graphcap._trace.observer import is_entrance, needs_python
 from graphcap._trace.variables.operands import has_attributes
@@ -24,9 +24,9 @@ _KEPT = "a hook or a checkpoint"
 
 
 class KeptFunctions:
-    def __init__(self, known: Container[int]) -> None:
-        """``known`` has the ids of the older objects."""
-        self._known = known
+    def __init__(self, known: Container[int], made_code: Iterable[types.CodeType]) -> None:
+        """``known`` has the ids of the older objects, and ``made_code`` the code of the step's new functions."""
+        self._known, self._made_code = known, made_code
         self.functions: list[object] = []
         """These wait for a backward pass, and so are a part of the step's state."""
         self._cells: list[tuple[types.CellType, object]] = []
@@ -61,7 +61,9 @@ class KeptFunctions:
     def _may_be_rebound(self, function: types.FunctionType, frame: types.FrameType | None) -> bool:
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        names, bound = {name for name, cell in cells if id(cell) not in self._known}, nonlocals_of(code)
+        names = {name for name, cell in cells if id(cell) not in self._known}
+        sharing = (other for other in (code, *self._made_code) if not names.isdisjoint(other.co_freevars))
+        bound = {name for other in sharing if other.co_filename == code.co_filename for name in nonlocals_of(other)}
         while names and frame is not None and not is_entrance(frame):
             if _encloses(frame.f_code, code):
                 bound |= cells_bound_after(frame.f_code, frame.f_lasti)
@@ -89,11 +91,6 @@ class KeptFunctions:
             needs_python(Code.SEALED_READS, _KEPT)
         if any((tensor := ref()) is not None and has_attributes(tensor) for ref in self._tensors):
             needs_python(Code.SEALED_READS, ACCUMULATES)
-
-    def check_results(self, has_built: Callable[[object], bool]) -> None:
-        """Refuse a replay if the caller gets a cell of which its backward pass would find a copy."""
-        if any(has_built(cell) for cell, _ in self._cells):
-            raise Unrepeatable(Code.SEALED_READS, _KEPT)
 
     def clear(self) -> None:
         self.functions, self._cells, self._tensors = [], [], []

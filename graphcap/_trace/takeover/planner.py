@@ -88,7 +88,7 @@ class Planner:
         self.has_guarded_a_getter = False
         self.has_communication_hook = False
         """The step has used a ``DistributedDataParallel`` that calls Python in a backward pass."""
-        self.kept = KeptFunctions(access.known)
+        self.kept = KeptFunctions(access.known, access.made_code)
         self.loops = set(hints.loops)
         """These loops run backward passes. Each goes by the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []

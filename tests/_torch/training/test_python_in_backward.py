@@ -131,6 +131,17 @@ def test_one_hook_binds_a_variable_of_another_in_the_callers_backward_pass(devic
     compared(device, body, learn)
 
 
+def test_a_rare_branch_calls_a_function_that_binds_a_variable_of_a_hook(device):
+    def body(learner, batch):
+        keep, apply = hooks_with_one_variable()
+        loss = hooked(learner, batch, apply)
+        if (batch[0, 1] - math.sin(11)).abs() < 1e-4:
+            keep(batch)
+        return learn(learner, loss)
+
+    compared(device, body)
+
+
 def test_the_caller_binds_a_variable_of_a_hook(device):
     def body(learner, batch):
         keep, apply = hooks_with_one_variable()
