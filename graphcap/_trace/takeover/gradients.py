@@ -62,11 +62,11 @@ def hook(planner: Planner, register: Any, args: Sequence[Any], kwargs: dict[str,
     instruction = frame and table_of(frame.f_code)[frame.f_lasti]
     if not instruction or instruction.uses_result or len(args) != 2 or kwargs or id(args[0]) in planner.inputs.known:
         return None
-    if not planner.may_add_statements() or not planner.kept.add(args[1]):
+    if not planner.may_add_statements() or not planner.kept.add(args[1], frame):
         return None
     planner.variables.pin_within(held_by(args[1:], planner.inputs.known))
     what = planner.operation_of("register_hook", functools.partial(_dropping, register), args, {})
-    return planner.operation(what, How(Role.HOST, retains=True, records=True, takes_objects=True))
+    return planner.operation(what, How(Role.HOST, retains=True, records=True, takes_objects=True, keeps_objects=True))
 
 
 def _dropping(function: Callable[..., object], *args: object) -> None:
@@ -101,6 +101,7 @@ def backward(planner: Planner, sealed: Sealed, engine: Any, args: Sequence[Any],
         elif script.older_graph is not None:  # nothing shows which hooks it has
             needs_python(Code.BACKWARD_OLDER, script.older_graph)
         planner.kept.check()
+        sealed.check_closed()
         result = work() if script.is_open else plainly()
         if accumulates and not retains:
             planner.kept.clear()

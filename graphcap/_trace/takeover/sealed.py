@@ -56,6 +56,7 @@ class Sealed:
         """Sealed calls have made autograd nodes of these classes, whose backward passes can be sealed too."""
         self.closed: set[type] = set()
         """Closed functions have made nodes of these classes, whose backward passes need no trace."""
+        self._read_by_closed = frozenset[object]()
         self._functions: dict[type, list[Any]] = {}
         """This has the methods of each ``autograd.Function`` that has been traced."""
         self._refuses_hooks = False
@@ -86,10 +87,24 @@ class Sealed:
             given, live = [*args, *kwargs.values()], self._planner.variables.live
             sizes = (live[id(item)] for item in given if id(item) in live and kind_of(item) is Kind.TENSOR)
             needs_host = parts.owner in self._planner.hints.unsteady or any(item.varies_with for item in sizes)
-            if needs_host and _is_data(given) and are_closed(self._access, self._functions[parts.owner]):
+            if needs_host and _is_immutable_or_tensors(given) and self._is_closed(parts.owner):
                 return self._closed(name, callee, args, kwargs)
         self._backward_code |= parts.code_of(parts.backward)
-        return self._work(name, callee, args, kwargs, parts.code_of(parts.forward))
+        return self._work(name, callee, args, kwargs, parts.code_of(parts.forward), keeps=isinstance(parts.owner, type))
+
+    def _is_closed(self, owner: type) -> bool:
+        access, start = self._access, len(self._access.log)
+        if not are_closed(access, self._functions[owner]) or self._has_read_a_change(
+            read := frozenset(access.log[start:])
+        ):
+            return False
+        self._read_by_closed |= read
+        return True
+
+    def check_closed(self) -> None:
+        """A backward pass is about to run, in which closed functions read their globals untraced."""
+        if self._read_by_closed and self._has_read_a_change(self._read_by_closed):
+            needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def _closed(self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return work that calls a closed function untraced. The sizes of its results may depend on data."""
@@ -118,11 +133,11 @@ class Sealed:
         """Its function runs again in the backward pass. The reentrant form starts a pass of its own there."""
         if kwargs.get("use_reentrant") is not False or "context_fn" in kwargs or not args:
             return None
-        if not self._planner.kept.add(args[0]):
+        if not self._planner.kept.add(args[0], self._access.inputs.frame, (*args[1:], *kwargs.values())):
             return None
         for value in args:
             self._look_into(value, 0)
-        return self._work("checkpoint", operator.call, [function, *args], kwargs, set(), saves_unseen=True)
+        return self._work("checkpoint", operator.call, [function, *args], kwargs, set(), saves_unseen=True, keeps=True)
 
     def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         is_inner = self._planner.script is not None and self._planner.script.is_sealed
@@ -188,6 +203,7 @@ class Sealed:
         kwargs: dict[str, Any],
         callbacks: set[types.CodeType],
         saves_unseen: bool = False,
+        keeps: bool = False,
     ) -> Work | None:
         planner, functions = self._planner, _torch.training.functions
         if planner.script is None:
@@ -212,7 +228,7 @@ class Sealed:
             planner.script.amend(index, autograd=autograd._replace(saves_unseen=is_unseen))
             return result
 
-        how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True)
+        how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True, keeps_objects=keeps)
         if (work := planner.operation(what, how)) is None:
             return None
 
@@ -221,6 +237,7 @@ class Sealed:
             is_traced = not planner.script.is_catching_up
             result = work()
             for context in functions.contexts_of(result):
+                planner.kept.add_context(context, (*args, *kwargs.values()))
                 # What an untraced call has put there may be an older object, of which this trace knows nothing.
                 is_known = is_traced or _is_data(list(vars(context).values()))
                 self.contexts.add(type(context)) if is_known else self.contexts.discard(type(context))
@@ -386,6 +403,14 @@ def _fits_a_graph(
     if ops is None or has_arrays or operands.has_numpy or not all(map(_torch.schemas.may_be_captured, torch_calls)):
         return False
     return all(op.primitive.in_body and is_checkable(op) for op in ops) and all(map(_torch.capturer.is_on_device, used))
+
+
+def _is_immutable_or_tensors(values: Iterable[Any]) -> bool:
+    """Untraced Python could change anything else unseen."""
+    return all(
+        kind_of(value) in (Kind.VALUE, Kind.TENSOR) or (type(value) is tuple and _is_immutable_or_tensors(value))
+        for value in values
+    )
 
 
 def _is_data(values: Iterable[Any]) -> bool:

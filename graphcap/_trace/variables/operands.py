@@ -44,6 +44,8 @@ class Operands:
         self.has_numpy = self.has_arrays = self.has_inner_lists = False
         self.has_open_slice = False
         """Only one end of a slice is a variable."""
+        self.are_kept = False
+        """The user's Python gets the operands and may keep them, so no copy will do for an older list or dict."""
 
     @property
     def is_early(self) -> bool:
@@ -105,11 +107,15 @@ class Operands:
             if not _torch.tensors.is_plain(value):
                 raise NotPlain
             self.tensors.append(value)
+            if self.are_kept and id(value) in self._live and has_attributes(value):
+                raise NotPlain  # a replay gives its own tensors their attributes last
         if cls is np.ndarray and value.dtype.hasobject:
             raise NotPlain
         if (variable := self._live.get(id(value))) is not None:
             self.variables.append(variable)
             return variable.source
+        if self.are_kept and cls in (list, dict) and id(value) in self._inputs.known:
+            return self.receiver(value)
         if issubclass(cls, tuple) or cls in (list, slice, dict):
             return self._literal(value, depth)
         if kind is Kind.VALUE or (kind is Kind.CONSTANT and _is_inert(value)):
@@ -160,6 +166,11 @@ class Operands:
             return constant(value)
         forms = {tuple: f"({listed})", list: f"[{listed}]", slice: f"slice({listed})"}
         return forms.get(cls) or f"{constant(cls)}(({listed}))"
+
+
+def has_attributes(tensor: object) -> bool:
+    """Tell whether a tensor has attributes other than the private ones that torch and Warp give it."""
+    return any(name[:1] != "_" for name in vars(tensor))
 
 
 def _is_inert(value: object) -> bool:

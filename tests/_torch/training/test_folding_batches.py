@@ -1,6 +1,7 @@
 """A loop over a sequence of batches is one body, whatever holds them."""
 
 import collections
+import types
 
 import numpy as np
 import pytest
@@ -257,6 +258,13 @@ def changes_a_later_batch(learner, batches):
         learn(learner, batch["input"])
 
 
+def changes_a_batch_for_a_while(learner, batches):
+    for batch in batches:
+        old, batch["input"] = batch["input"], batch["other"]
+        learn(learner, batches[3]["input"] + batch["input"])
+        batch["input"] = old
+
+
 def changes_the_list(learner, batches):
     for number, batch in enumerate(batches):
         learn(learner, batch["input"])
@@ -269,6 +277,98 @@ def asks_for_identity(learner, batches):
         learn(learner, batch["input"] * (2 if batch is batches[-2] else 1))
 
 
-@pytest.mark.parametrize("body", [changes_a_batch, changes_a_later_batch, changes_the_list, asks_for_identity])
+@pytest.mark.parametrize(
+    "body", [changes_a_batch, changes_a_batch_for_a_while, changes_a_later_batch, changes_the_list, asks_for_identity]
+)
 def test_batches_that_are_more_than_read_leave_the_loop_unrolled(device, body):
     assert not is_folded(given(body, device, FORMS["dicts"][0], calls=14))
+
+
+def in_each_pass(learner, batches):
+    for batch in batches:
+        learner.latest["input"] = batch["other"] * 2
+        learn(learner, batch["input"])
+
+
+def in_one_pass(learner, batches):
+    for number, batch in enumerate(batches):
+        if number == 5:
+            learner.latest.update(input=batch["other"] * 2)
+        learn(learner, batch["input"])
+
+
+def after_the_loop(learner, batches):
+    for batch in batches:
+        learn(learner, batch["input"])
+    learner.latest["input"] = batch["other"] * 2
+    return batch["input"] + 1
+
+
+def as_an_attribute(learner, batches):
+    for batch in batches:
+        learner.record.input = batch["other"] * 2
+        learn(learner, batch["input"])
+
+
+@pytest.mark.parametrize(
+    ("body", "at"), [(in_each_pass, 0), (in_one_pass, 5), (after_the_loop, -1), (as_an_attribute, 0)]
+)
+def test_a_late_batch_is_a_dict_that_the_step_writes_after_taking_it(device, body, at):
+    class Loader(Learner):
+        def call(self, step, number):
+            batches = [FORMS["dicts"][0](rows.clone()) for rows in rows_of(self.batch(number)).split(3)]
+            self.latest, self.record = dict(batches[1]), types.SimpleNamespace(**batches[1])
+            if number == 16:
+                batches[at] = vars(self.record) if body is as_an_attribute else self.latest
+            if number == 16 and step is not self.step:
+                assert_folded(step)
+            return step(batches), self.latest, self.record
+
+    def make():
+        learner = Loader(device, "SGD", lr=0.01)
+        learner.step = lambda batches: body(learner, batches)
+        return learner, learner.step
+
+    learners(make, 17, last=5, bodies=1)
+
+
+def is_the_last(learner, batches):
+    for batch in batches:
+        learn(learner, batch * (2 if batch is batches[-1] else 1))
+
+
+def is_one_of_its_own(learner, batches):
+    doubled = [batch * 2 for batch in batches]
+    chosen = doubled[5]
+    for batch in doubled:
+        learn(learner, batch * (2 if batch is chosen else 1))
+
+
+def is_a_key(learner, batches):
+    doubled = [batch * 2 for batch in batches]
+    weights = {doubled[5]: 2}
+    for batch in doubled:
+        learn(learner, batch * weights.get(batch, 1))
+
+
+@pytest.mark.parametrize("body", [is_the_last, is_one_of_its_own, is_a_key])
+def test_a_loop_that_asks_which_tensor_a_batch_is_stays_unrolled(device, body):
+    assert not is_folded(given(body, device, calls=14))
+
+
+def test_attention_may_ask_whether_its_operands_are_one_tensor(device):
+    def body(learner, batches):
+        for batch in batches:
+            query, key = batch.sin(), batch.cos().t().t()
+            learn(learner, query if query is key or batch is not batch.contiguous() else query * key)
+
+    assert_folded(given(body, device))
+
+
+def test_a_batch_is_asked_where_it_lies(device):
+    def body(learner, batch):
+        for part in rows_of(batch).split(3):
+            print(part.storage_offset(), part[1:].storage_offset())
+            learn(learner, part)
+
+    folded(body, device)
