@@ -107,6 +107,11 @@ _CAUSES = (
         "SEALED_CHANGES SEALED_READS",
     ),
     Topic(
+        "function-argument",
+        "Give {} tensors without attributes, numbers, tuples, or objects from before the call.",
+        "SEALED_TAKES",
+    ),
+    Topic(
         "compiled",
         "Compile only what torch.compile(fullgraph=True) takes, and give it tensors and numbers.",
         "COMPILED_BREAKS COMPILED_READS COMPILED_TAKES",

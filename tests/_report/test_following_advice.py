@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import random
 import re
 import resource
@@ -367,6 +368,17 @@ def function_state(follows, torch, weight):
         Double.apply(weight).sum().backward()
         if follows:
             state.uses += 1
+
+    return step, lambda step: step()
+
+
+@torch_case("function-argument")
+def function_argument(follows, torch, weight):
+    checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
+
+    def step():
+        weight.grad, scales = None, (2.0, 3.0) if follows else [2.0, 3.0]
+        checkpoint(lambda given, by: (given * by[0]).sin(), weight, scales, use_reentrant=False).sum().backward()
 
     return step, lambda step: step()
 

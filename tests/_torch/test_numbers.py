@@ -85,6 +85,12 @@ def test_a_number_that_also_picks_a_kernel_is_not_patched(torch, device):
     assert graphcap.stats(stage).in_graphs < 1
 
 
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_division_that_rounds_is_not_patched(torch, device, mode):
+    stage = with_a_number(device, lambda x, y, n: x.div(n, rounding_mode=mode), lambda number: 3 - number / 8)
+    assert graphcap.stats(stage).replays and not any(segment.facts.patched for segment in segments_of(stage))
+
+
 def test_arithmetic_that_raises_leaves_the_work_before_it_done(torch, device):
     def make():
         total = torch.zeros(4, device=str(device))

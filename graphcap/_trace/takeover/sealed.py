@@ -18,8 +18,7 @@ from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
-from graphcap._guards.refs import Ref
-from graphcap._ir.causes import Code
+from graphcap._ir.causes import Code, Severity
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Op, is_checkable
 from graphcap._ir.statements import (
@@ -40,6 +39,7 @@ from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
 from graphcap._trace.takeover.closed import are_closed
 from graphcap._trace.takeover.planner import How, Planner, Work
+from graphcap._trace.takeover.sealed_reads import SealedReads
 from graphcap._trace.variables.operands import Operands
 from graphcap._warp import blocks, warp_types
 
@@ -51,7 +51,7 @@ _DATA = (Kind.VALUE, Kind.TENSOR, Kind.ARRAY)
 
 class Sealed:
     def __init__(self, access: Access, planner: Planner) -> None:
-        self._access, self._planner = access, planner
+        self._access, self._planner, self._reads = access, planner, SealedReads(access)
         self.contexts: set[type] = set()
         """Sealed calls have made autograd nodes of these classes, whose backward passes can be sealed too."""
         self.closed: set[type] = set()
@@ -62,8 +62,6 @@ class Sealed:
         self._refuses_hooks = False
         """The call that is being made has a transform in it that hooks for saved tensors would stop."""
         self.has_pullbacks = False
-        self._originals: dict[tuple[int, Any], object] = {}
-        """This has the old value of each place that a sealed call was the first to write."""
         self._backward_code: set[types.CodeType] = set()
         self.around_backward: Around | None = None
         """This is set once a backward pass may run compiled code."""
@@ -94,16 +92,16 @@ class Sealed:
 
     def _is_closed(self, owner: type) -> bool:
         access, start = self._access, len(self._access.log)
-        if not are_closed(access, self._functions[owner]) or self._has_read_a_change(
-            read := frozenset(access.log[start:])
-        ):
+        if not are_closed(access, self._functions[owner]):
+            return False
+        if self._reads.have_met_a_change(read := frozenset(access.log[start:])):
             return False
         self._read_by_closed |= read
         return True
 
     def check_closed(self) -> None:
         """A backward pass is about to run, in which closed functions read their globals untraced."""
-        if self._read_by_closed and self._has_read_a_change(self._read_by_closed):
+        if self._read_by_closed and self._reads.have_met_a_change(self._read_by_closed):
             needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def _closed(self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
@@ -134,6 +132,7 @@ class Sealed:
         if kwargs.get("use_reentrant") is not False or "context_fn" in kwargs or not args:
             return None
         if not self._planner.kept.add(args[0], self._access.inputs.frame, (*args[1:], *kwargs.values())):
+            self._refuse("checkpoint")
             return None
         for value in args:
             self._look_into(value, 0)
@@ -230,6 +229,7 @@ class Sealed:
 
         how = How(Role.TORCH, retains=True, seal=seal, takes_objects=True, keeps_objects=keeps)
         if (work := planner.operation(what, how)) is None:
+            self._refuse(name)
             return None
 
         def run() -> Any:
@@ -244,6 +244,11 @@ class Sealed:
             return result
 
         return run
+
+    def _refuse(self, name: str) -> None:
+        """Name the cause, as the trace would otherwise blame one of torch's calls inside this one."""
+        if self._planner.may_add_statements():
+            needs_python(Code.SEALED_TAKES, name, severity=Severity.EAGER)
 
     def backward(self, index: int, operands: Operands, work: Work) -> Any:
         if self.around_backward is not None:
@@ -323,17 +328,17 @@ class Sealed:
             overwritten = access.overwritten = {}
             result, ops = script.recorder.sealed(work)
         read = frozenset(access.log[reads:])
-        self._originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
+        self._reads.originals |= {at: old for at, (_, old) in overwritten.items() if at not in written_before}
         has_changed = any(not unchanged(old, places.get(at.holder, at.key)) for at, old in overwritten.values())
         if has_changed or progress != (access.edits, len(script.statements)):
             needs_python(Code.SEALED_CHANGES, name)
-        elif self._has_read_a_change(read):
+        elif self._reads.have_met_a_change(read):
             needs_python(Code.SEALED_READS, name)
         return result, ops, read, torch_calls
 
     def _take_older_tensors(self, index: int, read: frozenset[object], operands: Operands) -> list[Any]:
         """Make operands of the tensors that the call's Python has found by itself, and return them."""
-        script, older = self._planner.script, list(self._tensors_among(read))
+        script, older = self._planner.script, list(self._reads.tensors_among(read))
         assert script is not None
         self._is_on_host |= any(ref.label in self._access.inputs.moving for ref in older)
         for ref in () if self._is_on_host else older:  # no buffer can stand in for them
@@ -343,42 +348,6 @@ class Sealed:
         operands.refs += older
         return [ref.value for ref in older]
 
-    def _has_read_a_change(self, read: frozenset[object]) -> bool:
-        access = self._access
-        if access.unplaced_writes or (written := access.written_among(read)) is None:
-            return True
-        for place in written:
-            self._guard_a_flag(place)
-        firsts = collections.ChainMap(access.first_read, self._originals)
-        now = ((place.identity, places.get(place.holder, place.key)) for place in written)
-        return any(at not in firsts or not unchanged(firsts[at], value) for at, value in now)
-
-    def _guard_a_flag(self, place: places.Place) -> None:
-        """``net.train()`` sets flags without reading them, mostly to what they are already."""
-        access = self._access
-        if type(place.holder) is not dict or place.identity in access.first_read or place.identity in self._originals:
-            return
-        before = access.inputs.before[id(place.holder)]
-        olds = dict(zip(before[: len(before) // 2], before[len(before) // 2 :], strict=True))
-        if type(old := olds.get(place.key)) is bool:
-            access.guard(place, old)
-
-    def _tensors_among(self, read: frozenset[object]) -> Iterator[Ref]:
-        """Return the refs of the older tensors that these reads may have given."""
-        known, names, found = self._access.known, [name for name in read if type(name) is str], list[object]()
-        for key in (key for key in read if type(key) is int and max(key, ~key) in known):
-            owner = known[max(key, ~key)].value
-            if type(owner) is types.CellType:
-                found.append(places.get(owner, "cell_contents"))
-            elif key > 0:
-                found += places.snapshot(owner) if kind_of(owner) in CONTAINERS else ()
-            else:
-                holder = owner if type(owner) is dict else places.instance_dict(owner) or {}
-                found += (holder.get(name, places.lookup(type(owner), name)) for name in names)
-                found += (places.get(owner, name) for name in names if _is_slot(places.lookup(type(owner), name)))
-        refs = (known.get(id(value)) for value in found if kind_of(value) is Kind.TENSOR)
-        return iter({ref.name: ref for ref in refs if ref is not None and ref.kind is Kind.TENSOR}.values())
-
 
 def held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Iterator[Any]:
     """Yield what the new functions among these values hold in their cells and defaults."""
@@ -386,10 +355,6 @@ def held_by(values: Iterable[Any], known: Container[int], depth: int = 0) -> Ite
         cells = (cell for cell in function.__closure__ or () if id(cell) not in known)
         held = [*(places.get(cell, "cell_contents") for cell in cells), *(function.__defaults__ or ())]
         yield from (*held, *(held_by(held, known, depth + 1) if depth < _DEEPEST else ()))
-
-
-def _is_slot(descriptor: object) -> bool:
-    return type(descriptor) is types.MemberDescriptorType
 
 
 def _storages_of(tensors: Iterable[Any]) -> frozenset[int]:
