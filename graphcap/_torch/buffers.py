@@ -14,6 +14,8 @@ from graphcap._torch.results import copy_all, like
 from graphcap._warp.ops.basic import Copy, primitive_of
 
 _ALIGNMENT = 64
+VECTOR_BYTES = 16
+"""Torch picks its kernels by whether their tensors begin at a multiple of this."""
 
 
 def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -73,7 +75,7 @@ class StaticBuffers:
         sources, spans = [given[at] for at in self.by_input], {}
         for (at, (start, end)), source in zip(self.spans.items(), sources, strict=True):
             spans[at] = span = (address := source.data_ptr(), address + end - start)
-            if (address - start) % 16 or self._writes.overlaps(span):
+            if (address - start) % VECTOR_BYTES or self._writes.overlaps(span):
                 return False
         if self._written and self._share_memory([spans.pop(at) for at in self._written], spans.values()):
             return False

@@ -5,6 +5,7 @@ It has a graph for each set of sizes that has come back.
 
 import functools
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any
@@ -20,6 +21,7 @@ from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import active
 from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
 from graphcap._torch import capturer, modes, tensors
+from graphcap._torch.buffers import VECTOR_BYTES
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
 from graphcap._torch.placement import Placement, WeightWatch
 from graphcap._torch.rooms import Room, Shelf, has_too_many_buffers, is_over_budget, room_for
@@ -106,6 +108,8 @@ class Segment:
         given = [results[index] if is_a_result else found[index] for is_a_result, index in self._operands]
         addresses = list(map(torch.Tensor.data_ptr, given))
         key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
+        if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:  # a buffer serves only tensors that are aligned alike
+            key += (tuple([address % VECTOR_BYTES for address in addresses]),)
         if facts.numbers:
             key += tuple([repr(values.of(operand)) for operand in facts.numbers])
         if facts.on_host:  # a kernel gets such a tensor as a number

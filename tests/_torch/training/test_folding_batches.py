@@ -372,3 +372,12 @@ def test_a_batch_is_asked_where_it_lies(device):
             learn(learner, part)
 
     folded(body, device)
+
+
+def test_batches_that_are_aligned_in_several_ways_all_have_graphs(torch, device):
+    def body(learner, batch):
+        rows = torch.cat([batch * scale for scale in range(1, 7)])
+        for places in torch.randperm(len(rows), device=rows.device).split(3):
+            learn(learner, rows[places])
+
+    assert graphcap.stats(run(body, device)).in_graphs > 0.9
