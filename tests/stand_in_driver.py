@@ -4,7 +4,9 @@ It is as unkind as CUDA may be: of the nodes that are ready it runs the latest f
 """
 
 import contextlib
+import copy
 import ctypes
+import io
 import itertools
 import types
 
@@ -59,7 +61,16 @@ class StandInDriver:
         return types.SimpleNamespace(kernel=kernel, arguments=arguments, gridDimX=0, gridDimY=0, gridDimZ=0)
 
     def add_kernel(self, graph, after, params):
-        return self._add(graph, "KERNEL", after, op=_copy_of(params))
+        return self._add(graph, "KERNEL", after, op=_copy_of(params), params=copy.copy(params))
+
+    def copy_of_params(self, node):
+        params, data = copy.copy(node.params), io.BytesIO(node.op.data)
+        arguments = [
+            ctypes.create_string_buffer(data.read(size), size) for size in map(ctypes.sizeof, params.kernel.types)
+        ]
+        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        params.arguments = ctypes.addressof(addresses)
+        return params, arguments, (addresses, arguments)
 
     def new_condition(self, graph):
         cell = ctypes.c_int32()

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sized
 from types import GeneratorType
 
 
-def _count(fetch: Callable[[], object]) -> int:
+def count_of(fetch: Callable[[], object]) -> int:
+    """Count the references to ``fetch()``, with those of the question. So compare it only with another such count."""
     return sys.getrefcount(fetch())
 
 
-_OF_THE_QUESTION = _count(object)
+_OF_THE_QUESTION = count_of(object)
 
 
 def is_held_only_by(fetch: Callable[[], object], holders: Sized) -> bool:
@@ -22,7 +23,7 @@ def is_held_only_by(fetch: Callable[[], object], holders: Sized) -> bool:
 
     A local variable of the caller counts as a holder like any other.
     """
-    return _count(fetch) - _OF_THE_QUESTION <= len(holders)
+    return count_of(fetch) - _OF_THE_QUESTION <= len(holders)
 
 
 def death_can_be_noticed(value: object) -> bool:

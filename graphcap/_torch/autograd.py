@@ -1,7 +1,6 @@
 """Answers which calls take part in autograd, and which Python a backward pass would run."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from graphcap._cpython.references import count_of
 from graphcap._torch import capturer, schemas, tensors
 
 HELD = frozenset({"grad", "_grad", "grad_fn", "output_nr", "_base", "_version"})
@@ -63,7 +63,7 @@ def is_out_of_reach(tensor: Callable[[], Any]) -> bool:
     if tensor() is None:
         return True
     with tensors.subclasses_disabled():
-        return bool(tensor()._use_count() > 1) and sys.getrefcount(tensor()) == _count_when_only_saved()
+        return bool(tensor()._use_count() > 1) and count_of(tensor) == _count_when_only_saved()
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def _count_when_only_saved() -> int | None:
         holder = torch.empty(0, device="cpu")
         holder.grad = torch.empty(0, device="cpu")
         held = weakref.ref(holder.grad)
-        return None if held() is None else sys.getrefcount(held())
+        return None if held() is None else count_of(held)
 
 
 @tensors.without_subclasses

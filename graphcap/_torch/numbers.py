@@ -49,7 +49,7 @@ def can_be_patched(name: str, ops: Sequence[OpOverload], used: Sequence[torch.Te
     is_comparison = name in ("<", ">", "<=", ">=", "lt", "gt", "le", "ge")
     dtypes = {tensor.dtype for tensor in (used[:1] if is_comparison else used)}
     names = [_OPERATORS.get(name, _OPERATORS.get(name[:-1], name)), *(func.overloadpacket.__name__ for func in ops)]
-    rounds = any(func.name().endswith("_mode") for func in ops)  # such a kernel also gets a reciprocal
+    rounds = any(str(func).endswith("_mode") for func in ops)  # such a kernel also gets a reciprocal
     if rounds or not all(tensor.numel() for tensor in used):
         return False
     if all(map(_ARITHMETIC.fullmatch, names)):

@@ -37,6 +37,8 @@ class Bindings:
         self.calls = {}
         self.kind = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
         self._failure = load_failure()
+        self._argument = ctypes.create_string_buffer(b"abcd")
+        self._arguments = ctypes.c_void_p(ctypes.addressof(self._argument))
 
     def __getattr__(self, name):
         real = getattr(bindings, name)
@@ -48,12 +50,15 @@ class Bindings:
             if self._failure is not None:
                 with pytest.raises(self._failure, match=r"libcuda|nvcuda|driver library|Function .* not found"):
                     real(*args)
+            if name == "cuFuncGetParamInfo":  # a kernel has one parameter, of four bytes
+                return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE if args[1] else bindings.CUresult.CUDA_SUCCESS), 0, 4
             return (bindings.CUresult.CUDA_SUCCESS, *map(self._made_up, outputs_of(real)))
 
         return function
 
     def _made_up(self, output):
-        copy = bindings.CUDA_MEMCPY3D()
+        copy, launch = bindings.CUDA_MEMCPY3D(), bindings.CUDA_KERNEL_NODE_PARAMS()
+        launch.kernelParams = ctypes.addressof(self._arguments)
         copy.Height = copy.Depth = 1
         copy.srcMemoryType = copy.dstMemoryType = bindings.CUmemorytype.CU_MEMORYTYPE_DEVICE
         return {
@@ -68,7 +73,7 @@ class Bindings:
             "dependencies": [bindings.CUgraphNode(9)],
             "numDependencies": 1,
             "typename": self.kind,
-            "nodeParams": copy if "MEMCPY" in self.kind.name else bindings.CUDA_KERNEL_NODE_PARAMS(),
+            "nodeParams": copy if "MEMCPY" in self.kind.name else launch,
         }.get(output)
 
 
@@ -90,6 +95,7 @@ def test_every_call_fits(checked):
     assert (int(params.func), params.sharedMemBytes, params.blockDimX, params.kernelParams) == (10, 11, 12, 4096)
     node = real.add_kernel(graph, [], params)
     assert int(real.add_kernel(graph, [node, node], params)) == 3
+    assert list(map(bytes, real.copy_of_params(node)[1])) == [b"abcd"]
 
     # The body's handle lies behind a pointer that only the driver fills in, so it is not read.
     conditional, body = real.add_conditional(graph, node, real.new_condition(graph), True)

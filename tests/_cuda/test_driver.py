@@ -12,6 +12,7 @@ from graphcap import captured, explain, stats
 from graphcap._cuda.cuda_graph import CudaGraph
 from graphcap._cuda.driver import CudaDriver
 from graphcap._cuda.interface import Driver
+from graphcap._cuda.marks import MarkedKernels, new_marks
 from graphcap._ir.ops import Body, Op, flatten, serial
 from graphcap._loops.splice import separate_recorder
 from graphcap._lower import layout
@@ -190,3 +191,15 @@ def test_a_graph_gives_its_handles_back():
     assert len(driver.graphs) == len(driver.executables) == 1
     del graph
     assert not driver.graphs and not driver.executables
+
+
+def test_a_mark_among_a_kernels_arguments_is_patched(driver, device):
+    x, marks = full(1), new_marks(1)
+    graph = built(driver, device, serial(ops_of(device, lambda: wp.launch(scale, 1, [x, *marks]))))
+    with driver.current():
+        kernels = MarkedKernels(driver, graph.handle, marks)
+    kernels.connect(graph._executable)
+    for number in (2.0, -3.0):
+        assert kernels.patch([number])
+        graph.launch(stream_of(device))
+    assert value(x) == -6

@@ -153,7 +153,7 @@ def test_checks_that_only_raise_share_one_wait(torch, device, bad, trains):
         def step(batch, spread):
             with torch.set_grad_enabled(trains):
                 noisy = batch + torch.randn_like(batch)
-                policy = torch.distributions.Normal(learner.net(noisy), spread.tanh())
+                policy = torch.distributions.Normal(learner.net(noisy), spread.tanh(), validate_args=True)
                 loss = policy.log_prob(policy.rsample() * 2).mean()
             if trains:
                 learner.optimiser.zero_grad()
