@@ -3,6 +3,7 @@
 import dis
 import itertools
 import weakref
+from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -94,22 +95,31 @@ def where_arms_meet(code: CodeType, offset: int) -> int | None:
     return meetings[offset]
 
 
-def leads_to_a_raise(code: CodeType, offset: int) -> bool:
-    """Return True if one arm of the next branch goes straight to a ``raise``, as that of an ``assert`` does."""
+def leads_to_a_raise(places: Iterable[tuple[CodeType, int]]) -> bool:
+    """Return True if one arm of the next branch goes straight to a ``raise``, as that of an ``assert`` does.
+
+    ``places`` has the code and the offset of each frame, innermost first, as a helper may return before that branch.
+    """
+    for code, offset in places:
+        steps = _steps_of(code)
+        end = _end_of_stretch(steps, max(at for at in steps if at <= offset))
+        if dis.opname[code.co_code[end]] != "RETURN_VALUE":
+            return any(_raises(code, arm) for arm in steps[end].after)
+    return False
+
+
+def _end_of_stretch(steps: Mapping[int, _Step], at: int) -> int:
+    while len(steps[at].after) == 1 and steps[at].after[0] > at:
+        (at,) = steps[at].after
+    return at
+
+
+def _raises(code: CodeType, at: int) -> bool:
     steps = _steps_of(code)
-
-    def end_of_stretch(at: int) -> int:
-        while len(steps[at].after) == 1 and steps[at].after[0] > at:
-            (at,) = steps[at].after
-        return at
-
-    def raises(at: int) -> bool:
-        arms = steps[end := end_of_stretch(at)].after
-        if len(arms) == 2 and min(arms) > end and arms[0] < end + _LONGEST_MESSAGE:  # it chooses the error's words
-            return all(map(raises, arms))
-        return dis.opname[code.co_code[end]] == "RAISE_VARARGS"
-
-    return any(map(raises, steps[end_of_stretch(offset)].after))
+    arms = steps[end := _end_of_stretch(steps, at)].after
+    if len(arms) == 2 and min(arms) > end and arms[0] < end + _LONGEST_MESSAGE:  # it chooses the error's words
+        return all(_raises(code, arm) for arm in arms)
+    return dis.opname[code.co_code[end]] == "RAISE_VARARGS"
 
 
 def cells_bound_after(code: CodeType, offset: int) -> set[str]:

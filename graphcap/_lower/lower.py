@@ -230,4 +230,4 @@ class _Passes:
         if not isinstance(join, Join) or (joined is not None and joined[1].start == index):
             return False
         position: Any = join.point.position
-        return bool(position) and leads_to_a_raise(position[0][0].value, position[0][1])
+        return leads_to_a_raise((code.value, offset) for code, offset in position or ())

@@ -171,6 +171,23 @@ def test_checks_that_only_raise_share_one_wait(torch, device, bad, trains):
     assert [graph._expected for graph in first.graphs.values()] == [[True, True]]
 
 
+def test_a_check_may_be_read_back_in_a_helper(torch, device):
+    def holds(flags):
+        return bool(flags.all())
+
+    def step(values):
+        squares = values.sin().cos().square()
+        if not holds(values < 10):
+            raise ValueError("too large")
+        return squares.exp().tanh().sqrt().sum().item()
+
+    def call(step, number):
+        return step(torch.full((3,), 11.0 if number == 20 else number / 9, device=str(device)))
+
+    (segment,) = segments_of(twins(lambda: (step, call, ()), 40, last=10))
+    assert [graph._expected for graph in segment.graphs.values()] == [[True]]
+
+
 def test_no_graph_goes_past_a_check_to_an_index(torch, device):
     def make():
         table = torch.randn(5, device=str(device))
