@@ -362,7 +362,8 @@ class Operators:
 
     def identical(self, stack: Stack) -> bool:
         pair = stack.peek(1), stack.peek()
-        if self._planner.script is not None and any(map(self._variables.borrowed_as, pair)):
+        may_be_one = not any(item is None or kind_of(item) is Kind.CONSTANT for item in pair)
+        if self._planner.script is not None and may_be_one and any(map(self._variables.borrowed_as, pair)):
             self._planner.script.refuse_use("a batch")
         if all(map(is_data, pair)) and pair[0] is not pair[1] and any(id(item) in self._live for item in pair):
             for item in pair:

@@ -2,6 +2,7 @@
 
 import collections
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -381,3 +382,10 @@ def test_batches_that_are_aligned_in_several_ways_all_have_graphs(torch, device)
             learn(learner, rows[places])
 
     assert graphcap.stats(run(body, device)).in_graphs > 0.9
+
+
+def test_a_batch_is_compared_with_none_beside_another_thread(torch, device):
+    """With other threads alive, a rerun takes no instruction for routine."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(bool).result()
+        folded(own_dicts, device)
