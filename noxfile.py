@@ -84,7 +84,8 @@ def types(session: nox.Session) -> None:
     """Check the package with strict mypy."""
     forget_old_builds()
     session.install("--no-compile", ".[testing]", TORCH, "mypy==2.5.0")
-    session.run("mypy", "graphcap")
+    # A cache from an earlier run can hide errors that a fresh checkout has.
+    session.run("mypy", "--no-incremental", "graphcap")
 
 
 @nox.session

@@ -32,8 +32,8 @@ def are_closed(access: Access, functions: Iterable[Any]) -> bool:
         if (names := _globals_in(function.__code__, has_context)) is None:
             return False
         for name in names:
-            access.global_name(function.__globals__, function.__builtins__, name)  # type: ignore[attr-defined]
-            value = function.__globals__.get(name, function.__builtins__.get(name))  # type: ignore[attr-defined]
+            access.global_name(function.__globals__, function.__builtins__, name)
+            value = function.__globals__.get(name, function.__builtins__.get(name))
             todo += [] if _is_inert(value) else [(value, False)]
     return True
 
