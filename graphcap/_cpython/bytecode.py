@@ -98,6 +98,16 @@ def slot_names(code: CodeType) -> tuple[str, ...]:
     return (*names, *(name for name in code.co_cellvars if name not in names), *code.co_freevars)
 
 
+def codes_in(code: CodeType) -> list[CodeType]:
+    """Return the code of the functions and classes that this code defines itself."""
+    return [constant for constant in code.co_consts if type(constant) is CodeType]
+
+
+def instruction_start(code: CodeType, offset: int) -> int:
+    """Return where the instruction at an offset starts. A frame that is making a call may stand in its inline cache."""
+    return max(each.offset for each in dis.get_instructions(code) if each.offset <= offset)
+
+
 class _Decoder:
     """Decodes a function one straight run of instructions at a time, as a call executes only a small part of it."""
 

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from graphcap._cpython._memory import VERSION
+from graphcap._cpython.bytecode import codes_in
 from graphcap._cpython.interrupts import unlocking
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,7 +42,7 @@ CALLED_BACK: list[CodeType] = []
 def called_back(function: F) -> F:
     """Mark a function, and those that it defines, as code that the interpreter calls in the midst of the step's."""
     code = function.__code__
-    CALLED_BACK.extend([code, *(constant for constant in code.co_consts if type(constant) is CodeType)])
+    CALLED_BACK.extend([code, *codes_in(code)])
     return function
 
 

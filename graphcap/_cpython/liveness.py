@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-from graphcap._cpython.bytecode import slot_names, table_of
+from graphcap._cpython.bytecode import codes_in, instruction_start, slot_names, table_of
 from graphcap._cpython.frames import Slot
 from graphcap._cpython.opcodes import ALWAYS_JUMPS, LEAVES
 
@@ -102,7 +102,7 @@ def leads_to_a_raise(places: Iterable[tuple[CodeType, int]]) -> bool:
     """
     for code, offset in places:
         steps = _steps_of(code)
-        end = _end_of_stretch(steps, max(at for at in steps if at <= offset))
+        end = _end_of_stretch(steps, instruction_start(code, offset))
         if dis.opname[code.co_code[end]] != "RETURN_VALUE":
             return any(_raises(code, arm) for arm in steps[end].after)
     return False
@@ -125,7 +125,7 @@ def _raises(code: CodeType, at: int) -> bool:
 def cells_bound_after(code: CodeType, offset: int) -> set[str]:
     """Return the variables in cells that may be bound after this instruction, by the code or by a function in it."""
     steps, reached = _steps_of(code), set[int]()
-    todo = [max(at for at in steps if at <= offset)]
+    todo = [instruction_start(code, offset)]
     while todo:
         step = steps[todo.pop()]
         todo += (new := {*step.after, *step.handlers} - reached)
@@ -138,10 +138,6 @@ def nonlocals_of(code: CodeType) -> set[str]:
     """Return the variables of the functions around it that this code, or a function in it, may bind."""
     own = {item.argval for item in dis.get_instructions(code) if item.opname in _BIND_CELLS}
     return own.union(*map(nonlocals_of, codes_in(code))).intersection(code.co_freevars)
-
-
-def codes_in(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if type(constant) is CodeType]
 
 
 def live_slots(code: CodeType, offset: int) -> list[int]:

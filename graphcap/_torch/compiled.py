@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graphcap._cpython import frames
+from graphcap._cpython.bytecode import codes_in
 from graphcap._torch.transforms import is_the_users
 
 _EVAL_FRAME = "torch._dynamo.eval_frame"
@@ -147,7 +148,7 @@ def _is_under_a_graph(frame: FrameType | None) -> bool:
 
 def _has_a_break(rewritten: CodeType) -> bool:
     """Return True if the code has a graph break, after which it loads or makes a function for the rest."""
-    made = (constant.co_name for constant in rewritten.co_consts if type(constant) is CodeType)
+    made = (inner.co_name for inner in codes_in(rewritten))
     return any(name.startswith(("__resume_at", "torch_dynamo_resume_in")) for name in (*rewritten.co_names, *made))
 
 

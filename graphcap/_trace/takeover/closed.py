@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from graphcap._cpython.bytecode import codes_in
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._trace.access import Access
 
@@ -54,7 +55,7 @@ def _globals_in(code: types.CodeType, has_context: bool) -> set[str] | None:
         if instruction.opname in _REACH_OUT or (instruction.opname == "STORE_ATTR" and not is_on_context):
             return None
         names.update([instruction.argval] if instruction.opname == "LOAD_GLOBAL" else ())
-    for inner in (constant for constant in code.co_consts if type(constant) is types.CodeType):
+    for inner in codes_in(code):
         if (found := _globals_in(inner, False)) is None:
             return None
         names |= found

@@ -8,6 +8,7 @@ from typing import Any
 
 import warp as wp
 
+from graphcap._cpython.bytecode import codes_in
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code, Severity
@@ -25,8 +26,8 @@ def define(access: Access, decorator: Any, function: types.FunctionType) -> Any:
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names_in(inner) if type(inner) is types.CodeType else ()
+    for inner in codes_in(code):
+        yield from _names_in(inner)
 
 
 def _guard_names(access: Access, first: types.FunctionType) -> bool:

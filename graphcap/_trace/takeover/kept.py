@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from graphcap._cpython.liveness import cells_bound_after, codes_in, nonlocals_of
+from graphcap._cpython.bytecode import codes_in
+from graphcap._cpython.liveness import cells_bound_after, nonlocals_of
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code

@@ -4,12 +4,12 @@ That function holds tensors which no trace sees. So the statement returns it on 
 a trace does see. A graph can hold these calls if the token dies within its run.
 """
 
-import dis
 import types
 from collections.abc import Callable
 from typing import Any
 
 from graphcap import _torch
+from graphcap._cpython.bytecode import instruction_start
 from graphcap._cpython.liveness import Running
 from graphcap._ir.statements import CARRIED
 from graphcap._trace.observer import is_entrance, traced
@@ -49,7 +49,7 @@ _READ_BY_NAME = frozenset({"locals", "vars", "eval", "exec", "f_locals", "breakp
 def drop_unused(frame: types.FrameType | None) -> None:
     """Let go of the pullbacks in local variables that are never read again, so that their tokens die."""
     while frame is not None and not is_entrance(frame):
-        offset = max(each.offset for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
+        offset = instruction_start(frame.f_code, frame.f_lasti)
         dead = Running(frame, offset, range(frame.f_code.co_nlocals, 0)).dead_slots()
         for slot in dead if _READ_BY_NAME.isdisjoint(frame.f_code.co_names) else ():
             if type(held := slot.get()) is types.FunctionType and held.__code__ is _WRAPPER:
