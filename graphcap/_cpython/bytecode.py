@@ -105,7 +105,10 @@ def codes_in(code: CodeType) -> list[CodeType]:
 
 def instruction_start(code: CodeType, offset: int) -> int:
     """Return where the instruction at an offset starts. A frame that is making a call may stand in its inline cache."""
-    return max(each.offset for each in dis.get_instructions(code) if each.offset <= offset)
+    raw = code.co_code
+    while dis.opname[raw[offset]] == "CACHE":
+        offset -= 2
+    return offset
 
 
 class _Decoder:

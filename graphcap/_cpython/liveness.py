@@ -104,7 +104,7 @@ def leads_to_a_raise(places: Iterable[tuple[CodeType, int]]) -> bool:
         steps = _steps_of(code)
         end = _end_of_stretch(steps, instruction_start(code, offset))
         if dis.opname[code.co_code[end]] != "RETURN_VALUE":
-            return any(_raises(code, arm) for arm in steps[end].after)
+            return any(_raises(code, steps, arm) for arm in steps[end].after)
     return False
 
 
@@ -114,11 +114,10 @@ def _end_of_stretch(steps: Mapping[int, _Step], at: int) -> int:
     return at
 
 
-def _raises(code: CodeType, at: int) -> bool:
-    steps = _steps_of(code)
+def _raises(code: CodeType, steps: Mapping[int, _Step], at: int) -> bool:
     arms = steps[end := _end_of_stretch(steps, at)].after
     if len(arms) == 2 and min(arms) > end and arms[0] < end + _LONGEST_MESSAGE:  # it chooses the error's words
-        return all(_raises(code, arm) for arm in arms)
+        return all(_raises(code, steps, arm) for arm in arms)
     return dis.opname[code.co_code[end]] == "RAISE_VARARGS"
 
 

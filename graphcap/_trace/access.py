@@ -43,7 +43,7 @@ class Store(NamedTuple):
 
 
 def _may_be_a_batch(ref: Ref) -> bool:
-    """An object may be one by its ``__dict__``."""
+    """Tell whether a loop could be given this list or dict, or this object's ``__dict__``, as a batch."""
     return type(ref.value) in (list, dict) or ref.kind is Kind.OBJECT
 
 
