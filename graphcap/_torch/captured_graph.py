@@ -12,7 +12,7 @@ from graphcap._cuda.marks import new_marks
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node
-from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
+from graphcap._ir.runs import Exit, RunFacts, Values, lookups_for
 from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import generators, self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
@@ -53,7 +53,7 @@ class CapturedGraph(RunGraph):
         self._stretches = _stretches_of(facts)
         self._dying = [(at, mark) for at, mark in facts.dead.items() if at < facts.span.start or at in facts.ahead]
         self._patch: Callable[[Sequence[float]], bool] | None = None
-        self._patched = [(type(operand) is FromStatement, operand.index) for operand in facts.patched]
+        self._patched = lookups_for(facts.patched)
         self._flags: torch.Tensor | None = None
         """A launch leaves the flags of the run's checks here. Unless they are as expected, its work is worthless."""
         self._expected: list[bool] = []
@@ -71,10 +71,8 @@ class CapturedGraph(RunGraph):
         """It writes this older memory. Each part comes with the first statement that does."""
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
-        if self._patch is not None:
-            found, results = values
-            if not self._patch([results[at] if is_a_result else found[at] for is_a_result, at in self._patched]):
-                return False
+        if self._patch is not None and not self._patch(values.pick(self._patched)):
+            return False
         return super().admits(given, values)
 
     def _is_done_by(self, launch: Callable[[], object]) -> bool:

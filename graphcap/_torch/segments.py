@@ -19,7 +19,7 @@ from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import active
-from graphcap._ir.runs import Exit, FromStatement, RunFacts, Values
+from graphcap._ir.runs import Exit, RunFacts, Values, lookups_for
 from graphcap._torch import capturer, modes, tensors
 from graphcap._torch.buffers import VECTOR_BYTES
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
@@ -53,7 +53,7 @@ class Segment:
         """This says why it has last had to do without a graph."""
         self.saved = 0.0
         """Its launches have saved this much so far."""
-        self._operands = [(type(operand) is FromStatement, operand.index) for operand in facts.tensors]
+        self._operands = lookups_for(facts.tensors)
         self._seen: set[object] = set()
         self._unfit: set[object] = set()
         """For these places, a graph would need too much memory, or copies that cost more than it saves."""
@@ -104,8 +104,7 @@ class Segment:
 
     def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
         """Return the tensors that a run is given, their addresses, and what sets the run apart from others."""
-        (found, results), facts = values, self.facts
-        given = [results[index] if is_a_result else found[index] for is_a_result, index in self._operands]
+        given, facts = values.pick(self._operands), self.facts
         addresses = list(map(torch.Tensor.data_ptr, given))
         key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
         if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:  # a buffer serves only tensors that are aligned alike
