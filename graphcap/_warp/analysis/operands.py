@@ -77,6 +77,7 @@ class KernelOperands:
         self._kernel = kernel
         self._version = kernel.hash
         self._adjoint = adjoint
+        self._adjoints_at = sum(sizes[: 1 + len(kernel.adj.args)])
         self._arrays: list[_Array] = []
         self._opaque: str | None = None
 
@@ -150,15 +151,15 @@ class KernelOperands:
         reads: list[Span] = []
         writes: list[Span] = [CONSOLE] if access.prints else []
         for array, (values, gradient) in zip(self._arrays, self._extents(data), strict=True):
-            anything = self._adjoint or writes_all is not None or array.path in access.gradients
+            anything = writes_all is not None or array.path in access.gradients or array.offset >= self._adjoints_at
             written = anything or array.path in access.writes
-            if not written and array.path not in access.reads:
+            if not written and not self._adjoint and array.path not in access.reads:
                 continue
             if values:
                 (writes if written else reads).append(values)
                 if array.holds_pointers:
                     writes_all = writes_all or f"the elements of {array.path} hold arrays or handles"
-            if gradient and anything:
+            if gradient and (anything or self._adjoint):
                 writes.append(gradient)
             if array.indexed:
                 (writes if anything else reads).extend(span for _, span in array.indices(data))

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import warp as wp
-from support import plain, square, twins
+from support import plain, segments_of, square, twins
 from training_support import Learner, assert_in_graphs, function_of, launches_of, learners, records_of
 
 import graphcap
@@ -202,6 +202,14 @@ def test_a_function_that_follows_torchs_stream(torch, device):
 def test_a_draw_on_the_host_is_made_each_time(torch, device):
     function = function_of(lambda world, value: value * torch.rand((), device="cpu"))
     simulations(device, lambda learner, world, batch: function.apply(learner.net(batch), world).square().sum())
+
+
+def test_batches_that_a_tape_only_reads_share_one_graph(torch, device):
+    controller = pytest.importorskip("learners").Controller(str(device))
+    stage = graphcap.captured(controller.update, strict=True)  # which waives the ledger
+    for batch in [controller.batch(8, str(device)) for _ in range(5)] * 5:
+        stage(*batch)
+    assert {len(segment.graphs) for segment in segments_of(stage)} == {1}
 
 
 def test_a_kernel_writes_the_steps_argument(torch, device):

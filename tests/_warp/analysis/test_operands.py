@@ -137,12 +137,12 @@ def test_opaque_parameters_are_a_barrier(kind):
     assert "opaque is a" in operands.footprint(bytes(40)).writes_all
 
 
-def test_an_adjoint_launch_writes_every_array_and_gradient(device):
+def test_an_adjoint_launch_writes_every_gradient_but_no_input(device):
     source, target, seed = wp.zeros(4, requires_grad=True), wp.zeros(4), wp.zeros(4)
     operands, data = record(scale, 1, source, target, adjoints=[0, None, seed])
     footprint = operands.footprint(data)
-    assert set(footprint.writes) == {whole(source), whole(source.grad), whole(target), whole(seed)}
-    assert footprint.writes_all is None
+    assert set(footprint.writes) == {whole(source.grad), whole(target), whole(seed)}
+    assert (footprint.reads, footprint.writes_all) == ((whole(source),), None)
     assert ("adj_target", whole(seed)) in operands.spans(data)
 
 
