@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import gc
 import itertools
 import threading
@@ -17,6 +18,8 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+IN_CONTEXT = "its value"
+"""This is the key of the one place that a context variable has."""
 
 
 class SlotName(str):
@@ -79,6 +82,8 @@ def get(holder: Any, key: Any) -> Any:
     cls = type(holder)
     if cls is dict and type(key) is str:
         return holder.get(key, MISSING)
+    if cls is contextvars.ContextVar and key == IN_CONTEXT:
+        return holder.get(MISSING)
     if cls is collections.defaultdict and type(key) is not SlotName:
         return holder.get(key, MISSING)
     if type(key) is not SlotName and issubclass(cls, (dict, types.MappingProxyType)):
@@ -104,6 +109,8 @@ def put(holder: Any, key: Any, value: object) -> None:
         base.__delitem__(holder, key) if value is MISSING else base.__setitem__(holder, key, value)
     elif type(key) is not SlotName and isinstance(holder, set):
         (set.remove if value is MISSING else set.add)(holder, key)
+    elif type(holder) is contextvars.ContextVar:
+        holder.set(value)
     else:
         base = type if isinstance(holder, type) else object
         base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)

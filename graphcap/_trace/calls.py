@@ -22,6 +22,7 @@ from graphcap._ir.listener import needs_host
 from graphcap._rules.callables import Call, describe, runs_python, split
 from graphcap._rules.rule import Rule
 from graphcap._rules.table import rule_for
+from graphcap._trace import contexts
 from graphcap._trace.access import Access
 from graphcap._trace.caches import Caches
 from graphcap._trace.expected import UNKNOWN
@@ -66,6 +67,8 @@ class Calls(Caches):
             "cache": lambda call: self._await_cached(call.function, call.args, call.names),
             "referent": lambda call: self._read_referent(call.function),
             "context_variable": self._read_context_variable,
+            "settable": lambda call: contexts.may_write(access, call.args[0]),
+            "token": lambda call: contexts.may_reset(access, *call.args[:2]),
             "exception": lambda call: self._read_outer_exception(),
             "task": lambda call: self._read_running_loop(),
             "pointer": lambda call: access.is_in_warp(),  # only Warp's own code is known not to follow one
@@ -81,6 +84,8 @@ class Calls(Caches):
             "default": lambda call: self._write_default(*call.args[:3]),
             "member": lambda call: access.store_item(call.args[0], call.args[1], True),
             "removal": lambda call: access.store_item(call.args[0], call.args[1], MISSING),
+            "context_variable": lambda call: contexts.write(access, *call.args[:2]),
+            "old_value": lambda call: contexts.reset(access, *call.args[:2]),
             "arrays": self._write_arrays,
             "outputs": self._write_outputs,
             "iterator": lambda call: self.note_iterator(),
@@ -212,11 +217,10 @@ class Calls(Caches):
         if (ref := self.known.get(id(weak))) is not None:
             self.inputs.learn(weak(), f"{ref.name}()", [ref], f"{ref.label}()")
 
-    def _read_context_variable(self, call: Call) -> bool:
-        variable, *args = call.args
-        if can_ask := all(kind_of(arg) in (Kind.VALUE, Kind.CONSTANT) or id(arg) in self.known for arg in args):
-            self.ask_again(variable.get, args)
-        return can_ask
+    def _read_context_variable(self, call: Call) -> None:
+        variable, *default = call.args
+        if places.get(*contexts.read(self.access, variable)[1:3]) is MISSING and not default:
+            self.ask_again(variable.get, ())  # for the variable's own default
 
     def _read_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""

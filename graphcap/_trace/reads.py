@@ -1,6 +1,7 @@
 """Accounts for reads of attributes, items, globals and cells, as Python would resolve them."""
 
 import collections
+import contextvars
 import enum
 import types
 import weakref
@@ -297,6 +298,11 @@ class Reads:
         if id(cell) in self.known and (id(cell), "cell_contents") not in self._resolved:
             self._read(Place(cell, cell, "cell_contents", True))
 
+    def read_place(self, place: Place) -> None:
+        """Account for a read that goes by no name."""
+        self.log.append(id(place.holder))
+        self._read(place)
+
     def hashed(self, *keys: object) -> None:
         """C code is about to hash or compare these, and so the items of those that are tuples."""
         todo = [key for key in keys if issubclass(type(key), tuple | frozenset)]
@@ -423,7 +429,7 @@ class Reads:
         self.first_read[identity := place.identity] = value
         source, needs, label = self.source_of(place, absent=value is MISSING)
         learnt = self.inputs.learn(value, source, needs, label, identity)
-        learnt.is_volatile = isinstance(place.owner, type)  # its name and bases are in no dict
+        learnt.is_volatile = isinstance(place.owner, type | contextvars.ContextVar)  # no dict shows their state
 
     def source_of(self, place: Place, absent: bool = False) -> tuple[str, list[Ref], str]:
         """Return source that reads a place, the refs that it needs, and its name for the user."""
@@ -432,6 +438,7 @@ class Reads:
         if not place.is_attribute:
             key = self.inputs.key_source(place.key, needs)
             label = item_label(ref.label, place.key) if ref.label else str(place.key)
+            label = ref.label if type(place.holder) is contextvars.ContextVar else label
             if type(place.holder) is dict:
                 return (
                     f"{ref.name}.get({key}, {scope.constant(MISSING)})" if absent else f"{ref.name}[{key}]",
