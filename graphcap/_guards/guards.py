@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ class Guarded(NamedTuple):
     """True if the check is about the number of the call's arguments, or about their names."""
     numbers: tuple[str, ...] = ()
     """The check might be needless if the numbers with these labels were variables."""
+    shape: tuple[int | None, ...] | None = None
+    """This is the shape of a tensor, with None for each dimension that is free."""
 
     @property
     def where(self) -> Line | None:
@@ -47,6 +49,8 @@ class Miss(NamedTuple):
 
     about: Guarded
     now: str
+    shape: tuple[int | None, ...] | None = None
+    """This is the shape of the tensor that the call has."""
 
 
 class Guard(NamedTuple):
@@ -96,7 +100,14 @@ def _about(ref: Ref, position: Position | None, written: bool) -> Guarded:
     numbers: tuple[str, ...] = () if number is None else (ref.label,)
     if of_variable and numbers:
         numbers = tuple(root.label for need in ref.needs for root in (need.needs if need.is_derived else (need,)))
-    return Guarded(ref.label, was, position, ref.kind, written, type(value), of_variable, number, of_call, numbers)
+    facts = ref.kind, written, type(value), of_variable, number, of_call, numbers
+    return Guarded(ref.label, was, position, *facts, shape_of(value, ref.free_dims))
+
+
+def shape_of(value: Any, free_dims: Container[int] = ()) -> tuple[int | None, ...] | None:
+    if kind_of(value) is not Kind.TENSOR or not _torch.tensors.is_ordinary(value):
+        return None
+    return tuple(None if dim in free_dims else size for dim, size in enumerate(_torch.tensors.extent(value)[0]))
 
 
 def describe(value: Any) -> str:

@@ -75,6 +75,8 @@ class Inputs:
         """The arrays and tensors with these labels keep coming at new addresses, so a trace should not require one."""
         self.on_object: Callable[[Ref], None] = lambda ref: None
         """This function is called with the first ref to each object."""
+        self.free_dims_of: Callable[[Ref], frozenset[int]] = lambda ref: frozenset()
+        """This function says in which dimensions a tensor may have any size."""
         self._array_checks: dict[Ref, str] = {}
         self._by_layout: set[Ref] = set()
         self._free_layouts: set[object] = set()
@@ -202,7 +204,8 @@ class Inputs:
                 by_address = self.guards_array_addresses and self.guards_tensor_addresses
                 if by_address:
                     constant(value)  # the graph keeps the memory
-                return _torch.checks.mismatch(value, name, constant, by_address)
+                ref.free_dims = self.free_dims_of(ref)
+                return _torch.checks.mismatch(value, name, constant, by_address, ref.free_dims)
             ref.kind = Kind.OPAQUE
         if ref.kind is Kind.BYTES:
             if warp_types.owns_its_bytes(value):

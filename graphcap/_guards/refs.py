@@ -44,6 +44,8 @@ class Ref:
     """True if the value is a variable, so that only its type is guarded."""
     is_placed: bool = False
     """True if the value is an array whose address is guarded."""
+    free_dims: frozenset[int] = frozenset()
+    """If there are any, the value is a tensor that may have any strides, and any size in these dimensions."""
     is_derived: bool = False
     """True if the value is a variable that is computed from other variables."""
 

@@ -134,6 +134,8 @@ class RunFacts(NamedTuple):
     """It has a graph for each value of these."""
     varying: Sequence[int] = ()
     """The tensors with these numbers vary in size."""
+    is_by_shapes: bool = False
+    """It varies with the free dimensions of the step's inputs alone."""
     written: Sequence[int] = ()
     calls: Mapping[int, TorchCall] = {}
     """Its statements are listed by their numbers."""

@@ -24,6 +24,8 @@ VJP, CARRIED = "vjp", "graphcap_pullback"
 """Statements of the first name make and use tokens, which have the second. See ``_trace/takeover/pullbacks.py``."""
 FINDS_HOOKS = "hooks"
 """A statement of this name comes before each backward pass, and looks for Python that the pass would call."""
+KEEPS_SIZE = "keeping its size"
+"""A branch of this name tests the guess that a size stays the same, although those of the inputs vary."""
 BACKWARD_PASSES = (ACCUMULATES, DIFFERENTIATES)
 ORDER_STREAMS = ("synchronize", "wait", "record", "query")
 """After a statement whose name begins like this, another stream may count on all earlier results."""
@@ -50,8 +52,16 @@ class DynamicInput:
     number: int
 
 
-DynamicSet = frozenset[DynamicSize | DynamicValue | DynamicInput]
+@dataclasses.dataclass(frozen=True, slots=True)
+class DynamicShape:
+    """The free dimensions of the step's inputs, taken together. See ``_trace/sizes.py``."""
+
+
+DynamicSet = frozenset[DynamicSize | DynamicValue | DynamicInput | DynamicShape]
 """All that a value varies with. It is empty for a tensor whose layout is the same in each call."""
+OF_SHAPES: DynamicSet = frozenset({DynamicShape()})
+LEAST_FREE_SIZE = 2
+"""Torch broadcasts a size of 1, and Python often asks for that and for 0, so these two have plans of their own."""
 
 
 Blocks = Mapping[int, Block]
@@ -118,6 +128,8 @@ class Result(NamedTuple):
     """The result is an empty tensor that carries a function, and so must not outlive the launch of a graph."""
     is_an_upload: bool = False
     """The result is a tensor of the host's data, which is taken to keep its size until it is seen not to."""
+    free_dims: frozenset[int] | None = None
+    """The result is a tensor or a size, and earlier traces suggest that only these of its dimensions vary."""
 
 
 class Effects(NamedTuple):

@@ -7,6 +7,7 @@ from graphcap._ir.ops import Op
 from graphcap._ir.statements import (
     ACCUMULATES,
     CLEARS_CASTS,
+    OF_SHAPES,
     Branch,
     Compute,
     DeviceCall,
@@ -111,7 +112,9 @@ def _are_better_as_one(first: Run, second: Run) -> bool:
     fixed, other = (first, second) if not first.varies_with else (second, first)
     is_by_sizes = all(type(item) is DynamicSize for item in other.varies_with or ())
     is_short = not fixed.varies_with and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
-    return first.varies_with == second.varies_with or (is_short and is_by_sizes)
+    # The sizes of a growing cache hardly come back, so it must not draw the layers around it into its graphs.
+    is_minor = other.varies_with == OF_SHAPES and (fixed.size < FEWEST_IN_A_GRAPH or 2 * fixed.size <= other.size)
+    return first.varies_with == second.varies_with or (is_short and (is_by_sizes or is_minor))
 
 
 def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:

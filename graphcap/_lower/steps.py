@@ -26,6 +26,7 @@ from graphcap._ir.runs import (
 from graphcap._ir.statements import (
     BACKWARD_PASSES,
     CLEARS_GRAD,
+    OF_SHAPES,
     Branch,
     DeviceCall,
     HostCall,
@@ -225,6 +226,11 @@ class StepMaker:
         ref = self._codegen.wanted[operand.index]
         return _torch.tensors.storage_span(ref.value)[0] if ref.kind is Kind.TENSOR else None
 
+    def _varies_in_size(self, tensor: Operand) -> bool:
+        if isinstance(tensor, FromStatement):
+            return bool(self._statements[tensor.index].result.varies_with)
+        return bool(self._codegen.wanted[tensor.index].free_dims)
+
     def _facts(self, run: Run) -> RunFacts:
         numbers = run.numbers
         start = numbers[0] if numbers else next(item.before for item in run.items if isinstance(item, Ops))
@@ -261,7 +267,8 @@ class StepMaker:
             patched=[operand for operand, storage in older.items() if storage is None and operand not in fixed],
             ahead=run.ahead,
             host_part=self._ahead_of(run),
-            varying=[at for at, result in late.items() if result.varies_with],
+            varying=[at for at, item in enumerate(given) if self._varies_in_size(item)],
+            is_by_shapes=run.varies_with == OF_SHAPES,
             on_host=[at for at, result in late.items() if result.is_a_constant],
             written=[at for at, operand in enumerate(given) if older[operand] in written],
             calls=calls,

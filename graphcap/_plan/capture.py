@@ -33,6 +33,7 @@ from graphcap._lower.path import Path
 from graphcap._plan.feedback import Feedback
 from graphcap._plan.plan import Plan
 from graphcap._trace.record.recorder import Recorder
+from graphcap._trace.sizes import Sizes
 from graphcap._trace.takeover.joins import JoinTable
 from graphcap._trace.takeover.torch_ops import DispatchedOps
 from graphcap._trace.takeover.trusted_calls import TrustedCalls
@@ -105,7 +106,7 @@ class _Capture:
         options, self._feedback, self._ledger = context
         self._recorder, self._resumed, self._began = recorder, resumed, perf_counter()
         self._hints = self._feedback.hints if resumed is None else resumed.plan.hints
-        self._table = JoinTable({}, {}, {}, set(), {}, Counter()) if resumed is None else resumed.plan.join_table
+        self._table = JoinTable({}, {}, {}, set(), {}, Counter(), {}) if resumed is None else resumed.plan.join_table
         self.tracer = _new_tracer(recorder, options, self._feedback, self._hints, self._table, resumed)
         self._torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
         has_casts = _torch.usable() and _torch.casts.outlasts_the_call()
@@ -237,6 +238,10 @@ def _new_tracer(
     host = Host(recorder, hints, log, table, number, feedback.wants_survey)
     tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
     tracer.inputs.moving = feedback.counters.moving
+    assert tracer.script is not None
+    assert tracer.joins is not None
+    history = feedback.sizes if hints.frees_dims else None
+    tracer.script.sizes = Sizes(history, table.free_dims, tracer.joins.ref_numbers.of)
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
         tracer.trusted.before = resumed.plan.trusted_calls

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ops import flatten
-from graphcap._ir.statements import BACKWARD_PASSES, DynamicInput, HostCall, Statement, autograd_of, effects_of
+from graphcap._ir.statements import (
+    BACKWARD_PASSES,
+    DynamicSize,
+    DynamicValue,
+    HostCall,
+    Statement,
+    autograd_of,
+    effects_of,
+)
 from graphcap._lower.graph import Program
 from graphcap._lower.path import Path
 from graphcap._plan.plan import Plan
@@ -107,7 +115,7 @@ def _host_call(statement: HostCall) -> Cause | None:
 
 def _origin_of(statement: Statement, statements: Sequence[Statement]) -> Statement:
     """Return the first call of torch's that has any of what a statement varies with."""
-    made = {item.statement for item in statement.varies_with if not isinstance(item, DynamicInput)}
+    made = {item.statement for item in statement.varies_with if isinstance(item, DynamicSize | DynamicValue)}
     calls = ((index, other) for index, other in enumerate(statements) if effects_of(other).kernels)
     sharing = (other for index, other in calls if index in made or other.varies_with & statement.varies_with)
     return next(sharing, statement)

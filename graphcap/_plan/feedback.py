@@ -3,11 +3,12 @@
 from typing import Any
 
 from graphcap._guards.guards import Guard
-from graphcap._ir.causes import Cause, Code
+from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.hints import Hints
 from graphcap._lower.effects import changed_places
-from graphcap._plan.counters import Counters
+from graphcap._plan.counters import MANY_VALUES, Counters
 from graphcap._trace.record.recorder import Recorder
+from graphcap._trace.sizes import SizeHistory
 from graphcap._trace.tracer import Tracer
 
 _ABOUT_LOANS = (
@@ -18,6 +19,7 @@ _ABOUT_LOANS = (
     Code.VIEWS_TEMPORARY,
     Code.STORES_ADDRESS,
 )
+_NOT_ABOUT_DIMS = (Code.RETRACES, Code.IN_DEBT, Code.RAISES, Code.STRAYS, Code.TOO_MANY_PATHS, Code.CHANGED_MEANWHILE)
 _ABOUT_SIZES = (
     Code.USES_RESULT,
     Code.READS_ARRAY,
@@ -32,6 +34,9 @@ class Feedback:
     def __init__(self) -> None:
         self.counters = Counters()
         self.hints = Hints()
+        self.sizes = SizeHistory()
+        self.against_free_dims: Cause | None = None
+        """This says why each size has a plan of its own."""
         self.surveyed: object = None
         """This is the first cause of the last trace that had one."""
 
@@ -47,7 +52,23 @@ class Feedback:
         if (hints := tracer.planner.next_hints._replace(**remedies)) != tracer.planner.hints:
             self.hints = hints
             self.counters.labels.update(at for places in hints.counts.values() for at in places if type(at) is str)
+        self._learn_sizes(tracer, recorder.cause if "frees_dims" in remedies else None)
         return bool(remedies)
+
+    def _learn_sizes(self, tracer: Tracer, cause: Cause | None) -> None:
+        assert tracer.script is not None
+        sizes, self.against_free_dims = tracer.script.sizes, cause or self.against_free_dims
+        if sizes.sketch.inputs:
+            self.sizes.sketches.append(sizes.sketch)
+        if tracer.script.loans:  # Warp's work on a tensor with a free dimension has no graph
+            self.sizes.patience = MANY_VALUES - 1
+        if sizes.is_outdated:
+            self.revise_sizes(was_a_guess=False)
+
+    def revise_sizes(self, was_a_guess: bool) -> None:
+        """Have a new plan made, as the last has met a size that it took to be fixed."""
+        self.sizes.wrong_guesses += was_a_guess
+        self.hints = self.hints._replace(size_revision=self.hints.size_revision + 1)
 
 
 def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any]:
@@ -65,7 +86,10 @@ def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any
     }
     if script is not None and script.may_have_caused(cause):
         return {"folds": False, "loops": frozenset(), "batches": frozenset(), "counts": {}}
-    return {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
+    remedies = {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
+    is_lasting = cause.severity is not Severity.PASSING and cause.code not in _NOT_ABOUT_DIMS
+    has_free_dims = script is not None and script.sizes.has_free_dims
+    return remedies or ({"frees_dims": False} if is_lasting and has_free_dims else {})
 
 
 def _overwritten(tracer: Tracer) -> set[str]:

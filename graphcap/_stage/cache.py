@@ -25,6 +25,9 @@ from graphcap._stage.modes import Facts, History, MissFacts, Mode
 from graphcap._stage.pace import Outlook, Pace
 from graphcap._stage.states import Misses, State, States
 
+_HITS_OF_A_USUAL_SIZE = 4
+"""A plan for one size that has served so many calls is kept beside the plan for any size."""
+
 
 class Findings(NamedTuple):
     """The latest calls have shown this of the step as a whole."""
@@ -143,6 +146,11 @@ class Cache:
         free = self.variables - state.required_numbers
         for other in states.all():
             if not other.hits and not free.isdisjoint(other.required_numbers):  # the new state serves any value
+                self.forget(other)
+        narrower = [other for other in states.all() if state.plan is not None and state.takes_the_sizes_of(other)]
+        state.give_way_to([other for other in narrower if other.hits >= _HITS_OF_A_USUAL_SIZE])
+        for other in narrower:
+            if other.hits < _HITS_OF_A_USUAL_SIZE:
                 self.forget(other)
         while states.by_id and (len(states.by_id) >= most or self.graphs >= most):
             self.forget(min(states.all(), key=lambda other: other.used))

@@ -13,7 +13,7 @@ from graphcap._cpython.interrupts import Undoing, let_go
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.listener import Call
-from graphcap._ir.statements import autograd_of
+from graphcap._ir.statements import KEEPS_SIZE, autograd_of
 from graphcap._messages import words_for
 from graphcap._plan import verify
 from graphcap._plan.capture import Resumed, Trace, capture_call
@@ -79,6 +79,8 @@ def _finish(name: str, cache: Cache, state: State, side: SideExit, call: Call) -
         plan.lost_exits -= trace.path is not None or (trace.cause is not None and trace.cause.code is Code.IN_DEBT)
         return result
     finally:
+        if side.path.statements[side.exit.at].name == KEEPS_SIZE:  # last, so that the rerun has sketched the new sizes
+            feedback.revise_sizes(was_a_guess=True)
         if feedback.hints != plan.hints:
             cache.forget(state)
         elif plan.is_a_loss or side.has_polled:

@@ -2,17 +2,19 @@
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphcap._context.scopes import DEFAULT
-from graphcap._guards.guards import Guarded, Miss, describe
+from graphcap._guards.guards import Guarded, Miss, describe, shape_of
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price
+from graphcap._ir.statements import LEAST_FREE_SIZE
 from graphcap._plan.capture import Trace
 from graphcap._stage.modes import MissFacts, Mode
 from graphcap._stage.pace import Pace
@@ -24,7 +26,8 @@ _USUAL = DEFAULT.variant
 class State:
     """Pairs a guard with the plan or the cause that its trace has left."""
 
-    __slots__ = "check hits mode next objection pace plan seconds tallied tallied_hits trace used variant".split()
+    __slots__ = """__weakref__ check hits mode next objection pace plan seconds tallied tallied_hits trace used
+        variant""".split()
 
     def __init__(self, trace: Trace, variant: object, mode: Mode) -> None:
         """The trace was made under the scopes in ``variant``, and the calls that fit it are served in ``mode``."""
@@ -49,6 +52,32 @@ class State:
     def required_numbers(self) -> set[str]:
         """Return the labels of the numbers that must have certain values for the guard to hold."""
         return {label for about in self.trace.guard.about for label in about.numbers}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {about.label: about.shape for about in self.trace.guard.about if about.shape is not None}
+
+    def takes_the_sizes_of(self, other: "State") -> bool:
+        """Tell whether it has free dimensions that the other has fixed, and takes all the shapes that this does."""
+        ours, theirs = self.shapes, other.shapes
+        pairs = [(ours[label], theirs[label]) for label in ours.keys() & theirs.keys() if ours[label] != theirs[label]]
+        return bool(pairs) and all(len(own) == len(its) and all(map(_takes, own, its)) for own, its in pairs)
+
+    def give_way_to(self, others: Sequence["State"]) -> None:
+        """Miss on the calls that fit one of these, whose graphs are made and are never the worse."""
+        own, rivals = self.check, list(map(weakref.ref, others))
+
+        def check(*call: Any) -> Any:
+            for rival in rivals:
+                if (other := rival()) is not None and other.plan is not None and type(other.check(*call)) is list:
+                    return 0, MISSING
+            return own(*call)
+
+        self.check = check if rivals else own
+
+
+def _takes(size: int | None, other: int | None) -> bool:
+    return size == other or (size is None and other is not None and other >= LEAST_FREE_SIZE)
 
 
 class States:
@@ -100,7 +129,7 @@ class Misses:
         lately = self.in_a_row >= 4 if about.of_variable else token in self._tokens
         lately &= not (about.of_variable and value is MISSING)  # the guard's arithmetic has raised, and will again
         self._tokens.append(token)
-        self.latest.append(Miss(about, describe(value)))
+        self.latest.append(Miss(about, describe(value), shape_of(value)))
         is_clock = about.kind is Kind.VALUE and _holds_a_float(value) and not is_strict
         is_count = about.of_variable and about.written and about.cls is not bool
         return MissFacts(lately, is_clock or is_count)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from graphcap._ir.statements import LEAST_FREE_SIZE
 from graphcap._torch import tensors
 
 
@@ -13,23 +14,34 @@ def _nothing(tensor: object) -> bool:
 
 
 class _TensorCheck:
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, free_dims: frozenset[int]) -> None:
         self.fits: Callable[[Any], bool] = _nothing
-        self._layout = tensors.layout(tensor)
+        self._free_dims = free_dims
+        self._layout = self._layout_of(tensor)
+
+    def _layout_of(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """Return a tensor's layout, with None for each size and stride that is free."""
+        cls, shape, strides, *rest = tensors.layout(tensor)
+        sizes = [None if dim in self._free_dims else size for dim, size in enumerate(shape)]
+        return cls, sizes, [None if self._free_dims else stride for stride in strides], *rest
 
     def differs(self, tensor: torch.Tensor) -> bool:
-        if tensors.layout(tensor) != self._layout or not tensors.is_ordinary(tensor):
+        if self._layout_of(tensor) != self._layout or not tensors.is_ordinary(tensor):
             return True
         # It holds only under the modes in which it was made, which are not those of a trace.
         guards: Any = torch._C._dynamo.guards.TensorGuards
-        self.fits = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        sizes, strides = ([part] if self._free_dims else None for part in self._layout[1:3])
+        self.fits = guards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         return False
 
 
-def mismatch(tensor: torch.Tensor, name: str, constant: Callable[[Any], str], with_address: bool) -> str:
+def mismatch(
+    tensor: torch.Tensor, name: str, constant: Callable[[Any], str], with_address: bool, free_dims: frozenset[int]
+) -> str:
     """Return the source of an expression that is true unless the variable ``name`` is a tensor like this one."""
-    layout = constant(_TensorCheck(tensor))
+    layout = constant(_TensorCheck(tensor, free_dims))
     differs = f"not {layout}.fits({name}) and {layout}.differs({name})"
+    differs += "".join(f" or {name}.size({dim}) < {LEAST_FREE_SIZE}" for dim in sorted(free_dims) if dim >= 0)
     if not with_address:
         return differs
     address = f"{name}.data_ptr()" if type(tensor) is torch.Tensor else f"{constant(tensors.address)}({name})"

@@ -10,6 +10,7 @@ from graphcap._ir.statements import (
     Autograd,
     Compute,
     DeviceCall,
+    DynamicShape,
     DynamicSize,
     DynamicValue,
     Effects,
@@ -138,7 +139,7 @@ class ObservedOps:
             facts["autograd"] = Autograd(True, records, True, cast, modes.autocast_nesting())
         if not varying:
             return as_kind(DeviceCall, planned, result=outcome, **facts)
-        of_sizes = [DynamicSize in map(type, item.varies_with) for item in varying]
+        of_sizes = [not {DynamicSize, DynamicShape}.isdisjoint(map(type, item.varies_with)) for item in varying]
         values = [is_one and not is_a_size for is_one, is_a_size in zip(are_values, of_sizes, strict=True)]
         is_patchable = all(values) and numbers.can_be_patched(call.name, self.ops, [*given, *made], retains)
         return as_kind(

@@ -37,6 +37,8 @@ _CALLS_FOR_A_LAUNCH = 3
 _EXITS_BEFORE_A_VARIANT = 3
 """A further graph serves only a part of the runs, so it waits until there is money for so many side exits too."""
 _SMALL_BUFFERS = 1 << 16
+_SHORT_RUN, _MOST_SIZES_OF_A_SHORT_RUN = 24 * prices.CALL, 12
+"""A graph for each size of a short run would be paid for only after dozens of calls with that very size."""
 _FREE_FAILURES = 2
 """A graph may fail by chance, or for something that is not always there, such as a hook."""
 
@@ -55,6 +57,7 @@ class Segment:
         """Its launches have saved this much so far."""
         self._operands = lookups_for(facts.tensors)
         self._seen: set[object] = set()
+        self._sizes: set[object] = set()
         self._unfit: set[object] = set()
         """For these places, a graph would need too much memory, or copies that cost more than it saves."""
         self._runs, self._failures = 0, 0
@@ -66,6 +69,8 @@ class Segment:
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
         """With ``faults``, a graph is checked once more, and a difference is added to that list."""
+        if self.is_futile and not self.graphs:
+            return self._run(found, results)
         with tensors.subclasses_disabled():
             key = self._launch(found, results, faults)
         return None if key is None else self._one_by_one(key, found, results)
@@ -121,8 +126,6 @@ class Segment:
         """Return None if a graph has done the work, and else what sets this run apart."""
         if (host := self.facts.host_part) is None:
             return self._try_graphs(found, results, faults)
-        if self.is_futile and not self.graphs:
-            return ()
         leaves = list(map(Values(found, results).of, host.leaves))
         with Undoing(functools.partial(_put_back, leaves, [leaf.grad for leaf in leaves])) as block:
             if (exit := host.make(found, results)) is not None:
@@ -161,6 +164,10 @@ class Segment:
         self._runs, self.is_unpaid = self._runs + 1, False
         if self.is_futile:
             return False
+        if self._has_too_many_sizes(key):
+            self._give_up(None)
+            self.drop_graphs()
+            return False
         if len(self._seen) > _MOST_SIGHTINGS:
             self._seen.clear()
             self._unfit.clear()
@@ -177,6 +184,11 @@ class Segment:
         reserve = self._ledger.reserve * (_EXITS_BEFORE_A_VARIANT if self.graphs else 1)
         self.is_unpaid = not self._ledger.affords(prices.of_a_graph(self.facts.price) + reserve, is_for_a_graph=True)
         return not self.is_unpaid
+
+    def _has_too_many_sizes(self, key: object) -> bool:
+        if self.facts.is_by_shapes and self.facts.price < _SHORT_RUN:
+            self._sizes.add(self._sizes_in(key))
+        return len(self._sizes) > _MOST_SIZES_OF_A_SHORT_RUN
 
     def _may_copy_back(self) -> bool:
         return True

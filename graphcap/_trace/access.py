@@ -47,6 +47,12 @@ def _may_be_a_batch(ref: Ref) -> bool:
     return type(ref.value) in (list, dict) or ref.kind is Kind.OBJECT
 
 
+def _keeps_in_a_place(kind: Kind, cls: type, descriptor: object) -> bool:
+    """Tell whether an attribute of an older object is plain Python state. A tensor's is if torch does not know it."""
+    is_plain = kind in (Kind.OBJECT, Kind.FUNCTION, *CONTAINERS) or (kind is Kind.TENSOR and descriptor is MISSING)
+    return is_plain and not issubclass(cls, WRAPPERS)
+
+
 class Access(Reads):
     def __init__(self, inputs: Inputs, variables: Variables) -> None:
         super().__init__(inputs, variables)
@@ -135,7 +141,7 @@ class Access(Reads):
         elif isinstance(owner, type | types.ModuleType):
             self.inputs.root(owner, owner.__name__)
             self.write(Place(owner, owner if isinstance(owner, type) else vars(owner), name, True), value)
-        elif ref is not None and (kind not in (Kind.OBJECT, Kind.FUNCTION, *CONTAINERS) or issubclass(cls, WRAPPERS)):
+        elif ref is not None and not _keeps_in_a_place(kind, cls, descriptor):
             severity = severity_of(owner) if kind is Kind.OPAQUE else Severity.HOST
             needs_python(Code.SETS_STATE, ref.label, name, severity=severity)
         elif type(descriptor) is types.MemberDescriptorType or cls is types.CellType:

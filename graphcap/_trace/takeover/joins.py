@@ -14,6 +14,7 @@ from graphcap._cpython.liveness import Running
 from graphcap._guards.refs import Ref
 from graphcap._ir.statements import Join, Moves, Point, Way
 from graphcap._trace.access import Access
+from graphcap._trace.sizes import FreeDims
 from graphcap._trace.takeover.fingerprints import ByIdentity, Fingerprint, RefNumbers, UnknownState
 from graphcap._trace.takeover.loops import Loops, Position, Visits
 from graphcap._trace.takeover.pile_uses import PilePlanner
@@ -34,6 +35,7 @@ class JoinTable(NamedTuple):
     visits: Visits
     partings: Counter[Hashable]
     """So many side exits have been taken at each position."""
+    free_dims: FreeDims
 
 
 class Joins:

@@ -13,7 +13,7 @@ from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.hints import Hints
 from graphcap._ir.listener import own_listener
-from graphcap._ir.statements import DynamicInput, HostCall, Role
+from graphcap._ir.statements import DynamicSize, DynamicValue, HostCall, Role
 from graphcap._trace.access import Access
 from graphcap._trace.takeover.kept import KeptFunctions
 from graphcap._trace.variables.operands import NotPlain, Operands
@@ -185,7 +185,7 @@ class Planner:
     def _may_guess_size(self, script: Script, operands: Operands) -> bool:
         """A batch that NumPy has drawn mostly keeps its size, unlike what follows from the device's data."""
         sources = (item for variable in operands.variables for item in variable.varies_with)
-        made = (script.statements[item.statement] for item in sources if not isinstance(item, DynamicInput))
+        made = (script.statements[item.statement] for item in sources if isinstance(item, DynamicSize | DynamicValue))
         is_from_the_device = any(isinstance(statement, HostCall) and statement.reads_back for statement in made)
         return not is_from_the_device and here() not in self.hints.unsteady
 

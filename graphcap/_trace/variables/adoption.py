@@ -152,6 +152,8 @@ class Adoption(Identities):
 
     def require_facts(self, variable: Variable, facts: Callable[[Any], object], tensor: Any) -> None:
         constant = self._inputs.scope.constant
+        if variable.ref is not None:  # a path that joins this one would not have made the test
+            self.pin(variable)
         self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}")
 
     def _require_class(self, variable: Variable, value: Any) -> None:

@@ -113,6 +113,7 @@ class Operands:
             raise NotPlain
         if (variable := self._live.get(id(value))) is not None:
             self.variables.append(variable)
+            self.refs += [variable.ref] if variable.ref is not None and kind is Kind.TENSOR else []
             return variable.source
         if self.are_kept and cls in (list, dict) and id(value) in self._inputs.known:
             return self.receiver(value)

@@ -27,7 +27,7 @@ from graphcap._ir.statements import (
     effects_of,
 )
 from graphcap._trace.variables import views
-from graphcap._trace.variables.adoption import Adoption
+from graphcap._trace.variables.guesses import Guesses
 from graphcap._trace.variables.log import Log
 from graphcap._trace.variables.operands import Operands
 from graphcap._trace.variables.statements import RecorderInterface
@@ -64,7 +64,7 @@ class Planned(NamedTuple):
     """If it makes a tensor of NumPy's data, that is taken to have the same size in each call."""
 
 
-class Script(Adoption):
+class Script(Guesses):
     def __init__(self, inputs: Inputs, variables: Variables, recorder: RecorderInterface, log: Log | None) -> None:
         super().__init__(inputs, variables, recorder, log)
         self.spans: list[Span] = []
@@ -77,7 +77,7 @@ class Script(Adoption):
         self._has_graph: dict[Ref, bool] = {}
         self._saved: dict[Variable, None] = {}
         """Autograd may hold these results, and then their objects do not die when the step drops them."""
-        variables.pin_late, inputs.on_object = self.pin, self.meet
+        variables.pin_late, inputs.on_object, inputs.free_dims_of = self.pin, self.meet, self.free_dims_of
 
     def run(self, call: Planned, work: Callable[[], Any]) -> Any:
         """Make the call, or answer it from the log."""
@@ -91,6 +91,7 @@ class Script(Adoption):
             return work()
         index = self._list(call)
         result = self._make(index, call, work) if self._log is None else self._repeat_call(index, call, work)
+        self._guess(index, call.operands, result)
         self._note_use(self.statements[index], call, result)
         return result if type(self.statements[index]) is Settled else self._variable_for(index, call, result)
 
@@ -179,7 +180,7 @@ class Script(Adoption):
             fields = {"effects": old.effects, "autograd": old.autograd}
         if isinstance(old, HostCall):
             fields |= {"fixes_layout": old.fixes_layout, "reads_back": call.reads_back is not None}
-        outcome = Result(old.result.varies_with, is_a_constant=old.result.is_a_constant)
+        outcome = Result(old.result.varies_with, is_a_constant=old.result.is_a_constant, free_dims=old.result.free_dims)
         self.statements[index] = as_kind(type(old), self.statements[index], result=outcome, **fields)
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
         return self._answer(index, call, work)
@@ -210,11 +211,15 @@ class Script(Adoption):
             self.amend(index, source=f"({statement.source}, None)[1]", result=statement.result._replace(is_older=True))
             self._note_moving(variable, operands)
             return operands.sequences[0]
+        is_settled, result = self._adopt_guess(variable, result)
+        if is_settled:
+            return result
         is_certain = call.is_torch and (result is None or kind_of(result) is Kind.TENSOR)
         if type(result) is list:
             self._note_list(call, variable, result)
         is_free = isinstance(statement, HostCall) and not statement.fixes_layout
         is_guessed = is_free or call.retains or (bool(statement.varies_with) and not variable.varies_with)
+        is_guessed &= statement.result.free_dims != frozenset()  # which has been tested
         late = (self.statements[item.index] for item in operands.variables if item.ref is None)
         is_of_temporaries = operands.spans or any(item.result.views_temporary for item in late)
         result = (self._adopt_view if is_of_temporaries else self.adopt)(variable, result, is_certain, is_guessed)

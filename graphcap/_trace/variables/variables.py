@@ -202,7 +202,7 @@ class Variables:
             variable = todo.pop()
             if variable in self.pinned:
                 continue
-            if variable.ref is None:
+            if variable.ref is None or variable.ref.free_dims:
                 self.pin_late(variable)
                 continue
             self.pinned.add(variable)
