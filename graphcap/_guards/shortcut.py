@@ -12,7 +12,7 @@ from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
 from graphcap._guards.interpreted import interpret_checks
 from graphcap._guards.kinds import Kind, is_native, receiver_of
-from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks
+from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, in_order
 from graphcap._warp.hooks.patcher import is_redirected
 
 FEWEST_CHECKS = 120
@@ -176,6 +176,13 @@ class Shortcut:
         self._full = compile_checks(self._scope, self._checks, self._wanted)
         return self._full(*call)
 
+    def _with_all_below(self, replaced: Sequence[Ref]) -> list[Ref]:
+        """A new object is likely to hold new objects, each of which would take a revision of its own."""
+        found = set(replaced)
+        for ref in in_order(self._watches, set()):
+            found.update([] if found.isdisjoint(ref.needs) else [ref])
+        return list(found)
+
     def check(self, function: Any, args: object, kwargs: object) -> Any:
         found = (self._rest or self._revise())(function, args, kwargs)
         changed = self._changed() if type(found) is list else ()
@@ -187,7 +194,7 @@ class Shortcut:
         elif type(verdict) is list and self._revisions < _MOST_REVISIONS:  # a change that does not matter to the step
             self._revisions += 1
             culprits = [ref for word in changed for ref in self._owners[word]]
-            culprits = culprits or self._by_address[found[0] : found[0] + 1]
+            culprits = culprits or self._with_all_below(self._by_address[found[0] : found[0] + 1])
             self._watches.update(dict.fromkeys(self._watches if self._revisions == _MOST_REVISIONS else culprits))
             self._revise()
         return verdict

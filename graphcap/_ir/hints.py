@@ -23,8 +23,6 @@ class Hints(NamedTuple):
     """Warp's work on a tensor of a fixed size is recorded as ops. Otherwise each such call is a host call."""
     skips: bool = True
     """The body of ``skip_unless`` is a conditional. Otherwise it always runs, as it does eagerly."""
-    frees_dims: bool = True
-    """An input whose size has been seen to vary is taken at any size. Otherwise each size has a plan of its own."""
     size_revision: int = 0
     """This counts the plans that have been wrong about which sizes vary."""
     counts: Mapping[Hashable, frozenset[Hashable]] = {}

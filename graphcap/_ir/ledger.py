@@ -110,9 +110,12 @@ class Ledger:
         self.exit = whole * _RERUN_SHARE if is_a_capture else max(whole, self.exit * _FADING)
 
     def affords_a_capture(self, most_ahead: int) -> bool:
-        """Tell whether a call may be traced. No more than so many captures may be unpaid."""
+        """Tell whether a call may be traced. No more than so many captures may be unpaid.
+
+        The reserve stays, or the plans that are paying the debt off would have to stop.
+        """
         is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
-        return self.affords(self.capture) and (self.is_waived or not is_ahead)
+        return self.affords(self.capture + self.reserve) and (self.is_waived or not is_ahead)
 
     def earn(self, calls: Price, timed: Price | None = None) -> None:
         """Enter calls that have been served. ``timed`` has the clock's figures for them, if those are known."""

@@ -88,7 +88,9 @@ def capture_call(
     recorder: Recorder, call: Call, context: Context, stays_frozen: StaysFrozen, resumed: Resumed | None = None
 ) -> tuple[Trace, object]:
     """Return the trace and the call's result. Its work is done once, whatever happens. The recorder holds ``claim``."""
-    capture = _Capture(recorder, context, stays_frozen, resumed)
+    frees_dims = resumed is None and context.feedback.may_free_dims(call)
+    table = JoinTable({}, {}, {}, set(), {}, Counter(), {} if frees_dims else None)
+    capture = _Capture(recorder, context, stays_frozen, resumed, resumed.plan.join_table if resumed else table)
     with Undoing(capture.tracer.release, recorder.end, capture.pay):
         result = capture.run(call)
         trace, results = capture.conclude(call), capture.tracer.script.results() if capture.tracer.script else []
@@ -101,12 +103,12 @@ class _Capture:
     """Traces one call, up to its end or to the place from which the rest would add nothing."""
 
     def __init__(
-        self, recorder: Recorder, context: Context, stays_frozen: StaysFrozen, resumed: Resumed | None
+        self, recorder: Recorder, context: Context, stays_frozen: StaysFrozen, resumed: Resumed | None, table: JoinTable
     ) -> None:
         options, self._feedback, self._ledger = context
         self._recorder, self._resumed, self._began = recorder, resumed, perf_counter()
         self._hints = self._feedback.hints if resumed is None else resumed.plan.hints
-        self._table = JoinTable({}, {}, {}, set(), {}, Counter(), {}) if resumed is None else resumed.plan.join_table
+        self._table = table
         self.tracer = _new_tracer(recorder, options, self._feedback, self._hints, self._table, resumed)
         self._torch_states = {whole: _torch.modes.state(whole) for whole in (False, True)} if _torch.usable() else {}
         has_casts = _torch.usable() and _torch.casts.outlasts_the_call()
@@ -240,8 +242,8 @@ def _new_tracer(
     tracer.inputs.moving = feedback.counters.moving
     assert tracer.script is not None
     assert tracer.joins is not None
-    history = feedback.sizes if hints.frees_dims else None
-    tracer.script.sizes = Sizes(history, table.free_dims, tracer.joins.ref_numbers.of)
+    if table.free_dims is not None:
+        tracer.script.sizes = Sizes(feedback.sizes, table.free_dims, tracer.joins.ref_numbers.of)
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True
         tracer.trusted.before = resumed.plan.trusted_calls

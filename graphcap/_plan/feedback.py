@@ -1,10 +1,12 @@
 """Feedback is what the earlier traces of an instance have shown, which its next trace allows for."""
 
+from collections import deque
 from typing import Any
 
 from graphcap._guards.guards import Guard
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.hints import Hints
+from graphcap._ir.listener import Call
 from graphcap._lower.effects import changed_places
 from graphcap._plan.counters import MANY_VALUES, Counters
 from graphcap._trace.record.recorder import Recorder
@@ -19,7 +21,6 @@ _ABOUT_LOANS = (
     Code.VIEWS_TEMPORARY,
     Code.STORES_ADDRESS,
 )
-_NOT_ABOUT_DIMS = (Code.RETRACES, Code.IN_DEBT, Code.RAISES, Code.STRAYS, Code.TOO_MANY_PATHS, Code.CHANGED_MEANWHILE)
 _ABOUT_SIZES = (
     Code.USES_RESULT,
     Code.READS_ARRAY,
@@ -35,8 +36,8 @@ class Feedback:
         self.counters = Counters()
         self.hints = Hints()
         self.sizes = SizeHistory()
-        self.against_free_dims: Cause | None = None
-        """This says why each size has a plan of its own."""
+        self.fixing_sizes: deque[tuple[Guard, Cause]] = deque(maxlen=8)
+        """The calls that pass one of these guards need a plan for each size, or they would meet its cause."""
         self.surveyed: object = None
         """This is the first cause of the last trace that had one."""
 
@@ -52,18 +53,25 @@ class Feedback:
         if (hints := tracer.planner.next_hints._replace(**remedies)) != tracer.planner.hints:
             self.hints = hints
             self.counters.labels.update(at for places in hints.counts.values() for at in places if type(at) is str)
-        self._learn_sizes(tracer, recorder.cause if "frees_dims" in remedies else None)
-        return bool(remedies)
+        return self._learn_sizes(tracer, None if remedies else recorder.cause, guard) or bool(remedies)
 
-    def _learn_sizes(self, tracer: Tracer, cause: Cause | None) -> None:
+    def _learn_sizes(self, tracer: Tracer, cause: Cause | None, guard: Guard) -> bool:
+        """Return whether the trace's free dimensions are to blame for its cause, as far as can be told."""
         assert tracer.script is not None
-        sizes, self.against_free_dims = tracer.script.sizes, cause or self.against_free_dims
+        sizes = tracer.script.sizes
         if sizes.sketch.inputs:
             self.sizes.sketches.append(sizes.sketch)
         if tracer.script.loans:  # Warp's work on a tensor with a free dimension has no graph
             self.sizes.patience = MANY_VALUES - 1
-        if sizes.is_outdated:
+        is_to_blame = sizes.has_free_dims and cause is not None and _may_be_about_dims(cause)
+        if is_to_blame and cause is not None:
+            self.fixing_sizes.append((guard, cause))
+        if sizes.is_outdated or (is_to_blame and tracer.script.start):
             self.revise_sizes(was_a_guess=False)
+        return is_to_blame
+
+    def may_free_dims(self, call: Call) -> bool:
+        return not any(type(guard.check(*call)) is list for guard, _ in self.fixing_sizes)
 
     def revise_sizes(self, was_a_guess: bool) -> None:
         """Have a new plan made, as the last has met a size that it took to be fixed."""
@@ -86,10 +94,14 @@ def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any
     }
     if script is not None and script.may_have_caused(cause):
         return {"folds": False, "loops": frozenset(), "batches": frozenset(), "counts": {}}
-    remedies = {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
-    is_lasting = cause.severity is not Severity.PASSING and cause.code not in _NOT_ABOUT_DIMS
-    has_free_dims = script is not None and script.sizes.has_free_dims
-    return remedies or ({"frees_dims": False} if is_lasting and has_free_dims else {})
+    return {name: value for name, (value, helps) in wanted.items() if helps and getattr(hints, name) != value}
+
+
+def _may_be_about_dims(cause: Cause) -> bool:
+    is_of_torch = cause.code.name.startswith(("TORCH_", "SEALED_", "COMPILED_", "BACKWARD_"))
+    is_suspect = is_of_torch or cause.in_body or cause.code in (*_ABOUT_SIZES, *_ABOUT_LOANS)
+    is_suspect &= cause.severity is not Severity.PASSING
+    return is_suspect or (cause.earlier is not None and _may_be_about_dims(cause.earlier))
 
 
 def _overwritten(tracer: Tracer) -> set[str]:

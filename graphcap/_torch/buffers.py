@@ -8,10 +8,8 @@ import torch
 
 from graphcap._cpython.weak import private
 from graphcap._ir.footprints import Span, Spans
-from graphcap._ir.ops import Op
 from graphcap._torch import modes, tensors
 from graphcap._torch.results import copy_all, like
-from graphcap._warp.ops.basic import Copy, primitive_of
 
 _ALIGNMENT = 64
 VECTOR_BYTES = 16
@@ -59,31 +57,29 @@ class StaticBuffers:
         The graph also uses the memory in ``fixed``, and writes the part of it that is in ``writes``.
         """
         self.by_input, self._fixed, self._writes = buffers, fixed, writes
-        self._buffers, self._written = list(buffers.values()), [at for at in written if at in buffers]
+        self._written = [at for at in written if at in buffers]
         self.spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
         self.bytes_copied = sum(buffers[at].nbytes for at in (*buffers, *self._written))
-        self._are_alike = len(buffers) > 1 and all(
-            buffer.is_contiguous() and buffer.dtype is self._buffers[0].dtype for buffer in self._buffers
-        )
-        """One kernel can fill them all."""
-        self.copies = 1 + len(buffers) // 4 if self._are_alike else len(buffers)
+        self._inward, self._outward = _groups(buffers, buffers), _groups(buffers, self._written)
+        self.copies = sum(1 + len(inputs) // 4 for inputs, _ in self._inward)
         """To fill them takes as long as so many calls."""
-        self._copy = primitive_of(Copy, tensors.device_of(buffers[self._written[0]])) if self._written else None
 
     def copy_in(self, given: Sequence[torch.Tensor]) -> bool:
         """Return False if a copy would not act as its tensor does, as that shares memory which is written."""
-        sources, spans = [given[at] for at in self.by_input], {}
-        for (at, (start, end)), source in zip(self.spans.items(), sources, strict=True):
-            spans[at] = span = (address := source.data_ptr(), address + end - start)
+        spans = {}
+        for at, (start, end) in self.spans.items():
+            spans[at] = span = (address := given[at].data_ptr(), address + end - start)
             if (address - start) % VECTOR_BYTES or self._writes.overlaps(span):
                 return False
         if self._written and self._share_memory([spans.pop(at) for at in self._written], spans.values()):
             return False
-        if self._are_alike:
-            copy_all(self._buffers, [item.detach() if item.requires_grad else item for item in sources])
-        else:
-            for buffer, source in zip(self._buffers, sources, strict=True):
-                fill(buffer, source)
+        for inputs, buffers in self._inward:
+            if len(inputs) == 1:
+                fill(buffers[0], given[inputs[0]])
+            else:
+                copy_all(
+                    buffers, [item.detach() if item.requires_grad else item for item in map(given.__getitem__, inputs)]
+                )
         return True
 
     def _share_memory(self, written: list[Span], read: Iterable[Span]) -> bool:
@@ -95,8 +91,15 @@ class StaticBuffers:
         )
 
     def copy_back(self, given: Sequence[torch.Tensor]) -> None:
-        """The bytes are copied past torch, which would count a write, or refuse one to an inference tensor."""
-        for at in self._written:
-            assert self._copy is not None
-            start, end = self.spans[at]
-            self._copy.issue(Op(self._copy, (given[at].data_ptr(), end - start, start)), modes.current_stream())
+        """Autograd is passed by, as it would count a write, or refuse one to a leaf or to an inference tensor."""
+        for inputs, buffers in self._outward:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                copy_all([given[at] for at in inputs], buffers)
+
+
+def _groups(buffers: dict[int, torch.Tensor], inputs: Iterable[int]) -> list[tuple[list[int], list[torch.Tensor]]]:
+    """Sort inputs into groups that one kernel can copy, each with its buffers."""
+    groups: dict[object, list[int]] = {}
+    for at in inputs:
+        groups.setdefault(buffers[at].dtype if buffers[at].is_contiguous() else at, []).append(at)
+    return [(group, [buffers[at] for at in group]) for group in groups.values()]

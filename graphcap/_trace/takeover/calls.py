@@ -41,6 +41,7 @@ from graphcap._trace.takeover.sealed import Sealed
 from graphcap._trace.takeover.warp_calls import WarpCalls
 
 _ROLES = {"compute": Role.COMPUTE, "host": Role.HOST, "device": Role.TORCH}
+_IN_A_PARTIAL = ("checkpoint", "torch")
 _OF_TORCH = (
     "compiled",
     "triton",
@@ -98,7 +99,7 @@ class PlannedCalls:
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return what to do in place of a call, or None to leave it as it is."""
-        if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement == "checkpoint":
+        if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement in _IN_A_PARTIAL:
             return self.work_for(callee.func, [*callee.args, *args], callee.keywords | kwargs)
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement is None and rule.replay not in _ROLES:

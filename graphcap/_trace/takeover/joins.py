@@ -35,7 +35,8 @@ class JoinTable(NamedTuple):
     visits: Visits
     partings: Counter[Hashable]
     """So many side exits have been taken at each position."""
-    free_dims: FreeDims
+    free_dims: FreeDims | None
+    """This is None if the plan is for one set of sizes alone."""
 
 
 class Joins:

@@ -1,5 +1,6 @@
 """Follows variables into a call that is no statement. The call passes them on, binds them, or else pins them."""
 
+import collections
 import ctypes
 import functools
 import inspect
@@ -31,6 +32,7 @@ from graphcap._warp.runtime import runtime
 from graphcap._warp.structs import leaves, type_of
 
 _LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
+_ITEMS = (type({}.items()), type(collections.OrderedDict().items()))
 _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
 
 
@@ -106,6 +108,8 @@ class Passing:
 
     def _keys_among(self, pairs: Any) -> Any:
         """Return the keys of what is plainly a list of pairs, and else the whole argument."""
+        if type(pairs) in _ITEMS:  # whose keys were pinned when they were stored
+            return ()
         is_listed = type(pairs) in (list, tuple) and id(pairs) not in self._variables.live
         is_plain = is_listed and all(type(pair) is tuple and len(pair) == 2 for pair in pairs)
         return [key for key, _ in pairs] if is_plain else pairs
