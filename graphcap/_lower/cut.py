@@ -14,6 +14,7 @@ from graphcap._ir.statements import (
     BACKWARD_PASSES,
     CLEARS_CASTS,
     FINDS_HOOKS,
+    OF_SHAPES,
     VJP,
     DeviceCall,
     Join,
@@ -77,8 +78,10 @@ def _runs_of_blocks(statements: Sequence[Statement], items: Iterator[Item], fact
         if isinstance(block, Ops):
             found.append(block)
             continue
-        alone = _split_casts(statements, block, facts.outer_casts)
-        runs = bridged(statements, runs_of(statements, block, alone), facts.unsteady)
+        alone, runs = set[int](), runs_of(statements, block)
+        while not (split := _split_casts(statements, runs, facts.outer_casts)) <= alone:
+            runs = runs_of(statements, block, alone := alone | split)
+        runs = bridged(statements, runs, facts.unsteady)
         if loose := _split_tokens(statements, runs):
             runs = bridged(statements, runs_of(statements, block, alone | loose), facts.unsteady)
         before = found[-1] if found and isinstance(found[-1], list) else []
@@ -160,13 +163,14 @@ def _one_by_one(items: Sequence[Item]) -> Iterator[OnHost | Ops]:
             yield OnHost(range(first, first + 1 + len(rest)))
 
 
-def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_depth: int | None) -> set[int]:
+def _split_casts(statements: Sequence[Statement], runs: Sequence[Run], outer_depth: int | None) -> set[int]:
     """Return the statements that share autocast's cache with another that is not in their run. No graph may hold those.
 
     A graph can read the cache that the caller's own scope keeps, if neither autograd nor a scope of the step's has a
     part in that.
     """
-    own = {item: statements[item] for item in block if isinstance(item, int)}
+    run_of = {at: number for number, run in enumerate(runs) for at in run.numbers}
+    own = {at: statements[at] for at in run_of}
     if not any(autograd_of(item).casts or item.name == CLEARS_CASTS for item in own.values()):
         return set()
     if outer_depth is not None:
@@ -181,9 +185,8 @@ def _split_casts(statements: Sequence[Statement], block: Sequence[Item], outer_d
     for index, statement in enumerate(statements):
         sharing += [index] if autograd_of(statement).casts or sharing else []
         if statement.name == CLEARS_CASTS:
-            calls = (statements[at] for at in sharing if not isinstance(statements[at], QUESTIONS))
-            is_whole = bool(sharing) and sharing[0] in own and index in own
-            if not is_whole or any(statements[at].varies_with for at in sharing) or None in map(variation_of, calls):
+            is_whole = bool(sharing) and index in own and run_of.get(sharing[0]) == run_of[index]
+            if not is_whole or runs[run_of[index]].varies_with not in (frozenset(), OF_SHAPES):
                 split.update([*sharing, index])
             sharing = []
     return split.union(sharing)

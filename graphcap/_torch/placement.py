@@ -95,7 +95,7 @@ class Placement:
 
     def _note_writes(self, given: Sequence[torch.Tensor]) -> bool:
         """Give a buffer to each small input that it writes at ever new addresses. Return whether there was one."""
-        for at in self.in_place if not self._facts.varying else ():
+        for at in self.in_place if self._facts.is_by_shapes or not self._facts.varying else ():
             tensor = given[at]
             is_small = (
                 at in self._facts.written and tensor.is_contiguous() and 0 < tensor.nbytes <= _MOST_BYTES_TO_COPY_BACK

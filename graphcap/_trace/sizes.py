@@ -73,6 +73,8 @@ class Sizes:
         self.sketch, self._counts = Sketch({}, {}), Counter[Hashable]()
         self._alike = list(history.sketches if history else ())
         """These traces have differed from this one in no input, but for its free dimensions."""
+        self._with_other_sizes: set[int] = set()
+        """These are the ids of the sketches that have differed there."""
         self.has_free_dims = False
         self.is_outdated = False
         """A dimension that the plan has fixed has been seen to vary since."""
@@ -87,6 +89,7 @@ class Sizes:
         self.is_outdated |= not _large_enough(varying, now) <= free
         self.has_free_dims |= bool(free)
         self._alike = [old for old in self._alike if now.differences(old.inputs.get(key, now)) <= free | {STRIDES}]
+        self._with_other_sizes.update(id(old) for old in self._alike if free and old.inputs.get(key, now) != now)
         return free
 
     def count(self, kind: Hashable) -> Hashable:
@@ -99,9 +102,12 @@ class Sizes:
         if self._history is None:
             return None
         now = self.sketch.results[key] = Extent.of(tensor)
-        olds = [old.results[key] for old in self._alike if key in old.results] if self.has_free_dims else []
-        is_known = olds and self._history.wrong_guesses <= _MOST_WRONG_GUESSES
-        return frozenset().union(*map(now.differences, olds)) if is_known else None
+        knowing = [old for old in self._alike if key in old.results] if self._with_other_sizes else []
+        if self._history.wrong_guesses > _MOST_WRONG_GUESSES or self._with_other_sizes.isdisjoint(map(id, knowing)):
+            return None
+        olds = [old.results[key] for old in knowing]
+        has_one_rank = all(len(old.shape) == len(now.shape) for old in olds)
+        return frozenset().union(*map(now.differences, olds)) if has_one_rank else None
 
 
 def _large_enough(dims: Dims, extent: Extent) -> Dims:

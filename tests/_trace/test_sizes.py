@@ -1,132 +1,180 @@
-"""What a call costs follows from what the step touches, and not from the size or depth of what that is in."""
+"""Sizes that vary between calls are variables of one plan."""
 
-import collections
-from types import SimpleNamespace
+import contextlib
 
 import pytest
-from support import assert_modes, bump, repeat, value, zeros
+import support
+import warp as wp
+from support import plain, segments_of
+from training_support import Learner
 
-from graphcap import FallbackWarning, captured
+import graphcap
 from graphcap._report.stats import select
 
-LONG = 100_000
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = [pytest.mark.usefixtures("torch"), pytest.mark.filterwarnings("ignore::graphcap.errors.GraphcapWarning")]
+LENGTHS = [3 + number * 5 % 7 for number in range(42)]
 
 
-def checks_of(step):
-    (selection,) = select(step)
-    return max(len(state.trace.guard.about) for cache in selection.caches for state in cache.states.all())
+def rows(length, device, width=4):
+    return torch.arange(length * width, device=str(device)).view(length, width).add(length).sin()
 
 
-def numbers(cls):
-    return lambda: cls(float(number) for number in range(LONG))
+def compare(make, device, lengths=LENGTHS, *, captures, verified=False):
+    """``make()`` gives a step, and a function that calls it on a batch. Return the stage."""
+    found = []
+    for decorate in (lambda step: step, graphcap.captured):
+        torch.manual_seed(0)
+        step, call = make()
+        step = decorate(step)
+        with graphcap.verify() if verified else contextlib.nullcontext():
+            found.append(plain([call(step, rows(length, device)) for length in lengths]))
+    assert found[0] == found[1]
+    counts = graphcap.stats(step)
+    assert counts.captures <= captures, graphcap.explain(step)
+    assert counts.replays >= len(lengths) - captures - 1, graphcap.explain(step)
+    return step
 
 
-def table():
-    return dict.fromkeys(range(LONG), 2.0)
+def directly(step, batch):
+    return step(batch)
 
 
-def first_above(items, least):
-    for item in items:
-        if item > least:
-            return item
+def busy(x):
+    return (x.sin() * 2 + 1).tanh().cos()
 
 
-TOUCHES = {
-    "end of a deque": (numbers(collections.deque), lambda items: items[-1]),
-    "item of a tuple": (numbers(tuple), lambda items: items[7]),
-    "slice": (numbers(list), lambda items: sum(items[-10:])),
-    "slot": (numbers(list), lambda items: items.__setitem__(3, 1.5)),
-    "append": (numbers(list), lambda items: items.append(1.5)),
-    "append and read": (numbers(list), lambda items: (items.append(1.5), items[-1])[1]),
-    "ring": (
-        lambda: collections.deque([1.0] * LONG, LONG),
-        lambda items: (items.append(1.0), items[0] + len(items))[1],
-    ),
-    "member": (numbers(set), lambda items: float(5.0 in items)),
-    "add a member": (numbers(set), lambda items: items.add(-1.0)),
-    "early end of a loop": (numbers(list), lambda items: first_above(items, 2.0)),
-    "loop from the end": (numbers(list), lambda items: first_above(reversed(items), 2.0)),
-    "through items": (
-        lambda: {"log": numbers(list)()},
-        lambda logs: [log.append(1.0) for _, log in logs.items()].pop(),
-    ),
-    "first key": (table, lambda items: float(next(iter(items)))),
-    "set and delete": (table, lambda items: (items.__setitem__("k", 1.0), len(items) + items.pop("k"))[1]),
+BODIES = {
+    "pointwise": busy,
+    "a reduction": lambda x: busy(busy(x).sum(0)),
+    "the shape": lambda x: (busy(x).view(x.shape[0], 2, x.shape[1] // 2), x.shape, x.size(0), len(x), x.ndim),
+    "a size as a number": lambda x: busy(x) / len(x) + x.numel(),
+    "a size that makes a tensor": lambda x: busy(x)[:, :1] + torch.arange(x.size(0), device=x.device),
+    "the last row": lambda x: busy(busy(x)[-1]),
+    "a view of the input": lambda x: (busy(x), x[1:], x.t().contiguous(), x.contiguous()),
+    "a write to the input": lambda x: x.mul_(2).add_(busy(x)),
+    "a draw": lambda x: busy(x) + torch.rand_like(x),
+    "a read-back": lambda x: busy(x) * busy(x).sum().item(),
+    "a dict of them": lambda x: dict({"a": busy(x), "b": x}.items()),
 }
 
 
-@pytest.mark.parametrize("name", TOUCHES)
-def test_a_few_items_of_a_long_container_take_a_few_checks(device, name):
-    make, touch = TOUCHES[name]
-    ours, theirs, x, y = make(), make(), zeros(), zeros()
-    step = captured(lambda: bump(x, touch(ours) or 1.0))
-    for _ in range(5):
-        step()
-        bump(y, touch(theirs) or 1.0)
-    assert (value(x), ours == theirs) == (value(y), True)
-    assert_modes(step, eager=1, captures=1, replays=3)
-    assert checks_of(step) < 60
-    constants = select(step)[0].caches[0].states.all()[0].check.__globals__.values()
-    assert not [item for item in constants if isinstance(item, list | tuple) and len(item) > 100]
+@pytest.mark.parametrize("verified", [False, True])
+@pytest.mark.parametrize("name", BODIES)
+def test_one_more_trace_serves_all_sizes(device, launches, name, verified):
+    compare(lambda: (BODIES[name], directly), device, captures=2, verified=verified)
+    assert len(launches) >= 10 or verified
 
 
-def test_many_objects_are_written(device):
-    x, envs, history = zeros(), [SimpleNamespace(n=0) for _ in range(600)], [{"t": n} for n in range(300)]
-
-    @captured
-    def step():
-        bump(x)
-        history.append({"t": 0})
-        for env in envs:
-            env.n += 1
-
-    repeat(step, 5)
-    assert ({env.n for env in envs}, len({id(entry) for entry in history})) == ({5}, 305)
-    assert_modes(step, eager=1, captures=1, replays=3)
+SURPRISES = {
+    "a slice that stops growing": lambda x: busy(busy(x)[:7].sum(1)[:6]),
+    "a size that is rounded": lambda x: busy(x.new_ones(len(x) // 9 + 2)).cumsum(0) * x.sum(),
+    "its shape is read": lambda x: x.new_ones(busy(x)[:8].repeat(2, 1)[:10].shape).sum() + busy(x),
+    "a rank that changes": lambda x: busy(x)[8:9].squeeze(0).dim() + busy(x),
+    "a branch": lambda x: busy(x) if len(x) % 3 else busy(-x).flip(0),
+}
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_long_chain_of_objects(device, frozen):
-    x, head = zeros(), None
-    for _ in range(3000):
-        head = SimpleNamespace(next=head, visits=0)
-
-    @captured(frozen=frozen)
-    def step():
-        node = head
-        while node.next is not None:
-            node = node.next
-        node.visits += 1
-        bump(x)
-        return node
-
-    assert repeat(step, 4)[-1].visits == 4
-    assert_modes(step, eager=1, captures=1, replays=2)
+@pytest.mark.parametrize("name", SURPRISES)
+def test_a_size_that_stayed_the_same_at_first_may_still_vary(device, launches, name):
+    lengths = [7, 7, 8, 7, 8, 7, 8, 7, 8, *LENGTHS]
+    compare(lambda: (SURPRISES[name], directly), device, lengths, captures=4)
+    assert len(launches) >= 10
 
 
-@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: (inner,)])
-def test_deep_nesting_is_handed_to_c(device, wrap):
-    x, nested = zeros(), 1.0
-    for _ in range(3000):
-        nested = wrap(nested)
-    step = captured(lambda: bump(x, float(len(list(nested)))))
-    repeat(step, 4)
-    assert value(x) == 4
-    assert_modes(step, eager=1, captures=1, replays=2)
+def test_the_sizes_zero_and_one_have_plans_of_their_own(device):
+    compare(lambda: (lambda x: busy(x).squeeze(), directly), device, [4, 4, 5, 1, 0, 6, 1, 0, 2, 3, 1], captures=4)
 
 
-def test_past_the_limit_the_call_runs_eagerly_at_once(device):
-    x, parts = zeros(), [SimpleNamespace(mass=1.0)] * LONG
-    step = captured(lambda: bump(x, float(len(list(parts)))))
-    with pytest.warns(FallbackWarning, match="reads over 50,000 values"):
-        repeat(step, 3)
-    assert (value(x), checks_of(step)) == (3 * LONG, 0)
+def test_a_second_dimension_and_other_strides_become_free_too(device):
+    def call(step, x):
+        return step(x[:, : 2 + len(x) % 3] if len(x) > 5 else x)
+
+    compare(lambda: (busy, call), device, [3, 3, 4, 5, *LENGTHS], captures=3)
 
 
-def test_a_long_new_list_is_made_again(device):
-    x = zeros()
-    step = captured(lambda: (bump(x), [0.5] * LONG)[1])
-    results = repeat(step, 4)
-    assert results[2] == results[3] == [0.5] * LONG
-    assert results[2] is not results[3]
-    assert_modes(step, eager=1, captures=1, replays=2)
+class Decoder:
+    def __init__(self, device):
+        self.layers = nn.ModuleList(nn.Linear(4, 12) for _ in range(3)).to(str(device)).requires_grad_(False)
+        self.keys = [rows(2, device)] * 3
+        self.values = [rows(2, device).cos() for _ in range(3)]
+
+    def step(self, x):
+        for at, layer in enumerate(self.layers):
+            query, key, value = layer(busy(busy(x))).chunk(3, 1)
+            self.keys[at], self.values[at] = torch.cat([self.keys[at], key]), torch.cat([self.values[at], value])
+            x = x + (query @ self.keys[at].t()).softmax(1) @ self.values[at]
+        return busy(busy(x))
+
+
+def test_around_a_growing_cache_each_layer_is_one_graph_for_all_sizes(device, launches):
+    def make():
+        decoder = Decoder(device)
+        return decoder.step, lambda step, x: (step(x[:1]), decoder.keys[:], decoder.values[:])
+
+    step = compare(make, device, [2] * 30, captures=2)
+    assert [len(segment.graphs) for segment in segments_of(step) if segment.graphs] == [1] * 4
+    assert len(launches) >= 4 * 20
+
+
+@pytest.mark.parametrize("casts", [False, True])
+def test_an_update_has_graphs_for_each_size_that_comes_back(device, launches, casts):
+    def make():
+        learner = Learner(device)
+
+        def update(x):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=casts):
+                loss = learner.net(x).square().sum() / len(x)
+            learner.optimiser.zero_grad()
+            loss.backward()
+            learner.optimiser.step()
+            return loss.detach()
+
+        return update, lambda step, x: (step(x), plain(learner.tolist()))
+
+    compare(make, device, captures=2)
+    assert sum(facts.differentiates for facts in launches) >= 14
+
+
+@pytest.mark.parametrize("is_a_leaf", [False, True])
+def test_the_caller_differentiates_through_any_size(device, launches, is_a_leaf):
+    def make():
+        learner = Learner(device)
+
+        def call(step, x):
+            result = step(x.requires_grad_() if is_a_leaf else x.requires_grad_() * 2)
+            result.square().sum().backward()
+            return result, x.grad, plain(learner.tolist())
+
+        return lambda x: busy(learner.net(x)), call
+
+    compare(make, device, captures=2)
+    assert len(launches) >= 14
+
+
+def test_a_usual_size_keeps_its_own_plan(device):
+    step = compare(lambda: (busy, directly), device, ([8] * 9 + [5]) * 4, captures=2)
+    (cache,) = select(step)[0].caches
+    assert [state.hits for state in cache.states.all()] == [34, 3]
+
+
+def test_only_the_calls_that_need_fixed_sizes_have_them(device):
+    def step(x):
+        return torch.func.vmap(busy)(x) if step.is_special else busy(x)
+
+    def call(stage, x):
+        step.is_special = len(x) > 7
+        return stage(x)
+
+    compare(lambda: (step, call), device, captures=6)
+
+
+def test_a_few_sizes_that_are_given_to_warp_have_a_graph_each(device):
+    def step(x):
+        y = busy(x).flatten()
+        wp.launch(support.add, len(y), [wp.from_torch(y), 1.0])
+        return busy(y)
+
+    assert graphcap.stats(compare(lambda: (step, directly), device, [3, 5] * 15, captures=2)).graphs == 2
+    compare(lambda: (step, directly), device, captures=5)

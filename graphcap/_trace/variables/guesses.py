@@ -8,7 +8,7 @@ from typing import Any
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
-from graphcap._ir.statements import KEEPS_SIZE, OF_SHAPES, Compute
+from graphcap._ir.statements import KEEPS_SIZE, OF_SHAPES, Compute, Dead
 from graphcap._trace.sizes import Dims, Sizes
 from graphcap._trace.variables.adoption import Adoption
 from graphcap._trace.variables.operands import Operands
@@ -31,21 +31,19 @@ class Guesses(Adoption):
         """Note in a statement which sizes of its result are likely to vary. A rerun takes that from the log."""
         statement = self.statements[index]
         key, free = self.sizes.count((statement.site.line, statement.name)), None
-        if self.is_catching_up:
+        if self._log is not None and type(self._log.result(index)) is Dead:  # a placeholder has the traced size
             return
         if kind_of(result) is Kind.TENSOR and _torch.tensors.is_ordinary(result):
             free = self.sizes.note_result(key, result)
         elif type(statement) is Compute and len(operands.variables) == len(operands.tensors) == 1:
             free = self._free_in_answer(statement.name, operands.variables[0], result)
-        if free is not None and statement.result.varies_with == OF_SHAPES:
+        if free is not None and not self.is_catching_up and statement.result.varies_with == OF_SHAPES:
             self.amend_result(index, free_dims=free, varies_with=OF_SHAPES if free else frozenset())
 
     def _free_in_answer(self, question: str, tensor: Variable, answer: Any) -> Dims | None:
-        if question in _OF_RANK:
-            return frozenset()
         free = self.statements[tensor.index].result.free_dims if tensor.ref is None else tensor.ref.free_dims
-        if question not in _OF_SIZES or free is None:
-            return None
+        if free is None or question not in _OF_SIZES:
+            return frozenset() if free is not None and question in _OF_RANK else None
         sizes = {dim: size for dim, size in enumerate(_torch.tensors.extent(tensor.value())[0]) if dim in free}
         if type(answer) is int:
             return None if answer in sizes.values() else frozenset()
