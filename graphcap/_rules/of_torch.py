@@ -27,6 +27,7 @@ _CONSTANT = """_log_api_usage_once _nn_module_to _parse_to _infer_size _autocast
 _QUERIES = r"""_?(get|is|has|len)_\w+ _cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)
     _accelerator_get(Accelerator|DeviceIndex)"""
 _QUERIES_OF_TENSORS = "is_pinned _use_cudnn_rnn_flatten_weight"
+_TAGS_OF_MODULES = r"GenerationTracker\.tag ExactWeakKeyDictionary\.__setitem__\.<locals>\.<lambda>"
 _FROM_DATA = "tensor as_tensor asarray new_tensor new"
 _SAFE_CLASSES = "device finfo iinfo _InferenceMode DisableTorchFunctionSubclass"
 
@@ -116,6 +117,8 @@ _PYTHON = [
     # The dispatcher hears the calls of ops.
     Rule(python(r"torch\._(ops|library).*", r".*\.__call__"), "skip", trust=Trust.READS_ARGUMENTS),
     Rule(python(r"torch\._(ops|library).*"), "skip", trust=Trust.FORWARDS_ARGUMENTS),
+    # Once dynamo has run, each new module is noted with the number of compiled calls so far, which only dynamo reads.
+    Rule(python(r"torch\._dynamo\.(mutation_guard|utils)", _TAGS_OF_MODULES), "skip", trust=Trust.READS_NOTHING),
     # Recorded work keeps the order of the program, whatever its stream.
     Rule(python(r"torch\.cuda", r"(stream|StreamContext)(\..+)?"), "skip", trust=Trust.FORWARDS_ARGUMENTS),
     Rule(python(r"torch\.cuda", "synchronize current_stream"), "host", statement="torch"),

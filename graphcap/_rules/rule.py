@@ -46,6 +46,8 @@ class Trust(enum.Enum):
     TRACED = enum.auto()
     READS_ARGUMENTS = enum.auto()
     """The function's result and work follow from its arguments alone, so the tracer guards those."""
+    READS_NOTHING = enum.auto()
+    """Nothing that the function reads or writes can change what a step does."""
     FORWARDS_ARGUMENTS = enum.auto()
     """It hands its arguments on to code that is traced."""
     EDITS_SELF = enum.auto()

@@ -190,7 +190,7 @@ class Tracer(Observer):
                 needs_python(Code.DEFINES, severity=Severity.PASSING)
         elif trust is Trust.EDITS_TAPE and not self.access.owns(frames.arguments_in(frame)[0]):
             return False
-        elif not code.co_flags & inspect.CO_GENERATOR:
+        elif not code.co_flags & inspect.CO_GENERATOR and trust is not Trust.READS_NOTHING:
             if not super().skips(frame, trust):
                 return False
             arguments = looked_at = frames.arguments_in(frame)
