@@ -31,7 +31,7 @@ _LONGEST_LABEL = 60
 def is_scalar(value: object) -> bool:
     """Return whether a value cannot change, and can be given an identity of its own."""
     cls = type(value)
-    return cls is int or cls is float or (cls is str and value != "") or issubclass(cls, np.number)
+    return cls is int or cls is float or ((cls is str or cls is bytes) and len(value) > 0) or issubclass(cls, np.number)
 
 
 def is_of_another_class(source: str, value: object, scope: GlobalScope) -> str:
@@ -39,7 +39,7 @@ def is_of_another_class(source: str, value: object, scope: GlobalScope) -> str:
     differs = f"type({source}) is not {scope.constant(type(value))}"
     if type(value) is np.ndarray:
         return f"{differs} or {source}.dtype.hasobject is not {value.dtype.hasobject}"
-    return f"{differs} or not {source}" if type(value) is str else differs
+    return f"{differs} or not {source}" if type(value) in (str, bytes) else differs
 
 
 def is_warp_value(value: object) -> bool:
