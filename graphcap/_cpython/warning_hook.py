@@ -6,10 +6,11 @@ place that eager execution would name, and drops the original.
 """
 
 import functools
+import itertools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,10 @@ class Origin(NamedTuple):
     line: int
 
     @classmethod
+    def at(cls, frame: FrameType) -> "Origin":
+        return cls(frame.f_globals, frame.f_code.co_filename, frame.f_lineno)
+
+    @classmethod
     def of(cls, frame: FrameType | None) -> "Origin | None":
         """Return the innermost line from this frame outwards that is not graphcap's, or that graphcap's stands for."""
         while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_OURS):
@@ -36,7 +41,29 @@ class Origin(NamedTuple):
                 found: Origin | None = frame.f_locals["origins"].get(frame.f_lineno)
                 return found
             frame = frame.f_back
-        return frame and cls(frame.f_globals, frame.f_code.co_filename, frame.f_lineno)
+        return frame and cls.at(frame)
+
+
+BEYOND_THE_STACK = Origin(vars(sys), "sys", 1) if sys.version_info < (3, 13) else Origin(vars(sys), "<sys>", 0)
+"""Python names this place if a warning's stack level is too large."""
+
+
+def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield a frame and its callers. The default is the frame that takes the first."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_OURS)
+
+
+def is_a_level(frame: FrameType) -> bool:
+    """Return whether a frame would count towards a warning's stack level in a plain call."""
+    file = frame.f_code.co_filename
+    return not _is_ours(frame) and not ("importlib" in file and "_bootstrap" in file)
 
 
 class Given(NamedTuple):
@@ -73,10 +100,7 @@ class _Notes:
 class _Redirecting(type):
     def __subclasscheck__(cls, category: Any) -> bool:
         """Python asks this last. The answer True drops the warning."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_globals.get("__name__") != current.module:
-            frame = frame.f_back
-        if (origin := Origin.of(frame)) is None:
+        if (origin := _as_in_a_plain_call(sys._getframe(1), current.module)) is None:
             return False
         if current.is_muted:
             return True
@@ -87,9 +111,29 @@ class _Redirecting(type):
         if not is_ours:
             return False
         current.count += 1
-        module, registry = origin.names.get("__name__", "<string>"), origin.names.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(current.text, category, origin.file, origin.line, module, registry)
+        give(current.text, category, origin)
         return True
+
+
+def _as_in_a_plain_call(frame: FrameType | None, module: str) -> Origin | None:
+    """Return the place for a warning that names this module.
+
+    Each frame of a stage's that its stack level has passed stands for one more of the stage's callers.
+    """
+    passed = 0
+    while frame is not None and frame.f_globals.get("__name__") != module:
+        is_counted = passed > 0 or frame.f_code.co_name == "visibly"
+        passed, frame = passed + 1 if is_counted and _is_ours(frame) else 0, frame.f_back
+    if frame is None or not passed or not _is_ours(frame):
+        return Origin.of(frame)
+    frame = next(itertools.islice(filter(is_a_level, outwards(frame)), passed, None), None)
+    return BEYOND_THE_STACK if frame is None else Origin.at(frame)
+
+
+def give(message: Any, category: type[Warning], origin: Origin) -> None:
+    """Warn as ``warnings.warn`` does once it has found this place."""
+    module, registry = origin.names.get("__name__", "<string>"), origin.names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, origin.file, origin.line, module, registry)
 
 
 _FILTER: Any = "ignore", _Notes("text"), _Redirecting("Redirected", (Warning,), {}), _Notes("module"), 0
@@ -133,12 +177,39 @@ def users_filters() -> list[Any]:
 
 def is_always_shown(warning: Given) -> bool:
     """By the other actions Python shows a warning once or never, or raises it."""
-    module, line = str(warning.origin.names.get("__name__")), warning.origin.line
-    for action, text, category, modules, at in users_filters():
-        is_there = at in (0, line) and _matches(modules, module)
-        if is_there and issubclass(warning.category, category) and _matches(text, warning.text):
-            return action in ("always", "all")
-    return False
+    return actions_for(*warning) <= {"always", "all"}
+
+
+def actions_for(text: str | None, category: type[Warning], origin: Origin) -> set[str]:
+    """Return the action that the filters choose for a warning or, without its text, all that they may choose."""
+    module, actions = str(origin.names.get("__name__", "<string>")), set[str]()
+    for action, texts, base, modules, line in users_filters():
+        is_there = line in (0, origin.line) and _matches(modules, module) and issubclass(category, base)
+        if is_there and (text is None or _matches(texts, text)):
+            actions.add(action)
+            if text is not None or texts is None:
+                return actions
+    return actions | {vars(warnings)["defaultaction"]}
+
+
+class _Probe(Warning):
+    """This warning is given only to learn the version of the filters, which Python writes into any registry."""
+
+
+_IGNORES_PROBE: Any = "ignore", None, _Probe, None, 0
+
+
+def has_been_shown(text: str, category: type[Warning], origin: Origin) -> bool:
+    """Return whether Python remembers a warning, and so drops it. It forgets all whenever a filter is set."""
+    registry = origin.names.get("__warningregistry__")
+    if type(registry) is not dict or not registry.get((text, category, origin.line)):
+        return False
+    filters: Any = warnings.filters
+    fresh: dict[Any, Any] = {}
+    with Undoing(lambda: _IGNORES_PROBE in filters and filters.remove(_IGNORES_PROBE)):
+        filters.insert(0, _IGNORES_PROBE)
+        warnings.warn_explicit("", _Probe, "", 0, __name__, fresh)
+    return bool(registry.get("version") == fresh["version"])
 
 
 def _matches(pattern: Any, value: str) -> bool:

@@ -2,16 +2,16 @@
 
 import _random
 import _thread
-import io
 import types
 
 import numpy as np
 
 from graphcap._guards.kinds import package_of
+from graphcap._rules.of_host import DIGESTS, FILES
 from graphcap._rules.of_numpy import GENERATORS
 from graphcap._rules.of_torch import is_reducer
 
-_WITH_HOST_METHODS = (_random.Random, *GENERATORS, io.TextIOWrapper, io.StringIO, _thread.RLock, _thread.LockType)
+_WITH_HOST_METHODS = (_random.Random, *GENERATORS, *FILES, *DIGESTS, _thread.RLock, _thread.LockType)
 
 
 def has_host_methods(value: object) -> bool:

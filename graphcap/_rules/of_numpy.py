@@ -10,7 +10,9 @@ from graphcap._rules.rule import Rule
 
 GENERATORS = (np.random.Generator, np.random.RandomState)
 _NUMPY = r"numpy(\..+)?"
-_MAKE_ARRAYS = "array asarray asanyarray ascontiguousarray asfortranarray arange zeros fromiter promote_types"
+_MAKE_ARRAYS = (
+    "array asarray asanyarray ascontiguousarray asfortranarray arange zeros fromiter frombuffer promote_types"
+)
 _SCALARS = (np.float32, np.float64, np.int32, np.int64)
 
 
@@ -23,13 +25,12 @@ def _is_numpys_ufunc(call: Call) -> bool:
     return getattr(np, call.function.__name__, None) is call.function
 
 
-def _is_a_draw(call: Call) -> bool:
-    """Return True for a method of a generator itself, unless it shuffles a list, which is Python state."""
+def _is_of_a_generator(call: Call) -> bool:
+    """Return True for a method of a generator itself."""
     if not call.args or type(call.args[0]) not in GENERATORS:
         return False
     function = split(call.function)[0]
-    is_a_method = places.lookup(type(call.args[0]), getattr(function, "__name__", "")) is function
-    return is_a_method and (function.__name__ != "shuffle" or type(call.args[-1]) is np.ndarray)
+    return places.lookup(type(call.args[0]), getattr(function, "__name__", "")) is function
 
 
 def _saves_nothing(call: Call) -> bool:
@@ -41,7 +42,10 @@ def _is_of_a_ufunc(call: Call) -> bool:
 
 
 ROWS = [
-    Rule(native(_NUMPY, "(?!_|spawn).+"), "host", statement="draw", when=_is_a_draw),
+    Rule(native(_NUMPY, "shuffle"), "host", statement="shuffle", when=_is_of_a_generator),
+    Rule(native(_NUMPY, "(?!_|spawn).+"), "host", statement="method", when=_is_of_a_generator),
+    Rule(functions(r"numpy\.random(\..+)?", "seed ranf sample default_rng"), "host"),
+    Rule(classes(np.random.RandomState), "host"),
     Rule(functions(_NUMPY, _MAKE_ARRAYS), "compute", "everything", statement="array"),
     Rule(functions(_NUMPY, "empty"), "compute", statement="array"),
     Rule(instances(type(np.prod)), "compute", "everything", "arrays", statement="array", when=_saves_nothing),

@@ -1,15 +1,12 @@
-"""The rules for Python's built-ins and standard library, for NVTX, and for graphcap's own Python."""
+"""The rules for Python's built-ins and standard library that stay inside the step, and for graphcap's Python."""
 
-import _thread
 import collections
 import contextvars
 import ctypes
 import datetime
 import functools
-import io
 import itertools
 import operator
-import random
 import re
 import struct
 import types
@@ -20,6 +17,7 @@ from graphcap._guards.kinds import CONTAINERS, LRU_CACHE, Kind, is_native, kind_
 from graphcap._ir.causes import Code
 from graphcap._rules.callables import (
     Call,
+    Callables,
     class_methods,
     classes,
     functions,
@@ -30,15 +28,18 @@ from graphcap._rules.callables import (
     python,
     subclass_of,
 )
+from graphcap._rules.of_host import SYSTEM
 from graphcap._rules.rule import Rule, Trust
 
 _BUILTINS = "abs all any bin chr divmod hex max min oct ord pow round sorted sum"
 _OPERATORS = """abs add and_ eq floordiv ge getitem gt index invert le lshift lt matmul mod mul ne neg not_ or_ pos pow
     rshift sub truediv truth xor is_ is_not concat contains countOf indexOf inv length_hint"""
 _HEAP_EDITS = "heap(ify|push|pop|replace|pushpop) _?heap(ify|replace|pop)_max"
-_CLOCKS = "(time|perf_counter|monotonic|process_time|thread_time)(_ns)? strftime localtime gmtime ctime"
-_DRAWS = """random getrandbits uniform triangular randint randrange gauss normalvariate lognormvariate expovariate
-    vonmisesvariate gammavariate betavariate paretovariate weibullvariate getstate setstate""".split()
+_CODECS = r"(utf_\d+(_[lb]e)?|ascii|latin_1|(raw_)?unicode_escape|escape)_(en|de)code"
+_STATISTICS = "(f|geometric_|harmonic_)?mean median(_low|_high)? p?(stdev|variance) quantiles covariance correlation"
+_SETTINGS = (
+    "getrecursionlimit getswitchinterval getdefaultencoding getfilesystemenc.+ get_int_max_str_digits is_finalizing"
+)
 _MAKERS = "__new__ fromkeys from_bytes from_iterable fromhex from_buffer_copy"
 _OF_CLASSES = "__instancecheck__ __subclasscheck__ __subclasshook__ __class_getitem__ __init_subclass__ mro"
 _READ_ALL_ITEMS = """index count __eq__ __ne__ __or__ __hash__ union intersection difference issubset issuperset
@@ -48,12 +49,6 @@ _INSTANCES = (Kind.OBJECT, Kind.TENSOR)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _GETTERS = (operator.attrgetter, operator.itemgetter)
 _KEEP_ARGUMENTS = (functools.partial, weakref.ref, types.MethodType, slice)
-
-
-def is_text_file(cls: type) -> bool:
-    """Return True if a class has the ``write`` method of one of Python's native text files."""
-    bases = (base for base in (io.TextIOWrapper, io.StringIO) if issubclass(cls, base))
-    return any(places.lookup(cls, "write") is base.write for base in bases)
 
 
 def _has_one_argument(call: Call) -> bool:
@@ -70,10 +65,6 @@ def _has_a_name(call: Call) -> bool:
 
 def _is_an_attribute_hook(call: Call) -> bool:
     return call.has_receiver and _has_a_name(call)
-
-
-def _is_of_a_plain_generator(call: Call) -> bool:
-    return bool(call.args) and type(call.args[0]) is random.Random
 
 
 def _is_of_a_tensor(call: Call) -> bool:
@@ -104,21 +95,6 @@ def _has_native_state(cls: type) -> bool:
     return kind_of_type(cls) is Kind.OPAQUE or (kind_of_type(cls) is Kind.CONSTANT and is_native(cls))
 
 
-_HOST_CALLS = [
-    Rule(functions("time", _CLOCKS), "host"),
-    Rule(functions("posix nt", "getpid"), "host"),
-    Rule(functions("gc", "disable enable isenabled"), "host"),
-    Rule(class_methods(datetime.datetime, "now"), "host"),
-    Rule(native(r"nvtx(\..+)?"), "host"),
-    Rule(methods(random.Random, " ".join(_DRAWS)), "host", statement="draw"),
-    Rule(python("random", rf"Random\.({'|'.join(_DRAWS)})"), "host", statement="draw", when=_is_of_a_plain_generator),
-    Rule(methods(is_text_file, "write flush"), "host", statement="file"),
-    Rule(functions("builtins", "print"), "host", statement="print"),
-    Rule(methods((_thread.RLock, _thread.LockType), "acquire release"), "host", statement="lock"),
-    Rule(functions("builtins", "next"), "host", "next", variables="moves", statement="next", when=has_args(1)),
-    Rule(functions("time", "sleep"), "refuse", device="unheard", cause=Code.SLEEPS),
-]
-
 _FUNCTIONS = [
     Rule(functions("builtins", _BUILTINS), "compute", "everything"),
     Rule(functions("builtins", "repr ascii"), "compute", "repr"),
@@ -131,9 +107,14 @@ _FUNCTIONS = [
     Rule(functions("_struct", "pack unpack unpack_from calcsize"), "compute", "everything"),
     Rule(functions("_bisect", "bisect_left bisect_right"), "compute", "everything"),
     Rule(functions("_ctypes", "sizeof alignment POINTER"), "compute", "everything"),
-    Rule(functions("zlib", "crc32 adler32"), "compute", "everything"),
+    Rule(functions("zlib", "crc32 adler32 compress decompress"), "compute", "everything"),
+    Rule(functions("binascii unicodedata _stat _statistics"), "compute", "everything"),
+    Rule(functions("_codecs", f"encode decode {_CODECS}"), "compute", "everything"),
+    Rule(functions("_json", "encode_basestring(_ascii)?"), "compute", "everything"),
+    Rule(functions("_string", "formatter_parser formatter_field_name_split"), "skip", "everything", "iterator"),
+    Rule(functions("_struct", "iter_unpack"), "skip", "everything", "iterator"),
     Rule(functions("sys", "intern"), "compute", "everything"),
-    Rule(functions("posix", "fspath"), "compute", "everything"),
+    Rule(functions(SYSTEM, "fspath strerror _path_normpath _path_splitroot(_ex)?"), "compute", "everything"),
     Rule(functions("_heapq", _HEAP_EDITS), "skip", "everything", "first", when=has_args(1)),
     Rule(functions("_bisect", "insort_left insort_right"), "skip", "everything", "first", when=has_args(1)),
     Rule(functions("_collections", "_count_elements"), "skip", "everything", "first", when=has_args(1)),
@@ -148,15 +129,25 @@ _FUNCTIONS = [
     Rule(functions("_abc", "_abc_subclasscheck"), "skip", "subclass_check", when=has_args(2)),
     Rule(functions("sys", "exc_info"), "skip", "exception"),
     Rule(functions("_asyncio", "current_task"), "skip", "task", when=lambda call: not call.args),
-    Rule(functions("_thread", "get_ident"), "ask", "nothing", when=_is_complete),
-    Rule(functions("sys", "getrecursionlimit"), "ask", "nothing", when=_is_complete),
-    Rule(functions("posix nt", "cpu_count"), "ask", "nothing", when=_is_complete),
+    Rule(functions("_thread", "get_ident get_native_id"), "ask", "nothing", when=_is_complete),
+    Rule(functions("sys", _SETTINGS), "ask", "nothing", when=_is_complete),
+    Rule(functions(SYSTEM, "cpu_count"), "ask", "nothing", when=_is_complete),
     Rule(functions("_ctypes", "byref pointer addressof"), "skip", "pointer"),
     Rule(instances(type(vars(ctypes)["_cast"])), "skip", "pointer", when=lambda c: c.function is vars(ctypes)["_cast"]),
     Rule(instances(LRU_CACHE), "skip", "cache", when=_is_complete),
     Rule(instances(subclass_of(weakref.ref)), "skip", "referent"),
     Rule(instances(_GETTERS), "skip", "getter", when=has_args(1)),
 ]
+
+_ON_DATA = [
+    Rule(python("json", "dumps"), "compute", statement="json"),
+    Rule(python("statistics", _STATISTICS), "compute", statement="numbers"),
+    Rule(functions("_pickle", "dumps"), "compute", statement="pickle"),
+    Rule(python("json", "loads"), "compute", statement="loads", when=_has_one_argument),
+    Rule(functions("_pickle", "loads"), "compute", statement="loads", when=_has_one_argument),
+    Rule(python("copy", "deepcopy"), "compute", statement="deepcopy", when=_has_one_argument),
+]
+"""These have statements for plain data only. With other data, the Python among them is traced."""
 
 _ATTRIBUTES = [
     Rule(
@@ -203,12 +194,17 @@ _OTHER_METHODS = [
     Rule(methods(str, "format.*"), "compute", when=_formats_attributes),
     Rule(methods(Kind.VALUE, "format.*"), "compute", "repr"),
     Rule(methods(Kind.VALUE), "compute", "everything"),
+    Rule(Callables(("unbound",), (str,), "(?!format|_).*"), "skip", "nothing"),  # as in map(str.strip, lines)
     Rule(methods(subclass_of(str), "format.*"), "skip", "repr"),
     Rule(methods(subclass_of(int, float, str)), "skip", "everything"),
-    Rule(methods((datetime.datetime, datetime.timedelta)), "compute"),
-    Rule(methods(re.Pattern, "match fullmatch search sub subn split findall"), "skip", "everything"),
-    Rule(methods(re.Match, "group groups groupdict start end span"), "skip", "everything"),
-    Rule(methods(struct.Struct, "pack unpack unpack_from"), "skip", "everything"),
+    Rule(methods((datetime.datetime, datetime.date, datetime.timedelta)), "compute"),
+    Rule(
+        methods(re.Pattern, "match fullmatch search sub subn split findall"), "compute", "everything", statement="bound"
+    ),
+    Rule(methods(re.Pattern, "finditer"), "skip", "everything", "iterator"),
+    Rule(methods(re.Match, "group groups start end span"), "compute", "everything"),
+    Rule(methods(re.Match, "groupdict"), "skip", "everything"),
+    Rule(methods(struct.Struct, "pack unpack unpack_from"), "compute", "everything", statement="bound"),
     Rule(methods((types.GeneratorType, *_VIEWS)), "skip", "iteration"),
     Rule(methods(contextvars.ContextVar, "get"), "skip", "context_variable", variables="passes", when=_is_complete),
     Rule(methods(contextvars.ContextVar, "set"), "skip", "settable", "context_variable", "passes", when=has_args(2)),
@@ -220,6 +216,7 @@ _OTHER_METHODS = [
     Rule(methods(subclass_of(property), "__init__"), "skip", "nothing", when=lambda call: call.args[0].fget is None),
     Rule(class_methods(object, "__new__"), "skip", "everything", variables="passes"),
     Rule(class_methods(tuple, "__new__"), "skip", "everything", variables="moves"),
+    Rule(class_methods((int, float, bytes), "from_bytes fromhex"), "compute", "everything"),
     Rule(class_methods(".*", _MAKERS), "skip", "everything", "iterator"),
     Rule(class_methods(".*", _OF_CLASSES), "skip", "nothing"),
     Rule(class_methods(".*", "__call__"), "skip", "construction"),
@@ -233,6 +230,7 @@ _CLASSES = [
     Rule(classes((int, float)), "compute", "everything", cause=Code.TORCH_READS_BACK, when=_is_of_a_tensor),
     Rule(classes((int, float)), "compute", "everything"),
     Rule(classes(str), "compute", "str"),
+    Rule(classes(bytes), "compute", "everything"),
     Rule(classes(range), "compute", "everything", device="never"),
     Rule(classes((list, tuple)), "skip", "items", variables="moves"),
     Rule(classes((zip, enumerate)), "skip", "items", variables="moves", device="never"),
@@ -261,6 +259,6 @@ _PYTHON = [
     Rule(python(".*"), "skip"),
 ]
 
-ROWS = [*_HOST_CALLS, *_FUNCTIONS, *_ATTRIBUTES]
+ROWS = [*_FUNCTIONS, *_ON_DATA, *_ATTRIBUTES]
 BY_KIND = [*_CONTAINER_METHODS, *_OTHER_METHODS, *_CLASSES, *_PYTHON]
 """These end the table, as they also cover whole kinds of objects from any library."""

@@ -6,14 +6,15 @@ from typing import Any
 
 from graphcap._cpython.memos import Memo, keep
 from graphcap._guards.kinds import C_FUNCTIONS, Kind, kind_of, kind_of_type, package_of
-from graphcap._rules import of_numpy, of_python, of_torch, of_warp
+from graphcap._rules import of_host, of_numpy, of_python, of_torch, of_warp
 from graphcap._rules.callables import Call, Callee, Form, native
 from graphcap._rules.rule import Rule, Trust
 
 _UNKNOWN = Rule(native(".*"), "refuse")
 _QUIET_PACKAGES = frozenset(
     """builtins math cmath operator _operator itertools functools _functools collections _collections _struct _bisect
-    _heapq _random _abc _weakref weakref re _sre _contextvars contextvars time datetime types sys numpy nvtx""".split()
+    _heapq _random _abc _weakref weakref re _sre _contextvars contextvars time datetime types sys numpy nvtx
+    binascii zlib unicodedata _stat _statistics _string _json _hashlib _blake2 resource""".split()
 )
 """Their native code gives no GPU work, and neither wakes another thread nor waits for one."""
 
@@ -92,7 +93,7 @@ class RuleTable:
         return tuple(rules)
 
 
-TABLE = RuleTable([*of_torch.ROWS, *of_warp.ROWS, *of_python.ROWS, *of_numpy.ROWS, *of_python.BY_KIND])
+TABLE = RuleTable([*of_torch.ROWS, *of_warp.ROWS, *of_host.ROWS, *of_python.ROWS, *of_numpy.ROWS, *of_python.BY_KIND])
 rule_for, rule_for_code, is_only_traced = TABLE.rule_for, TABLE.rule_for_code, TABLE.is_only_traced
 
 

@@ -60,9 +60,11 @@ CASES = [
     ("skip", collections.deque.rotate, lambda n: [collections.deque([0, n])]),
     ("skip", heapq.heappushpop, lambda n: [[n], 0]),
     ("skip", operator.itemgetter(0), lambda n: [[n]]),
-    ("skip", re.compile("a").findall, lambda n: ["a" * n]),
+    ("compute", re.compile("a").findall, lambda n: ["a" * n]),
     ("ask", sys.getrecursionlimit, lambda n: []),
     ("host", os.getpid, lambda n: []),
+    ("host", os.getcwd, lambda n: []),
+    ("host", np.random.seed, lambda n: [n]),
     ("host", print, lambda n: [n]),
     ("host", random.random, lambda n: []),
     ("host", random.uniform, lambda n: [0, n]),
@@ -71,8 +73,7 @@ CASES = [
     ("host", wp.array.numpy, lambda n: [zeros(n)]),
     ("device", wp.array.fill_, lambda n: [zeros(), float(n)]),
     ("refuse", time.sleep, lambda n: [0]),
-    ("refuse", os.getcwd, lambda n: []),
-    ("refuse", np.random.shuffle, lambda n: [[n]]),
+    ("refuse", os.chdir, lambda n: ["."]),
 ]
 
 
@@ -166,12 +167,13 @@ def test_the_table_imports_no_torch():
 @pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
 @pytest.mark.parametrize("has_row", [False, True])
 def test_one_row_reaches_the_tracer_follow_mode_and_explain(device, monkeypatch, has_row):
-    rows = [Rule(functions("posix nt", "getcwd"), "host", device="heard")] * has_row
+    rows = [Rule(functions("posix nt", "get_inheritable"), "host", device="heard")] * has_row
     monkeypatch.setattr(TABLE, "__dict__", vars(RuleTable([*rows, *TABLE.rows])))
     x = zeros()
-    alone = graphcap.captured(lambda: (bump(x), os.getcwd()))
-    after_a_cause = graphcap.captured(lambda: (bump(x), keep_python(), os.getcwd()))
+    alone = graphcap.captured(lambda: (bump(x), os.get_inheritable(1)))
+    after_a_cause = graphcap.captured(lambda: (bump(x), keep_python(), os.get_inheritable(1)))
     repeat(alone, 6), repeat(after_a_cause, 6)
     assert (graphcap.stats(alone).replays > 0) == has_row
-    assert lookout._is_quiet(os.getcwd, []) == has_row
-    assert ("host call: getcwd" if has_row else "it calls posix.getcwd") in str(graphcap.explain(after_a_cause))
+    assert lookout._is_quiet(os.get_inheritable, [1]) == has_row
+    expected = "host call: get_inheritable" if has_row else "it calls posix.get_inheritable"
+    assert expected in str(graphcap.explain(after_a_cause))

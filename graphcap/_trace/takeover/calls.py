@@ -1,22 +1,21 @@
 """Turns calls into statements as their rules say: host calls, functions of variables, and torch's and Warp's own."""
 
 import functools
-import io
 import sys
 import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphcap import _torch
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind
 from graphcap._guards.places import MISSING
-from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.statements import Role
 from graphcap._rules.attributes import is_getter
 from graphcap._rules.callables import Call, describe, split
-from graphcap._rules.of_python import is_text_file
 from graphcap._rules.rule import Rule
 from graphcap._rules.table import rule_for
 from graphcap._torch import transforms
@@ -26,6 +25,7 @@ from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover import (
     collectives,
     definitions,
+    draws,
     gradients,
     locks,
     plain_forms,
@@ -35,9 +35,12 @@ from graphcap._trace.takeover import (
 )
 from graphcap._trace.takeover.compiled import Compiled
 from graphcap._trace.takeover.events import Events
+from graphcap._trace.takeover.files import Files
 from graphcap._trace.takeover.iterators import advancing, is_self_contained
+from graphcap._trace.takeover.plain_data import PlainData
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.sealed import Sealed
+from graphcap._trace.takeover.warning_calls import WarningCalls
 from graphcap._trace.takeover.warp_calls import WarpCalls
 
 _ROLES = {"compute": Role.COMPUTE, "host": Role.HOST, "device": Role.TORCH}
@@ -56,26 +59,11 @@ _OF_TORCH = (
     "reducer",
     "group_query",
 )
+_ON_DATA = ("json", "numbers", "pickle", "loads", "deepcopy")
 
 
 def _name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(function, "key", None) or getattr(function, "name", "")
-
-
-def _is_replaced(file: Any, method: str) -> bool:
-    return places.is_overridden(type(file), method) or method in (places.instance_dict(file) or ())
-
-
-def _writes_natively(file: Any) -> bool:
-    """Return True if native code alone writes and flushes a text file, which may wrap a stream in Python."""
-    while not any(_is_replaced(file, name) for name in ("write", "flush")):
-        if isinstance(file, io.TextIOWrapper):
-            file = io.TextIOWrapper.buffer.__get__(file)
-        elif isinstance(file, io.BufferedWriter | io.BufferedRandom):
-            file = file.raw
-        else:
-            return isinstance(file, io.FileIO | io.BytesIO | io.StringIO) or type(file).__name__ == "_WindowsConsoleIO"
-    return False
 
 
 class PlannedCalls:
@@ -84,13 +72,17 @@ class PlannedCalls:
         self._sealed = Sealed(access, planner)
         self._compiled = Compiled(access, planner, self._sealed)
         self._warp_calls, self._events = WarpCalls(planner), Events(access, planner)
-        self._files: set[Ref] = set()
+        self._files, self._data, self._warnings = Files(access.inputs), PlainData(planner), WarningCalls(planner)
 
     def forecast(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Cause | bool:
         """Return what a call would be in a trace that had met no cause. See ``survey.Forecast``."""
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement == "compiled":
             keep_callbacks_from_compiler()
+        if rule.statement == "warn":
+            return self._warnings.is_usual(args, kwargs)
+        if rule.statement in _ON_DATA and not self._data.looks_plain(args[0] if args else None):
+            return False
         if (how := self._how(call, rule)) is None:
             return False
         is_on_host = how.role is Role.HOST or rule.cause is not None
@@ -105,6 +97,8 @@ class PlannedCalls:
             return None
         if rule.statement in _OF_TORCH:
             return self._work_for_torch(rule, callee, args, kwargs)
+        if rule.statement in _ON_DATA:
+            return self._work_on_data(rule, callee, args, kwargs)
         function, receiver = split(callee)
         given, planner = list(args) if receiver is MISSING else [receiver, *args], self._planner
         work, name = functools.partial(callee, *args, **kwargs), _name_of(function)
@@ -131,6 +125,16 @@ class PlannedCalls:
                 return plan(How(Role.HOST, only_looks=True)) if is_own else None
             case "print":
                 return self._print(args, kwargs)
+            case "warn":
+                return self._warnings.work_for(args, kwargs)
+            case "bound":  # the receiver is a constant
+                return planner.operation(planner.operation_of(name, getattr(given[0], name), given[1:], kwargs))
+            case "pick":
+                return draws.pick(planner, function, given, kwargs)
+            case "shuffle" if len(given) == 2 and not kwargs:
+                return draws.shuffle(planner, function, *given)
+            case "shuffle" if len(given) < 2 or type(given[1]) is not np.ndarray:
+                return None
             case "lock" if not locks.is_of_logging(self._inputs.frame):
                 needs_python(Code.LOCKS)
                 return None
@@ -149,6 +153,26 @@ class PlannedCalls:
             case "array_of_warp" if how.reads_back and len(args) < 3:
                 return (upload := plan(how)) and uploads.into_a_temporary(planner, upload, call.args, kwargs)
         return plan(how)
+
+    def _work_on_data(self, rule: Rule, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Return work for a call that walks plain data. One that is a host call writes to its second argument."""
+        how = How()
+        if rule.replay == "host":
+            if len(args) < 2 or not self._files.may_use(args[1]):
+                return None
+            how = How(Role.HOST, self._planner.is_on_cpu, receiver=args[1])
+        if not args or type(function) is types.MethodType:
+            return None
+        match rule.statement:
+            case "json":
+                return self._data.as_json(function, args, kwargs, how)
+            case "numbers":
+                return self._data.computed(function, args, kwargs)
+            case "pickle":
+                return self._data.pickled(function, args, kwargs, how)
+            case "loads":
+                return self._data.loaded(function, args[0])
+        return self._data.copied(args[0])
 
     def _work_for_torch(self, rule: Rule, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return work for a call into compiled code, autograd or ``torch.distributed``."""
@@ -198,11 +222,12 @@ class PlannedCalls:
                 return How(role, is_torch=True, retains=True, records=True)
             case "warp" | "event" | "to_torch" | "array_of_warp":
                 return self._warp_calls.how(call.function, rule.cause, list(call.positional), call.keywords)
-            case "draw":
+            case "method" | "shuffle":
                 return How(role, receiver=call.args[0])
             case "file":
-                waits = call.function.__name__ == "write" and self._planner.is_on_cpu
-                return How(role, waits, receiver=call.args[0]) if self._is_native(call.args[0]) else None
+                name, file = call.function.__name__, call.args[0]
+                waits = name.startswith("write") and self._planner.is_on_cpu
+                return How(role, waits, receiver=file) if self._files.may_use(file, name) else None
             case "lock":
                 return How(role, True, receiver=call.args[0]) if locks.is_of_logging(self._inputs.frame) else None
             case "next":
@@ -214,19 +239,10 @@ class PlannedCalls:
             self._access.attribute(sys, "stdout")
             kwargs = kwargs | {"file": sys.stdout}
         planner, file = self._planner, kwargs["file"]
-        if not is_text_file(type(file)) or not self._is_native(file):
+        if not self._files.may_use(file):
             return None
         how = How(Role.HOST, planner.is_on_cpu, receiver=file)
         return planner.operation(planner.operation_of("print", print, args, kwargs), how)
-
-    def _is_native(self, file: Any) -> bool:
-        """Return True if writing a file runs no Python. The guard asks again, as it takes any file of that class."""
-        is_native, ref = _writes_natively(file), self._inputs.known.get(id(file))
-        if ref is not None and ref not in self._files:
-            self._files.add(ref)
-            source = f"{self._inputs.scope.constant(_writes_natively)}({ref.name})"
-            self._inputs.learn(is_native, source, [ref], f"whether C code alone writes {ref.label}").is_volatile = True
-        return is_native
 
     def getter(self, owner: Any, name: str) -> Work | None:
         """Return what to do in place of reading an attribute that native code computes, such as a pybind11 property."""
