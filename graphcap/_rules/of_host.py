@@ -21,7 +21,7 @@ DIGESTS = tuple({type(hashlib.new(name, usedforsecurity=False)) for name in hash
 _CLOCKS = """(time|perf_counter|monotonic|process_time|thread_time|clock_gettime)(_ns)? clock_getres strftime localtime
     gmtime ctime asctime mktime"""
 _OF_THE_PROCESS = """get(p|pp|u|eu|g|eg|pg|s)id getpgrp getgroups getlogin getpriority getcwdb? times getloadavg uname
-    sysconf urandom getrandom sched_getaffinity get_terminal_size isatty"""
+    sysconf urandom getrandom get_terminal_size isatty"""
 _OF_PATHS = r"[lf]?stat f?statvfs access listdir readlink _get(full|final)pathname _getdiskusage _path_(is\w+|l?exists)"
 _PATH_TESTS = "l?exists isfile isdir islink ismount realpath"
 _PATH_TEXTS = "join split splitext basename dirname normpath"
@@ -57,8 +57,11 @@ _SYSTEM = [
     Rule(python("genericpath posixpath ntpath", _PATH_TESTS), "host", when=_has_plain_paths),
     Rule(python("posixpath ntpath", _PATH_TEXTS), "compute", when=_has_plain_paths),
     Rule(python("os", "makedirs"), "host", when=_has_plain_paths),
-    Rule(python(r"pathlib(\..+)?", r"Path(Base)?\.(exists|is_file|is_dir|mkdir)"), "host", when=_has_plain_paths),
+    Rule(
+        python(r"pathlib(\..+)?", r"Path(Base)?\.(exists|is_file|is_dir|resolve|mkdir)"), "host", when=_has_plain_paths
+    ),
     Rule(functions("resource", "getrusage getrlimit getpagesize"), "host"),
+    Rule(functions("_socket", "gethostname"), "host"),
     Rule(functions("gc", "disable enable isenabled"), "host"),
     Rule(native(r"nvtx(\..+)?"), "host"),
 ]

@@ -131,7 +131,7 @@ _FUNCTIONS = [
     Rule(functions("_asyncio", "current_task"), "skip", "task", when=lambda call: not call.args),
     Rule(functions("_thread", "get_ident get_native_id"), "ask", "nothing", when=_is_complete),
     Rule(functions("sys", _SETTINGS), "ask", "nothing", when=_is_complete),
-    Rule(functions(SYSTEM, "cpu_count"), "ask", "nothing", when=_is_complete),
+    Rule(functions(SYSTEM, "cpu_count sched_getaffinity"), "ask", "nothing", when=_is_complete),
     Rule(functions("_ctypes", "byref pointer addressof"), "skip", "pointer"),
     Rule(instances(type(vars(ctypes)["_cast"])), "skip", "pointer", when=lambda c: c.function is vars(ctypes)["_cast"]),
     Rule(instances(LRU_CACHE), "skip", "cache", when=_is_complete),

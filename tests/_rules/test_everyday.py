@@ -122,6 +122,14 @@ def test_plain_data(body):
     same(body)
 
 
+def test_a_line_of_json_with_a_tensors_item(device, torch):
+    def body(s):
+        loss = s.own.weights.mul_(0.5).add(1).square().sum()
+        s.own.log.write(json.dumps({"step": s.n, "loss": loss.item()}) + "\n")
+
+    same(body, lambda: {"log": io.StringIO(), "weights": torch.ones(4, device=device.alias)})
+
+
 def test_older_data_that_changes_is_dumped_as_it_is_now():
     def before(s, number):
         s.config["sizes"][1] = number > 4
@@ -264,6 +272,7 @@ def test_a_binary_file_over_python_keeps_the_python_running():
         "getcwd": lambda s: (os.getcwd(), os.path.abspath("a"), os.path.realpath("missing"), os.getppid()),
         "stat": lambda s: (stat.S_ISREG(os.stat(__file__).st_mode), os.path.getsize(__file__)),
         "paths": lambda s: (os.path.join("a", f"{s.n}.txt"), (pathlib.Path("a") / "b.c").suffix),
+        "resolve": lambda s: pathlib.Path("missing").resolve(),
         "times": lambda s: (os.times().user >= 0, time.process_time() >= 0, len(time.asctime())),
         "dates": lambda s: (datetime.date.today().year > 0, len(datetime.datetime.now().strftime("%H"))),
         "threads": lambda s: (threading.current_thread().name, threading.get_native_id(), sys.getswitchinterval()),
@@ -276,6 +285,11 @@ def test_questions_to_the_system(body):
 def test_the_usage_of_resources():
     resource = pytest.importorskip("resource")
     same(lambda s: (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 0, os.getloadavg()[0] >= 0))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has it")
+def test_the_cores_that_may_be_used():
+    same(lambda s: len(os.sched_getaffinity(0)))
 
 
 def test_the_environment_is_read_as_it_is_now(monkeypatch):
@@ -337,6 +351,7 @@ def drawn_and_edited(s):
         "choice": lambda s: (random.choice(range(1000)), random.choice("abc"), random.choice([(1, s.n), (2, 0)])),
         "choice of objects": lambda s: random.choice([s.config, Phase.ODD]),
         "choices": lambda s: random.choices(s.config["sizes"], [s.n, 5], k=9),
+        "sample of a deque": lambda s: random.sample(collections.deque([s.n, 1, 2, 3, 4]), 2),
         "sample": drawn_and_edited,
         "shuffle": lambda s: shuffled(random.shuffle, list(range(9))),
         "shuffle of results": lambda s: shuffled(random.shuffle, np.random.rand(5).tolist()),

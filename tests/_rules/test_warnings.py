@@ -43,7 +43,8 @@ def shown(step, action, calls=10, between=lambda number: None):
 
 
 def replays_of(make, action, **options):
-    assert shown(step := graphcap.captured(make()), action, **options) == shown(make(), action, **options)
+    step = graphcap.captured(make())
+    assert shown(step, action, **options) == shown(make(), action, **options)
     return graphcap.stats(step).replays
 
 

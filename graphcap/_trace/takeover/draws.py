@@ -1,5 +1,7 @@
 """Makes host calls of the draws that pick from a sequence of values, or that shuffle one."""
 
+import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +22,9 @@ def _holds_values(planner: Planner, items: Any) -> bool:
 
 def pick(planner: Planner, function: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
     """Return work for ``choice``, ``choices`` or ``sample``. The generator is the first that is ``given``."""
+    if len(given) > 1 and type(given[1]) is collections.deque:
+        planner.use(given[1])
+        given = [given[0], list(given[1]), *given[2:]]
     if not all(_holds_values(planner, items) for items in (*given[1:], *kwargs.values())):
         return None
     what = planner.operation_of(function.__name__, function, given, kwargs)
@@ -49,7 +54,7 @@ def shuffle(planner: Planner, function: Any, generator: object, items: Any) -> W
     before = variables.live.get(id(items))
     if not _holds_values(planner, items) or (before is not None and not (type(before) is Variable and before.is_own)):
         return None
-    again = lambda generator, items: _shuffled(function, generator, items)  # noqa: E731
+    again = functools.partial(_shuffled, function)
     if (work := planner.call("shuffle", again, generator, items, how=how)) is None:
         return None
 
