@@ -282,6 +282,13 @@ def test_questions_to_the_system(body):
     same(body)
 
 
+def test_the_time_since_an_older_moment():
+    def before(s, number):
+        s.start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=number, hours=1)
+
+    same(lambda s: (datetime.datetime.now(datetime.UTC) - s.start).days, before=before)
+
+
 def test_the_usage_of_resources():
     resource = pytest.importorskip("resource")
     same(lambda s: (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 0, os.getloadavg()[0] >= 0))

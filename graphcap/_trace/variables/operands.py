@@ -1,5 +1,6 @@
 """Writes source for the operands of a call that a guard or a replay will make again."""
 
+import datetime
 import functools
 import types
 from collections.abc import Callable
@@ -128,6 +129,10 @@ class Operands:
         if ref is not None and (kind in (Kind.TENSOR, Kind.ARRAY) or cls is np.ndarray):
             self.refs.append(ref)
             return ref.name
+        if _is_a_plain_time(value) and (ref is not None or value is datetime.UTC):
+            if ref is not None:
+                self._inputs.require(ref, f"not {constant(_is_a_plain_time)}({ref.name})")
+            return constant(value) if ref is None else self.receiver(value)
         if cls is wp.array and self._loans and (tensor := self._loans.tensor_under(value)) is not None:
             return self._view_of_tensor(value, tensor)
         if cls is wp.array:
@@ -171,6 +176,13 @@ class Operands:
 def has_attributes(tensor: object) -> bool:
     """Tell whether a tensor has attributes other than the private ones that torch and Warp give it."""
     return any(name[:1] != "_" for name in vars(tensor))
+
+
+def _is_a_plain_time(value: object) -> bool:
+    """Return True for an object of ``datetime`` with which C code computes alone. None of those can change."""
+    if type(value) is datetime.datetime:
+        return value.tzinfo is None or type(value.tzinfo) is datetime.timezone
+    return type(value) in (datetime.date, datetime.timedelta, datetime.timezone)
 
 
 def _is_inert(value: object) -> bool:
