@@ -60,7 +60,7 @@ _SYSTEM = [
     Rule(
         python(r"pathlib(\..+)?", r"Path(Base)?\.(exists|is_file|is_dir|resolve|mkdir)"), "host", when=_has_plain_paths
     ),
-    Rule(functions("resource", "getrusage getrlimit getpagesize"), "host"),
+    Rule(functions("resource", "getrusage getrlimit"), "host"),
     Rule(functions("_socket", "gethostname"), "host"),
     Rule(functions("gc", "disable enable isenabled"), "host"),
     Rule(native(r"nvtx(\..+)?"), "host"),

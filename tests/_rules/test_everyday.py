@@ -358,7 +358,7 @@ def drawn_and_edited(s):
         "choice": lambda s: (random.choice(range(1000)), random.choice("abc"), random.choice([(1, s.n), (2, 0)])),
         "choice of objects": lambda s: random.choice([s.config, Phase.ODD]),
         "choices": lambda s: random.choices(s.config["sizes"], [s.n, 5], k=9),
-        "sample of a deque": lambda s: random.sample(collections.deque([s.n, 1, 2, 3, 4]), 2),
+        "sample of a deque": lambda s: random.sample(collections.deque([0, 1, 2, 3, 4]), 2),
         "sample": drawn_and_edited,
         "shuffle": lambda s: shuffled(random.shuffle, list(range(9))),
         "shuffle of results": lambda s: shuffled(random.shuffle, np.random.rand(5).tolist()),

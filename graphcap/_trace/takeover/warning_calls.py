@@ -95,7 +95,7 @@ class WarningCalls:
 
     def _understood(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, str, type[Warning], int] | None:
         """Return the message, its text, its category and its stack level, or None for an unusual call."""
-        given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+        given: Any = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
         if len(given) != len(args) + len(kwargs) or given.keys() - _PARAMETERS:
             return None
         message, category, level = given.get("message"), given.get("category"), given.get("stacklevel", 1)
