@@ -104,8 +104,10 @@ def distinct(value: Any) -> Any:
         return made
     if cls is int:
         return value + 1 - 1 if abs(value) > 257 else int(str(value))
-    if cls is str or cls is bytes:
-        return cls().join((value, cls()))
+    if cls is str:
+        return "".join((value, ""))
+    if cls is bytes:
+        return b"".join((value, b""))
     return ctypes.c_double(value).value if cls is float else np.array(value)[()]
 
 

@@ -28,7 +28,7 @@ MOST_STEPS = 20_000
 _LONGEST_LABEL = 60
 
 
-def is_scalar(value: object) -> bool:
+def is_scalar(value: Any) -> bool:
     """Return whether a value cannot change, and can be given an identity of its own."""
     cls = type(value)
     return cls is int or cls is float or ((cls is str or cls is bytes) and len(value) > 0) or issubclass(cls, np.number)
