@@ -140,15 +140,12 @@ class PlainData:
         for container in containers:
             if (variable := live.get(id(container))) is None:
                 self._planner.use(container)
-            elif (
-                script is None
-                or not self._planner.may_add_statements(in_a_body=True)
-                or isinstance(variable, Piled)
-                or not _is_plain(container)
-            ):
+                continue
+            if script is None or not self._planner.may_add_statements(in_a_body=True):
                 return None
-            else:
-                script.branch(variable, f"not {self._inputs.scope.constant(_is_plain)}({variable.source})")
+            if isinstance(variable, Piled) or not _is_plain(container):
+                return None
+            script.branch(variable, f"not {self._inputs.scope.constant(_is_plain)}({variable.source})")
         return parts
 
     def _is_a_tree(self, parts: Sequence[Any]) -> bool:
