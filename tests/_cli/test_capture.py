@@ -256,21 +256,21 @@ def test_verify_fails_on_a_difference_that_the_program_survives(write, graphcap_
 
 def test_the_printed_advice_can_be_followed_without_an_edit(write, graphcap_run):
     script = """
-        import json, resource
+        import locale, resource
         from kernels import *
-        def step(x): launch(x, float(resource.getpagesize() > len(json.dumps({"a": 1}))))
+        def step(x): launch(x, float(resource.getpagesize() > len(locale.getlocale())))
         x = wp.zeros(1)
         for _ in range(7): step(x)
     """
     write({"main.py": script})
     first = graphcap_run("--capture", "main:step", "main.py")
     names = re.findall(r"captured\(trust=\[(.*?)\]\)", first.stdout)
-    assert (replays(first), sorted(names)) == ({"step": 0}, ["json.dumps", "resource.getpagesize"])
+    assert (replays(first), sorted(names)) == ({"step": 0}, ["locale.getlocale", "resource.getpagesize"])
     assert "write --trust NAME" in first.stdout
     second = graphcap_run("--verify", "--capture", "main:step", *(f"--trust={name}" for name in names), "main.py")
     assert "Verified step: 3 replayed calls" in second.stdout
-    wrong = graphcap_run("--capture", "main:step", "--trust", "json.dumsp", "main.py")
-    assert (wrong.returncode, "--trust json.dumsp names nothing" in wrong.stderr) == (2, True)
+    wrong = graphcap_run("--capture", "main:step", "--trust", "locale.getlocal", "main.py")
+    assert (wrong.returncode, "--trust locale.getlocal names nothing" in wrong.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("ending", ["sys.stdout = open('out.txt', 'w')", "sys.stdout.close()"])

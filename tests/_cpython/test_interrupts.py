@@ -65,7 +65,7 @@ class Sim:
     def followed(self):
         self.y = zeros()
         bump(self.x)
-        os.getcwd()
+        os.get_inheritable(1)
         bump(self.y)
         return wp.clone(self.x)
 

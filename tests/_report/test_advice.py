@@ -84,7 +84,7 @@ def test_the_advised_trust_can_be_pasted(device):
     x = zeros()
 
     def step():
-        bump(x, float(len(os.getcwd())))
+        bump(x, float(os.get_inheritable(1)))
 
     repeat(doubted := graphcap.captured(step), 3)
     (written,) = re.findall(r"captured\(trust=(\[.*?\])\)", " ".join(entries_of(doubted)[0][2]))
