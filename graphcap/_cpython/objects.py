@@ -106,6 +106,8 @@ def distinct(value: Any) -> Any:
         return value + 1 - 1 if abs(value) > 257 else int(str(value))
     if cls is str:
         return "".join((value, ""))
+    if cls is bytes:
+        return b"".join((value, b""))
     return ctypes.c_double(value).value if cls is float else np.array(value)[()]
 
 
