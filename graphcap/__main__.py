@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> Status:
     runner = commands.add_parser(
         "run",
         help="run a program as python would, then print the report",
-        usage="%(prog)s [-h] [--suggest | [--capture TARGET]... [--trust NAME]... [--verify]] PROGRAM [args ...]",
+        usage="%(prog)s [-h] [--suggest | [--capture TARGET]... [--host NAME]... [--trust NAME]... [--verify]] "
+        "PROGRAM [args ...]",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -32,9 +33,9 @@ def main(argv: Sequence[str] | None = None) -> Status:
         metavar="TARGET",
         help="decorate module:function or module:Class.method; the script is __main__; may be repeated",
     )
-    runner.add_argument(
-        "--trust", action="append", default=[], metavar="NAME", help="give the targets trust=[NAME]; may be repeated"
-    )
+    for option in ("host", "trust"):
+        effect = f"give the targets {option}=[NAME]; may be repeated"
+        runner.add_argument(f"--{option}", action="append", default=[], metavar="NAME", help=effect)
     runner.add_argument("--verify", action="store_true", help="check every replay against eager execution")
     runner.add_argument("--suggest", action="store_true", help="profile the program, and name what to capture")
     runner.add_argument("-m", action="store_true", help="run a module, as python -m does")
@@ -49,13 +50,15 @@ def main(argv: Sequence[str] | None = None) -> Status:
         runner.error(f"name the {'module' if given.m else 'script'} to run")
     if given.suggest and (given.capture or given.verify):
         runner.error("--suggest profiles a plain run, so it does not go with --capture or --verify")
-    if given.trust and not given.capture:
-        runner.error("--trust applies to the targets of --capture, so name one")
+    if (given.trust or given.host) and not given.capture:
+        runner.error(f"--{'host' if given.host else 'trust'} applies to the targets of --capture, so name one")
+    if both := sorted({*given.trust} & {*given.host}):
+        runner.error(f"{both[0]} is given with both --host and --trust: a replay either makes a call or skips it")
     try:
         program = prepare(words[0], words[1:], given.m)
         if given.suggest:
             return suggest(program, [sys.orig_argv[0], "-m", "graphcap"] if __name__ == "__main__" else ["graphcap"])
-        return run(program, given.capture, given.verify, given.trust)
+        return run(program, given.capture, given.verify, trust=given.trust, host=given.host)
     except UsageError as error:
         runner.error(str(error))
 

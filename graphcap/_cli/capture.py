@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphcap._cli import sources, targets
 from graphcap._cli.checkpoints import Finder, compile_with_checkpoints
 from graphcap._cli.program import UsageError, UserProgram, compile_plainly
 from graphcap._cli.targets import CaptureTarget, Definition, TargetError, did_you_mean
+from graphcap._context.options import checked_options
 from graphcap._report.stats import stats
 from graphcap._stage.decorator import captured
 from graphcap._trace.observer import traced
@@ -28,7 +29,8 @@ class _Request:
 
     target: CaptureTarget
     label: str
-    trust: Sequence[str]
+    vouched: Mapping[str, Sequence[str]]
+    """This has the names that were given with ``--trust`` and with ``--host``."""
     names: dict[str, Any] | None = None
     """These are the globals of the target's module, once that has started."""
     stages: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -37,7 +39,7 @@ class _Request:
 
 
 class Captures:
-    def __init__(self, program: UserProgram, spellings: Sequence[str], trust: Sequence[str] = ()) -> None:
+    def __init__(self, program: UserProgram, spellings: Sequence[str], vouched: Mapping[str, Sequence[str]]) -> None:
         """Raise ``UsageError`` for all that is certain to be wrong. Nothing is decorated yet."""
         self._program = program
         self._source = sources.parsed(program.text, program.name.rpartition(".")[0]) if program.text else None
@@ -51,7 +53,7 @@ class Captures:
         if refusals:
             raise UsageError("\n".join(refusals))
         uses = collections.Counter(target.name for target in wanted)
-        self._requests = [_Request(each, each.name if uses[each.name] == 1 else str(each), trust) for each in wanted]
+        self._requests = [_Request(each, each.name if uses[each.name] == 1 else str(each), vouched) for each in wanted]
 
     def _is_main(self, target: CaptureTarget) -> bool:
         return target.module in ("__main__", self._program.name)
@@ -141,11 +143,20 @@ def _tell(target: CaptureTarget, words: str) -> None:
     print(f"graphcap: --capture {target}: {words}", file=sys.stderr)
 
 
+def _vouched(request: _Request, names: dict[str, Any]) -> dict[str, Any]:
+    """Return the ``trust`` and ``host`` options of a target."""
+    found = {key: [targets.vouched(key, name, names) for name in given] for key, given in request.vouched.items()}
+    try:
+        checked_options(**found)
+    except ValueError as error:
+        raise TargetError(f"{error}.") from None
+    return found
+
+
 def _why_not(request: _Request, names: dict[str, Any]) -> str:
     try:
         targets.resolve(request.target, names)
-        for name in request.trust:
-            targets.trusted(name, names)
+        _vouched(request, names)
     except TargetError as error:
         return str(error)
     return "it was defined too late to be decorated. Write @graphcap.captured above it."
@@ -197,8 +208,7 @@ def _decorate_defined(
 
 
 def _decorate(place: Definition, names: dict[str, Any], request: _Request) -> Any:
-    trust = [targets.trusted(name, names) for name in request.trust]
-    decorate = captured(stage=request.label, warmup=WARMUP, trust=trust)
+    decorate = captured(stage=request.label, warmup=WARMUP, **_vouched(request, names))
     owner, name, plain = place
     if inspect.isclass(owner):
         is_inherited = name not in vars(owner) and type(plain) is FunctionType

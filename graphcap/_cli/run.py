@@ -19,10 +19,10 @@ Status = str | int | None
 
 
 def run(
-    program: UserProgram, spellings: Sequence[str] = (), verifies: bool = False, trust: Sequence[str] = ()
+    program: UserProgram, spellings: Sequence[str] = (), verifies: bool = False, **vouched: Sequence[str]
 ) -> Status:
     """Run a program. If it succeeds, still return 1 for a difference, and 2 for a target that was not decorated."""
-    captures = Captures(program, spellings, trust)
+    captures = Captures(program, spellings, vouched)
     differences = verification.start() if verifies else []
     captures.install()
     status: Status = 1
@@ -58,8 +58,8 @@ def _report(has_targets: bool) -> str:
     table = report()
     advice = {row.stage: "\n  ".join(advice_on(select(row.stage))) for row in table.stages}
     parts = [str(table), *(f"Stage {name!r}\n  {text}" for name, text in advice.items() if text)]
-    if has_targets and any("trust=[" in text for text in advice.values()):
-        parts.append("With --capture, write --trust NAME for trust=[NAME].")
+    if has_targets and any("host=[" in text for text in advice.values()):
+        parts.append("With --capture, write --host NAME for host=[NAME].")
     return "\n\n".join(parts)
 
 

@@ -145,14 +145,14 @@ def stage_in(value: Any, deep: bool = True) -> Any:
     return found if is_a_stage(found) else None
 
 
-def trusted(name: str, names: dict[str, Any]) -> Any:
-    """Find a trusted callable, named as the target's module would spell it, or with a module's full name in front."""
+def vouched(option: str, name: str, names: dict[str, Any]) -> Any:
+    """Find what ``--trust`` or ``--host`` names, as the target's module would or with a module's full name in front."""
     head, *rest = name.split(".")
     scope = vars(builtins) | names
     try:
         found = functools.reduce(getattr, rest, scope[head]) if head in scope else pkgutil.resolve_name(name)
     except (AttributeError, ImportError, ValueError) as error:
-        raise TargetError(f"--trust {name} names nothing: {error}.") from None
+        raise TargetError(f"--{option} {name} names nothing: {error}.") from None
     if not callable(found):
-        raise TargetError(f"--trust {name} is of type {type(found).__name__}, and cannot be called.")
+        raise TargetError(f"--{option} {name} is of type {type(found).__name__}, and cannot be called.")
     return found

@@ -1,5 +1,6 @@
 """Holds the settings of one stage."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,13 @@ import warp as wp
 
 from graphcap._context.scopes import CaptureClass
 from graphcap._context.streams import check_choice
+
+
+class Vouched(NamedTuple):
+    """This is a callable that the user has listed in ``host=``, or else in ``trust=``."""
+
+    function: Any
+    is_host: bool
 
 
 class Options(NamedTuple):
@@ -23,6 +31,11 @@ class Options(NamedTuple):
     capture_class: CaptureClass | None = None
     schedule: str = "auto"
     trust: tuple[Any, ...] = ()
+    host: tuple[Any, ...] = ()
+
+    @property
+    def vouched(self) -> list[Vouched]:
+        return [*(Vouched(each, False) for each in self.trust), *(Vouched(each, True) for each in self.host)]
 
 
 def checked_options(**given: Any) -> Options:
@@ -45,12 +58,18 @@ def checked_options(**given: Any) -> Options:
     paths = (paths,) if isinstance(paths, str) or not isinstance(paths, Iterable) else tuple(paths)
     if not all(isinstance(path, str) and path for path in paths):
         raise TypeError(f"ignore must hold paths such as 'self.viewer', not {options.ignore!r}")
-    trust: Any = options.trust
-    trust = (
-        tuple(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) and not callable(trust) else (trust,)
-    )
+    trust, host = _callables("trust", options.trust, "lib.lookup"), _callables("host", options.host, "lib.poll")
     for item in trust:
-        if not callable(item):
-            raise TypeError(f"trust must hold the callables themselves, such as lib.lookup, not {item!r}")
+        if any(item is other or (inspect.isroutine(item) and item == other) for other in host):
+            raise ValueError(f"{item!r} is in both trust and host: a replay either skips a call or makes it again")
     device = getattr(options.device, "alias", options.device)  # a name can be pickled
-    return options._replace(ignore=paths, device=device, trust=trust)
+    return options._replace(ignore=paths, device=device, trust=trust, host=host)
+
+
+def _callables(option: str, given: Any, example: str) -> tuple[Any, ...]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str) and not callable(given)
+    items = tuple(given) if is_several else (given,)
+    for item in items:
+        if not callable(item):
+            raise TypeError(f"{option} must hold the callables themselves, such as {example}, not {item!r}")
+    return items

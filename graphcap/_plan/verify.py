@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from graphcap._context.options import Vouched
 from graphcap._cpython.interrupts import Undoing
 from graphcap._guards import places
 from graphcap._guards.guards import describe
@@ -35,7 +36,7 @@ from graphcap._warp.ops.basic import UserGraph
 from graphcap._warp.ops.kernels import Kernel
 from graphcap.errors import VerificationError
 
-_ADVICE = "Check its frozen=, ignore= and trust= settings."
+_ADVICE = "Check its frozen=, ignore=, trust= and host= settings."
 _OUTCOME = "The arrays now hold the eager result."
 
 _Leaves = list[tuple[str, Any]]
@@ -71,7 +72,7 @@ class _EagerRecorder(Recorder):
         """No cause matters, as no work is pending."""
 
 
-def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
+def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]) -> Any:
     """Verify a call of a plan that has no statements, and return its eager result."""
     if any(isinstance(op.primitive, UserGraph) for op in flatten(path.ops)):
         return _compare_launches(name, path, found, call, trust)
@@ -98,7 +99,7 @@ def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[
     return result
 
 
-def _compare_launches(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]) -> Any:
+def _compare_launches(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]) -> Any:
     """A graph of the user's may write any memory, so its launch cannot be undone. Only the launches are compared."""
     result, _, unplanned = _run_eagerly(name, path, found, call, trust)
     has_loops = any(op.bodies for op in path.ops)  # which eager execution runs with other kernels
@@ -109,7 +110,7 @@ def _compare_launches(name: str, path: Path, found: list[Any], call: Call, trust
 
 
 def _run_eagerly(
-    name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Any]
+    name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]
 ) -> tuple[Any, list[Op], list[Op]]:
     """Return the body's result, its ops, and those of them that the plan does not have."""
     recorder = _EagerRecorder(path.streams.device)

@@ -33,6 +33,11 @@ _CAUSES = (
         "CALLS",
     ),
     Topic(
+        "host-function",
+        "Let it take numbers, strings, tuples, arrays or tensors, and return what it changes. Or call it outside the step.",
+        "HOST_TAKES HOST_READS HOST_CHANGES HOST_KEEPS HOST_GIVES HOST_INSIDE HOST_IS_WRONG",
+    ),
+    Topic(
         "opaque-object",
         "Read or set it outside the step, and pass numbers, arrays or tensors in and out.",
         "USES_OBJECT READS_NUMPY READS_STATE SETS_STATE GIVES_OBJECT UNTRACEABLE DROPS_OBJECT",

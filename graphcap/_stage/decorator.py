@@ -29,6 +29,7 @@ class _Settings(TypedDict, total=False):
     capture_class: CaptureClass | None
     schedule: Literal["auto", "serial"]
     trust: Iterable[Callable[..., Any]]
+    host: Iterable[Callable[..., Any]]
 
 
 @overload
@@ -52,6 +53,7 @@ def captured(
     capture_class: CaptureClass | None = None,
     schedule: Literal["auto", "serial"] = "auto",
     trust: Iterable[Callable[..., Any]] = (),
+    host: Iterable[Callable[..., Any]] = (),
 ) -> Any:
     """Run a step on graphs, with the arrays, Python state, return values and exceptions of plain calls.
 
@@ -72,6 +74,8 @@ def captured(
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
         trust: Callables that the caller vouches for: each gives the same result for the same arguments, and has no
             effect that matters. A replay skips them.
+        host: Callables that the caller vouches for: they touch no state that the step reads or writes, except through
+            their arguments and result. A replay calls them again.
     """
     given = {name: value for name, value in locals().items() if name != "fn"}
     options = checked_options(**given)

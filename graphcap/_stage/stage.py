@@ -24,7 +24,7 @@ from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
-from graphcap._plan import verify
+from graphcap._plan import verify, verify_host
 from graphcap._plan.capture import Trace, capture_call
 from graphcap._plan.follow import Follower
 from graphcap._plan.plan import NOT_READY
@@ -40,7 +40,7 @@ from graphcap._stage.sweeper import Sweeper
 from graphcap._torch.uncompiled import uncompiled
 from graphcap._trace.observer import visibly
 from graphcap._trace.record.recorder import Recorder, claim
-from graphcap._trace.takeover.trust import trusting
+from graphcap._trace.takeover.vouched import vouching
 from graphcap.errors import FallbackWarning, NotCapturableError, RecaptureWarning
 
 log = logging.getLogger("graphcap")
@@ -160,9 +160,9 @@ class Stage:
                 case _:
                     if self.options.capture_class is CaptureClass.HOST:
                         needs_host(Code.CALLS_HOST_STAGE, self.name, severity=Severity.EAGER)
-                    if not self.options.trust:
+                    if not (vouched := self.options.vouched):
                         return visibly(*call)
-                    with trusting(self.options.trust):
+                    with vouching(vouched):
                         return visibly(*call)
 
     def _replay(self, cache: Cache, state: State, found: list[Any], call: Call, verifies: bool = False) -> object:
@@ -171,7 +171,7 @@ class Stage:
         if verifies and plan.is_straight:
             cache.counts.replays += 1
             cache.cause = None
-            return verify.replay(self.name, plan.paths[0], found, call, self.options.trust)
+            return verify.replay(self.name, plan.paths[0], found, call, self.options.vouched)
         if plan.shortcut is not None and not verifies:
             cache.counts.replays += 1
             cache.cause = None
@@ -180,6 +180,8 @@ class Stage:
             cache.counts.replays -= 1
         if is_debugged():  # in a side exit it would stop at lines whose work is done
             return self._eager(cache, call, Code.DEBUGGER)
+        if verifies and plan.has_host_functions:
+            return verify_host.audited(self.name, lambda: replay(self.name, cache, state, found, call, True))
         return replay(self.name, cache, state, found, call, verifies)
 
     def _review(self, cache: Cache) -> None:
@@ -210,6 +212,8 @@ class Stage:
         cache.learn(trace)
         why = f", as {words_for_miss(miss)}" if miss else ""
         log.debug("stage %r: %s%s", self.name, words_for(trace.cause) if trace.cause else "captured", why)
+        if trace.cause and trace.cause.code is Code.HOST_IS_WRONG and is_verifying():
+            raise verify_host.error_for(self.name, trace.cause.data[0], verify_host.CHANGES)
         declared, order = self.options.capture_class, list(CaptureClass)
         if declared is not None and order.index(trace.capture_class) > order.index(declared):
             cache.keep(State(trace, settings().variant, Mode.REFUSE))

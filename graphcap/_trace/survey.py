@@ -37,6 +37,7 @@ _STATEMENTS = frozenset(
     {Code.TORCH_OP, Code.TORCH_ON_CPU, Code.TORCH_UNCAPTURABLE, Code.TORCH_AUTOGRAD, Code.TORCH_DRAWS}
     | {Code.READS_NUMPY, Code.GIVES_FOREIGN_ARRAY}
 )
+_SURPRISES = frozenset({Code.HOST_CHANGES, Code.HOST_KEEPS, Code.HOST_GIVES, Code.HOST_IS_WRONG})
 
 Forecast = Callable[[Any, list[Any], dict[str, Any]], Cause | bool]
 """This returns the host call that a call would be, True if it would be another statement, and else False."""
@@ -65,6 +66,12 @@ class Survey:
     def note(self, cause: Cause) -> None:
         if cause.severity is Severity.PASSING:
             return
+        if cause.code in _SURPRISES:  # what the step was given in place of a result has had a cause of its own
+            made = (key for key, old in self._remarks.items() if old.cause.where == cause.where)
+            for key in [key for key in made if not self._remarks[key].is_host_call][-1:]:
+                del self._remarks[key]
+                self._add(cause, False)
+                return
         if is_first := self.remarks_are_new is None:
             self.is_on = self.remarks_are_new = self._is_wanted(cause)
         is_certain = is_first or cause.in_body

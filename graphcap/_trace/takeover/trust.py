@@ -1,87 +1,59 @@
 """Handles the calls that the user has listed in ``trust=``. A trace makes them unseen, and a replay skips them."""
 
-import contextlib
 import functools
-import threading
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphcap._context.caller import here
+from graphcap._context.options import Vouched
 from graphcap._context.scopes import is_verifying
 from graphcap._cpython.frames import untraced
-from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.references import is_held_only_by
 from graphcap._guards import places
-from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, kind_of, receiver_of
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import own_listener
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover import trusted_calls
-from graphcap._trace.takeover.planner import Work
+from graphcap._trace.takeover.host_calls import HostCalls
+from graphcap._trace.takeover.planner import Planner, Work
 from graphcap._trace.takeover.trusted_calls import TrustedCall, TrustedCalls, TrustedOutcome
-from graphcap._trace.variables.script import Script
+from graphcap._trace.takeover.vouched import VouchedCallables, parts_of
 from graphcap._trace.variables.variables import is_scalar, is_warp_value
 
 _MOST_PARTS = 20_000
 _GUARDED_ALREADY = (Kind.VALUE, Kind.CONSTANT, Kind.BYTES, Kind.ARRAY, Kind.TENSOR)
 
 
-class _Inner(threading.local):
-    callables: tuple[tuple[Any, Any], ...] = ()
-
-
-_inner = _Inner()
-
-
-@contextlib.contextmanager
-def trusting(callables: Sequence[Any]) -> Iterator[None]:
-    """Trust these callables too, for a stage that runs inline in another's trace."""
-    before = _inner.callables
-    with Undoing(lambda: setattr(_inner, "callables", before)):
-        _inner.callables = (*before, *map(_parts, callables))
-        yield
-
-
-def _parts(function: Any) -> tuple[Any, Any]:
-    """Return what every look-up of a method gives alike, and its receiver."""
-    if type(function) in C_FUNCTIONS and (receiver := receiver_of(function)) is not None:
-        owner = receiver if isinstance(receiver, type) else type(receiver)
-        return places.lookup(owner, function.__name__), receiver
-    return (function.__func__, function.__self__) if type(function) is types.MethodType else (function, MISSING)
-
-
 class Trusted:
-    def __init__(self, access: Access, script: Script | None, callables: Sequence[Any]) -> None:
-        self._access, self._script, self._callables = access, script, list(map(_parts, callables))
+    """Handles the calls that the user has vouched for. It passes those of ``host=`` on to ``HostCalls``."""
+
+    def __init__(self, access: Access, planner: Planner, callables: Sequence[Vouched]) -> None:
+        self._access, self._script, self._callables = access, planner.script, VouchedCallables(callables)
+        self._host_calls = HostCalls(access, planner)
         self.calls: TrustedCalls = {}
         self.before: TrustedCalls = {}
         """These are the trusted calls of the plan whose replay this trace repeats."""
 
     def has_any(self) -> bool:
-        return bool(self._callables or _inner.callables)
-
-    def _match(self, callee: Any, args: Sequence[Any]) -> tuple[Any, Any] | None:
-        if not self._callables and not _inner.callables:
-            return None
-        function, receiver = _parts(callee)
-        receiver = args[0] if receiver is MISSING and args else receiver
-        same = (parts for parts in (*self._callables, *_inner.callables) if parts[0] is function)
-        return next((parts for parts in same if parts[1] is MISSING or parts[1] is receiver), None)
+        return bool(self._callables)
 
     def covers(self, callee: Any, args: Sequence[Any]) -> bool:
-        return self._match(callee, args) is not None
+        return self._callables.match(callee, args) is not None
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], uses_result: bool) -> Work | None:
         """Return work that makes a trusted call. None treats the call as not trusted, which is always right."""
-        if (parts := self._match(callee, args)) is None:
+        if (listed := self._callables.match(callee, args)) is None:
             return None
-        inputs, receiver = self._access.inputs, _parts(callee)[1]
+        if listed.is_host:
+            return self._host_calls.work_for(listed, callee, args, kwargs, uses_result)
+        inputs, parts, receiver = self._access.inputs, listed[:2], parts_of(callee)[1]
         given = [*([] if receiver is MISSING else [receiver]), *args, *kwargs.values()]
         if uses_result and not self._guard(given):
             return None

@@ -1,0 +1,152 @@
+"""Makes a call of a function that the user has listed in ``host=``, in a trace and in each replay.
+
+The function may change its arguments, where a plan counts on all that the step reads staying as it is. So each call is
+watched. If it does something that the plan cannot keep up with, its result is a ``Surprise``. That fails the test which
+follows every result, and the rerun after the side exit finishes the call with what the surprise holds.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import warp as wp
+
+from graphcap._cpython.interrupts import Undoing
+from graphcap._cpython.references import count_of, is_held_only_by
+from graphcap._guards import places
+from graphcap._ir.causes import Code
+from graphcap._ir.listener import Call
+from graphcap._trace.access import Access
+from graphcap._trace.journal import same_items
+
+
+class Auditor(Protocol):
+    """Under ``verify()``, this checks that the host functions of one replay keep the user's word."""
+
+    def make(self, name: str, call: Call) -> Any: ...
+    def note_change(self, name: str) -> None: ...
+    def compare(self, access: Access) -> None:
+        """The rerun has come to the next call that ``make`` has made."""
+
+
+class _Current(threading.local):
+    has_changed: Callable[[], bool] = bool
+    """This tells whether the Python state that the running replay relies on has changed since it began."""
+    auditor: Auditor | None = None
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def setting(name: str, value: object) -> Iterator[None]:
+    """Set a field of ``current`` for a while."""
+    with Undoing(functools.partial(setattr, current, name, getattr(current, name))):
+        setattr(current, name, value)
+        yield
+
+
+class Surprise:
+    """Holds the outcome of a call that rules out a replay."""
+
+    def __init__(self, code: Code, result: Any, error: Exception | None, contents: Sequence[list[Any]] = ()) -> None:
+        """The call has left these ``contents`` in the step's own containers."""
+        self.code, self._result, self._error, self._contents = code, result, error, contents
+
+    def deliver(self, containers: Sequence[Any]) -> Any:
+        for container, contents in zip(containers, self._contents, strict=False):
+            places.restore(container, contents)
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return self._result
+
+
+class HostFunction(NamedTuple):
+    function: Any
+    name: str
+    keywords: tuple[str, ...]
+    """The last arguments go by these names."""
+    uses_result: bool
+    routes: Sequence[tuple[int, ...]]
+    """These lead from the arguments to the step's own lists and dicts, of which a replay has only copies."""
+    takes_objects: bool
+    """It is given an older object or container, through which it may change what the step reads."""
+
+    def __call__(self, *given: Any) -> Any:
+        """Make the call for a replay."""
+        auditor = current.auditor
+        result = self._watched(given, auditor)
+        if (self.takes_objects or auditor is not None) and current.has_changed():
+            if auditor is not None and not self.takes_objects:
+                auditor.note_change(self.name)
+            return result if type(result) is Surprise else Surprise(Code.HOST_CHANGES, result, None)
+        return result
+
+    def traced(self, *given: Any) -> Any:
+        """Make the call for a trace, on which no replay relies."""
+        return self._watched(given, None)
+
+    def containers_in(self, given: Sequence[Any]) -> list[Any]:
+        return [functools.reduce(_item, route, given) for route in self.routes]
+
+    def _watched(self, given: Sequence[Any], auditor: Auditor | None) -> Any:
+        containers, split = self.containers_in(given), len(given) - len(self.keywords)
+        call = self.function, tuple(given[:split]), dict(zip(self.keywords, given[split:], strict=True))
+        before = list(map(places.snapshot, containers))
+        try:
+            result = [call[0](*call[1], **call[2]) if auditor is None else auditor.make(self.name, call)]
+        except Exception as error:
+            if after := _undo_changes(containers, before):
+                return Surprise(Code.HOST_CHANGES, None, error, after)
+            raise
+        if not self.uses_result:
+            result[0] = None
+        if after := _undo_changes(containers, before):
+            return Surprise(Code.HOST_CHANGES, result[0], None, after)
+        return Surprise(Code.HOST_GIVES, result[0], None) if _shares_a_dict(result) else result[0]
+
+
+def _item(container: Any, at: int) -> Any:
+    return places.snapshot(container)[at]
+
+
+def _undo_changes(containers: Sequence[Any], before: Sequence[list[Any]]) -> list[list[Any]]:
+    """Return the new contents if any have changed. A rerun may get these very containers from the log, as they were."""
+    after = list(map(places.snapshot, containers))
+    if all(map(same_items, before, after)):
+        return []
+    for container, contents in zip(containers, before, strict=True):
+        places.restore(container, contents)
+    return after
+
+
+def _shares_a_dict(holder: Any, is_shared: bool = False, depth: int = 8) -> bool:
+    """The step gets a copy of each dict in a result, which will only do if nothing else can reach the original."""
+    keys = holder if type(holder) is dict else range(len(holder))
+    for key in keys if depth else ():
+        if issubclass(cls := type(holder[key]), tuple) or cls is list or cls is dict:
+            is_held = is_shared or not is_held_only_by(functools.partial(holder.__getitem__, key), [holder])
+            if (is_held and cls is dict) or _shares_a_dict(holder[key], is_held, depth - 1):
+                return True
+    return False
+
+
+def routes_in(values: Any, older: Container[int], depth: int = 9) -> Iterator[tuple[int, ...]]:
+    """Yield the way to each list and dict in these values, without entering an older one."""
+    for at, value in enumerate(places.snapshot(values) if depth else ()):
+        is_own = type(value) in (list, dict) and id(value) not in older
+        if is_own:
+            yield (at,)
+        if is_own or type(value) is tuple:
+            yield from ((at, *route) for route in routes_in(value, older, depth - 1))
+
+
+def holders_of(values: Sequence[Any], containers: Sequence[Any], older: Container[int]) -> list[int]:
+    """Count the references to the step's own containers and Warp arrays, to tell whether a call keeps one."""
+    items = [item for container in (values, *containers) for item in places.snapshot(container)]
+    items += [inner for item in items if type(item) is tuple for inner in item]
+    own = [*containers, *(item for item in items if type(item) is wp.array and id(item) not in older)]
+    return [count_of(functools.partial(own.__getitem__, at)) for at in range(len(own))]
