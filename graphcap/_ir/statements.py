@@ -252,6 +252,8 @@ class HostCall(CallStatement):
     """It runs on another of torch's streams, which may read its operands after a graph's next launch."""
     keeps_operands: bool = False
     """Its result holds its operands, or views of them, where a replay would not find them to exchange for copies."""
+    is_listed: bool = False
+    """The user has listed its function in ``host=``."""
     remark: Remark | None = None
     """``explain`` says this about a call that the user could do something about."""
 

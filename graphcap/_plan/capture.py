@@ -235,7 +235,7 @@ def _new_tracer(
         else (resumed.plan.labels, resumed.log, len(resumed.plan.paths))
     )
     host = Host(recorder, hints, log, table, number, feedback.wants_survey)
-    tracer = Tracer(options.ignore, frozenset(labels), host, options.trust)
+    tracer = Tracer(options.ignore, frozenset(labels), host, options.vouched)
     tracer.inputs.moving = feedback.counters.moving
     if resumed is not None:
         recorder.pending.launched_before, recorder.pending.is_held_back = resumed.log.launched, True

@@ -15,7 +15,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price
-from graphcap._ir.statements import BACKWARD_PASSES, Join, Way, autograd_of, has_host_work
+from graphcap._ir.statements import BACKWARD_PASSES, HostCall, Join, Way, autograd_of, has_host_work
 from graphcap._lower.path import Path
 from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
@@ -42,6 +42,8 @@ class Plan:
         self.likely: Sequence[int] = ()
         """The last replay took these paths."""
         self.has_host_work = self.uses_torch = self.differentiates = self.orders_streams = False
+        self.has_host_functions = False
+        """It calls a function that the user has listed in ``host=``."""
         self._in_order: Callable[..., Any] | None = None
         self._caller: Any = None
         self.is_straight = not first.statements
@@ -56,6 +58,7 @@ class Plan:
         """Add a path that begins at a side exit. The way to it comes last, should this be interrupted."""
         self.has_host_work |= side is not None or has_host_work(path.statements)
         self.may_leave |= side is not None or any(type(statement) is Join for statement in path.statements)
+        self.has_host_functions |= any(type(item) is HostCall and item.is_listed for item in path.statements)
         self.uses_torch |= path.uses_torch
         self.differentiates |= any(autograd_of(statement).retains for statement in path.statements)
         if self.differentiates and self._caller is None:

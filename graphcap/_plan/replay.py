@@ -28,7 +28,7 @@ from graphcap._ir.temporaries import Temporaries
 from graphcap._lower.path import Path
 from graphcap._lower.steps import PathStep
 from graphcap._plan.logbook import Logbook
-from graphcap._trace.takeover import locks
+from graphcap._trace.takeover import host_functions, locks
 from graphcap._trace.variables import views
 from graphcap._trace.variables.log import GuardedState, LogEntry
 from graphcap._warp.ops.basic import carry_over
@@ -87,6 +87,7 @@ class Paths(Protocol):
     uses_torch: bool
     differentiates: bool
     orders_streams: bool
+    has_host_functions: bool
     likely: Sequence[int]
     ledger: Ledger
 
@@ -113,7 +114,11 @@ class Replay:
     def run(self) -> Any:
         """Return the call's result, or a ``SideExit``."""
         try:
-            way, exit, misses = self._follow_paths()
+            if self._plan.has_host_functions:
+                with host_functions.setting("has_changed", self._has_changed):
+                    way, exit, misses = self._follow_paths()
+            else:
+                way, exit, misses = self._follow_paths()
         except BaseException as error:
             if self._mark is None or not is_interrupt(error):
                 raise
@@ -227,6 +232,9 @@ class Replay:
         if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return False
         self._looked_at = now
+        return self._has_changed()
+
+    def _has_changed(self) -> bool:
         return any(path.reruns.is_stale(self._call, found) for path, found in self._admitted())
 
     def _admitted(self) -> list[tuple[Path, list[Any]]]:

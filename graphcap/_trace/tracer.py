@@ -131,7 +131,7 @@ class Tracer(Observer):
             self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
-        self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
+        self.trusted = self.takeover.trusted = Trusted(self.access, self.planner, trust)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self._routine = Routine(
