@@ -3,6 +3,8 @@
 This module stands below the rest of reporting, as a call may have to warn or raise with its words.
 """
 
+import re
+
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Line
@@ -137,6 +139,7 @@ def placed(text: str, where: Line | str | None) -> str:
 
 
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor"}
+_PATH = re.compile(r"(?:[\w.]|\[[^\]]*\])+")
 _ADVICE = {
     Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph. "
     "If a library makes it, copy it into an array of your own before the step.",
@@ -147,6 +150,8 @@ _ADVICE = {
 
 def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
     about = miss.about
+    if about.of_call:
+        return f"it is called with {'other keywords' if about.cls is dict else 'another number of arguments'}"
     if about.kind in _NOUNS and not with_addresses:
         change = f"is a new {_NOUNS[about.kind]}"
     else:
@@ -155,6 +160,10 @@ def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
 
 
 def advice_for(miss: Miss) -> str:
+    if miss.about.of_call:
+        return "Each form of the call has its own graph. Pass the same arguments, in the same order, on every call."
+    if miss.about.label.startswith("len(") and not miss.about.of_variable:
+        return "Each length has its own graph. If it stops growing there is nothing to change, and else keep it fixed."
     if miss.about.of_variable:
         return "Python depends on it, so each value has its own graph. Raise max_graphs, or decide outside the step."
     if miss.about.written and miss.about.kind is Kind.ARRAY:
@@ -164,4 +173,6 @@ def advice_for(miss: Miss) -> str:
     if miss.about.numbers:
         return "If it goes on changing, the stage will treat it as a variable, and serve any value."
     otherwise = "Set it before the first call, or name it in ignore= if the device work does not depend on it."
+    if not _PATH.fullmatch(miss.about.label) and miss.about.kind not in _NOUNS:  # so the user cannot name it
+        return "Keep that the same from call to call, to keep the graph."
     return _ADVICE.get(miss.about.kind, otherwise)

@@ -220,12 +220,7 @@ def _decorate(place: Definition, names: dict[str, Any], request: _Request) -> An
         except TypeError:
             raise TargetError(f"{owner.__name__} cannot be changed. Name the function that calls it.") from None
         return stage
-    stage = (names if owner is None else vars(owner))[name] = decorate(plain)
-    for module_name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and module_name.partition(".")[0] != "graphcap":
-            others = object.__getattribute__(module, "__dict__")  # a lazy module stays asleep
-            if others.get(name) is plain:
-                others[name] = stage
+    targets.rebind(place, names, plain, stage := decorate(plain))
     return stage
 
 

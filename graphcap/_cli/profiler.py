@@ -5,14 +5,16 @@ all other code, such as imports and Warp's code generation, costs one look-up fo
 """
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import math
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -21,11 +23,14 @@ import numpy as np
 import warp as wp
 
 from graphcap import _torch
+from graphcap._cli import targets
+from graphcap._cli.trials import Trials, Verdict
 from graphcap._stage.stage import Stage
 from graphcap._warp import internals
 
 SMALL = 1 << 20
 """Up to so many threads or elements, a GPU finishes simple work about as fast as Python can ask for it."""
+_CALLS_BEFORE_A_TRIAL = 2
 
 _LIBRARIES = frozenset({"graphcap", "torch", "numpy", "wrapt", *sys.stdlib_module_names})
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
@@ -72,24 +77,32 @@ class FunctionProfile:
     is_stage: bool = False
     calls: int = 0
     latest: collections.deque[Sample] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=256))
+    usual_launches: collections.Counter["Key"] = dataclasses.field(default_factory=collections.Counter)
+    usual_calls: collections.Counter["FunctionProfile"] = dataclasses.field(default_factory=collections.Counter)
+    """These two say what one of its calls has done, with stacks that end at it."""
+
+
+Key = tuple[tuple[FunctionProfile, ...], int, bool]
+"""Launches are counted by their stack from the inside out, their innermost line, and whether they are small."""
 
 
 class Profile(NamedTuple):
-    launches: Mapping[tuple[tuple[FunctionProfile, ...], int, bool], int]
-    """Launches are counted by their stack from the inside out, their innermost line, and whether they are small."""
+    launches: Mapping[Key, int]
     imported: frozenset[str]
     """These modules came through the import system, where ``--capture`` would meet them."""
     is_whole: bool
     has_gpu: bool
+    verdicts: Mapping[CodeType, Verdict]
 
 
 class _Call:
     """This is the local trace function of one frame."""
 
-    __slots__ = ("began", "launches", "launching", "record")
+    __slots__ = ("began", "is_the_usual", "launches", "launching", "record")
 
     def __init__(self, record: FunctionProfile, frame: FrameType) -> None:
         self.record, self.launches, self.launching, self.began = record, 0, 0.0, perf_counter()
+        self.is_the_usual = False
         frame.f_trace, frame.f_trace_lines = self, False
 
     def __call__(self, frame: FrameType, event: str, arg: object) -> "_Call":
@@ -112,7 +125,7 @@ class _OnReturn:
 
 class Profiler:
     def __init__(self) -> None:
-        self._launches: collections.Counter[tuple[tuple[FunctionProfile, ...], int, bool]] = collections.Counter()
+        self._launches: collections.Counter[Key] = collections.Counter()
         self._imported = set(sys.modules)
         self._sizes = {id(inspect.unwrap(function).__code__): size for function, size in _LAUNCHERS.items()}
         # Code goes by its id, which is far quicker to hash. `_kept` keeps an id from being used again.
@@ -121,6 +134,7 @@ class Profiler:
         self._kept: list[CodeType] = []
         self._torch_counter: Any = None
         self._awaits_torch, self._uses_warp = True, False
+        self._trials = Trials()
 
     def start(self) -> None:
         for outer, _ in traceback.walk_stack(sys._getframe()):  # these have started graphcap, and not the program
@@ -138,7 +152,7 @@ class Profiler:
         if self._torch_counter is not None:
             self._torch_counter.leave()
         has_gpu = _torch.uses_cuda() or (self._uses_warp and wp.is_cuda_available())
-        return Profile(dict(self._launches), frozenset(self._imported), is_whole, has_gpu)
+        return Profile(dict(self._launches), frozenset(self._imported), is_whole, has_gpu, self._trials.end())
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         """Note an import. The profiler is in ``sys.meta_path`` only for this, and finds no module."""
@@ -177,12 +191,18 @@ class Profiler:
         return _OnReturn(frame, lambda: self._note(caller, size, perf_counter() - began), is_launch=True)
 
     def _note(self, frame: FrameType | None, size: int, seconds: float) -> None:
+        if (running := self._running(frame, seconds)) is not None:
+            calls, line = running
+            self._count(calls, {((), line, size <= SMALL): 1}, {}, seconds)
+
+    def _running(self, frame: FrameType | None, seconds: float) -> tuple[list[_Call], int] | None:
+        """Return the program's calls from this frame outwards and the innermost line, or None within a launch."""
         calls: list[_Call] = []
         line = 0
         while frame is not None:
             call = frame.f_trace
             if type(call) is _OnReturn and call.is_launch:
-                return  # a part of another launch
+                return None
             if type(call) is not _Call and (record := self._record_of(frame)) is not None:
                 call = _Call(record, frame)
                 call.began -= seconds
@@ -192,11 +212,51 @@ class Profiler:
             elif calls and frame.f_code is Stage.serve.__code__:
                 calls[-1].record.is_stage = True
             frame = frame.f_back
+        return calls, line
+
+    def _count(
+        self, calls: list[_Call], launches: Mapping[Key, int], made: Mapping[FunctionProfile, int], seconds: float
+    ) -> None:
+        """Count launches for the running calls, and the further calls that were ``made`` on the way to them."""
+        begun, total = dict(made), sum(launches.values())
+        for record, count in made.items():
+            record.calls += count
+        stack: tuple[FunctionProfile, ...] = ()
         for call in calls:
-            call.record.calls += not call.launches
-            call.launches += 1
+            record, stack = call.record, (*stack, call.record)
+            if not call.launches:
+                record.calls, begun[record] = record.calls + 1, begun.get(record, 0) + 1
+                if record.calls >= _CALLS_BEFORE_A_TRIAL and not record.usual_calls and not record.is_stage:
+                    call.is_the_usual = True
+                    self._begin_trial(record)
+            if call.is_the_usual:
+                record.usual_launches.update(_within(stack, launches))
+                record.usual_calls.update(begun)
+            call.launches += total
             call.launching += seconds
-        self._launches[tuple([call.record for call in calls]), line, size <= SMALL] += 1
+        self._launches.update(_within(stack, launches))
+
+    def _begin_trial(self, record: FunctionProfile) -> None:
+        with contextlib.suppress(targets.TargetError):
+            place = targets.resolve(targets.target_of(record.code, record.names, self._imported), record.names)
+            self._trials.begin(record.code, place, record.names, functools.partial(self._unprofiled, record))
+
+    @contextlib.contextmanager
+    def _unprofiled(self, record: FunctionProfile, is_a_call: bool) -> Iterator[None]:
+        """Step aside for a trial. If that makes a call of the function, count it as if it were like an earlier one."""
+        before, counter, began = sys.gettrace(), self._torch_counter, perf_counter()
+        sys.settrace(None)
+        if has_left := counter is not None and counter.is_innermost:
+            counter.leave()
+        try:
+            yield
+        finally:
+            seconds, usual = perf_counter() - began, (dict(record.usual_launches), dict(record.usual_calls))
+            if is_a_call and (running := self._running(sys._getframe(), seconds)) is not None:
+                self._count(running[0], *usual, seconds)
+            if has_left:
+                counter.enter()
+            sys.settrace(before)
 
     def _record_of(self, frame: FrameType) -> FunctionProfile | None:
         code = frame.f_code
@@ -208,6 +268,10 @@ class Profiler:
             if record is not None:
                 self._starts[id(code)] = lambda frame: _Call(record, frame)
         return self._records[id(code)]
+
+
+def _within(stack: tuple[FunctionProfile, ...], launches: Mapping[Key, int]) -> dict[Key, int]:
+    return {((*inner, *stack), line, is_small): count for (inner, line, is_small), count in launches.items()}
 
 
 def _is_the_programs(frame: FrameType) -> bool:

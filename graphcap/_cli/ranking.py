@@ -29,6 +29,9 @@ class Function(NamedTuple):
     objection: str = ""
     """This says why ``--capture`` cannot name the function, and what to write instead."""
     is_stage: bool = False
+    is_tried: bool = True
+    obstacle: str = ""
+    """A trace has shown that the function would not replay. This says why, and what to change."""
 
 
 class LaunchSite(NamedTuple):
@@ -51,6 +54,8 @@ class Ranking(NamedTuple):
     """These run too rarely for a stage, and launch again and again at this line."""
     large: list[Function]
     """These would be suggested if their launches were small."""
+    blocked: list[Function]
+    """These would be suggested if they replayed."""
 
 
 def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
@@ -61,6 +66,8 @@ def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
     hot = {function for function in often if 2 * small[function] >= within[function]}
     named = {function for function in hot if function.target is not None}
     named -= {function for function in named if _only_drives(function, named, launches)}
+    blocked = {function for function in named if function.obstacle}
+    named -= blocked
     stages = {function for function in within if function.is_stage}
 
     served = _by_outermost(launches, named | stages)
@@ -81,6 +88,7 @@ def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
         notable(_by_outermost(rest, unnamed)),
         [(function, lines[function]) for function in drivers if function.calls < LEAST_CALLS],
         notable(_by_outermost(rest, often - hot)),
+        [each for each in notable(_by_outermost(launches, blocked | named | stages)) if each in blocked],
     )
 
 

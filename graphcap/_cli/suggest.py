@@ -1,17 +1,17 @@
 """``--suggest`` turns a profile into the ``--capture`` options to try."""
 
 import collections
-import inspect
+import re
 import shlex
 import statistics
-import sys
 from collections.abc import Sequence
 
 from graphcap._cli import ranking, targets
 from graphcap._cli.profiler import SMALL, FunctionProfile, Profile, Sample
 from graphcap._cli.program import UserProgram
 from graphcap._cli.ranking import Function, LaunchSite, Ranking
-from graphcap._cli.targets import CaptureTarget, TargetError
+from graphcap._cli.targets import TargetError
+from graphcap._cli.trials import Verdict
 from graphcap._ir.causes import Line
 from graphcap._report.guarded import duration
 
@@ -21,7 +21,7 @@ _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 def suggestions(profile: Profile, program: UserProgram, command: Sequence[str]) -> str:
     records = {record for stack, _, _ in profile.launches for record in stack}
-    functions = {record: _described(record, profile.imported) for record in records}
+    functions = {record: _described(record, profile) for record in records}
     launches: collections.Counter[LaunchSite] = collections.Counter()
     for (stack, line, is_small), count in profile.launches.items():
         where = str(Line(stack[0].code.co_filename, line)) if stack else ""
@@ -38,6 +38,11 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
     """Put a ranking into words, which end with the command to try: ``before``, the options, and ``after``."""
     notes = [
         *(f"{each.name} ({each.where}) is a stage already." for each in found.stages),
+        *(
+            f"{_summary(each)}, but --capture {each.target} would not replay: {_for_the_command(each.obstacle)}"
+            for each in found.blocked
+        ),
+        *(f"No trace has shown whether {each.name} replays." for each, _ in found.suggested if not each.is_tried),
         *(f"{_summary(each)}, but {each.objection}" for each in found.unnamed),
         *(
             f"{line} launches in a loop {_place_of(each)}, which --capture cannot name. Move the loop's body into a "
@@ -70,6 +75,16 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
     return "\n\n".join(filter(None, paragraphs))
 
 
+def _for_the_command(advice: str) -> str:
+    """Spell ``host=`` as an option, and leave out the advice to run the command that is running."""
+    advice = advice.replace(" graphcap run --suggest names those that replay.", "")
+    return re.sub(r"write captured\(host=\[(.+?)\]\)", lambda found: f"add {_as_options(found[1])}", advice)
+
+
+def _as_options(names: str) -> str:
+    return " ".join(f"--host {name}" for name in names.split(", "))
+
+
 def _summary(function: Function) -> str:
     counts = f"{function.calls:,} calls, launches a call: {function.launches_per_call:,}"
     return f"{function.name} ({function.where}) is called often ({counts})"
@@ -79,7 +94,7 @@ def _place_of(function: Function) -> str:
     return "at module level" if function.name == "<module>" else f"within one call of {function.name}"
 
 
-def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:
+def _described(record: FunctionProfile, profile: Profile) -> Function:
     """Sum up a function's profile by medians, which leave out the call that compiled the kernels."""
     code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
     launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
@@ -88,24 +103,8 @@ def _described(record: FunctionProfile, imported: frozenset[str]) -> Function:
     if code.co_name == "<module>" or code.co_name in _CONSTRUCTORS:
         return function
     try:
-        return function._replace(target=str(_target_of(record, imported)))
+        target = targets.target_of(code, record.names, profile.imported)
     except TargetError as error:
         return function._replace(objection=str(error))
-
-
-def _target_of(record: FunctionProfile, imported: frozenset[str]) -> CaptureTarget:
-    """Return a function's target, after the checks of ``--capture`` itself, so that no suggestion is refused."""
-    code, names = record.code, record.names
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        raise TargetError("it is a generator or a coroutine. Move its work into a plain function, and capture that.")
-    if code.co_name == "<lambda>":
-        raise TargetError("--capture cannot name a lambda. Wrap it in graphcap.captured(...).")
-    if "<locals>" in code.co_qualname:
-        raise TargetError(targets.IS_LOCAL.format("it"))
-    is_main = names is getattr(sys.modules.get("__main__"), "__dict__", None)
-    module = "__main__" if is_main else getattr(names.get("__spec__"), "name", None)
-    if module not in imported:
-        raise TargetError("its file is not imported by name, as --capture needs. Write @graphcap.captured above it.")
-    target = targets.parse(f"{module}:{code.co_qualname}")
-    targets.resolve(target, names)
-    return target
+    verdict = profile.verdicts.get(code, Verdict(False))
+    return function._replace(target=str(target), is_tried=verdict.is_tried, obstacle=verdict.obstacle)

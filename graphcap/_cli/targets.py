@@ -6,7 +6,9 @@ import functools
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -123,6 +125,21 @@ def resolve(target: CaptureTarget, names: Mapping[str, Any]) -> Definition:
     return place
 
 
+def rebind(place: Definition, names: dict[str, Any], old: Any, new: Any) -> None:
+    """Put ``new`` in a function's place, and wherever a module has imported it, as far as ``old`` is there."""
+    owner, name, _ = place
+    if inspect.isclass(owner):
+        if vars(owner).get(name) is old:
+            type.__setattr__(owner, name, new)
+        return
+    modules = [module for key, module in list(sys.modules.items()) if key.partition(".")[0] != "graphcap"]
+    # This leaves a lazy module asleep.
+    scopes = [object.__getattribute__(module, "__dict__") for module in modules if issubclass(type(module), ModuleType)]
+    for scope in (names if owner is None else vars(owner), *scopes):
+        if scope.get(name) is old:
+            scope[name] = new
+
+
 def _objection(value: Any) -> str | None:
     if inspect.isclass(value):
         return IS_A_CLASS
@@ -156,3 +173,20 @@ def vouched(option: str, name: str, names: dict[str, Any]) -> Any:
     if not callable(found):
         raise TargetError(f"--{option} {name} is of type {type(found).__name__}, and cannot be called.")
     return found
+
+
+def target_of(code: CodeType, names: dict[str, Any], imported: Container[str]) -> CaptureTarget:
+    """Return a function's target, after the checks of ``--capture`` itself, so that no suggestion is refused."""
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise TargetError("it is a generator or a coroutine. Move its work into a plain function, and capture that.")
+    if code.co_name == "<lambda>":
+        raise TargetError("--capture cannot name a lambda. Wrap it in graphcap.captured(...).")
+    if "<locals>" in code.co_qualname:
+        raise TargetError(IS_LOCAL.format("it"))
+    is_main = names is getattr(sys.modules.get("__main__"), "__dict__", None)
+    module = "__main__" if is_main else getattr(names.get("__spec__"), "name", None)
+    if module not in imported:
+        raise TargetError("its file is not imported by name, as --capture needs. Write @graphcap.captured above it.")
+    target = parse(f"{module}:{code.co_qualname}")
+    resolve(target, names)
+    return target

@@ -8,6 +8,14 @@ Site = tuple[Line, ...]
 """This lists the innermost line of the user's own code, and then those in the libraries that it has called."""
 
 
+class HostName(NamedTuple):
+    """Names the callable that the user could list in ``host=``, to do away with an unknown call."""
+
+    text: str
+    is_in_reach: bool
+    """The user can write it as it stands, at most after an import. Else it goes by a variable of the running code."""
+
+
 class Remark(NamedTuple):
     cause: Cause
     site: Site

@@ -1,17 +1,19 @@
 """Says what to change in a stage: its causes and host calls, dearest first. Pure, but for reading source lines."""
 
+import itertools
 import linecache
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from graphcap._context.caller import is_installed
 from graphcap._guards.guards import Miss
-from graphcap._ir.causes import Cause, Code, Severity
-from graphcap._ir.remarks import Remark, Site
+from graphcap._ir.causes import Cause, Code, Line, Severity
+from graphcap._ir.remarks import HostName, Remark, Site
 from graphcap._messages import advice_for, placed, words_for
-from graphcap._report.guarded import duration
-from graphcap._report.topics import NO_GAIN, Topic, topic_of
+from graphcap._report.guarded import count, duration
+from graphcap._report.topics import NO_GAIN, OF_THE_WHOLE_STEP, Topic, topic_of
 
 _MOST_CAUSES, _MOST_HOST_CALLS = 100, 8
 _IN_FULL = 3
@@ -50,8 +52,13 @@ def entries_of(remarks: Sequence[Remark]) -> list[Entry]:
         if remark.is_host_call and _is_bookkeeping(remark):
             continue
         topic = topic_of(remark)
-        # Within one call of a library, causes with the same remedy are one thing to change.
-        key = remark.site[:2] if remark.is_host_call else (remark.site[:1], _remedy(Entry(topic, [remark])))
+        # Within one call of a library, remarks with the same remedy are one thing to change.
+        if not remark.is_host_call:
+            key: object = remark.site[:1], _host_name(remark) is not None or _remedy(Entry(topic, [remark]))
+        elif (library := _library_of(remark)) is not None and topic.code not in OF_THE_WHOLE_STEP:
+            key = library, _package_at(remark.site[0]) or remark.site[0]
+        else:
+            key = remark.site[:2]
         is_own_line = not remark.is_host_call and len(remark.site) < 2
         words = words_for(remark.cause._replace(where=None)) * is_own_line
         groups.setdefault((topic, key, words), []).append(remark)
@@ -125,6 +132,60 @@ def _cost(entry: Entry, seconds: float | None, is_from_a_trace: bool) -> str:
     return f"It costs the {lost}: all of the step's Python runs{whole}."
 
 
+def in_brief(remarks: Sequence[Remark]) -> str:
+    """Return the dearest of these remarks and its remedy in one paragraph."""
+    first, *others = entries_of(remarks)
+    more = f" ({count(len(others), 'more cause')} will show under --capture.)" if others else ""
+    return f"{placed(_title(first), next(iter(first.remarks[0].site), None))}. {_remedy(first)}{more}"
+
+
 def _remedy(entry: Entry) -> str:
-    data = entry.remarks[0].cause.data
-    return advice_for(data[0]) if data and isinstance(data[0], Miss) else entry.topic.advice.format(*data[-1:])
+    first = entry.remarks[0]
+    data = first.cause.data
+    if data and isinstance(data[0], Miss):
+        return advice_for(data[0])
+    if names := list(dict.fromkeys(filter(None, map(_host_name, entry.remarks)))):
+        return _for_host(names)
+    if (library := _library_of(first)) is None or entry.topic.code in OF_THE_WHOLE_STEP:
+        return entry.topic.advice.format(*data[-1:])
+    if first.is_host_call:
+        return f"This is inside {library}, and needs no change of yours: a replay makes the call too."
+    outside = "" if _package_at(first.site[0]) else f"Make the call at {first.site[0]} outside the step, or decorate"
+    return (
+        f"This is inside {library}. {outside or 'Decorate'} a smaller function that does not reach this line, "
+        f"such as one of yours that {library} calls. graphcap run --suggest names those that replay."
+    )
+
+
+def _host_name(remark: Remark) -> HostName | None:
+    data = remark.cause.data
+    return data[-1] if data and isinstance(data[-1], HostName) and not remark.cause.in_body else None
+
+
+def _for_host(names: Sequence[HostName]) -> str:
+    condition = "If it touches none of the step's Python state but its arguments"
+    listed = ", ".join(name.text for name in names)
+    if all(name.is_in_reach for name in names):
+        return f"{condition}, write captured(host=[{listed}]), and each replay makes the call again."
+    return (
+        f"{condition}, list it in captured(host=[...]), and each replay makes the call again. "
+        f"It has no name to import: pass the very object that this code knows as {listed}."
+    )
+
+
+def _library_of(remark: Remark) -> str | None:
+    """Name the installed package in which a remark's line lies, if the user's own line is not the one to change.
+
+    Warp, NumPy and the top level of torch only do what their caller has asked for.
+    """
+    for line in remark.site:
+        package, parts = _package_at(line), PurePath(line.file).parts
+        is_a_layer = package == "torch" and remark.is_host_call and parts[-2] not in ("torch", "cuda")
+        if is_a_layer or package not in (None, "torch", "numpy", "warp"):
+            return package
+    return None
+
+
+def _package_at(line: Line) -> str | None:
+    parts = PurePath(line.file).with_suffix("").parts if is_installed(line.file) else ()
+    return next((inner for outer, inner in itertools.pairwise(parts) if outer.endswith("-packages")), None)

@@ -54,7 +54,9 @@ def _work(path: Path) -> Iterator[str]:
     if calls := sum(type(statement) is DeviceCall for statement in own):
         graphs = sum(len(segment.graphs) for segment in path.segments)
         yield f"{count(calls, 'torch call')} in {count(graphs, 'graph')}"
-    on_host = Counter(placed(statement.name, statement.site.line) for statement in own if type(statement) is HostCall)
+    # Those that may come early are torch's bookkeeping, such as a profiler's ranges.
+    host_calls = (statement for statement in own if type(statement) is HostCall and not statement.may_come_early)
+    on_host = Counter(placed(statement.name, statement.site.line) for statement in host_calls)
     for call, times in list(on_host.items())[:_MOST_CALLS]:
         yield f"host call {call}" + (f" [{times} times]" if times > 1 else "")
     if len(on_host) > _MOST_CALLS:

@@ -21,8 +21,9 @@ _CODE = (
     *(*C_FUNCTIONS, *WRAPPERS, LRU_CACHE, *warp_types.DEFINITIONS, wp.Module),
 )
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor", Kind.VALUE: "value", Kind.BYTES: "value"}
-_ABOUT_CODE = re.compile(r"^hasattr\(\w+, |\.__\w+__\b|\._self_")
-_OWNER = re.compile(r"(?:the keys of |len\()?((?:self\.)?[^.\[)]*)")
+_ABOUT_CODE = re.compile(r"^hasattr\(|^issubclass\(|^whether |\.__\w+__\b|\._self_")
+_OWNER = re.compile(r"(?:the keys of |len\(|a number computed from |\(+)?((?:self\.)?[^.\[)]*)")
+_ARITHMETIC = re.compile(r" (?:[-+*/%<>]|//|\*\*|[=!<>]=) ")
 
 
 def duration(seconds: float | None) -> str:
@@ -38,7 +39,13 @@ def count(number: int, noun: str) -> str:
 
 def state_of(checks: Sequence[Guarded]) -> list[Guarded]:
     """Select the checks of the user's data, one for each path."""
-    return list({about.label: about for about in checks if not _is_code(about)}.values())
+    own = (about for about in checks if not _is_code(about) and not _is_internal(about))
+    return list({about.label: about for about in own}.values())
+
+
+def _is_internal(about: Guarded) -> bool:
+    """Tell whether a path leads to an object by which ``typing`` or torch's compiler does its own work."""
+    return about.kind is Kind.OBJECT and str(about.cls.__module__).startswith(("typing", "torch._dynamo"))
 
 
 def _is_code(about: Guarded) -> bool:
@@ -58,11 +65,13 @@ def summary_of(state: Sequence[Guarded]) -> list[str]:
     by_owner: dict[str, list[Guarded]] = {}
     for about in state:
         owner = _OWNER.match(about.label)
-        by_owner.setdefault(owner[1] if owner else "", []).append(about)
+        name = _ARITHMETIC.split(owner[1])[0] if owner else ""
+        by_owner.setdefault(name, []).append(about)
     # Arrays are what a user rebinds, so their owners come before tables of constants.
     ranked = sorted(by_owner.items(), key=lambda item: (-sum(a.kind is Kind.ARRAY for a in item[1]), -len(item[1])))
-    lines = [_line_for_owner(*item) for item in ranked[:_MOST_OWNERS]]
-    if rest := sum(len(held) for _, held in ranked[_MOST_OWNERS:]):
+    shown = [item for item in ranked if not item[0].startswith("_")][:_MOST_OWNERS]  # the rest are private globals
+    lines = [_line_for_owner(*item) for item in shown]
+    if rest := len(state) - sum(len(held) for _, held in shown):
         lines.append(f"and {count(rest, 'more path')}")
     return [*lines, "(the explanation's .guarded lists them all)"]
 

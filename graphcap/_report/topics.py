@@ -28,13 +28,13 @@ NO_GAIN = Topic(
 _CAUSES = (
     Topic(
         "unknown-call",
-        "If it always gives the same result and has no effect that matters, write captured(trust=[{}]). "
-        "Otherwise call it before the step, and pass its result in.",
+        "Make this call before or after the step, and pass in what the step needs of its result.",
         "CALLS",
     ),
     Topic(
         "host-function",
-        "Let it take numbers, strings, tuples, arrays or tensors, and return what it changes. Or call it outside the step.",
+        "Give it numbers, strings, tuples, arrays or tensors, and let it return what it changes. "
+        "Or call it outside the step.",
         "HOST_TAKES HOST_READS HOST_CHANGES HOST_KEEPS HOST_GIVES HOST_INSIDE HOST_IS_WRONG",
     ),
     Topic(
@@ -155,6 +155,11 @@ _HOST_CALLS = (
     ),
     Topic("host-call", "If its time matters, make this call outside the step, or less often.", "HOST_CALL"),
 )
+OF_THE_WHOLE_STEP = frozenset(
+    """no-gain in-debt surroundings unsupported dropped-graph changing-input too-large set-up settings tape
+    backward-hook older-graph compiled varies""".split()
+)
+"""The advice of these topics asks for no change to the line at which they were met, so it holds in a library too."""
 TOPICS = (*_CAUSES, *_HOST_CALLS)
 _BY_CODE = [
     {Code[name]: topic for topic in topics for name in topic.causes.split()} for topics in (_CAUSES, _HOST_CALLS)

@@ -64,13 +64,13 @@ def _note_time(cache: Cache, mode: Mode, state: State | None, began: float, spen
 
 
 class Stage:
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: Options, warns: bool = True) -> None:
         self.name, self.options = name, options
         self.caches: dict[int, Cache] = {}
         self.archive = Archive()
         """This keeps the counts and remarks of the instances that have died."""
         self._instances: dict[int, weakref.ref[Any]] = {}
-        self._said: set[type[Warning]] = set()
+        self._said: set[type[Warning]] = set() if warns else {FallbackWarning, RecaptureWarning}
         self._has_said_no_room = False
         self._usual: Settings | None = None
         stages.add(self)

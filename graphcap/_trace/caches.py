@@ -50,7 +50,8 @@ class Caches(NativeOperands):
                     self._pin(ref.value)
                 if not is_of_typing:
                     hits = self._hits.setdefault(id(function), _Hits())
-                    self.ask_again(_has_kept_its_entries, (function, hits, *function.cache_info()[1:]))
+                    label = f"whether the cache of {name}() has kept its entries"
+                    self.ask_again(_has_kept_its_entries, (function, hits, *function.cache_info()[1:]), label)
                 self.inputs.learn(result, source, needs, f"{name}(...)")
             else:
                 if body is not None:  # the cache keeps the result, whatever the device decides
@@ -70,7 +71,7 @@ class Caches(NativeOperands):
         def on_read(value: object) -> None:
             if function.cache_info().misses != misses and (is_given_data or kind_of(value) in _DATA):
                 self.access.on_read = None
-                self.ask_again(_size_of_cache, (function,))
+                self.ask_again(_size_of_cache, (function,), f"the size of the cache of {name}()")
                 needs_python(Code.FILLS_CACHE, name)
 
         return on_read

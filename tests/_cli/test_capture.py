@@ -264,10 +264,11 @@ def test_the_printed_advice_can_be_followed_without_an_edit(write, graphcap_run)
     """
     write({"main.py": script})
     first = graphcap_run("--capture", "main:step", "main.py")
-    names = re.findall(r"captured\(trust=\[(.*?)\]\)", first.stdout)
+    names = re.findall(r"captured\(host=\[(.*?)\]\)", first.stdout)
     assert (replays(first), sorted(names)) == ({"step": 0}, ["json.dumps", "resource.getpagesize"])
-    assert "write --trust NAME" in first.stdout
-    second = graphcap_run("--verify", "--capture", "main:step", *(f"--trust={name}" for name in names), "main.py")
+    assert "write --host NAME" in first.stdout
+    options = (f"--{option}={name}" for option, name in zip(("host", "trust"), sorted(names), strict=True))
+    second = graphcap_run("--verify", "--capture", "main:step", *options, "main.py")
     assert "Verified step: 3 replayed calls" in second.stdout
     wrong = graphcap_run("--capture", "main:step", "--trust", "json.dumsp", "main.py")
     assert (wrong.returncode, "--trust json.dumsp names nothing" in wrong.stderr) == (2, True)

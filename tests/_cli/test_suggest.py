@@ -139,3 +139,28 @@ def test_torchs_ops_backward_passes_and_optimiser_steps_count(write, graphcap_ru
     found = rows(graphcap_run("--suggest", "main.py"))
     assert found.pop("__main__:backward")[1] > 3
     assert found == {"__main__:operators": (5, 2), "__main__:update": (5, 2)}
+
+
+def test_what_would_not_replay_is_not_suggested_and_its_advice_works(write, graphcap_run, tmp_path):
+    script = """
+        import ctypes
+        from sim import Sim
+
+        libc = ctypes.CDLL(None)
+
+        def frame(sim):
+            sim.step()
+            libc.abs(1)
+
+        sim = Sim()
+        for _ in range(10):
+            frame(sim)
+        print(sim.x.numpy())
+    """
+    write({"sim.py": SIM, "main.py": script})
+    done = graphcap_run("--suggest", "main.py")
+    assert "[40. 40. 40. 40.]" in done.stdout
+    assert rows(done).keys() == {"sim:Sim.step"}
+    (advice,) = re.findall(r"but (--capture \S+) would not replay: it calls .* add (--host [\w.]+),", done.stdout)
+    followed = graphcap_run(*" ".join(advice).split(), "--verify", "main.py")
+    assert "Verified frame: 6 replayed calls" in followed.stdout

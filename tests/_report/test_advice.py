@@ -1,11 +1,13 @@
 """What ``explain`` lists, where it places it, and in which order."""
 
+import ctypes
+import functools
 import gc
-import os
 import re
 import sys
 import time
 import types
+import warnings
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +16,8 @@ import warp as wp
 from support import bump, needs_dot, repeat, value, zeros
 
 import graphcap
+
+LIBC = ctypes.CDLL(None)
 
 
 def entries_of(step):
@@ -80,16 +84,17 @@ def test_host_calls_are_in_order_of_cost(device):
     assert re.fullmatch(r"It is made 2 times a call, for about [\d.]+ m?s\.", cost)
 
 
-def test_the_advised_trust_can_be_pasted(device):
+@pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
+def test_the_advised_host_can_be_pasted(device):
     x = zeros()
 
     def step():
-        bump(x, float(len(os.getcwd())))
+        bump(x, float(LIBC.abs(-1)))
 
     repeat(doubted := graphcap.captured(step), 3)
-    (written,) = re.findall(r"captured\(trust=(\[.*?\])\)", " ".join(entries_of(doubted)[0][2]))
-    repeat(trusted := graphcap.captured(step, trust=eval(written)), 3)
-    assert graphcap.stats(trusted).replays == 1
+    (written,) = re.findall(r"captured\(host=(\[.*?\])\)", " ".join(entries_of(doubted)[0][2]))
+    repeat(listed := graphcap.captured(step, host=eval(written)), 3)
+    assert graphcap.stats(listed).replays == 1
 
 
 def test_a_step_that_replays_whole_has_no_advice(device):
@@ -157,3 +162,24 @@ def test_times_come_from_the_calls_that_were_made_anyway(device, warmup, monkeyp
     assert found.seconds < 0.01
     assert (found.first_seconds, found.capture_seconds) == pytest.approx((1, 1), abs=0.01)
     assert found.plain_seconds == (None if warmup == 1 else pytest.approx(1, abs=0.01))
+
+
+def test_nothing_of_graphcaps_or_torchs_own_bookkeeping_is_shown(torch, device):
+    net = torch.nn.Linear(2, 2).to(wp.device_to_torch(device))
+    optimiser, gain = torch.optim.Adam(net.parameters(), foreach=True), functools.cache(lambda: 2.0)
+
+    def step(calls_libc):
+        scale = gain() * (LIBC.abs(1) if calls_libc else 1)
+        optimiser.zero_grad()
+        net(net.bias.detach() * scale).sum().backward()
+        optimiser.step()
+
+    for calls_libc in (False, True):
+        stage = graphcap.captured(step)
+        with warnings.catch_warnings(action="ignore", category=graphcap.GraphcapWarning):
+            for _ in range(4):
+                stage(calls_libc)
+        text = str(graphcap.explain(stage))
+        assert not re.findall(r"has_kept|hasattr\(|whether |_record_function|_group_tensors", text), text
+        assert text.count("[unknown-call]") == calls_libc
+        assert graphcap.stats(stage).replays == (0 if calls_libc else 2)

@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import ctypes
 import importlib
+import pkgutil
 import random
 import re
-import resource
+import sys
+import textwrap
 import threading
 import types
 import warnings
@@ -21,6 +24,7 @@ from graphcap._ir.causes import Code
 from graphcap._report.topics import _CAUSES, TOPICS
 
 CASES = {}
+LIBC = ctypes.CDLL(None)
 
 
 def case(code):
@@ -34,9 +38,26 @@ def codes_in(step):
 @case("unknown-call")
 def unknown_call(follows, x):
     def step():
-        bump(x, float(resource.getpagesize()))
+        bump(x, float(LIBC.abs(-2)))
 
-    return graphcap.captured(step, trust=[resource.getpagesize] * follows), lambda step: step()
+    return graphcap.captured(step, host=[LIBC.abs] * follows), lambda step: step()
+
+
+@case("host-function")
+def host_function(follows, x):
+    def measure(out):
+        out[0] = 2.0
+
+    def measured():
+        return 2.0
+
+    def step():
+        out = [measured()] if follows else [0.0]
+        if not follows:
+            measure(out)
+        bump(x, out[0])
+
+    return graphcap.captured(step, host=[measure, measured]), lambda step: step()
 
 
 @case("opaque-object")
@@ -457,6 +478,113 @@ def test_the_advice_on_an_array_that_the_step_renews_works(device):
     stages = []
     check("changing-input", make, 12)
     assert "rebinds this itself" in str(graphcap.explain(stages[0]))
+
+
+LIBRARY = """
+    import ctypes, hashlib
+
+    _libc, _digest = ctypes.CDLL(None), hashlib.sha256()
+
+    def by_a_global(work):
+        work(float(_libc.abs(-2)))
+
+    def by_a_method(work):
+        _digest.update(b"step")
+        work(2.0)
+
+    class Driver:
+        def __init__(self):
+            self._lib = ctypes.CDLL(None)
+
+        def by_an_attribute(self, work):
+            work(float(self._lib.abs(-2)))
+
+    def by_a_callback(work):
+        work(float(eval("2")))
+
+    def reading_back(array):
+        return array.numpy()
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """An installed package, which its user does not edit."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "vendored.py").write_text(textwrap.dedent(LIBRARY))
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module("vendored")
+    del sys.modules["vendored"]
+
+
+def advice_after_calls(step):
+    with warnings.catch_warnings(action="ignore", category=graphcap.GraphcapWarning):
+        for _ in range(5):
+            step()
+    return " ".join(str(graphcap.explain(step)).split())
+
+
+def assert_replays(step):
+    advice = advice_after_calls(step)
+    assert graphcap.stats(step).replays == 3, advice
+
+
+@pytest.mark.parametrize("function", ["by_a_global", "by_a_method"])
+def test_a_call_in_a_library_is_named_as_it_can_be_imported(device, library, function):
+    x = zeros()
+
+    def step():
+        getattr(library, function)(lambda amount: bump(x, amount))
+
+    (name,) = re.findall(r"captured\(host=\[(.*?)\]\)", advice_after_calls(graphcap.captured(step)))
+    assert_replays(graphcap.captured(step, host=[pkgutil.resolve_name(name)]))
+
+
+def test_a_callable_without_a_name_is_said_to_have_none(device, library):
+    x, driver = zeros(), library.Driver()
+
+    def step():
+        driver.by_an_attribute(lambda amount: bump(x, amount))
+
+    advice = advice_after_calls(graphcap.captured(step))
+    assert "no name to import: pass the very object that this code knows as driver._lib.abs." in advice
+    assert_replays(graphcap.captured(step, host=[driver._lib.abs]))
+
+
+def test_a_line_in_a_library_is_not_the_users_to_change(device, library):
+    x = zeros()
+
+    def work(amount=2.0):
+        bump(x, amount)
+
+    advice = advice_after_calls(graphcap.captured(lambda: library.by_a_callback(work)))
+    assert "host=" not in advice
+    assert "outside the step, or decorate a smaller function" in advice
+    assert "one of yours that vendored calls" in advice
+    inner = graphcap.captured(work)
+    for _ in range(5):
+        library.by_a_callback(inner)
+    assert graphcap.stats(inner).replays == 3
+    advice = advice_after_calls(graphcap.captured(lambda: (work(), library.reading_back(x))[0]))
+    assert "This is inside vendored, and needs no change of yours" in advice
+
+
+def test_host_is_not_advised_for_an_argument_that_no_replay_could_supply(device):
+    x = zeros()
+    advice = advice_after_calls(graphcap.captured(lambda: bump(x, float(LIBC.abs(ctypes.c_int(-2))))))
+    assert "[unknown-call] it calls ctypes.abs()" in advice
+    assert "LIBC.abs]" not in advice
+
+
+def test_the_advice_on_keywords_works(device):
+    x = zeros()
+    stages = [graphcap.captured(lambda **gains: bump(x, len(gains) * 1.0)) for _ in range(2)]
+    with warnings.catch_warnings(action="ignore", category=graphcap.GraphcapWarning):
+        for number in range(5):
+            stages[0](**{f"gain{number}": 1.0})
+            stages[1](gain=1.0)
+    assert "it is called with other keywords. Each form of the call" in str(graphcap.explain(stages[0]))
+    assert graphcap.stats(stages[1]).replays == 3
 
 
 def test_every_topic_that_a_step_can_act_on_has_a_case():

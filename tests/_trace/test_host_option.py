@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import itertools
 import types
+import zlib
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from support import add_array, assert_modes, bump, flag, full, repeat, twins, va
 import graphcap
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.GraphcapWarning")
+
+EMPTY = zlib.compress(b"")
 
 
 class Box:
@@ -121,6 +124,7 @@ def test_a_method_of_an_opaque_object(device, whose):
 def test_an_exception_comes_once_and_in_its_turn(device, is_caught):
     def make(poll):
         x, calls, state = zeros(), [], types.SimpleNamespace(before=0, after=0)
+        caught = ZeroDivisionError if is_caught else ()
         poll.function = lambda: calls.append(0) or 1 / (len(calls) != 9)
 
         def step():
@@ -128,7 +132,7 @@ def test_an_exception_comes_once_and_in_its_turn(device, is_caught):
             bump(x)
             try:
                 bump(x, poll())
-            except ZeroDivisionError if is_caught else ():
+            except caught:
                 bump(x, 100.0)
             state.after += 1
 
@@ -245,6 +249,39 @@ def test_it_may_take_keep_change_and_give_tensors(torch, device, trains):
         return step, (weight, kept)
 
     hosted(make, 20)
+
+
+def test_it_logs_from_a_loop_over_minibatches_in_the_steps_modes(torch, device):
+    def make(log):
+        net, rows = torch.nn.Linear(2, 2).to(wp.device_to_torch(device)), []
+        optimiser, data = torch.optim.SGD(net.parameters(), lr=0.1), net.weight.new_ones(6, 4, 2)
+        log.function = lambda loss, at: rows.append((loss.item(), at, torch.is_grad_enabled()))
+
+        def step():
+            for at, batch in enumerate(data):
+                optimiser.zero_grad()
+                (loss := net(batch).tanh().square().mean()).backward()
+                optimiser.step()
+                with torch.no_grad():
+                    log(loss, at=at)
+
+        return step, (rows, net.weight)
+
+    hosted(make, 14, last=4)
+
+
+def test_a_getter_is_read_in_its_turn_with_the_methods_that_change_it(device):
+    def make():
+        x, stream = zeros(), zlib.decompressobj()
+
+        def step():
+            before = len(stream.unused_data)
+            stream.decompress(EMPTY)
+            bump(x, float(len(stream.unused_data) * 2 + before))
+
+        return step, lambda step, number: step(), x
+
+    twins(make, 12, last=4, bodies=4, host=[type(zlib.decompressobj()).decompress])
 
 
 def test_an_inner_stage_brings_its_list_along(device):

@@ -127,7 +127,7 @@ def _shares_a_dict(holder: Any, is_shared: bool = False, depth: int = 8) -> bool
     """The step gets a copy of each dict in a result, which will only do if nothing else can reach the original."""
     keys = holder if type(holder) is dict else range(len(holder))
     for key in keys if depth else ():
-        if issubclass(cls := type(holder[key]), tuple) or cls is list or cls is dict:
+        if (cls := type(holder[key])) in (list, dict) or issubclass(cls, tuple):
             is_held = is_shared or not is_held_only_by(functools.partial(holder.__getitem__, key), [holder])
             if (is_held and cls is dict) or _shares_a_dict(holder[key], is_held, depth - 1):
                 return True

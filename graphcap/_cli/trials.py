@@ -1,0 +1,147 @@
+"""``--suggest`` finds out here whether a function would replay, while the program runs.
+
+For a few calls a wrapper takes the function's place. It traces one, and asks whether the next would be a replay. That
+one runs plainly, so the program is never served by a plan.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from graphcap._cli import targets
+from graphcap._cli.targets import Definition
+from graphcap._context.options import Options
+from graphcap._ir.causes import Cause, Code
+from graphcap._ir.remarks import Remark
+from graphcap._report.advice import in_brief
+from graphcap._stage.archive import remarks_of
+from graphcap._stage.cache import Cache
+from graphcap._stage.stage import Stage, stages
+from graphcap._trace.observer import traced
+
+_MOST_CALLS = 10
+_NEW_OBJECTS = "each call is on a new object, and each object has graphs of its own. Capture a function that calls it."
+
+Unprofiled = Callable[[bool], contextlib.AbstractContextManager[object]]
+"""This switches the profiler off for a while. It is told whether the function is called meanwhile."""
+
+
+class Verdict(NamedTuple):
+    is_tried: bool
+    obstacle: str = ""
+
+
+class _Trial:
+    def __init__(self, place: Definition, names: dict[str, Any], unprofiled: Unprofiled) -> None:
+        self.place, self.names, self.unprofiled = place, names, unprofiled
+        self.stage = Stage(place.name, Options(warmup=0), warns=False)
+        stages.discard(self.stage)  # the program's own reports are not about it
+        self.wrapper: Any = None
+        self.calls, self.verdict = 0, Verdict(False)
+
+
+class Trials:
+    def __init__(self) -> None:
+        self._open: list[_Trial] = []
+        self._all: dict[CodeType, _Trial] = {}
+        self._is_busy = False
+
+    def begin(self, code: CodeType, place: Definition, names: dict[str, Any], unprofiled: Unprofiled) -> None:
+        """Try the next calls of a function."""
+        plain = _function_in(place)
+        is_special = code.co_name.startswith("__") and code.co_name != "__call__"
+        if type(plain) is not FunctionType or code in self._all or is_special:
+            return
+        trial = self._all[code] = _Trial(place, names, unprofiled)
+        takes_over, serve = functools.partial(self._takes_over, trial), functools.partial(self._serve, trial)
+
+        @functools.wraps(plain)
+        @traced  # the program may keep it, and call it in another function's trial
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return serve(args, kwargs) if not self._is_busy and takes_over(args, kwargs) else plain(*args, **kwargs)
+
+        trial.wrapper = wrapper if plain is place.value else type(place.value)(wrapper)
+        self._open.append(trial)
+        targets.rebind(place, names, place.value, trial.wrapper)
+
+    def end(self) -> dict[CodeType, Verdict]:
+        for trial in list(self._open):
+            self._close(trial, trial.verdict)
+        return {code: trial.verdict for code, trial in self._all.items()}
+
+    def _takes_over(self, trial: _Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Return whether a call is to be traced. Otherwise it may have settled the trial."""
+        if trial not in self._open or threading.current_thread() is not threading.main_thread():
+            return False
+        function, instance, rest = _bound(trial.place, args)
+        if (cache := trial.stage.caches.get(id(instance))) is None:
+            return not trial.stage.caches  # one instance at a time
+        with self._alone(), trial.unprofiled(False):
+            state = cache.look_up((function, rest, kwargs))[1]
+        if state is not None:
+            self._close(trial, Verdict(True, "" if state.plan is not None else _obstacle(cache)))
+        return state is None
+
+    def _serve(self, trial: _Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, instance, rest = _bound(trial.place, args)
+        cache, trial.calls = trial.stage.cache_of(instance), trial.calls + 1
+        try:
+            with self._alone(), trial.unprofiled(True), _enabled():
+                return trial.stage.serve(function, instance, rest, kwargs)
+        finally:
+            has_cause = cache.cause is not None and not cache.cause.may_pass
+            if trial.calls == _MOST_CALLS or (has_cause and cache.states.all()):
+                is_new = cache.counts.calls == 1 and not has_cause
+                self._close(trial, Verdict(True, _NEW_OBJECTS if is_new else _obstacle(cache)))
+            else:
+                trial.verdict = Verdict(cache.cause is None and trial.calls < _MOST_CALLS // 2)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """A trace and its guard must meet the program's own functions, and no wrappers."""
+        self._is_busy = True
+        for trial in self._open:
+            targets.rebind(trial.place, trial.names, trial.wrapper, trial.place.value)
+        try:
+            yield
+        finally:
+            for trial in self._open:
+                targets.rebind(trial.place, trial.names, trial.place.value, trial.wrapper)
+            self._is_busy = False
+
+    def _close(self, trial: _Trial, verdict: Verdict) -> None:
+        trial.verdict = verdict
+        self._open.remove(trial)
+        targets.rebind(trial.place, trial.names, trial.wrapper, trial.place.value)
+        trial.stage.reset()
+
+
+def _function_in(place: Definition) -> Any:
+    return place.value.__func__ if type(place.value) in (staticmethod, classmethod) else place.value
+
+
+def _bound(place: Definition, args: tuple[Any, ...]) -> tuple[Any, object, tuple[Any, ...]]:
+    """Return the callable, the instance and the arguments that a stage would be given."""
+    if isinstance(place.owner, type) and type(place.value) is FunctionType and args and type(args[0]).__weakrefoffset__:
+        return MethodType(place.value, args[0]), args[0], args[1:]
+    return _function_in(place), None, args
+
+
+@contextlib.contextmanager
+def _enabled() -> Iterator[None]:
+    """The rest of a profiled run has all stages disabled."""
+    setting = os.environ.pop("GRAPHCAP_DISABLE", "")
+    try:
+        yield
+    finally:
+        os.environ["GRAPHCAP_DISABLE"] = setting
+
+
+def _obstacle(cache: Cache) -> str:
+    remarks = [remark for remark in remarks_of(cache) if not remark.is_host_call]
+    misses = (Cause(Code.KEEPS_MISSING, (miss,)) for miss in reversed(cache.misses.latest))
+    return in_brief(remarks or [Remark(next(misses, Cause(Code.KEEPS_CHANGING)), ())])
