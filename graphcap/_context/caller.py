@@ -20,14 +20,20 @@ Position = tuple[CodeType, int]
 
 
 @functools.lru_cache(1024)
-def _is_of_a_library(module: str | None) -> bool:
+def is_of_a_library(module: str | None) -> bool:
+    """Tell whether a module is part of the standard library, or of a package that graphcap itself works with."""
     return module is not None and (module.startswith(internals.PACKAGE) or module.partition(".")[0] in _LIBRARIES)
+
+
+def is_installed(file: str, module: str = "") -> bool:
+    """Tell whether a file belongs to a package that the user has installed, and so is unlikely to edit."""
+    return module != "__main__" and _INSTALLED.search(file) is not None
 
 
 def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
     """Return the innermost frame of the user's from this one outwards, and how many frames lie before it."""
     depth = 0
-    while frame is not None and _is_of_a_library(frame.f_globals.get("__name__")):
+    while frame is not None and is_of_a_library(frame.f_globals.get("__name__")):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
@@ -54,7 +60,7 @@ def here() -> Line | None:
 def origin_of(error: BaseException) -> Line | None:
     """Return the innermost line of the user's code that an error has come through."""
     passed = reversed(list(traceback.walk_tb(error.__traceback__)))
-    own = ((frame, number) for frame, number in passed if not _is_of_a_library(frame.f_globals.get("__name__")))
+    own = ((frame, number) for frame, number in passed if not is_of_a_library(frame.f_globals.get("__name__")))
     return next((Line(frame.f_code.co_filename, number) for frame, number in own), None)
 
 
@@ -63,22 +69,10 @@ def definition_of(function: Callable[..., object]) -> Line | None:
     return None if code is None else Line(code.co_filename, code.co_firstlineno)
 
 
-def entry_of_library() -> str | None:
-    """Name the function by which the user's code has entered the standard library, NumPy or torch."""
-    frame: FrameType | None = sys._getframe(1)
-    name = None
-    while frame is not None and _is_of_a_library(module := frame.f_globals.get("__name__") or ""):
-        if module.partition(".")[0] not in ("graphcap", "wrapt"):
-            name = f"{module}.{frame.f_code.co_qualname}"
-            name = None if "<" in name or name.rpartition(".")[2].startswith("_") else name
-        frame = frame.f_back
-    return name
-
-
 def site() -> Site:
     """Return the innermost line of the user's own code, and the innermost ones in the libraries that it has called.
 
-    Unlike ``here``, this counts every installed package as a library.
+    Unlike ``here``, this counts every installed package as a library, and looks no further out than the traced step.
     """
     frame, lines = sys._getframe(1), list[Line]()
     nearest: Line | None = None
@@ -86,13 +80,13 @@ def site() -> Site:
         module, line = frame.f_globals.get("__name__") or "", Line(frame.f_code.co_filename, frame.f_lineno)
         if module.partition(".")[0] in ("graphcap", "wrapt"):
             pass
-        elif _is_of_a_library(module):
+        elif is_of_a_library(module):
             lines = lines or [line]
-        elif not _INSTALLED.search(line.file) or module == "__main__":
+        elif not is_installed(line.file, module):
             return tuple(dict.fromkeys(filter(None, (line, nearest, *lines))))
         else:
             lines, nearest = lines or [line], nearest or line
-        if frame.f_back is None:
+        if frame.f_back is None or (frame.f_code.co_name == "observe" and module == "graphcap._trace.observer"):
             return tuple(dict.fromkeys(filter(None, (nearest, *lines))))
         frame = frame.f_back
 

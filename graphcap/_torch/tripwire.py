@@ -23,9 +23,13 @@ class LightMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def enter(self) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
 
+    @property
+    def is_innermost(self) -> bool:
+        return _get_current_dispatch_mode() is self
+
     def leave(self) -> None:
         # While an op is being dispatched the mode is off the stack. The recorder closes once more after the step.
-        if _get_current_dispatch_mode() is self:
+        if self.is_innermost:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 

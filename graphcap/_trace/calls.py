@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
-from graphcap._context.caller import entry_of_library
 from graphcap._guards import places
 from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, kind_of_type, package_of, severity_of
 from graphcap._guards.places import MISSING
@@ -27,6 +26,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.caches import Caches
 from graphcap._trace.expected import UNKNOWN
 from graphcap._trace.floating_point import try_arithmetic
+from graphcap._trace.host_names import host_name
 from graphcap._trace.observer import needs_python, note_torch_call, note_unknown_call
 
 
@@ -141,20 +141,11 @@ class Calls(Caches):
         name, package = places.name_of(function), package_of(function)
         name = function.__name__ if name.startswith(("pybind11", "PyCapsule")) else name
         name = name if package in ("builtins", "") or "." in name else f"{package.lstrip('_')}.{name}"
-        written = entry_of_library() or self._as_written(call) or name
+        written = host_name(self.access)
         if rule.device == "waits":
             needs_host(Code.CALLS, name, written)
         else:
             needs_python(Code.CALLS, name, written, severity=severity_of(function))
-
-    def _as_written(self, call: Call) -> str | None:
-        """Return the callable's name as the user would write it, if that is known."""
-        function, receiver = call.function, call.args[0] if call.has_receiver else None
-        if receiver is not None and (owner := self.known.get(id(receiver))) is not None:
-            return f"{owner.label}.{function.__name__}"
-        if receiver is not None and not isinstance(receiver, type):
-            return f"{type(receiver).__module__}.{function.__qualname__}".removeprefix("builtins.")
-        return ref.label if (ref := self.known.get(id(function))) is not None else None
 
     def subscript(self, container: Any, key: object) -> None:
         kind = kind_of(container)

@@ -49,7 +49,7 @@ class NativeOperands:
         self._asked: set[str] = set()
         self._inside: set[int] = set()
 
-    def ask_again(self, function: Any, args: Sequence[Any]) -> None:
+    def ask_again(self, function: Any, args: Sequence[Any], label: str = "") -> None:
         """Guard the answer of a function that reads state of its own, and changes nothing."""
         receiver = receiver_of(function)
         if receiver is not None:
@@ -66,7 +66,9 @@ class NativeOperands:
             except (TypeError, RuntimeError, LookupError):  # the step's own call is about to say so
                 needs_python(Code.CALLS, function.__name__)
                 return
-            self.inputs.learn(answer, source, needs, f"{function.__name__.lstrip('_')}()").is_volatile = True
+            owner = f"{needs[0].label}." if receiver is not None and id(receiver) in self.known else ""
+            label = label or f"{owner}{function.__name__.lstrip('_')}()"
+            self.inputs.learn(answer, source, needs, label).is_volatile = True
             self.read([] if describes_a_device(answer) else [answer])
 
     def show(self, values: Sequence[Any], by_str: bool = False) -> None:

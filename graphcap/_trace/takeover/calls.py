@@ -91,6 +91,11 @@ class PlannedCalls:
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement == "compiled":
             keep_callbacks_from_compiler()
+        if rule.statement in (
+            "range",
+            "grouping",
+        ):  # torch's own bookkeeping, which costs a replay nothing worth telling
+            return True
         if (how := self._how(call, rule)) is None:
             return False
         is_on_host = how.role is Role.HOST or rule.cause is not None
