@@ -127,9 +127,10 @@ def _shares_a_dict(holder: Any, is_shared: bool = False, depth: int = 8) -> bool
     """The step gets a copy of each dict in a result, which will only do if nothing else can reach the original."""
     keys = holder if type(holder) is dict else range(len(holder))
     for key in keys if depth else ():
-        if (cls := type(holder[key])) in (list, dict) or issubclass(cls, tuple):
+        cls: Any = type(holder[key])
+        if cls in (list, dict) or issubclass(cls, tuple):
             is_held = is_shared or not is_held_only_by(functools.partial(holder.__getitem__, key), [holder])
-            if (is_held and cls is dict) or _shares_a_dict(holder[key], is_held, depth - 1):
+            if (is_held and type(holder[key]) is dict) or _shares_a_dict(holder[key], is_held, depth - 1):
                 return True
     return False
 
