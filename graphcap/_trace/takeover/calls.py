@@ -84,6 +84,8 @@ class PlannedCalls:
             return self._warnings.is_usual(args, kwargs)
         if rule.statement in _ON_DATA and not self._data.looks_plain(args[0] if args else None):
             return False
+        if rule.statement in ("range", "grouping"):  # torch's own bookkeeping, which is not worth telling
+            return True
         if (how := self._how(call, rule)) is None:
             return False
         is_on_host = how.role is Role.HOST or rule.cause is not None
