@@ -5,9 +5,10 @@ This module stands below the rest of reporting, as a call may have to warn or ra
 
 import re
 
-from graphcap._guards.guards import Miss
+from graphcap._guards.guards import Miss, takes_size
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Line
+from graphcap._ir.statements import LEAST_FREE_SIZE
 
 _SENTENCES = {
     Code.CALLS: "it calls {}()",
@@ -61,6 +62,9 @@ _SENTENCES = {
     Code.RECORDS_EVENT: "it records an event",
     Code.HOST_CALL: "it calls {}()",
     Code.VARIES: "a number or a size that changes reaches {}",
+    Code.SIZE_VARIES: "dimension {} of {} varies between calls",
+    Code.SIZE_GROWS: "the step gives dimension {} of {} another size in each call",
+    Code.NEEDS_SIZE: "a line needs tensors of a fixed size, so each size costs a trace",
     Code.USES_HOST: "it uses ctx.host()",
     Code.CALLS_HOST_STAGE: "it calls the HOST stage {!r}",
     Code.POLLS: "it polls the flag of loop {!r} on the host",
@@ -143,7 +147,8 @@ _PATH = re.compile(r"(?:[\w.]|\[[^\]]*\])+")
 _ADVICE = {
     Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph. "
     "If a library makes it, copy it into an array of your own before the step.",
-    Kind.TENSOR: "A tensor that keeps moving is soon taken at any address, but each shape has its own graph.",
+    Kind.TENSOR: "Keep its type, its device and its number of dimensions the same. One that only moves is soon taken "
+    "at any address.",
     **dict.fromkeys((Kind.VALUE, Kind.BYTES), "Keep a value that changes in a device array, to keep the graph."),
 }
 
@@ -152,16 +157,30 @@ def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
     about = miss.about
     if about.of_call:
         return f"it is called with {'other keywords' if about.cls is dict else 'another number of arguments'}"
-    if about.kind in _NOUNS and not with_addresses:
+    label = about.label
+    if (dim := _other_dimension(miss)) is not None and about.shape is not None and miss.shape is not None:
+        was = about.shape[dim] if about.shape[dim] is not None else f"{LEAST_FREE_SIZE} or more"
+        label, change = f"dimension {dim} of {label}", f"was {was} and is {miss.shape[dim]}"
+    elif about.kind in _NOUNS and not with_addresses:
         change = f"is a new {_NOUNS[about.kind]}"
     else:
         change = "has changed" if about.was == miss.now else f"was {about.was} and is {miss.now}"
-    return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+    return f"{label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+
+
+def _other_dimension(miss: Miss) -> int | None:
+    """Return the first dimension in which a tensor has a size that the guard does not take."""
+    was, now = miss.about.shape, miss.shape
+    if was is None or now is None or len(was) != len(now):
+        return None
+    return next((dim for dim, size in enumerate(was) if not takes_size(size, now[dim])), None)
 
 
 def advice_for(miss: Miss) -> str:
     if miss.about.of_call:
         return "Each form of the call has its own graph. Pass the same arguments, in the same order, on every call."
+    if _other_dimension(miss) is not None:
+        return f"One more trace serves all its sizes from {LEAST_FREE_SIZE} on, unless a line needs them fixed."
     if miss.about.label.startswith("len(") and not miss.about.of_variable:
         return "Each length has its own graph. If it stops growing there is nothing to change, and else keep it fixed."
     if miss.about.of_variable:

@@ -15,6 +15,7 @@ from graphcap._guards.owners import owners_of
 from graphcap._guards.places import MISSING
 from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, leading_through
 from graphcap._ir.causes import Line
+from graphcap._ir.statements import LEAST_FREE_SIZE
 
 
 class Guarded(NamedTuple):
@@ -108,6 +109,11 @@ def shape_of(value: Any, free_dims: Container[int] = ()) -> tuple[int | None, ..
     if kind_of(value) is not Kind.TENSOR or not _torch.tensors.is_ordinary(value):
         return None
     return tuple(None if dim in free_dims else size for dim, size in enumerate(_torch.tensors.extent(value)[0]))
+
+
+def takes_size(size: int | None, other: int | None) -> bool:
+    """Tell whether a guard that has this size in a shape takes the other size too."""
+    return size == other or (size is None and other is not None and other >= LEAST_FREE_SIZE)
 
 
 def describe(value: Any) -> str:

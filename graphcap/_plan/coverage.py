@@ -13,6 +13,7 @@ from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ops import flatten
 from graphcap._ir.statements import (
     BACKWARD_PASSES,
+    OF_SHAPES,
     DynamicSize,
     DynamicValue,
     HostCall,
@@ -25,6 +26,8 @@ from graphcap._lower.path import Path
 from graphcap._plan.plan import Plan
 
 _BACKWARD_KERNELS = 2
+_WORTH_PADDING = 0.05
+"""Sizes that keep a smaller share of the kernels out of graphs are not worth a change of the results."""
 
 
 class Coverage(NamedTuple):
@@ -58,17 +61,19 @@ def coverage_of(plan: Plan, hits: int) -> Coverage:
     passes = [visit for visit in visits if visit.statement.name in BACKWARD_PASSES]
     backward = sum(visit.times * visit.share for visit in passes) / max(sum(visit.times for visit in passes), 1)
     kernels = in_graphs = 0.0
-    kept_out = Counter[Cause]()
+    kept_out, of_sizes = Counter[Cause](), _free_dimension(plan)
     for visit in visits:
         own = visit.times * effects_of(visit.statement).kernels
         behind = _BACKWARD_KERNELS * own * bool(passes and autograd_of(visit.statement).records)
         routes = [other.share for other in visit.segment.family()[1:]] if behind and visit.segment else []
         served = visit.share * (own + behind * max(backward, *routes, 0))
         kernels, in_graphs = kernels + own + behind, in_graphs + served
-        if served < own + behind and (cause := _cause_for(visit)) is not None:
+        if served < own + behind and (cause := _cause_for(visit, of_sizes)) is not None:
             kept_out[cause] += own + behind - served  # type: ignore[assignment]
     for times, count, share in (ops for path in plan.paths for ops in _ops_of(path, hits)):
         kernels, in_graphs = kernels + times * count, in_graphs + times * count * share
+    if kept_out[of_sizes] < _WORTH_PADDING * kernels:
+        del kept_out[of_sizes]
     return Coverage(kernels, in_graphs, kept_out)
 
 
@@ -91,7 +96,16 @@ def _ops_of(path: Path, hits: int) -> Iterator[tuple[int, int, float]]:
             yield from ((times, len(list(flatten(each.ops))), step.graphs.share) for each in step.graphs.facts.launches)
 
 
-def _cause_for(visit: _Visit) -> Cause | None:
+def _free_dimension(plan: Plan) -> Cause:
+    """Name a free dimension of the plan's inputs. One that the step itself resizes is the likely source of the rest."""
+    free = [about for path in plan.paths for about in path.guard.about if about.shape and None in about.shape]
+    if (about := max(free, key=lambda about: about.written, default=None)) is None or about.shape is None:
+        return Cause(Code.VARIES, ("the strides of its inputs",))
+    code = Code.SIZE_GROWS if about.written else Code.SIZE_VARIES
+    return Cause(code, (about.shape.index(None), about.label), about.where)
+
+
+def _cause_for(visit: _Visit, of_sizes: Cause) -> Cause | None:
     """Blame a statement's line for its own kernels, or else the line that has kept it from a graph."""
     statement, statements = visit.statement, visit.path.statements
     if isinstance(statement, HostCall):
@@ -99,6 +113,8 @@ def _cause_for(visit: _Visit) -> Cause | None:
     if visit.segment is not None and visit.segment.refusal is not None:
         refusal: Cause = visit.segment.refusal
         return refusal._replace(where=refusal.where or statement.site.line)
+    if visit.share < 1 and statement.varies_with == OF_SHAPES:
+        return of_sizes
     if visit.share < 1 and statement.varies_with:
         origin = _origin_of(statement, statements)
         return Cause(Code.VARIES, (origin.name,), origin.site.line)

@@ -99,7 +99,7 @@ def _title(entry: Entry) -> str:
 
 def _is_one_call(entry: Entry) -> bool:
     """Tell whether an entry is about host calls, and not about device calls that have no graph."""
-    return entry.topic.code not in ("varies", "dropped-graph", NO_GAIN.code)
+    return entry.topic.code not in ("varies", "varying-size", "growing-size", "dropped-graph", NO_GAIN.code)
 
 
 def _name(cause: Cause) -> str:

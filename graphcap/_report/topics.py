@@ -80,7 +80,7 @@ _CAUSES = (
         """USES_LIBRARY CALLS_NATIVE EXPANDED_LAUNCH OPENS_CAPTURE SECOND_DEVICE ALLOCATES OUTSIDE_GRAPHS GRAPH_REFUSED
         USES_HOST CALLS_HOST_STAGE TORCH_GRAPH TORCH_OP TORCH_ON_CPU TORCH_UNCAPTURABLE TORCH_AUTOGRAD TORCH_DRAWS
         READS_ARRAY READS_BACK UPLOADS WAITS WAITS_IN_WARP RECORDS_EVENT TORCH_READS_BACK TORCH_PRINTS
-        HOST_CALL VARIES""",
+        HOST_CALL VARIES SIZE_VARIES SIZE_GROWS NEEDS_SIZE""",
     ),
     Topic(
         "dropped-graph",
@@ -153,11 +153,23 @@ _HOST_CALLS = (
         "Keep that number in a tensor on the device, or that size fixed with a mask, as torch.where does.",
         "VARIES",
     ),
+    Topic(
+        "varying-size",
+        "Each size gets graphs of its own once it has come back. If there are many, pad to a few sizes before the "
+        "step, and mask the padding. That may change the last bits of the results.",
+        "SIZE_VARIES NEEDS_SIZE",
+    ),
+    Topic(
+        "growing-size",
+        "Allocate it once at its largest size, write into that in place, and mask the rest. For a decoder that is a "
+        "static cache, which makes the whole step one graph. It may change the last bits of the results.",
+        "SIZE_GROWS",
+    ),
     Topic("host-call", "If its time matters, make this call outside the step, or less often.", "HOST_CALL"),
 )
 OF_THE_WHOLE_STEP = frozenset(
     """no-gain in-debt surroundings unsupported dropped-graph changing-input too-large set-up settings tape
-    backward-hook older-graph compiled varies""".split()
+    backward-hook older-graph compiled varies varying-size growing-size""".split()
 )
 """The advice of these topics asks for no change to the line at which they were met, so it holds in a library too."""
 TOPICS = (*_CAUSES, *_HOST_CALLS)

@@ -50,6 +50,8 @@ def remarks_of(cache: Cache) -> list[Remark]:
     plans = [(state.plan, state.hits) for state in states if state.plan is not None]
     calls = sum(hits if plan.is_straight else plan.paths[0].entries[0] for plan, hits in plans)
     remarks = _with_shares([remark for plan, _ in plans for remark in _host_calls(plan, calls)], plans)
+    lines = dict.fromkeys(cause.where for _, cause in cache.feedback.fixing_sizes if cause.where)
+    remarks += (Remark(Cause(Code.NEEDS_SIZE, where=line), (line,), True) for line in lines)
     if cache.cause is None:
         return remarks
     if any(state.plan is None for state in states) or not states:

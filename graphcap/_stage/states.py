@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from graphcap._context.scopes import DEFAULT
-from graphcap._guards.guards import Guarded, Miss, describe, shape_of
+from graphcap._guards.guards import Guarded, Miss, describe, shape_of, takes_size
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price
-from graphcap._ir.statements import LEAST_FREE_SIZE
 from graphcap._plan.capture import Trace
 from graphcap._stage.modes import MissFacts, Mode
 from graphcap._stage.pace import Pace
@@ -61,7 +60,7 @@ class State:
         """Tell whether it has free dimensions that the other has fixed, and takes all the shapes that this does."""
         ours, theirs = self.shapes, other.shapes
         pairs = [(ours[label], theirs[label]) for label in ours.keys() & theirs.keys() if ours[label] != theirs[label]]
-        return bool(pairs) and all(len(own) == len(its) and all(map(_takes, own, its)) for own, its in pairs)
+        return bool(pairs) and all(len(own) == len(its) and all(map(takes_size, own, its)) for own, its in pairs)
 
     def give_way_to(self, others: Sequence["State"]) -> None:
         """Miss on the calls that fit one of these, whose graphs are made and are never the worse."""
@@ -74,10 +73,6 @@ class State:
             return own(*call)
 
         self.check = check if rivals else own
-
-
-def _takes(size: int | None, other: int | None) -> bool:
-    return size == other or (size is None and other is not None and other >= LEAST_FREE_SIZE)
 
 
 class States:

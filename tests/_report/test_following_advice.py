@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import importlib
+import itertools
 import pkgutil
 import random
 import re
@@ -431,6 +432,32 @@ def varies(follows, torch, weight):
         step()
 
     return step, call
+
+
+@torch_case("varying-size")
+def varying_size(follows, torch, weight):
+    lengths = itertools.count(2)
+
+    def call(step):
+        batch = weight.new_ones(next(lengths))
+        step(torch.nn.functional.pad(batch, (0, 16 - len(batch))) if follows else batch)
+
+    return lambda batch: batch.sin().mul(2).add(1).tanh().sum(), call
+
+
+@torch_case("growing-size")
+def growing_size(follows, torch, weight):
+    state = types.SimpleNamespace(cache=weight.new_zeros(16 if follows else 2), end=weight.new_full((1,), 2).long())
+
+    def step():
+        if follows:
+            state.cache.index_copy_(0, state.end, weight.detach()[:1])
+            state.end += 1
+        else:
+            state.cache = torch.cat([state.cache, weight.detach()[:1]])
+        return state.cache.sin().mul(2).tanh().sum()
+
+    return step, lambda step: step()
 
 
 def check(code, make, calls):

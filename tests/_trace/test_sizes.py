@@ -178,3 +178,11 @@ def test_a_few_sizes_that_are_given_to_warp_have_a_graph_each(device):
 
     assert graphcap.stats(compare(lambda: (step, directly), device, [3, 5] * 15, captures=2)).graphs == 2
     compare(lambda: (step, directly), device, captures=5)
+
+
+def test_explain_names_the_dimension_and_the_line_that_needs_it_fixed(device):
+    step = graphcap.captured(lambda batch: torch.func.vmap(busy)(batch))
+    for length in (4, 4, 5, 6, 6):
+        step(rows(length, device))
+    assert "dimension 0 of batch was 4 and is 5" in (text := str(graphcap.explain(step)))
+    assert "[varying-size] a line needs tensors of a fixed size" in text
