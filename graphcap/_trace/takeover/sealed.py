@@ -37,6 +37,7 @@ from graphcap._torch import transforms
 from graphcap._trace.access import Access
 from graphcap._trace.journal import unchanged
 from graphcap._trace.observer import current_observer, needs_python
+from graphcap._trace.takeover import batching
 from graphcap._trace.takeover.closed import are_closed
 from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._trace.takeover.sealed_reads import SealedReads
@@ -140,6 +141,8 @@ class Sealed:
 
     def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         is_inner = self._planner.script is not None and self._planner.script.is_sealed
+        if name == "vmap" and self._planner.may_add_statements() and self._must_be_a_scope(args):
+            return None
         self._refuses_hooks = transforms.refuses_hooks(name) or (is_inner and self._refuses_hooks)
         self.has_pullbacks |= name == VJP
         for value in (function, *args):
@@ -147,6 +150,29 @@ class Sealed:
         if name == VJP and not is_inner:
             return self._work(name, function, args, kwargs, set())
         return self._work(name, operator.call, [function, *args], kwargs, set())
+
+    def _must_be_a_scope(self, args: Sequence[Any]) -> bool:
+        """Return True for a ``vmap`` that is given objects to map over, or that is inside such a ``vmap``."""
+        return bool(_torch.batching.open_levels()) or self._holds_a_collection(args, 0)
+
+    def _holds_a_collection(self, values: Iterable[Any], depth: int) -> bool:
+        for value in values:
+            if type(value) in (list, tuple, dict):
+                if depth < _DEEPEST and self._holds_a_collection(places.snapshot(value), depth + 1):
+                    return True
+            elif (kind_of(value) is Kind.OBJECT and not callable(value) and id(value) not in self._access.known) or (kind_of(value) is Kind.OBJECT and _torch.batching.is_a_collection(value)):
+                return True
+        return False
+
+    def batching(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
+        """Return work for the call with which ``vmap`` wraps an argument."""
+        planner = self._planner
+        if planner.script is None or not planner.may_add_statements():
+            return None
+        planner.variables.pin_within([*args[1:], *kwargs.values()])
+        return functools.partial(
+            batching.wrap, planner.script, planner.variables, functools.partial(function, *args, **kwargs)
+        )
 
     def on_host(
         self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], around: Around, pins: bool = True
