@@ -118,6 +118,8 @@ class Result(NamedTuple):
     """The result is an empty tensor that carries a function, and so must not outlive the launch of a graph."""
     is_an_upload: bool = False
     """The result is a tensor of the host's data, which is taken to keep its size until it is seen not to."""
+    batch_dims: Sequence[Any] = ()
+    """This says how ``vmap`` had wrapped each of its tensors. See ``_trace/takeover/batching.py``."""
 
 
 class Effects(NamedTuple):

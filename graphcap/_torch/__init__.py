@@ -13,11 +13,12 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd calls casts checks dispatch generators modes numbers observed pools capturer ranges results
-    schemas scripts segments self_check shortage tensors training tripwire""".split()
+_LAZY = """autograd batching calls casts checks dispatch generators modes numbers observed pools capturer ranges
+    results schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
+    from graphcap._torch import batching as batching
     from graphcap._torch import calls as calls
     from graphcap._torch import capturer as capturer
     from graphcap._torch import casts as casts

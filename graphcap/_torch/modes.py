@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from graphcap._cpython.interrupts import Undoing
+from graphcap._torch import batching
 
 _C: Any = torch._C
 
@@ -91,6 +92,8 @@ class Opened(NamedTuple):
     makers: list[Callable[[Callable[[], Any]], Any]]
     """Each makes a call inside one scope."""
     has_stream: bool
+    is_batched: bool
+    """A ``vmap`` is open."""
 
 
 class Scopes:
@@ -104,6 +107,7 @@ class Scopes:
             (_C.is_autocast_cache_enabled, _C._is_any_autocast_enabled, *_OF_AUTOCAST, autocast_nesting),
         )
     )
+    _TRANSFORMS = SCOPED.index("_are_functorch_transforms_active")
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
 
     def __init__(self) -> None:
@@ -114,11 +118,14 @@ class Scopes:
         inner, stream = state(), current_stream()
         inner[self._OURS] -= 1
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
+        if levels := self._TRANSFORMS in differing and batching.open_levels():
+            differing.remove(self._TRANSFORMS)
         if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, *self._AUTOCAST, self._HOOKS}:
             return None
         if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
             return None
         makers: list[Any] = [_without_hooks] if self._HOOKS in differing else []
+        makers += [functools.partial(batching.in_levels, levels)] if levels else []
         if differing & self._AUTOGRAD == {0}:
             makers.append(functools.partial(_grad_scope, inner[0]))
         elif differing & self._AUTOGRAD:
@@ -130,7 +137,7 @@ class Scopes:
             has_stream = stream != ours.cuda_stream or not ours.is_blocking
         if has_stream:
             makers.append(functools.partial(_stream_scope, torch.cuda.current_stream()))
-        return Opened(makers, has_stream)
+        return Opened(makers, has_stream, bool(levels))
 
 
 def _grad_scope(grad: bool, work: Callable[[], Any]) -> Any:

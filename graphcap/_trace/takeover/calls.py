@@ -45,6 +45,7 @@ _OF_TORCH = (
     "compiled",
     "triton",
     "transform",
+    "batching",
     "vjp",
     "pullback",
     "checkpoint",
@@ -165,6 +166,8 @@ class PlannedCalls:
                 return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
             case "transform":
                 return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
+            case "batching":
+                return self._sealed.batching(function, given, kwargs)
             case "vjp" if planner.may_add_statements():
                 return functools.partial(pullbacks.vjp, *given, **kwargs)
             case "vjp" | "pullback":

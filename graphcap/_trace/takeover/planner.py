@@ -15,6 +15,7 @@ from graphcap._ir.hints import Hints
 from graphcap._ir.listener import own_listener
 from graphcap._ir.statements import DynamicInput, HostCall, Role
 from graphcap._trace.access import Access
+from graphcap._trace.takeover import batching
 from graphcap._trace.takeover.kept import KeptFunctions
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.script import Planned, Script, Seal
@@ -156,8 +157,8 @@ class Planner:
             return self._early(what, source, operands) if self.variables.has_room() else None
         if self.script is None or not self.may_add_statements(is_pure or how.precedes_bodies):
             return None
-        has_stream = False
-        if how.only_looks:
+        has_stream = is_batched = False
+        if how.only_looks and not operands.batched:
             is_torch = is_arrays = False
         elif is_torch or (how.may_use_torch and self._scopes is not None):
             if self._scopes is None or (scopes := self._scopes.now()) is None:
@@ -167,7 +168,9 @@ class Planner:
                 () if what.name == "item" and not scopes.has_stream and _are_plain(operands) else scopes.makers
             ):
                 source = f"{self.inputs.scope.constant(scope)}(lambda: {source})"
-            has_stream = scopes.has_stream
+            has_stream, is_batched = scopes.has_stream, scopes.is_batched
+            if (operands.batched and not is_batched) or (is_batched and how.seal):
+                return None
             role = Role.HOST if has_stream or operands.has_numpy else Role.TORCH if role is Role.COMPUTE else role
         elif is_arrays:
             role = Role.HOST
@@ -180,6 +183,8 @@ class Planner:
         guesses_size = is_heard and operands.has_numpy and self._may_guess_size(self.script, operands)
         if guesses_size or how.may_come_early:
             planned = planned._replace(guesses_size=guesses_size, may_come_early=how.may_come_early)
+        if is_batched:
+            return functools.partial(batching.run, self.script, self.variables, planned, what.work)
         return functools.partial(self.script.run, planned, what.work)
 
     def _may_guess_size(self, script: Script, operands: Operands) -> bool:

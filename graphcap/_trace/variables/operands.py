@@ -39,6 +39,8 @@ class Operands:
         self.spans: list[Span] = []
         """The Warp arrays that the step has made itself lie in this memory."""
         self.tensors: list[Any] = []
+        self.batched: list[Any] = []
+        """These are tensors of ``vmap``. The ordinary ones inside them are among ``tensors``."""
         self.sequences: list[Any] = []
         """These lists and tuples are operands themselves, and not parts of one."""
         self.has_numpy = self.has_arrays = self.has_inner_lists = False
@@ -105,7 +107,7 @@ class Operands:
             self.sequences.append(value)
         if kind is Kind.TENSOR:
             if not _torch.tensors.is_plain(value):
-                raise NotPlain
+                return self._batched(value, depth)
             self.tensors.append(value)
             if self.are_kept and id(value) in self._live and has_attributes(value):
                 raise NotPlain  # a replay gives its own tensors their attributes last
@@ -133,6 +135,15 @@ class Operands:
         if cls is wp.array:
             return constant(self._view_of(value))
         raise NotPlain
+
+    def _batched(self, tensor: Any, depth: int) -> str:
+        """Return source that wraps a tensor for ``vmap`` again."""
+        batching, constant = _torch.batching, self._inputs.scope.constant
+        if not batching.is_batched(tensor) or id(tensor) in self._inputs.known or self.are_kept:
+            raise NotPlain
+        self.batched.append(tensor)
+        inside, dims = self.source(batching.inside(tensor), depth), batching.dims_of(tensor)
+        return f"{constant(batching.batched)}({inside}, {constant(dims)})"
 
     def _view_of_tensor(self, array: wp.array, tensor: Any) -> str:
         if array.grad is not None:

@@ -62,6 +62,8 @@ class Planned(NamedTuple):
     may_come_early: bool = False
     guesses_size: bool = False
     """If it makes a tensor of NumPy's data, that is taken to have the same size in each call."""
+    batch_dims: list[Any] | None = None
+    """Inside ``vmap``, the call's work fills this list, and a rerun fills it from the log."""
 
 
 class Script(Adoption):
@@ -91,6 +93,8 @@ class Script(Adoption):
             return work()
         index = self._list(call)
         result = self._make(index, call, work) if self._log is None else self._repeat_call(index, call, work)
+        if call.batch_dims:
+            self.amend_result(index, batch_dims=tuple(call.batch_dims))
         self._note_use(self.statements[index], call, result)
         return result if type(self.statements[index]) is Settled else self._variable_for(index, call, result)
 
@@ -182,7 +186,10 @@ class Script(Adoption):
         outcome = Result(old.result.varies_with, is_a_constant=old.result.is_a_constant)
         self.statements[index] = as_kind(type(old), self.statements[index], result=outcome, **fields)
         self.recorder.splits += [Cause(call.reads_back, (call.name,), old.site.line)] if call.reads_back else []
-        return self._answer(index, call, work)
+        result = self._answer(index, call, work)
+        if call.batch_dims is not None:
+            call.batch_dims[:] = old.result.batch_dims
+        return result
 
     def _note_use(self, statement: Statement, call: Planned, result: object) -> None:
         """Note what the call means for the host's memory and for a later backward pass."""
