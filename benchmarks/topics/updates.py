@@ -1,8 +1,10 @@
 """Updates with sampling, second derivatives, solvers and libraries in them, beside plain calls and a hand graph."""
 
 import itertools
+import statistics
 import time
 
+import frameworks
 import torch
 import updates
 import warp as wp
@@ -12,6 +14,7 @@ from learners import hand_graph
 import graphcap
 
 _CALLS = 60
+_AGAINST_PLAIN = updates.AGAINST_PLAIN | frameworks.AGAINST_PLAIN
 
 
 def by_hand(update):
@@ -39,6 +42,14 @@ def start(bench, workload, wrap, calls):
     return lambda: step(next(numbers)), results, seconds
 
 
+def note_on(stage, expected, found):
+    return joined(
+        f"{'equals' if all(map(torch.equal, expected, found)) else 'DIFFERS from'} eager",
+        f"{graphcap.stats(stage).in_graphs:.0%} in graphs",
+        reason_of(stage),
+    )
+
+
 def measure(bench, workload):
     stages, calls = [], bench.size(_CALLS, 12)
     start(bench, workload, lambda update: update, 2)  # which loads the kernels
@@ -48,12 +59,8 @@ def measure(bench, workload):
     if workload in updates.AGAINST_HAND and bench.device.is_cuda:
         steps["hand"] = start(bench, workload, by_hand, 1)[0]
     times = bench.compare(steps, max(round(0.05 / plain_seconds[-1]), 2), rounds=5)
-    note = joined(
-        f"{'equals' if all(map(torch.equal, expected, found)) else 'DIFFERS from'} eager",
-        f"{graphcap.stats(stages[0]).in_graphs:.0%} in graphs",
-        reason_of(stages[0]),
-    )
-    peer, least = ("hand", 0.95) if "hand" in steps else ("eager", updates.AGAINST_PLAIN.get(workload, 1))
+    note = note_on(stages[0], expected, found)
+    peer, least = ("hand", 0.95) if "hand" in steps else ("eager", _AGAINST_PLAIN.get(workload, 1))
     name, ratio = workload.__name__.replace("_", " ").capitalize(), times[peer] / times["graphcap"]
     yield Row(f"{name}: faster than {peer}", ratio, "x", bench.on_gpu(">=", least), mode_of(stages[0]), times, note)
     yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
@@ -68,4 +75,20 @@ def benchmark_of(workload):
     return benchmark
 
 
-BENCHMARKS = tuple(map(benchmark_of, (*updates.AGAINST_HAND, *updates.AGAINST_PLAIN)))
+def lightning_step(bench):
+    """The trainer owns the loop, so this times its batches: the step, the backward pass and the optimiser."""
+
+    def fit(wrap):
+        torch.manual_seed(0)
+        setup = updates.Setup(wp.device_to_torch(bench.device), wrap, bench.quick)
+        return frameworks.lightning_fit(setup, bench.size(200, 12))
+
+    _, (expected, plain_seconds, _), (found, seconds, model) = map(fit, [lambda step: step] * 2 + [graphcap.captured])
+    stage, both = model.training_step, {"eager": plain_seconds, "graphcap": seconds}
+    times = {name: statistics.median(each[len(each) // 2 :]) for name, each in both.items()}
+    ratio, note = times["eager"] / times["graphcap"], note_on(stage, expected, found)
+    yield Row("Lightning step: faster than eager", ratio, "x", bench.on_gpu(">=", 1), mode_of(stage), times, note)
+    yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
+
+
+BENCHMARKS = (*map(benchmark_of, (*updates.AGAINST_HAND, *_AGAINST_PLAIN)), lightning_step)

@@ -20,6 +20,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._lower.slab import Taped
 from graphcap._trace.access import Access
+from graphcap._trace.takeover.addresses import Address
 from graphcap._trace.variables.piles import Piled
 from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import Variable
@@ -107,7 +108,7 @@ class Results:
             return self.name_of(known)
         if kind is Kind.FUNCTION and not self._is_new(value) and _goes_by_its_name(value):
             return self._constant(value)
-        if id(value) in self._access.addressed and not self._reuse:
+        if self._access.is_addressed(id(value)) and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
         if id(value) in self._built:
             self._met_again.add(self._built[id(value)])
@@ -131,10 +132,14 @@ class Results:
     def _cannot_be_built(self, value: object) -> bool:
         new_classes = self._access.new_classes
         is_of_a_new_class = type(value) in new_classes or (isinstance(value, type) and value in new_classes)
-        is_a_new_event = type(value) is wp.Event and id(value) in self._access.addressed
+        is_a_new_event = type(value) is wp.Event and self._access.is_addressed(id(value))
         return is_of_a_new_class or is_a_new_event or id(value) in self._struct_views
 
     def _variable(self, variable: Variable) -> str:
+        if type(variable) is Address and (address := variable.value()) not in self._inputs.known:
+            self._access.addressed.add(address)
+            if address in self._built and not self._reuse:
+                raise Unrepeatable(Code.KEEPS_ADDRESS, "object")
         if variable.ref is not None:
             return self.name_of(variable.ref)
         view, result = variable.value(), self._script.statements[variable.index].result
@@ -196,6 +201,9 @@ class Results:
             self._fill_struct(name, value)
         elif kind is Kind.FUNCTION:
             self._fill_function(name, value)
+        elif cls is functools.partial:
+            state = ", ".join(map(self.source, (value.func, value.args, value.keywords, vars(value))))
+            self.lines.append(f"{name}.__setstate__(({state}))")
         elif cls is list and isinstance(pile := self._variables.live.get(id(value)), Piled):
             self.lines.append(f"{name} += [*{pile.source}, *{self.listing(pile.rest())}]")
         elif cls is list:
@@ -264,6 +272,8 @@ class Results:
             and (id(value()) in self._built or id(value()) in self._inputs.known)
         ):
             return self._call(cls, self.source(value()))
+        if cls is functools.partial:
+            return self._call(cls, self._constant(bool))
         if cls is types.MethodType:
             return self._call(cls, self.source(value.__func__), self.source(value.__self__))
         if cls is object or (kind is Kind.OBJECT and _is_only_attributes(cls)):

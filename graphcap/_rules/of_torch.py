@@ -157,7 +157,7 @@ _NATIVE = [
     _host("requires_grad_ detach_ retain_grad", device="waits", statement="flags"),
     _host("(get|set)_state manual_seed initial_seed", device="waits", when=_has_receiver(_is_a_generator)),
     _host("is_capturing _unsafe_set_version_counter range(Push|Pop|Start|End)A? markA"),
-    _op("clear_autocast_cache", replay="host"),
+    _op("clear_autocast_cache", replay="host", statement="clears_casts"),
     Rule(native(_TORCH, _NEED_THE_HOST), "refuse", device="waits"),
     Rule(native(_TORCH, _PASS_THE_DISPATCHER), "refuse"),
     _skipped("storage_offset is_set_to _is_view", replay="ask", statement="place", when=lambda call: call.is_complete),

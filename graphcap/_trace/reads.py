@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphcap import _torch
-from graphcap._cpython.bytecode import adds_to, table_of
+from graphcap._cpython.bytecode import Instruction, adds_to, table_of
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
 from graphcap._guards.kinds import (
@@ -34,16 +34,18 @@ from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
 from graphcap._rules.attributes import has_host_methods
 from graphcap._rules.table import is_made_on_trust
+from graphcap._trace import held_numbers
 from graphcap._trace.expected import ExpectedState
 from graphcap._trace.journal import Journal
 from graphcap._trace.observer import needs_python
 from graphcap._trace.sequences import Sequences
-from graphcap._trace.variables.variables import Variables
+from graphcap._trace.variables.variables import Variable, Variables
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.library import library
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+_LOADS = ("load_attribute", "load_item", "load_global", "load_cell")
 _FEW = 64
 _GETTER = types.GetSetDescriptorType
 NUMPY_LAYOUT = frozenset({"shape", "dtype", "ndim", "size"})
@@ -58,6 +60,8 @@ class Reads:
         """This is told of each value whose identity the step asks for, unless a guard can answer."""
         self.addressed: set[int] = set()
         """These are the ids of new objects whose address the step has taken."""
+        self.address_variables: dict[int, list[Variable]] = {}
+        """These stand for the results of ``id``, and go by its value. See ``takeover/addresses.py``."""
         self.pointers: set[int] = set()
         """The step has read these addresses off new arrays."""
         self.unrebuildable = 0
@@ -89,7 +93,7 @@ class Reads:
         """This counts the writes that the names in the log would not show."""
         self.on_read: Callable[[object], None] | None = None
         """While this is set, it is given each older value or container that is read."""
-        self.sequences = Sequences(inputs)
+        self.sequences = Sequences(inputs, variables, self.varied)
         self.expected = ExpectedState()
         self._resolved: set[tuple[int, str]] = set()
         self._items: set[tuple[int, object]] = set()
@@ -100,6 +104,8 @@ class Reads:
         """These attributes of new instances need no further guard. They go by the id of the class and their name."""
         self._hooks: dict[int, tuple[bool, bool]] = {}
         """This tells by the id of an input's class whether it has ``__getattribute__`` and ``__getattr__``."""
+        self._searched: set[int] = set()
+        """The changing numbers in the containers with these ids are variables."""
         self._classes: set[type] = set()  # keeps the ids in _resolved valid
 
     def report_reads(self, on_read: Callable[[object], None]) -> None:
@@ -202,6 +208,12 @@ class Reads:
         self.on_identity(value)
         self.addressed.add(id(value))
         self.unrebuildable += 1
+
+    def is_addressed(self, address: int) -> bool:
+        """Return whether the step's work or its results may depend on the address of a new object."""
+        return address in self.addressed or not self.variables.pinned.isdisjoint(
+            self.address_variables.get(address, ())
+        )
 
     def has_made(self, function: types.FunctionType) -> bool:
         """Return whether the step has made this function, to which no ref has led."""
@@ -328,9 +340,33 @@ class Reads:
             if type(key) is str or type(key) is int:
                 self._items.add((id(container), key))
             return self._read(Place(container, container, key, False))
-        if not self.sequences.read(ref, key):
+        is_counter = (instruction := self._running()) is not None and instruction.loads_a_counter and not self.journals
+        if not self.sequences.read(ref, key, is_counter):
             self.use(container)
+        elif type(key) is int and self._is_loading():
+            self.find_numbers_in(container[key])
         return None
+
+    def find_numbers_in(self, container: Any) -> None:
+        """Make variables of the changing numbers in a list or a dict that the step has just come upon."""
+        if not self.variables.labels or type(container) not in (list, dict) or id(container) in self._searched:
+            return
+        ref, inputs = self.known.get(id(container)), self.inputs
+        if ref is None or id(container) in inputs.whole or id(container) in inputs.before:
+            return
+        self._searched.add(id(container))
+        for key in held_numbers.changing_in(ref, self.variables.labels):
+            if type(container) is list:
+                self.sequences.read_changing(ref, key)
+            elif (place := Place(container, container, key, False)).identity not in self.first_read:
+                self._make_variable(place, container[key], is_changing=True)
+
+    def _running(self) -> Instruction | None:
+        return None if (frame := self.inputs.frame) is None else table_of(frame.f_code)[frame.f_lasti]
+
+    def _is_loading(self) -> bool:
+        """Return whether the running instruction only puts what it reads on the stack."""
+        return (instruction := self._running()) is not None and instruction.family.name in _LOADS
 
     def size(self, value: Any, truth: bool = False) -> None:
         """The step takes the length of a value, or only asks whether it is empty."""
@@ -395,12 +431,14 @@ class Reads:
             if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not self._make_variable(place, value):
                 self.guard(place, value)
             self.expected.note_read(place, value)
+            if type(value) in (list, dict) and self._is_loading():
+                self.find_numbers_in(value)
         if is_attribute:
             self.attribute_places[id(owner), key] = place
         if is_attribute or self.known[id(owner)].label == "":
             self._resolved.add((id(owner), key))
 
-    def _make_variable(self, place: Place, value: Any) -> bool:
+    def _make_variable(self, place: Place, value: Any, is_changing: bool = False) -> bool:
         """The place gets an equal number that is an object of its own, which the step then reads."""
         is_writable = type(place.holder) in (dict, types.CellType) or (
             place.holder is place.owner
@@ -410,7 +448,8 @@ class Reads:
         )
         if not is_writable:
             return False
-        made = self.variables.for_input(value, *self.source_of(place), self._is_counter(place), place.identity)
+        is_wanted = is_changing or self._is_counter(place)
+        made = self.variables.for_input(value, *self.source_of(place), is_wanted, place.identity, is_changing)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made
@@ -419,10 +458,9 @@ class Reads:
 
     def _is_counter(self, place: Place) -> bool:
         """Return whether the code adds to the number that is being read, right here or in a method of its owner."""
-        if self.journals or (frame := self.inputs.frame) is None:
+        if self.journals or self.inputs.frame is None:
             return False
-        instruction = table_of(frame.f_code)[frame.f_lasti]
-        is_here = instruction is not None and instruction.loads_a_counter
+        is_here = (instruction := self._running()) is not None and instruction.loads_a_counter
         return is_here or (place.is_attribute and adds_to(type(place.owner), place.key))
 
     def guard(self, place: Place, value: Any) -> None:

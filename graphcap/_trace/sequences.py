@@ -10,8 +10,10 @@ from typing import Any
 
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs
+from graphcap._guards.kinds import NUMBERS
 from graphcap._guards.refs import Ref
 from graphcap._trace.variables.piles import Pile
+from graphcap._trace.variables.variables import Variables
 
 _ARGUMENTS = {
     **{"append": "v", "appendleft": "v", "extend": "s", "__iadd__": "s", "insert": "iv", "__setitem__": "iv"},
@@ -80,8 +82,9 @@ def _replaced(values: Any, replace: Any) -> Any:
 
 
 class Sequences:
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Inputs, variables: Variables, varied: set[tuple[int, Any]]) -> None:
+        """``varied`` gets the place of each list in which an item has been made a variable."""
+        self._inputs, self._variables, self._varied = inputs, variables, varied
         self.refuse_use: Callable[[str], None] = lambda label: None
         """This is told the label of a sequence if the step reads items of it that a pile stands for."""
         self.edits: dict[int, Edits] = {}
@@ -107,13 +110,13 @@ class Sequences:
         self._ask(ref, "len({})", length, f"len({ref.label})")
         return length
 
-    def read(self, ref: Ref, key: object) -> bool:
+    def read(self, ref: Ref, key: object, is_counter: bool = False) -> bool:
         """Guard the items at an index or a slice. Return False if the whole sequence has to be guarded instead."""
         container = ref.value
         if type(container) not in (list, tuple, collections.deque):
             return False
         if type(key) is int and -len(container) <= key < len(container):
-            self._read_item(ref, key)
+            self._read_item(ref, key, is_counter)
             return True
         if type(key) is not slice or type(container) is collections.deque or len(container) <= _SHORT:
             return False
@@ -137,16 +140,31 @@ class Sequences:
             self._read_item(ref, index - len(container) if from_end else index)
         return True
 
-    def _read_item(self, ref: Ref, index: int) -> None:
+    def read_changing(self, ref: Ref, index: int) -> None:
+        """Make a variable of a number in a list, which is known to change."""
+        self._read_item(ref, index, is_changing=True)
+
+    def _read_item(self, ref: Ref, index: int, is_counter: bool = False, is_changing: bool = False) -> None:
         container, edits = ref.value, self.edits.get(id(ref.value))
         if id(container) in self._inputs.whole or (edits is not None and 0 < -index <= edits.new_at_end):
             return
         items = self._inputs.before.get(id(container), container)
         origin = index if edits is None else edits.origin(index, self.fix_length(ref))
-        if origin is not None and (id(container), origin) not in self.seen:
-            self.seen[id(container), origin] = ref, items[origin]
-            source, label = f"{ref.name}[{origin}]", f"{ref.label}[{origin}]"
-            self._inputs.learn(items[origin], source, [ref], label, (id(container), None))
+        if origin is None or (id(container), origin) in self.seen:
+            return
+        source, label, place = f"{ref.name}[{origin}]", f"{ref.label}[{origin}]", (id(container), None)
+        has_alias = (id(container), origin + (len(items) if origin < 0 else -len(items))) in self.seen
+        item, made = items[origin], None
+        if type(container) is list and type(item) in NUMBERS and not has_alias:
+            made = self._variables.for_input(item, source, [ref], label, is_counter or is_changing, place, is_changing)
+        if made is not None:
+            items[origin] = container[index] = made
+            self._varied.add(place)
+        elif id(item) in self._inputs.numbers:  # it has been made a variable by its index from the other end
+            self._ask(ref, "len({})", len(items), f"len({ref.label})")
+        else:
+            self._inputs.learn(item, source, [ref], label, place)
+        self.seen[id(container), origin] = ref, items[origin]
 
     def edit(self, ref: Ref, name: str, args: tuple[Any, ...], uses_result: bool) -> bool:
         """List a method call that is about to be made. Return False if it is not one that can be listed."""

@@ -9,7 +9,7 @@ from graphcap._cpython.stack import Stack
 from graphcap._guards import places
 from graphcap._guards.kinds import Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
-from graphcap._rules.callables import split
+from graphcap._rules.callables import has_computed_call, split
 from graphcap._trace.takeover import batches, plain_forms
 from graphcap._trace.takeover.instructions import Operators
 from graphcap._trace.takeover.iterators import Cursor
@@ -89,6 +89,10 @@ class Takeover(Operators):
             return self._attribute(stack, args[0], getattr(callee.__self__, "__name__", ""))
         if args and self._take(stack, self._consumer(callee, args, kwargs)):
             return True
+        if len(args) == 1 and not kwargs and self._take(stack, self._about_an_object(callee, args[0])):
+            return True
+        if has_computed_call(type(callee)):
+            return self._take(stack, functools.partial(plain_forms.call_through_property, callee, *args, **kwargs))
         is_length = callee is len and len(args) == 1 and id(args[0]) not in self._live
         work = None if is_length else self._calls.work_for(callee, args, kwargs)
         if self._take(stack, work):
@@ -98,6 +102,14 @@ class Takeover(Operators):
         if self._live or self._variables.has_sources or self._variables.labels:
             self._passing.give(callee, args, kwargs)
         return False
+
+    def _about_an_object(self, callee: Any, value: Any) -> Work | None:
+        """Return work that stands for a built-in which would hide that its result changes from call to call."""
+        if callee is len and places.is_overridden(type(value), "__len__") and not is_data(value):
+            return functools.partial(plain_forms.length, value)
+        if callee is id and self._variables.borrowed_as(value) is None and self._variables.has_room():
+            return functools.partial(self._passing.addresses.take, value)
+        return None
 
     def _consumer(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return work that stands for a built-in which takes a new generator's items, as those may be variables."""

@@ -1,6 +1,7 @@
 """Makes statements of backward passes, and of reads and writes of the state that autograd keeps in tensors."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,15 @@ from graphcap import _torch
 from graphcap._cpython.bytecode import table_of
 from graphcap._cpython.liveness import loops_around
 from graphcap._ir.causes import Code
-from graphcap._ir.statements import ACCUMULATES, CLEARS_GRAD, DIFFERENTIATES, FINDS_HOOKS, Role
+from graphcap._ir.statements import (
+    ACCUMULATES,
+    CLEARS_CASTS,
+    CLEARS_GRAD,
+    DIFFERENTIATES,
+    FINDS_HOOKS,
+    Role,
+    autograd_of,
+)
 from graphcap._trace.observer import is_entrance, needs_python, traced
 from graphcap._trace.takeover import pullbacks
 from graphcap._trace.takeover.planner import How, Operation, Planner, Work, is_data
@@ -38,6 +47,13 @@ def store(planner: Planner, tensor: Any, name: str, value: object) -> Work | Non
         )
     how = How(Role.HOST, retains=True, records=name == "requires_grad")
     return planner.call(f"setting {name}", setattr, tensor, name, value, how=how)
+
+
+def has_cached_casts(planner: Planner) -> bool:
+    """Return whether a statement has used autocast's cache since that was cleared. A disabled scope clears it too."""
+    latest_first = reversed(planner.script.statements if planner.script is not None else [])
+    since = itertools.takewhile(lambda statement: statement.name != CLEARS_CASTS, latest_first)
+    return any(autograd_of(statement).casts for statement in since)
 
 
 def grouped(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:

@@ -48,6 +48,7 @@ class Operators:
         self._passing, self._calls, self._arrive = passing, PlannedCalls(access, planner), arrive
         self._live = access.variables.live
         self._pin, self._pin_itself = access.variables.pin_within, access.variables.pin_itself
+        self._use_key = passing.addresses.use_key
         self.shows_frames = False
         """The step has read a frame's ``f_locals``, which shows variables that a join takes for dead."""
 
@@ -124,8 +125,9 @@ class Operators:
     def _load(self, stack: Stack, container: Any, key: Any) -> bool:
         if id(container) not in self._live and not is_data(container) and not is_warp_value(container):
             is_table = type(container) in (tuple, list) and id(key) in self._live and len(container) <= 256
-            if not (is_table and self._live[id(key)].keeps_changing and all(map(is_scalar, container))):
-                self._pin([] if kind_of(container) is Kind.OBJECT else [key])
+            is_table = is_table and self._live[id(key)].keeps_changing and all(map(is_scalar, container))
+            if not is_table and not (type(container) is range and id(key) in self._live):
+                self._use_key(container, key) if kind_of(container) is not Kind.OBJECT else None
                 return False
         if kind_of(container) is Kind.TENSOR:
             key = uploads.index_for(self._planner, container, key)
@@ -155,7 +157,7 @@ class Operators:
             return self._operator(stack, "setitem", form, [container, key, value], work)
         self._pin_itself(container)
         if kind_of(container) in CONTAINERS:
-            self._pin([key])
+            self._use_key(container, key)
             if type(key) is slice:  # it takes the value's items
                 self._pin_itself(value)
         elif kind_of(container) is not Kind.OBJECT:
@@ -170,7 +172,7 @@ class Operators:
 
     def delete_item(self, stack: Stack) -> bool:
         self._pin_itself(stack.peek(1))
-        self._pin([stack.peek()])
+        self._use_key(stack.peek(1), stack.peek())
         return False
 
     def binary(self, stack: Stack) -> bool:
@@ -238,7 +240,7 @@ class Operators:
     def contains(self, stack: Stack) -> bool:
         key, container = stack.peek(1), stack.peek()
         if kind_of(container) in (Kind.MAPPING, Kind.SET, Kind.OBJECT):
-            self._pin([key])
+            self._use_key(container, key)
             return False
         work = functools.partial(operator.contains, container, key)
         return self._operator(stack, "in", "{} in {}", [key, container], work)
@@ -321,6 +323,7 @@ class Operators:
         return (id(frame.f_code), pass_after(frame.f_code, stack.instruction.offset)) in loops
 
     def merge(self, stack: Stack) -> bool:
+        self._passing.addresses.pin_keys(stack.peek())
         self._pin([stack.peek()]) if stack.instruction.opname == "SET_UPDATE" else self._pin_itself(stack.peek())
         return False
 

@@ -1,5 +1,6 @@
 """Follows variables into a call that is no statement. The call passes them on, binds them, or else pins them."""
 
+import collections
 import ctypes
 import functools
 import inspect
@@ -21,6 +22,8 @@ from graphcap._trace import structs
 from graphcap._trace.access import Access
 from graphcap._trace.observer import is_traced, needs_python
 from graphcap._trace.operands import looks_at_items
+from graphcap._trace.takeover import plain_forms
+from graphcap._trace.takeover.addresses import Addresses
 from graphcap._trace.takeover.pile_uses import PilePlanner
 from graphcap._trace.takeover.planner import is_data
 from graphcap._trace.variables.variables import Variable
@@ -31,6 +34,7 @@ from graphcap._warp.runtime import runtime
 from graphcap._warp.structs import leaves, type_of
 
 _LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
+_MAPPINGS = (dict, collections.OrderedDict)
 _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
 
 
@@ -39,6 +43,7 @@ class Passing:
         self._access = access
         self._planner, self._variables = planner, planner.variables
         self._pin, self._pin_itself = planner.variables.pin_within, planner.variables.pin_itself
+        self.addresses = Addresses(access)
         self.after: Callable[[], None] | None = None
         """This is called once the instruction has ended well."""
         self.moves = False
@@ -73,16 +78,23 @@ class Passing:
                 self._move(values, values[1:2] if rule.writes is None and is_data(values[0]) else values[:2])
             case "pairs":
                 self._move(values, args, hashes=True)
-                self._pin([self._keys_among(item) for item in args if type(item) is not dict])
+                self._mix_keys(args)
+                self._pin([self._keys_among(item) for item in args if type(item) not in _MAPPINGS])
             case "appends" | "stores":
                 self._move(values[1:], values[:1])
-                self._pin(values[1:2] if rule.variables == "stores" else ())
+                if rule.variables == "stores" and len(values) > 1:
+                    self.addresses.use_key(values[0], values[1])
             case "merges":
                 kind = kind_of(values[0])
+                self._mix_keys(values)
                 self._move(values[1:], values[:1], hashes=kind is not Kind.SEQUENCE)
                 for value in values[1:]:
-                    is_moved = type(value) is dict or (type(value) in (list, tuple) and kind is Kind.SEQUENCE)
+                    is_moved = type(value) in _MAPPINGS or (type(value) in (list, tuple) and kind is Kind.SEQUENCE)
                     self._pin_itself(value) if is_moved and kind is not Kind.SET else self._pin([value])
+
+    def _mix_keys(self, mappings: Sequence[Any]) -> None:
+        for mapping in mappings:
+            self.addresses.pin_keys(mapping)
 
     def _edits_a_pile(self, call: Call) -> bool:
         """Return True if the call adds to a list whose first items are a pile, or empties it. It reads none of them."""
@@ -119,7 +131,9 @@ class Passing:
 
     def returned(self, value: object, name: str, is_passed_on: bool) -> None:
         """Pin the result of a function, as native code may look at it, unless it is only passed on."""
-        if not is_passed_on or name in _GIVE_NUMBERS:
+        caller = self._access.inputs.frame
+        is_for_len = caller is not None and caller.f_code is plain_forms.length.__code__
+        if not is_passed_on or (name in _GIVE_NUMBERS and not is_for_len):
             self._pin([value])
 
     def _bind_after(self, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Writes some built-ins and two of Warp's methods out in plain Python, so that the tracer sees all that they do."""
 
+import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +13,22 @@ from graphcap._trace.observer import traced
 @traced
 def call(function: Any, /, *args: object, **kwargs: object) -> Any:
     return function(*args, **kwargs)
+
+
+@traced
+def call_through_property(callee: Any, /, *args: object, **kwargs: object) -> Any:
+    return type(callee).__call__.fget(callee)(*args, **kwargs)
+
+
+@traced
+def length(sized: Any) -> int:
+    """Stand in for ``len`` of an object whose ``__len__`` is written in Python."""
+    count = operator.index(type(sized).__len__(sized))
+    if count < 0:
+        raise ValueError("__len__() should return >= 0")
+    if count > sys.maxsize:
+        raise OverflowError("cannot fit 'int' into an index-sized integer")
+    return count
 
 
 @traced

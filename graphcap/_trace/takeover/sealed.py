@@ -153,16 +153,13 @@ class Sealed:
 
     def _must_be_a_scope(self, args: Sequence[Any]) -> bool:
         """Return True for a ``vmap`` that is given objects to map over, or that is inside such a ``vmap``."""
-        return bool(_torch.batching.open_levels()) or self._holds_a_collection(args, 0)
+        return bool(_torch.batching.open_levels()) or any(map(self._is_a_collection, args))
 
-    def _holds_a_collection(self, values: Iterable[Any], depth: int) -> bool:
-        for value in values:
-            if type(value) in (list, tuple, dict):
-                if depth < _DEEPEST and self._holds_a_collection(places.snapshot(value), depth + 1):
-                    return True
-            elif (kind_of(value) is Kind.OBJECT and not callable(value) and id(value) not in self._access.known) or (kind_of(value) is Kind.OBJECT and _torch.batching.is_a_collection(value)):
-                return True
-        return False
+    def _is_a_collection(self, value: Any, depth: int = 0) -> bool:
+        if type(value) in (list, tuple, dict):
+            return depth < _DEEPEST and any(self._is_a_collection(item, depth + 1) for item in places.snapshot(value))
+        is_new = not callable(value) and id(value) not in self._access.known
+        return kind_of(value) is Kind.OBJECT and (is_new or _torch.batching.is_a_collection(value))
 
     def batching(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return work for the call with which ``vmap`` wraps an argument."""
