@@ -60,6 +60,8 @@ class Inputs:
         """This lists the inputs of kind BYTES, each with its contents when the step first read it."""
         self.whole: set[int] = set()
         """Every item of the containers with these ids is guarded."""
+        self.numbers: set[int] = set()
+        """The numbers with these ids have been made variables where they lie, and have checks of their own."""
         self.before: dict[int, list[Any]] = {}
         """This maps the id of each container that the step has changed to its earlier contents."""
         self.frame: FrameType | None = None
@@ -278,7 +280,8 @@ class Inputs:
         source, like = (ref.name, type(ref.value)) if listing is None else (f"{constant(listing)}({ref.name})", list)
         ref = self.new_ref(like(items), source, [ref], ref.label)
         ref.place, ref.is_copy = place, True
-        if len(items) > 4 and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
+        is_fixed = self.numbers.isdisjoint(map(id, items))
+        if len(items) > 4 and is_fixed and not self._ignore and all(kind_of(item) is Kind.VALUE for item in items):
             expected = constant(ref.value)
             self.require(ref, f"not {constant(same_value)}({ref.name}, {expected})")
             self._spend(len(items) // _NUMBERS_PER_CHECK)
@@ -288,7 +291,8 @@ class Inputs:
             return
         self.require(ref, f"len({ref.name}) != {len(items)}")
         for index, item in enumerate(items):
-            self.learn(item, f"{ref.name}[{index}]", [ref], label(index))
+            if is_fixed or id(item) not in self.numbers:
+                self.learn(item, f"{ref.name}[{index}]", [ref], label(index))
 
     def key_source(self, key: Any, needs: list[Ref]) -> str:
         """Return an expression for a key that the step has computed, and add the refs that it uses to ``needs``."""

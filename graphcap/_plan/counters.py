@@ -7,11 +7,11 @@ There are two ways to find one:
    the passes of a loop.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from graphcap import _torch
-from graphcap._guards.guards import Guard, Guarded
+from graphcap._guards.guards import Guard, Guarded, describe
 from graphcap._guards.kinds import Kind, is_numeric, kind_of
 
 MANY_VALUES = 4
@@ -27,6 +27,8 @@ class Counters:
         self._addresses: defaultdict[str, set[object]] = defaultdict(set)
         self._values: defaultdict[tuple[str, ...], set[object]] = defaultdict(set)
         """These are the values that each check has met. A check goes by its label, and then those of its numbers."""
+        self._changes: Counter[str] = Counter()
+        """The containers with these labels have so often had other numbers in them, at the same length."""
 
     def note_trace(self, guard: Guard, overwritten: set[str]) -> None:
         """Note the values that a trace requires. ``overwritten`` has the labels of all that its call has changed."""
@@ -40,6 +42,10 @@ class Counters:
         """Once a number has had many values, all that have had two become variables, so that one trace serves all."""
         if about.kind in (Kind.ARRAY, Kind.TENSOR) and kind_of(value) is about.kind:
             self._note_address(about.label, value)
+        if type(value) is list and about.was == describe(value) and any(map(is_numeric, value[:MANY_VALUES])):
+            self._changes[about.label] += 1
+            if self._changes[about.label] + 1 >= MANY_VALUES:
+                self.labels.add(about.label)
         if not self.labels.issuperset(about.numbers) and kind_of(value) is Kind.VALUE and is_numeric(value):
             self._values[_key(about)].add(value)
             if len(self._values[_key(about)]) >= MANY_VALUES:

@@ -71,5 +71,6 @@ def _remedies(tracer: Tracer, recorder: Recorder, hints: Hints) -> dict[str, Any
 def _overwritten(tracer: Tracer) -> set[str]:
     """Return the labels of the places that the call has read, and then changed."""
     access = tracer.access
-    changed = changed_places(tracer) & access.first_read.keys() & access.written.keys()
-    return {access.source_of(access.written[identity])[2] for identity in changed}
+    changed = changed_places(tracer) & access.written.keys()
+    read = (identity for identity in changed if identity in access.first_read or identity[0] in tracer.inputs.whole)
+    return {access.source_of(access.written[identity])[2] for identity in read}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from graphcap._guards.kinds import C_FUNCTIONS, MAY_BE_BOUND, WRAPPERS, Kind, receiver_of
-from graphcap._guards.places import MISSING, is_overridden
+from graphcap._guards.places import MISSING, is_overridden, lookup
 
 Form = Literal["python", "function", "method", "unbound", "class_method", "class", "object"]
 """The sorts of callable. All but "python" are native, and "unbound" is a method whose receiver is not known."""
@@ -71,6 +71,12 @@ def runs_python(function: Any) -> bool:
     if cls is type or cls in C_FUNCTIONS:
         return False
     return cls is types.FunctionType or issubclass(cls, WRAPPERS) or is_overridden(cls, "__call__")
+
+
+def has_computed_call(cls: type) -> bool:
+    """Return True if a class's ``__call__`` is a property, whose Python gives what is to be called."""
+    getter = found.fget if type(found := lookup(cls, "__call__")) is property else None
+    return type(getter) is types.FunctionType and getter.__code__.co_name == "__call__"
 
 
 class Callee(NamedTuple):

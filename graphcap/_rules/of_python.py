@@ -24,6 +24,7 @@ from graphcap._rules.callables import (
     classes,
     functions,
     has_args,
+    has_computed_call,
     instances,
     methods,
     native,
@@ -40,7 +41,7 @@ _CLOCKS = "(time|perf_counter|monotonic|process_time|thread_time)(_ns)? strftime
 _DRAWS = """random getrandbits uniform triangular randint randrange gauss normalvariate lognormvariate expovariate
     vonmisesvariate gammavariate betavariate paretovariate weibullvariate getstate setstate""".split()
 _MAKERS = "__new__ fromkeys from_bytes from_iterable fromhex from_buffer_copy"
-_OF_CLASSES = "__instancecheck__ __subclasscheck__ __subclasshook__ __class_getitem__ __init_subclass__ mro"
+_OF_CLASSES = "__subclasscheck__ __subclasshook__ __class_getitem__ __init_subclass__ mro"
 _READ_ALL_ITEMS = """index count __eq__ __ne__ __or__ __hash__ union intersection difference issubset issuperset
     isdisjoint get __getitem__ __contains__"""
 _KEYED = (Kind.MAPPING, Kind.SET)
@@ -155,6 +156,7 @@ _FUNCTIONS = [
     Rule(instances(type(vars(ctypes)["_cast"])), "skip", "pointer", when=lambda c: c.function is vars(ctypes)["_cast"]),
     Rule(instances(LRU_CACHE), "skip", "cache", when=_is_complete),
     Rule(instances(subclass_of(weakref.ref)), "skip", "referent"),
+    Rule(instances(has_computed_call), "skip", "nothing", when=lambda call: not call.is_complete),
     Rule(instances(_GETTERS), "skip", "getter", when=has_args(1)),
 ]
 
@@ -217,10 +219,12 @@ _OTHER_METHODS = [
     Rule(methods(_INSTANCES, "__eq__ __ne__"), "skip", "everything"),
     Rule(methods(_INSTANCES, "__init__"), "skip", "nothing", when=_has_one_argument),
     Rule(methods(_INSTANCES, "__init__ with_traceback"), "skip", "new_receiver"),
+    Rule(methods(functools.partial, "__setstate__"), "skip", "new_receiver"),
     Rule(methods(subclass_of(property), "__init__"), "skip", "nothing", when=lambda call: call.args[0].fget is None),
     Rule(class_methods(object, "__new__"), "skip", "everything", variables="passes"),
     Rule(class_methods(tuple, "__new__"), "skip", "everything", variables="moves"),
     Rule(class_methods(".*", _MAKERS), "skip", "everything", "iterator"),
+    Rule(class_methods(".*", "__instancecheck__"), "skip", "nothing", variables="passes"),
     Rule(class_methods(".*", _OF_CLASSES), "skip", "nothing"),
     Rule(class_methods(".*", "__call__"), "skip", "construction"),
 ]

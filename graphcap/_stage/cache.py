@@ -111,7 +111,9 @@ class Cache:
         counters, states = self.feedback.counters, self.states.all()
         self.ledger.note_miss(of_a_miss(len(states), sum(len(state.trace.guard.about) for state in states)))
         counters.note_miss(about, value)
-        is_new = any(label in counters.labels and label not in self.variables for label in about.numbers)
+        is_new = any(
+            label in counters.labels and label not in self.variables for label in about.numbers or [about.label]
+        )
         return self.misses.note(about, value, self.options.strict)._replace(is_new_variable=is_new)
 
     def _note_hit(self, state: State) -> None:

@@ -57,6 +57,10 @@ def _uses_the_host(func: OpOverload, args: Arguments, kwargs: Keywords, given: l
     return func in _CHECK_ON_HOST or to_host or not all(map(capturer.is_on_device, given))
 
 
+def _is_a_head(vector: torch.Tensor, _: int = 0, start: int | None = 0, stop: int | None = None, *step: int) -> bool:
+    return vector.dim() == 1 and stop is not None and 0 <= (start or 0) < stop <= len(vector)
+
+
 class ObservedOps:
     """Collects the ops that the dispatcher sees during one torch call."""
 
@@ -70,6 +74,8 @@ class ObservedOps:
         """Kernels have been given the tensors with these ids, which are on the CPU, as numbers."""
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
+        self._takes_a_head = False
+        """The last op has taken items from a vector that are there at any greater length too."""
 
     def note(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         self.ops.append(func)
@@ -79,6 +85,7 @@ class ObservedOps:
         name = func.overloadpacket.__name__
         self._sizes.update(numbers.sizes_in(args))
         self._used.update(id(tensor) for tensor in given if name != "_to_copy")
+        self._takes_a_head = func is aten.slice.Tensor and _is_a_head(*args)
         if func is aten.index.Tensor:
             self._sizes_by_data |= _has_mask(args[1])
         elif torch.Tag.dynamic_output_shape in func.tags or func is aten._local_scalar_dense.default:
@@ -171,6 +178,8 @@ class ObservedOps:
             return False
         varying = [item.value() for item in call.operands.variables if item.varies_with]
         sizes_vary = any(isinstance(value, torch.Tensor) for value in varying)
+        if self._takes_a_head and len(self.ops) == len(varying) == 1 and sizes_vary:  # as in randperm(n)[:256]
+            return not any(DynamicSize in map(type, item.varies_with) for item in call.operands.variables)
         if self.ops[-1].is_view:  # x[t] and x[t : t + n], but not x[:t]
             is_indexing = set(self.ops) <= {aten.select.int, aten.slice.Tensor}
             return is_indexing and not sizes_vary and not call.operands.has_open_slice

@@ -28,6 +28,7 @@ _ITERATORS = _ids(*map(type, map(iter, ([0], (0,), range(1), {0: 0}, {0: 0}.valu
 _PLAIN_KINDS = frozenset({Kind.OBJECT, Kind.CONSTANT, Kind.ARRAY, Kind.FUNCTION, Kind.VALUE, *CONTAINERS})
 _SHOW_VARIABLES = frozenset({"f_locals", STRUCT_MEMORY})
 _APPEND = list.append
+_LOWEST_ADDRESS = 1 << 16
 
 
 class Routine:
@@ -64,6 +65,8 @@ class Routine:
 
     def _looks_up(self, container: object, key: object) -> bool:
         if id(type(key)) not in _KEYS or id(key) in self._live or id(container) in self._live:
+            return False
+        if type(key) is int and key >= _LOWEST_ADDRESS:  # it may equal a key that is a variable
             return False
         return id(container) not in self._known or self._access.rereads_item(container, key)
 

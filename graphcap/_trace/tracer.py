@@ -154,6 +154,8 @@ class Tracer(Observer):
     def trace(self, call: Call, work: Callable[[], Any] | None = None) -> Any:
         """Make a call, or do some ``work`` that includes it. All refs start from its callable and arguments."""
         learn_call(self.inputs, self.variables, call)
+        for argument in (*call[1], *call[2].values()):
+            self.access.find_numbers_in(argument)
         try:
             # The collector waits for ``release``, as lowering makes enough objects to have the whole heap searched.
             return self.observe(work or (lambda: visibly(*call)), holds_on=self.script is not None)
@@ -412,7 +414,8 @@ class Tracer(Observer):
         self._activations.pop(id(frame), None)
         if self._meetings:
             self._meetings -= {meeting for meeting in self._meetings if meeting[0] == id(frame)}
-        if kind_of(value) in _SHOW_THEIR_CONTENTS and self._returns_to_c(frame):
+        may_be_called = frame.f_code.co_name == "__call__" and callable(value)  # the function may be a property's
+        if (may_be_called or kind_of(value) in _SHOW_THEIR_CONTENTS) and self._returns_to_c(frame):
             self.calls.read([value])
         self.instructions.last_c_call.pop(id(frame), None)
 

@@ -195,6 +195,8 @@ class PlannedCalls:
                 return How(role, is_torch=True)
             case "range":
                 return How(role, is_torch=True, may_come_early=True)
+            case "clears_casts":
+                return How(role, is_torch=True, may_come_early=not gradients.has_cached_casts(self._planner))
             case "script" | "scripted_module":
                 return None if _torch.scripts.has_python_ops(call.function) else How(role, is_torch=True)
             case "flags":

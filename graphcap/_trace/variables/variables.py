@@ -155,29 +155,40 @@ class Variables:
         return Variable(label, varies_with, ref)
 
     def for_input(
-        self, value: Any, source: str, needs: Sequence[Ref], label: str, is_counter: bool = False, place: object = None
+        self,
+        value: Any,
+        source: str,
+        needs: Sequence[Ref],
+        label: str,
+        is_counter: bool = False,
+        place: object = None,
+        is_changing: bool = False,
     ) -> Any:
         """Return a variable's object for a number that the step is reading, if that changes, and otherwise None.
 
-        A tuple of numbers gets a variable for each. ``is_counter`` says that the code adds to the number.
+        A tuple of numbers gets a variable for each. ``is_counter`` says that the code adds to the number, and
+        ``is_changing`` that the container which holds it has been seen to change.
         """
         is_wanted = label in self.labels or (is_counter and type(value) is not tuple)
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_wanted or not self.has_room():
             return None
         if type(value) is not tuple:
-            return self._input(value, source, needs, label, place)
+            return self._input(value, source, needs, label, place, is_changing)
         whole = self._inputs.new_ref(value, source, needs, label)
         whole.varies, whole.place = True, place
         self._inputs.require(whole, f"type({whole.name}) is not tuple or len({whole.name}) != {len(value)}")
         return tuple(self._input(item, f"{whole.name}[{at}]", [whole], label, place) for at, item in enumerate(value))
 
-    def _input(self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object) -> Any:
+    def _input(
+        self, value: Any, source: str, needs: Sequence[Ref], label: str, place: object, is_changing: bool = False
+    ) -> Any:
         variable = self._early(value, source, needs, label, frozenset({DynamicInput(len(self.read))}))
         assert variable.ref is not None
         variable.ref.place, variable.counter = place, variable.ref
-        variable.keeps_changing = label in self.labels
+        variable.keeps_changing = is_changing or label in self.labels
         self.read.append(variable)
-        return self.add(variable, value)
+        self._inputs.numbers.add(id(made := self.add(variable, value)))
+        return made
 
     def has_room(self) -> bool:
         self.steps += 1
