@@ -85,7 +85,7 @@ def lightning_step(bench):
 
     _, (expected, plain_seconds, _), (found, seconds, model) = map(fit, [lambda step: step] * 2 + [graphcap.captured])
     stage, both = model.training_step, {"eager": plain_seconds, "graphcap": seconds}
-    times = {name: statistics.median(each[len(each) // 2 :]) for name, each in both.items()}
+    times = {name: 1e6 * statistics.median(each[len(each) // 2 :]) for name, each in both.items()}
     ratio, note = times["eager"] / times["graphcap"], note_on(stage, expected, found)
     yield Row("Lightning step: faster than eager", ratio, "x", bench.on_gpu(">=", 1), mode_of(stage), times, note)
     yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))

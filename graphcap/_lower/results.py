@@ -30,7 +30,8 @@ from graphcap._warp.structs import is_a_view
 _MOST_LINES = 400_000
 _OF_AN_ARRAY = ("ctype", "deleter", "device", "dtype")
 _OF_A_FUNCTION = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __annotations__ __dict__".split()
-_NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
+_NEED_ARGUMENTS = (collections.deque, types.MappingProxyType)
+_FACTORY = vars(collections.defaultdict)["default_factory"]
 
 
 class Results:
@@ -294,8 +295,8 @@ class Results:
             return self._call(cls, self.listing(contents(value)))
         if isinstance(value, tuple | frozenset):
             return self._call(base_of(value).__new__, self._constant(cls), self.listing(contents(value)))
-        if cls is collections.defaultdict:
-            return self._call(cls, self.source(value.default_factory))
+        if issubclass(cls, collections.defaultdict):
+            return self._call(_empty_defaultdict, self._constant(cls), self.source(_FACTORY.__get__(value)))
         if cls is collections.deque:
             return self._call(cls, (), value.maxlen)
         if issubclass(cls, _NEED_ARGUMENTS):
@@ -359,6 +360,12 @@ class Results:
         self.taped.expose(block)
         as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self.device, tensor))
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
+
+
+def _empty_defaultdict(cls: Any, factory: object) -> Any:
+    made = dict.__new__(cls)
+    _FACTORY.__set__(made, factory)
+    return made
 
 
 def _limit(lines: int) -> None:

@@ -14,6 +14,8 @@ _TORCH = r"torch(\..+)?"
 _COLLECTIVES = """all_reduce reduce broadcast all_gather all_gather_into_tensor gather scatter reduce_scatter
     reduce_scatter_tensor all_to_all all_to_all_single barrier send recv"""
 _ORDER_STREAMS = r"Stream\.(synchronize|wait_event|wait_stream) Event\.(record|synchronize|wait|query|elapsed_time)"
+_SEEDING = "(manual_|initial_)?seed(_all)? (get|set)_rng_state(_all)?"
+_OF_THE_ALLOCATOR = "(max_)?memory_(allocated|reserved) mem_get_info reset_peak_memory_stats empty_cache"
 _NEED_THE_HOST = (
     "manual_seed seed (get|set)_state initial_seed run_backward apply_ map2?_ record_stream untyped_storage"
 )
@@ -23,9 +25,10 @@ _OF_SCOPES = r"""_set_grad_enabled (set|is|get)_autocast_\w+ autocast_(in|de)cre
     _(is|len)_torch_function\w* _get_tracing_state"""
 """These read or set what ``modes.state`` guards."""
 _CONSTANT = """_log_api_usage_once _nn_module_to _parse_to _infer_size _autocast_supported_devices _has_storage
-    _stash_obj_in_tls _remove_obj_from_tls"""
+    _stash_obj_in_tls _remove_obj_from_tls to_complex to_real"""
 _QUERIES = r"""_?(get|is|has|len)_\w+ _cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)
-    _accelerator_get(Accelerator|DeviceIndex)"""
+    _accelerator_get(Accelerator|DeviceIndex) _cuda_(getArchFlags|getCompiledVersion|canDeviceAccessPeer|get_\w+)
+    _cuda_tunableop_is_enabled get(Compile|Runtime)Version getVersionInt _\w+_(isBuilt|is_available) _profiler_enabled"""
 _QUERIES_OF_TENSORS = "is_pinned _use_cudnn_rnn_flatten_weight"
 _FROM_DATA = "tensor as_tensor asarray new_tensor new"
 _SAFE_CLASSES = "device finfo iinfo _InferenceMode DisableTorchFunctionSubclass"
@@ -119,6 +122,8 @@ _PYTHON = [
     # Recorded work keeps the order of the program, whatever its stream.
     Rule(python(r"torch\.cuda", r"(stream|StreamContext)(\..+)?"), "skip", trust=Trust.FORWARDS_ARGUMENTS),
     Rule(python(r"torch\.cuda", "synchronize current_stream"), "host", statement="torch"),
+    Rule(python(r"torch\.random torch\.cuda\.random", _SEEDING), "host", statement="torch"),
+    Rule(python(r"torch\.cuda\.memory", _OF_THE_ALLOCATOR), "host", statement="torch"),
     Rule(python(r"torch\.accelerator", "current_stream"), "host", statement="torch"),
     Rule(python(r"torch\.cuda\.streams", _ORDER_STREAMS), "host", statement="torch"),
     Rule(python(r"torch\.distributed\..+"), "host", statement="collective", when=_is_exported(_COLLECTIVES)),
@@ -133,6 +138,7 @@ _PYTHON = [
 _NATIVE = [
     Rule(native(_TORCH), "refuse", when=_is_unsupported),
     Rule(classes(_TORCH), "refuse", when=_is_unsupported),
+    Rule(classes(r"torch torch\._C", "Generator"), "host", statement="torch"),
     Rule(classes("torch", "Size"), "skip", "everything", variables="passes", device="heard"),
     Rule(classes(r"torch torch\._C", _SAFE_CLASSES), "skip", "everything", device="heard"),
     Rule(
@@ -155,7 +161,7 @@ _NATIVE = [
     _host("from_numpy", device="waits"),
     _host(".+", device="waits", when=lambda call: call.function.__name__ in _torch.calls.SIZED_BY_A_HOST_TENSOR),
     _host("requires_grad_ detach_ retain_grad", device="waits", statement="flags"),
-    _host("(get|set)_state manual_seed initial_seed", device="waits", when=_has_receiver(_is_a_generator)),
+    _host("(get|set)_(state|offset) (manual_|initial_)?seed", device="waits", when=_has_receiver(_is_a_generator)),
     _host("is_capturing _unsafe_set_version_counter range(Push|Pop|Start|End)A? markA"),
     _op("clear_autocast_cache", replay="host", statement="clears_casts"),
     Rule(native(_TORCH, _NEED_THE_HOST), "refuse", device="waits"),
@@ -168,6 +174,7 @@ _NATIVE = [
     _skipped(".+", when=lambda call: call.function.__name__ in _torch.modes.SCOPED),
     _skipped("__enter__ __exit__", reads="others", when=_has_receiver(lambda value: _torch.calls.is_scope(value))),
     _skipped("set_eval_frame", when=_has_receiver(lambda callback: callback is None)),  # it keeps the compiler away
+    _skipped("_cuda_(e|maybeE)xchangeDevice", when=lambda call: _torch.calls.keeps_the_device(call.args)),
     _skipped("numel", when=lambda call: call.function.__qualname__ == "Size.numel"),
     _skipped("set_ resize_ __eq__", when=_is_an_op),
     _op("tensor", statement="tensor", when=lambda call: not _torch.calls.has_listed_tensor(call.args)),

@@ -43,6 +43,13 @@ def is_free(function: Any, args: Sequence[Any]) -> bool:
     return is_a_function and all(isinstance(arg, str | int | torch.Tensor | torch.device) for arg in args)
 
 
+def keeps_the_device(args: Sequence[Any]) -> bool:
+    """Return True if these arguments for a change of CUDA's device name none, or the current one, which is guarded."""
+    if len(args) != 1 or type(args[0]) is not int:
+        return False
+    return args[0] < 0 or (torch.cuda._initialized and args[0] == torch._C._cuda_getDevice())
+
+
 def is_scope(value: object) -> bool:
     return isinstance(value, torch._C._InferenceMode | torch._C.DisableTorchFunctionSubclass)
 

@@ -88,7 +88,7 @@ class Passing:
                 kind = kind_of(values[0])
                 self._mix_keys(values)
                 self._move(values[1:], values[:1], hashes=kind is not Kind.SEQUENCE)
-                for value in values[1:]:
+                for value in call.positional[1:] if kind is Kind.MAPPING else values[1:]:  # a keyword is only stored
                     is_moved = type(value) in _MAPPINGS or (type(value) in (list, tuple) and kind is Kind.SEQUENCE)
                     self._pin_itself(value) if is_moved and kind is not Kind.SET else self._pin([value])
 
