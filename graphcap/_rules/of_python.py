@@ -97,6 +97,10 @@ def _is_built_in_python(call: Call) -> bool:
     return places.is_overridden(call.function, "__init__") or type(call.function.__new__) is types.FunctionType
 
 
+def _is_filled_in_python(call: Call) -> bool:
+    return places.is_overridden(call.function, "__init__")
+
+
 def _is_a_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_make") and type(cls.__new__) is types.FunctionType
 
@@ -250,6 +254,7 @@ _CLASSES = [
     Rule(classes(subclass_of(BaseException)), "skip", "nothing", device="heard"),
     Rule(classes(object), "skip", "nothing"),
     Rule(classes(_is_a_named_tuple), "skip", "nothing", variables="packs"),
+    Rule(classes(subclass_of(dict, list)), "skip", "nothing", variables="passes", when=_is_filled_in_python),
     Rule(classes((Kind.VALUE, *CONTAINERS)), "skip", "nothing", when=_is_built_in_python),
     Rule(classes((Kind.VALUE, *CONTAINERS)), "skip", "everything"),
     Rule(classes(_has_native_state), "refuse"),

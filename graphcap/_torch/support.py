@@ -13,6 +13,9 @@ _SETTINGS = """_is_any_autocast_enabled _is_torch_function_enabled _is_fwd_grad_
     autocast_decrement_nesting autocast_increment_nesting clear_autocast_cache is_autocast_cache_enabled is_grad_enabled
     set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled"""
 
+_OF_VMAP = """_add_batch_dim _vmap_increment_nesting get_dynamic_layer_stack_depth get_interpreter_stack get_unwrapped
+    is_batchedtensor maybe_get_bdim maybe_get_level pop_dynamic_layer_stack_and_undo_to_depth TransformType.Vmap"""
+
 INTERNALS = (
     # dispatch.py, schemas.py and observed.py
     Internal("torch._ops.OpOverload", attributes="_schema _op_dk is_view has_kernel_for_dispatch_key overloadpacket"),
@@ -81,6 +84,10 @@ INTERNALS = (
     Internal(
         "torch._library.custom_ops.CustomOpDef", attributes="_backend_fns _init_fn _setup_context_fn _backward_fn"
     ),
+    # batching.py
+    *(Internal(f"torch._C._functorch.{name}") for name in _OF_VMAP.split()),
+    Internal("torch._C._functorch.CVmapInterpreterPtr", attributes="batchSize randomness"),
+    Internal("torch.utils._pytree.SUPPORTED_NODES"),
     # ranges.py
     Internal("torch._C._autograd._profiler_enabled", tried_with=()),
     # checks.py

@@ -160,7 +160,9 @@ def _zeros_like(
     with torch._C.DisableTorchFunction(), dispatch_modes_disabled(), torch._C._InferenceMode(is_inference):
         flat = torch.zeros(offset + (last + 1 if all(shape) else 0), dtype=dtype, device=device)
         made = flat.as_strided(*place)
-        return (made if is_view else made.data).requires_grad_(needs_grad)
+        made = made if is_view else made.data
+        made.requires_grad = needs_grad  # vmap forbids the method
+        return made
 
 
 @without_subclasses

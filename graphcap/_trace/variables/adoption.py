@@ -100,7 +100,13 @@ class Adoption(Identities):
             self._keep([*value.values()])
             return self._unpacked_dict(variable, value)
         is_new_range = cls is range and self.statements[index].name == "range"
-        if not is_scalar(value) and not is_new_range and (kind is Kind.VALUE or kind is Kind.CONSTANT):
+        is_generator = self._is_own_generator(index, value)
+        if (
+            not is_scalar(value)
+            and not is_new_range
+            and not is_generator
+            and (kind is Kind.VALUE or kind is Kind.CONSTANT)
+        ):
             if not (is_certain and value is None):
                 self.require(variable, value)
             self._keep(value)
@@ -126,11 +132,16 @@ class Adoption(Identities):
                 )
         elif not is_array and (
             issubclass(cls, _OTHER_VIEWS)
-            or not (is_warp_value(value) or cls is list or is_record or kind in _OF_VARIABLES)
+            or not (is_warp_value(value) or cls is list or is_record or is_generator or kind in _OF_VARIABLES)
         ):
             self.recorder.refuse(Code.USES_RESULT, variable.label)
             return value
         return self._variables.add(variable, value)
+
+    def _is_own_generator(self, index: int, value: object) -> bool:
+        """Return whether a result is one of torch's generators that the step has made. Older ones are constants."""
+        is_own = self.statements[index].name == "Generator" or id(value) in self._variables.live
+        return is_own and type(value) is getattr(_torch.usable(), "Generator", None)
 
     def _keep(self, value: object) -> None:
         """Count a result that a replay keeps to its end, as nothing could stand in for it after a side exit."""
