@@ -138,7 +138,7 @@ class Results:
 
     def _variable(self, variable: Variable) -> str:
         if type(variable) is Address and (address := variable.value()) not in self._inputs.known:
-            self._access.addressed.add(address)
+            self._access.fixed_addresses.add(address)
             if address in self._built and not self._reuse:
                 raise Unrepeatable(Code.KEEPS_ADDRESS, "object")
         if variable.ref is not None:

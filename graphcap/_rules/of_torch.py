@@ -28,7 +28,8 @@ _CONSTANT = """_log_api_usage_once _nn_module_to _parse_to _infer_size _autocast
     _stash_obj_in_tls _remove_obj_from_tls to_complex to_real"""
 _QUERIES = r"""_?(get|is|has|len)_\w+ _cuda_(getDevice\w*|isInBadFork|isCurrentStreamCapturing)
     _accelerator_get(Accelerator|DeviceIndex) _cuda_(getArchFlags|getCompiledVersion|canDeviceAccessPeer|get_\w+)
-    _cuda_tunableop_is_enabled get(Compile|Runtime)Version getVersionInt _\w+_(isBuilt|is_available) _profiler_enabled"""
+    _cuda_tunableop_is_enabled get(Compile|Runtime)Version getVersionInt _\w+_(isBuilt|is_available)
+    _profiler_enabled"""
 _QUERIES_OF_TENSORS = "is_pinned _use_cudnn_rnn_flatten_weight"
 _FROM_DATA = "tensor as_tensor asarray new_tensor new"
 _SAFE_CLASSES = "device finfo iinfo _InferenceMode DisableTorchFunctionSubclass"

@@ -60,6 +60,8 @@ class Reads:
         """This is told of each value whose identity the step asks for, unless a guard can answer."""
         self.addressed: set[int] = set()
         """These are the ids of new objects whose address the step has taken."""
+        self.fixed_addresses: set[int] = set()
+        """It has got these in another way than as variables."""
         self.address_variables: dict[int, list[Variable]] = {}
         """These stand for the results of ``id``, and go by its value. See ``takeover/addresses.py``."""
         self.pointers: set[int] = set()
@@ -204,14 +206,15 @@ class Reads:
         self._resolved.add((id(owner), name))
         return None
 
-    def take_address(self, value: object) -> None:
+    def take_address(self, value: object, as_a_variable: bool = False) -> None:
         self.on_identity(value)
         self.addressed.add(id(value))
+        self.fixed_addresses.update(() if as_a_variable else [id(value)])
         self.unrebuildable += 1
 
     def is_addressed(self, address: int) -> bool:
         """Return whether the step's work or its results may depend on the address of a new object."""
-        return address in self.addressed or not self.variables.pinned.isdisjoint(
+        return address in self.fixed_addresses or not self.variables.pinned.isdisjoint(
             self.address_variables.get(address, ())
         )
 
@@ -360,6 +363,7 @@ class Reads:
                 self.sequences.read_changing(ref, key)
             elif (place := Place(container, container, key, False)).identity not in self.first_read:
                 self._make_variable(place, container[key], is_changing=True)
+                self.expected.note_read(place, container[key])
 
     def _running(self) -> Instruction | None:
         return None if (frame := self.inputs.frame) is None else table_of(frame.f_code)[frame.f_lasti]

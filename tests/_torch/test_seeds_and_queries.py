@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 
 def drawing(device, body, **options):
-    """``body(world, number)`` is the step. A draw after each call shows the state in which it has left the generator."""
+    """``body(world, number)`` is the step. A draw after each call shows how it has left the generators."""
 
     def make():
         world = SimpleNamespace(device=str(device), generator=torch.Generator(str(device)), kept=[])
@@ -52,7 +52,7 @@ def test_a_step_may_seed_an_older_generator(torch, device):
 
 def test_a_step_may_put_the_generators_state_back(torch, device):
     def body(world, _):
-        with torch.random.fork_rng():
+        with torch.random.fork_rng([device.ordinal] if device.is_cuda else []):
             inside = noise(world)
         return inside, noise(world), torch.initial_seed()
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
-from graphcap._guards.kinds import Kind, kind_of, package_of
+from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
 from graphcap._rules.callables import has_computed_call, split
+from graphcap._trace.observer import is_traced
 from graphcap._trace.takeover import batches, plain_forms
 from graphcap._trace.takeover.instructions import Operators
 from graphcap._trace.takeover.iterators import Cursor
@@ -105,8 +106,9 @@ class Takeover(Operators):
 
     def _about_an_object(self, callee: Any, value: Any) -> Work | None:
         """Return work that stands for a built-in which would hide that its result changes from call to call."""
-        if callee is len and places.is_overridden(type(value), "__len__") and not is_data(value):
-            return functools.partial(plain_forms.length, value)
+        if callee is len and kind_of(value) in (Kind.OBJECT, *CONTAINERS) and id(value) not in self._live:
+            is_in_python = type(method := places.lookup(type(value), "__len__")) is types.FunctionType
+            return functools.partial(plain_forms.length, value) if is_in_python and is_traced(method) else None
         if callee is id and self._variables.borrowed_as(value) is None and self._variables.has_room():
             return functools.partial(self._passing.addresses.take, value)
         return None

@@ -17,7 +17,8 @@ def call(function: Any, /, *args: object, **kwargs: object) -> Any:
 
 @traced
 def call_through_property(callee: Any, /, *args: object, **kwargs: object) -> Any:
-    return type(callee).__call__.fget(callee)(*args, **kwargs)
+    found: Any = type(callee).__call__
+    return found.fget(callee)(*args, **kwargs)
 
 
 @traced
