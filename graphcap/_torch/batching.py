@@ -69,9 +69,14 @@ def replacing(result: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> A
     return tree_map_only(torch.Tensor, replace, result) if has_tensors else result
 
 
+def _close_levels(depth: int) -> None:
+    while _C.get_dynamic_layer_stack_depth() > depth:
+        _C._vmap_decrement_nesting()
+
+
 def in_levels(levels: Sequence[tuple[int, str]], work: Callable[[], Any]) -> Any:
     """Make a call inside ``vmap``, and return its result with ordinary tensors in place of the batched ones."""
-    with Undoing(functools.partial(_C.pop_dynamic_layer_stack_and_undo_to_depth, _C.get_dynamic_layer_stack_depth())):
+    with Undoing(functools.partial(_close_levels, _C.get_dynamic_layer_stack_depth())):
         for size, randomness in levels:
             _C._vmap_increment_nesting(size, randomness)
         return replacing(work(), inside)

@@ -14,7 +14,7 @@ _SETTINGS = """_is_any_autocast_enabled _is_torch_function_enabled _is_fwd_grad_
     set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled"""
 
 _OF_VMAP = """_add_batch_dim _vmap_increment_nesting get_dynamic_layer_stack_depth get_interpreter_stack get_unwrapped
-    is_batchedtensor maybe_get_bdim maybe_get_level pop_dynamic_layer_stack_and_undo_to_depth TransformType.Vmap"""
+    is_batchedtensor maybe_get_bdim maybe_get_level _vmap_decrement_nesting TransformType.Vmap"""
 
 INTERNALS = (
     # dispatch.py, schemas.py and observed.py

@@ -40,8 +40,7 @@ class Addresses:
             ref = inputs.new_ref(address, f"id({owner.name})", [owner], f"the address of {owner.label}")
         else:
             ref = inputs.new_ref(address, str(address), (), "an address")
-            access.on_identity(value)
-            access.unrebuildable += 1
+            access.take_address(value, as_a_variable=True)
         ref.varies = True
         variable = Address(ref.label, frozenset(), ref)
         variable.variables = self._variables
