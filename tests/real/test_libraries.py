@@ -15,7 +15,8 @@ MOST_CAPTURES = {frameworks.torchrl_sac: 1, frameworks.skrl_sac: 2, frameworks.s
 
 
 @pytest.fixture(autouse=True)
-def _without_their_warnings():
+def _without_their_warnings(monkeypatch):
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # importing Lightning replaces it
     with warnings.catch_warnings(action="ignore"):
         yield
 
