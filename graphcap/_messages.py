@@ -3,9 +3,12 @@
 This module stands below the rest of reporting, as a call may have to warn or raise with its words.
 """
 
-from graphcap._guards.guards import Miss
+import re
+
+from graphcap._guards.guards import Miss, takes_size
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Line
+from graphcap._ir.statements import LEAST_FREE_SIZE
 
 _SENTENCES = {
     Code.CALLS: "it calls {}()",
@@ -43,6 +46,13 @@ _SENTENCES = {
     Code.ASKS_GRAPHCAP: "it asks graphcap about its stages",
     Code.LEAVES_SETTINGS: "it leaves the current device, stream, tape or a torch mode changed",
     Code.TRUSTED_MAKES: "the trusted {}() returns a new {}",
+    Code.HOST_TAKES: "it gives the host function {}() a {} that a replay cannot supply",
+    Code.HOST_READS: "the host function {}() can reach {}, which the step has changed or read at length",
+    Code.HOST_CHANGES: "the host function {}() changes an argument that the step reads",
+    Code.HOST_KEEPS: "the host function {}() keeps a list, a dict or a Warp array that the step has made",
+    Code.HOST_GIVES: "the host function {}() returns a dict that something else holds too",
+    Code.HOST_INSIDE: "it calls the host function {}() from code that torch or a graph runs",
+    Code.HOST_IS_WRONG: "the host function {}() changes Python state that the step reads",
     Code.COMPARES_IDENTITY: "it compares a changing value with an equal one by identity",
     Code.READS_ARRAY: "it reads an array on the host with .{}()",
     Code.READS_BACK: "it reads device data on the host",
@@ -52,6 +62,9 @@ _SENTENCES = {
     Code.RECORDS_EVENT: "it records an event",
     Code.HOST_CALL: "it calls {}()",
     Code.VARIES: "a number or a size that changes reaches {}",
+    Code.SIZE_VARIES: "dimension {} of {} varies between calls",
+    Code.SIZE_GROWS: "the step gives dimension {} of {} another size in each call",
+    Code.NEEDS_SIZE: "a line needs tensors of a fixed size, so each size costs a trace",
     Code.USES_HOST: "it uses ctx.host()",
     Code.CALLS_HOST_STAGE: "it calls the HOST stage {!r}",
     Code.POLLS: "it polls the flag of loop {!r} on the host",
@@ -130,24 +143,46 @@ def placed(text: str, where: Line | str | None) -> str:
 
 
 _NOUNS = {Kind.ARRAY: "array", Kind.TENSOR: "tensor"}
+_PATH = re.compile(r"(?:[\w.]|\[[^\]]*\])+")
 _ADVICE = {
     Kind.ARRAY: "Write into the old one with .assign(...) to keep the graph. "
     "If a library makes it, copy it into an array of your own before the step.",
-    Kind.TENSOR: "A tensor that keeps moving is soon taken at any address, but each shape has its own graph.",
+    Kind.TENSOR: "Keep its type, its device and its number of dimensions the same. One that only moves is soon taken "
+    "at any address.",
     **dict.fromkeys((Kind.VALUE, Kind.BYTES), "Keep a value that changes in a device array, to keep the graph."),
 }
 
 
 def words_for_miss(miss: Miss, with_addresses: bool = False) -> str:
     about = miss.about
-    if about.kind in _NOUNS and not with_addresses:
+    if about.of_call:
+        return f"it is called with {'other keywords' if about.cls is dict else 'another number of arguments'}"
+    label = about.label
+    if (dim := _other_dimension(miss)) is not None and about.shape is not None and miss.shape is not None:
+        was = about.shape[dim] if about.shape[dim] is not None else f"{LEAST_FREE_SIZE} or more"
+        label, change = f"dimension {dim} of {label}", f"was {was} and is {miss.shape[dim]}"
+    elif about.kind in _NOUNS and not with_addresses:
         change = f"is a new {_NOUNS[about.kind]}"
     else:
         change = "has changed" if about.was == miss.now else f"was {about.was} and is {miss.now}"
-    return f"{about.label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+    return f"{label} {change}" + (f" ({about.where} reads it)" if about.where else "")
+
+
+def _other_dimension(miss: Miss) -> int | None:
+    """Return the first dimension in which a tensor has a size that the guard does not take."""
+    was, now = miss.about.shape, miss.shape
+    if was is None or now is None or len(was) != len(now):
+        return None
+    return next((dim for dim, size in enumerate(was) if not takes_size(size, now[dim])), None)
 
 
 def advice_for(miss: Miss) -> str:
+    if miss.about.of_call:
+        return "Each form of the call has its own graph. Pass the same arguments, in the same order, on every call."
+    if _other_dimension(miss) is not None:
+        return f"One more trace serves all its sizes from {LEAST_FREE_SIZE} on, unless a line needs them fixed."
+    if miss.about.label.startswith("len(") and not miss.about.of_variable:
+        return "Each length has its own graph. If it stops growing there is nothing to change, and else keep it fixed."
     if miss.about.of_variable:
         return "Python depends on it, so each value has its own graph. Raise max_graphs, or decide outside the step."
     if miss.about.written and miss.about.kind is Kind.ARRAY:
@@ -157,4 +192,6 @@ def advice_for(miss: Miss) -> str:
     if miss.about.numbers:
         return "If it goes on changing, the stage will treat it as a variable, and serve any value."
     otherwise = "Set it before the first call, or name it in ignore= if the device work does not depend on it."
+    if not _PATH.fullmatch(miss.about.label) and miss.about.kind not in _NOUNS:  # so the user cannot name it
+        return "Keep that the same from call to call, to keep the graph."
     return _ADVICE.get(miss.about.kind, otherwise)

@@ -89,7 +89,8 @@ def _is_built_in_python(call: Call) -> bool:
 
 
 def _is_filled_in_python(call: Call) -> bool:
-    return places.is_overridden(call.function, "__init__")
+    """The native ``__new__`` of a mutable container looks at no argument."""
+    return places.is_overridden(call.function, "__init__") and kind_of_type(call.function) in CONTAINERS
 
 
 def _is_a_named_tuple(cls: type) -> bool:
@@ -252,7 +253,7 @@ _CLASSES = [
     Rule(classes(subclass_of(BaseException)), "skip", "nothing", device="heard"),
     Rule(classes(object), "skip", "nothing"),
     Rule(classes(_is_a_named_tuple), "skip", "nothing", variables="packs"),
-    Rule(classes(subclass_of(dict, list)), "skip", "nothing", variables="passes", when=_is_filled_in_python),
+    Rule(classes(subclass_of(dict, list, set)), "skip", "nothing", variables="passes", when=_is_filled_in_python),
     Rule(classes((Kind.VALUE, *CONTAINERS)), "skip", "nothing", when=_is_built_in_python),
     Rule(classes((Kind.VALUE, *CONTAINERS)), "skip", "everything"),
     Rule(classes(_has_native_state), "refuse"),

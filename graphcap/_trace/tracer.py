@@ -131,7 +131,7 @@ class Tracer(Observer):
             self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
-        self.trusted = self.takeover.trusted = Trusted(self.access, self.script, trust)
+        self.trusted = self.takeover.trusted = Trusted(self.access, self.planner, trust)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self._routine = Routine(
@@ -192,7 +192,7 @@ class Tracer(Observer):
                 needs_python(Code.DEFINES, severity=Severity.PASSING)
         elif trust is Trust.EDITS_TAPE and not self.access.owns(frames.arguments_in(frame)[0]):
             return False
-        elif not code.co_flags & inspect.CO_GENERATOR:
+        elif not code.co_flags & inspect.CO_GENERATOR and trust is not Trust.READS_NOTHING:
             if not super().skips(frame, trust):
                 return False
             arguments = looked_at = frames.arguments_in(frame)

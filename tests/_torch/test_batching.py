@@ -114,6 +114,17 @@ def test_a_size_that_depends_on_data_is_not_taken_for_fixed(torch, device):
     mapped(device, body, bodies=10)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_arguments_size_may_vary(torch, device, dim):
+    def make():
+        def step(x):
+            return vmap(lambda row: (row.first * row.second).tanh().sum() / row.first.shape[0], dim)(Pair(x, x + 1))
+
+        return step, lambda step, n: step(torch.full((3 + n % 4, 5), n / 9, device=str(device))), ()
+
+    twins(make, 40, last=8)
+
+
 UNSUPPORTED = {
     "another_transform": lambda pair, _: vmap(torch.func.grad(lambda row: (row.first * row.second).sum()))(pair).first,
     "a_transform_inside": lambda pair, _: vmap(lambda row: torch.func.grad(torch.sum)(row.first) * row.second)(pair),

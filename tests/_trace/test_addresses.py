@@ -1,5 +1,6 @@
 """A step may keep objects in a dict by their ``id``, though each call has other objects."""
 
+import collections
 import copy
 import functools
 from types import SimpleNamespace
@@ -92,6 +93,7 @@ USES = {
     "updated": updated,
     "merged": lambda node: len({ADDRESS: 2, **table_of(node)}),
     "in_a_copy": lambda node: ADDRESS in table_of(node).copy(),
+    "in_another_mapping": lambda node: ADDRESS in collections.OrderedDict(table_of(node).items()),
     "in_a_set": lambda node: ADDRESS in set(table_of(node)),
     "in_a_list": lambda node: ADDRESS in list(table_of(node)),
 }

@@ -12,6 +12,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.variables.variables import Variable, Variables
 
 _MOST_KEYS, _MOST_ALIKE = 4096, 64
+_ITEMS = type({}.items())
 
 
 class Address(Variable):
@@ -73,7 +74,9 @@ class Addresses:
 
     def pin_keys(self, container: Any) -> None:
         """A dict's keys are about to meet others, which may be any numbers."""
-        if self._made and type(container) is dict and id(container) not in self._access.known:
+        if self._made and type(container) is _ITEMS:
+            self._variables.pin_within(key for key, _ in container if self._is_free(key))
+        elif self._made and type(container) is dict and id(container) not in self._access.known:
             self._variables.pin_within(filter(self._is_free, container))
 
     def _is_free(self, key: object) -> bool:

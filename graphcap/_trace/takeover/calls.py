@@ -44,6 +44,7 @@ from graphcap._trace.takeover.warning_calls import WarningCalls
 from graphcap._trace.takeover.warp_calls import WarpCalls
 
 _ROLES = {"compute": Role.COMPUTE, "host": Role.HOST, "device": Role.TORCH}
+_IN_A_PARTIAL = ("checkpoint", "torch")
 _OF_TORCH = (
     "compiled",
     "triton",
@@ -84,6 +85,8 @@ class PlannedCalls:
             return self._warnings.is_usual(args, kwargs)
         if rule.statement in _ON_DATA and not self._data.looks_plain(args[0] if args else None):
             return False
+        if rule.statement in ("range", "grouping"):  # torch's own bookkeeping, which is not worth telling
+            return True
         if (how := self._how(call, rule)) is None:
             return False
         is_on_host = how.role is Role.HOST or rule.cause is not None
@@ -91,7 +94,7 @@ class PlannedCalls:
 
     def work_for(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         """Return what to do in place of a call, or None to leave it as it is."""
-        if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement == "checkpoint":
+        if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement in _IN_A_PARTIAL:
             return self.work_for(callee.func, [*callee.args, *args], callee.keywords | kwargs)
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
         if rule.statement is None and rule.replay not in _ROLES:
