@@ -115,6 +115,7 @@ def test_a_size_that_depends_on_data_is_not_taken_for_fixed(torch, device):
 
 
 @pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.filterwarnings("ignore::graphcap.errors.RecaptureWarning")
 def test_an_arguments_size_may_vary(torch, device, dim):
     def make():
         def step(x):

@@ -77,6 +77,12 @@ def test_a_new_generator_goes_on_after_a_side_exit(torch, device):
     drawing(device, body)
 
 
+def test_a_step_may_go_through_a_loader_that_shuffles(torch, device):
+    rows = torch.utils.data.TensorDataset(torch.arange(12.0, device=str(device)).view(6, 2))
+    loader = torch.utils.data.DataLoader(rows, 4, shuffle=True)
+    drawing(device, lambda *_: [batch.cumsum(0) for (batch,) in loader])
+
+
 QUERIES = {
     "a_complex_dtype": lambda: str(torch.float32.to_complex()),
     "another_backend": lambda: torch.mtia.is_available(),

@@ -109,7 +109,9 @@ class Takeover(Operators):
         if callee is len and kind_of(value) in (Kind.OBJECT, *CONTAINERS) and id(value) not in self._live:
             is_in_python = type(method := places.lookup(type(value), "__len__")) is types.FunctionType
             return functools.partial(plain_forms.length, value) if is_in_python and is_traced(method) else None
-        if callee is id and self._variables.borrowed_as(value) is None and self._variables.has_room():
+        frame = self._access.inputs.frame
+        is_for_a_key = callee is id and frame is not None and frame.f_code.co_name != "__hash__"  # a hash is pinned
+        if is_for_a_key and self._variables.borrowed_as(value) is None and self._variables.has_room():
             return functools.partial(self._passing.addresses.take, value)
         return None
 

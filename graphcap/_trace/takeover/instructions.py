@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import gc
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, GeneratorType, MethodDescriptorType
@@ -273,6 +275,8 @@ class Operators:
     def iterate(self, stack: Stack) -> bool:
         """The instruction takes all the items at once, or they are views."""
         value = stack.peek()
+        if type(value) is itertools.islice and stack.instruction.opname == "LIST_EXTEND":
+            self._passing.moves = GeneratorType in map(type, gc.get_referents(value))
         is_yielded = stack.instruction.opname == "GET_YIELD_FROM_ITER"
         is_folded = is_yielded and batches.feeds_a_loop(self._planner, stack.instruction)
         if is_folded and (cursor := batches.cursor_over(self._planner, value)) is not None:

@@ -35,7 +35,7 @@ from graphcap._warp.structs import leaves, type_of
 
 _LAUNCH_PARAMETERS = tuple(inspect.signature(wp.launch).parameters)
 _MAPPINGS = (dict, collections.OrderedDict)
-_ITEMS = (type({}.items()), type(collections.OrderedDict().items()))
+_ITEMS: tuple[type, ...] = (type({}.items()), type(collections.OrderedDict().items()))
 _GIVE_NUMBERS = frozenset("__len__ __bool__ __index__ __hash__ __int__ __float__ __str__ __repr__ __format__".split())
 
 
