@@ -12,7 +12,7 @@ from graphcap._trace.access import Access
 from graphcap._trace.variables.variables import Variable, Variables
 
 _MOST_KEYS, _MOST_ALIKE = 4096, 64
-_ITEMS = type({}.items())
+_ITEMS: type[Any] = type({}.items())
 
 
 class Address(Variable):
@@ -54,6 +54,8 @@ class Addresses:
 
     def _keep_apart(self, ref: Ref) -> bool:
         """Guard that an older object is none of the others whose addresses are variables. Return False for too many."""
+        if ref.kind is Kind.TENSOR:  # every guard keeps those apart
+            return True
         others = self._older.setdefault(id(type(ref.value)), [])
         if ref not in others and len(others) < _MOST_ALIKE:
             if others:
