@@ -20,6 +20,7 @@ from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Span, Spans
 from graphcap._lower.slab import Taped
 from graphcap._trace.access import Access
+from graphcap._trace.takeover.addresses import Address
 from graphcap._trace.variables.piles import Piled
 from graphcap._trace.variables.script import Script
 from graphcap._trace.variables.variables import Variable
@@ -29,7 +30,8 @@ from graphcap._warp.structs import is_a_view
 _MOST_LINES = 400_000
 _OF_AN_ARRAY = ("ctype", "deleter", "device", "dtype")
 _OF_A_FUNCTION = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __annotations__ __dict__".split()
-_NEED_ARGUMENTS = (collections.defaultdict, collections.deque, types.MappingProxyType)
+_NEED_ARGUMENTS = (collections.deque, types.MappingProxyType)
+_FACTORY = vars(collections.defaultdict)["default_factory"]
 
 
 class Results:
@@ -107,7 +109,7 @@ class Results:
             return self.name_of(known)
         if kind is Kind.FUNCTION and not self._is_new(value) and _goes_by_its_name(value):
             return self._constant(value)
-        if id(value) in self._access.addressed and not self._reuse:
+        if self._access.is_addressed(id(value)) and not self._reuse:
             raise Unrepeatable(Code.KEEPS_ADDRESS, type(value).__name__)
         if id(value) in self._built:
             self._met_again.add(self._built[id(value)])
@@ -131,10 +133,14 @@ class Results:
     def _cannot_be_built(self, value: object) -> bool:
         new_classes = self._access.new_classes
         is_of_a_new_class = type(value) in new_classes or (isinstance(value, type) and value in new_classes)
-        is_a_new_event = type(value) is wp.Event and id(value) in self._access.addressed
+        is_a_new_event = type(value) is wp.Event and self._access.is_addressed(id(value))
         return is_of_a_new_class or is_a_new_event or id(value) in self._struct_views
 
     def _variable(self, variable: Variable) -> str:
+        if type(variable) is Address and (address := variable.value()) not in self._inputs.known:
+            self._access.fixed_addresses.add(address)
+            if address in self._built and not self._reuse:
+                raise Unrepeatable(Code.KEEPS_ADDRESS, "object")
         if variable.ref is not None:
             return self.name_of(variable.ref)
         view, result = variable.value(), self._script.statements[variable.index].result
@@ -196,6 +202,9 @@ class Results:
             self._fill_struct(name, value)
         elif kind is Kind.FUNCTION:
             self._fill_function(name, value)
+        elif cls is functools.partial:
+            state = ", ".join(map(self.source, (value.func, value.args, value.keywords, vars(value))))
+            self.lines.append(f"{name}.__setstate__(({state}))")
         elif cls is list and isinstance(pile := self._variables.live.get(id(value)), Piled):
             self.lines.append(f"{name} += [*{pile.source}, *{self.listing(pile.rest())}]")
         elif cls is list:
@@ -264,6 +273,8 @@ class Results:
             and (id(value()) in self._built or id(value()) in self._inputs.known)
         ):
             return self._call(cls, self.source(value()))
+        if cls is functools.partial:
+            return self._call(cls, self._constant(bool))
         if cls is types.MethodType:
             return self._call(cls, self.source(value.__func__), self.source(value.__self__))
         if cls is object or (kind is Kind.OBJECT and _is_only_attributes(cls)):
@@ -284,8 +295,8 @@ class Results:
             return self._call(cls, self.listing(contents(value)))
         if isinstance(value, tuple | frozenset):
             return self._call(base_of(value).__new__, self._constant(cls), self.listing(contents(value)))
-        if cls is collections.defaultdict:
-            return self._call(cls, self.source(value.default_factory))
+        if issubclass(cls, collections.defaultdict):
+            return self._call(_empty_defaultdict, self._constant(cls), self.source(_FACTORY.__get__(value)))
         if cls is collections.deque:
             return self._call(cls, (), value.maxlen)
         if issubclass(cls, _NEED_ARGUMENTS):
@@ -349,6 +360,12 @@ class Results:
         self.taped.expose(block)
         as_bytes = self._call(tensors.bytes_of, self._copy_of(block, self.device, tensor))
         return self._call(tensors.view_maker(tensor, span[0] - block[0]), as_bytes)
+
+
+def _empty_defaultdict(cls: Any, factory: object) -> Any:
+    made = dict.__new__(cls)
+    _FACTORY.__set__(made, factory)
+    return made
 
 
 def _limit(lines: int) -> None:

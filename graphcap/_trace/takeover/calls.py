@@ -49,6 +49,7 @@ _OF_TORCH = (
     "compiled",
     "triton",
     "transform",
+    "batching",
     "vjp",
     "pullback",
     "checkpoint",
@@ -192,6 +193,8 @@ class PlannedCalls:
                 return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
             case "transform":
                 return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
+            case "batching":
+                return self._sealed.batching(function, given, kwargs)
             case "vjp" if planner.may_add_statements():
                 return functools.partial(pullbacks.vjp, *given, **kwargs)
             case "vjp" | "pullback":
@@ -219,6 +222,8 @@ class PlannedCalls:
                 return How(role, is_torch=True)
             case "range":
                 return How(role, is_torch=True, may_come_early=True)
+            case "clears_casts":
+                return How(role, is_torch=True, may_come_early=not gradients.has_cached_casts(self._planner))
             case "script" | "scripted_module":
                 return None if _torch.scripts.has_python_ops(call.function) else How(role, is_torch=True)
             case "flags":
