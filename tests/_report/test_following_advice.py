@@ -508,15 +508,15 @@ def test_the_advice_on_an_array_that_the_step_renews_works(device):
 
 
 LIBRARY = """
-    import ctypes, hashlib
+    import ctypes, zlib
 
-    _libc, _digest = ctypes.CDLL(None), hashlib.sha256()
+    _libc, _packer = ctypes.CDLL(None), zlib.compressobj()
 
     def by_a_global(work):
         work(float(_libc.abs(-2)))
 
     def by_a_method(work):
-        _digest.update(b"step")
+        _packer.compress(b"step")
         work(2.0)
 
     class Driver:

@@ -11,6 +11,12 @@ import graphcap
 pytestmark = pytest.mark.usefixtures("device")
 
 
+@pytest.fixture(autouse=True)
+def pythons_own_format(monkeypatch):
+    """Some libraries replace it when they are imported."""
+    monkeypatch.setattr(warnings, "formatwarning", warnings._formatwarning_orig)
+
+
 class OldWarning(UserWarning):
     pass
 

@@ -50,7 +50,7 @@ def test_the_chains_of_several_shapes_share_their_rooms(torch, device, tight):
             return super().batch(number)[: 2 + number % 4]
 
     step = assert_in_graphs(learners(lambda: Varying(device, "SGD", lr=0.01), 80))
-    assert graphcap.stats(step).graphs == 4
+    assert len(segments_of(step)[0].graphs) == 4
     assert len(rooms_of(step)) <= 3
 
 
