@@ -114,7 +114,9 @@ def _passes_that_may_break(statements: Sequence[Statement]) -> set[int]:
         if statement.name == FINDS_HOOKS:
             start = index
         elif statement.name in BACKWARD_PASSES:
-            cuts.update((start, index + 1) if may_break else ())
+            # The items of its result belong to its graph.
+            later = (at for at in range(index + 1, len(statements)) if not isinstance(statements[at], QUESTIONS))
+            cuts.update((start, next(later, len(statements))) if may_break else ())
             if statement.name == ACCUMULATES:
                 has_begun = may_break = False
         elif autograd_of(statement).records:

@@ -178,3 +178,20 @@ def test_a_few_sizes_that_are_given_to_warp_have_a_graph_each(device):
 
     assert graphcap.stats(compare(lambda: (step, directly), device, [3, 5] * 15, captures=2)).graphs == 2
     compare(lambda: (step, directly), device, captures=5)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_the_results_of_autograd_grad_are_handed_over(device, launches, twice):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def step(x):
+            (slope,) = torch.autograd.grad(busy(busy(x * weight).mean(0)).sum(), x, create_graph=twice)
+            if twice:
+                slope.square().sum().backward()
+            return slope.detach()
+
+        return step, lambda stage, x: (stage(x.requires_grad_()), plain(weight.grad))
+
+    compare(make, device, [5, 5, *[6, 7] * 8], captures=2)
+    assert any(facts.differentiates for facts in launches)
