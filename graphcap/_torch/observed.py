@@ -69,6 +69,8 @@ class ObservedOps:
         self._sizes: set[int] = set()
         self._scalars: set[int] = set()
         """Kernels have been given the tensors with these ids, which are on the CPU, as numbers."""
+        self.resizable: set[int] = set()
+        """Ops would give the tensors with these ids another shape, if their other operands had other sizes."""
         self._reads_back = self._sizes_by_data = False
         self._needs_host = self._is_odd = False
 
@@ -77,6 +79,8 @@ class ObservedOps:
         given, written = tensors_in(args, kwargs), schemas.written_by(func, args, kwargs)
         kind = schemas.kind_of_call(func, args, kwargs)
         self._written.update(tensors.storage_span(tensor)[0] for tensor in written if tensors.is_ordinary(tensor))
+        if torch.Tag.inplace_view in func.tags or any(argument.is_out for argument in func._schema.arguments):
+            self.resizable.update(map(id, written))
         name = func.overloadpacket.__name__
         self._sizes.update(numbers.sizes_in(args))
         self._used.update(id(tensor) for tensor in given if name != "_to_copy")

@@ -195,3 +195,16 @@ def test_the_results_of_autograd_grad_are_handed_over(device, launches, twice):
 
     compare(make, device, [5, 5, *[6, 7] * 8], captures=2)
     assert any(facts.differentiates for facts in launches)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_call_may_resize_its_output_only_for_other_sizes_than_the_traced_one(device):
+    def step(x):
+        out = torch.zeros(6, 4, device=x.device)
+        torch.add(busy(x), 1, out=out)
+        return busy(out), out.shape
+
+    stage = graphcap.captured(step)
+    for length in [5, 5, *[6] * 6, *[6, 7] * 3]:
+        assert plain(stage(rows(length, device))) == plain(step(rows(length, device)))
+    assert graphcap.stats(stage).replays >= 4

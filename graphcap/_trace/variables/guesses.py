@@ -8,7 +8,8 @@ from typing import Any
 from graphcap import _torch
 from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.refs import Ref
-from graphcap._ir.statements import KEEPS_SIZE, OF_SHAPES, Compute, Dead
+from graphcap._ir.causes import Code
+from graphcap._ir.statements import KEEPS_SIZE, OF_SHAPES, Compute, Dead, DynamicShape, DynamicSize
 from graphcap._trace.sizes import Dims, Sizes
 from graphcap._trace.variables.adoption import Adoption
 from graphcap._trace.variables.operands import Operands
@@ -26,6 +27,13 @@ class Guesses(Adoption):
             return frozenset()
         self._variables.add(Variable(ref.label, OF_SHAPES, ref), ref.value)
         return free
+
+    def _refuse_resizing(self, index: int, operands: Operands, resizable: set[int]) -> None:
+        """A call with ``out=``, or one like ``resize_``, has changed no shape now, but would for other sizes."""
+        statement = self.statements[index]
+        is_by_sizes = not {DynamicShape, DynamicSize}.isdisjoint(map(type, statement.varies_with))
+        if is_by_sizes and not resizable.isdisjoint(map(id, operands.tensors)):
+            self.recorder.refuse(Code.TORCH_RESHAPES, statement.name)
 
     def _guess(self, index: int, operands: Operands, result: Any) -> None:
         """Note in a statement which sizes of its result are likely to vary. A rerun takes that from the log."""

@@ -145,6 +145,7 @@ class Script(Guesses):
         if heard is not None:
             with _torch.tensors.subclasses_disabled():
                 self._note_reshapes(index, call)
+                self._refuse_resizing(index, operands, heard.resizable)
                 late = (item for item in operands.variables if item.ref is None)
                 constants = {id(item.value()) for item in late if self.statements[item.index].result.is_a_constant}
                 self.statements[index] = heard.conclude(self.statements[index], index, call, result, constants)
