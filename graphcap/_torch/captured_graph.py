@@ -301,8 +301,13 @@ def covers(tensor: torch.Tensor | None) -> bool:
 
 def _viewer(view: torch.Tensor, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     make = tensors.view_maker(view, tensors.offset_of(view) - tensors.offset_of(buffer))
+    base = buffer if buffer._base is None else buffer._base
+    is_plain = view._base is base and view.dtype is buffer.dtype and not view.requires_grad
+    shape, strides, offset = view.shape, view.stride(), view.storage_offset() - buffer.storage_offset()
 
     def view_of(tensor: torch.Tensor) -> torch.Tensor:
+        if is_plain and not tensor.requires_grad:  # so it has that base, and shares its count of writes
+            return like(view, tensor.as_strided(shape, strides, tensor.storage_offset() + offset))
         if tensor.is_inference() == torch.is_inference_mode_enabled():
             return like(view, make(tensor))
         with torch._C._InferenceMode(tensor.is_inference()):  # a view is of its base's kind

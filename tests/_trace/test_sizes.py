@@ -208,3 +208,18 @@ def test_a_call_may_resize_its_output_only_for_other_sizes_than_the_traced_one(d
     for length in [5, 5, *[6] * 6, *[6, 7] * 3]:
         assert plain(stage(rows(length, device))) == plain(step(rows(length, device)))
     assert graphcap.stats(stage).replays >= 4
+
+
+@pytest.mark.parametrize("lengths", [[5] * 14, LENGTHS], ids=["fixed", "varying"])
+def test_a_view_of_an_input_that_lies_in_a_buffer_has_that_input_for_its_base(device, launches, lengths):
+    def call(stage, x):
+        _, row, shape = stage(x)
+        row.add_(1)
+        return shape, row._base is x, x._version
+
+    def step(x):
+        y, row = busy(x), x[-1]
+        return y, row, row._base.shape
+
+    compare(lambda: (step, call), device, lengths, captures=2)
+    assert len(launches) >= 8
