@@ -223,3 +223,38 @@ def test_a_view_of_an_input_that_lies_in_a_buffer_has_that_input_for_its_base(de
 
     compare(lambda: (step, call), device, lengths, captures=2)
     assert len(launches) >= 8
+
+
+class Scaled(torch.autograd.Function):
+    """This is a closed function, which runs untraced once its input varies in size."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(weight)
+        return x * weight * x.scale
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, gradient.sum(0) * context.saved_tensors[0].scale
+
+
+@pytest.mark.parametrize("tagged", ["nothing", "the input", "a result", "the weight"])
+def test_a_closed_function_sees_the_attributes_that_the_step_gives_to_tensors(device, tagged):
+    def step(x):
+        if tagged in ("the input", "a result"):
+            x = busy(x) if tagged == "a result" else x
+            x.scale = 2.0
+        y = Scaled.apply(x, weight)
+        if tagged == "the weight":
+            weight.scale = 3.0
+        y.sum().backward()
+        return y.detach()
+
+    found, weight = [], rows(1, device)[0].clone().requires_grad_()
+    for function in (step, stage := graphcap.captured(step)):
+        for length in LENGTHS[:16]:
+            x = rows(length, device)
+            x.scale, weight.scale, weight.grad = 1.0, 1.0, None
+            found.append(plain([function(x), weight.grad]))
+    assert found[:16] == found[16:]
+    assert graphcap.stats(stage).replays >= 5 or tagged != "nothing"

@@ -92,16 +92,21 @@ class Sealed:
 
     def _is_closed(self, owner: type) -> bool:
         access, start = self._access, len(self._access.log)
-        if not are_closed(access, self._functions[owner]):
+        if self._has_written_on_a_tensor() or not are_closed(access, self._functions[owner]):
             return False
         if self._reads.have_met_a_change(read := frozenset(access.log[start:])):
             return False
         self._read_by_closed |= read
         return True
 
+    def _has_written_on_a_tensor(self) -> bool:
+        """A closed function can read the attributes of its tensors, which a replay sets last."""
+        return any(kind_of(place.owner) is Kind.TENSOR for place in self._access.written.values())
+
     def check_closed(self) -> None:
         """A backward pass is about to run, in which closed functions read their globals untraced."""
-        if self._read_by_closed and self._reads.have_met_a_change(self._read_by_closed):
+        has_changed = self._read_by_closed and self._reads.have_met_a_change(self._read_by_closed)
+        if has_changed or (self.closed and self._has_written_on_a_tensor()):
             needs_python(Code.SEALED_READS, ACCUMULATES)
 
     def _closed(self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
@@ -124,7 +129,8 @@ class Sealed:
             return result
 
         return planner.operation(
-            planner.operation_of(name, callee, args, kwargs), How(Role.HOST, retains=True, seal=seal)
+            planner.operation_of(name, callee, args, kwargs),
+            How(Role.HOST, retains=True, seal=seal, keeps_objects=True),
         )
 
     def checkpoint(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
