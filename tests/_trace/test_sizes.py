@@ -258,3 +258,34 @@ def test_a_closed_function_sees_the_attributes_that_the_step_gives_to_tensors(de
             found.append(plain([function(x), weight.grad]))
     assert found[:16] == found[16:]
     assert graphcap.stats(stage).replays >= 5 or tagged != "nothing"
+
+
+def detached_after(y, weight):
+    y.mul_(weight).add_(1)
+    return busy(y), y, y.detach()
+
+
+def both_written(y, weight):
+    other = y.detach()
+    y.add_(weight)
+    other.add_(weight)
+    return busy(other), busy(y)
+
+
+WRITERS = [detached_after, both_written]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_write_in_place_gives_a_history_to_the_same_tensors_as_in_plain_calls(device, launches, write):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def call(stage, x):
+            results = stage(x)
+            sum(result.square().sum() for result in results if result.requires_grad).backward()
+            return results, [result.requires_grad for result in results], plain(weight.grad)
+
+        return lambda x: write(busy(x), weight), call
+
+    compare(make, device, [4] * 14, captures=1)
+    assert len(launches) >= 6
