@@ -186,3 +186,114 @@ def test_explain_names_the_dimension_and_the_line_that_needs_it_fixed(device):
         step(rows(length, device))
     assert "dimension 0 of batch was 4 and is 5" in (text := str(graphcap.explain(step)))
     assert "[varying-size] a line needs tensors of a fixed size" in text
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_the_results_of_autograd_grad_are_handed_over(device, launches, twice):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def step(x):
+            (slope,) = torch.autograd.grad(busy(busy(x * weight).mean(0)).sum(), x, create_graph=twice)
+            if twice:
+                slope.square().sum().backward()
+            return slope.detach()
+
+        return step, lambda stage, x: (stage(x.requires_grad_()), plain(weight.grad))
+
+    compare(make, device, [5, 5, *[6, 7] * 8], captures=2)
+    assert any(facts.differentiates for facts in launches)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_call_may_resize_its_output_only_for_other_sizes_than_the_traced_one(device):
+    def step(x):
+        out = torch.zeros(6, 4, device=x.device)
+        torch.add(busy(x), 1, out=out)
+        return busy(out), out.shape
+
+    stage = graphcap.captured(step)
+    for length in [5, 5, *[6] * 6, *[6, 7] * 3]:
+        assert plain(stage(rows(length, device))) == plain(step(rows(length, device)))
+    assert graphcap.stats(stage).replays >= 4
+
+
+@pytest.mark.parametrize("lengths", [[5] * 14, LENGTHS], ids=["fixed", "varying"])
+def test_a_view_of_an_input_that_lies_in_a_buffer_has_that_input_for_its_base(device, launches, lengths):
+    def call(stage, x):
+        _, row, shape = stage(x)
+        row.add_(1)
+        return shape, row._base is x, x._version
+
+    def step(x):
+        y, row = busy(x), x[-1]
+        return y, row, row._base.shape
+
+    compare(lambda: (step, call), device, lengths, captures=2)
+    assert len(launches) >= 8
+
+
+class Scaled(torch.autograd.Function):
+    """This is a closed function, which runs untraced once its input varies in size."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(weight)
+        return x * weight * x.scale
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, gradient.sum(0) * context.saved_tensors[0].scale
+
+
+@pytest.mark.parametrize("tagged", ["nothing", "the input", "a result", "the weight"])
+def test_a_closed_function_sees_the_attributes_that_the_step_gives_to_tensors(device, tagged):
+    def step(x):
+        if tagged in ("the input", "a result"):
+            x = busy(x) if tagged == "a result" else x
+            x.scale = 2.0
+        y = Scaled.apply(x, weight)
+        if tagged == "the weight":
+            weight.scale = 3.0
+        y.sum().backward()
+        return y.detach()
+
+    found, weight = [], rows(1, device)[0].clone().requires_grad_()
+    for function in (step, stage := graphcap.captured(step)):
+        for length in LENGTHS[:16]:
+            x = rows(length, device)
+            x.scale, weight.scale, weight.grad = 1.0, 1.0, None
+            found.append(plain([function(x), weight.grad]))
+    assert found[:16] == found[16:]
+    assert graphcap.stats(stage).replays >= 5 or tagged != "nothing"
+
+
+def detached_after(y, weight):
+    y.mul_(weight).add_(1)
+    return busy(y), y, y.detach()
+
+
+def both_written(y, weight):
+    other = y.detach()
+    y.add_(weight)
+    other.add_(weight)
+    return busy(other), busy(y)
+
+
+WRITERS = [detached_after, both_written]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_write_in_place_gives_a_history_to_the_same_tensors_as_in_plain_calls(device, launches, write):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def call(stage, x):
+            results = stage(x)
+            sum(result.square().sum() for result in results if result.requires_grad).backward()
+            return results, [result.requires_grad for result in results], plain(weight.grad)
+
+        return lambda x: write(busy(x), weight), call
+
+    compare(make, device, [4] * 14, captures=1)
+    assert len(launches) >= 6
