@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from graphcap._cpython._memory import VERSION
 from graphcap._cpython.bytecode import codes_in
-from graphcap._cpython.interrupts import unlocking
+from graphcap._cpython.interrupts import Undoing, unlocking
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -201,6 +201,8 @@ class _Monitor:
         key = id(code)
         if key not in self._codes or key in _silenced or (not self.may_disable and key in _disabled):
             with unlocking(_lock), _lock:
+                if key not in _users:
+                    self.is_intact &= _make_room_for_other_tools(code)
                 if key not in self._codes:
                     _users[key] += 1
                 if key in _silenced or (key in _disabled and not self.may_disable):
@@ -320,6 +322,27 @@ _CALLBACKS: dict[str, Callable[..., Any]] = {
 }
 _BITS = [getattr(_monitoring.events, name) for name in _CALLBACKS] if _monitoring else []
 _GLOBAL_EVENTS, _LOCAL_EVENTS = sum(_BITS[:5]), sum(_BITS[5:])
+
+
+def _make_room_for_other_tools(code: CodeType) -> bool:
+    """Have CPython make its table of the tools that hear each instruction, and return False if that cannot be done.
+
+    It does so when a second tool comes, such as coverage or a profiler, and leaves the table empty. Code that was armed
+    before would go on without any instruction events.
+    """
+    spare = next((number for number in range(5, -1, -1) if _monitoring.get_tool(number) is None), None)
+    if spare is None:
+        return False
+    with Undoing(lambda: _monitoring.get_tool(spare) == "graphcap" and _give_back(spare, code)):
+        _monitoring.use_tool_id(spare, "graphcap")
+        _monitoring.set_local_events(spare, code, _LOCAL_EVENTS)
+        _monitoring.set_local_events(_tool[0], code, _LOCAL_EVENTS)
+    return True
+
+
+def _give_back(tool: int, code: CodeType) -> None:
+    _monitoring.set_local_events(tool, code, 0)
+    _monitoring.free_tool_id(tool)
 
 
 def _register() -> bool:

@@ -26,12 +26,14 @@ _SHARE_FOR_MISSES = 0.01
 """Guards that miss may take that long, and this share of all calls besides."""
 _CALLS_IN_A_TRACE = 200
 """Without the clock, a plain call is priced by this. It is at the high end, so that no debt is repaid too early."""
+_CAUTION_WHILE_GAINING = 1.5
+"""A stage that gains is in no hurry for a further plan, so it waits until that could cost so many times the last."""
 _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
 _MOST_WINDFALL = 4
 """A replay that the clock shows to save more than its price says is credited up to so many times that."""
-_MOST_OVERRUN, _SET_UP = 3, 0.3
+_MOST_OVERRUN, _SET_UP = 4, 0.3
 """The clock counts up to so many times a price, and so much more at first.
 
 Beyond that, kernels were being compiled or the machine was busy.
@@ -88,7 +90,7 @@ class Ledger:
         """The next side exit is likely to cost this much."""
         self.reserve = 0.0
         """This much is kept for a side exit, which a replay cannot decline once it has begun."""
-        self._first = 0.0
+        self._first, self._has_gained = 0.0, False
 
     def cost(self, price: float, seconds: float) -> float:
         return min(seconds, _MOST_OVERRUN * price + _SET_UP * (not self._first)) if self.is_timed else price
@@ -115,11 +117,13 @@ class Ledger:
         The reserve stays, or the plans that are paying the debt off would have to stop.
         """
         is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
-        return self.affords(self.capture + self.reserve) and (self.is_waived or not is_ahead)
+        cost = self.capture * (_CAUTION_WHILE_GAINING if self._has_gained else 1)
+        return self.affords(cost + self.reserve) and (self.is_waived or not is_ahead)
 
     def earn(self, calls: Price, timed: Price | None = None) -> None:
         """Enter calls that have been served. ``timed`` has the clock's figures for them, if those are known."""
         self.charge(calls.served - calls.plain)
+        self._has_gained |= calls.served < calls.plain / 2
         if self._owes:
             share, saved = _SHARE_OF_PLAIN * calls.plain, max(calls.plain - calls.served, 0)
             if timed is not None and self.is_timed:

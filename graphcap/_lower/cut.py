@@ -23,7 +23,7 @@ from graphcap._ir.statements import (
     effects_of,
 )
 from graphcap._lower.bridges import across_a_check, bridged
-from graphcap._lower.runs import FEWEST_IN_A_GRAPH, Item, Ops, Run, runs_of, variation_of
+from graphcap._lower.runs import FEWEST_IN_A_GRAPH, QUESTIONS, Item, Ops, Run, runs_of, variation_of
 
 
 class OnHost(NamedTuple):

@@ -21,6 +21,7 @@ from graphcap._plan.replay import Replay, SideExit
 from graphcap._plan.verify_steps import Verifier
 from graphcap._trace.takeover import locks
 from graphcap._trace.takeover.joins import JoinTable
+from graphcap._trace.takeover.planner import STATEMENTS_BETWEEN_LOOKS
 from graphcap._trace.takeover.trusted_calls import TrustedCalls, merged
 
 MOST_PATHS = 1024
@@ -148,6 +149,13 @@ class Plan:
         """Return how many traces half of its savings would pay for."""
         plain, served = self.tally(0)
         return max(plain - served, 0) / 2 / self.ledger.trace if self.ledger.trace else 0
+
+    @property
+    def exit_share(self) -> float:
+        """Return the share of a rerun that a side exit cannot do without, as a trace may stop once it has caught up."""
+        if not self.may_leave or len(self.paths) > 1 or self.lost_exits:
+            return float(self.may_leave)
+        return min((max(self.paths[0].joins, default=0) + STATEMENTS_BETWEEN_LOOKS) / self.paths[0].span.stop, 1.0)
 
     def may_grow(self, side: SideExit) -> bool:
         """Paths that join no other may multiply without end, so only a few may be waiting for their first replay."""

@@ -188,7 +188,7 @@ class Cache:
                 timed = Price().plus(Price(min(self.counts.plain), state.seconds), state.hits - state.tallied_hits)
             ledger.earn(tally.plus(state.tallied, -1), timed)
             state.tallied, state.tallied_hits = tally, state.hits
-        ledger.reserve = ledger.exit * any(plan.may_leave for _, plan in planned)
+        ledger.reserve = ledger.exit * max((plan.exit_share for _, plan in planned), default=0)
         for state, plan in planned:
             state.objection = self._objection_to(state, plan)
         if self.states.expected is not None and not self.states.expected.is_quick:
@@ -196,7 +196,7 @@ class Cache:
 
     def _objection_to(self, state: State, plan: Plan) -> Cause | None:
         ledger, loss = self.ledger, (state.tallied.served - state.tallied.plain) / max(state.hits, 1)
-        if (plan.may_leave and not ledger.affords(ledger.exit)) or not ledger.affords_to_lose(loss):
+        if (plan.may_leave and not ledger.affords(ledger.exit * plan.exit_share)) or not ledger.affords_to_lose(loss):
             return ledger.refusal()
         if not self.may_step_aside or not state.hits:
             return None

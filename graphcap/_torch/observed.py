@@ -184,7 +184,8 @@ class ObservedOps:
         varying = [item.value() for item in call.operands.variables if item.varies_with]
         sizes_vary = any(isinstance(value, torch.Tensor) for value in varying)
         if self._takes_a_head and len(self.ops) == len(varying) == 1 and sizes_vary:  # as in randperm(n)[:256]
-            return not any(DynamicSize in map(type, item.varies_with) for item in call.operands.variables)
+            kinds = {type(source) for item in call.operands.variables for source in item.varies_with}
+            return kinds.isdisjoint((DynamicSize, DynamicShape))
         if self.ops[-1].is_view:  # x[t] and x[t : t + n], but not x[:t]
             is_indexing = set(self.ops) <= {aten.select.int, aten.slice.Tensor}
             return is_indexing and not sizes_vary and not call.operands.has_open_slice

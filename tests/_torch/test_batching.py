@@ -44,7 +44,7 @@ def mapped(device, body, calls=30, **options):
 def in_place(pair):
     same = pair.first.add_(pair.second)
     pair.second[0] = 3.0
-    return pair.second * (2 if same is pair.first else 3)
+    return (pair.second * (2 if same is pair.first else 3)).sin().exp().neg()
 
 
 BODIES = {

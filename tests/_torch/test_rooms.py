@@ -193,8 +193,9 @@ def test_sizes_that_grow_do_not_add_up(cuda, tmp_path):
         net = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(6)))
         net.cuda()
         step = graphcap.captured(lambda x: net(x).square().mean().backward(), strict=True)
+        rows = torch.ones(24576, 256, device="cuda")
         for call in range(90):
-            step(torch.ones(16384 + 2048 * (call % 5), 256, device="cuda"))
+            step(rows[: 16384 + 2048 * (call % 5)])
         held = graphcap.stats(step).bytes_held
         del step
         before = torch.cuda.memory_reserved()

@@ -61,7 +61,7 @@ with warnings.catch_warnings(record=True) as caught:
     assert served(bump) == (6, 2, 4, 0, None)
     with graphcap.verify():
         assert served(bump) == (6, 2, 4, 0, None)
-    assert served(lambda: (bump(), bump(), x.numpy(), sys.getswitchinterval()))[3] >= 3
+    assert served(lambda: (bump(), bump(), x.numpy(), sys.getallocatedblocks()))[3] >= 3
     assert not caught
     assert not {"graphcap._torch.dispatch", "graphcap._torch.calls", "graphcap._torch.tensors"} & sys.modules.keys()
 

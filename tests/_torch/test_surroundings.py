@@ -39,6 +39,7 @@ def test_recurrent_dropout_follows_a_new_seed(cuda, kind):
 
 @pytest.mark.parametrize("reads_back", [False, True])
 def test_the_default_generator_is_given_another_state(cuda, reads_back):
+    torch.cuda.init()
     default = torch.cuda.default_generators[0]
     own = default.graphsafe_get_state()
 

@@ -23,7 +23,8 @@ from graphcap._trace.variables.variables import is_scalar, is_warp_value
 from graphcap._warp.runtime import runtime
 
 Work = Callable[[], Any]
-_STATEMENTS_BETWEEN_LOOKS = 256
+STATEMENTS_BETWEEN_LOOKS = 256
+"""After each so many, a trace asks whether the ledger can pay for more."""
 
 
 class Operation(NamedTuple):
@@ -94,7 +95,7 @@ class Planner:
         """These loops run backward passes. Each goes by the id of its code and the offset at which a pass starts."""
         self.recorded_events: list[Any] = []
         """The step has recorded these older events of Warp's, so a wait for one is no host call."""
-        self._next_look = _STATEMENTS_BETWEEN_LOOKS
+        self._next_look = STATEMENTS_BETWEEN_LOOKS
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
 
     def operands(self) -> Operands:
@@ -140,7 +141,7 @@ class Planner:
         """Return what to do in place of the operation, or None to leave it as it is."""
         operands, role = self.operands(), how.role
         if self.script is not None and self.script.made >= self._next_look and self.may_add_statements():
-            self._next_look = self.script.made + _STATEMENTS_BETWEEN_LOOKS
+            self._next_look = self.script.made + STATEMENTS_BETWEEN_LOOKS
             self.script.on_progress() if not self.script.is_catching_up else None
         operands.are_kept = how.keeps_objects
         source_of = operands.anything if how.takes_objects else operands.source
