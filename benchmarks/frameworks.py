@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional
 from updates import descend
 
+import graphcap
+
 _OBSERVATIONS, _ACTIONS = 48, 12
 
 
@@ -168,6 +170,11 @@ def lightning_fit(setup, batches, epochs=1):
 
         def on_train_epoch_end(self):
             results.extend(value.cpu().clone() for value in self.trainer.callback_metrics.values())
+
+        def on_train_end(self):
+            """After this the trainer moves the model to the CPU, and so its graphs are dropped."""
+            if hasattr(self.training_step, "__wrapped__"):
+                self.counts = graphcap.stats(self.training_step)
 
     model, rows = Classifier(), setup.size(64, 4)
     loader = [(torch.randn(rows, width), torch.randint(10, (rows,))) for _ in range(batches)]

@@ -13,7 +13,7 @@ from learners import hand_graph
 
 import graphcap
 
-_CALLS = 60
+_CALLS, _MOST_CALLS = 60, 600
 _AGAINST_PLAIN = updates.AGAINST_PLAIN | frameworks.AGAINST_PLAIN
 
 
@@ -42,10 +42,10 @@ def start(bench, workload, wrap, calls):
     return lambda: step(next(numbers)), results, seconds
 
 
-def note_on(stage, expected, found):
+def note_on(stage, expected, found, counts=None):
     return joined(
         f"{'equals' if all(map(torch.equal, expected, found)) else 'DIFFERS from'} eager",
-        f"{graphcap.stats(stage).in_graphs:.0%} in graphs",
+        f"{(counts or graphcap.stats(stage)).in_graphs:.0%} in graphs",
         reason_of(stage),
     )
 
@@ -55,11 +55,14 @@ def measure(bench, workload):
     start(bench, workload, lambda update: update, 2)  # which loads the kernels
     plain, expected, plain_seconds = start(bench, workload, lambda update: update, calls)
     ours, found, seconds = start(bench, workload, lambda f: stages.append(graphcap.captured(f)) or stages[0], calls)
+    while "behind plain calls" in reason_of(stages[0]) and calls < _MOST_CALLS:  # it has further paths to pay for
+        bench.seconds(ours, _CALLS)
+        calls += _CALLS
     steps = {"eager": plain, "graphcap": ours}
     if workload in updates.AGAINST_HAND and bench.device.is_cuda:
         steps["hand"] = start(bench, workload, by_hand, 1)[0]
     times = bench.compare(steps, max(round(0.05 / plain_seconds[-1]), 2), rounds=5)
-    note = note_on(stages[0], expected, found)
+    note = joined(note_on(stages[0], expected, found), f"timed after {calls} calls")
     peer, least = ("hand", 0.95) if "hand" in steps else ("eager", _AGAINST_PLAIN.get(workload, 1))
     name, ratio = workload.__name__.replace("_", " ").capitalize(), times[peer] / times["graphcap"]
     yield Row(f"{name}: faster than {peer}", ratio, "x", bench.on_gpu(">=", least), mode_of(stages[0]), times, note)
@@ -86,7 +89,7 @@ def lightning_step(bench):
     _, (expected, plain_seconds, _), (found, seconds, model) = map(fit, [lambda step: step] * 2 + [graphcap.captured])
     stage, both = model.training_step, {"eager": plain_seconds, "graphcap": seconds}
     times = {name: 1e6 * statistics.median(each[len(each) // 2 :]) for name, each in both.items()}
-    ratio, note = times["eager"] / times["graphcap"], note_on(stage, expected, found)
+    ratio, note = times["eager"] / times["graphcap"], note_on(stage, expected, found, model.counts)
     yield Row("Lightning step: faster than eager", ratio, "x", bench.on_gpu(">=", 1), mode_of(stage), times, note)
     yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
 

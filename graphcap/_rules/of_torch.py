@@ -174,6 +174,7 @@ _NATIVE = [
     _skipped(_QUERIES_OF_TENSORS, replay="ask", when=lambda call: call.is_complete),
     _skipped(r"_has_torch_function\w*", variables="passes"),
     _skipped(_OF_SCOPES),
+    _skipped("_set_sdp_.+", reads="attention", when=lambda call: call.function.__name__ in _torch.modes.OF_ATTENTION),
     _skipped(_CONSTANT),
     _skipped(".+", when=lambda call: call.function.__name__ in _torch.modes.SCOPED),
     _skipped("__enter__ __exit__", reads="others", when=_has_receiver(lambda value: _torch.calls.is_scope(value))),

@@ -27,10 +27,15 @@ _OF_LIBRARIES = """_get_blas_preferred_backend _get_linalg_preferred_backend
     _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
     _get_cublas_allow_fp16_reduced_precision_reduction _get_sm_carveout_experimental _get_cudnn_enabled
     _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_depthwise_kernel _cuda_get_cudnn_benchmark_limit
-    _cuda_tunableop_is_enabled _get_flash_sdp_enabled _get_fa3_sdp_enabled _get_mem_efficient_sdp_enabled
-    _get_math_sdp_enabled _get_cudnn_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction _get_sdp_priority_order
+    _cuda_tunableop_is_enabled _get_fa3_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction
     _get_mkldnn_enabled""".split()
 """Which of these exist depends on torch's version and build."""
+
+_KERNELS_OF_ATTENTION = "flash mem_efficient math cudnn overrideable".split()
+OF_ATTENTION = {f"_set_sdp_use_{name}": f"_get_{name}_sdp_enabled" for name in _KERNELS_OF_ATTENTION}
+"""``sdpa_kernel`` changes these settings for a while. This maps each setter to its getter."""
+OF_ATTENTION["_set_sdp_priority_order"] = "_get_sdp_priority_order"
+_OF_ATTENTION = [getattr(_C, name) for name in OF_ATTENTION.values()]
 
 _GETTERS = [getattr(_C, name) for name in (*SCOPED, *_CHOOSE_KERNELS) if hasattr(_C, name)]
 _THERE_AND_BACK = _C.autocast_increment_nesting, _C.autocast_decrement_nesting
@@ -51,7 +56,7 @@ _OF_AUTOCAST = [
     functools.partial(ask, kind) for kind in _KINDS for ask in (_C.is_autocast_enabled, _C.get_autocast_dtype)
 ]
 _GETTERS += [torch.is_anomaly_enabled, _has_saved_tensor_hooks, *_OF_AUTOCAST, autocast_nesting]
-_ALL_GETTERS = [*_GETTERS, *(getattr(_C, name) for name in _OF_LIBRARIES if hasattr(_C, name))]
+_ALL_GETTERS = [*_GETTERS, *_OF_ATTENTION, *(getattr(_C, name) for name in _OF_LIBRARIES if hasattr(_C, name))]
 _ALL_GETTERS += [functools.partial(_C._get_fp32_precision_getter, "cuda", kind) for kind in ("matmul", "conv", "rnn")]
 
 
@@ -107,6 +112,7 @@ class Scopes:
             (_C.is_autocast_cache_enabled, _C._is_any_autocast_enabled, *_OF_AUTOCAST, autocast_nesting),
         )
     )
+    _ATTENTION = frozenset(map(_ALL_GETTERS.index, _OF_ATTENTION))
     _TRANSFORMS = SCOPED.index("_are_functorch_transforms_active")
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
 
@@ -120,7 +126,9 @@ class Scopes:
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
         if levels := self._TRANSFORMS in differing and batching.open_levels():
             differing.remove(self._TRANSFORMS)
-        if len(self._outer) != len(inner) or not differing <= {*self._AUTOGRAD, *self._AUTOCAST, self._HOOKS}:
+        if len(self._outer) != len(inner) or differing - self._AUTOGRAD - self._AUTOCAST - self._ATTENTION - {
+            self._HOOKS
+        }:
             return None
         if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
             return None
@@ -131,6 +139,7 @@ class Scopes:
         elif differing & self._AUTOGRAD:
             makers.append(functools.partial(_autograd_scope, inner[0], inner[1]))
         makers += [functools.partial(_autocast_scope, _autocast())] if differing & self._AUTOCAST else []
+        makers += [functools.partial(_attention_scope, attention())] if differing & self._ATTENTION else []
         has_stream = stream != self._stream
         if has_stream and not self._stream:  # CUDA keeps a blocking stream in order with the default one
             ours = wp.get_cuda_device(_C._cuda_getDevice()).stream
@@ -171,6 +180,23 @@ def _autocast_scope(settings: list[Any], work: Callable[[], Any]) -> Any:
     """Run work under these settings. The cache of cast weights stays, as a statement of its own clears that."""
     with Undoing(functools.partial(_set_autocast, _autocast())):
         _set_autocast(settings)
+        return work()
+
+
+def attention() -> tuple[Any, ...]:
+    """Return the settings that choose the kernel of ``scaled_dot_product_attention``."""
+    *switches, order = map(operator.call, _OF_ATTENTION)
+    return *switches, tuple(order)
+
+
+def _set_attention(settings: tuple[Any, ...]) -> None:
+    for setter, value in zip(OF_ATTENTION, settings, strict=True):
+        getattr(_C, setter)(value)
+
+
+def _attention_scope(settings: tuple[Any, ...], work: Callable[[], Any]) -> Any:
+    with Undoing(functools.partial(_set_attention, attention())):
+        _set_attention(settings)
         return work()
 
 

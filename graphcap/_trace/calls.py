@@ -69,6 +69,7 @@ class Calls(Caches):
             "context_variable": self._read_context_variable,
             "settable": lambda call: contexts.may_write(access, call.args[0]),
             "token": lambda call: contexts.may_reset(access, *call.args[:2]),
+            "attention": self._read_attention,
             "exception": lambda call: self._read_outer_exception(),
             "task": lambda call: self._read_running_loop(),
             "pointer": lambda call: access.is_in_warp(),  # only Warp's own code is known not to follow one
@@ -212,6 +213,11 @@ class Calls(Caches):
         variable, *default = call.args
         if places.get(*contexts.read(self.access, variable)[1:3]) is MISSING and not default:
             self.ask_again(variable.get, ())  # for the variable's own default
+
+    def _read_attention(self, call: Call) -> None:
+        """A replay leaves the setting as it is, which is right only if it is what the trace has found and left."""
+        self.ask_again(_torch.modes.attention, ())
+        self.read(call.args)
 
     def _read_outer_exception(self) -> None:
         """The answer is the step's own affair, unless its caller is handling an exception."""

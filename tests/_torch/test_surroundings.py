@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import has_graphs, plain, run_python, twins
+from support import has_graphs, plain, run_python, torch_twins, twins
 from training_support import Learner, assert_callers_backward_in_graphs, assert_in_graphs, learners, steps
 
 import graphcap
@@ -270,3 +270,22 @@ def test_a_stage_inside_compiled_or_functionalised_code(torch, device, around):
         x = torch.full((2, 4), float(number), device=str(device))
         assert torch.equal((stage if 3 < number < 10 else outer)(x), forward(x) + 8 * number)
     assert graphcap.stats(stage).replays >= 3
+
+
+@pytest.mark.parametrize("sets_priority", [False, True])
+def test_the_step_chooses_its_kernel_for_attention(torch, device, launches, sets_priority):
+    attention, x = torch.nn.attention, torch.randn(2, 2, 16, 32, device=str(device))
+
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos())
+
+    def make():
+        def step(x):
+            with attention.sdpa_kernel([attention.SDPBackend.MATH], set_priority=sets_priority):
+                inner = attend(x)
+            return inner, attend(x)
+
+        return step, lambda number: (x * number,)
+
+    torch_twins(make, 12, replays=10)
+    assert launches
