@@ -7,6 +7,7 @@ thread could silence another's.
 import bdb
 import collections
 import enum
+import functools
 import operator
 import sys
 import threading
@@ -333,7 +334,7 @@ def _make_room_for_other_tools(code: CodeType) -> bool:
     spare = next((number for number in range(5, -1, -1) if _monitoring.get_tool(number) is None), None)
     if spare is None:
         return False
-    with Undoing(lambda: _monitoring.get_tool(spare) == "graphcap" and _give_back(spare, code)):
+    with Undoing(functools.partial(_give_back, spare, code)):
         _monitoring.use_tool_id(spare, "graphcap")
         _monitoring.set_local_events(spare, code, _LOCAL_EVENTS)
         _monitoring.set_local_events(_tool[0], code, _LOCAL_EVENTS)
@@ -341,8 +342,9 @@ def _make_room_for_other_tools(code: CodeType) -> bool:
 
 
 def _give_back(tool: int, code: CodeType) -> None:
-    _monitoring.set_local_events(tool, code, 0)
-    _monitoring.free_tool_id(tool)
+    if _monitoring.get_tool(tool) == "graphcap":
+        _monitoring.set_local_events(tool, code, 0)
+        _monitoring.free_tool_id(tool)
 
 
 def _register() -> bool:
