@@ -25,10 +25,16 @@ def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def family_of(tensor: torch.Tensor) -> int:
+    """Identify the tensors that a write in place gives a history together. What has been detached is not among them."""
+    return ~id(tensor if tensor._base is None else tensor._base)
+
+
 def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = None) -> dict[int, Any]:
     """Return a replacement for each result that a graph would overwrite or give again, under the result's id.
 
-    ``bases`` maps the address of each storage that has been copied to a tensor at the start of its copy.
+    ``bases`` maps the address of each storage that has been copied to a tensor at the start of its copy. It also maps
+    each ``family_of`` to the base of that family's copies.
     """
     made: dict[int, Any] = {}
     bases = {} if bases is None else bases
@@ -45,12 +51,12 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             address = (storage := tensor.untyped_storage()).data_ptr()
             if address not in owned:
                 if id(tensor) in cached:
-                    made[id(tensor)] = like(tensor, tensor[...])
+                    made[id(tensor)] = like(tensor, tensor.detach() if tensor._base is None else tensor[...])
             elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
             else:
-                copy = bases[address] = torch.empty_like(tensor)
+                copy = bases[address] = bases[family_of(tensor)] = torch.empty_like(tensor)
                 made[id(tensor)] = like(tensor, copy)
                 targets, sources = batches.setdefault(tensor.dtype, ([], []))
                 targets.append(copy)
@@ -115,6 +121,12 @@ def like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 def _view_of_copy(tensor: torch.Tensor, storage: Any, bases: dict[int, torch.Tensor]) -> torch.Tensor:
     if (address := storage.data_ptr()) not in bases:
         bases[address] = tensor.new_empty(0).set_(storage.clone())
-    if bases[address].dtype is tensor.dtype:
-        return bases[address].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return tensors.view_maker(tensor, tensors.offset_of(tensor))(bases[address])
+    if bases[address].dtype is not tensor.dtype:
+        return tensors.view_maker(tensor, tensors.offset_of(tensor))(bases[address])
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    if (family := family_of(tensor)) not in bases:
+        whole = layout if tensor._base is None else ((storage.nbytes() // tensor.itemsize,), (1,), 0)
+        bases[family] = bases[address].detach().as_strided(*whole).detach()
+        if tensor._base is None:
+            return bases[family]
+    return bases[family].as_strided(*layout)

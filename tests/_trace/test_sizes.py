@@ -258,3 +258,76 @@ def test_a_closed_function_sees_the_attributes_that_the_step_gives_to_tensors(de
             found.append(plain([function(x), weight.grad]))
     assert found[:16] == found[16:]
     assert graphcap.stats(stage).replays >= 5 or tagged != "nothing"
+
+
+def detached_after(y, weight):
+    y.mul_(weight).add_(1)
+    return busy(y), y, y.detach()
+
+
+def both_written(y, weight):
+    other = y.detach()
+    y.add_(weight)
+    other.add_(weight)
+    return busy(other), busy(y)
+
+
+def under_a_view(y, weight):
+    row = y[0]
+    y.add_(weight)
+    return row, busy(y)
+
+
+def through_a_view(y, weight):
+    row, other = y[0], y[1]
+    row.add_(weight[0])
+    return y, other, busy(row)
+
+
+def after_detaching(y, weight):
+    y = busy(y * weight)
+    row = (other := y.detach())[0]
+    other.add_(weight)
+    return row, y + 0
+
+
+WRITERS = [detached_after, both_written, under_a_view, through_a_view, after_detaching]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_write_in_place_gives_a_history_to_the_same_tensors_as_in_plain_calls(device, launches, write):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def call(stage, x):
+            results = stage(x)
+            sum(result.square().sum() for result in results if result.requires_grad).backward()
+            return results, [result.requires_grad for result in results], plain(weight.grad)
+
+        return lambda x: write(busy(x), weight), call
+
+    compare(make, device, [4] * 14, captures=1)
+    assert len(launches) >= 6
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_write_to_what_an_earlier_graph_has_detached_gives_its_source_no_history(device, launches, is_older):
+    def make():
+        weight, older = rows(1, device).requires_grad_(), rows(4, device)
+
+        def step(x):
+            y = busy(x)
+            other = (older if is_older else y).detach()
+            x.sum().item()
+            other.add_(weight)
+            return busy(y), busy(other)
+
+        def call(stage, x):
+            first, second = stage(x)
+            second.sum().backward()
+            return first, first.requires_grad, plain(weight.grad)
+
+        return step, call
+
+    compare(make, device, [4] * 14, captures=1)
+    assert len(launches) >= 6

@@ -249,7 +249,7 @@ class AutogradGraph(CapturedGraph):
             else:
                 if index is not None and result.dtype is given[index].dtype and type(result) is torch.Tensor:
                     layout = result.shape, result.stride(), result.storage_offset()
-                    self.results[at] = given[index].detach().as_strided(*layout)
+                    self.results[at] = given[index].detach().as_strided(*layout).detach()
                 own.append(at)
         return own
 

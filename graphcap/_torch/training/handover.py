@@ -106,7 +106,7 @@ def _with_nodes(
     replay: ReplayState, layout: Layout, others: list[Any], outputs: Mapping[int, torch.Tensor]
 ) -> dict[int, Any]:
     forward, bases = replay.forward, dict[int, torch.Tensor]()
-    made = rebuild(forward, layout.steps, bases) if layout.steps else {}
+    made = rebuild(forward, layout.steps, bases, outputs.values()) if layout.steps else {}
     bare = [model.detach() for model in layout.models.values()]
     values = [*bare, *[value for value in others if id(value) not in made]]
     mirrored = _saved_among(values, bases, forward, layout.saved)

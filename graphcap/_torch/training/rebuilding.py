@@ -5,7 +5,7 @@ are then copied from the graphs, so it does not matter what has become of the in
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -93,7 +93,10 @@ class _Rebuilder:
                 if size := min(theirs.nbytes(), ours.nbytes()):
                     _start_of(ours, size).copy_(_start_of(theirs, size))
 
-    def finish(self) -> None:
+    def finish(self, outputs: Iterable[torch.Tensor]) -> None:
+        # No call has used these, but a write to their base or to a view has given them a history.
+        unused = [item for item in outputs if id(item) not in self.made and results.family_of(item) in self._bases]
+        self.made.update(results.copies_of(unused, self._bases))
         self._copy_values()
         for kept in self._kept:
             kept.version = kept.tensor._version
@@ -122,7 +125,7 @@ def _without_effect(device: torch.device, step: RecordedCall, written: Sequence[
         yield
 
 
-def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
+def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor], outputs: Iterable[Any]) -> dict[int, Any]:
     """Make these steps again. Map the id of each graph's tensor that they use or make to the caller's tensor."""
     rebuilder = _Rebuilder(forward, bases)
     with Undoing(vars(rebuilder).clear):  # the nodes hold its hook, and it holds their tensors
@@ -136,5 +139,5 @@ def rebuild(forward: ForwardPass, steps: int, bases: dict[int, torch.Tensor]) ->
             for at, successor in record.successors.items():
                 if (old := id(forward.given[record.first_input + at])) in rebuilder.made:
                     rebuilder.made[id(successor)] = rebuilder.made[old]
-        rebuilder.finish()
+        rebuilder.finish(outputs)
         return rebuilder.made
