@@ -331,3 +331,18 @@ def test_a_write_to_what_an_earlier_graph_has_detached_gives_its_source_no_histo
 
     compare(make, device, [4] * 14, captures=1)
     assert len(launches) >= 6
+
+
+def test_a_rerun_scales_a_tensor_as_the_replay_did_before_that_needed_a_gradient(device):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def step(x):
+            y = busy(x)
+            z = y * x.sum().item()
+            y.add_(weight)
+            return z, busy(y) if len(x) > 4 else y
+
+        return step, directly
+
+    compare(make, device, [5, 5, 6, 7, 6, 7, 3, 6, 3], captures=3)

@@ -102,13 +102,12 @@ def scaled(planner: Planner, left: Any, right: Any) -> Work | None:
     variable = planner.variables.live.get(id(number))
     if variable is None or not isinstance(number, float) or kind_of(tensor) is not Kind.TENSOR:
         return None
-    if (
-        not planner.may_add_statements()
-        or not _is_on_device(planner, tensor)
-        or not _torch.numbers.is_scaled_exactly(tensor)
-    ):
+    if planner.script is None or not planner.may_add_statements() or not _is_on_device(planner, tensor):
         return None
-    if (factor := planner.call("*", operator.mul, _constant(planner, 1.0, tensor.dtype, tensor), number)) is None:
+    logged = planner.script.logged_call()  # a rerun may find that a later write has made the tensor need a gradient
+    if not (_torch.numbers.is_scaled_exactly(tensor) if logged is None else logged == "factor"):
+        return None
+    if (factor := planner.call("factor", operator.mul, _constant(planner, 1.0, tensor.dtype, tensor), number)) is None:
         return None
     return lambda: (planner.call("*", operator.mul, tensor, made := factor()) or functools.partial(tensor.mul, made))()
 

@@ -152,6 +152,10 @@ class StatementList:
         """Return what the replay did next, or None unless a rerun is catching up."""
         return None if self._log is None else self._log.statement(len(self.statements))
 
+    def logged_call(self) -> str | None:
+        """Return the name of the call that the replay made next, if a rerun is catching up and that is known."""
+        return old.name if (old := self._logged()) is not None and type(old) is not Branch else None
+
     def _lines_up(self, name: str, waits: bool, is_optional: bool) -> bool:
         """Bring the log to a statement that is about to be made. Return False if the replay has made none such.
 
