@@ -283,6 +283,28 @@ def both_written(y, weight):
 WRITERS = [detached_after, both_written]
 
 
+def under_a_view(y, weight):
+    row = y[0]
+    y.add_(weight)
+    return row, busy(y)
+
+
+def through_a_view(y, weight):
+    row, other = y[0], y[1]
+    row.add_(weight[0])
+    return y, other, busy(row)
+
+
+def after_detaching(y, weight):
+    y = busy(y * weight)
+    row = (other := y.detach())[0]
+    other.add_(weight)
+    return row, y + 0
+
+
+WRITERS = [detached_after, both_written, under_a_view, through_a_view, after_detaching]
+
+
 @pytest.mark.parametrize("write", WRITERS)
 def test_a_write_in_place_gives_a_history_to_the_same_tensors_as_in_plain_calls(device, launches, write):
     def make():
@@ -297,3 +319,41 @@ def test_a_write_in_place_gives_a_history_to_the_same_tensors_as_in_plain_calls(
 
     compare(make, device, [4] * 14, captures=1)
     assert len(launches) >= 6
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_write_to_what_an_earlier_graph_has_detached_gives_its_source_no_history(device, launches, is_older):
+    def make():
+        weight, older = rows(1, device).requires_grad_(), rows(4, device)
+
+        def step(x):
+            y = busy(x)
+            other = (older if is_older else y).detach()
+            x.sum().item()
+            other.add_(weight)
+            return busy(y), busy(other)
+
+        def call(stage, x):
+            first, second = stage(x)
+            second.sum().backward()
+            return first, first.requires_grad, plain(weight.grad)
+
+        return step, call
+
+    compare(make, device, [4] * 14, captures=1)
+    assert len(launches) >= 6
+
+
+def test_a_rerun_scales_a_tensor_as_the_replay_did_before_that_needed_a_gradient(device):
+    def make():
+        weight = rows(1, device).requires_grad_()
+
+        def step(x):
+            y = busy(x)
+            z = y * x.sum().item()
+            y.add_(weight)
+            return z, busy(y) if len(x) > 4 else y
+
+        return step, directly
+
+    compare(make, device, [5, 5, 6, 7, 6, 7, 3, 6, 3], captures=3)
