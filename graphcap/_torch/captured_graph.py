@@ -216,6 +216,7 @@ class CapturedGraph(RunGraph):
         by_id = {id(tensor): index for index, tensor in enumerate(inputs)}
         by_storage = {storage_of(tensor): index for index, tensor in enumerate(inputs)}
         dead = {index - self._span.start: mark for index, mark in self.facts.dead.items()}
+        older = {*by_id, *(id(tensor._base) for tensor in inputs)}
         made: dict[int, torch.Tensor] = {}
         for at, result in enumerate(self.results):
             if not isinstance(result, torch.Tensor):
@@ -233,6 +234,8 @@ class CapturedGraph(RunGraph):
                 self._note_view(at, index, inputs[index])
             else:
                 cached[id(result)] = result
+                if (base := result._base) is not None and id(base) not in older:
+                    cached[id(base)] = base
         self._left = [dead.get(at, result) for at, result in enumerate(self.results)]
         shelved = Spans([] if self._block is None else [tensors.span_of(self._block)])
         self._share([result for result in made.values() if not shelved.overlaps(tensors.storage_span(result))])

@@ -51,7 +51,7 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             address = (storage := tensor.untyped_storage()).data_ptr()
             if address not in owned:
                 if id(tensor) in cached:
-                    made[id(tensor)] = like(tensor, tensor.detach() if tensor._base is None else tensor[...])
+                    made[id(tensor)] = like(tensor, _fresh_view(tensor, bases))
             elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
@@ -116,6 +116,15 @@ def like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.as_subclass(type(model))
         vars(tensor).update(vars(model))
     return tensor
+
+
+def _fresh_view(tensor: torch.Tensor, bases: dict[int, torch.Tensor]) -> torch.Tensor:
+    """A write in place may give the view's base a history, so a base that the graph keeps is made anew too."""
+    base = tensor if tensor._base is None else tensor._base
+    if id(base) not in cached or base.dtype is not tensor.dtype:
+        return tensor[...]
+    fresh = bases.setdefault(family_of(tensor), base.detach())
+    return fresh if base is tensor else fresh.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _view_of_copy(tensor: torch.Tensor, storage: Any, bases: dict[int, torch.Tensor]) -> torch.Tensor:

@@ -472,3 +472,13 @@ def test_a_scripted_module(torch, device):
             learner.scripted(learner.batch(0)).sum().backward()
 
     assert_in_graphs(updates(device, lambda learner, batch: learner.scripted(batch).square().mean(), prepare))
+
+
+def test_a_detached_view_of_a_weight_gets_a_new_history_in_each_call(torch, device):
+    def loss_of(learner, batch):
+        row = learner.net[0].weight.detach()[:1]
+        scale = batch.sin().mul(2).tanh().cos().sum().item()
+        row.add_(learner.net[2].bias[:4], alpha=0.01)
+        return row.sin().mul(scale).tanh().cos().square().sum()
+
+    assert_in_graphs(updates(device, loss_of))
