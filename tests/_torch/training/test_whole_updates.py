@@ -481,4 +481,4 @@ def test_a_detached_view_of_a_weight_gets_a_new_history_in_each_call(torch, devi
         row.add_(learner.net[2].bias[:4], alpha=0.01)
         return row.sin().mul(scale).tanh().cos().square().sum()
 
-    assert_in_graphs(updates(device, loss_of))
+    assert any(segment.graphs for segment in segments_of(updates(device, loss_of)))
