@@ -1,8 +1,10 @@
 """``host=`` has each replay make a call again, in its turn and exactly once."""
 
 import collections
+import contextlib
 import ctypes
 import hashlib
+import io
 import itertools
 import types
 import zlib
@@ -352,3 +354,18 @@ def test_bad_lists_are_refused():
     digest = hashlib.sha256()
     with pytest.raises(ValueError, match="in both trust and host"):
         graphcap.captured(host=[digest.update], trust=[digest.update])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_it_prints_where_the_step_has_redirected_the_output(device, is_inside):
+    def make(report):
+        x, report.function = zeros(), lambda: print("from the host")
+
+        def step():
+            with contextlib.redirect_stdout(captured := io.StringIO()):
+                bump(x), is_inside and report()
+            return report(), captured.getvalue()
+
+        return step, x
+
+    hosted(make, 12, bodies=8 if is_inside else 0)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -43,6 +44,9 @@ def obstacle_in(access: Access, given: Sequence[Any]) -> tuple[Code, str] | None
     """Return why no replay could give a host function these arguments, with the name of the guilty one."""
     if (odd := next(_unsupplied(access, given, 0), None)) is not None:
         return Code.HOST_TAKES, type(odd).__name__
+    for name in ("stdout", "stderr"):  # any function may print, and a replay would not have redirected that
+        if (place := (id(vars(sys)), name)) in access.written and access.first_read.get(place) is not vars(sys)[name]:
+            return Code.HOST_READS, f"sys.{name}"
     changed = access.written_owners() | {holder for holder, _ in access.written}
     changed |= {key for key, items in access.inputs.listed.items() if len(items) > _MOST_RECALLED}
     todo, seen = list(given), set[int]()
