@@ -369,3 +369,17 @@ def test_it_prints_where_the_step_has_redirected_the_output(device, is_inside):
         return step, x
 
     hosted(make, 12, bodies=8 if is_inside else 0)
+
+
+def test_it_sees_an_attribute_that_the_step_has_set_on_a_tensor(torch, device):
+    def make(read):
+        x, read.function = torch.zeros(2, device=str(device)), lambda tensor: tensor.uses
+        x.uses = 0
+
+        def step():
+            x.uses += 1
+            return x.add_(1).clone(), read(x)
+
+        return step, x
+
+    hosted(make, 12, bodies=8)

@@ -51,12 +51,15 @@ def obstacle_in(access: Access, given: Sequence[Any]) -> tuple[Code, str] | None
     changed |= {key for key, items in access.inputs.listed.items() if len(items) > _MOST_RECALLED}
     todo, seen = list(given), set[int]()
     for value in todo if changed else ():
-        if id(value) in seen or kind_of(value) in _DATA:
+        if id(value) in seen or ((kind := kind_of(value)) in _DATA and kind is not Kind.TENSOR):
             continue
         if id(value) in changed or len(todo) > _MOST_PARTS:
             return Code.HOST_READS, getattr(access.known.get(id(value)), "label", type(value).__name__)
         seen.add(id(value))
-        todo += (value.__closure__ or ()) if type(value) is types.FunctionType else gc.get_referents(value)
+        if kind is Kind.TENSOR:  # its attributes are Python state
+            todo += vars(value).values()
+        else:
+            todo += (value.__closure__ or ()) if type(value) is types.FunctionType else gc.get_referents(value)
     return None
 
 
