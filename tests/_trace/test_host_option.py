@@ -383,3 +383,11 @@ def test_it_sees_an_attribute_that_the_step_has_set_on_a_tensor(torch, device):
         return step, x
 
     hosted(make, 12, bodies=8)
+
+
+def test_a_list_that_it_is_given_twice_is_one_object(device):
+    def make(compare):
+        x, compare.function = zeros(), lambda first, rest: first is rest[0]
+        return lambda: (bump(x), compare(items := [1], (items,))), x
+
+    hosted(make, 12, bodies=8)

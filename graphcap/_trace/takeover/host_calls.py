@@ -108,7 +108,11 @@ class HostCalls:
             access.inputs.require_identity(ref)
         routes = list(routes_in(given, access.known))
         function = HostFunction(listed.function, name, tuple(kwargs), uses_result, routes, False)
-        nests = [given, *function.containers_in(given), *(item for item in given if type(item) is tuple)]
+        containers = function.containers_in(given)
+        if len(set(map(id, containers))) < len(containers):  # a replay would build one for each mention
+            needs_python(Code.HOST_TAKES, name, "repeated list or dict")
+            return None
+        nests = [given, *containers, *(item for item in given if type(item) is tuple)]
         older = filter(None, (access.known.get(id(item)) for nest in nests for item in places.snapshot(nest)))
         function = function._replace(takes_objects=any(map(_is_an_object, older)))
         if (work := self._statement(script, function, given)) is None:
