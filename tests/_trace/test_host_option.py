@@ -391,3 +391,12 @@ def test_a_list_that_it_is_given_twice_is_one_object(device):
         return lambda: (bump(x), compare(items := [1], (items,))), x
 
     hosted(make, 12, bodies=8)
+
+
+def test_it_may_take_a_list_of_lists_whose_length_varies(device):
+    def make(call):
+        x, numbers = zeros(), itertools.count()
+        call.function = lambda rows: [[1.0] for _ in range(5 - next(numbers) % 4)] if rows is None else len(rows)
+        return lambda: (bump(x), call(call(None))), x
+
+    hosted(make)

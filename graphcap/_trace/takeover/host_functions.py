@@ -135,14 +135,14 @@ def _shares_a_dict(holder: Any, is_shared: bool = False, depth: int = 8) -> bool
     return False
 
 
-def routes_in(values: Any, older: Container[int], depth: int = 9) -> Iterator[tuple[int, ...]]:
-    """Yield the way to each list and dict in these values, without entering an older one."""
+def routes_in(values: Any, older: Container[int], varying: Container[int], depth: int = 9) -> Iterator[tuple[int, ...]]:
+    """Yield the way to each new list and dict in these values, without entering one whose items vary."""
     for at, value in enumerate(places.snapshot(values) if depth else ()):
         is_own = type(value) in (list, dict) and id(value) not in older
         if is_own:
             yield (at,)
-        if is_own or type(value) is tuple:
-            yield from ((at, *route) for route in routes_in(value, older, depth - 1))
+        if (is_own or type(value) is tuple) and id(value) not in varying:
+            yield from ((at, *route) for route in routes_in(value, older, varying, depth - 1))
 
 
 def holders_of(values: Sequence[Any], containers: Sequence[Any], older: Container[int]) -> list[int]:
