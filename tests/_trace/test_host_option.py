@@ -400,3 +400,32 @@ def test_it_may_take_a_list_of_lists_whose_length_varies(device):
         return lambda: (bump(x), call(call(None))), x
 
     hosted(make)
+
+
+GIVEN_BACK = {
+    "a new list": (lambda older: [1], lambda given: (given,)),
+    "a new dict": (lambda older: {"key": 1}, lambda given: (given,)),
+    "an older list": (lambda older: older, lambda given: (given,)),
+    "an inner list": (lambda older: [[1]], lambda given: given.append(2) or (given,)),
+}
+
+
+@pytest.mark.parametrize("what", GIVEN_BACK)
+def test_it_may_give_an_argument_back_at_times(device, what):
+    argument, rarely = GIVEN_BACK[what]
+
+    def make(call):
+        x, numbers, older = zeros(), itertools.count(1), []
+        call.function = lambda given: (given.copy(),) if next(numbers) % 9 else rarely(given)
+
+        def step():
+            bump(x)
+            given = argument(older)
+            inner = given[0] if what == "an inner list" else given
+            (got,) = call(given)
+            inner.clear() if type(inner) is dict else inner.append(0)
+            return len(got), list(got) if type(got) is dict else got[:]
+
+        return step, x
+
+    assert graphcap.stats(hosted(make, bodies=8)).replays or what == "an inner list"

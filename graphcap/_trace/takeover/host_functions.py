@@ -51,17 +51,38 @@ def setting(name: str, value: object) -> Iterator[None]:
 class Surprise:
     """Holds the outcome of a call that rules out a replay."""
 
-    def __init__(self, code: Code, result: Any, error: Exception | None, contents: Sequence[list[Any]] = ()) -> None:
-        """The call has left these ``contents`` in the step's own containers."""
-        self.code, self._result, self._error, self._contents = code, result, error, contents
+    def __init__(
+        self, code: Code, result: Any, error: Exception | None, parts: Sequence[Any] = (), states: Sequence[Any] = ()
+    ) -> None:
+        """The call was given these ``parts``, and has left them in these ``states`` if it has changed any."""
+        self.code, self._result, self._error, self._parts, self._states = code, result, error, parts, states
 
-    def deliver(self, containers: Sequence[Any]) -> Any:
-        for container, contents in zip(containers, self._contents, strict=False):
-            places.restore(container, contents)
+    def deliver(self, parts: Sequence[Any]) -> Any:
+        """Repeat the outcome with the step's own parts, of which the call may have had copies."""
+        own = {id(copy): part for copy, part in zip(self._parts, parts, strict=False) if copy is not part}
+        for part, state in zip(parts, self._states, strict=False):
+            places.restore(part, [_exchanged(item, own) for item in state])
         error, self._error = self._error, None
         if error is not None:
             raise error
-        return self._result
+        return _exchanged(self._result, own)
+
+
+def _exchanged(value: Any, own: dict[int, Any], depth: int = 8) -> Any:
+    """Return a value in which the objects with these ids have been replaced. Lists and dicts are edited in place."""
+    if id(value) in own or not (own and depth and _is_a_nest(value)):
+        return own.get(id(value), value)
+    before = places.snapshot(value)
+    if same_items(before, after := [_exchanged(item, own, depth - 1) for item in before]):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), after)
+    places.restore(value, after)
+    return value
+
+
+def _is_a_nest(value: object) -> bool:
+    return type(value) in (list, dict, tuple) or (issubclass(type(value), tuple) and hasattr(type(value), "_make"))
 
 
 class HostFunction(NamedTuple):
@@ -95,18 +116,33 @@ class HostFunction(NamedTuple):
     def _watched(self, given: Sequence[Any], auditor: Auditor | None) -> Any:
         containers, split = self.containers_in(given), len(given) - len(self.keywords)
         call = self.function, tuple(given[:split]), dict(zip(self.keywords, given[split:], strict=True))
-        before = list(map(places.snapshot, containers))
+        items, before = _items_of(given, containers), list(map(places.snapshot, containers))
         try:
             result = [call[0](*call[1], **call[2]) if auditor is None else auditor.make(self.name, call)]
         except Exception as error:
             if after := _undo_changes(containers, before):
-                return Surprise(Code.HOST_CHANGES, None, error, after)
+                return Surprise(Code.HOST_CHANGES, None, error, containers, after)
             raise
         if not self.uses_result:
             result[0] = None
         if after := _undo_changes(containers, before):
-            return Surprise(Code.HOST_CHANGES, result[0], None, after)
-        return Surprise(Code.HOST_GIVES, result[0], None) if _shares_a_dict(result) else result[0]
+            return Surprise(Code.HOST_CHANGES, result[0], None, containers, after)
+        if _shares_a_dict(result) or _holds_any(result[0], {id(item) for item in items if type(item) is list}):
+            return Surprise(Code.HOST_GIVES, result[0], None, containers)
+        return result[0]
+
+
+def _items_of(values: Sequence[Any], containers: Sequence[Any]) -> list[Any]:
+    """List the arguments, and all that their tuples and the step's own containers hold."""
+    items = [item for container in (values, *containers) for item in places.snapshot(container)]
+    for item in items:
+        items += item if type(item) is tuple else ()
+    return items
+
+
+def _holds_any(value: Any, ids: set[int], depth: int = 8) -> bool:
+    items = places.snapshot(value) if ids and depth and _is_a_nest(value) else ()
+    return id(value) in ids or any(_holds_any(item, ids, depth - 1) for item in items)
 
 
 def _item(container: Any, at: int) -> Any:
@@ -147,7 +183,6 @@ def routes_in(values: Any, older: Container[int], varying: Container[int], depth
 
 def holders_of(values: Sequence[Any], containers: Sequence[Any], older: Container[int]) -> list[int]:
     """Count the references to the step's own containers and Warp arrays, to tell whether a call keeps one."""
-    items = [item for container in (values, *containers) for item in places.snapshot(container)]
-    items += [inner for item in items if type(item) is tuple for inner in item]
+    items = _items_of(values, containers)
     own = [*containers, *(item for item in items if type(item) is wp.array and id(item) not in older)]
     return [count_of(functools.partial(own.__getitem__, at)) for at in range(len(own))]
