@@ -429,3 +429,30 @@ def test_it_may_give_an_argument_back_at_times(device, what):
         return step, x
 
     assert graphcap.stats(hosted(make, bodies=8)).replays or what == "an inner list"
+
+
+EDITS = {
+    "its shape": lambda tensor, number: tensor.unsqueeze_(0),
+    "its flag": lambda tensor, number: tensor.requires_grad_(not tensor.requires_grad),
+    "an attribute": lambda tensor, number: setattr(tensor, "stamp", number),
+}
+
+
+@pytest.mark.parametrize("every", [1, 9])
+@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize("what", EDITS)
+def test_a_change_to_a_tensor_beyond_its_contents_is_seen(torch, device, what, is_older, every):
+    def facts(tensor):
+        return tensor.shape, tensor.requires_grad, getattr(tensor, "stamp", None), (tensor * 2).requires_grad
+
+    def make(edit):
+        x, numbers = torch.ones(2, device=str(device)), itertools.count(1)
+        edit.function = lambda tensor: (number := next(numbers)) % every or EDITS[what](tensor, number) is None
+
+        def step():
+            tensor = x if is_older else x.sin()
+            return tensor.ndim, edit(tensor), facts(tensor), tensor + 1
+
+        return step, x
+
+    assert graphcap.stats(hosted(make, 20, bodies=8)).replays or every == 1

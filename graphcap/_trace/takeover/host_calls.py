@@ -141,7 +141,7 @@ class HostCalls:
             if type(result) is not Surprise:
                 return result
             _refuse(script, result.code, function.name)
-            return result.deliver(function.containers_in(given))
+            return result.deliver(function.parts_in(given))
 
         return work
 

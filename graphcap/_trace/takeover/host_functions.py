@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Protocol
 
 import warp as wp
 
+from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.references import count_of, is_held_only_by
 from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import Call
 from graphcap._trace.access import Access
@@ -61,7 +63,7 @@ class Surprise:
         """Repeat the outcome with the step's own parts, of which the call may have had copies."""
         own = {id(copy): part for copy, part in zip(self._parts, parts, strict=False) if copy is not part}
         for part, state in zip(parts, self._states, strict=False):
-            places.restore(part, [_exchanged(item, own) for item in state])
+            _restore(part, [_exchanged(item, own) for item in state])
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -113,22 +115,27 @@ class HostFunction(NamedTuple):
     def containers_in(self, given: Sequence[Any]) -> list[Any]:
         return [functools.reduce(_item, route, given) for route in self.routes]
 
+    def parts_in(self, given: Sequence[Any]) -> list[Any]:
+        """List what the call is watched for changing: the step's own containers, and the tensors."""
+        items = _items_of(given, containers := self.containers_in(given))
+        return containers + [item for item in items if kind_of(item) is Kind.TENSOR and _torch.tensors.is_plain(item)]
+
     def _watched(self, given: Sequence[Any], auditor: Auditor | None) -> Any:
-        containers, split = self.containers_in(given), len(given) - len(self.keywords)
+        parts, split = self.parts_in(given), len(given) - len(self.keywords)
         call = self.function, tuple(given[:split]), dict(zip(self.keywords, given[split:], strict=True))
-        items, before = _items_of(given, containers), list(map(places.snapshot, containers))
+        items, before = _items_of(given, parts[: len(self.routes)]), list(map(_state_of, parts))
         try:
             result = [call[0](*call[1], **call[2]) if auditor is None else auditor.make(self.name, call)]
         except Exception as error:
-            if after := _undo_changes(containers, before):
-                return Surprise(Code.HOST_CHANGES, None, error, containers, after)
+            if after := _undo_changes(parts, before):
+                return Surprise(Code.HOST_CHANGES, None, error, parts, after)
             raise
         if not self.uses_result:
             result[0] = None
-        if after := _undo_changes(containers, before):
-            return Surprise(Code.HOST_CHANGES, result[0], None, containers, after)
+        if after := _undo_changes(parts, before):
+            return Surprise(Code.HOST_CHANGES, result[0], None, parts, after)
         if _shares_a_dict(result) or _holds_any(result[0], {id(item) for item in items if type(item) is list}):
-            return Surprise(Code.HOST_GIVES, result[0], None, containers)
+            return Surprise(Code.HOST_GIVES, result[0], None, parts)
         return result[0]
 
 
@@ -149,13 +156,38 @@ def _item(container: Any, at: int) -> Any:
     return places.snapshot(container)[at]
 
 
-def _undo_changes(containers: Sequence[Any], before: Sequence[list[Any]]) -> list[list[Any]]:
-    """Return the new contents if any have changed. A rerun may get these very containers from the log, as they were."""
-    after = list(map(places.snapshot, containers))
-    if all(map(same_items, before, after)):
+def _state_of(part: Any) -> list[Any]:
+    """A tensor's state is its layout, its flag and its attributes. Its contents are no Python state."""
+    if type(part) in (list, dict):
+        return places.snapshot(part)
+    return [part.data, _torch.tensors.kind_and_shape(part), part.requires_grad, *places.snapshot(vars(part))]
+
+
+def _is_unchanged(part: Any, before: list[Any], after: list[Any]) -> bool:
+    if type(part) in (list, dict):
+        return same_items(before, after)
+    return before[1] == after[1] and same_items(before[3:], after[3:])
+
+
+def _restore(part: Any, state: list[Any]) -> None:
+    if type(part) in (list, dict):
+        places.restore(part, state)
+        return
+    data, _, requires_grad, *attributes = state
+    if _torch.tensors.extent(data) != _torch.tensors.extent(part):
+        part.data = data
+    if part.is_leaf and part.requires_grad != requires_grad:
+        part.requires_grad = requires_grad
+    places.restore(vars(part), attributes)
+
+
+def _undo_changes(parts: Sequence[Any], before: Sequence[list[Any]]) -> list[list[Any]]:
+    """Return the new states if any has changed. A rerun may get these very parts from the log, as they were."""
+    after = list(map(_state_of, parts))
+    if all(map(_is_unchanged, parts, before, after)):
         return []
-    for container, contents in zip(containers, before, strict=True):
-        places.restore(container, contents)
+    for part, state in zip(parts, before, strict=True):
+        _restore(part, state)
     return after
 
 
