@@ -176,9 +176,13 @@ def check_trust(name: str, before: TrustedCalls, now: TrustedCalls, in_order: bo
         raise _error(name, f": the trusted {call.name}() {wrong} ({call.where}). Take it out of trust=.")
 
 
-def check_constants(name: str, planned: object, real: object) -> None:
-    """Compare two results, but for their arrays and variables."""
-    _compare_leaves(name, _leaves_of(planned, reads_arrays=False), _leaves_of(real, reads_arrays=False))
+def check_constants(name: str, planned: object, real: object, label: str = "the result") -> None:
+    """Compare two results, but for their arrays and variables. A variable may stand for a whole list."""
+    if kind_of(planned) in CONTAINERS and (kind_of(real) in CONTAINERS or isinstance(real, tuple)):
+        for at, (ours, theirs) in enumerate(zip(places.snapshot(planned), places.snapshot(real), strict=False)):
+            check_constants(name, ours, theirs, f"item {at} of {label}")
+    else:
+        _compare_leaves(name, _leaves_of(planned, False, label), _leaves_of(real, False, label))
 
 
 def _compare_leaves(name: str, planned: _Leaves, real: _Leaves) -> None:

@@ -456,3 +456,13 @@ def test_a_change_to_a_tensor_beyond_its_contents_is_seen(torch, device, what, i
         return step, x
 
     assert graphcap.stats(hosted(make, 20, bodies=8)).replays or every == 1
+
+
+def test_verify_accepts_a_constant_after_a_list_in_the_result(device):
+    def make(poll):
+        x, numbers = zeros(), itertools.count()
+        poll.function = lambda: [1.0] * next(numbers)
+        return lambda: (bump(x), poll(), "constant"), x
+
+    with graphcap.verify():
+        hosted(make, 12)
