@@ -376,3 +376,12 @@ def test_an_older_list_is_shuffled_on_each_call(shuffle):
         return functools.partial(lambda s: (bump(s.x), shuffle(s.order)), s), lambda step, _: step(), s
 
     twins(make, 12, last=4, bodies=4)
+
+
+@pytest.mark.parametrize("iterate", [iter, reversed, enumerate])
+def test_a_list_may_be_shuffled_while_a_loop_goes_through_it(iterate):
+    def body(_):
+        items = [1, 2, 3, 4]
+        return [(item, random.shuffle(items)) for item in iterate(items)]
+
+    same(body, replays=False)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.statements import Role
 from graphcap._trace.takeover.planner import How, Planner, Work
 from graphcap._trace.variables.variables import Variable
+
+_ITERATORS: tuple[type, ...] = (type(iter([])), type(reversed([])))
 
 
 def _holds_values(planner: Planner, items: Any) -> bool:
@@ -54,6 +57,8 @@ def shuffle(planner: Planner, function: Any, generator: object, items: Any) -> W
     before = variables.live.get(id(items))
     if not _holds_values(planner, items) or (before is not None and not (type(before) is Variable and before.is_own)):
         return None
+    if before is None and any(type(holder) in _ITERATORS for holder in gc.get_referrers(items)):
+        return None  # an open iterator would hand out the items in their traced order
     again = functools.partial(_shuffled, function)
     if (work := planner.call("shuffle", again, generator, items, how=how)) is None:
         return None
