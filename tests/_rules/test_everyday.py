@@ -385,3 +385,15 @@ def test_a_list_may_be_shuffled_while_a_loop_goes_through_it(iterate):
         return [(item, random.shuffle(items)) for item in iterate(items)]
 
     same(body, replays=False)
+
+
+def test_a_tuple_that_a_pickle_holds_twice_is_loaded_as_one():
+    def before(s, number):
+        s.own.file.seek(0), s.own.file.truncate()
+        pickle.dump([pair := (number, 1), pair if number % 7 == 6 else (number, 2)], s.own.file)
+
+    def body(s):
+        first, second = pickle.loads(s.own.file.getvalue())
+        return first is second
+
+    same(body, lambda: {"file": io.BytesIO()}, lambda s, number: before(s, min(number, 12)))

@@ -101,7 +101,7 @@ def _loaded(load: Callable[[Any], Any], text: Any) -> list[Any]:
     except Exception:  # noqa: BLE001  # the step's own call will raise it
         return [""]
     parts = _parts(data, _is_flat)
-    if parts is None or len(parts) > _MOST_LOADED or _has_repeats(parts, (list, dict)):
+    if parts is None or len(parts) > _MOST_LOADED or _has_repeats(parts, _NESTS):
         return [""]
     leaves: list[Any] = []
 
