@@ -59,6 +59,9 @@ BODIES = {
     "in_place": lambda pair, _: (vmap(in_place)(pair), pair.first),
     "draws": lambda pair, _: vmap(lambda row: torch.randn_like(row.first), randomness="different")(pair),
     "one_draw": lambda pair, _: vmap(lambda row: row.first + torch.rand_like(pair.first), randomness="same")(pair),
+    "a_changing_offset": lambda pair, world: vmap(
+        lambda row: (row.second * row.first[world.number % 4].storage_offset()).sin().exp().neg()
+    )(pair),
     "a_changing_number": lambda pair, world: vmap(lambda row: row.first * world.number + 1)(pair),
 }
 

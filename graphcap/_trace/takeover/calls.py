@@ -10,7 +10,7 @@ import numpy as np
 
 from graphcap import _torch
 from graphcap._guards import places
-from graphcap._guards.kinds import Kind
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._guards.places import MISSING
 from graphcap._ir.causes import Cause, Code, Severity
 from graphcap._ir.statements import Role
@@ -125,7 +125,8 @@ class PlannedCalls:
             case "scripted_module" if in_graphs := scripts.call(planner, callee, args, kwargs):
                 return in_graphs
             case "place":  # no guard can ask where a tensor of the step's own lies
-                is_own = any(id(item) in planner.variables.live for item in given)
+                tensors = (_torch.batching.inside(item) for item in given if kind_of(item) is Kind.TENSOR)
+                is_own = any(id(item) in planner.variables.live for item in (*given, *tensors))
                 return plan(How(Role.HOST, only_looks=True)) if is_own else None
             case "print":
                 return self._print(args, kwargs)
