@@ -4,6 +4,7 @@ Inside ``vmap``, a *batched* tensor wraps an ordinary one, and hides one of its 
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ Levels = tuple[tuple[int, str], ...]
 """Each pair has the batch size and the randomness of one ``vmap``, beginning with the one that was opened first."""
 
 is_batched: Callable[[Any], bool] = _C.is_batchedtensor
+_held: dict[int, tuple[object, torch.Tensor]] = {}
+"""This has the tensor inside each batched one that ``holding`` was given, by the id of that, until it dies."""
 
 
 def is_a_collection(value: object) -> bool:
@@ -57,7 +60,8 @@ def batched(tensor: torch.Tensor, dims: Dims) -> torch.Tensor:
 def holding(tensor: torch.Tensor) -> torch.Tensor:
     """Make a batched tensor keep the Python object of the one inside it, by whose life a trace goes."""
     if is_batched(tensor):
-        vars(tensor)["_graphcap_inside"] = inside(tensor)
+        # A callback that ran Python would swallow an interrupt.
+        _held[id(tensor)] = weakref.ref(tensor, functools.partial(_held.pop, id(tensor))), inside(tensor)
     return tensor
 
 

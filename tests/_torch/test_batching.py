@@ -62,6 +62,7 @@ BODIES = {
     "a_changing_offset": lambda pair, world: vmap(
         lambda row: (row.second * row.first[world.number % 4].storage_offset()).sin().exp().neg()
     )(pair),
+    "attributes": lambda pair, _: vmap(lambda row: (row.first * len(vars(row.first))).exp().neg())(pair),
     "a_changing_number": lambda pair, world: vmap(lambda row: row.first * world.number + 1)(pair),
 }
 
