@@ -334,6 +334,7 @@ def _guard_torch(tracer: Tracer, recorder: Recorder, states: Mapping[bool, objec
     if states and (tracer.calls.asked_torch or (recorder.torch and recorder.torch.is_used)):
         state = states[of_libraries := _may_use_a_library(tracer, recorder)]
         ref = inputs.new_ref(state, f"{constant(_torch.modes.state)}({of_libraries})", (), "torch's modes or settings")
+        ref.is_volatile = True  # a replay opens scopes around its host calls
         inputs.checks.insert(0, Check(ref, f"{ref.name} != {constant(state)}", (), None))
         if tracer.checks_before_cause is not None:
             tracer.checks_before_cause += 1

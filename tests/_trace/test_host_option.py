@@ -466,3 +466,19 @@ def test_verify_accepts_a_constant_after_a_list_in_the_result(device):
 
     with graphcap.verify():
         hosted(make, 12)
+
+
+@pytest.mark.parametrize("verifies", [False, True])
+def test_a_scope_of_torchs_around_it_is_no_change_of_state(torch, device, verifies):
+    def make(ask):
+        x, older = torch.ones(2, device=str(device)), []
+        ask.function = lambda older: torch.is_grad_enabled()
+
+        def step():
+            with torch.no_grad():
+                return x.add_(1).clone(), ask(older)
+
+        return step, x
+
+    with graphcap.verify() if verifies else contextlib.nullcontext():
+        assert graphcap.stats(hosted(make, 16)).captures == 1
