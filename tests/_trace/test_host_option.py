@@ -482,3 +482,34 @@ def test_a_scope_of_torchs_around_it_is_no_change_of_state(torch, device, verifi
 
     with graphcap.verify() if verifies else contextlib.nullcontext():
         assert graphcap.stats(hosted(make, 16)).captures == 1
+
+
+BEFORE_AND_AFTER = {
+    "a changing number": (lambda held: held.numbers[0] + 1, lambda held, number: held.numbers.__setitem__(0, -5)),
+    "a sum": (lambda held: sum(held.numbers), lambda held, number: held.numbers.__setitem__(0, -5)),
+    "a mixed list": (lambda held: held.mixed[0], lambda held, number: held.mixed.__setitem__(0, number)),
+    "a long list": (lambda held: held.long[0], lambda held, number: held.long.__setitem__(0, number)),
+    "a new attribute": (lambda held: hasattr(held, "new"), lambda held, number: setattr(held, "new", 1)),
+    "an array": (lambda held: held.array, lambda held, number: setattr(held, "array", held.array + 1)),
+}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("what", BEFORE_AND_AFTER)
+def test_what_the_step_read_before_a_rare_change_stays_as_it_was(device, what, raises):
+    (read, change), box = BEFORE_AND_AFTER[what], Box()
+
+    def make():
+        x, numbers = zeros(), itertools.count(1)
+        held = types.SimpleNamespace(numbers=[0, 1], mixed=[0, Box()], long=[0] * 100, array=np.zeros(2))
+        box.function = lambda held: (number := next(numbers)) % 11 or (change(held, number), 1 / (not raises))[1]
+
+        def step():
+            bump(x)
+            seen.append(read(held))
+            return box(held), read(held)
+
+        seen = []
+        return step, lambda step, number: (held.numbers.__setitem__(0, number), step()), (x, seen)
+
+    twins(make, 32, last=4, host=[box])

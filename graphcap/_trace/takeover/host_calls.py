@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ from graphcap._trace.takeover.planner import How, Operation, Planner, Work
 from graphcap._trace.takeover.vouched import Listed, parts_of
 from graphcap._trace.variables.script import Script
 
-_MOST_PARTS = 200_000
+_MOST_PARTS, _MOST_WATCHED = 200_000, 256
 _MOST_RECALLED = 64
 """A rerun cannot be handed the earlier contents of a longer container. See ``_trace/recall.py``."""
 _DATA = (Kind.VALUE, Kind.CONSTANT, Kind.TENSOR, Kind.ARRAY)
@@ -49,18 +50,36 @@ def obstacle_in(access: Access, given: Sequence[Any]) -> tuple[Code, str] | None
             return Code.HOST_READS, f"sys.{name}"
     changed = access.written_owners() | {holder for holder, _ in access.written}
     changed |= {key for key, items in access.inputs.listed.items() if len(items) > _MOST_RECALLED}
+    for count, value in enumerate(_reachable(given) if changed else ()):
+        if id(value) in changed or count > _MOST_PARTS:
+            return Code.HOST_READS, getattr(access.known.get(id(value)), "label", type(value).__name__)
+    return None
+
+
+def _reachable(given: Sequence[Any]) -> Iterator[Any]:
+    """Yield each object with Python state to which the arguments lead, beginning with the nearest."""
     todo, seen = list(given), set[int]()
-    for value in todo if changed else ():
+    for value in todo:
         if id(value) in seen or ((kind := kind_of(value)) in _DATA and kind is not Kind.TENSOR):
             continue
-        if id(value) in changed or len(todo) > _MOST_PARTS:
-            return Code.HOST_READS, getattr(access.known.get(id(value)), "label", type(value).__name__)
+        yield value
         seen.add(id(value))
         if kind is Kind.TENSOR:  # its attributes are Python state
             todo += vars(value).values()
         else:
             todo += (value.__closure__ or ()) if type(value) is types.FunctionType else gc.get_referents(value)
-    return None
+
+
+def _met_before(access: Access, given: Sequence[Any]) -> list[Ref]:
+    """List the older objects and containers that the step has met so far, and to which the arguments lead."""
+    live, borrowed = access.variables.live, access.variables.borrowed
+    ids = (
+        key
+        for key in map(id, itertools.islice(_reachable(given), _MOST_PARTS))
+        if key not in live and key not in borrowed
+    )
+    refs = (ref for ref in map(access.known.get, ids) if ref is not None and not ref.is_ignored)
+    return list(itertools.islice((ref for ref in refs if ref.kind in (Kind.OBJECT, *CONTAINERS)), _MOST_WATCHED))
 
 
 def _unsupplied(access: Access, values: Sequence[Any], depth: int) -> Iterator[Any]:
@@ -122,10 +141,11 @@ class HostCalls:
     def _statement(self, script: Script, function: HostFunction, given: list[Any]) -> Work | None:
         access, planner = self._access, self._planner
         refs = [self._container_ref(value) for value in given]
+        older = _met_before(access, given) if function.takes_objects else []
         holes = ", ".join("{}" if ref is None else ref.name for ref in refs)
         operands = [value for value, ref in zip(given, refs, strict=True) if ref is None]
-        make = functools.partial(self._make, script, function, given, list(filter(None, refs)))
-        form = f"{access.inputs.scope.constant(function)}({holes})"
+        make = functools.partial(self._make, script, function, given, [*filter(None, refs), *older])
+        form = f"{access.inputs.scope.constant(function)}([{', '.join(ref.name for ref in older)}], {holes})"
         what = Operation(name_of_statement(function.function), form, operands, make)
         # A call that `retains` runs without the dispatch mode, and so its ops do not decide what statement it is.
         how = How(Role.HOST, True, retains=bool(_torch.usable()), takes_objects=True, keeps_objects=True)

@@ -5,6 +5,7 @@ watched. If it does something that the plan cannot keep up with, its result is a
 follows every result, and the rerun after the side exit finishes the call with what the surprise holds.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -22,6 +23,10 @@ from graphcap._ir.causes import Code
 from graphcap._ir.listener import Call
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items
+
+_HOLDERS = (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)
+_MOST_ITEMS = 4096
+"""No replay copies a longer container in case a host function changes it."""
 
 
 class Auditor(Protocol):
@@ -58,10 +63,20 @@ class Surprise:
     ) -> None:
         """The call was given these ``parts``, and has left them in these ``states`` if it has changed any."""
         self.code, self._result, self._error, self._parts, self._states = code, result, error, parts, states
+        self._held_back: list[tuple[Any, list[Any]]] = []
+
+    def hold_back(self, holders: Sequence[Any], before: Sequence[list[Any]]) -> None:
+        """Undo the changes to older containers until the rerun comes to the call, so it reads what the replay did."""
+        for holder, contents in zip(holders, before, strict=True):
+            if not same_items(contents, after := places.snapshot(holder)):
+                self._held_back.append((holder, after))
+                places.restore(holder, contents)
 
     def deliver(self, parts: Sequence[Any]) -> Any:
         """Repeat the outcome with the step's own parts, of which the call may have had copies."""
         own = {id(copy): part for copy, part in zip(self._parts, parts, strict=False) if copy is not part}
+        while self._held_back:
+            places.restore(*self._held_back.pop())
         for part, state in zip(parts, self._states, strict=False):
             _restore(part, [_exchanged(item, own) for item in state])
         error, self._error = self._error, None
@@ -98,15 +113,24 @@ class HostFunction(NamedTuple):
     takes_objects: bool
     """It is given an older object or container, through which it may change what the step reads."""
 
-    def __call__(self, *given: Any) -> Any:
-        """Make the call for a replay."""
-        auditor = current.auditor
-        result = self._watched(given, auditor)
-        if (self.takes_objects or auditor is not None) and current.has_changed():
-            if auditor is not None and not self.takes_objects:
-                auditor.note_change(self.name)
-            return result if type(result) is Surprise else Surprise(Code.HOST_CHANGES, result, None)
-        return result
+    def __call__(self, older: Sequence[Any], *given: Any) -> Any:
+        """Make the call for a replay. The step has met the ``older`` objects before it, and the call can reach them."""
+        auditor, holders = current.auditor, [holder for holder in map(_holder_of, older) if len(holder) <= _MOST_ITEMS]
+        before = list(map(places.snapshot, holders))
+        try:
+            result = self._watched(given, auditor)
+        except Exception as error:
+            if not (self.takes_objects and current.has_changed()):
+                raise
+            result = Surprise(Code.HOST_CHANGES, None, error)
+        else:
+            if not ((self.takes_objects or auditor is not None) and current.has_changed()):
+                return result
+        if auditor is not None and not self.takes_objects:
+            auditor.note_change(self.name)
+        surprise = result if type(result) is Surprise else Surprise(Code.HOST_CHANGES, result, None)
+        surprise.hold_back(holders, before)
+        return surprise
 
     def traced(self, *given: Any) -> Any:
         """Make the call for a trace, on which no replay relies."""
@@ -137,6 +161,11 @@ class HostFunction(NamedTuple):
         if _shares_a_dict(result) or _holds_any(result[0], {id(item) for item in items if type(item) is list}):
             return Surprise(Code.HOST_GIVES, result[0], None, parts)
         return result[0]
+
+
+def _holder_of(older: Any) -> Any:
+    """Return the container that has an object's state, which is empty if there is none to copy."""
+    return older if type(older) in _HOLDERS else () if (names := places.instance_dict(older)) is None else names
 
 
 def _items_of(values: Sequence[Any], containers: Sequence[Any]) -> list[Any]:
