@@ -69,7 +69,8 @@ def lower(tracer: Tracer, recorder: Recorder, result: object, setting: Setting) 
     passes = _Passes(tracer, recorder, setting)
     memory, escaped = passes.claim_memory(setting.keep)
     effects = passes.rebuild_effects(result, memory, escaped)
-    checks, wanted = passes.complete_checks(effects, setting.stays_frozen), passes.list_wanted(effects)
+    checks = passes.complete_checks(effects, setting.stays_frozen)
+    wanted = passes.list_wanted(effects, checks)
     path = passes.build_path(checks, wanted, effects, memory)
     if (label := tracer.access.changed_by_others()) is not None:  # last, as all of the above takes a while
         raise Unrepeatable(Code.CHANGED_MEANWHILE, label)
@@ -143,17 +144,22 @@ class _Passes:
             inputs.checks, self._script, self._span, self._traced_checks, self._joins.shared.unplaced
         )
 
-    def list_wanted(self, effects: PythonEffects) -> list[Ref]:
-        """Return the values that the guard must find: first those of the effects, and then those of the steps."""
+    def list_wanted(self, effects: PythonEffects, checks: list[Check]) -> list[Ref]:
+        """Return the values that the guard must find: first those of the effects, and then those of the steps.
+
+        The numbers that the step has read come last, so that a replay can tell when one has changed.
+        """
         statements, span, variables = self._statements, self._span, self._tracer.variables
         bound = {binding.variable for op in flatten(self._own_ops) for binding in op.bindings}
         loans = (loan.source for item in statements[span.start : span.stop + 1] for loan in item.progress.loans)
         used = {*(name for index in span for name in statements[index].inputs), *(n for n in loans if type(n) is str)}
+        checked = {check.ref for check in checks} if statements else set()
         return [
             *(() if self._joins.cut else effects.wanted),
             *(item.ref for at, item in enumerate(variables.packed) if item.ref is not None and at in bound),
             *map(self._script.refs.__getitem__, sorted(used)),
             *(value for value in self._readings.values() if type(value) is Ref),
+            *(item.ref for item in variables.read if item.ref is not None and item.ref in checked),
         ]
 
     def build_path(self, checks: list[Check], wanted: list[Ref], effects: PythonEffects, memory: Memory) -> Path:

@@ -513,3 +513,24 @@ def test_what_the_step_read_before_a_rare_change_stays_as_it_was(device, what, r
         return step, lambda step, number: (held.numbers.__setitem__(0, number), step()), (x, seen)
 
     twins(make, 32, last=4, host=[box])
+
+
+@pytest.mark.parametrize("what", ["a number in a list", "a decision", "an array", "a tensor"])
+def test_it_may_replace_a_value_that_changes_between_calls_anyway(torch, device, what):
+    box, make_value = Box(), {"an array": np.array, "a tensor": torch.tensor}.get(what, int)
+
+    def make():
+        x, numbers, held = zeros(), itertools.count(1), [0]
+
+        def function(held):
+            if next(numbers) % 11 == 0:
+                held[0] = make_value(-5)
+
+        def step():
+            bump(x), box(held)
+            return held[0] >= 0 if what == "a decision" else held[0] * 3
+
+        box.function = function
+        return step, lambda step, number: (held.__setitem__(0, make_value(number)), step()), x
+
+    twins(make, 32, last=4, host=[box])
