@@ -50,7 +50,7 @@ _SENTENCES = {
     Code.HOST_READS: "the host function {}() can reach {}, which the step has changed or read at length",
     Code.HOST_CHANGES: "the host function {}() changes an argument that the step reads",
     Code.HOST_KEEPS: "the host function {}() keeps a list, a dict or a Warp array that the step has made",
-    Code.HOST_GIVES: "the host function {}() returns a dict or a list that something else holds too",
+    Code.HOST_GIVES: "the host function {}() returns a dict, a list or a tensor that something else holds too",
     Code.HOST_INSIDE: "it calls the host function {}() from code that torch or a graph runs",
     Code.HOST_IS_WRONG: "the host function {}() changes Python state that the step reads",
     Code.COMPARES_IDENTITY: "it compares a changing value with an equal one by identity",

@@ -534,3 +534,18 @@ def test_it_may_replace_a_value_that_changes_between_calls_anyway(torch, device,
         return step, lambda step, number: (held.__setitem__(0, make_value(number)), step()), x
 
     twins(make, 32, last=4, host=[box])
+
+
+@pytest.mark.parametrize("every", [1, 9])
+def test_it_may_give_a_tensor_back_at_times(torch, device, every):
+    def make(call):
+        x, numbers = torch.ones(2, device=str(device)), itertools.count(1)
+        call.function = lambda given: given + 1 if next(numbers) % every else given
+
+        def step():
+            got = call(given := x.mul(2).sin())
+            return got is given, got.add_(1) * given
+
+        return step, x
+
+    hosted(make, 26)

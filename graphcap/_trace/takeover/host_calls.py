@@ -126,7 +126,7 @@ class HostCalls:
         for ref in filter(None, map(access.known.get, map(id, listed[:2]))):  # the user has listed this very object
             access.inputs.require_identity(ref)
         routes = list(routes_in(given, access.known, access.variables.live))
-        function = HostFunction(listed.function, name, tuple(kwargs), uses_result, routes, False)
+        function = HostFunction(listed.function, name, tuple(kwargs), uses_result, routes, False, set())
         containers = function.containers_in(given)
         if len(set(map(id, containers))) < len(containers):  # a replay would build one for each mention
             needs_python(Code.HOST_TAKES, name, "repeated list or dict")

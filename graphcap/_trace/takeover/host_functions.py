@@ -112,13 +112,15 @@ class HostFunction(NamedTuple):
     """These lead from the arguments to the step's own lists and dicts, of which a replay has only copies."""
     takes_objects: bool
     """It is given an older object or container, through which it may change what the step reads."""
+    given_back: set[int]
+    """The traced call has returned the tensors at these positions of ``parts_in``."""
 
     def __call__(self, older: Sequence[Any], *given: Any) -> Any:
         """Make the call for a replay. The step has met the ``older`` objects before it, and the call can reach them."""
         auditor, holders = current.auditor, [holder for holder in map(_holder_of, older) if len(holder) <= _MOST_ITEMS]
         before = list(map(places.snapshot, holders))
         try:
-            result = self._watched(given, auditor)
+            result = self._watched(given, auditor, False)
         except Exception as error:
             if not (self.takes_objects and current.has_changed()):
                 raise
@@ -134,7 +136,7 @@ class HostFunction(NamedTuple):
 
     def traced(self, *given: Any) -> Any:
         """Make the call for a trace, on which no replay relies."""
-        return self._watched(given, None)
+        return self._watched(given, None, True)
 
     def containers_in(self, given: Sequence[Any]) -> list[Any]:
         return [functools.reduce(_item, route, given) for route in self.routes]
@@ -144,7 +146,7 @@ class HostFunction(NamedTuple):
         items = _items_of(given, containers := self.containers_in(given))
         return containers + [item for item in items if kind_of(item) is Kind.TENSOR and _torch.tensors.is_plain(item)]
 
-    def _watched(self, given: Sequence[Any], auditor: Auditor | None) -> Any:
+    def _watched(self, given: Sequence[Any], auditor: Auditor | None, is_traced: bool) -> Any:
         parts, split = self.parts_in(given), len(given) - len(self.keywords)
         call = self.function, tuple(given[:split]), dict(zip(self.keywords, given[split:], strict=True))
         items, before = _items_of(given, parts[: len(self.routes)]), list(map(_state_of, parts))
@@ -158,7 +160,11 @@ class HostFunction(NamedTuple):
             result[0] = None
         if after := _undo_changes(parts, before):
             return Surprise(Code.HOST_CHANGES, result[0], None, parts, after)
-        if _shares_a_dict(result) or _holds_any(result[0], {id(item) for item in items if type(item) is list}):
+        tensors = list(enumerate(parts))[len(self.routes) :]
+        if is_traced:
+            self.given_back.update(at for at, tensor in tensors if _holds_any(result[0], {id(tensor)}))
+        apart = {id(tensor) for _, tensor in tensors} - {id(tensor) for at, tensor in tensors if at in self.given_back}
+        if _shares_a_dict(result) or _holds_any(result[0], apart | {id(item) for item in items if type(item) is list}):
             return Surprise(Code.HOST_GIVES, result[0], None, parts)
         return result[0]
 
