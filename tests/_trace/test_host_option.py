@@ -1,8 +1,10 @@
 """``host=`` has each replay make a call again, in its turn and exactly once."""
 
 import collections
+import contextlib
 import ctypes
 import hashlib
+import io
 import itertools
 import types
 import zlib
@@ -352,3 +354,198 @@ def test_bad_lists_are_refused():
     digest = hashlib.sha256()
     with pytest.raises(ValueError, match="in both trust and host"):
         graphcap.captured(host=[digest.update], trust=[digest.update])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_it_prints_where_the_step_has_redirected_the_output(device, is_inside):
+    def make(report):
+        x, report.function = zeros(), lambda: print("from the host")
+
+        def step():
+            with contextlib.redirect_stdout(captured := io.StringIO()):
+                bump(x), is_inside and report()
+            return report(), captured.getvalue()
+
+        return step, x
+
+    hosted(make, 12, bodies=8 if is_inside else 0)
+
+
+def test_it_sees_an_attribute_that_the_step_has_set_on_a_tensor(torch, device):
+    def make(read):
+        x, read.function = torch.zeros(2, device=str(device)), lambda tensor: tensor.uses
+        x.uses = 0
+
+        def step():
+            x.uses += 1
+            return x.add_(1).clone(), read(x)
+
+        return step, x
+
+    hosted(make, 12, bodies=8)
+
+
+def test_a_list_that_it_is_given_twice_is_one_object(device):
+    def make(compare):
+        x, compare.function = zeros(), lambda first, rest: first is rest[0]
+        return lambda: (bump(x), compare(items := [1], (items,))), x
+
+    hosted(make, 12, bodies=8)
+
+
+def test_it_may_take_a_list_of_lists_whose_length_varies(device):
+    def make(call):
+        x, numbers = zeros(), itertools.count()
+        call.function = lambda rows: [[1.0] for _ in range(5 - next(numbers) % 4)] if rows is None else len(rows)
+        return lambda: (bump(x), call(call(None))), x
+
+    hosted(make)
+
+
+GIVEN_BACK = {
+    "a new list": (lambda older: [1], lambda given: (given,)),
+    "a new dict": (lambda older: {"key": 1}, lambda given: (given,)),
+    "an older list": (lambda older: older, lambda given: (given,)),
+    "an inner list": (lambda older: [[1]], lambda given: given.append(2) or (given,)),
+}
+
+
+@pytest.mark.parametrize("what", GIVEN_BACK)
+def test_it_may_give_an_argument_back_at_times(device, what):
+    argument, rarely = GIVEN_BACK[what]
+
+    def make(call):
+        x, numbers, older = zeros(), itertools.count(1), []
+        call.function = lambda given: (given.copy(),) if next(numbers) % 9 else rarely(given)
+
+        def step():
+            bump(x)
+            given = argument(older)
+            inner = given[0] if what == "an inner list" else given
+            (got,) = call(given)
+            inner.clear() if type(inner) is dict else inner.append(0)
+            return len(got), list(got) if type(got) is dict else got[:]
+
+        return step, x
+
+    assert graphcap.stats(hosted(make, bodies=8)).replays or what == "an inner list"
+
+
+EDITS = {
+    "its shape": lambda tensor, number: tensor.unsqueeze_(0),
+    "its flag": lambda tensor, number: tensor.requires_grad_(not tensor.requires_grad),
+    "an attribute": lambda tensor, number: setattr(tensor, "stamp", number),
+}
+
+
+@pytest.mark.parametrize("every", [1, 9])
+@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize("what", EDITS)
+def test_a_change_to_a_tensor_beyond_its_contents_is_seen(torch, device, what, is_older, every):
+    def facts(tensor):
+        return tensor.shape, tensor.requires_grad, getattr(tensor, "stamp", None), (tensor * 2).requires_grad
+
+    def make(edit):
+        x, numbers = torch.ones(2, device=str(device)), itertools.count(1)
+        edit.function = lambda tensor: (number := next(numbers)) % every or EDITS[what](tensor, number) is None
+
+        def step():
+            tensor = x if is_older else x.sin()
+            return tensor.ndim, edit(tensor), facts(tensor), tensor + 1
+
+        return step, x
+
+    assert graphcap.stats(hosted(make, 20, bodies=8)).replays or every == 1
+
+
+def test_verify_accepts_a_constant_after_a_list_in_the_result(device):
+    def make(poll):
+        x, numbers = zeros(), itertools.count()
+        poll.function = lambda: [1.0] * next(numbers)
+        return lambda: (bump(x), poll(), "constant"), x
+
+    with graphcap.verify():
+        hosted(make, 12)
+
+
+@pytest.mark.parametrize("verifies", [False, True])
+def test_a_scope_of_torchs_around_it_is_no_change_of_state(torch, device, verifies):
+    def make(ask):
+        x, older = torch.ones(2, device=str(device)), []
+        ask.function = lambda older: torch.is_grad_enabled()
+
+        def step():
+            with torch.no_grad():
+                return x.add_(1).clone(), ask(older)
+
+        return step, x
+
+    with graphcap.verify() if verifies else contextlib.nullcontext():
+        assert graphcap.stats(hosted(make, 16)).captures == 1
+
+
+BEFORE_AND_AFTER = {
+    "a changing number": (lambda held: held.numbers[0] + 1, lambda held, number: held.numbers.__setitem__(0, -5)),
+    "a sum": (lambda held: sum(held.numbers), lambda held, number: held.numbers.__setitem__(0, -5)),
+    "a mixed list": (lambda held: held.mixed[0], lambda held, number: held.mixed.__setitem__(0, number)),
+    "a long list": (lambda held: held.long[0], lambda held, number: held.long.__setitem__(0, number)),
+    "a new attribute": (lambda held: hasattr(held, "new"), lambda held, number: setattr(held, "new", 1)),
+    "an array": (lambda held: held.array, lambda held, number: setattr(held, "array", held.array + 1)),
+}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("what", BEFORE_AND_AFTER)
+def test_what_the_step_read_before_a_rare_change_stays_as_it_was(device, what, raises):
+    (read, change), box = BEFORE_AND_AFTER[what], Box()
+
+    def make():
+        x, numbers = zeros(), itertools.count(1)
+        held = types.SimpleNamespace(numbers=[0, 1], mixed=[0, Box()], long=[0] * 100, array=np.zeros(2))
+        box.function = lambda held: (number := next(numbers)) % 11 or (change(held, number), 1 / (not raises))[1]
+
+        def step():
+            bump(x)
+            seen.append(read(held))
+            return box(held), read(held)
+
+        seen = []
+        return step, lambda step, number: (held.numbers.__setitem__(0, number), step()), (x, seen)
+
+    twins(make, 32, last=4, host=[box])
+
+
+@pytest.mark.parametrize("what", ["a number in a list", "a decision", "an array", "a tensor"])
+def test_it_may_replace_a_value_that_changes_between_calls_anyway(torch, device, what):
+    box, make_value = Box(), {"an array": np.array, "a tensor": torch.tensor}.get(what, int)
+
+    def make():
+        x, numbers, held = zeros(), itertools.count(1), [0]
+
+        def function(held):
+            if next(numbers) % 11 == 0:
+                held[0] = make_value(-5)
+
+        def step():
+            bump(x), box(held)
+            return held[0] >= 0 if what == "a decision" else held[0] * 3
+
+        box.function = function
+        return step, lambda step, number: (held.__setitem__(0, make_value(number)), step()), x
+
+    twins(make, 32, last=4, host=[box])
+
+
+@pytest.mark.parametrize("every", [1, 9])
+def test_it_may_give_a_tensor_back_at_times(torch, device, every):
+    def make(call):
+        x, numbers = torch.ones(2, device=str(device)), itertools.count(1)
+        call.function = lambda given: given + 1 if next(numbers) % every else given
+
+        def step():
+            got = call(given := x.mul(2).sin())
+            return got is given, got.add_(1) * given
+
+        return step, x
+
+    hosted(make, 26)

@@ -5,6 +5,7 @@ watched. If it does something that the plan cannot keep up with, its result is a
 follows every result, and the rerun after the side exit finishes the call with what the surprise holds.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -13,13 +14,19 @@ from typing import Any, NamedTuple, Protocol
 
 import warp as wp
 
+from graphcap import _torch
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cpython.references import count_of, is_held_only_by
 from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code
 from graphcap._ir.listener import Call
 from graphcap._trace.access import Access
 from graphcap._trace.journal import same_items
+
+_HOLDERS = (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)
+_MOST_ITEMS = 4096
+"""No replay copies a longer container in case a host function changes it."""
 
 
 class Auditor(Protocol):
@@ -51,17 +58,48 @@ def setting(name: str, value: object) -> Iterator[None]:
 class Surprise:
     """Holds the outcome of a call that rules out a replay."""
 
-    def __init__(self, code: Code, result: Any, error: Exception | None, contents: Sequence[list[Any]] = ()) -> None:
-        """The call has left these ``contents`` in the step's own containers."""
-        self.code, self._result, self._error, self._contents = code, result, error, contents
+    def __init__(
+        self, code: Code, result: Any, error: Exception | None, parts: Sequence[Any] = (), states: Sequence[Any] = ()
+    ) -> None:
+        """The call was given these ``parts``, and has left them in these ``states`` if it has changed any."""
+        self.code, self._result, self._error, self._parts, self._states = code, result, error, parts, states
+        self._held_back: list[tuple[Any, list[Any]]] = []
 
-    def deliver(self, containers: Sequence[Any]) -> Any:
-        for container, contents in zip(containers, self._contents, strict=False):
-            places.restore(container, contents)
+    def hold_back(self, holders: Sequence[Any], before: Sequence[list[Any]]) -> None:
+        """Undo the changes to older containers until the rerun comes to the call, so it reads what the replay did."""
+        for holder, contents in zip(holders, before, strict=True):
+            if not same_items(contents, after := places.snapshot(holder)):
+                self._held_back.append((holder, after))
+                places.restore(holder, contents)
+
+    def deliver(self, parts: Sequence[Any]) -> Any:
+        """Repeat the outcome with the step's own parts, of which the call may have had copies."""
+        own = {id(copy): part for copy, part in zip(self._parts, parts, strict=False) if copy is not part}
+        while self._held_back:
+            places.restore(*self._held_back.pop())
+        for part, state in zip(parts, self._states, strict=False):
+            _restore(part, [_exchanged(item, own) for item in state])
         error, self._error = self._error, None
         if error is not None:
             raise error
-        return self._result
+        return _exchanged(self._result, own)
+
+
+def _exchanged(value: Any, own: dict[int, Any], depth: int = 8) -> Any:
+    """Return a value in which the objects with these ids have been replaced. Lists and dicts are edited in place."""
+    if id(value) in own or not (own and depth and _is_a_nest(value)):
+        return own.get(id(value), value)
+    before = places.snapshot(value)
+    if same_items(before, after := [_exchanged(item, own, depth - 1) for item in before]):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), after)
+    places.restore(value, after)
+    return value
+
+
+def _is_a_nest(value: object) -> bool:
+    return type(value) in (list, dict, tuple) or (issubclass(type(value), tuple) and hasattr(type(value), "_make"))
 
 
 class HostFunction(NamedTuple):
@@ -74,52 +112,117 @@ class HostFunction(NamedTuple):
     """These lead from the arguments to the step's own lists and dicts, of which a replay has only copies."""
     takes_objects: bool
     """It is given an older object or container, through which it may change what the step reads."""
+    given_back: set[int]
+    """The traced call has returned the tensors at these positions of ``parts_in``."""
 
-    def __call__(self, *given: Any) -> Any:
-        """Make the call for a replay."""
-        auditor = current.auditor
-        result = self._watched(given, auditor)
-        if (self.takes_objects or auditor is not None) and current.has_changed():
-            if auditor is not None and not self.takes_objects:
-                auditor.note_change(self.name)
-            return result if type(result) is Surprise else Surprise(Code.HOST_CHANGES, result, None)
-        return result
+    def __call__(self, older: Sequence[Any], *given: Any) -> Any:
+        """Make the call for a replay. The step has met the ``older`` objects before it, and the call can reach them."""
+        auditor, holders = current.auditor, [holder for holder in map(_holder_of, older) if len(holder) <= _MOST_ITEMS]
+        before = list(map(places.snapshot, holders))
+        try:
+            result = self._watched(given, auditor, False)
+        except Exception as error:
+            if not (self.takes_objects and current.has_changed()):
+                raise
+            result = Surprise(Code.HOST_CHANGES, None, error)
+        else:
+            if not ((self.takes_objects or auditor is not None) and current.has_changed()):
+                return result
+        if auditor is not None and not self.takes_objects:
+            auditor.note_change(self.name)
+        surprise = result if type(result) is Surprise else Surprise(Code.HOST_CHANGES, result, None)
+        surprise.hold_back(holders, before)
+        return surprise
 
     def traced(self, *given: Any) -> Any:
         """Make the call for a trace, on which no replay relies."""
-        return self._watched(given, None)
+        return self._watched(given, None, True)
 
     def containers_in(self, given: Sequence[Any]) -> list[Any]:
         return [functools.reduce(_item, route, given) for route in self.routes]
 
-    def _watched(self, given: Sequence[Any], auditor: Auditor | None) -> Any:
-        containers, split = self.containers_in(given), len(given) - len(self.keywords)
+    def parts_in(self, given: Sequence[Any]) -> list[Any]:
+        """List what the call is watched for changing: the step's own containers, and the tensors."""
+        items = _items_of(given, containers := self.containers_in(given))
+        return containers + [item for item in items if kind_of(item) is Kind.TENSOR and _torch.tensors.is_plain(item)]
+
+    def _watched(self, given: Sequence[Any], auditor: Auditor | None, is_traced: bool) -> Any:
+        parts, split = self.parts_in(given), len(given) - len(self.keywords)
         call = self.function, tuple(given[:split]), dict(zip(self.keywords, given[split:], strict=True))
-        before = list(map(places.snapshot, containers))
+        items, before = _items_of(given, parts[: len(self.routes)]), list(map(_state_of, parts))
         try:
             result = [call[0](*call[1], **call[2]) if auditor is None else auditor.make(self.name, call)]
         except Exception as error:
-            if after := _undo_changes(containers, before):
-                return Surprise(Code.HOST_CHANGES, None, error, after)
+            if after := _undo_changes(parts, before):
+                return Surprise(Code.HOST_CHANGES, None, error, parts, after)
             raise
         if not self.uses_result:
             result[0] = None
-        if after := _undo_changes(containers, before):
-            return Surprise(Code.HOST_CHANGES, result[0], None, after)
-        return Surprise(Code.HOST_GIVES, result[0], None) if _shares_a_dict(result) else result[0]
+        if after := _undo_changes(parts, before):
+            return Surprise(Code.HOST_CHANGES, result[0], None, parts, after)
+        tensors = list(enumerate(parts))[len(self.routes) :]
+        if is_traced:
+            self.given_back.update(at for at, tensor in tensors if _holds_any(result[0], {id(tensor)}))
+        apart = {id(tensor) for _, tensor in tensors} - {id(tensor) for at, tensor in tensors if at in self.given_back}
+        if _shares_a_dict(result) or _holds_any(result[0], apart | {id(item) for item in items if type(item) is list}):
+            return Surprise(Code.HOST_GIVES, result[0], None, parts)
+        return result[0]
+
+
+def _holder_of(older: Any) -> Any:
+    """Return the container that has an object's state, which is empty if there is none to copy."""
+    return older if type(older) in _HOLDERS else () if (names := places.instance_dict(older)) is None else names
+
+
+def _items_of(values: Sequence[Any], containers: Sequence[Any]) -> list[Any]:
+    """List the arguments, and all that their tuples and the step's own containers hold."""
+    items = [item for container in (values, *containers) for item in places.snapshot(container)]
+    for item in items:
+        items += item if type(item) is tuple else ()
+    return items
+
+
+def _holds_any(value: Any, ids: set[int], depth: int = 8) -> bool:
+    items = places.snapshot(value) if ids and depth and _is_a_nest(value) else ()
+    return id(value) in ids or any(_holds_any(item, ids, depth - 1) for item in items)
 
 
 def _item(container: Any, at: int) -> Any:
     return places.snapshot(container)[at]
 
 
-def _undo_changes(containers: Sequence[Any], before: Sequence[list[Any]]) -> list[list[Any]]:
-    """Return the new contents if any have changed. A rerun may get these very containers from the log, as they were."""
-    after = list(map(places.snapshot, containers))
-    if all(map(same_items, before, after)):
+def _state_of(part: Any) -> list[Any]:
+    """A tensor's state is its layout, its flag and its attributes. Its contents are no Python state."""
+    if type(part) in (list, dict):
+        return places.snapshot(part)
+    return [part.data, _torch.tensors.kind_and_shape(part), part.requires_grad, *places.snapshot(vars(part))]
+
+
+def _is_unchanged(part: Any, before: list[Any], after: list[Any]) -> bool:
+    if type(part) in (list, dict):
+        return same_items(before, after)
+    return before[1] == after[1] and same_items(before[3:], after[3:])
+
+
+def _restore(part: Any, state: list[Any]) -> None:
+    if type(part) in (list, dict):
+        places.restore(part, state)
+        return
+    data, _, requires_grad, *attributes = state
+    if _torch.tensors.extent(data) != _torch.tensors.extent(part):
+        part.data = data
+    if part.is_leaf and part.requires_grad != requires_grad:
+        part.requires_grad = requires_grad
+    places.restore(vars(part), attributes)
+
+
+def _undo_changes(parts: Sequence[Any], before: Sequence[list[Any]]) -> list[list[Any]]:
+    """Return the new states if any has changed. A rerun may get these very parts from the log, as they were."""
+    after = list(map(_state_of, parts))
+    if all(map(_is_unchanged, parts, before, after)):
         return []
-    for container, contents in zip(containers, before, strict=True):
-        places.restore(container, contents)
+    for part, state in zip(parts, before, strict=True):
+        _restore(part, state)
     return after
 
 
@@ -135,19 +238,18 @@ def _shares_a_dict(holder: Any, is_shared: bool = False, depth: int = 8) -> bool
     return False
 
 
-def routes_in(values: Any, older: Container[int], depth: int = 9) -> Iterator[tuple[int, ...]]:
-    """Yield the way to each list and dict in these values, without entering an older one."""
+def routes_in(values: Any, older: Container[int], varying: Container[int], depth: int = 9) -> Iterator[tuple[int, ...]]:
+    """Yield the way to each new list and dict in these values, without entering one whose items vary."""
     for at, value in enumerate(places.snapshot(values) if depth else ()):
         is_own = type(value) in (list, dict) and id(value) not in older
         if is_own:
             yield (at,)
-        if is_own or type(value) is tuple:
-            yield from ((at, *route) for route in routes_in(value, older, depth - 1))
+        if (is_own or type(value) is tuple) and id(value) not in varying:
+            yield from ((at, *route) for route in routes_in(value, older, varying, depth - 1))
 
 
 def holders_of(values: Sequence[Any], containers: Sequence[Any], older: Container[int]) -> list[int]:
     """Count the references to the step's own containers and Warp arrays, to tell whether a call keeps one."""
-    items = [item for container in (values, *containers) for item in places.snapshot(container)]
-    items += [inner for item in items if type(item) is tuple for inner in item]
+    items = _items_of(values, containers)
     own = [*containers, *(item for item in items if type(item) is wp.array and id(item) not in older)]
     return [count_of(functools.partial(own.__getitem__, at)) for at in range(len(own))]
