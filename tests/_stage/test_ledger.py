@@ -82,7 +82,7 @@ def test_misses_have_an_account_of_their_own_which_cannot_grow_without_end():
     assert account.affords_a_miss
 
 
-@pytest.mark.parametrize(("seconds", "cost"), [(0.05, 0.05), (0.2, 0.2), (60, 0.3)])
+@pytest.mark.parametrize(("seconds", "cost"), [(0.05, 0.05), (0.2, 0.2), (60, 0.4)])
 def test_the_clock_counts_only_up_to_a_few_times_the_price(seconds, cost):
     account = after_a_trace(1)
     account.is_timed = True

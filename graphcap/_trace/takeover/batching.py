@@ -4,19 +4,38 @@ All of its Python is traced, torch's too. A batched tensor is no variable, but t
 statement opens the levels, wraps its operands, makes its call and unwraps the result, and no wrapper outlives it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from graphcap import _torch
+from graphcap._guards import places
+from graphcap._guards.kinds import Kind, kind_of
 from graphcap._ir.causes import Code, Severity
 from graphcap._trace.observer import needs_python
 from graphcap._trace.variables.script import Planned, Script
 from graphcap._trace.variables.variables import Variables
 
+_DEEPEST = 8
 
-def wrap(script: Script, variables: Variables, add_batch_dim: Callable[[], Any]) -> Any:
-    """Make the call with which ``vmap`` wraps an argument."""
-    return _keep(script, variables, add_batch_dim())
+
+def must_be_a_scope(args: Sequence[Any], known: Container[int]) -> bool:
+    """Return True for a ``vmap`` that is given objects to map over, or that is inside such a ``vmap``."""
+    return bool(_torch.batching.open_levels()) or any(_is_a_collection(value, known, 0) for value in args)
+
+
+def _is_a_collection(value: Any, known: Container[int], depth: int) -> bool:
+    if type(value) in (list, tuple, dict):
+        return depth < _DEEPEST and any(_is_a_collection(item, known, depth + 1) for item in places.snapshot(value))
+    is_new = not callable(value) and id(value) not in known
+    return kind_of(value) is Kind.OBJECT and (is_new or _torch.batching.is_a_collection(value))
+
+
+def wrapping(
+    script: Script, variables: Variables, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    """Return work for the call with which ``vmap`` wraps an argument."""
+    variables.pin_within([*args[1:], *kwargs.values()])
+    return lambda: _keep(script, variables, function(*args, **kwargs))
 
 
 def run(script: Script, variables: Variables, call: Planned, work: Callable[[], Any]) -> Any:

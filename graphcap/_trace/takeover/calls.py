@@ -23,6 +23,7 @@ from graphcap._torch.uncompiled import keep_callbacks_from_compiler
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.takeover import (
+    batching,
     collectives,
     definitions,
     draws,
@@ -194,8 +195,10 @@ class PlannedCalls:
                 return self._compiled.launch(given[0], given[1:], kwargs) if given and _torch.usable() else None
             case "transform":
                 return self._sealed.transform(transforms.name_of(function) or name, function, given, kwargs)
+            case "batching" if planner.script is not None and planner.may_add_statements():
+                return batching.wrapping(planner.script, planner.variables, function, given, kwargs)
             case "batching":
-                return self._sealed.batching(function, given, kwargs)
+                return None
             case "vjp" if planner.may_add_statements():
                 return functools.partial(pullbacks.vjp, *given, **kwargs)
             case "vjp" | "pullback":

@@ -147,7 +147,7 @@ class Sealed:
 
     def transform(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
         is_inner = self._planner.script is not None and self._planner.script.is_sealed
-        if name == "vmap" and self._planner.may_add_statements() and self._must_be_a_scope(args):
+        if name == "vmap" and self._planner.may_add_statements() and batching.must_be_a_scope(args, self._access.known):
             return None
         self._refuses_hooks = transforms.refuses_hooks(name) or (is_inner and self._refuses_hooks)
         self.has_pullbacks |= name == VJP
@@ -156,26 +156,6 @@ class Sealed:
         if name == VJP and not is_inner:
             return self._work(name, function, args, kwargs, set())
         return self._work(name, operator.call, [function, *args], kwargs, set())
-
-    def _must_be_a_scope(self, args: Sequence[Any]) -> bool:
-        """Return True for a ``vmap`` that is given objects to map over, or that is inside such a ``vmap``."""
-        return bool(_torch.batching.open_levels()) or any(map(self._is_a_collection, args))
-
-    def _is_a_collection(self, value: Any, depth: int = 0) -> bool:
-        if type(value) in (list, tuple, dict):
-            return depth < _DEEPEST and any(self._is_a_collection(item, depth + 1) for item in places.snapshot(value))
-        is_new = not callable(value) and id(value) not in self._access.known
-        return kind_of(value) is Kind.OBJECT and (is_new or _torch.batching.is_a_collection(value))
-
-    def batching(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Work | None:
-        """Return work for the call with which ``vmap`` wraps an argument."""
-        planner = self._planner
-        if planner.script is None or not planner.may_add_statements():
-            return None
-        planner.variables.pin_within([*args[1:], *kwargs.values()])
-        return functools.partial(
-            batching.wrap, planner.script, planner.variables, functools.partial(function, *args, **kwargs)
-        )
 
     def on_host(
         self, name: str, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], around: Around, pins: bool = True
