@@ -280,9 +280,6 @@ def both_written(y, weight):
     return busy(other), busy(y)
 
 
-WRITERS = [detached_after, both_written]
-
-
 def under_a_view(y, weight):
     row = y[0]
     y.add_(weight)

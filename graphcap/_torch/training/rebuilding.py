@@ -39,8 +39,6 @@ class _Rebuilder:
         self._forward, self._bases = forward, bases
         self._inputs = {storage_of(given) for given in forward.given if storage_of(given) not in owned}
         self.made: dict[int, Any] = {}
-        self._by_base: dict[int, dict[int, torch.Tensor]] = {}
-        """This is like ``bases`` for the views of each tensor, which goes by its id."""
         self._kept: list[_Kept] = []
         self._twins: dict[int, tuple[Any, Any]] = {}
         """This pairs a graph's storage with the new one that takes its values in the end, by the latter's address."""
@@ -51,9 +49,7 @@ class _Rebuilder:
     def make_again(self, record: AutogradRecord, values: Values, step: RecordedCall) -> None:
         call, made, old = step.call, self.made, values.results[step.statement]
         operands = list(map(values.of, call.tensors))
-        for tensor in operands:
-            if id(tensor) not in made and type(tensor) is not Dead:
-                self._copy(tensor)
+        made.update(results.copies_of([tensor for tensor in operands if id(tensor) not in made], self._bases))
         real = [self._pair(tensor, made.get(id(tensor), tensor)) for tensor in operands]
         copy = values.replacing(zip(call.tensors, real, strict=True))
         self._saved = iter(step.packed)
@@ -71,16 +67,6 @@ class _Rebuilder:
             [old] if type(old) is Dead else tensors_in(old), tensors_in(copy.results[step.statement]), strict=True
         ):
             made[id(theirs)] = self._pair(theirs, ours)
-
-    def _copy(self, tensor: torch.Tensor) -> None:
-        """A write in place may give the copy a history. Its views share that, but not what has been detached."""
-        storage, base = storage_of(tensor), tensor if tensor._base is None else tensor._base
-        own = self._by_base.setdefault(id(base), {})
-        if storage in self._bases and not own:
-            own[storage] = self._bases[storage].detach()
-        self.made.update(results.copies_of([tensor], own))
-        if storage in own:
-            self._bases.setdefault(storage, own[storage].detach())
 
     def _pair(self, theirs: Any, ours: torch.Tensor, is_own: bool = False) -> torch.Tensor:
         if type(theirs) is Dead:  # nothing reads its values, but through a view or as a saved tensor
