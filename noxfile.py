@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.resolve()
 TORCH = "torch==2.13.0"
 SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
 LEARNERS = """e3nn==0.6.0 torchdiffeq==0.2.5 stable-baselines3==2.9.2 transformers==5.17.0 skrl==2.1.1 torchrl==0.15.0
-    tensordict==0.16.2 lightning==2.6.6 tensorboard==2.22.0""".split()
+    tensordict==0.15.7 lightning==2.6.6 tensorboard==2.22.0""".split()
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
 NEWEST_TORCH = "torch==2.16.*"
 
