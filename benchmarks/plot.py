@@ -22,7 +22,7 @@ SERIES = {
 NAMES = {"Stock": "Stock mjlab", "Hand": "Hand-written capture"}
 INK, FAINT, PAPER = "#1f2328", "#59636e", "#ffffff"
 """The picture brings its own paper, since no one ink is easy to read on both light and dark pages."""
-LEFT = 0.04
+LEFT = 0.4
 
 
 def tables(page):
@@ -53,9 +53,9 @@ def draw(found):
             axes.annotate(label, (ratio, y), (4, 0), textcoords="offset points", color=INK, **style)
         ticks.append(top + (len(bars) - 1) / 2)
         top += len(bars) + 1
-    axes.set(xscale="log", xlim=(LEFT, 70), ylim=(top - 1, -1), axisbelow=True)
+    axes.set(xscale="log", xlim=(LEFT, 50), ylim=(top - 1, -1), axisbelow=True)
     axes.set_yticks(ticks, [name for name, _ in found], fontsize=9)
-    axes.set_xticks((0.1, 0.5, 1, 2, 5, 10, 20), ("0.1x", "0.5x", "1x", "2x", "5x", "10x", "20x"))
+    axes.set_xticks((1, 2, 5, 10, 20), ("1x", "2x", "5x", "10x", "20x"))
     axes.set_xlabel("Time as a multiple of graphcap's (log scale; shorter is faster; H200 unless noted)", color=FAINT)
     axes.tick_params(which="both", length=0, colors=INK)
     axes.grid(axis="x", color="#e6e9ed")
