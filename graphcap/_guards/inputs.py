@@ -190,6 +190,13 @@ class Inputs:
                 self.require(size, f"{size.name} != {size.value} and {differ}")
             self._classes[id(base)] = base
 
+    def guard_inherited(self, cls: type, name: str) -> None:
+        """Guard that a class does not override a native base's method, where ``guard_class`` would not notice that."""
+        if not is_native(cls) and cls.__module__ in sys.stdlib_module_names and not name.startswith("__"):
+            names = self.root(places.unproxied(vars(cls)), f"{cls.__name__}.__dict__")
+            has = self.new_ref(False, f"{self.scope.constant(name)} in {names.name}", [names], f"{cls.__name__}.{name}")
+            self.require(has, has.name)
+
     def _mismatch(self, ref: Ref) -> str:
         """Return an expression that is true when the ref leads to an object that cannot replace the traced one."""
         value, name, constant = ref.value, ref.name, self.scope.constant

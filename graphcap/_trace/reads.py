@@ -249,7 +249,11 @@ class Reads(PlaceReads):
                 label = f"hasattr({ref.label}, {name!r})"
                 absent = inputs.new_ref(False, f"hasattr({ref.name}, {inputs.scope.constant(name)})", [ref], label)
                 inputs.require(absent, absent.name)
-        elif not is_native(owner) and (id(owner), name) not in self.written:
+        elif is_native(owner):
+            for base in cls.__mro__[: cls.__mro__.index(owner)]:
+                if (id(base), name) not in self.written:
+                    inputs.guard_inherited(base, name)
+        elif (id(owner), name) not in self.written:
             value = owner.__dict__[name]
             if self.on_read is not None:
                 self.on_read(value)

@@ -1,7 +1,11 @@
 """State that a step reads in a roundabout way. A replay must see each change to it."""
 
+import collections
+import contextlib
 import io
+import random
 import types
+from unittest import mock
 
 import pytest
 import warp as wp
@@ -124,3 +128,23 @@ def test_compiled_code_relies_on_an_attribute_being_absent(torch, device):
         return step, lambda step, number: step(torch.ones(2, device=str(device))), ()
 
     twins(make, 10, last=2, bodies=2)
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "read"),
+    [
+        (random.Random, "random", lambda generator: generator.random()),
+        (collections.Counter, "get", lambda counts: counts.get("absent", 1)),
+    ],
+)
+def test_a_class_of_the_standard_library_overrides_a_native_method(cls, name, read):
+    def make():
+        owner = random.Random(0) if cls is random.Random else cls()
+
+        def call(step, number):
+            with mock.patch.object(cls, name, lambda *_: 7) if 6 <= number < 10 else contextlib.nullcontext():
+                return step()
+
+        return lambda: read(owner), call, ()
+
+    twins(make, 20, last=4)
