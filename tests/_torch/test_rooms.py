@@ -1,6 +1,7 @@
 """A stage's graphs share their memory, hold no more than they may, and give it back."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -134,6 +135,31 @@ def test_the_memory_goes_without_a_collection(torch, device, how):
             del step
         graphcap.invalidate(step) if how == "invalidate" else learner.net.double() if how == "weights" else None
         assert [ref() for ref in held[: None if how == "weights" else -1]] == [None] * (len(held) - (how != "weights"))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("backward", ["in the step", "by the caller"])
+def test_rooms_that_were_renewed_or_refused_go_without_a_collection(torch, device, monkeypatch, backward, seed):
+    chance = random.Random(seed).random
+    monkeypatch.setattr(rooms, "is_wasteful", lambda *_: chance() < 0.1 * seed)
+    monkeypatch.setattr("graphcap._torch.segments.is_over_budget", lambda _: chance() < 0.1 * (seed == 2))
+    learner = Learner(device, "SGD", lr=0.01)
+
+    def loss(batch):
+        return learner.net(batch).square().mean()
+
+    step = graphcap.captured(loss if backward == "by the caller" else lambda batch: loss(batch).backward())
+    gc.disable()
+    try:
+        for number in range(60):
+            result = step(learner.batch(number)[: 3 + number % 3])
+            result = result if result is None else result.backward()
+        assert has_graphs(step)
+        held = list(map(weakref.ref, rooms_of(step)))
+        del step
+        assert [ref() for ref in held] == [None] * len(held)
     finally:
         gc.enable()
 

@@ -89,8 +89,8 @@ def _hand_over(replay: ReplayState, values: Sequence[Any], occasion: Occasion) -
         if outputs:
             needs_eagers = replay.caller.differentiates_twice or (replay.is_held_up and occasion is Occasion.MIDWAY)
             layout = layout_for(outputs, forward, Occasion.EXIT if needs_eagers else occasion)
-            for record in () if occasion is Occasion.EXIT or replay.is_held_up else layout.broken:
-                record.breaks += 1
+            for at in () if occasion is Occasion.EXIT or replay.is_held_up else layout.broken:
+                forward.records[at].breaks += 1
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs], outputs)
         else:
             copies = _with_gradients(values, replay, {})

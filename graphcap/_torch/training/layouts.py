@@ -53,8 +53,11 @@ class Layout:
             fronts, self.live = [], []
         self.steps = 0 if fronts else union(origins[id(tensor)].steps for tensor in live)
         """This masks the calls that are made again for their nodes."""
-        self.broken = [record for record in forward.records if _is_much_of(self.steps, record)]
-        """A large share of these records' calls are made again, which counts against their graphs."""
+        self.broken = [at for at, record in enumerate(forward.records) if _is_much_of(self.steps, record)]
+        """The records at these places of the chain have many calls made again, which counts against their graphs.
+
+        The last record keeps the layout, so a reference to it would make a cycle.
+        """
         reshaped = (tensor for tensor in live if fronts and all(tensor is not front for front in fronts))
         self.reshaped = sorted(reshaped, key=lambda view: view.grad_fn._sequence_nr())  # type: ignore[union-attr]
         """These results are views, which are made again of their bases."""

@@ -34,26 +34,32 @@ Work = Callable[[Sequence[Gradient]], list[Gradient]]
 """Runs a route's nodes from a seed for each of its outputs, and returns its terms."""
 
 
+class _LentWork:
+    """Gives a segment the work of the running backward pass. A method of the segment's owner would make a cycle."""
+
+    work: Work | None = None
+
+    def __call__(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
+        assert self.work is not None
+        terms[:] = self.work(seeds)
+
+
 class _Variant:
     """Holds the graph of a route's backward pass between some of its outputs and ends, under one set of settings."""
 
     def __init__(self, route: Route, key: Sequence[Any], seeds: Sequence[Gradient], room: Room) -> None:
         self.key, self.read = key, -1
         """``read`` masks the saved items that the pass reads. It is -1 until the pass has first run."""
-        self._work: Work | None = None
+        self._lent = _LentWork()
         given, size = [FromGuard(at) for at, seed in enumerate(seeds) if seed is not None], 2 * len(route.nodes)
         facts = RunFacts(range(len(route.ends)), size, given, varying=range(len(given)), price=size * CALL)
-        self.segment = Segment(self._run, facts, room.ledger, room.for_backward())
-
-    def _run(self, seeds: list[Any], terms: list[Any], _: object = None) -> None:
-        assert self._work is not None
-        terms[:] = self._work(seeds)
+        self.segment = Segment(self._lent, facts, room.ledger, room.for_backward())
 
     def launch(self, seeds: Sequence[Gradient], work: Work, count: int, verifies: bool) -> list[Gradient]:
         terms: list[Any] = [None] * count
         faults: list[Cause] = []
-        with Undoing(lambda: setattr(self, "_work", None)):
-            self._work = work
+        with Undoing(lambda: setattr(self._lent, "work", None)):
+            self._lent.work = work
             self.segment(list(seeds), terms, faults if verifies else None)
         if faults:
             raise VerificationError(
