@@ -164,10 +164,13 @@ class CapturedGraph(RunGraph):
     def _make_calls(self, watcher: Watcher) -> None:
         if (exit := self._calls(*watcher.values, watcher)) is None:
             return watcher.before_call(None)
-        error = exit.error
-        if error is not None and (isinstance(error, Unrepeatable | torch.OutOfMemoryError) or is_interrupt(error)):
-            raise error
-        raise self.refusal(exit.error or "a test has another outcome", exit.at)
+        at, error = exit
+        try:
+            if error is not None and (isinstance(error, Unrepeatable | torch.OutOfMemoryError) or is_interrupt(error)):
+                raise error
+            raise self.refusal(error or "a test has another outcome", at)
+        finally:
+            del exit, error  # its traceback leads to this frame, and that cycle would keep the capture's memory
 
     def refusal(self, why: object, index: int | None = None) -> Unrepeatable:
         """Return the error for a run that cannot be a graph. The statement at ``index`` is to blame."""

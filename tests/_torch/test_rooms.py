@@ -164,6 +164,21 @@ def test_rooms_that_were_renewed_or_refused_go_without_a_collection(torch, devic
         gc.enable()
 
 
+def test_the_room_of_a_failed_capture_goes_without_a_collection(torch, device):
+    pytest.importorskip("torch._dynamo")  # the stand-in would, in the call, and that import keeps its callers' frames
+    table = torch.nn.Embedding(8, 4, sparse=True, device=str(device))
+    rows = torch.arange(4, device=str(device))
+    step = graphcap.captured(lambda: chain(table(rows)).sum().backward())
+    gc.disable()
+    try:
+        for _ in range(12):
+            step()
+        assert rooms_of(step) == []
+        assert "no graph can stand for backward" in str(graphcap.explain(step))
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("tail", ["", " * x.sum().item()"], ids=["one graph", "host work"])
 def test_without_memory_for_copies_the_results_leave_with_the_graphs(torch, device, monkeypatch, tail):
     x = torch.zeros(8, device=str(device))
