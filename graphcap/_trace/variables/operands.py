@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -202,4 +203,7 @@ def _is_inert(value: object) -> bool:
     module = value.__module__ if isinstance(value, type) else type(value).__module__
     if isinstance(value, type) and kind_of_type(value) is Kind.TENSOR:
         return True
-    return module.partition(".")[0] in ("builtins", "numpy", "torch", "warp") and type(value).__name__ != "module"
+    package = module.partition(".")[0]
+    if issubclass(type(value), int) and package in sys.stdlib_module_names:  # such as the default count of re.sub
+        return True
+    return package in ("builtins", "numpy", "torch", "warp") and type(value).__name__ != "module"
