@@ -31,7 +31,7 @@ _QUERIES = r"""_?(get|is|has|len)_\w+ _cuda_(getDevice\w*|isInBadFork|isCurrentS
     _cuda_tunableop_is_enabled get(Compile|Runtime)Version getVersionInt _\w+_(isBuilt|is_available)
     _profiler_enabled"""
 _QUERIES_OF_TENSORS = "is_pinned _use_cudnn_rnn_flatten_weight"
-_TAGS_OF_MODULES = r"GenerationTracker\.tag ExactWeakKeyDictionary\.__setitem__\.<locals>\.<lambda>"
+_TAGS_OF_MODULES = r"_?GenerationTracker\.tag ExactWeakKeyDictionary\.__setitem__\.<locals>\.<lambda>"
 _FROM_DATA = "tensor as_tensor asarray new_tensor new"
 _SAFE_CLASSES = "device finfo iinfo _InferenceMode DisableTorchFunctionSubclass"
 

@@ -10,6 +10,8 @@ from graphcap._trace.access import Access
 
 _RUN_UNTRACED = frozenset({*sys.stdlib_module_names, "numpy", "torch", "warp"})
 """Statements run the Python of these packages, which would miss a setting that a replay has not made."""
+_OF_SDPA_KERNEL = "torch.nn.attention"
+"""No op reads the variable that this module sets. Only ``varlen_attn`` does, in Python that is traced."""
 
 
 def read(access: Access, variable: contextvars.ContextVar[Any]) -> Place:
@@ -21,9 +23,9 @@ def read(access: Access, variable: contextvars.ContextVar[Any]) -> Place:
 def may_write(access: Access, variable: contextvars.ContextVar[Any]) -> bool:
     """A conditional body is undone after its rehearsal, and no variable can be emptied without its token."""
     frame = access.inputs.frame
-    package = "" if frame is None else str(frame.f_globals.get("__name__")).partition(".")[0]
+    module = "" if frame is None else str(frame.f_globals.get("__name__"))
     read(access, variable)  # a token shows the old value
-    return package not in _RUN_UNTRACED and not access.journals
+    return (module == _OF_SDPA_KERNEL or module.partition(".")[0] not in _RUN_UNTRACED) and not access.journals
 
 
 def may_reset(access: Access, variable: contextvars.ContextVar[Any], token: object) -> bool:

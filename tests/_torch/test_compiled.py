@@ -410,6 +410,15 @@ def test_the_plan_does_not_keep_its_instance(torch, device):
     assert agent() is None
 
 
+def test_a_step_makes_modules_once_the_compiler_tags_each_new_one(device):
+    x, net = torch.ones(4, device=str(device)), nn.Sequential(nn.Tanh(), nn.ELU(), nn.Sigmoid())
+    torch.compile(lambda x: x.sin(), backend="eager")(x)
+    step = graphcap.captured(lambda: net[:2](x))
+    for _ in range(10):
+        assert torch.equal(step(), net[:2](x))
+    assert graphcap.stats(step).replays >= 6
+
+
 LACKS_AN_INTERNAL = """
 import sys
 import warnings

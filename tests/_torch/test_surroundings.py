@@ -289,3 +289,27 @@ def test_the_step_chooses_its_kernel_for_attention(torch, device, launches, sets
 
     torch_twins(make, 12, replays=10)
     assert launches
+
+
+@pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
+@pytest.mark.parametrize("in_an_op", [False, True])
+def test_python_sees_that_the_step_has_ordered_the_kernels_for_attention(torch, device, in_an_op):
+    attention, x = torch.nn.attention, torch.ones(4, device=str(device))
+    if not hasattr(attention, "_is_sdp_priority_order_active"):
+        pytest.skip("this version of torch keeps no such note")
+
+    def add_note(x: torch.Tensor) -> torch.Tensor:
+        return x + attention._is_sdp_priority_order_active()
+
+    if in_an_op:
+        add_note = torch.library.custom_op(f"tests::add_note_{x.device.type}", add_note, mutates_args=())
+
+    @graphcap.captured
+    def step(x):
+        with attention.sdpa_kernel([attention.SDPBackend.MATH], set_priority=True):
+            inner = add_note(x)
+        return inner, add_note(x)
+
+    for number in range(12):
+        assert [result[0].item() for result in step(x * number)] == [number + 1, number]
+    assert (graphcap.stats(step).replays >= 8) is not in_an_op
