@@ -44,7 +44,7 @@ class Origin(NamedTuple):
         return frame and cls.at(frame)
 
 
-BEYOND_THE_STACK = Origin(vars(sys), "sys", 1) if sys.version_info < (3, 13) else Origin(vars(sys), "<sys>", 0)
+_BEYOND_THE_STACK = Origin(vars(sys), "sys", 1) if sys.version_info < (3, 13) else Origin(vars(sys), "<sys>", 0)
 """Python names this place if a warning's stack level is too large."""
 
 
@@ -64,6 +64,12 @@ def is_a_level(frame: FrameType) -> bool:
     """Return whether a frame would count towards a warning's stack level in a plain call."""
     file = frame.f_code.co_filename
     return not _is_ours(frame) and not ("importlib" in file and "_bootstrap" in file)
+
+
+def at_level(frames: Iterator[FrameType], passed: int) -> Origin:
+    """Return the place that a warning names once its stack level has passed so many of these frames."""
+    frame = next(itertools.islice(filter(is_a_level, frames), passed, None), None)
+    return _BEYOND_THE_STACK if frame is None else Origin.at(frame)
 
 
 class Given(NamedTuple):
@@ -126,8 +132,7 @@ def _as_in_a_plain_call(frame: FrameType | None, module: str) -> Origin | None:
         passed, frame = passed + 1 if is_counted and _is_ours(frame) else 0, frame.f_back
     if frame is None or not passed or not _is_ours(frame):
         return Origin.of(frame)
-    frame = next(itertools.islice(filter(is_a_level, outwards(frame)), passed, None), None)
-    return BEYOND_THE_STACK if frame is None else Origin.at(frame)
+    return at_level(outwards(frame), passed)
 
 
 def give(message: Any, category: type[Warning], origin: Origin) -> None:

@@ -72,10 +72,10 @@ class _EagerRecorder(Recorder):
         """No cause matters, as no work is pending."""
 
 
-def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]) -> Any:
+def replay(name: str, path: Path, found: list[Any], call: Call, vouched: Sequence[Vouched]) -> Any:
     """Verify a call of a plan that has no statements, and return its eager result."""
     if any(isinstance(op.primitive, UserGraph) for op in flatten(path.ops)):
-        return _compare_launches(name, path, found, call, trust)
+        return _compare_launches(name, path, found, call, vouched)
     arrays = path.memory.arrays
     before = Snapshot(arrays)
     for step in path.steps:
@@ -83,7 +83,7 @@ def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[
     on_graph, returned = Snapshot(arrays), _leaves_of(path.effects.model)
     before.restore()
 
-    result, ops, unplanned = _run_eagerly(name, path, found, call, trust)
+    result, ops, unplanned = _run_eagerly(name, path, found, call, vouched)
     # Atomics make the very same ops round differently from run to run.
     differences = [d for d in on_graph.differences(Snapshot(arrays)) if unplanned or not d.is_rounding]
     if differences:
@@ -99,9 +99,9 @@ def replay(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[
     return result
 
 
-def _compare_launches(name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]) -> Any:
+def _compare_launches(name: str, path: Path, found: list[Any], call: Call, vouched: Sequence[Vouched]) -> Any:
     """A graph of the user's may write any memory, so its launch cannot be undone. Only the launches are compared."""
-    result, _, unplanned = _run_eagerly(name, path, found, call, trust)
+    result, _, unplanned = _run_eagerly(name, path, found, call, vouched)
     has_loops = any(op.bodies for op in path.ops)  # which eager execution runs with other kernels
     if not has_loops and (stale := [op for op in unplanned if isinstance(op.primitive, Kernel)]):
         raise error_for(name, Cause(Code.GRAPH_DIFFERS, (f"kernel {stale[0].primitive.name}",), stale[0].where))
@@ -110,13 +110,13 @@ def _compare_launches(name: str, path: Path, found: list[Any], call: Call, trust
 
 
 def _run_eagerly(
-    name: str, path: Path, found: list[Any], call: Call, trust: Sequence[Vouched]
+    name: str, path: Path, found: list[Any], call: Call, vouched: Sequence[Vouched]
 ) -> tuple[Any, list[Op], list[Op]]:
     """Return the body's result, its ops, and those of them that the plan does not have."""
     recorder = _EagerRecorder(path.streams.device)
     with recorder.opened(records_torch=False):
         if path.trusted_calls:  # only a tracer can tell what they give
-            tracer = Tracer(trust=trust)
+            tracer = Tracer(vouched=vouched)
             with Undoing(tracer.release):
                 result = tracer.trace(call)
             check_trust(name, path.trusted_calls, tracer.trusted.calls, in_order=True)

@@ -113,6 +113,7 @@ class Scopes:
         )
     )
     _ATTENTION = frozenset(map(_ALL_GETTERS.index, _OF_ATTENTION))
+    _REPEATABLE = _AUTOGRAD | _AUTOCAST | _ATTENTION | {_HOOKS}
     _TRANSFORMS = SCOPED.index("_are_functorch_transforms_active")
     _OURS = SCOPED.index("_len_torch_dispatch_stack")
 
@@ -126,9 +127,7 @@ class Scopes:
         differing = {index for index, (old, new) in enumerate(zip(self._outer, inner, strict=False)) if old != new}
         if levels := self._TRANSFORMS in differing and batching.open_levels():
             differing.remove(self._TRANSFORMS)
-        if len(self._outer) != len(inner) or differing - self._AUTOGRAD - self._AUTOCAST - self._ATTENTION - {
-            self._HOOKS
-        }:
+        if len(self._outer) != len(inner) or not differing <= self._REPEATABLE:
             return None
         if self._HOOKS in differing and (inner[self._HOOKS] or _C._len_torch_function_stack()):
             return None

@@ -9,12 +9,7 @@ from typing import Any
 from graphcap._cpython.bytecode import Instruction, adds_to, table_of
 from graphcap._guards import places
 from graphcap._guards.inputs import Inputs, item_label
-from graphcap._guards.kinds import (
-    Kind,
-    is_native,
-    is_numeric,
-    kind_of,
-)
+from graphcap._guards.kinds import Kind, is_native, is_numeric, kind_of
 from graphcap._guards.places import MISSING, Place
 from graphcap._guards.refs import Ref
 from graphcap._ir.causes import Code
@@ -81,6 +76,10 @@ class PlaceReads:
         """Return whether the running instruction only puts what it reads on the stack."""
         return (instruction := self._running()) is not None and instruction.family.name in _LOADS
 
+    def _loads_a_counter(self) -> bool:
+        """Return whether the running instruction loads a number to which the code adds, outside a conditional body."""
+        return not self.journals and (instruction := self._running()) is not None and instruction.loads_a_counter
+
     def is_in_warp(self) -> bool:
         """Return whether the running instruction is Warp's own, or that of ctypes on its behalf."""
         frame = self.inputs.frame
@@ -122,8 +121,8 @@ class PlaceReads:
         )
         if not is_writable:
             return False
-        is_wanted = is_changing or self._is_counter(place)
-        made = self.variables.for_input(value, *self.source_of(place), is_wanted, place.identity, is_changing)
+        is_counter = self._is_counter(place)
+        made = self.variables.for_input(value, *self.source_of(place), is_counter, place.identity, is_changing)
         if made is not None:
             places.put(place.holder, place.key, made)
             self.first_read[place.identity] = made
@@ -134,8 +133,7 @@ class PlaceReads:
         """Return whether the code adds to the number that is being read, right here or in a method of its owner."""
         if self.journals or self.inputs.frame is None:
             return False
-        is_here = (instruction := self._running()) is not None and instruction.loads_a_counter
-        return is_here or (place.is_attribute and adds_to(type(place.owner), place.key))
+        return self._loads_a_counter() or (place.is_attribute and adds_to(type(place.owner), place.key))
 
     def guard(self, place: Place, value: Any) -> None:
         self.first_read[identity := place.identity] = value

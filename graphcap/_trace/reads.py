@@ -306,8 +306,7 @@ class Reads(PlaceReads):
             if type(key) is str or type(key) is int:
                 self._items.add((id(container), key))
             return self._read(Place(container, container, key, False))
-        is_counter = (instruction := self._running()) is not None and instruction.loads_a_counter and not self.journals
-        if not self.sequences.read(ref, key, is_counter):
+        if not self.sequences.read(ref, key, self._loads_a_counter()):
             self.use(container)
         elif type(key) is int and self._is_loading():
             self.find_numbers_in(container[key])

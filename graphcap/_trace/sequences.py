@@ -156,7 +156,7 @@ class Sequences:
         has_alias = (id(container), origin + (len(items) if origin < 0 else -len(items))) in self.seen
         item, made = items[origin], None
         if type(container) is list and type(item) in NUMBERS and not has_alias:
-            made = self._variables.for_input(item, source, [ref], label, is_counter or is_changing, place, is_changing)
+            made = self._variables.for_input(item, source, [ref], label, is_counter, place, is_changing)
         if made is not None:
             items[origin] = container[index] = made
             self._varied.add(place)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from graphcap._context.options import Vouched
 from graphcap._cpython import frames
 from graphcap._cpython.bytecode import RESUMABLE, Instruction, table_of
 from graphcap._cpython.events import Events, called_back
@@ -112,7 +113,7 @@ class Tracer(Observer):
         ignore: Sequence[str] = (),
         varying: frozenset[str] = frozenset(),
         host: Host | None = None,
-        trust: Sequence[Any] = (),
+        vouched: Sequence[Vouched] = (),
     ) -> None:
         """``varying`` has the labels of numbers to treat as variables. Without ``host``, a host call is a cause."""
         super().__init__()
@@ -131,7 +132,7 @@ class Tracer(Observer):
             self.script.is_in_a_try = self._is_in_a_try
         self._passing = Passing(self.access, self.planner)
         self.takeover = Takeover(self.access, self.planner, self._passing, self._arrive)
-        self.trusted = self.takeover.trusted = Trusted(self.access, self.planner, trust)
+        self.trusted = self.takeover.trusted = Trusted(self.access, self.planner, vouched)
         self.survey = Survey(self.access, self.takeover.forecast, host.surveys if host else lambda _: False)
         self._repeats = Repeats(self.access, self.script, self._returns_to_c)
         self._routine = Routine(

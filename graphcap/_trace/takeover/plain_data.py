@@ -216,7 +216,7 @@ class PlainData:
         if (parts := self._guarded_parts(data)) is None or not self._is_a_tree(parts):
             return None
         wholes = {id(part): part for part in parts if self._is_whole(part)}
-        if sum(type(part) is not np.ndarray and not _is_flat(part) for part in wholes.values()) and len(wholes) > 1:
+        if any(type(part) is not np.ndarray and not _is_flat(part) for part in wholes.values()) and len(wholes) > 1:
             return None  # one may hold another
         copiers = {key: self._planner.call("deepcopy", copy.deepcopy, part) for key, part in wholes.items()}
         if None in copiers.values():

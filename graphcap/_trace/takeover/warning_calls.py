@@ -33,8 +33,7 @@ def _origin_of(place: Place) -> Origin:
     if isinstance(place, Origin):
         return place
     frames = itertools.dropwhile(lambda frame: _module_of(frame) != _CALLS_A_STAGE, warning_hook.outwards())
-    frame = next(itertools.islice(filter(warning_hook.is_a_level, frames), place, None), None)
-    return warning_hook.BEYOND_THE_STACK if frame is None else Origin.at(frame)
+    return warning_hook.at_level(frames, place)
 
 
 def _place_of(frame: types.FrameType | None, level: int) -> Place:

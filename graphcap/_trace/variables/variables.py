@@ -169,7 +169,7 @@ class Variables:
         A tuple of numbers gets a variable for each. ``is_counter`` says that the code adds to the number, and
         ``is_changing`` that the container which holds it has been seen to change.
         """
-        is_wanted = label in self.labels or (is_counter and type(value) is not tuple)
+        is_wanted = label in self.labels or ((is_counter or is_changing) and type(value) is not tuple)
         if kind_of(value) is not Kind.VALUE or not is_numeric(value) or not is_wanted or not self.has_room():
             return None
         if type(value) is not tuple:
