@@ -97,7 +97,7 @@ class StandInCapturer:
     """
 
     device, driver, alignment = torch.device("cpu"), StandInDriver(), 64
-    is_spoilt = False
+    is_spoilt = has_tier_2 = False
 
     def __init__(self, beside=None):
         self.memory, self._made, self._in_use, self._held = [], [], [], 0
@@ -134,7 +134,8 @@ class StandInCapturer:
             numbers.update(zip(marks, values, strict=True))
             return all(math.isfinite(value) and abs(value) < 3e38 for value in values)
 
-        return capturer.Captured(launch, assembly and assembly.bindings(executable), patch if marks else None)
+        bind, nodes = (assembly.bindings(executable).bind, assembly.nodes) if assembly else (None, ())
+        return capturer.Captured(launch, bind, patch if marks else None, nodes)
 
     def _launch(self, launcher, made):
         with tensors.outside_modes(), torch.inference_mode():

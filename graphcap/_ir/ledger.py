@@ -47,6 +47,12 @@ class GraphHolder(Protocol):
     def is_waiting(self) -> bool:
         """Tell whether its first graph is due, and the ledger has yet to pay for that."""
 
+    def hot_graphs(self) -> dict[object, float]:
+        """Return the price of each graph that is ready for tier 2."""
+
+    def promote(self, variant: object) -> None:
+        """Drop one of those graphs, so that the next run captures it for tier 2."""
+
     def drop_graphs(self, room: object = None) -> None:
         """Drop the graphs that need this room's memory, or all."""
 
@@ -69,6 +75,8 @@ class Ledger:
         """New graphs are captured into these."""
         self.first_blocks: dict[Hashable, int] = {}
         """The next room with each of these keys begins with a block of so many bytes."""
+        self.tuning: Any = None
+        """This says what tier 2 may do with the stage's graphs, if anything. See ``_lower/tuning.py``."""
         self.has_contexts = False
         """A graph runs an ``autograd.Function``, whose context may hold tensors that nothing can find."""
         self.has_run_short = False
@@ -182,6 +190,15 @@ class Ledger:
     @property
     def bytes_outside_rooms(self) -> int:
         return sum(holder.own_bytes() for holder in list(self.holders))
+
+    def promote(self) -> None:
+        """Move the hot graphs to tier 2, dearest first, as far as that leaves enough for a further trace."""
+        hot = [(price, holder, at) for holder in list(self.holders) for at, price in holder.hot_graphs().items()]
+        cost = max(self.reserve, self.exit)
+        for price, holder, variant in sorted(hot, key=lambda item: -item[0]):
+            if not self.affords(cost := cost + price):
+                break
+            holder.promote(variant)
 
     def drop_graphs(self, room: object = None) -> None:
         """Drop the graphs of torch's work. Their plans stay, and capture them again as they prove hot."""

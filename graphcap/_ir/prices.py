@@ -62,6 +62,11 @@ def of_a_graph(calls: float) -> float:
     return 2000 * _US + 20 * calls
 
 
+def of_a_promotion(calls: float) -> float:
+    """Price a further capture of such a run, the pass that fuses it, and the checks of what that gives."""
+    return 10_000 * _US + 60 * calls
+
+
 def are_copies_worth_it(copies: float, calls: float, kernels: float) -> bool:
     """Tell whether a graph gains although it needs copies, given the host's time for its calls and its kernels' time.
 

@@ -189,6 +189,7 @@ class Cache:
             ledger.earn(tally.plus(state.tallied, -1), timed)
             state.tallied, state.tallied_hits = tally, state.hits
         ledger.reserve = ledger.exit * max((plan.exit_share for _, plan in planned), default=0)
+        ledger.promote()
         for state, plan in planned:
             state.objection = self._objection_to(state, plan)
         if self.states.expected is not None and not self.states.expected.is_quick:

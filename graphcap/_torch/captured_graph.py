@@ -22,7 +22,7 @@ from graphcap._torch.run_graph import RunGraph
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions
-from graphcap._torch.watchers import Pieces, Reference, Watcher
+from graphcap._torch.watchers import Reference, Watcher, watcher_for
 
 _version_of = operator.attrgetter("_version")
 
@@ -40,6 +40,8 @@ class WritesMore(Exception):
 
 class CapturedGraph(RunGraph):
     room: Room
+    is_promoted = False
+    """It is captured for tier 2."""
 
     def __init__(
         self, calls: Calls, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int], shared: SharedBuffers
@@ -69,6 +71,10 @@ class CapturedGraph(RunGraph):
         """This is its layout, unless it is just as the stream capture left it."""
         self._memory: list[tuple[Written, int]] = []
         """It writes this older memory. Each part comes with the first statement that does."""
+
+    @property
+    def may_be_promoted(self) -> bool:
+        return not self.is_promoted and self.room.capturer.has_tier_2
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
         if self._patch is not None and not self._patch(values.pick(self._patched)):
@@ -111,8 +117,7 @@ class CapturedGraph(RunGraph):
         facts, inputs = self.facts, self.static_inputs(given)
         marks = new_marks(len(facts.patched))
         static = values.replacing(zip((*facts.tensors, *facts.patched), (*inputs, *marks), strict=True))
-        pieces = Pieces(facts, static, capturer) if facts.arrange is not None else None
-        watcher = pieces or Watcher(facts, static)
+        watcher = watcher_for(facts, static, room, self.is_promoted)
         # A sealed call may find a tensor by itself, and write that in place of its buffer.
         counted = [(at, t) for at in facts.written for t in {id(t): t for t in (given[at], inputs[at])}.values()]
         before = [tensors.version(tensor) for _, tensor in counted]
@@ -123,27 +128,23 @@ class CapturedGraph(RunGraph):
                 if watcher.flags:
                     self._flags = torch.stack([flag.detach().reshape(()).bool() for flag, _ in watcher.flags])
                     self._expected = [value for _, value in watcher.flags]
-                self._keep_results(inputs, static, pieces, shelf)
-            if pieces is not None:
-                pieces.assembly.end_capture()
+                self._keep_results(inputs, static, watcher, shelf)
 
         with self._keeping_versions(given), torch._C._EnableTorchFunction():
             capturer.prepare(facts.uses_library, facts.differentiates)
             room.prepare()
-            self.launch, bindings, self._patch = capturer.capture(work, pieces.assembly if pieces else None, marks)
+            self.launch, self.bind, self._patch, self.nodes, self.tuner = watcher.capture(capturer, work, marks)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
                     self.writes[at] = self.writes.get(at, 0) + count
-        if pieces is not None and bindings is not None:
-            self.nodes, self.bind = pieces.assembly.nodes, bindings.bind
         self.results = [None if index in facts.ahead else static.results[index] for index in facts.span]
         self.bytes_used = 2 * watcher.bytes_made + self.bytes_copied + sum(tensor.nbytes for tensor in given)
         self._find_memory(given, inputs, static)
         self._sort_results(given, inputs)
+        if self.tuner is not None:
+            self.tuner.written += [written for written, _ in self._memory]
 
-    def _keep_results(
-        self, inputs: Sequence[torch.Tensor], static: Values, pieces: Pieces | None, shelf: Shelf
-    ) -> None:
+    def _keep_results(self, inputs: Sequence[torch.Tensor], static: Values, watcher: Watcher, shelf: Shelf) -> None:
         """Move the living results out of the room, unless they are copied before another graph is launched."""
         older, others = {0, *map(storage_of, inputs)}, {*self.facts.dead, *self.facts.ahead}
         results = (static.results[index] for index in self.facts.span if index not in others)
@@ -152,8 +153,7 @@ class CapturedGraph(RunGraph):
         self.bytes_copied = sum(end - start for start, end in spans)
         if living and not self.facts.is_last:
             self._block = shelf.take(living, self.room.capturer)
-            if pieces is not None:
-                pieces.end_copy(spans, tensors.span_of(self._block))
+            watcher.end_copy(spans, tensors.span_of(self._block))
 
     def _keeping_versions(self, given: Sequence[torch.Tensor]) -> Undoing:
         return keeping_versions([given[at] for at in self.facts.written])

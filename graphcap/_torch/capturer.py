@@ -10,10 +10,10 @@ import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.assembly import Assembly
-from graphcap._cuda.bindings import Bindings
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Driver, Handle
 from graphcap._cuda.marks import MarkedKernels
+from graphcap._ir.ops import Node
 from graphcap._torch import generators, pools, tensors, uses_cuda
 
 
@@ -21,10 +21,13 @@ class Captured(NamedTuple):
     """These functions launch a graph, and change the numbers in it beforehand."""
 
     launch: Callable[[], object]
-    bindings: Bindings | None = None
+    bind: Callable[[list[bytes]], object] | None = None
     """This gives Warp's kernels their variables."""
     patch: Callable[[Sequence[float]], bool] | None = None
     """This puts a number in the place of each mark, or returns False."""
+    nodes: Sequence[Node] = ()
+    """This is its layout, unless it is just as the stream capture left it."""
+    tuner: Any = None
 
 
 class Capturer:
@@ -32,6 +35,7 @@ class Capturer:
 
     alignment = 512
     """Torch's allocator rounds each block to this."""
+    has_tier_2 = False
 
     def __init__(self, beside: "Capturer | None" = None) -> None:
         """Pass as ``beside`` the capturer that made the autograd nodes which this one is to run."""
@@ -80,8 +84,10 @@ class Capturer:
         executable = graph.raw_cuda_graph_exec()
         if marked is not None:
             marked.connect(executable)
-        bindings = None if assembly is None else assembly.bindings(executable)
-        return Captured(generators.Launcher(graph, self.device), bindings, marked.patch if marked else None)
+        captured = Captured(generators.Launcher(graph, self.device), patch=marked.patch if marked else None)
+        return (
+            captured._replace(bind=assembly.bindings(executable).bind, nodes=assembly.nodes) if assembly else captured
+        )
 
     def capture_op(self, work: Callable[[], object]) -> tuple[Any, Handle]:
         """Return the result of one op, and a small graph of the work that would fill it in. The caller owns that."""

@@ -26,6 +26,11 @@ class RunGraph:
     """Its kernels read and write at least so many bytes, and each launch has so many of its results copied."""
     saving = 0.0
     """Each launch takes this much less than the run's calls would."""
+    launches = 0
+    sizes: object = None
+    """This is what sets its runs apart, other than addresses."""
+    tuner: Any = None
+    """In tier 2, this looks for the fastest form of the graph. See ``_lower/tuning.py``."""
 
     def __init__(
         self, facts: RunFacts, given: Sequence[torch.Tensor], moving: Iterable[int], shared: SharedBuffers
@@ -52,6 +57,10 @@ class RunGraph:
         used += (tensors.span_of(given[at]) for at in self.fixed)
         buffers = {at: self._buffer_for(given, at) for at in moving}
         self.buffers = StaticBuffers(buffers, facts.written, Spans(used), self.written)
+
+    @property
+    def may_be_promoted(self) -> bool:
+        return False
 
     def _buffer_for(self, given: Sequence[torch.Tensor], index: int) -> torch.Tensor:
         return self._shared_buffers.buffer_for(index, given[index])

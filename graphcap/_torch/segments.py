@@ -24,6 +24,7 @@ from graphcap._torch import capturer, modes, tensors
 from graphcap._torch.buffers import VECTOR_BYTES
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
 from graphcap._torch.placement import Placement, WeightWatch
+from graphcap._torch.promotion import Promotion
 from graphcap._torch.rooms import Room, Shelf, has_too_many_buffers, is_over_budget, room_for
 from graphcap._torch.run_graph import OpsGraph, Program, RunGraph
 from graphcap.errors import CaptureError
@@ -64,7 +65,7 @@ class Segment:
         self._launches = self._misses = 0
         """Since its first graph, graphs have served so many of its runs, and have not served so many."""
         self._placement, self._shelf = Placement(facts, self.drop_graphs), Shelf()
-        self._weights = WeightWatch(ledger)
+        self._weights, self.promotion = WeightWatch(ledger), Promotion()
         ledger.holders.add(self)
 
     def __call__(self, found: list[Any], results: list[Any], faults: list[Cause] | None = None) -> Exit | None:
@@ -105,6 +106,7 @@ class Segment:
         if is_served := graph.serve(given, values):
             self.saved += graph.saving
             self._launches += 1
+            graph.launches += 1
         return is_served
 
     def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
@@ -235,8 +237,9 @@ class Segment:
             graph.launched(given, values)
             return True
         graph = None
-        self._note_failure(failure)
-        if faults is not None and failure.code is Code.GRAPH_DIFFERS:
+        is_promoted = self._sizes_in(key) in self.promotion.sizes
+        (self.promotion.refuse if is_promoted else self._note_failure)(failure)
+        if faults is not None and failure.code is Code.GRAPH_DIFFERS and not (is_promoted and is_new):
             faults.append(failure)
         if failure.code is Code.NO_ROOM:  # what the capture has added to a pool stays there
             self._ledger.note_shortage()
@@ -257,7 +260,8 @@ class Segment:
             self._give_up(None)
             return False
         self._placement.note_graph(graph)
-        room = self._room_for_a_graph()
+        room, graph.sizes = self._room_for_a_graph(), self._sizes_in(key)
+        graph.is_promoted = graph.sizes in self.promotion.sizes
         try:
             graph.capture(given, values, room, self._shelf)
         except WritesMore as more:
@@ -266,6 +270,7 @@ class Segment:
             return False
         finally:
             has_grown = room.note_capture() > 0
+            self.promotion.outgrown.clear()
         self.graphs[variant] = graph
         is_renewed = room.renew()
         if not is_renewed and not (is_too_large := is_over_budget(room)) and self._prices(graph):
@@ -276,7 +281,9 @@ class Segment:
             self._ledger.close(room)
             del graph, room
             capturer.release_memory()
-        if not is_renewed:
+        if not is_renewed and self._sizes_in(key) in self.promotion.sizes:
+            self.promotion.refuse(Cause(Code.NO_ROOM))
+        elif not is_renewed:
             self._unfit.add(self._place(key))
             self.refusal = Cause(Code.NO_ROOM if is_too_large else Code.COPIES_TOO_MUCH)
         return False
@@ -286,6 +293,13 @@ class Segment:
         copies = prices.of_a_copy(graph.bytes_copied + graph.buffers.bytes_copied)
         graph.saving = self.facts.price - prices.GRAPH_LAUNCH - prices.CALL * graph.buffers.copies - copies
         return prices.are_copies_worth_it(copies, self.facts.price, prices.of_traffic(graph.bytes_used))
+
+    def hot_graphs(self) -> dict[object, float]:
+        return self.promotion.pick(self.graphs, self._ledger)
+
+    def promote(self, variant: object) -> None:
+        self.promotion.grant(self.graphs[variant])
+        self._drop(variant)
 
     # Giving graphs up
 
@@ -298,6 +312,7 @@ class Segment:
             graph.drop()
 
     def drop_graphs(self, room: object = None) -> None:
+        self.promotion.outgrown.clear()
         if room is None and self.graphs:  # weights may have moved once, which is no reason to copy them from now on
             self._placement.forget_addresses()
             self._seen.clear()

@@ -1,6 +1,6 @@
 """Watchers are shown a run's work while it is captured or checked. They also decide which dead results to let go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from graphcap._ir.ops import Op, serial
 from graphcap._ir.runs import RunFacts, Values
 from graphcap._ir.statements import Dead, autograd_of, effects_of
 from graphcap._torch import self_check, tensors
-from graphcap._torch.capturer import Capturer
+from graphcap._torch.capturer import Captured, Capturer
+from graphcap._torch.rooms import Room
 from graphcap._torch.schemas import WORKSPACE, tensors_in
 from graphcap._warp.ops.basic import issue_with
 
@@ -36,6 +37,13 @@ class Watcher:
         with tensors.subclasses_disabled():
             self._spared = {tensors.storage_span(values.of(operand))[0] for operand in facts.tensors}
         self._room = SPARED_BYTES if facts.arrange in (None, serial) else SPARED_FOR_BRANCHES
+
+    def capture(self, capturer: Capturer, work: Callable[[], object], marks: Sequence[float]) -> Captured:
+        """Make a graph of the run, whose calls ``work`` makes."""
+        return capturer.capture(work, None, marks)
+
+    def end_copy(self, sources: Sequence[Span], target: Span) -> None:
+        """The living results have just been copied."""
 
     def before_call(self, index: int | None) -> None:
         """The call of this statement comes next, or with None no call."""
@@ -86,6 +94,9 @@ class Pieces(Watcher):
         """This holds the statement whose call is being made, and the count of frees at its start."""
         self._frees: int | None = None
 
+    def capture(self, capturer: Capturer, work: Callable[[], object], marks: Sequence[float]) -> Captured:
+        return capturer.capture(lambda: (work(), self.assembly.end_capture()), self.assembly, marks)
+
     def before_call(self, index: int | None) -> None:
         if self._running is not None or (index is not None and self._frees is None):
             self._frees = self._capturer.frees()
@@ -118,6 +129,10 @@ class Pieces(Watcher):
         made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
         footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
         self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
+
+
+def watcher_for(facts: RunFacts, values: Values, room: Room, is_promoted: bool) -> Watcher:
+    return Watcher(facts, values) if facts.arrange is None else Pieces(facts, values, room.capturer)
 
 
 class Reference(Watcher):
