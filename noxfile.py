@@ -20,7 +20,7 @@ TORCH = "torch==2.13.0"
 SOLVERS = ("mujoco-warp==4.2.0", "newton==1.9.0")
 LEARNERS = """e3nn==0.6.0 torchdiffeq==0.2.5 stable-baselines3==2.9.2 transformers==5.17.0 skrl==2.1.1 torchrl==0.15.0
     tensordict==0.15.7 lightning==2.6.6 tensorboard==2.22.0""".split()
-TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage")
+TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage", "expecttest")
 NEWEST_TORCH = "torch==2.16.*"
 
 OF_PYTHON = """_cpython _guards _rules _trace _plan/test_ambient_state.py _plan/test_host_calls.py
@@ -93,7 +93,7 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run every test, with torch, the real solvers and the libraries that train."""
     forget_old_builds()
-    session.install(*TEST_TOOLS, TORCH, *SOLVERS, *LEARNERS)
+    session.install(*TEST_TOOLS, TORCH, "nvidia-cuda-nvrtc==13.*", *SOLVERS, *LEARNERS)
     run_pytest(session)
 
 

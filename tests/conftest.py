@@ -23,6 +23,7 @@ settings.load_profile("graphcap")
 
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="build the CPU's graphs as CUDA's, on a stand-in driver")
+    parser.addoption("--tier-2", action="store_true", help="move each graph of torch's to tier 2 at once")
     parser.addoption("--tight", action="store_true", help="treat small tensors as large ones, whose memory is reused")
 
 
@@ -98,8 +99,19 @@ def tight(monkeypatch):
     monkeypatch.setattr("graphcap._torch.training.segments.LARGE_CHAIN", 0)
 
 
+@pytest.fixture
+def tier_2(monkeypatch):
+    """Has each graph of torch's move to tier 2 after its second launch, on the CPU too."""
+    pytest.importorskip("torch")
+    monkeypatch.setattr("stand_in_capturer.StandInCapturer.has_tier_2", True)
+    monkeypatch.setattr("graphcap._torch.promotion.HOT", 1)
+    monkeypatch.setattr("graphcap._torch.promotion.FEWEST_CALLS", 0)
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_open(request):
+    if request.config.getoption("tier_2"):
+        request.getfixturevalue("tier_2")
     if request.config.getoption("tight"):
         request.getfixturevalue("tight")
     yield

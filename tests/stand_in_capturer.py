@@ -8,12 +8,16 @@ import sys
 import types
 import weakref
 
+import stand_in_compiler
 import torch
+import warp as wp
 from stand_in_driver import StandInDriver
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from graphcap._cuda.marks import MarkedKernels
 from graphcap._torch import capturer, tensors
+from graphcap._torch.instances import Captured, Loose
 from graphcap._torch.schemas import OpKind, counting_writes, kind_of, tensors_in, written_by
 
 
@@ -90,6 +94,22 @@ def _is_a_plain_copy(target, source):
     return is_alike and target.is_contiguous() and target.numel() and tensors.is_ordinary(source)
 
 
+def _patch(numbers, marks, values):
+    numbers.update(zip(marks, values, strict=True))
+    return all(math.isfinite(value) and abs(value) < 3e38 for value in values)
+
+
+class _Marked(MarkedKernels):
+    """Generated kernels have real arguments, and torch's ops take their numbers from a dict."""
+
+    def __init__(self, driver, graph, marks, numbers):
+        super().__init__(driver, graph, marks, needs_all=False)
+        self._patch_ops = functools.partial(_patch, numbers, marks)
+
+    def patch(self, numbers):
+        return self._patch_ops(numbers) and super().patch(numbers)
+
+
 class StandInCapturer:
     """Takes the place of ``Capturer``, and builds its graphs on the stand-in driver.
 
@@ -97,10 +117,13 @@ class StandInCapturer:
     """
 
     device, driver, alignment = torch.device("cpu"), StandInDriver(), 64
-    is_spoilt = has_tier_2 = False
+    is_spoilt = False
+    has_tier_2 = False
+    """Each kernel takes a run of the C++ compiler, so only the tests that ask for ``tier_2`` have it."""
 
     def __init__(self, beside=None):
         self.memory, self._made, self._in_use, self._held = [], [], [], 0
+        self.warp_device, self._numbers = wp.get_device("cpu"), {}
         self.stream = types.SimpleNamespace(graph=None, frontier=[])
 
     @staticmethod
@@ -130,12 +153,37 @@ class StandInCapturer:
         self._held = max(self._held, sum(tensor.nbytes for tensor in self._made))
         weakref.finalize(launch, self.driver.destroy, graph, executable)
 
-        def patch(values):
-            numbers.update(zip(marks, values, strict=True))
-            return all(math.isfinite(value) and abs(value) < 3e38 for value in values)
-
+        patch = functools.partial(_patch, numbers, marks)
         bind, nodes = (assembly.bindings(executable).bind, assembly.nodes) if assembly else (None, ())
-        return capturer.Captured(launch, bind, patch if marks else None, nodes)
+        return Captured(launch, bind, patch if marks else None, nodes)
+
+    def capture_loose(self, work):
+        _, graph = self.capture_op(work, numbers := {})
+        self._held = max(self._held, sum(tensor.nbytes for tensor in self._made))
+        loose = Loose(_OfOneCapture(self, numbers), graph, lambda: bool)
+        weakref.finalize(loose, self.driver.destroy, graph)
+        return loose
+
+    def launcher(self, executable):
+        return functools.partial(self.driver.launcher(executable), None)
+
+    def instantiate(self, graph):
+        return self.driver.instantiate(graph, None)
+
+    def generated_kernels(self):
+        return stand_in_compiler.kernels_on(self.driver)
+
+    def prepare_lane(self, lane, differentiates):
+        pass
+
+    def on_lane(self, lane, work):
+        return work()
+
+    def has_memory(self, span):
+        return False
+
+    def timed(self, work):
+        return self.driver.timed(work)
 
     def _launch(self, launcher, made):
         with tensors.outside_modes(), torch.inference_mode():
@@ -169,6 +217,20 @@ class StandInCapturer:
 
     def frees(self):
         return 0
+
+
+class _OfOneCapture:
+    """Stands for the capturer in the graphs of one capture for tier 2."""
+
+    def __init__(self, capturer, numbers):
+        self.driver, self.device, self.instantiate = capturer.driver, capturer.device, capturer.instantiate
+        self._capturer, self._made, self._numbers = capturer, capturer._made, numbers
+
+    def launcher(self, executable):
+        return functools.partial(self._capturer._launch, self.driver.launcher(executable), self._made)
+
+    def marked(self, graph, marks, needs_all):
+        return _Marked(self.driver, graph, marks, self._numbers)
 
 
 def register(setitem=dict.__setitem__, setattr=setattr):

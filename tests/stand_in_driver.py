@@ -10,6 +10,8 @@ import io
 import itertools
 import types
 
+from stand_in_compiler import CpuFunction
+
 from graphcap._ir.ops import Op
 
 _numbers = itertools.count(1)
@@ -25,11 +27,28 @@ class _Handle:
         return self.number
 
 
+class _Generated:
+    """Stands for the primitive of a generated kernel, which has none."""
+
+    def __init__(self, shape, blocks):
+        self.types, self._shape, self._blocks = shape.function.types, shape, blocks
+
+    def issue(self, op, stream):
+        self._shape.function.launch(op.data, self._blocks, self._shape.block_dim)
+
+
+def _primitive_of(params):
+    is_generated = isinstance(getattr(params.kernel, "function", None), CpuFunction)
+    return _Generated(params.kernel, params.gridDimX) if is_generated else params.kernel
+
+
 def _copy_of(params):
     """The launch as it is now. The driver does not look at the caller's buffers again."""
-    kernel = params.kernel
+    kernel = _primitive_of(params)
     pointers = (ctypes.c_void_p * len(kernel.types)).from_address(params.arguments)
     data = b"".join(ctypes.string_at(at, ctypes.sizeof(kind)) for at, kind in zip(pointers, kernel.types, strict=True))
+    if kernel is not params.kernel:
+        return Op(kernel, data)
     threads = params.gridDimX * params.gridDimY * params.gridDimZ * kernel.block_dim
     assert threads > 0
     assert threads >= kernel.threads(data) or kernel.max_blocks > 0
@@ -51,6 +70,20 @@ class StandInDriver:
         self.graphs.add(graph := _Handle("GRAPH", nodes=[]))
         return graph
 
+    def clone(self, graph):
+        copies = {node: _Handle(**{**vars(node), "number": next(_numbers)}) for node in graph.nodes}
+        for node in copies.values():
+            node.after = [copies[other] for other in node.after]
+            node.after_draw = [copies[other] for other in node.after_draw]
+        (twin := self.new_graph()).nodes = list(copies.values())
+        return twin, copies.__getitem__
+
+    def remove_node(self, graph, node):
+        graph.nodes.remove(node)
+
+    def load(self, binary, name):
+        return CpuFunction(binary)
+
     def _add(self, graph, kind, after, **fields):
         assert len(set(after)) == len(after), "a node waits for another twice"
         assert all(node in graph.nodes for node in after), "an edge leaves its graph"
@@ -66,7 +99,7 @@ class StandInDriver:
     def copy_of_params(self, node):
         params, data = copy.copy(node.params), io.BytesIO(node.op.data)
         arguments = [
-            ctypes.create_string_buffer(data.read(size), size) for size in map(ctypes.sizeof, params.kernel.types)
+            ctypes.create_string_buffer(data.read(size), size) for size in map(ctypes.sizeof, node.op.primitive.types)
         ]
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         params.arguments = ctypes.addressof(addresses)

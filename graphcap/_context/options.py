@@ -30,6 +30,7 @@ class Options(NamedTuple):
     outputs: str = "fresh"
     capture_class: CaptureClass | None = None
     schedule: str = "auto"
+    fuse: bool = True
     trust: tuple[Any, ...] = ()
     host: tuple[Any, ...] = ()
 
@@ -51,6 +52,8 @@ def checked_options(**given: Any) -> Options:
     for name, allowed in (("outputs", ("fresh", "reuse")), ("schedule", ("auto", "serial"))):
         if getattr(options, name) not in allowed:
             raise ValueError(f"{name} must be {allowed[0]!r} or {allowed[1]!r}, not {getattr(options, name)!r}")
+    if not isinstance(options.fuse, bool):
+        raise TypeError(f"fuse must be True or False, not {options.fuse!r}")
     if options.capture_class is not None and not isinstance(options.capture_class, CaptureClass):
         raise TypeError(f"capture_class must be a CaptureClass or None, not {options.capture_class!r}")
     check_choice(options.stream)

@@ -19,6 +19,20 @@ _SCRATCH: Span = (2, 3)
 """Stands for the memory that calls use for scratch, one after the other."""
 
 
+def take_piece(device: wp.Device, driver: Driver, stream: object, name: str, footprint: Footprint) -> Piece | None:
+    """Return what a stream has captured since the last piece, if anything. The next nodes will not wait for it."""
+    if not (last := driver.frontier(stream)[1]):
+        return None
+    driver.set_frontier(stream, [])
+    nodes, roots, seen = list(last), [], set(map(int, last))
+    for node in nodes:
+        earlier = driver.dependencies_of(node)
+        roots += [] if earlier else [node]
+        nodes += (other for other in earlier if int(other) not in seen)
+        seen.update(map(int, earlier))
+    return Piece(device, name, nodes, roots, last, footprint)
+
+
 class Assembly:
     def __init__(
         self, device: wp.Device, driver: Driver, stream: object, arrange: Callable[[Sequence[Op]], Sequence[Node]]
@@ -40,9 +54,7 @@ class Assembly:
         """
         if self._with_scratch is not None:
             self._with_scratch.writes += made
-        if last := self._driver.frontier(self._stream)[1]:
-            self._driver.set_frontier(self._stream, [])
-            piece = Piece(self._device, name, self._roots_of(last), last, footprint)
+        if (piece := take_piece(self._device, self._driver, self._stream, name, footprint)) is not None:
             piece.writes += made
             if has_scratch:
                 piece.writes += (*self._freed, _SCRATCH)
@@ -52,15 +64,6 @@ class Assembly:
     def note_freed(self, spans: Iterable[Span]) -> None:
         """The scratch memory of any later call may lie here."""
         self._freed += spans
-
-    def _roots_of(self, last: list[Handle]) -> list[Handle]:
-        nodes, roots, seen = list(last), [], set(map(int, last))
-        for node in nodes:
-            earlier = self._driver.dependencies_of(node)
-            roots += [] if earlier else [node]
-            nodes += (other for other in earlier if int(other) not in seen)
-            seen.update(map(int, earlier))
-        return roots
 
     def add_ops(self, ops: Sequence[Op]) -> None:
         self._ops += ops

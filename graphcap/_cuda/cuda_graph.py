@@ -55,11 +55,23 @@ class Piece(Primitive):
     patchable = False
 
     def __init__(
-        self, device: wp.Device, name: str, first: Sequence[Handle], last: list[Handle], footprint: Footprint
+        self,
+        device: wp.Device,
+        name: str,
+        nodes: list[Handle],
+        first: list[Handle],
+        last: list[Handle],
+        footprint: Footprint,
     ) -> None:
         super().__init__(device)
-        self.name, self.first, self.last, self._footprint = name, first, last, footprint
+        self.name, self.nodes, self.first, self.last, self._footprint = name, nodes, first, last, footprint
         self.writes = list(footprint.writes)
+
+    def in_a_copy(self, find: Callable[[Handle], Handle]) -> "Piece":
+        """Return the same piece in a copy of its graph, where ``find`` gives each node."""
+        copies = {int(node): find(node) for node in self.nodes}
+        nodes, first, last = ([copies[int(node)] for node in own] for own in (self.nodes, self.first, self.last))
+        return Piece(self.device, self.name, nodes, first, last, self._footprint._replace(writes=tuple(self.writes)))
 
     def footprint(self, op: Op) -> Footprint:
         return self._footprint._replace(writes=tuple(self.writes))

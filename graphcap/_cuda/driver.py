@@ -76,6 +76,16 @@ class CudaDriver:
     def new_graph(self) -> Handle:
         return cast(Handle, call("cuGraphCreate", 0))
 
+    def clone(self, graph: Handle) -> tuple[Handle, Callable[[Handle], Handle]]:
+        copy = call("cuGraphClone", graph)
+        return copy, lambda node: call("cuGraphNodeFindInClone", node, copy)
+
+    def remove_node(self, graph: Handle, node: Handle) -> None:
+        call("cuGraphDestroyNode", node)
+
+    def load(self, binary: bytes, name: str) -> Any:
+        return call("cuModuleGetFunction", call("cuModuleLoadData", binary), name.encode())
+
     def kernel_params(self, kernel: KernelShape, arguments: int) -> Any:
         params = cuda().CUDA_KERNEL_NODE_PARAMS()
         params.func, params.sharedMemBytes, params.kernelParams = kernel.function, kernel.shared_bytes, arguments

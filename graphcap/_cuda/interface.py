@@ -22,7 +22,12 @@ class KernelParams(Protocol):
     gridDimZ: int
 
 
-class Driver(Protocol):
+class Timer(Protocol):
+    def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
+        """Call ``work``. Return a function that gives its seconds on the current stream, or None until it is done."""
+
+
+class Driver(Timer, Protocol):
     """Builds one device's graphs. ``after`` lists the nodes that a new one waits for. Failures are ``CaptureError``."""
 
     def current(self) -> AbstractContextManager[object]:
@@ -32,6 +37,14 @@ class Driver(Protocol):
         """Return a scope in which this thread may load modules and allocate while a capture is open."""
 
     def new_graph(self) -> Handle: ...
+
+    def clone(self, graph: Handle) -> tuple[Handle, Callable[[Handle], Handle]]:
+        """Return a copy of a graph, and a function that gives the copy of each of its nodes."""
+
+    def remove_node(self, graph: Handle, node: Handle) -> None: ...
+
+    def load(self, binary: bytes, name: str) -> Any:
+        """Load a compiled module for good, and return its kernel of this name."""
 
     def kernel_params(self, kernel: KernelShape, arguments: int) -> KernelParams:
         """Describe a launch. ``arguments`` is the address of an array with one pointer for each parameter."""
@@ -85,8 +98,5 @@ class Driver(Protocol):
 
     def updater(self, executable: Handle, node: Handle, params: KernelParams) -> Callable[[], Sequence[object]]:
         """Return a function that gives a kernel node the current ``params``. Its result begins with any error."""
-
-    def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
-        """Call ``work``. Return a function that gives its seconds on the current stream, or None until it is done."""
 
     def destroy(self, graph: Handle | None, executable: Handle | None = None) -> None: ...

@@ -55,7 +55,8 @@ class _Place(NamedTuple):
 class MarkedKernels:
     """Finds the marks in a graph that has been captured, and later puts numbers in their places."""
 
-    def __init__(self, driver: Driver, graph: Handle, marks: Sequence[float]) -> None:
+    def __init__(self, driver: Driver, graph: Handle, marks: Sequence[float], needs_all: bool = True) -> None:
+        """A fused graph does not need all of the marks, as it leaves out the ops whose results nothing reads."""
         self._driver, self._all = driver, struct.Struct(f"{len(marks)}d")
         self._places: list[_Place] = []
         self._nodes: list[tuple[Handle, Any, object]] = []
@@ -72,7 +73,7 @@ class MarkedKernels:
                 if places := [place for argument in arguments for place in _places_in(argument, words)]:
                     self._places += places
                     self._nodes.append((node, params, owner))
-        if len({number for place in self._places for number in place.numbers}) < len(marks):
+        if needs_all and len({number for place in self._places for number in place.numbers}) < len(marks):
             raise CaptureError("a changing number is not among the arguments of its kernels")
 
     def connect(self, executable: Handle) -> None:

@@ -45,5 +45,10 @@ class Spans:
         index = bisect_right(self._starts, span[1] - 1) - 1
         return index >= 0 and span[0] < self._ends[index]
 
+    def meeting(self, span: Span) -> list[Span]:
+        """Return the ranges that overlap ``span``."""
+        found = slice(bisect_right(self._ends, span[0]), bisect_right(self._starts, span[1] - 1))
+        return list(zip(self._starts[found], self._ends[found], strict=True))
+
     def all(self) -> list[Span]:
         return list(zip(self._starts, self._ends, strict=True))

@@ -86,6 +86,10 @@ def length(nodes: Sequence[Node]) -> int:
     return int(max(finish_times([node.after for node in nodes], costs(nodes)), default=0))
 
 
+def is_a_chain(nodes: Sequence[Node]) -> bool:
+    return length(nodes) == sum(1 for _ in flatten(nodes))
+
+
 def candidates(ops: Sequence[Op], merge: bool = True) -> list[tuple[Node, ...]]:
     """Return the layouts that are worth timing against each other. The first is a single chain."""
     if not 1 < sum(1 for _ in flatten(ops)) <= MOST_SCHEDULED_OPS:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphcap._cuda.interface import Driver
+from graphcap._cuda.interface import Timer
 
 _ROUNDS = 6
 _MARGIN = 0.96
@@ -64,8 +64,8 @@ class _Started(NamedTuple):
 
 
 class Race:
-    def __init__(self, driver: Driver, count: int) -> None:
-        self._driver, self._count = driver, count
+    def __init__(self, timer: Timer, count: int) -> None:
+        self._timer, self._count = timer, count
         self._started: list[_Started] = []
         self._ended: float | None = None
         self.times: list[float] = []
@@ -82,7 +82,7 @@ class Race:
                 launches[layout](stream)
                 host.append(time.perf_counter() - before)
 
-            on_device = self._driver.timed(timed)
+            on_device = self._timer.timed(timed)
             self._started.append(_Started(layout, began, host[0], on_device))
             return None
         self._ended = self._ended or began

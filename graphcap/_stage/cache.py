@@ -14,6 +14,7 @@ from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price, of_a_miss
 from graphcap._ir.remarks import Remark
+from graphcap._lower.tuning import Tuning
 from graphcap._plan.capture import Context, Trace
 from graphcap._plan.feedback import Feedback
 from graphcap._plan.follow import Follower
@@ -58,6 +59,8 @@ class Cache:
         self.findings = Findings()
         self.ledger = Ledger()
         self.ledger.is_waived = options.strict
+        if options.fuse or options.schedule == "auto":
+            self.ledger.tuning = Tuning(self.ledger, options.fuse, options.schedule == "auto")
         self.reset()
 
     def reset(self) -> None:

@@ -28,6 +28,7 @@ class _Settings(TypedDict, total=False):
     outputs: Literal["fresh", "reuse"]
     capture_class: CaptureClass | None
     schedule: Literal["auto", "serial"]
+    fuse: bool
     trust: Iterable[Callable[..., Any]]
     host: Iterable[Callable[..., Any]]
 
@@ -52,6 +53,7 @@ def captured(
     outputs: Literal["fresh", "reuse"] = "fresh",
     capture_class: CaptureClass | None = None,
     schedule: Literal["auto", "serial"] = "auto",
+    fuse: bool = True,
     trust: Iterable[Callable[..., Any]] = (),
     host: Iterable[Callable[..., Any]] = (),
 ) -> Any:
@@ -72,6 +74,7 @@ def captured(
         outputs: With "reuse", the Warp arrays that the step makes are overwritten by the next call.
         capture_class: Makes it an error for the step to do more than this class allows.
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
+        fuse: False keeps torch's own kernels, where True joins small ops into generated kernels with the same bits.
         trust: Callables that the caller vouches for: each gives the same result for the same arguments, and has no
             effect that matters. A replay skips them.
         host: Callables that the caller vouches for: they touch no state that the step reads or writes, except through

@@ -14,7 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd batching calls casts checks dispatch generators modes numbers observed pools capturer ranges
-    results schemas scripts segments self_check shortage tensors training tripwire""".split()
+    instances probes results schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from graphcap._torch import checks as checks
     from graphcap._torch import dispatch as dispatch
     from graphcap._torch import generators as generators
+    from graphcap._torch import instances as instances
     from graphcap._torch import modes as modes
     from graphcap._torch import numbers as numbers
     from graphcap._torch import observed as observed
     from graphcap._torch import pools as pools
+    from graphcap._torch import probes as probes
     from graphcap._torch import ranges as ranges
     from graphcap._torch import results as results
     from graphcap._torch import schemas as schemas

@@ -16,13 +16,14 @@ from graphcap._ir.runs import Exit, RunFacts, Values, lookups_for
 from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import generators, self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
+from graphcap._torch.listening import watcher_for
 from graphcap._torch.results import cached, like, owned, storage_of
 from graphcap._torch.rooms import Room, Shelf
 from graphcap._torch.run_graph import RunGraph
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions
-from graphcap._torch.watchers import Reference, Watcher, watcher_for
+from graphcap._torch.watchers import Reference, Watcher
 
 _version_of = operator.attrgetter("_version")
 

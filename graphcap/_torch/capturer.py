@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import warp as wp
@@ -11,23 +11,13 @@ import warp as wp
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.assembly import Assembly
 from graphcap._cuda.driver import driver_of
+from graphcap._cuda.generated import GeneratedKernels, kernels_on
 from graphcap._cuda.interface import Driver, Handle
 from graphcap._cuda.marks import MarkedKernels
-from graphcap._ir.ops import Node
-from graphcap._torch import generators, pools, tensors, uses_cuda
-
-
-class Captured(NamedTuple):
-    """These functions launch a graph, and change the numbers in it beforehand."""
-
-    launch: Callable[[], object]
-    bind: Callable[[list[bytes]], object] | None = None
-    """This gives Warp's kernels their variables."""
-    patch: Callable[[Sequence[float]], bool] | None = None
-    """This puts a number in the place of each mark, or returns False."""
-    nodes: Sequence[Node] = ()
-    """This is its layout, unless it is just as the stream capture left it."""
-    tuner: Any = None
+from graphcap._ir.footprints import Span
+from graphcap._torch import generators, modes, pools, tensors, uses_cuda
+from graphcap._torch.instances import Captured, Loose
+from graphcap._warp.runtime import check
 
 
 class Capturer:
@@ -35,14 +25,13 @@ class Capturer:
 
     alignment = 512
     """Torch's allocator rounds each block to this."""
-    has_tier_2 = False
+    has_tier_2 = True
 
     def __init__(self, beside: "Capturer | None" = None) -> None:
         """Pass as ``beside`` the capturer that made the autograd nodes which this one is to run."""
         self.device: torch.device = beside.device if beside else torch.device("cuda", torch.cuda.current_device())
-        self._pool: pools.GraphPool = pools.GraphPool(
-            wp.get_cuda_device(self.device.index), beside._pool if beside else None
-        )
+        self.warp_device: wp.Device = wp.get_cuda_device(self.device.index)
+        self._pool: pools.GraphPool = pools.GraphPool(self.warp_device, beside._pool if beside else None)
         self.driver: Driver = driver_of(self._pool.device)
         self.stream: Any = self._pool.stream
 
@@ -66,14 +55,7 @@ class Capturer:
 
     def capture(self, work: Callable[[], object], assembly: Assembly | None, marks: Sequence[float]) -> Captured:
         """Make a graph of what ``work`` gives the device, draws included. The caller is ``alone``."""
-        try:
-            graph = self._pool.capture_whole(work, keeps_graph=assembly is not None or bool(marks))
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
-                pools.GraphPool(self._pool.device).capture_whole(bool, keeps_graph=False)
-            raise
-        finally:
-            self._pool.measure()
+        graph = self._capture_whole(work, keeps_graph=assembly is not None or bool(marks))
         if assembly is None and not marks:
             return Captured(generators.Launcher(graph, self.device))
         with self.driver.current():
@@ -88,6 +70,68 @@ class Capturer:
         return (
             captured._replace(bind=assembly.bindings(executable).bind, nodes=assembly.nodes) if assembly else captured
         )
+
+    def _capture_whole(self, work: Callable[[], object], keeps_graph: bool) -> torch.cuda.CUDAGraph:
+        try:
+            return self._pool.capture_whole(work, keeps_graph)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # only a capture that ends well releases the generator
+                pools.GraphPool(self._pool.device).capture_whole(bool, keeps_graph=False)
+            raise
+        finally:
+            self._pool.measure()
+
+    # Tier 2
+
+    def capture_loose(self, work: Callable[[], object]) -> Loose:
+        """Capture pieces that wait for nothing, as a pattern for graphs."""
+        graph = self._capture_whole(work, keeps_graph=True)
+
+        def seeder() -> Callable[[], object]:
+            graph.instantiate()
+            return generators.Launcher(graph, self.device)
+
+        return Loose(self, graph.raw_cuda_graph(), seeder)
+
+    def launcher(self, executable: Handle) -> Callable[[], object]:
+        """Return a function that launches a graph of graphcap's on torch's current stream."""
+        launch, stream, ordinal = (
+            self.driver.launcher(executable),
+            torch._C._cuda_getCurrentRawStream,
+            self.device.index,
+        )
+        return lambda: launch(stream(ordinal)) or check(False, "launching a graph")
+
+    def instantiate(self, graph: Handle) -> Handle:
+        return self.driver.instantiate(graph, modes.current_stream())
+
+    def marked(self, graph: Handle, marks: Sequence[float], needs_all: bool) -> MarkedKernels:
+        return MarkedKernels(self.driver, graph, marks, needs_all)
+
+    def generated_kernels(self) -> GeneratedKernels | None:
+        return kernels_on(self.driver, self.warp_device.arch)
+
+    def prepare_lane(self, lane: int, differentiates: bool) -> None:
+        self._pool.make_workspaces(lane)
+        if differentiates:
+            _in_autograds_thread(functools.partial(self._pool.make_workspaces, lane), self.device)
+
+    def on_lane(self, lane: int, work: Callable[[], Any]) -> Any:
+        """In a capture, do some work on a lane's stream. The capture's own stream then waits for it."""
+        return self._pool.on_lane(lane, work) if lane else work()
+
+    def has_memory(self, span: Span) -> bool:
+        return self._pool.memory.overlaps(span)
+
+    def timed(self, work: Callable[[], object]) -> Callable[[], float | None]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        stream = torch.cuda.current_stream(self.device)
+        start.record(stream)
+        work()
+        end.record(stream)
+        return lambda: start.elapsed_time(end) / 1e3 if end.query() else None
+
+    # Memory and streams
 
     def capture_op(self, work: Callable[[], object]) -> tuple[Any, Handle]:
         """Return the result of one op, and a small graph of the work that would fill it in. The caller owns that."""

@@ -58,6 +58,12 @@ def _capture_stream(ordinal: int, launched_on: int | None) -> tuple[wp.Stream, P
     return driver_of(wp.get_cuda_device(ordinal)).new_stream(), _new_pool(ordinal)
 
 
+@functools.cache
+def _lane_stream(ordinal: int, beside: int, lane: int) -> wp.Stream:
+    """Return a further stream for the graphs that are captured on the stream ``beside``. See ``lanes.py``."""
+    return driver_of(wp.get_cuda_device(ordinal)).new_stream()
+
+
 class GraphPool:
     """Holds memory for a graph's temporaries, which no tensor outside the graph is ever given."""
 
@@ -100,11 +106,24 @@ class GraphPool:
             torch.cuda.set_stream(self._launched_on)
             return torch.empty(size, dtype=torch.uint8, device=self.device.alias)
 
-    def _enter(self, pool: PoolId, block: Undoing) -> None:
+    def _stream_of(self, lane: int) -> wp.Stream:
+        return _lane_stream(self.device.ordinal, self.stream, lane) if lane else self._stream
+
+    def on_lane(self, lane: int, work: Callable[[], Any]) -> Any:
+        driver, handle = driver_of(self.device), self._stream_of(lane).cuda_stream
+        own, side = (torch_stream(self.device.ordinal, each) for each in (self.stream, handle))
+        before = torch.cuda.current_stream(self.device.ordinal)
+        side.wait_stream(own)
+        driver.set_frontier(handle, driver.frontier(self.stream)[1])
+        with Undoing(functools.partial(torch.cuda.set_stream, before), functools.partial(own.wait_stream, side)):
+            torch.cuda.set_stream(side)
+            return work()
+
+    def _enter(self, pool: PoolId, block: Undoing, lane: int = 0) -> None:
         ordinal, before = self.device.ordinal, torch.cuda.current_stream(self.device.ordinal)
         block.undos += [functools.partial(torch.cuda.set_device, torch.cuda.current_device())]
         block.undos += [functools.partial(torch.cuda.set_stream, before)]
-        torch.cuda.set_stream(torch_stream(ordinal, self.stream))
+        torch.cuda.set_stream(torch_stream(ordinal, self._stream_of(lane).cuda_stream))
         block.undos.append(functools.partial(_leave_pool, ordinal, pool))
         torch._C._cuda_beginAllocateCurrentThreadToPool(ordinal, pool)
 
@@ -139,20 +158,20 @@ class GraphPool:
                 work()
         return graph
 
-    def make_workspaces(self) -> None:
+    def make_workspaces(self, lane: int = 0) -> None:
         """Have cuBLAS and cuBLASLt take their workspaces, which they keep for good for each thread and stream."""
 
         def multiply() -> None:
             square = torch.empty(16, 16, dtype=torch.float32, device=self.device.alias)
             torch.addmm(square[0], square, square) @ square
 
-        self._in_a_scratch_capture(multiply)
+        self._in_a_scratch_capture(multiply, lane=lane)
 
-    def _in_a_scratch_capture(self, work: Callable[[], Any], pool: PoolId = None) -> Any:
+    def _in_a_scratch_capture(self, work: Callable[[], Any], pool: PoolId = None, lane: int = 0) -> Any:
         """Allocate from a pool, or the workspaces'. While the user is capturing, torch may do so only in a capture."""
         with (driver := driver_of(self.device)).current(), Undoing() as block, tensors.outside_modes():
-            self._enter(pool or self._workspaces, block)
-            result, graph = driver.capture(work, self._stream)
+            self._enter(pool or self._workspaces, block, lane)
+            result, graph = driver.capture(work, self._stream_of(lane))
             driver.destroy(graph)
         return result
 

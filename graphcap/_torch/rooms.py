@@ -98,11 +98,14 @@ def most_to_hold(transient: int, spare: int) -> float:
 
 
 def is_over_budget(room: Room) -> bool:
-    if (held := room.ledger.bytes_held) <= _SLACK:
-        return False
+    return room.ledger.bytes_held > _SLACK and bytes_to_spare(room) < 0
+
+
+def bytes_to_spare(room: Room) -> int:
+    """Return how much more the graphs of a room's stage may hold."""
     transient, spare = room.capturer.headroom()
     others = sum(other.held for other in list(_rooms) if other.ledger is not room.ledger)
-    return held > most_to_hold(transient, spare - others)
+    return int(most_to_hold(transient, spare - others) - room.ledger.bytes_held)
 
 
 def has_too_many_buffers(ledger: Ledger) -> bool:

@@ -95,6 +95,16 @@ def _by_name(func: OpOverload, args: Arguments, kwargs: Keywords) -> Keywords:
     return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
 
 
+def inputs_of(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[Any]:
+    """List an op's arguments in the order of its schema, with the defaults but without ``out``."""
+    return [*args, *(kwargs.get(name, default) for name, default in _defaults_of(func)[len(args) :])]
+
+
+@functools.cache
+def _defaults_of(func: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in func._schema.arguments if not argument.is_out]
+
+
 def counting_writes(run: Callable[[], Any], func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """Run an op, and raise the version of each tensor that it writes.
 

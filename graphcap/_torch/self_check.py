@@ -1,6 +1,7 @@
 """Runs the self-check: a graph's work is also done without the graph, from the same state, and the bytes compared."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -86,6 +87,31 @@ def differences(
     if _reserved(device) > reserved + _CHUNK:
         pools.empty_cache()
     return found
+
+
+def graphs_agree(
+    device: torch.device,
+    reference: Callable[[], object],
+    launch: Callable[[], object],
+    written: Sequence[Written],
+    own: Iterable[Span],
+) -> bool:
+    """Compare two graphs of the same work. If they agree, that work has been done once, and otherwise not at all.
+
+    Both allocate the memory in ``own``. That is overwritten before each launch, so neither finds the other's values.
+    """
+    with tensors.outside_modes():
+        views = [tensors.bytes_at(device, span) for span in Spans(own).all()]
+
+    def afresh(graph: Callable[[], object]) -> list[torch.Tensor]:
+        if views:
+            with tensors.outside_modes():
+                torch._foreach_zero_(views)
+                torch._foreach_add_(views, UNWRITTEN)
+        graph()
+        return []
+
+    return not differences(device, functools.partial(afresh, reference), functools.partial(afresh, launch), written)
 
 
 def _compare(

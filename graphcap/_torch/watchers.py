@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import warp as wp
 
 from graphcap._cuda.assembly import Assembly
 from graphcap._ir.footprints import Footprint, Span
@@ -12,8 +11,8 @@ from graphcap._ir.ops import Op, serial
 from graphcap._ir.runs import RunFacts, Values
 from graphcap._ir.statements import Dead, autograd_of, effects_of
 from graphcap._torch import self_check, tensors
-from graphcap._torch.capturer import Captured, Capturer
-from graphcap._torch.rooms import Room
+from graphcap._torch.capturer import Capturer
+from graphcap._torch.instances import Captured
 from graphcap._torch.schemas import WORKSPACE, tensors_in
 from graphcap._warp.ops.basic import issue_with
 
@@ -88,8 +87,7 @@ class Pieces(Watcher):
         super().__init__(facts, values)
         assert facts.arrange is not None
         self._capturer = capturer
-        device = wp.get_device(str(capturer.device))
-        self.assembly = Assembly(device, capturer.driver, capturer.stream, facts.arrange)
+        self.assembly = Assembly(capturer.warp_device, capturer.driver, capturer.stream, facts.arrange)
         self._running: tuple[int, int] | None = None
         """This holds the statement whose call is being made, and the count of frees at its start."""
         self._frees: int | None = None
@@ -129,10 +127,6 @@ class Pieces(Watcher):
         made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
         footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
         self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
-
-
-def watcher_for(facts: RunFacts, values: Values, room: Room, is_promoted: bool) -> Watcher:
-    return Watcher(facts, values) if facts.arrange is None else Pieces(facts, values, room.capturer)
 
 
 class Reference(Watcher):

@@ -1,0 +1,48 @@
+"""Describes the *probe* of an op: the same op on test data, by torch's kernel and by the fuser's."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
+from graphcap._ir.heard import Buffer, TorchOp, View, views_in, with_views
+from graphcap._lower.fuse import table
+
+LENGTH = 4096
+"""A pointwise op is probed on vectors of this length."""
+_SPACING = 1 << 32
+
+
+def sample_of(op: TorchOp) -> TorchOp:
+    """Return the op to probe. Its buffers lie far apart, at addresses that stand for real ones."""
+    if op.name.startswith("_foreach_"):
+        lists = (item[:1] if type(item) is tuple else item for item in op.arguments)
+        op = op._replace(arguments=tuple(lists), outputs=op.outputs[:1])
+    starts, places = itertools.count(_SPACING, _SPACING), dict[View, View]()
+    is_pointwise, are_scalars = table.is_pointwise(op.name), not op.outputs[0].shape and table.is_a_formula(op.name)
+    takes_a_shape = any(type(item) is tuple and not views_in(item) for item in op.arguments[:2])
+
+    def placed(view: View) -> View:
+        if view not in places:
+            is_a_vector = is_pointwise and not takes_a_shape and (view.shape or are_scalars) and views_in(op.arguments)
+            layout = view._replace(shape=(LENGTH,), strides=(1,)) if is_a_vector else view
+            layout = layout._replace(address=(start := next(starts)))
+            places[view] = layout._replace(buffer=Buffer(start, max(layout.span[1], start + 1)))
+        return places[view]
+
+    return op._replace(arguments=with_views(op.arguments, placed), outputs=with_views(op.outputs, placed))
+
+
+def signature_of(sample: TorchOp) -> Hashable:
+    """Return what is equal for two samples if one probe stands for both. It tells 1 from 1.0, and 0.0 from -0.0."""
+    return sample.overload, repr(with_views((sample.arguments, sample.outputs), lambda view: view[1:5]))
+
+
+def index_ranges(sample: TorchOp) -> dict[View, tuple[int, int]]:
+    """Return the values that each operand may have which is an index."""
+    checks: list[Any] = [each.value.data for each in table.spell(sample) or () if each.target is None]
+    ranges: dict[View, tuple[int, int]] = {}
+    for index, low, high in checks:
+        view = next(view for view in views_in(sample.arguments) if view.buffer is index.buffer)
+        old_low, old_high = ranges.get(view, (low, high))
+        ranges[view] = max(low, old_low), min(high, old_high)
+    return ranges

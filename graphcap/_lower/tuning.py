@@ -1,0 +1,247 @@
+"""Tier 2: finds the fastest form of a hot graph, while that graph goes on serving calls.
+
+A *form* is one executable graph for the run. The first has torch's own kernels, and has passed the self-check against
+the calls made one by one. The others are fused, or have branches. Each of those passes the self-check against the
+first, and then all are timed against each other on launches that happen anyway.
+"""
+
+import dataclasses
+import functools
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from graphcap import _torch
+from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cuda.assembly import Assembly
+from graphcap._cuda.cuda_graph import Piece
+from graphcap._cuda.exclusive import exclusively
+from graphcap._ir import prices
+from graphcap._ir.heard import Work
+from graphcap._ir.ledger import Ledger
+from graphcap._ir.listener import active
+from graphcap._ir.ops import Node, Op, serial
+from graphcap._lower import layout
+from graphcap._lower.fuse import table
+from graphcap._lower.fuse.source import THREADS, Kernel
+from graphcap._lower.proving import Proving
+from graphcap._lower.race import Race
+
+Arrange = Callable[[Sequence[Op]], Sequence[Node]]
+_LAUNCHES_BEFORE_FUSING = 1
+"""The stage's other graphs are captured in the same call, and would each wait for the compiler's threads to pause."""
+_SECONDS_BETWEEN_LOOKS = 0.005
+
+
+class Tuning:
+    """Says what tier 2 may do with one stage's graphs."""
+
+    def __init__(self, ledger: Ledger, fuses: bool, has_branches: bool) -> None:
+        self.ledger, self.fuses, self.has_branches = weakref.ref(ledger), fuses, has_branches
+
+    def may_fuse(self, name: str, arguments: Sequence[Any]) -> bool:
+        return table.may_fuse(name, arguments)
+
+    def start(self, recording: Any) -> "Tuner":
+        return Tuner(recording, self)
+
+
+class Form(NamedTuple):
+    captured: Any
+    fused_ops: int = 0
+    """So many ops have become so many ``kernels``."""
+    kernels: int = 0
+
+
+@dataclasses.dataclass
+class Findings:
+    """What ``explain`` tells of a graph in tier 2."""
+
+    ops: int
+    is_settled: bool = False
+    times: list[tuple[Form, float]] = dataclasses.field(default_factory=list)
+    unmatched: Sequence[str] = ()
+    """These ops stay torch's, as their probes have failed."""
+    refusal: str | None = None
+    compile_seconds: float = 0.0
+
+
+class Tuner:
+    def __init__(self, recording: Any, tuning: Tuning) -> None:
+        self._recording, self._tuning = recording, tuning
+        self.written = list(recording.written)
+        """The self-check compares this memory."""
+        self.findings = Findings(len(recording.works))
+        self._numbers: Sequence[float] | None = None
+        self._values: list[bytes] | None = None
+        self._forms = [self._build(recording.works, recording.facts.arrange or serial)]
+        """These have passed the self-check. The first serves while no race is on."""
+        self._unchecked: list[Form] = []
+        self._proving: Proving | None = None
+        self._race: Race | None = None
+        self._launches, self._began, self._looked = 0, 0.0, 0.0
+        self._next: Callable[[Tuner], bool] | None = Tuner._begin
+        """Does the next piece of tuning, and returns whether that has included the launch."""
+        self._launch = self._forms[0].captured.launch
+
+    @property
+    def form(self) -> Form:
+        return self._forms[0]
+
+    def patch(self, numbers: Sequence[float]) -> bool:
+        if self._next is None:
+            return self._forms[0].captured.patch(numbers)  # type: ignore[no-any-return]
+        self._numbers = numbers
+        return all(form.captured.patch(numbers) for form in (*self._forms, *self._unchecked))
+
+    def bind(self, values: list[bytes]) -> None:
+        self._values = values
+        for form in (*self._forms, *self._unchecked):
+            form.captured.bind(values)
+
+    def launch(self) -> None:
+        if self._next is None or not self._next(self):
+            self._launch()
+
+    # The steps of tuning
+
+    def _begin(self) -> bool:
+        self._launches += 1
+        return self._launches > _LAUNCHES_BEFORE_FUSING and self._speculating(self._start_compiling)
+
+    def _start_compiling(self) -> bool:
+        capturer = self._recording.capturer
+        if self._tuning.fuses and (generated := capturer.generated_kernels()) is not None:
+            self._proving, self._began = Proving(self._recording.works, capturer, generated), perf_counter()
+            self._proving.is_compiled(waits=False)
+        elif self._tuning.fuses:
+            self.findings.refusal = "NVRTC is not installed"
+        self._next = Tuner._await_kernels
+        return False
+
+    def _await_kernels(self) -> bool:
+        if self._is_timed and (now := perf_counter()) - self._looked < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._looked = now if self._is_timed else 0.0
+        if self._proving is not None and not self._proving.is_compiled(waits=not self._is_timed):
+            return False
+        return self._speculating(self._build_forms)
+
+    def _build_forms(self) -> bool:
+        steps, fused_ops = self._recording.works, 0
+        if (proving := self._proving) is not None:
+            self.findings.compile_seconds = perf_counter() - self._began
+            if not proving.prove():
+                proving.is_compiled(waits=False)
+                return False
+            steps, fused_ops, self.findings.unmatched = (
+                proving.fused.steps,
+                len(proving.fused.replaced),
+                proving.unmatched,
+            )
+        forms = [self._build(steps, serial, fused_ops)] if fused_ops else []
+        if self._tuning.has_branches and (fused_ops or self._recording.facts.arrange is not layout.best_guess):
+            forms.append(self._build(steps, layout.best_guess, fused_ops))
+            forms = forms[:-1] if layout.is_a_chain(forms[-1].captured.nodes) else forms
+        self._unchecked, self._next = [form for form in forms if self._is_up_to_date(form)], Tuner._check_a_form
+        return False
+
+    def _is_up_to_date(self, form: Form) -> bool:
+        if self._values is not None:
+            form.captured.bind(self._values)
+        return self._numbers is None or form.captured.patch(self._numbers)
+
+    def _check_a_form(self) -> bool:
+        if self._unchecked:
+            return self._speculating(self._launch_checked)
+        if self._is_timed and len(self._forms) > 1:
+            self._race, self._next = Race(self._recording.capturer, len(self._forms)), Tuner._run_a_lap
+        else:
+            self._settle(len(self._forms) - 1)
+        return False
+
+    def _launch_checked(self) -> bool:
+        recording, form = self._recording, self._unchecked[0]
+        made = [(buffer.start, buffer.end) for buffer in recording.made]
+        launches = self.form.captured.launch, form.captured.launch
+        is_equal = _torch.self_check.graphs_agree(recording.capturer.device, *launches, self.written, made)
+        self._forms, self._unchecked = [*self._forms, *[form] * is_equal], self._unchecked[1:]
+        if not is_equal:
+            self.findings.refusal = f"its {'fused form' if form.fused_ops else 'form with branches'} gave other bits"
+        return is_equal  # type: ignore[no-any-return]
+
+    def _run_a_lap(self) -> bool:
+        assert self._race is not None
+        launches = [functools.partial(_launch_form, form) for form in self._forms]
+        if (winner := self._race.launch(launches, None)) is not None:
+            self.findings.times = [
+                (_outline_of(form), time) for form, time in zip(self._forms, self._race.times, strict=True)
+            ]
+            self._settle(winner)
+        return True
+
+    def _settle(self, winner: int) -> None:
+        form = self._forms[winner]
+        self._next, self._launch, self._forms, self._unchecked = None, form.captured.launch, [form], []
+        self._proving = self._race = self._recording = None
+        self.findings.is_settled, self.written = True, []
+
+    @property
+    def _is_timed(self) -> bool:
+        return (ledger := self._tuning.ledger()) is not None and ledger.is_timed
+
+    def _speculating(self, work: Callable[[], bool]) -> bool:
+        """Do a costly step if the ledger can pay and no other thread is in the way. If it fails, the tuning ends."""
+        ledger, price, began = self._tuning.ledger(), prices.of_a_graph(self._recording.facts.price), perf_counter()
+        if ledger is None or active.listener is not None or not ledger.affords(price, is_for_a_graph=True):
+            return False
+        try:
+            with exclusively() as is_alone:
+                return is_alone and work()
+        except Exception as error:  # whatever it was, no work has been done
+            if is_interrupt(error):
+                raise
+            logging.getLogger("graphcap").debug("a graph stays as it is", exc_info=True)
+            self.findings.refusal = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._settle(0)
+            return False
+        finally:
+            ledger.spend(price, perf_counter() - began)
+
+    # Building
+
+    def _build(self, steps: Sequence[Work | Kernel], arrange: Arrange, fused_ops: int = 0) -> Form:
+        capturer, marks = self._recording.capturer, self._recording.marks
+        kept = {id(step) for step in steps}
+        dropped = [work.op.primitive for work in self._recording.works if id(work) not in kept]
+        assembly = Assembly(capturer.warp_device, capturer.driver, capturer.stream, arrange)
+
+        def complete(graph: Any, find: Callable[[Any], Any]) -> None:
+            for node in (node for piece in dropped for node in piece.nodes):
+                capturer.driver.remove_node(graph, find(node))
+            assembly.add_ops([self._op_for(step, graph, find) for step in steps])
+            assembly.complete(graph)
+
+        captured = self._recording.graph.instance(complete, assembly, marks, needs_all_marks=not fused_ops)
+        return Form(captured, fused_ops, sum(isinstance(step, Kernel) for step in steps))
+
+    def _op_for(self, step: Work | Kernel, graph: Any, find: Callable[[Any], Any]) -> Op:
+        if isinstance(step, Work):
+            piece = step.op.primitive
+            return step.op._replace(primitive=piece.in_a_copy(find)) if isinstance(piece, Piece) else step.op
+        capturer = self._recording.capturer
+        node = capturer.generated_kernels().add(graph, step.source, step.blocks, THREADS, step.arguments, [])
+        name = "fused: " + ", ".join(name for name, _ in Counter(step.names).most_common(4))
+        return Op(Piece(capturer.warp_device, name, [node], [node], [node], step.footprint), ())
+
+
+def _launch_form(form: Form, _: object) -> None:
+    form.captured.launch()
+
+
+def _outline_of(form: Form) -> Form:
+    """Return a form without its graph."""
+    return form._replace(captured=form.captured._replace(launch=None, bind=None, patch=None))
