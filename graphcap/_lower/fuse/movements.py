@@ -153,11 +153,12 @@ def _gather(op: TorchOp, access: Access, checks: list[Assignment]) -> list[Assig
 def _scatter(op: TorchOp, access: Access, checks: list[Assignment], source: object) -> list[Assignment]:
     """An index may occur twice. So the value must not depend on which of them is written last."""
     shape, tensor = access.view.shape, access.tensor
-    require(op.name.endswith("_") and tensor.is_nested)
+    require(tensor.is_nested)
     if isinstance(source, View):
         pairs = zip(access.view.strides, broadcast(source, shape).strides, strict=True)
         require(source.dtype == tensor.dtype and all(ours or not theirs for ours, theirs in pairs))
-    return [*checks, Assignment(shape, operand(source, shape, tensor.dtype), access)]
+    copy = [] if op.name.endswith("_") else [assign(tensor, operand(op.arguments[0], tensor.shape, tensor.dtype))]
+    return [*checks, *copy, Assignment(shape, operand(source, shape, tensor.dtype), access)]
 
 
 def _index_put(op: TorchOp) -> list[Assignment]:
@@ -167,12 +168,12 @@ def _index_put(op: TorchOp) -> list[Assignment]:
         require(not isinstance(values, View) or not values.shape)
         mask = replaced_axes(mask, len(mask.shape), len(mask.shape), tensor.shape[len(mask.shape) :])
         return select(op.outputs[0], mask, values, tensor)
-    return _scatter(op, *_indexed(tensor, indices, True), values)
+    return _scatter(op, *_indexed(op.outputs[0], indices, True), values)
 
 
 def _scatter_a_number(op: TorchOp) -> list[Assignment]:
     require(len(op.arguments) == 4 and not isinstance(op.arguments[3], View))
-    return _scatter(op, *_elementwise(*op.arguments[:3]), op.arguments[3])
+    return _scatter(op, *_elementwise(op.outputs[0], *op.arguments[1:3]), op.arguments[3])
 
 
 RULES: dict[str, Rule] = {
@@ -187,6 +188,6 @@ RULES: dict[str, Rule] = {
     "embedding": lambda op: _gather(op, *_indexed(op.arguments[0], op.arguments[1:2], False)),
     "gather": lambda op: _gather(op, *_elementwise(*op.arguments[:3])),
     "index_put": _index_put,
-    "index_copy": lambda op: _scatter(op, *_along(*op.arguments[:3]), op.arguments[3]),
+    "index_copy": lambda op: _scatter(op, *_along(op.outputs[0], *op.arguments[1:3]), op.arguments[3]),
     "scatter": _scatter_a_number,
 }
