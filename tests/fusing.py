@@ -31,7 +31,7 @@ def tuned(work, inputs, refill=None):
     Each call starts from the same inputs, or from those that ``refill`` leaves. Returns the graph's tuner.
     """
     ledger, first = Ledger(), list(map(twin_of, inputs))
-    ledger.is_waived, ledger.tuning = True, Tuning(ledger, True, True)
+    ledger.is_waived, ledger.tuning = True, Tuning(True, True)
     count, places = len(tensors_in(work(*map(twin_of, inputs)))), range(len(inputs))
 
     def run(found, results, watcher=None):
@@ -45,7 +45,8 @@ def tuned(work, inputs, refill=None):
             tensor.untyped_storage().copy_(old.untyped_storage())
         refill and refill()
         expected = tensors_in(work(*(twins := list(map(twin_of, inputs)))))
-        assert segment(list(inputs), results := [None] * count) is None
+        results = [None] * count
+        assert segment(list(inputs), results) is None
         assert_equal([*results, *inputs], [*expected, *twins])
         assert (segment.refusal, segment.promotion.refusal) == (None, None)
         if is_last:

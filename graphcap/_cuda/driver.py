@@ -254,6 +254,13 @@ class CudaDriver:
         on_device = all(host not in (copy.srcMemoryType, copy.dstMemoryType) for copy in copies)
         return on_device and all(kind in _SELF_CONTAINED for _, kind in nodes)
 
+    def order(self, first: int, second: int) -> None:
+        """Have the second stream wait for what the first has been given. That draws it into the first one's capture."""
+        event = call("cuEventCreate", int(cuda().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        with Undoing(functools.partial(call, "cuEventDestroy", event)):
+            call("cuEventRecord", event, first)
+            call("cuStreamWaitEvent", second, event, 0)
+
     def frontier(self, stream: int) -> tuple[Handle, list[Handle]]:
         _, _, graph, nodes, *_ = call(self._capture_info, stream)
         return graph, list(nodes)

@@ -48,6 +48,11 @@ def exclusively() -> Iterator[bool]:
                 yield is_alone
 
 
+def is_exclusive() -> bool:
+    """Tell whether this thread has paused the others."""
+    return _owner.is_alone
+
+
 def _without_warnings() -> Undoing:
     """Drop all warnings. ``catch_warnings`` would make Python forget which it has shown, and so show them again."""
     block = Undoing(functools.partial(setattr, warnings, "filters", warnings.filters))

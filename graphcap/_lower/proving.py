@@ -3,7 +3,7 @@
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from graphcap import _torch
@@ -49,8 +49,8 @@ class Proving:
         self.fused: Fused = fuse(self._works, lambda op: self._verdicts.get(self._sample_of(op)[0], True))
         unknown = (self._sample_of(op) for op in self.fused.replaced)
         self._unproved = {signature: sample for signature, sample in unknown if signature not in self._verdicts}
-        probes = (kernel for sample in self._unproved.values() for kernel in kernels_for(sample))
-        self._sources = {kernel.source for kernel in (*self.fused.kernels, *probes)}
+        self._probes = {signature: kernels_for(sample) for signature, sample in self._unproved.items()}
+        self._sources = {kernel.source for own in (self.fused.kernels, *self._probes.values()) for kernel in own}
 
     def is_compiled(self, waits: bool) -> bool:
         return self._generated.are_ready(self._sources, waits)
@@ -59,7 +59,7 @@ class Proving:
         """Run the probes, once all is compiled. If one fails, fuse again without that op and return False."""
         for signature, sample in self._unproved.items():
             if signature not in self._verdicts:
-                self._verdicts[signature] = self._agrees(sample)
+                self._verdicts[signature] = self._agrees(sample, self._probes[signature])
         if not (holds := all(self._verdicts[self._sample_of(op)[0]] for op in self.fused.replaced)):
             self._fuse()
         return holds
@@ -69,25 +69,24 @@ class Proving:
         """List the ops that stay torch's because their probes have failed."""
         return sorted({op.name for signature, op in self._samples.values() if not self._verdicts.get(signature, True)})
 
-    def _agrees(self, sample: TorchOp) -> bool:
+    def _agrees(self, sample: TorchOp, kernels: Sequence[Kernel]) -> bool:
+        launcher, ranges = functools.partial(self._launcher, kernels), samples.index_ranges(sample)
         try:
-            ranges, device = samples.index_ranges(sample), self._capturer.device
-            is_equal = bool(kernels_for(sample)) and _torch.probes.agrees(sample, ranges, self._launcher, device)
+            is_equal = bool(kernels) and _torch.probes.agrees(sample, ranges, launcher, self._capturer.device)
         except (RuntimeError, TypeError, IndexError) as error:
             if _torch.is_out_of_memory(error):
                 raise
-            log.debug("the probe of %s has raised %r", sample.overload, error)
+            log.debug("%s stays torch's, as its probe has raised %r", sample.overload, error)
             return False
         if not is_equal:
-            log.debug("%s stays torch's, as its spelling gives other bits: %s", *samples.signature_of(sample))  # type: ignore[misc]
+            log.debug("%s stays torch's, as its spelling gives other bits for %s", sample.overload, sample.arguments)
         return is_equal
 
-    def _launcher(self, sample: TorchOp) -> Callable[[], object]:
-        def add(kernels: Sequence[Kernel], graph: Any) -> None:
+    def _launcher(self, kernels: Sequence[Kernel], addresses: Mapping[int, int]) -> Callable[[], object]:
+        def add(graph: Any) -> None:
             after: list[Any] = []
-            for source, blocks, arguments, *_ in kernels:
-                after = [self._generated.add(graph, source, blocks, THREADS, arguments, after)]
+            for kernel in kernels:
+                real = kernel._replace(pointers=list(map(addresses.__getitem__, kernel.pointers)))
+                after = [self._generated.add(graph, real.source, real.blocks, THREADS, real.arguments, after)]
 
-        kernels = kernels_for(sample)
-        self._generated.are_ready((kernel.source for kernel in kernels), waits=True)
-        return _torch.instances.graph_of(self._capturer, functools.partial(add, kernels))
+        return _torch.instances.graph_of(self._capturer, add)

@@ -8,17 +8,16 @@ first, and then all are timed against each other on launches that happen anyway.
 import dataclasses
 import functools
 import logging
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from graphcap import _torch
-from graphcap._cpython.interrupts import is_interrupt
+from graphcap._cpython.interrupts import Undoing, is_interrupt
 from graphcap._cuda.assembly import Assembly
 from graphcap._cuda.cuda_graph import Piece
-from graphcap._cuda.exclusive import exclusively
+from graphcap._cuda.exclusive import exclusively, is_exclusive
 from graphcap._ir import prices
 from graphcap._ir.heard import Work
 from graphcap._ir.ledger import Ledger
@@ -31,22 +30,20 @@ from graphcap._lower.proving import Proving
 from graphcap._lower.race import Race
 
 Arrange = Callable[[Sequence[Op]], Sequence[Node]]
-_LAUNCHES_BEFORE_FUSING = 1
-"""The stage's other graphs are captured in the same call, and would each wait for the compiler's threads to pause."""
 _SECONDS_BETWEEN_LOOKS = 0.005
 
 
-class Tuning:
+class Tuning(NamedTuple):
     """Says what tier 2 may do with one stage's graphs."""
 
-    def __init__(self, ledger: Ledger, fuses: bool, has_branches: bool) -> None:
-        self.ledger, self.fuses, self.has_branches = weakref.ref(ledger), fuses, has_branches
+    fuses: bool
+    has_branches: bool
 
     def may_fuse(self, name: str, arguments: Sequence[Any]) -> bool:
         return table.may_fuse(name, arguments)
 
-    def start(self, recording: Any) -> "Tuner":
-        return Tuner(recording, self)
+    def start(self, recording: Any, ledger: Ledger) -> "Tuner":
+        return Tuner(recording, self, ledger)
 
 
 class Form(NamedTuple):
@@ -70,8 +67,8 @@ class Findings:
 
 
 class Tuner:
-    def __init__(self, recording: Any, tuning: Tuning) -> None:
-        self._recording, self._tuning = recording, tuning
+    def __init__(self, recording: Any, tuning: Tuning, ledger: Ledger) -> None:
+        self._recording, self._tuning, self._ledger = recording, tuning, ledger
         self.written = list(recording.written)
         """The self-check compares this memory."""
         self.findings = Findings(len(recording.works))
@@ -82,9 +79,8 @@ class Tuner:
         self._unchecked: list[Form] = []
         self._proving: Proving | None = None
         self._race: Race | None = None
-        self._launches, self._began, self._looked = 0, 0.0, 0.0
+        self._price, self._began, self._next_look = prices.of_a_graph(recording.facts.price), 0.0, 0.0
         self._next: Callable[[Tuner], bool] | None = Tuner._begin
-        """Does the next piece of tuning, and returns whether that has included the launch."""
         self._launch = self._forms[0].captured.launch
 
     @property
@@ -103,50 +99,57 @@ class Tuner:
             form.captured.bind(values)
 
     def launch(self) -> None:
-        if self._next is None or not self._next(self):
+        if self._next is None or is_exclusive() or active.listener is not None or not self._advance(self._next):
             self._launch()
 
-    # The steps of tuning
+    # The steps of tuning. Each returns whether it has also done the launch's work.
+
+    def _advance(self, step: "Callable[[Tuner], bool]") -> bool:
+        try:
+            return step(self)
+        except Exception as error:  # whatever it was, no work has been done, and the first form can go on serving
+            if is_interrupt(error) or step is Tuner._run_a_lap:
+                raise
+            logging.getLogger("graphcap").debug("a graph stays as it is", exc_info=True)
+            self.findings.refusal = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._settle(0)
+            return False
 
     def _begin(self) -> bool:
-        self._launches += 1
-        return self._launches > _LAUNCHES_BEFORE_FUSING and self._speculating(self._start_compiling)
-
-    def _start_compiling(self) -> bool:
-        capturer = self._recording.capturer
-        if self._tuning.fuses and (generated := capturer.generated_kernels()) is not None:
-            self._proving, self._began = Proving(self._recording.works, capturer, generated), perf_counter()
+        generated = self._recording.capturer.generated_kernels() if self._tuning.fuses else None
+        if generated is None:
+            self.findings.refusal = "NVRTC is not installed" if self._tuning.fuses else None
+            self._next = Tuner._build_forms
+        elif self._is_affordable:
+            with self._paying():
+                self._proving = Proving(self._recording.works, self._recording.capturer, generated)
+            self._began, self._next = perf_counter(), Tuner._await_kernels
             self._proving.is_compiled(waits=False)
-        elif self._tuning.fuses:
-            self.findings.refusal = "NVRTC is not installed"
-        self._next = Tuner._await_kernels
         return False
 
     def _await_kernels(self) -> bool:
-        if self._is_timed and (now := perf_counter()) - self._looked < _SECONDS_BETWEEN_LOOKS:
+        """Without the clock the call waits for the compiler, so that each run takes the same course."""
+        assert self._proving is not None
+        if (is_timed := self._ledger.is_timed) and perf_counter() < self._next_look:
             return False
-        self._looked = now if self._is_timed else 0.0
-        if self._proving is not None and not self._proving.is_compiled(waits=not self._is_timed):
-            return False
-        return self._speculating(self._build_forms)
+        self._next_look = perf_counter() + _SECONDS_BETWEEN_LOOKS
+        if self._proving.is_compiled(waits=not is_timed) and self._is_affordable:
+            self.findings.compile_seconds = perf_counter() - self._began
+            with self._paying():
+                self._next = Tuner._build_forms if self._proving.prove() else self._next
+        return False
 
     def _build_forms(self) -> bool:
         steps, fused_ops = self._recording.works, 0
         if (proving := self._proving) is not None:
-            self.findings.compile_seconds = perf_counter() - self._began
-            if not proving.prove():
-                proving.is_compiled(waits=False)
-                return False
-            steps, fused_ops, self.findings.unmatched = (
-                proving.fused.steps,
-                len(proving.fused.replaced),
-                proving.unmatched,
-            )
-        forms = [self._build(steps, serial, fused_ops)] if fused_ops else []
-        if self._tuning.has_branches and (fused_ops or self._recording.facts.arrange is not layout.best_guess):
-            forms.append(self._build(steps, layout.best_guess, fused_ops))
-            forms = forms[:-1] if layout.is_a_chain(forms[-1].captured.nodes) else forms
-        self._unchecked, self._next = [form for form in forms if self._is_up_to_date(form)], Tuner._check_a_form
+            steps, fused_ops = proving.fused.steps, len(proving.fused.replaced)
+            self.findings.unmatched = proving.unmatched
+        with self._paying(), exclusively() as is_alone:  # some of Warp's ops are captured
+            if is_alone:
+                forms = [self._build(steps, serial, fused_ops)] if fused_ops else []
+                if self._tuning.has_branches and (fused_ops or self._recording.facts.arrange in (None, serial)):
+                    forms += filter(None, [self._build_with_branches(steps, fused_ops)])
+                self._unchecked, self._next = list(filter(self._is_up_to_date, forms)), Tuner._check_a_form
         return False
 
     def _is_up_to_date(self, form: Form) -> bool:
@@ -156,8 +159,9 @@ class Tuner:
 
     def _check_a_form(self) -> bool:
         if self._unchecked:
-            return self._speculating(self._launch_checked)
-        if self._is_timed and len(self._forms) > 1:
+            with self._paying(), exclusively() as is_alone:
+                return is_alone and self._launch_checked()
+        if self._ledger.is_timed and len(self._forms) > 1:
             self._race, self._next = Race(self._recording.capturer, len(self._forms)), Tuner._run_a_lap
         else:
             self._settle(len(self._forms) - 1)
@@ -190,28 +194,18 @@ class Tuner:
         self.findings.is_settled, self.written = True, []
 
     @property
-    def _is_timed(self) -> bool:
-        return (ledger := self._tuning.ledger()) is not None and ledger.is_timed
+    def _is_affordable(self) -> bool:
+        return self._ledger.affords(self._price + self._ledger.reserve, is_for_a_graph=True)
 
-    def _speculating(self, work: Callable[[], bool]) -> bool:
-        """Do a costly step if the ledger can pay and no other thread is in the way. If it fails, the tuning ends."""
-        ledger, price, began = self._tuning.ledger(), prices.of_a_graph(self._recording.facts.price), perf_counter()
-        if ledger is None or active.listener is not None or not ledger.affords(price, is_for_a_graph=True):
-            return False
-        try:
-            with exclusively() as is_alone:
-                return is_alone and work()
-        except Exception as error:  # whatever it was, no work has been done
-            if is_interrupt(error):
-                raise
-            logging.getLogger("graphcap").debug("a graph stays as it is", exc_info=True)
-            self.findings.refusal = f"{type(error).__name__}: {error}".partition("\n")[0]
-            self._settle(0)
-            return False
-        finally:
-            ledger.spend(price, perf_counter() - began)
+    def _paying(self) -> Undoing:
+        began = perf_counter()
+        return Undoing(lambda: self._ledger.spend(self._price, perf_counter() - began))
 
     # Building
+
+    def _build_with_branches(self, steps: Sequence[Work | Kernel], fused_ops: int) -> Form | None:
+        form = self._build(steps, layout.best_guess, fused_ops)
+        return None if layout.is_a_chain(form.captured.nodes) else form
 
     def _build(self, steps: Sequence[Work | Kernel], arrange: Arrange, fused_ops: int = 0) -> Form:
         capturer, marks = self._recording.capturer, self._recording.marks

@@ -60,7 +60,7 @@ class Cache:
         self.ledger = Ledger()
         self.ledger.is_waived = options.strict
         if options.fuse or options.schedule == "auto":
-            self.ledger.tuning = Tuning(self.ledger, options.fuse, options.schedule == "auto")
+            self.ledger.tuning = Tuning(options.fuse, options.schedule == "auto")
         self.reset()
 
     def reset(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from graphcap._cuda.cuda_graph import Piece
 from graphcap._ir.footprints import Span
 
-LANES = 4
+LANES = 3
 """There are so many for the ops that use a library, and as many for the others. The first is the capture's stream."""
 
 

@@ -117,7 +117,8 @@ class Listener(Watcher):
         written = [Written((buffer.start, buffer.end), dtype) for buffer, dtype in made.items() if buffer.is_live]
         outputs = (view for each in works if each.heard for view in each.heard.outputs)
         written += {Written(v.span, getattr(torch, v.dtype)) for v in outputs if v.buffer not in made and v.size}
-        tuner = self._ledger.tuning.start(Recording(capturer, graph, works, list(made), written, marks, self.facts))
+        recording = Recording(capturer, graph, works, list(made), written, marks, self.facts)
+        tuner = self._ledger.tuning.start(recording, self._ledger)
         return Captured(tuner.launch, tuner.bind, tuner.patch if marks else None, tuner=tuner)
 
     def before_call(self, index: int | None) -> None:

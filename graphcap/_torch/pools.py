@@ -111,12 +111,11 @@ class GraphPool:
 
     def on_lane(self, lane: int, work: Callable[[], Any]) -> Any:
         driver, handle = driver_of(self.device), self._stream_of(lane).cuda_stream
-        own, side = (torch_stream(self.device.ordinal, each) for each in (self.stream, handle))
         before = torch.cuda.current_stream(self.device.ordinal)
-        side.wait_stream(own)
+        driver.order(self.stream, handle)
         driver.set_frontier(handle, driver.frontier(self.stream)[1])
-        with Undoing(functools.partial(torch.cuda.set_stream, before), functools.partial(own.wait_stream, side)):
-            torch.cuda.set_stream(side)
+        with Undoing(functools.partial(torch.cuda.set_stream, before), lambda: driver.order(handle, self.stream)):
+            torch.cuda.set_stream(torch_stream(self.device.ordinal, handle))
             return work()
 
     def _enter(self, pool: PoolId, block: Undoing, lane: int = 0) -> None:

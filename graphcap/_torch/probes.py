@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcap._ir.heard import Buffer, TorchOp, View, views_in, with_views
+from graphcap._ir.heard import TorchOp, View, views_in, with_views
 from graphcap._torch import tensors
 
 _ELEMENTS, _MOST_ROUNDS = 256, 32
@@ -16,8 +16,8 @@ _ELEMENTS, _MOST_ROUNDS = 256, 32
 _POOL = 1 << 14
 _SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 20.0, 89.0, -104.0, math.inf, -math.inf, math.nan]
 
-Kernels = Callable[[TorchOp], Callable[[], object]]
-"""Returns a function that does an op by generated kernels."""
+Kernels = Callable[[Mapping[int, int]], Callable[[], object]]
+"""Given the real address for each of a sample's buffers, returns a function that launches the sample's kernels."""
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def agrees(sample: TorchOp, ranges: Mapping[View, tuple[int, int]], kernels: Ker
             view: torch.empty(view.span[1] - view.buffer.start, dtype=torch.uint8, device=device) for view in views
         }
         twins = {view: torch.empty_like(data) for view, data in memory.items()}
-        launch = kernels(_moved(sample, twins))
+        launch = kernels({view.buffer.start: data.data_ptr() for view, data in twins.items()})
         rounds = 2 * min(math.ceil(_ELEMENTS / sample.outputs[0].size), _MOST_ROUNDS // 2)
         ours, theirs, random = [], [], np.random.default_rng(0)
         for turn in range(rounds):
@@ -73,16 +73,6 @@ def _fill(flat: torch.Tensor, allowed: tuple[int, int] | None, is_hard: bool, ra
 
 def _tensor(view: View, data: torch.Tensor) -> torch.Tensor:
     return data.view(getattr(torch, view.dtype)).as_strided(view.shape, view.strides, view.offset)
-
-
-def _moved(sample: TorchOp, memory: Mapping[View, torch.Tensor]) -> TorchOp:
-    buffers = {view: Buffer(*tensors.span_of(data)) for view, data in memory.items()}
-
-    def moved(view: View) -> View:
-        return view._replace(buffer=buffers[view], address=buffers[view].start + view.address - view.buffer.start)
-
-    arguments, outputs = with_views(sample[1:3], moved)
-    return sample._replace(arguments=arguments, outputs=outputs)
 
 
 def _by_torch(sample: TorchOp, given: Mapping[View, torch.Tensor]) -> torch.Tensor:

@@ -50,7 +50,8 @@ OWN_GENERATOR = "generator"
 _WITHOUT_A_LIBRARY = re.compile(
     r"_?(to_copy|copy_|fill_|zero_|cat|stack|index\w*|gather|scatter\w*|masked_fill_?|where|clone|softmax|cumsum|roll"
     r"|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean|a?max|a?min|any|all|arg(max|min)|std|var|repeat|flip"
-    r"|unsafe_view|linalg_(vector_norm|cross))"
+    r"|unsafe_view|linalg_(vector_norm|cross)|scalar_tensor|foreach_(?!mm)\w+|(select|slice)_backward|log_softmax"
+    r"|(log_)?softmax_backward_data|(mse|nll)_loss\w*|normal_|uniform_|rand\w*|embedding|native_(layer|batch)_norm\w*)"
 )
 _ASSERT_NOTHING = re.compile(
     r"_?(to_copy|copy_|fill_|zero_|cat|stack|(log_)?softmax|logsumexp|(new_)?(zeros|ones|full|empty)\w*|arange|sum|mean"

@@ -170,6 +170,13 @@ def where(condition: Expression, chosen: Term, otherwise: Term) -> Expression:
     return Expression("where", both[0].dtype, (condition, *both))
 
 
+def picked(value: Expression, dtype: str) -> Expression:
+    """Convert a selection among widened halves back, as if it had picked them as they were. A NaN keeps its bits."""
+    if dtype in HALVES and value.kind == "where":
+        return where(value.operands[0], *(picked(each, dtype) for each in value.operands[1:]))
+    return value.operands[0] if value.kind == "cast" and value.operands[0].dtype == dtype else value.to(dtype)
+
+
 def fma(left: Term, right: Term, addend: Term) -> Expression:
     """Multiply and add, with one rounding."""
     first, second, third = _alike((left, right, addend))

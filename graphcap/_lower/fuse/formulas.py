@@ -219,6 +219,9 @@ OF_FLOATS: dict[str, Formula] = {
     "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
 }
 
+SELECTIONS = frozenset("maximum minimum clamp clamp_min clamp_max hardtanh relu threshold_backward pow".split())
+"""These pass on an operand as it is wherever they pick it."""
+
 TESTS: dict[str, Formula] = {
     "eq": lambda a, b, *, rounded: equal(rounded(a), rounded(b)),
     "ne": lambda a, b, *, rounded: ~equal(rounded(a), rounded(b)),

@@ -14,8 +14,10 @@ from graphcap._lower.fuse.expressions import (
     Assignment,
     Expression,
     assign,
+    broadcast,
     number,
     operand,
+    picked,
     require,
     where,
     wide,
@@ -43,7 +45,7 @@ def _kind(dtype: str) -> int:
     return 2 if dtype in FLOATS else dtype in INTEGERS
 
 
-def apply(formula: Formula, arguments: Sequence[Any], target: View, dtype: str) -> Assignment:
+def apply(formula: Formula, arguments: Sequence[Any], target: View, dtype: str, picks: bool = False) -> Assignment:
     """Assign a formula of these arguments, which are first converted to ``dtype``. A number keeps its precision."""
 
     def given(item: Any) -> Any:
@@ -56,14 +58,14 @@ def apply(formula: Formula, arguments: Sequence[Any], target: View, dtype: str) 
 
     code = getattr(formula, "__code__", None)
     result = formula(*map(given, arguments), **({"rounded": rounded} if code and code.co_kwonlyargcount else {}))
-    return assign(target, result if result.dtype == "bool" else result.to(dtype))
+    return assign(target, result if result.dtype == "bool" else picked(result, dtype) if picks else result.to(dtype))
 
 
 def _by_formula(formula: Formula, dtypes: Sequence[str], is_a_test: bool, op: TorchOp) -> list[Assignment]:
     (target,) = op.outputs
     dtype = promoted(op.arguments) if is_a_test or op.writes_operands else target.dtype
     require(dtype in dtypes)
-    return [apply(formula, op.arguments, target, dtype)]
+    return [apply(formula, op.arguments, target, dtype, op.name.removesuffix("_") in formulas.SELECTIONS)]
 
 
 def _on_lists(formula: Formula, op: TorchOp) -> list[Assignment]:
@@ -75,10 +77,14 @@ def _on_lists(formula: Formula, op: TorchOp) -> list[Assignment]:
     found = []
     for at, target in enumerate(op.outputs):
         listed = [item[at] for item in lists if type(item) is tuple]
-        require(all(view.is_dense and view[3:5] == target[3:5] for view in views_in(listed)))
+        require(all(view.is_dense and _layout(view) == _layout(target) for view in views_in(listed)))
         require(all(not item.shape for item in lists if isinstance(item, View)))
         found.append(apply(formula, [item[at] if type(item) is tuple else item for item in lists], target, dtype))
     return found
+
+
+def _layout(view: View) -> object:
+    return view.shape, broadcast(view, view.shape).strides
 
 
 def _copy(target: View, source: object) -> Assignment:

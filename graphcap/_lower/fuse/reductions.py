@@ -20,6 +20,7 @@ from graphcap._lower.fuse.expressions import (
     fma,
     load,
     number,
+    picked,
     require,
     step,
     where,
@@ -109,7 +110,8 @@ def _norm(op: TorchOp) -> Expression:
 
 def _extreme(wins: Combine, op: TorchOp) -> Expression:
     require(not any(isinstance(item, View) for item in op.arguments[1:]))
-    return _fold(_row(op, op.outputs[0].dtype), lambda a, b: where(is_nan(a) | wins(a, b), a, b))
+    dtype = op.outputs[0].dtype
+    return picked(_fold(_row(op, dtype), lambda a, b: where(is_nan(a) | wins(a, b), a, b)), dtype)
 
 
 def _rule(spell: Callable[[TorchOp], Expression]) -> Rule:

@@ -67,10 +67,15 @@ class Kernel(NamedTuple):
     source: str
     """This defines one kernel, which is called ``fused``."""
     blocks: int
-    arguments: Sequence[bytes]
+    pointers: Sequence[int]
+    numbers: Sequence[bytes]
     footprint: Footprint
     names: Sequence[str]
     """It stores the results of these ops."""
+
+    @property
+    def arguments(self) -> list[bytes]:
+        return [*(struct.pack("Q", pointer) for pointer in self.pointers), *self.numbers]
 
 
 def write(crews: Sequence[Crew], scalars: Scalars) -> Kernel:
@@ -90,17 +95,16 @@ def write(crews: Sequence[Crew], scalars: Scalars) -> Kernel:
             "  }",
         ]
     parameters = [f"char* __restrict__ {name}" for name in writer.pointers.values()]
-    arguments = [struct.pack("Q", buffer.start) for buffer in writer.pointers]
+    pointers, numbers = [buffer.start for buffer in writer.pointers], list(map(b"".join, writer.numbers.values()))
     head = [_HALVES] if any(scalars.nodes[node].dtype in HALVES for crew in crews for node in crew.nodes) else []
     for dtype, values in writer.numbers.items():
         head.append(f"struct {dtype}_numbers {{ {_TYPES[dtype]} at[{len(values)}]; }};")
         parameters.append(f"const {dtype}_numbers {dtype}s")
-        arguments.append(b"".join(values))
     head.append(f'extern "C" __global__ void __launch_bounds__({THREADS}) fused({", ".join(parameters)}) {{')
     tasks = [task for crew in crews for task in crew.tasks]
     reads, writes = (tuple({span for task in tasks for span in task.footprint[at]}) for at in (0, 1))  # type: ignore[union-attr]
     names = [heard.name for task in tasks if (heard := task.definition.work.heard)]
-    return Kernel("\n".join([*head, *body, "}", ""]), blocks, arguments, Footprint(reads, writes), names)
+    return Kernel("\n".join([*head, *body, "}", ""]), blocks, pointers, numbers, Footprint(reads, writes), names)
 
 
 class _Writer:

@@ -23,7 +23,12 @@ _OTHER_NAMES = {
     "index": "__getitem__",
     **{n: f"nn.functional.{n}" for n in "relu hardtanh silu gelu elu leaky_relu softplus mse_loss embedding".split()},
 }
-_WITHOUT_SAMPLES = {name for name in table.RULES if name.endswith("_backward")} | {"copy", "index_put", "_to_copy"}
+_WITHOUT_SAMPLES = {name for name in table.RULES if name.endswith("_backward")} | {
+    "copy",
+    "index_put",
+    "scatter",
+    "_to_copy",
+}
 """Torch has no samples for these, or none that a graph can hold and the table takes. ``OWN_CASES`` covers them."""
 NAMES = sorted(name for name in table.RULES if name not in _WITHOUT_SAMPLES and not name.startswith("_foreach_"))
 _MOST_SAMPLES = 24
@@ -50,7 +55,9 @@ def calls_for(name, device, dtype):
     samples = ((info, sample) for info in infos for sample in info.sample_inputs(device, dtype))
     calls = [functools.partial(info.op, each.input, *each.args, **each.kwargs) for info, each in samples]
     usable = [call for call in calls if "max_norm" not in call.keywords and name != "zero" and is_capturable(call)]
-    usable = usable or [functools.partial(lambda call: call.args[0].clone().zero_(), c) for c in calls if name == "zero"]
+    usable = usable or [
+        functools.partial(lambda call: call.args[0].clone().zero_(), c) for c in calls if name == "zero"
+    ]
     return usable[:: len(usable) // _MOST_SAMPLES + 1]
 
 
@@ -139,10 +146,22 @@ OWN_CASES = {
     **{f"the gradient of {name}": gradient_of(function) for name, function in _ACTIVATIONS.items()},
     **{f"foreach {' '.join(map(str, case))}": on_lists(*case) for case in _ON_LISTS},
     "foreach add with alpha": on_lists("add", "list", alpha=0.3),
-    "numbers": lambda x, y: [x + 0.3, x * 0.3, x / 0.3, 0.3 / x, 0.3 - x, x.sub(y, alpha=0.3), x > 0.3, x.add(0.7, alpha=3)],
+    "numbers": lambda x, y: [
+        x + 0.3,
+        x * 0.3,
+        x / 0.3,
+        0.3 / x,
+        0.3 - x,
+        x.sub(y, alpha=0.3),
+        x > 0.3,
+        x.add(0.7, alpha=3),
+    ],
     "powers": lambda x, y: [*(x.abs() ** power for power in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.3)), 1.7**x],
-    "conversions": lambda x, y: [(x.abs() * 9).to(to).to(x.dtype) for to in (torch.float32, torch.int64, *OTHER_DTYPES)],
+    "conversions": lambda x, y: [
+        (x.abs() * 9).to(to).to(x.dtype) for to in (torch.float32, torch.int64, *OTHER_DTYPES)
+    ],
     "copies": lambda x, y: x[:, :4].copy_(y[:, 4:].float()),
+    "scatter": lambda x, y: x.scatter(1, (y[:, :3] * 9).long() % 8, 0.3),
     "masked writes": masked_write,
     "indexed writes": indexed_write,
 }
