@@ -122,6 +122,11 @@ def segments_of(step):
     return [segment for path in paths_of(step) for segment in path.segments]
 
 
+def tuners_of(step):
+    graphs = (graph for outer in segments_of(step) for segment in outer.family() for graph in segment.graphs.values())
+    return [graph.tuner for graph in graphs if graph.tuner is not None]
+
+
 def has_graphs(step):
     """Of torch calls, or of its caller's backward passes through those."""
     return any(segment.graphs for outer in segments_of(step) for segment in outer.family())

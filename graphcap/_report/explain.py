@@ -23,6 +23,7 @@ from graphcap._report.draw import draw, draw_tree
 from graphcap._report.guarded import count, duration
 from graphcap._report.outline import Outline, outline_of, outlines_of_path
 from graphcap._report.stats import Selection, Stats, select, summarise
+from graphcap._report.tuning import tuning_of
 from graphcap._stage.archive import remarks_of
 from graphcap._stage.cache import Cache
 from graphcap._stage.counts import typical
@@ -204,7 +205,7 @@ def _of_state(state: State, guards: Sequence[str], drawings: list[Drawing]) -> I
     writes = _section("A replay writes", first.effects.writes) or ["A replay writes no Python state."]
     yield from (*guards, *writes, *loops, *_parts(outlines))
     if branches:
-        yield from (*as_text(branches), *bounds_of(plan))
+        yield from (*as_text(branches), *bounds_of(plan), *tuning_of(plan))
 
 
 def _guards(guard: Guard, first: Guard, frozen: bool) -> list[str]:

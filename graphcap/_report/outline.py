@@ -54,8 +54,8 @@ def _outlines(graphs: Any, arrays: Sequence[LabelledArray]) -> Iterator[Outline]
             yield Outline(_boxes(_dependencies(ops), arrays), True, "no graph has been made of it yet")
     elif graph.program is not None:
         yield from _outlines(graph.program, arrays)
-    elif graph.nodes:
-        yield Outline(_boxes(graph.nodes, arrays), True, _shape(graph.nodes))
+    elif nodes := graph.nodes if graph.tuner is None else graph.tuner.form.captured.nodes:
+        yield Outline(_boxes(nodes, arrays), True, _shape(nodes))
 
 
 def outline_of(graph: Graph, arrays: Sequence[LabelledArray] = ()) -> Outline:

@@ -83,13 +83,10 @@ def _undermined(tasks: Sequence[Task], expander: Expander) -> list[Definition]:
 
 
 def _as_it_was(crews: Sequence[Crew]) -> Work | None:
-    """Return the op if a kernel would be just one large op on dense tensors, which torch's own kernel does at least as fast."""
+    """Return the op if a kernel would be just one large op on dense tensors, where torch's own is at least as fast."""
     (task, *others), work = crews[0].tasks, crews[0].tasks[0].definition.work
     is_alone = task.threads >= LARGE and not others and not task.definition.inlined
     assert work.heard is not None
     is_vectorised = all(touch.element.terms == task.touches[0].element.terms for touch in task.touches)
-    return (
-        work
-        if is_alone and is_vectorised and len(work.heard.outputs) == 1 and table.is_pointwise(work.heard.name)
-        else None
-    )
+    is_whole = len(work.heard.outputs) == 1 and table.is_pointwise(work.heard.name)
+    return work if is_alone and is_vectorised and is_whole else None
