@@ -14,7 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd batching calls casts checks dispatch generators modes numbers observed pools capturer ranges
-    instances probes results schemas scripts segments self_check shortage tensors training tripwire""".split()
+    results schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _LAZY:
+        if name not in (*_LAZY, "instances", "probes"):
             raise AttributeError(name)
         return importlib.import_module(f"{__name__}.{name}")
 
