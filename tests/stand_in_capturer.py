@@ -180,7 +180,7 @@ class StandInCapturer:
         return work()
 
     def has_memory(self, span):
-        return False
+        return True
 
     def timed(self, work):
         return self.driver.timed(work)

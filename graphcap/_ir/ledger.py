@@ -28,6 +28,8 @@ _CALLS_IN_A_TRACE = 200
 """Without the clock, a plain call is priced by this. It is at the high end, so that no debt is repaid too early."""
 _CAUTION_WHILE_GAINING = 1.5
 """A stage that gains is in no hurry for a further plan, so it waits until that could cost so many times the last."""
+_EXITS_BEFORE_TIER_2 = 4
+"""A first graph saves more than a faster one, so tier 2 leaves more for side exits than any other graph does."""
 _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
@@ -194,7 +196,7 @@ class Ledger:
     def promote(self) -> None:
         """Move the hot graphs to tier 2, dearest first, as far as that leaves enough for a further trace."""
         hot = [(price, holder, at) for holder in list(self.holders) for at, price in holder.hot_graphs().items()]
-        cost = max(self.reserve, self.exit)
+        cost = max(_EXITS_BEFORE_TIER_2 * self.reserve, self.exit)
         for price, holder, variant in sorted(hot, key=lambda item: -item[0]):
             if not self.affords(cost := cost + price):
                 break

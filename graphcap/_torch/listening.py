@@ -114,6 +114,8 @@ class Listener(Watcher):
         graph.detach()
         self._mind_unheard_allocations(works, older)
         made = self._allocations.dtypes
+        if not all(capturer.has_memory((buffer.start, buffer.end)) for buffer in made):
+            raise RuntimeError("an op has returned older memory")
         written = [Written((buffer.start, buffer.end), dtype) for buffer, dtype in made.items() if buffer.is_live]
         outputs = (view for each in works if each.heard for view in each.heard.outputs)
         written += {Written(v.span, getattr(torch, v.dtype)) for v in outputs if v.buffer not in made and v.size}
@@ -141,7 +143,7 @@ class Listener(Watcher):
 
     def _hear(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         name, given, capturer = func.overloadpacket.__name__, tensors_in(args, kwargs), self._capturer
-        if func.namespace != "aten" or "as_strided" in name or not all(map(tensors.is_ordinary, given)):
+        if not _is_described_by_its_operands(func) or not all(map(tensors.is_ordinary, given)):
             return func(*args, **kwargs)
         self._take_unheard()
         arguments = tuple([self._described(name, item) for item in schemas.inputs_of(func, args, kwargs)])
@@ -206,6 +208,12 @@ def watcher_for(facts: RunFacts, values: Values, room: Room, is_promoted: bool) 
     if is_promoted:
         return Listener(facts, values, room)
     return Watcher(facts, values) if facts.arrange is None else Pieces(facts, values, room.capturer)
+
+
+@functools.cache
+def _is_described_by_its_operands(func: OpOverload) -> bool:
+    """Any other op may reach beyond its tensors, or point one at older memory, which would then seem to be new."""
+    return func.namespace == "aten" and torch.Tag.inplace_view not in func.tags and "as_strided" not in func.__name__
 
 
 def _storage_of(tensor: torch.Tensor) -> int:

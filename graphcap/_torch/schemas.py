@@ -166,4 +166,5 @@ def written_by(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[torc
     writes = [a.name for a in func._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     if re.search("batch_norm|instance_norm", func.__name__):  # their schemas do not admit to updating the statistics
         writes += ["running_mean", "running_var"]
+    writes += ["reserve"] if "rnn_backward" in func.__name__ else []  # nor that cuDNN works in this
     return tensors_in([given.get(name) for name in writes])

@@ -132,10 +132,10 @@ def _gelu(x: Expression, approximate: str) -> Expression:
 
 def _gelu_backward(grad: Expression, x: Expression, approximate: str) -> Expression:
     if approximate == "none":
-        return grad * fma(x, exp(-0.5 * x * x) * (_BETA / 2), 0.5 * (1 + erf(x * _ROOT_OF_HALF)))
+        return grad * (0.5 * (1 + erf(x * _ROOT_OF_HALF)) + x * (exp(-0.5 * x * x) * (_BETA / 2)))
     curve = tanh(_BETA * fma(_KAPPA, x * x * x, x))
-    steepness = _BETA * fma(3 * step("fabs", number(_KAPPA, x.dtype)), x * x, 1)
-    return grad * fma(0.5 * x * fma(-curve, curve, 1), steepness, 0.5 * (1 + curve))
+    steepness = _BETA * fma(3 * number(_KAPPA, x.dtype), x * x, 1)
+    return grad * (0.5 * (1 + curve) + 0.5 * x * fma(-curve, curve, 1) * steepness)
 
 
 def _silu_backward(grad: Expression, x: Expression) -> Expression:
@@ -238,8 +238,9 @@ TESTS: dict[str, Formula] = {
 """These give bool, and compute in the dtype to which their operands are promoted."""
 
 ON_LISTS: dict[str, Formula] = {
-    **{name: OF_ANY_DTYPE[name] for name in "add sub mul neg abs sign maximum minimum clamp_min clamp_max".split()},
+    **{name: OF_ANY_DTYPE[name] for name in "add sub mul neg abs sign".split()},
     **{name: OF_FLOATS[name] for name in "sqrt rsqrt reciprocal exp log lerp addcmul addcdiv".split()},
+    "copy": lambda _, source, __: source,
     "div": lambda a, b: a / b,
     "pow": lambda base, power: library("pow", base, power),
 }

@@ -130,7 +130,6 @@ RULES: dict[str, Rule] = {
 ON_LISTS: dict[str, Rule] = {
     **{f"_foreach_{name}": functools.partial(_on_lists, formula) for name, formula in formulas.ON_LISTS.items()},
     "_foreach_zero": _filling(0),
-    "_foreach_copy": lambda op: list(map(_copy, op.outputs, op.arguments[1])),
 }
 OF_THE_SIZE: dict[str, Rule] = {"mse_loss_backward": _squared_error_backward}
 """The results of these depend on how many elements there are."""

@@ -110,8 +110,9 @@ def _norm(op: TorchOp) -> Expression:
 
 def _extreme(wins: Combine, op: TorchOp) -> Expression:
     require(not any(isinstance(item, View) for item in op.arguments[1:]))
-    dtype = op.outputs[0].dtype
-    return picked(_fold(_row(op, dtype), lambda a, b: where(is_nan(a) | wins(a, b), a, b)), dtype)
+    row = _row(op, dtype := op.outputs[0].dtype)
+    require(dtype != "bfloat16" or len(row) == 1)  # some NaNs lose their bits on the way from thread to thread
+    return picked(_fold(row, lambda a, b: where(is_nan(a) | wins(a, b), a, b)), dtype)
 
 
 def _rule(spell: Callable[[TorchOp], Expression]) -> Rule:

@@ -47,7 +47,21 @@ def is_capturable(call):
     listening = pytest.importorskip("graphcap._torch.listening")
     observed = pytest.importorskip("graphcap._torch.observed").ObservedOps()
     listening._Mode(lambda func, *given: observed.note(func, *given) or func(*given[0], **given[1])).run(call)
-    return not observed.waits and not observed._needs_host and not observed._scalars
+    return not observed.waits and not observed._needs_host and not observed._scalars and not synchronises(call)
+
+
+def synchronises(call):
+    if not torch.cuda.is_initialized():
+        return False
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        call()
+    except RuntimeError:
+        return True
+    else:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def calls_for(name, device, dtype):
@@ -135,7 +149,7 @@ _ACTIVATIONS = {
 }
 _ON_LISTS = [
     *((name,) for name in "neg abs sign sqrt rsqrt reciprocal exp log zero".split()),
-    *itertools.product("add sub mul div maximum minimum clamp_min clamp_max".split(), ["list", 0.3, (0.3, -1.7)]),
+    *itertools.product("add sub mul div".split(), ["list", 0.3, (0.3, -1.7)]),
     *itertools.product("mul div".split(), ["scalar"]),
     *itertools.product(["addcmul", "addcdiv"], ["list"], ["list"], [1, 0.3, (0.3, -1.7)]),
     *itertools.product(["lerp"], ["list"], [0.1, 0.9, "list"]),
