@@ -79,10 +79,9 @@ def padded_batches(setup):
 
 
 TARGETS = {
-    one_token: (None, 60),
     static_cache: (3, 16),
     growing_cache: (2, 32),
     growing_cache_of_gpt2: (1.5, 32),
     padded_batches: (2, 180),
 }
-"""Each is to be so many times as fast as plain calls, or with None level with a hand graph, after so many calls."""
+"""Each is to be so many times as fast as plain calls after so many calls."""

@@ -7,6 +7,7 @@ import operator
 import os
 import platform
 import statistics
+import threading
 import time
 from pathlib import Path
 
@@ -20,8 +21,8 @@ from graphcap._report.stats import select
 MIB = 2**20
 FLAT_MIB = 4
 """Allocators take memory from the system in pieces of up to 2 MiB, so growth within two of them is no trend."""
-WARM_CALLS = 48
-"""A stage times its layouts against each other on its first replays, and settles within this many calls."""
+WARM_CALLS = 80
+"""A stage fuses its graphs, and times their forms against each other, within this many calls."""
 
 _RELATIONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
@@ -76,6 +77,7 @@ class Bench:
             for _ in range(WARM_CALLS if self.device.is_cuda else self.size(WARM_CALLS, 12)):
                 step()
                 self.sync()
+                wait_for_the_compiler()
 
     def compare(self, steps, calls, state=None, rounds=7):
         """Microseconds per call of each step: the median of rounds in which they take turns.
@@ -107,6 +109,13 @@ class Bench:
                 samples[name].append(self.seconds(steps[name], burst, wait=False) / burst * 1e6)
         self.sync()
         return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wait_for_the_compiler():
+    """Calls do not wait for it, and further ones would put a step ahead of its twins."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("graphcap-compiler"):
+            thread.join()
 
 
 def _rotated(names, turn):

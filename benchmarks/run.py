@@ -18,7 +18,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-TOPICS = ("overhead", "replay", "loops", "follow", "memory", "torch", "training", "updates", "decoding", "costs")
+TOPICS = "overhead replay loops follow memory torch training fusion updates decoding costs".split()
 """Those with torch are last, so that the others are measured without it loaded."""
 
 

@@ -1,4 +1,4 @@
-"""Decoding, and other steps whose sizes vary, beside plain calls and a hand graph."""
+"""Decoding, and other steps whose sizes vary, beside plain calls."""
 
 import statistics
 
@@ -6,7 +6,7 @@ import decoders
 from harness import Row, mode_of, most_lost
 
 import graphcap
-from topics.updates import by_hand, note_on, start
+from topics.updates import note_on, start
 
 
 def benchmark_of(workload, least, calls):
@@ -16,15 +16,13 @@ def benchmark_of(workload, least, calls):
         plain, expected, plain_seconds = start(bench, workload, lambda step: step, count)
         ours, found, seconds = start(bench, workload, lambda f: stages.append(graphcap.captured(f)) or stages[0], count)
         steps = {"eager": plain, "graphcap": ours}
-        if least is None and bench.device.is_cuda:
-            steps["hand"] = start(bench, workload, by_hand, 1)[0]
         batch = max(round(0.1 / plain_seconds[-1]), 2)  # the first calls have warmed each step up
         rounds = [{name: bench.seconds(step, batch) / batch * 1e6 for name, step in steps.items()} for _ in range(3)]
         times = {name: statistics.median(each[name] for each in rounds) for name in steps}
-        peer, note = "hand" if "hand" in steps else "eager", note_on(stages[0], expected, found)
-        name, target = workload.__name__.replace("_", " ").capitalize(), bench.on_gpu(">=", least or 0.95)
-        ratio = times[peer] / times["graphcap"]
-        yield Row(f"{name}: faster than {peer}", ratio, "x", target, mode_of(stages[0]), times, note)
+        note = note_on(stages[0], expected, found)
+        name, target = workload.__name__.replace("_", " ").capitalize(), bench.on_gpu(">=", least)
+        ratio = times["eager"] / times["graphcap"]
+        yield Row(f"{name}: faster than eager", ratio, "x", target, mode_of(stages[0]), times, note)
         yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
 
     benchmark.__name__ = workload.__name__

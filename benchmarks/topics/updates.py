@@ -94,4 +94,5 @@ def lightning_step(bench):
     yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
 
 
-BENCHMARKS = (*map(benchmark_of, (*updates.AGAINST_HAND, *_AGAINST_PLAIN)), lightning_step)
+BENCHMARKS = (*map(benchmark_of, (updates.residual_network, *_AGAINST_PLAIN)), lightning_step)
+"""The other updates that a hand graph can hold are in the topic ``fusion``."""

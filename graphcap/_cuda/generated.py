@@ -1,16 +1,18 @@
 """Keeps the generated kernels of one device: those that are being compiled, and those that have been loaded."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphcap._cuda import compiler
 from graphcap._cuda.interface import Driver, Handle
 
 
-class _Shape(NamedTuple):
+@dataclasses.dataclass
+class _Shape:
     function: Any
     block_dim: int
     shared_bytes: int = 0

@@ -175,7 +175,7 @@ class Tuner:
         self._forms, self._unchecked = [*self._forms, *[form] * is_equal], self._unchecked[1:]
         if not is_equal:
             self.findings.refusal = f"its {'fused form' if form.fused_ops else 'form with branches'} gave other bits"
-        return is_equal  # type: ignore[no-any-return]
+        return is_equal
 
     def _run_a_lap(self) -> bool:
         assert self._race is not None

@@ -100,7 +100,7 @@ class Capturer:
             torch._C._cuda_getCurrentRawStream,
             self.device.index,
         )
-        return lambda: launch(stream(ordinal)) or check(False, "launching a graph")
+        return lambda: check(launch(stream(ordinal)), "launching a graph")
 
     def instantiate(self, graph: Handle) -> Handle:
         return self.driver.instantiate(graph, modes.current_stream())
@@ -109,7 +109,7 @@ class Capturer:
         return MarkedKernels(self.driver, graph, marks, needs_all)
 
     def generated_kernels(self) -> GeneratedKernels | None:
-        return kernels_on(self.driver, self.warp_device.arch)
+        return kernels_on(driver_of(self.warp_device), self.warp_device.arch)
 
     def prepare_lane(self, lane: int, differentiates: bool) -> None:
         self._pool.make_workspaces(lane)
@@ -129,7 +129,7 @@ class Capturer:
         start.record(stream)
         work()
         end.record(stream)
-        return lambda: start.elapsed_time(end) / 1e3 if end.query() else None
+        return lambda: start.elapsed_time(end) / 1e3 if end.query() else None  # type: ignore[no-untyped-call]
 
     # Memory and streams
 

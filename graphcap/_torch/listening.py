@@ -124,7 +124,7 @@ class Listener(Watcher):
         return Captured(tuner.launch, tuner.bind, tuner.patch if marks else None, tuner=tuner)
 
     def before_call(self, index: int | None) -> None:
-        if index in self.facts.calls:
+        if index is not None and index in self.facts.calls:
             self._line = self.facts.calls[index].statement.site.line
 
     def take_ops(self, ops: Sequence[Op]) -> None:

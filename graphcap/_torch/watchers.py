@@ -93,7 +93,11 @@ class Pieces(Watcher):
         self._frees: int | None = None
 
     def capture(self, capturer: Capturer, work: Callable[[], object], marks: Sequence[float]) -> Captured:
-        return capturer.capture(lambda: (work(), self.assembly.end_capture()), self.assembly, marks)
+        def whole() -> None:
+            work()
+            self.assembly.end_capture()
+
+        return capturer.capture(whole, self.assembly, marks)
 
     def before_call(self, index: int | None) -> None:
         if self._running is not None or (index is not None and self._frees is None):

@@ -15,7 +15,7 @@ from graphcap._ir.heard import Work
 from graphcap._ir.ops import whole_footprint
 from graphcap._lower.edges import dependencies
 from graphcap._lower.fuse.scalars import Scalars
-from graphcap._lower.fuse.tasks import Task, Touch, meet
+from graphcap._lower.fuse.tasks import Task, Touch, footprint_of, meet
 
 LARGE = 1 << 19
 """So many threads fill the device, so they gain nothing from sharing a kernel."""
@@ -108,7 +108,7 @@ class _Stage:
 
 def arrange(items: Sequence[Task | Work], scalars: Scalars) -> Iterator[Work | list[Crew]]:
     """Yield the work and the kernels in an order that is right. Tasks wait until nothing else can go on."""
-    needs = dependencies(item.footprint if isinstance(item, Task) else whole_footprint(item.op) for item in items)
+    needs = dependencies(footprint_of([item]) if isinstance(item, Task) else whole_footprint(item.op) for item in items)
     memory = Spans(touch.span for item in items if isinstance(item, Task) for touch in item.touches)
     missing, followers = list(map(len, needs)), defaultdict[int, list[int]](list)
     ready: dict[type, list[int]] = {Task: [], Work: []}

@@ -183,7 +183,7 @@ RULES: dict[str, Rule] = {
     "slice_backward": _slice_backward,
     "linalg_cross": _cross,
     "arange": _arange,
-    "index": lambda op: _gather(op, *_indexed(*op.arguments, may_be_negative=True)),
+    "index": lambda op: _gather(op, *_indexed(op.arguments[0], op.arguments[1], True)),
     "index_select": lambda op: _gather(op, *_along(*op.arguments)),
     "embedding": lambda op: _gather(op, *_indexed(op.arguments[0], op.arguments[1:2], False)),
     "gather": lambda op: _gather(op, *_elementwise(*op.arguments[:3])),

@@ -78,7 +78,7 @@ def _fold(
 ) -> Expression:
     reduce = functools.partial(functools.reduce, combine)
     accumulators = ([own[at::_ACCUMULATORS] for at in range(min(len(own), _ACCUMULATORS))] for own in threads)
-    values = [reduce(map(accumulate or reduce, own)) for own in accumulators]
+    values: list[Expression] = [reduce(map(accumulate or reduce, own)) for own in accumulators]
     while (half := len(values) // 2) > 0:
         values = list(map(combine, values[:half], values[half:]))
     return values[0]

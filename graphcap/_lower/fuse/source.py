@@ -10,7 +10,7 @@ from graphcap._ir.heard import Buffer
 from graphcap._lower.fuse.expressions import FLOATS, HALVES
 from graphcap._lower.fuse.kernels import LARGE, Crew
 from graphcap._lower.fuse.scalars import Index, Scalar, Scalars
-from graphcap._lower.fuse.tasks import PACKING
+from graphcap._lower.fuse.tasks import PACKING, footprint_of
 
 THREADS = 128
 _TURNS = 4
@@ -102,9 +102,8 @@ def write(crews: Sequence[Crew], scalars: Scalars) -> Kernel:
         parameters.append(f"const {dtype}_numbers {dtype}s")
     head.append(f'extern "C" __global__ void __launch_bounds__({THREADS}) fused({", ".join(parameters)}) {{')
     tasks = [task for crew in crews for task in crew.tasks]
-    reads, writes = (tuple({span for task in tasks for span in task.footprint[at]}) for at in (0, 1))  # type: ignore[union-attr]
     names = [heard.name for task in tasks if (heard := task.definition.work.heard)]
-    return Kernel("\n".join([*head, *body, "}", ""]), blocks, pointers, numbers, Footprint(reads, writes), names)
+    return Kernel("\n".join([*head, *body, "}", ""]), blocks, pointers, numbers, footprint_of(tasks), names)
 
 
 class _Writer:

@@ -38,10 +38,11 @@ class Task(NamedTuple):
     nodes: frozenset[int]
     touches: Sequence[Touch]
 
-    @property
-    def footprint(self) -> Footprint:
-        reads, writes = ({touch.span for touch in self.touches if touch.writes is kind} for kind in (False, True))
-        return Footprint(tuple(reads), tuple(writes))
+
+def footprint_of(tasks: Sequence[Task]) -> Footprint:
+    touches = [touch for task in tasks for touch in task.touches]
+    reads, writes = ({touch.span for touch in touches if touch.writes is kind} for kind in (False, True))
+    return Footprint(tuple(reads), tuple(writes))
 
 
 def meet(scalars: Scalars, first: Touch, second: Touch) -> bool | None:
