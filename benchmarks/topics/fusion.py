@@ -16,7 +16,8 @@ import graphcap
 from graphcap._cuda import compiler
 from topics.updates import by_hand, note_on, start
 
-_CALLS = 100
+_CALLS = 200
+"""The results of so many calls are compared, and about half of those come from fused graphs."""
 
 
 def ppo_update(setup, rows=4096):
@@ -58,18 +59,14 @@ def tuners_of(stage):
     return [graph.tuner for segment in segments for graph in segment.graphs.values() if graph.tuner is not None]
 
 
-def rivals(bench, workload, expected):
-    """Return the other ways to run a workload, and a note on ``torch.compile``."""
-    steps = {"fuse=False": start(bench, workload, functools.partial(graphcap.captured, fuse=False), 1)[0]}
-    if bench.device.is_cpu:
-        return steps, ""
-    steps["hand"] = start(bench, workload, by_hand, 1)[0]
+def beside_compile(bench, workload, expected, times):
+    """Add the time of ``torch.compile``, and return a note on it. It comes last, as it changes torch's own classes."""
     try:
-        steps["compile"], found, seconds = start(bench, workload, by_compile, 8)
+        step, found, seconds = start(bench, workload, by_compile, 8)
     except RuntimeError as error:
-        return steps, f"compile fails: {str(error).strip().splitlines()[0][:50]}"
-    bits = "the same" if all(map(torch.equal, expected, found)) else "other"
-    return steps, f"compile takes {sum(seconds):.0f} s, with {bits} bits"
+        return f"compile fails: {str(error).strip().splitlines()[0][:50]}"
+    times |= bench.compare({"compile": step}, 10, rounds=3)
+    return f"compile takes {sum(seconds):.0f} s, with {'equal' if all(map(torch.equal, expected, found)) else 'other'} results"
 
 
 def measure(bench, workload):
@@ -77,12 +74,13 @@ def measure(bench, workload):
     start(bench, workload, lambda step: step, 2)  # which loads the kernels
     plain, expected, plain_seconds = start(bench, workload, lambda step: step, calls)
     ours, found, seconds = start(bench, workload, lambda f: stages.append(graphcap.captured(f)) or stages[0], calls)
-    bench.warm({"graphcap": ours})
-    with graphcap.verify():  # which holds the settled graphs to the calls made one by one
-        ours()
-    others, of_compile = rivals(bench, workload, expected)
-    times = bench.compare({"graphcap": ours, **others}, 50, rounds=5)
+    unfused = start(bench, workload, functools.partial(graphcap.captured, fuse=False), calls)[0]
+    steps = {"graphcap": ours, "fuse=False": unfused}
+    if bench.device.is_cuda:
+        steps["hand"] = start(bench, workload, by_hand, 1)[0]
+    times = bench.compare(steps, 100, rounds=5)
     times["eager"] = bench.seconds(plain, count := bench.size(10, 1)) / count * 1e6
+    of_compile = beside_compile(bench, workload, expected, times) if bench.device.is_cuda else ""
     forms = [tuner.form for tuner in tuners_of(stages[0])]
     fused = f"{sum(form.fused_ops for form in forms)} ops in {sum(form.kernels for form in forms)} kernels"
     peer, name = "hand" if "hand" in times else "eager", workload.__name__.replace("_", " ").capitalize()

@@ -8,7 +8,7 @@ import frameworks
 import torch
 import updates
 import warp as wp
-from harness import Row, joined, mode_of, most_lost, reason_of
+from harness import Row, joined, mode_of, most_lost, reason_of, wait_for_the_compiler
 from learners import hand_graph
 
 import graphcap
@@ -39,6 +39,7 @@ def start(bench, workload, wrap, calls):
         results.append(step(next(numbers)))
         bench.sync()
         seconds.append(time.perf_counter() - began)
+        wait_for_the_compiler()
     return lambda: step(next(numbers)), results, seconds
 
 

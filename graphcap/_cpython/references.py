@@ -4,6 +4,7 @@ What ``sys.getrefcount`` adds for its own argument, and for the local variables 
 Python. So the object comes from a function, and the share of the question itself is measured.
 """
 
+import ctypes
 import sys
 import weakref
 from collections.abc import Callable, Sized
@@ -24,6 +25,11 @@ def is_held_only_by(fetch: Callable[[], object], holders: Sized) -> bool:
     A local variable of the caller counts as a holder like any other.
     """
     return count_of(fetch) - _OF_THE_QUESTION <= len(holders)
+
+
+def lend(value: object) -> None:
+    """Add a reference that nothing owns, for C code that drops one too many. At worst the object never dies."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def death_can_be_noticed(value: object) -> bool:

@@ -28,8 +28,10 @@ _CALLS_IN_A_TRACE = 200
 """Without the clock, a plain call is priced by this. It is at the high end, so that no debt is repaid too early."""
 _CAUTION_WHILE_GAINING = 1.5
 """A stage that gains is in no hurry for a further plan, so it waits until that could cost so many times the last."""
-_EXITS_BEFORE_TIER_2 = 4
-"""A first graph saves more than a faster one, so tier 2 leaves more for side exits than any other graph does."""
+_EXITS_BEFORE_TIER_2 = 0.5
+"""A first graph saves more than a faster one, so a promotion is priced as if it cost this share of a side exit too."""
+_MOST_TO_PROMOTE = 0.5
+"""Graphs that cost so much to capture are promoted at a time."""
 _FADING = 0.8
 _RERUN_SHARE = 0.6
 """The first side exit is expected to cost this share of a capture, which has set much up."""
@@ -193,14 +195,19 @@ class Ledger:
     def bytes_outside_rooms(self) -> int:
         return sum(holder.own_bytes() for holder in list(self.holders))
 
+    def affords_tuning(self, price: float) -> bool:
+        """Tell whether a step of tier 2 may be taken. However long it takes, no plan must have to stop for the debt."""
+        return self.affords((_MOST_OVERRUN if self.is_timed else 1) * price + max(self.reserve, self.exit))
+
     def promote(self) -> None:
-        """Move the hot graphs to tier 2, dearest first, as far as that leaves enough for a further trace."""
+        """Move the hot graphs to tier 2, dearest first."""
         hot = [(price, holder, at) for holder in list(self.holders) for at, price in holder.hot_graphs().items()]
-        cost = max(_EXITS_BEFORE_TIER_2 * self.reserve, self.exit)
+        total = 0.0
         for price, holder, variant in sorted(hot, key=lambda item: -item[0]):
-            if not self.affords(cost := cost + price):
+            if total > _MOST_TO_PROMOTE or not self.affords_tuning(total + price + _EXITS_BEFORE_TIER_2 * self.reserve):
                 break
             holder.promote(variant)
+            total += price
 
     def drop_graphs(self, room: object = None) -> None:
         """Drop the graphs of torch's work. Their plans stay, and capture them again as they prove hot."""

@@ -62,9 +62,9 @@ def of_a_graph(calls: float) -> float:
     return 2000 * _US + 20 * calls
 
 
-def of_a_promotion(calls: float) -> float:
-    """Price a further capture of such a run, the pass that fuses it, and the checks of what that gives."""
-    return 10_000 * _US + 60 * calls
+def of_tuning(results: int) -> float:
+    """Price one step of tuning a graph whose ops have so many results: fusing it, probing, building or a check."""
+    return (10_000 + 300 * results) * _US
 
 
 def are_copies_worth_it(copies: float, calls: float, kernels: float) -> bool:

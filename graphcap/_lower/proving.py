@@ -55,11 +55,15 @@ class Proving:
     def is_compiled(self, waits: bool) -> bool:
         return self._generated.are_ready(self._sources, waits)
 
-    def prove(self) -> bool:
-        """Run the probes, once all is compiled. If one fails, fuse again without that op and return False."""
-        for signature, sample in self._unproved.items():
-            if signature not in self._verdicts:
-                self._verdicts[signature] = self._agrees(sample, self._probes[signature])
+    def probe(self, most: int | None) -> bool:
+        """Run at most so many probes, once all is compiled. Return whether that has left none."""
+        left = [signature for signature in self._unproved if signature not in self._verdicts]
+        for signature in left[:most]:
+            self._verdicts[signature] = self._agrees(self._unproved[signature], self._probes[signature])
+        return most is None or len(left) <= most
+
+    def holds(self) -> bool:
+        """Tell whether all probes have passed. If not, fuse again without the ops that have failed."""
         if not (holds := all(self._verdicts[self._sample_of(op)[0]] for op in self.fused.replaced)):
             self._fuse()
         return holds

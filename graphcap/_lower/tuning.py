@@ -31,6 +31,7 @@ from graphcap._lower.race import Race
 
 Arrange = Callable[[Sequence[Op]], Sequence[Node]]
 _SECONDS_BETWEEN_LOOKS = 0.005
+_PROBES_IN_A_CALL = 12
 
 
 class Tuning(NamedTuple):
@@ -79,7 +80,8 @@ class Tuner:
         self._unchecked: list[Form] = []
         self._proving: Proving | None = None
         self._race: Race | None = None
-        self._price, self._began, self._next_look = prices.of_a_graph(recording.facts.price), 0.0, 0.0
+        self._price = prices.of_tuning(sum(len(work.heard.outputs) if work.heard else 1 for work in recording.works))
+        self._began = self._next_look = 0.0
         self._next: Callable[[Tuner], bool] | None = Tuner._begin
         self._launch = self._forms[0].captured.launch
 
@@ -99,12 +101,16 @@ class Tuner:
             form.captured.bind(values)
 
     def launch(self) -> None:
-        if self._next is None or is_exclusive() or active.listener is not None or not self._advance(self._next):
+        if self._next is None or not self._advance(self._next):
             self._launch()
 
     # The steps of tuning. Each returns whether it has also done the launch's work.
 
     def _advance(self, step: "Callable[[Tuner], bool]") -> bool:
+        if is_exclusive() or active.listener is not None:
+            return False
+        if self._race is None and not self._ledger.affords_tuning(self._price):
+            return False
         try:
             return step(self)
         except Exception as error:  # whatever it was, no work has been done, and the first form can go on serving
@@ -120,7 +126,7 @@ class Tuner:
         if generated is None:
             self.findings.refusal = "NVRTC is not installed" if self._tuning.fuses else None
             self._next = Tuner._build_forms
-        elif self._is_affordable:
+        else:
             with self._paying():
                 self._proving = Proving(self._recording.works, self._recording.capturer, generated)
             self._began, self._next = perf_counter(), Tuner._await_kernels
@@ -133,10 +139,15 @@ class Tuner:
         if (is_timed := self._ledger.is_timed) and perf_counter() < self._next_look:
             return False
         self._next_look = perf_counter() + _SECONDS_BETWEEN_LOOKS
-        if self._proving.is_compiled(waits=not is_timed) and self._is_affordable:
-            self.findings.compile_seconds = perf_counter() - self._began
-            with self._paying():
-                self._next = Tuner._build_forms if self._proving.prove() else self._next
+        if self._proving.is_compiled(waits=not is_timed):
+            self.findings.compile_seconds, self._next = perf_counter() - self._began, Tuner._probe
+        return False
+
+    def _probe(self) -> bool:
+        assert self._proving is not None
+        with self._paying():
+            if self._proving.probe(_PROBES_IN_A_CALL if self._ledger.is_timed else None):
+                self._next = Tuner._build_forms if self._proving.holds() else Tuner._await_kernels
         return False
 
     def _build_forms(self) -> bool:
@@ -192,10 +203,6 @@ class Tuner:
         self._next, self._launch, self._forms, self._unchecked = None, form.captured.launch, [form], []
         self._proving = self._race = self._recording = None
         self.findings.is_settled, self.written = True, []
-
-    @property
-    def _is_affordable(self) -> bool:
-        return self._ledger.affords(self._price + self._ledger.reserve, is_for_a_graph=True)
 
     def _paying(self) -> Undoing:
         began = perf_counter()

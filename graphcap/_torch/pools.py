@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import warp as wp
 
+from graphcap._cpython import references
 from graphcap._cpython.interrupts import Undoing
 from graphcap._cuda.driver import driver_of
 from graphcap._cuda.interface import Handle
@@ -181,6 +182,9 @@ class GraphPool:
 
 
 def _segments_of(pool: PoolId) -> list[dict[str, Any]]:
+    """Torch 2.11 drops a reference to both numbers of the id, which would free any that Python does not cache."""
+    for number in pool:
+        references.lend(number)
     return torch.cuda.memory_snapshot(pool)  # type: ignore[no-untyped-call, no-any-return]
 
 

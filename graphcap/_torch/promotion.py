@@ -25,13 +25,13 @@ class Promotion:
         """These graphs are kept until they have been replaced, so that the new ones get their memory."""
 
     def pick(self, graphs: Mapping[object, RunGraph], ledger: Ledger) -> dict[object, float]:
-        """Return the price of promoting each of the graphs that are hot."""
+        """Return the price of a further capture for each of the graphs that are hot."""
         self.outgrown.clear()
         if self.refusal is not None or ledger.tuning is None:
             return {}
         least = HOT * min(len(graphs), _MOST_PATIENCE)
         return {
-            variant: prices.of_a_promotion(graph.facts.price)
+            variant: prices.of_a_graph(graph.facts.price)
             for variant, graph in graphs.items()
             if graph.launches >= least and graph.may_be_promoted and graph.facts.price >= FEWEST_CALLS * prices.CALL
         }

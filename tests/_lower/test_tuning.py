@@ -242,7 +242,7 @@ def test_a_fused_form_is_kept_only_if_it_wins(make, timed, monkeypatch, winner):
 
 
 def test_a_stage_in_debt_promotes_nothing(make, monkeypatch):
-    monkeypatch.setattr("graphcap._ir.prices.of_a_promotion", lambda calls: 100.0)
+    monkeypatch.setattr("graphcap._ir.ledger.Ledger.affords_tuning", lambda *_: False)
     step = twins(make(simple), 30, last=10)
     assert has_graphs(step) and not tuners_of(step)
 

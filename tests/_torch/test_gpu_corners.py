@@ -4,6 +4,7 @@ Values are compared first, so a failure on ``replays`` or ``reason`` means an un
 """
 
 import functools
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -410,3 +411,15 @@ def test_stream_made_inside_the_step(cuda):
         return step, nothing
 
     twins(make, reason="stream_create")
+
+
+def test_measuring_a_pool_does_not_free_the_numbers_of_its_id(cuda):
+    pools = pytest.importorskip("graphcap._torch.pools")
+    while torch.cuda.graph_pool_handle()[1] < 300:  # Python caches the smaller numbers
+        pass
+    pool = pools.GraphPool(cuda)
+    holders = [pool._id[1]] * 8
+    before = sys.getrefcount(holders[0])
+    for _ in range(4):
+        pool.measure()
+    assert sys.getrefcount(holders[0]) >= before
