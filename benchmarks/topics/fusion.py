@@ -66,7 +66,8 @@ def beside_compile(bench, workload, expected, times):
     except RuntimeError as error:
         return f"compile fails: {str(error).strip().splitlines()[0][:50]}"
     times |= bench.compare({"compile": step}, 10, rounds=3)
-    return f"compile takes {sum(seconds):.0f} s, with {'equal' if all(map(torch.equal, expected, found)) else 'other'} results"
+    results = "equal" if all(map(torch.equal, expected, found)) else "other"
+    return f"compile takes {sum(seconds):.0f} s, with {results} results"
 
 
 def measure(bench, workload):

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphcap import _torch
-from graphcap._cuda import driver
+from graphcap._cuda import compiler, driver
 from graphcap._warp import support
 
 _PACKAGES = ("graphcap", "warp-lang", "cuda-bindings", "numpy", "torch", "nvtx")
@@ -83,6 +83,7 @@ def _versions() -> dict[str, str]:
         ("Warp's CUDA", wp.get_cuda_toolkit_version()),
     ):
         found[name] = ".".join(map(str, version)) if version else "none"
+    found["NVRTC"] = compiler.version() or "not found; torch's ops are not fused without it"
     return found | {"Graphviz dot": shutil.which("dot") or "not found; explain(...).svg() needs it"}
 
 

@@ -75,7 +75,8 @@ class Tuner:
         self.findings = Findings(len(recording.works))
         self._numbers: Sequence[float] | None = None
         self._values: list[bytes] | None = None
-        self._forms = [self._build(recording.works, recording.facts.arrange or serial)]
+        self._first_layout = recording.facts.arrange if recording.facts.launches else serial
+        self._forms = [self._build(recording.works, self._first_layout)]
         """These have passed the self-check. The first serves while no race is on."""
         self._unchecked: list[Form] = []
         self._proving: Proving | None = None
@@ -158,7 +159,7 @@ class Tuner:
         with self._paying(), exclusively() as is_alone:  # some of Warp's ops are captured
             if is_alone:
                 forms = [self._build(steps, serial, fused_ops)] if fused_ops else []
-                if self._tuning.has_branches and (fused_ops or self._recording.facts.arrange in (None, serial)):
+                if self._tuning.has_branches and (fused_ops or self._first_layout is serial):
                     forms += filter(None, [self._build_with_branches(steps, fused_ops)])
                 self._unchecked, self._next = list(filter(self._is_up_to_date, forms)), Tuner._check_a_form
         return False
@@ -184,6 +185,8 @@ class Tuner:
         launches = self.form.captured.launch, form.captured.launch
         is_equal = _torch.self_check.graphs_agree(recording.capturer.device, *launches, self.written, made)
         self._forms, self._unchecked = [*self._forms, *[form] * is_equal], self._unchecked[1:]
+        if not is_equal and form.fused_ops:  # torch's own kernels can still have branches
+            self._proving, self._forms, self._unchecked, self._next = None, self._forms[:1], [], Tuner._build_forms
         if not is_equal:
             self.findings.refusal = f"its {'fused form' if form.fused_ops else 'form with branches'} gave other bits"
         return is_equal
@@ -218,12 +221,12 @@ class Tuner:
         capturer, marks = self._recording.capturer, self._recording.marks
         kept = {id(step) for step in steps}
         dropped = [work.op.primitive for work in self._recording.works if id(work) not in kept]
-        assembly = Assembly(capturer.warp_device, capturer.driver, capturer.stream, arrange)
+        assembly = Assembly(capturer.driver, arrange)
 
         def complete(graph: Any, find: Callable[[Any], Any]) -> None:
             for node in (node for piece in dropped for node in piece.nodes):
                 capturer.driver.remove_node(graph, find(node))
-            assembly.add_ops([self._op_for(step, graph, find) for step in steps])
+            assembly.ops += [self._op_for(step, graph, find) for step in steps]
             assembly.complete(graph)
 
         captured = self._recording.graph.instance(complete, assembly, marks, needs_all_marks=not fused_ops)

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphcap._cpython.interrupts import Undoing
-from graphcap._cuda.assembly import take_piece
+from graphcap._cuda.assembly import join_pieces, take_piece
 from graphcap._cuda.cuda_graph import Piece
 from graphcap._ir.footprints import Footprint, Spans
 from graphcap._ir.heard import Buffer, TorchOp, View, Work, views_in
@@ -102,8 +102,7 @@ class Listener(Watcher):
         def listen() -> None:
             _Mode(self._hear).run(work)
             self._take_unheard()
-            pieces = (each.op.primitive for each in self._works if isinstance(each.op.primitive, Piece))
-            capturer.driver.set_frontier(capturer.stream, [node for piece in pieces for node in piece.last])
+            join_pieces(capturer.driver, capturer.stream, [each.op for each in self._works])
             concluded.extend(self._allocations.conclude(self._works))
 
         for lane in self._for_libraries[1:]:

@@ -55,6 +55,10 @@ INTERNALS = (
     Internal("torch.cuda.CUDAGraph", attributes="instantiate raw_cuda_graph raw_cuda_graph_exec"),
     # results.py, self_check.py and training
     *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_", "_foreach_mul")),
+    Internal("torch._foreach_zero_"),
+    # probes.py
+    Internal("torch._C._should_allow_numbers_as_tensors", tried_with=("add",)),
+    Internal("torch._C._DisableAutocast"),
     # modes.py
     *(Internal(f"torch._C.{name}") for name in _SETTINGS.split()),
     Internal("torch.utils._device.DeviceContext"),

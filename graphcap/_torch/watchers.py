@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from graphcap._cuda.assembly import Assembly
+from graphcap._cuda.assembly import Assembly, join_pieces, take_piece
 from graphcap._ir.footprints import Footprint, Span
 from graphcap._ir.ops import Op, serial
 from graphcap._ir.runs import RunFacts, Values
-from graphcap._ir.statements import Dead, autograd_of, effects_of
+from graphcap._ir.statements import Dead, Statement, autograd_of, effects_of
 from graphcap._torch import self_check, tensors
 from graphcap._torch.capturer import Capturer
 from graphcap._torch.instances import Captured
@@ -18,8 +18,6 @@ from graphcap._warp.ops.basic import issue_with
 
 SPARED_BYTES = 1 << 22
 """A graph keeps so many bytes of dead results apart, which lets the self-check name the first call that differs."""
-SPARED_FOR_BRANCHES = 1 << 25
-"""To use memory a second time makes calls wait for each other, so a graph with branches keeps more."""
 _SMALL = 1 << 20
 """A larger result is never kept. Its kernel fills the device, and torch would take 20 MiB for it."""
 
@@ -35,14 +33,11 @@ class Watcher:
         """The dead results have had so many bytes."""
         with tensors.subclasses_disabled():
             self._spared = {tensors.storage_span(values.of(operand))[0] for operand in facts.tensors}
-        self._room = SPARED_BYTES if facts.arrange in (None, serial) else SPARED_FOR_BRANCHES
+        self._room = SPARED_BYTES
 
     def capture(self, capturer: Capturer, work: Callable[[], object], marks: Sequence[float]) -> Captured:
         """Make a graph of the run, whose calls ``work`` makes."""
         return capturer.capture(work, None, marks)
-
-    def end_copy(self, sources: Sequence[Span], target: Span) -> None:
-        """The living results have just been copied."""
 
     def before_call(self, index: int | None) -> None:
         """The call of this statement comes next, or with None no call."""
@@ -81,56 +76,33 @@ class Watcher:
 
 
 class Pieces(Watcher):
-    """Hands each call to an assembly, with the memory that the call has used."""
+    """Captures a run that has Warp's ops. The calls between two launches are one piece, which nothing runs beside."""
 
     def __init__(self, facts: RunFacts, values: Values, capturer: Capturer) -> None:
         super().__init__(facts, values)
         assert facts.arrange is not None
-        self._capturer = capturer
-        self.assembly = Assembly(capturer.warp_device, capturer.driver, capturer.stream, facts.arrange)
-        self._running: tuple[int, int] | None = None
-        """This holds the statement whose call is being made, and the count of frees at its start."""
-        self._frees: int | None = None
+        self._capturer, self._assembly = capturer, Assembly(capturer.driver, facts.arrange)
+        self._first: Statement | None = None
 
     def capture(self, capturer: Capturer, work: Callable[[], object], marks: Sequence[float]) -> Captured:
         def whole() -> None:
             work()
-            self.assembly.end_capture()
+            self.take_ops(())
+            join_pieces(capturer.driver, capturer.stream, self._assembly.ops)
 
-        return capturer.capture(whole, self.assembly, marks)
+        return capturer.capture(whole, self._assembly, marks)
 
     def before_call(self, index: int | None) -> None:
-        if self._running is not None or (index is not None and self._frees is None):
-            self._frees = self._capturer.frees()
-        if self._running is not None:
-            with tensors.subclasses_disabled():
-                self._end_piece(self._running[0], self._frees != self._running[1])
-        self._running = None if index is None else (index, self._frees or 0)
+        if self._first is None and index is not None:
+            self._first = self.facts.calls[index].statement
 
     def take_ops(self, ops: Sequence[Op]) -> None:
-        self.before_call(None)
-        self.assembly.add_ops(ops)
-
-    def let_go(self, index: int) -> None:
-        self.assembly.note_freed(map(tensors.storage_span, tensors_in(self.values.results[index])))
-        super().let_go(index)
-        self._frees = None
-
-    def end_copy(self, sources: Sequence[Span], target: Span) -> None:
-        self.assembly.end_piece("keeping the results", None, Footprint(tuple(sources), (target,)))
-
-    def _end_piece(self, index: int, has_scratch: bool) -> None:
-        call, values = self.facts.calls[index], self.values
-        name, line = call.statement.name, call.statement.site.line
-        if autograd_of(call.statement).retains:
-            self.assembly.end_piece(name, line, Footprint(writes_all="autograd keeps tensors of its own"))
-            return
-        given = list(map(values.of, call.tensors))
-        writes = [tensors.span_of(tensor) for tensor in map(values.of, call.written)]
-        writes += [WORKSPACE] if effects_of(call.statement).uses_library else []
-        made = set(map(tensors.storage_span, tensors_in(values.results[index]))) - set(map(tensors.storage_span, given))
-        footprint = Footprint(tuple(map(tensors.span_of, given)), tuple(writes))
-        self.assembly.end_piece(name, line, footprint, sorted(made), has_scratch)
+        first, capturer, self._first = self._first, self._capturer, None
+        name, where = (f"the calls from {first.name} on", first.site.line) if first else ("copying results", None)
+        footprint = Footprint(writes_all="torch's ops are told apart only once the graph is hot")
+        if (piece := take_piece(capturer.warp_device, capturer.driver, capturer.stream, name, footprint)) is not None:
+            self._assembly.ops.append(Op(piece, (), where=where))
+        self._assembly.ops += ops
 
 
 class Reference(Watcher):
