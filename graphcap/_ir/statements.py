@@ -118,6 +118,8 @@ class Result(NamedTuple):
     """For a tensor, this is the address that its memory had in the trace."""
     is_older: bool = False
     """The result is an object that the step has already."""
+    is_new: bool = False
+    """The result is a tensor whose memory no other tensor has yet."""
     views_temporary: bool = False
     """The result looks into one of Warp's temporaries, as that of ``numpy()`` does on the CPU."""
     when_dead: Dead | None = None

@@ -7,22 +7,24 @@ are made one by one in their own order. This pass is pure.
 from collections.abc import Container, Hashable, Sequence
 
 from graphcap._ir.statements import DIFFERENTIATES, Branch, DeviceCall, HostCall, Join, Statement
-from graphcap._lower.runs import FEWEST_IN_A_GRAPH, QUESTIONS, Run, merged
+from graphcap._lower.runs import FEWEST_IN_A_GRAPH, QUESTIONS, Run, are_better_as_one, is_by_sizes, merged
 
-# Before the graph
+_READS_OF_A_NUMBER = ("item", "float")
+
+# Within a block
 
 
 def bridged(statements: Sequence[Statement], runs: Sequence[Run], unsteady: Container[Hashable]) -> list[Run]:
-    """Make one run of two that are parted only by what the host can do before both.
+    """Make one run of two that are parted only by what the host can do before both, or after both.
 
-    That is so for an optimiser's arithmetic, and for ``zero_grad`` between a forward and a backward pass.
+    An optimiser's arithmetic can come before, and so can ``zero_grad`` between a forward and a backward pass. A number
+    that is read back for a log can come after.
     """
     found: list[Run] = []
     for run in runs:
         is_worth_it = len(found) > 1 and _are_worth_bridging(found[-2], found[-1], run)
-        if is_worth_it and (ahead := _to_go_ahead(statements, found[-2], found[-1], unsteady)) is not None:
-            host = found.pop()
-            found[-1] = merged(found[-1], run._replace(items=[*host.items, *run.items], ahead=ahead))
+        if is_worth_it and (rest := _with_the_host(statements, found[-2], found[-1], run, unsteady)) is not None:
+            found[-2:] = [merged(found[-2], rest)]
         else:
             found.append(run)
     return found
@@ -30,28 +32,40 @@ def bridged(statements: Sequence[Statement], runs: Sequence[Run], unsteady: Cont
 
 def _are_worth_bridging(first: Run, host: Run, second: Run) -> bool:
     """A graph for autograd takes longer to launch, and may be given up, so a run that is long enough stays apart."""
-    stays_apart = second.retains and not first.retains and first.size >= FEWEST_IN_A_GRAPH
-    return _are_fixed_around(first, host, second) and not stays_apart
+    if _are_fixed_around(first, host, second):
+        return not (second.retains and not first.retains and first.size >= FEWEST_IN_A_GRAPH)
+    are_plain = all(is_by_sizes(run.varies_with) and not run.retains for run in (first, second))
+    return host.varies_with is None and are_plain and not first.is_closed and are_better_as_one(first, second)
 
 
 def _are_fixed_around(first: Run, host: Run, second: Run) -> bool:
     return first.varies_with == second.varies_with == frozenset() and host.varies_with is None and not first.is_closed
 
 
-def _to_go_ahead(
-    statements: Sequence[Statement], run: Run, host: Run, unsteady: Container[Hashable]
-) -> frozenset[int] | None:
-    """Return the host's statements but for the questions about the run's own tensors, or None if one must wait."""
-    first, last, ahead = run.items[0], host.items[-1], set(run.ahead)
+def _with_the_host(
+    statements: Sequence[Statement], run: Run, host: Run, second: Run, unsteady: Container[Hashable]
+) -> Run | None:
+    """Put the host's statements in front of the second run, or return None if one must be made where it stands.
+
+    Each goes ahead of the graph or behind it, but for the questions that the graph's own sizes answer.
+    """
+    first, last, ahead, behind = run.items[0], host.items[-1], set(run.ahead), set(run.behind)
     if not isinstance(first, int) or not isinstance(last, int):
         return None
     if statements[first].progress.ops != statements[last].progress.ops:
         return None
+    sizes = frozenset().union(run.varies_with or (), second.varies_with or ())
     for index in host.numbers:
         statement = statements[index]
         is_a_question = isinstance(statement, QUESTIONS)
-        if any(at >= first and at not in ahead for at in statement.reads):
-            if not is_a_question or statement.varies_with or not ahead.isdisjoint(statement.reads):
+        is_of_the_run = any(at >= first and at not in ahead for at in statement.reads)
+        if index in behind:
+            continue
+        if _may_wait(statements, index, first):
+            behind.update((index, index + 1))
+        elif is_of_the_run or type(statement) is Join or (is_a_question and statement.varies_with & sizes):
+            is_answered = type(statement) is Join or (is_a_question and statement.varies_with <= sizes)
+            if not is_answered or not ahead.isdisjoint(statement.reads):
                 return None
         elif statement.may_come_early if isinstance(statement, HostCall) else is_a_question:
             if type(statement) is Branch and statement.site.line in unsteady:
@@ -59,10 +73,41 @@ def _to_go_ahead(
             ahead.add(index)
         else:
             return None
-    return frozenset(ahead)
+    rest = second._replace(items=[*host.items, *second.items], ahead=frozenset(ahead), behind=frozenset(behind))
+    return None if behind and (run.retains or not _leaves_alone(statements, rest)) else rest
 
 
-# After the graph
+def _may_wait(statements: Sequence[Statement], index: int, first: int) -> bool:
+    """Tell whether a statement reads a number back from a new tensor of a run, which begins at ``first``.
+
+    The test of the number's class comes next, and cannot fail, as the graph decides the tensor's dtype.
+    """
+    read, test = statements[index], statements[min(index + 1, len(statements) - 1)]
+    if not (isinstance(read, HostCall) and read.reads_back and read.name in _READS_OF_A_NUMBER):
+        return False
+    if read.inputs or len(read.reads) != 1 or read.is_on_side_stream or read.autograd.retains:
+        return False
+    (made,) = read.reads
+    result, between = statements[made].result, statements[made + 1 : index]
+    is_own = made >= first and type(statements[made]) is DeviceCall and result.is_new and not result.is_older
+    is_unshared = all(made not in other.reads or type(other) is Branch for other in between)
+    is_of_the_class = type(test) is Branch and test.source.startswith(f"type(r[{index}])")
+    return is_own and not result.varies_with and is_unshared and is_of_the_class
+
+
+def _leaves_alone(statements: Sequence[Statement], run: Run) -> bool:
+    """Tell whether the statements of a run that is to follow need no number that is read behind it, and change none.
+
+    A step that catches an interrupt must not find that work has been done beyond a read that has not been made.
+    """
+    held = {*run.behind, *(at for index in run.behind for at in statements[index].reads)}
+    numbers = run.numbers
+    is_unused = all(held.isdisjoint(statements[at].reads) for at in numbers if at not in run.behind)
+    may_catch = any(statement.site.is_in_a_try for statement in statements[numbers[0] : numbers[-1] + 3])
+    return is_unused and not may_catch and not run.has_ops and not run.retains
+
+
+# Across a join
 
 
 def across_a_check(statements: Sequence[Statement], first: Run, host: Run, second: Run) -> Run | None:
@@ -71,7 +116,9 @@ def across_a_check(statements: Sequence[Statement], first: Run, host: Run, secon
     The caller knows that a join before ``host`` is at such a check. The graph goes on as if that had passed, so all of
     its work must be of a kind that can be thrown away.
     """
-    if not _are_fixed_around(first, host, second) or first.has_ops or second.has_ops or second.ahead:
+    if not _are_fixed_around(first, host, second) or first.has_ops or second.has_ops:
+        return None
+    if second.ahead or first.behind:
         return None
     check, *rest = (statements[at] for at in host.numbers)
     is_plain = [statements[at].result.when_dead is not None for at in check.reads] == [True] and not check.inputs

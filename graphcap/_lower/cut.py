@@ -16,6 +16,7 @@ from graphcap._ir.statements import (
     FINDS_HOOKS,
     OF_SHAPES,
     VJP,
+    Compute,
     DeviceCall,
     Join,
     Statement,
@@ -23,7 +24,7 @@ from graphcap._ir.statements import (
     effects_of,
 )
 from graphcap._lower.bridges import across_a_check, bridged
-from graphcap._lower.runs import FEWEST_IN_A_GRAPH, QUESTIONS, Item, Ops, Run, runs_of, variation_of
+from graphcap._lower.runs import FEWEST_IN_A_GRAPH, QUESTIONS, Item, Ops, Run, is_by_sizes, runs_of, variation_of
 
 
 class OnHost(NamedTuple):
@@ -44,13 +45,15 @@ class CutFacts(NamedTuple):
     unsteady: Container[Hashable] = ()
     """The tests at these lines have had other outcomes, so no graph is to reach across them."""
     is_at_a_check: Callable[[int], bool] = lambda _: False
-    """This tells whether a join comes just before a test that only ever raises, and no path comes in there."""
+    """This tells whether a join comes just before a test that only ever raises."""
+    entry: int | None = None
+    """The path ends by coming in at the join with this number."""
 
 
 def cut(
     statements: Sequence[Statement], span: range, ops: Sequence[Op], facts: CutFacts
 ) -> Iterator[Run | OnHost | Ops]:
-    """Yield the parts for a span of statements, in order. A part begins at each join, other than at a check."""
+    """Yield the parts for a span of statements, in order. A part begins at each join that no run holds."""
     recorded = [item for item in statements if type(item) is DeviceCall and item.autograd.retains]
     is_recorded = any(item.autograd.records or item.effects.is_sealed for item in recorded)
     # Calls that autograd records go into graphs all together, or each short run would break them up.
@@ -63,18 +66,49 @@ def cut(
         size = together if run.retains and together is not None else run.size
         return facts.makes_graphs and run.varies_with is not None and has_calls and size >= FEWEST_IN_A_GRAPH
 
-    for runs in _runs_of_blocks(statements, _in_order(statements, span, ops), facts):
+    crossable = set() if recorded else _joins_to_cross(statements, facts)
+    for runs in _runs_of_blocks(statements, _in_order(statements, span, ops), facts, crossable):
         if isinstance(runs, Ops):
             yield runs
             continue
-        for is_graph, group in itertools.groupby(runs, is_worth_a_graph):
+        for is_graph, group in itertools.groupby(_up_to_last_joins(statements, runs), is_worth_a_graph):
             alike = list(group)
-            yield from alike if is_graph else _one_by_one([item for run in alike for item in run.items])
+            yield from alike if is_graph else _one_by_one(statements, [item for run in alike for item in run.items])
 
 
-def _runs_of_blocks(statements: Sequence[Statement], items: Iterator[Item], facts: CutFacts) -> list[list[Run] | Ops]:
+def _joins_to_cross(statements: Sequence[Statement], facts: CutFacts) -> set[int]:
+    """Return the joins before tests of a size that are unlikely to fail: checks, and further tests of the same size.
+
+    A run has a graph for each size, and none for a size that fails its tests. So a launch need not make them.
+    """
+    found, decided = set[int](), None
+    for index, (join, test) in enumerate(itertools.pairwise(statements)):
+        if type(join) is Join:
+            is_of_sizes = type(test) is Compute and bool(test.varies_with) and is_by_sizes(test.varies_with)
+            if is_of_sizes and index != facts.entry and (test.varies_with == decided or facts.is_at_a_check(index)):
+                found.add(index)
+            else:
+                decided = test.varies_with
+    return found
+
+
+def _up_to_last_joins(statements: Sequence[Statement], runs: Sequence[Run]) -> Iterator[Run]:
+    """End each run before a join that none of its work follows, so that other paths can come in there."""
+    for run in runs:
+        stop = len(run.items)
+        for at, item in reversed(list(enumerate(run.items))):
+            if isinstance(item, Ops) or not isinstance(statements[item], (*QUESTIONS, Join)):
+                break
+            stop = at if type(statements[item]) is Join else stop
+        yield run._replace(items=run.items[:stop])
+        yield from [Run(run.items[stop:], None, 0)] if stop < len(run.items) else []
+
+
+def _runs_of_blocks(
+    statements: Sequence[Statement], items: Iterator[Item], facts: CutFacts, crossable: Container[int]
+) -> list[list[Run] | Ops]:
     found: list[list[Run] | Ops] = []
-    for block in _blocks(statements, items, facts.may_join, _passes_that_may_break(statements)):
+    for block in _blocks(statements, items, facts.may_join, _passes_that_may_break(statements), crossable):
         if isinstance(block, Ops):
             found.append(block)
             continue
@@ -85,7 +119,8 @@ def _runs_of_blocks(statements: Sequence[Statement], items: Iterator[Item], fact
         if loose := _split_tokens(statements, runs):
             runs = bridged(statements, runs_of(statements, block, alone | loose), facts.unsteady)
         before = found[-1] if found and isinstance(found[-1], list) else []
-        may_cross = before and len(runs) > 1 and isinstance(block[0], int) and facts.is_at_a_check(block[0] - 1)
+        join = block[0] - 1 if before and len(runs) > 1 and isinstance(block[0], int) else None
+        may_cross = join is not None and join != facts.entry and facts.is_at_a_check(join)
         if may_cross and (whole := across_a_check(statements, before[-1], runs[0], runs[1])) is not None:
             before[-1:] = whole, *runs[2:]
         else:
@@ -130,7 +165,11 @@ def _only_sets_flags(statement: Statement) -> bool:
 
 
 def _blocks(
-    statements: Sequence[Statement], items: Iterator[Item], may_join: Callable[[Op], bool], cuts: Container[int]
+    statements: Sequence[Statement],
+    items: Iterator[Item],
+    may_join: Callable[[Op], bool],
+    cuts: Container[int],
+    crossable: Container[int],
 ) -> Iterator[list[Item] | Ops]:
     """Cut at joins, before the statements in ``cuts``, and around the ops that cannot share a graph with torch's."""
     block: list[Item] = []
@@ -138,7 +177,7 @@ def _blocks(
         if isinstance(item, int) and item in cuts:
             yield block
             block = []
-        if isinstance(item, int) and type(statements[item]) is Join:
+        if isinstance(item, int) and type(statements[item]) is Join and item not in crossable:
             yield block
             block = []
             continue
@@ -157,8 +196,11 @@ def _blocks(
     yield block
 
 
-def _one_by_one(items: Sequence[Item]) -> Iterator[OnHost | Ops]:
-    for first, *rest in (list(group) for _, group in itertools.groupby(items, type)):
+def _one_by_one(statements: Sequence[Statement], items: Sequence[Item]) -> Iterator[OnHost | Ops]:
+    def kind_of(item: Item) -> type:
+        return Join if isinstance(item, int) and type(statements[item]) is Join else type(item)
+
+    for first, *rest in (list(group) for kind, group in itertools.groupby(items, kind_of) if kind is not Join):
         if isinstance(first, Ops):
             yield Ops(first.before, [op for item in (first, *rest) if isinstance(item, Ops) for op in item.ops])
         else:

@@ -4,7 +4,7 @@ A result is dead once the step's Python has dropped it. No later statement can n
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from graphcap._ir.statements import Dead, Join, Statement
 
@@ -12,7 +12,8 @@ Drops = Mapping[int, Mapping[int, Dead]]
 """This maps a statement to the results that are dropped after it, each with what takes its place."""
 
 
-def drops_in(statements: Sequence[Statement], span: range) -> Drops:
+def drops_in(statements: Sequence[Statement], span: range, kept: Container[int] = ()) -> Drops:
+    """The results of the statements in ``kept`` are not dropped, as a replay reads them later than the step did."""
     last_use = _last_uses(statements, span)
     drops: defaultdict[int, dict[int, Dead]] = defaultdict(dict)
     for index, statement in enumerate(statements[: span.stop + 1]):
@@ -20,7 +21,7 @@ def drops_in(statements: Sequence[Statement], span: range) -> Drops:
             after = max(index - 1, last_use.get(dead, -1))
             while after in span and type(statements[after]) is Join:  # a path that comes in starts behind it
                 after += 1
-            if after in span and (mark := statements[dead].result.when_dead) is not None:
+            if after in span and dead not in kept and (mark := statements[dead].result.when_dead) is not None:
                 drops[after][dead] = mark
     return dict(drops)
 

@@ -166,11 +166,14 @@ class _Passes:
         scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
         guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
         codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
-        maker = StepMaker(codegen, self._statements, drops := drops_in(self._statements, self._span), target)
+        parts = list(cut(self._statements, self._span, self._ops, self._facts_for_the_cut()))
+        runs = [part for part in parts if isinstance(part, Run)]
+        read_late = {at for run in runs for index in run.behind for at in self._statements[index].reads}
+        drops = drops_in(self._statements, self._span, read_late)
+        maker = StepMaker(codegen, self._statements, drops, target)
         steps, extra = list[PathStep](), defaultdict[int, Price](Price)
-        crossed = set[int]()  # no other path can come in at these joins
-        for part in cut(self._statements, self._span, self._ops, self._facts_for_the_cut()):
-            crossed.update(index - 1 for index in (part.checks if isinstance(part, Run) else ()))
+        crossed = {index for run in runs for index in run.numbers}  # no other path can come in at a join among these
+        for part in parts:
             steps += (own := list(maker.steps_for(part)))
             for step in own[:1]:
                 extra[step.start] = extra[step.start].plus(pricing.of_part(part, isinstance(step.graphs, Program)))
@@ -228,12 +231,12 @@ class _Passes:
             writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
             return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
-        unsteady = self._tracer.planner.hints.unsteady
-        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, unsteady, self._is_at_a_check)
+        unsteady, joined = self._tracer.planner.hints.unsteady, self._joins.cut
+        entry = None if joined is None else joined[1].start
+        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, unsteady, self._is_at_a_check, entry)
 
     def _is_at_a_check(self, index: int) -> bool:
-        join, joined = self._statements[index], self._joins.cut
-        if not isinstance(join, Join) or (joined is not None and joined[1].start == index):
+        if not isinstance(join := self._statements[index], Join):
             return False
         position: Any = join.point.position
         return leads_to_a_raise((code.value, offset) for code, offset in position or ())

@@ -13,6 +13,7 @@ from graphcap._ir.statements import (
     DeviceCall,
     DynamicSet,
     DynamicSize,
+    Join,
     Settled,
     Statement,
     autograd_of,
@@ -51,6 +52,8 @@ class Run(NamedTuple):
     """These of its statements are the host's. They need nothing of the others, and so are made first."""
     checks: Mapping[int, bool] = {}
     """These of its statements read a flag back, and are expected to give these values. A graph reads them last."""
+    behind: frozenset[int] = frozenset()
+    """These of its statements read back a number that the others do not need, and so wait until after the graph."""
 
     @property
     def numbers(self) -> list[int]:
@@ -74,6 +77,11 @@ def variation_of(statement: Statement) -> DynamicSet | None:
     return None if statement.autograd.retains and statement.takes_values else statement.varies_with
 
 
+def is_by_sizes(varies_with: DynamicSet | None) -> bool:
+    """Tell whether something varies with nothing but sizes that depend on data."""
+    return varies_with is not None and all(type(item) is DynamicSize for item in varies_with)
+
+
 def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Container[int] = ()) -> list[Run]:
     """Group items by what they vary with. Statements that only ask about a run's own tensors stay in it."""
     runs: list[Run] = []
@@ -83,7 +91,7 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
         else:
             statement, last = statements[item], runs[-1] if runs else None
             varies_with = None if item in alone else variation_of(statement)
-            if last is not None and last.varies_with is not None and isinstance(statement, QUESTIONS):
+            if last is not None and last.varies_with is not None and isinstance(statement, (*QUESTIONS, Join)):
                 is_covered = statement.varies_with <= last.varies_with and not last.is_closed
                 varies_with = last.varies_with if is_covered else None
             closes = statement.name == ACCUMULATES and varies_with is not None
@@ -92,7 +100,7 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
     fewer: list[Run] = []
     for run in runs:
         fewer.append(run)
-        while _merge_last(fewer, _are_better_as_one):
+        while _merge_last(fewer, are_better_as_one):
             pass
     return fewer
 
@@ -103,18 +111,17 @@ def _are_alike(first: Run, second: Run) -> bool:
     return first.varies_with == second.varies_with and not (first.varies_with and begins_autograd)
 
 
-def _are_better_as_one(first: Run, second: Run) -> bool:
+def are_better_as_one(first: Run, second: Run) -> bool:
     if first.varies_with is None or second.varies_with is None:
         return False
     if first.retains or second.retains:  # the rest of a chain has graphs for each size anyway
         is_short = second.size <= _MOST_TO_REPEAT and not second.has_ops
         return first.retains and bool(first.varies_with) and (is_short or bool(second.varies_with))
     fixed, other = (first, second) if not first.varies_with else (second, first)
-    is_by_sizes = all(type(item) is DynamicSize for item in other.varies_with or ())
     is_short = not fixed.varies_with and fixed.size <= _MOST_TO_REPEAT and not fixed.has_ops
     # The sizes of a growing cache hardly come back, so it must not draw the layers around it into its graphs.
     is_minor = other.varies_with == OF_SHAPES and (fixed.size < FEWEST_IN_A_GRAPH or 2 * fixed.size <= other.size)
-    return first.varies_with == second.varies_with or (is_short and (is_by_sizes or is_minor))
+    return first.varies_with == second.varies_with or (is_short and (is_by_sizes(other.varies_with) or is_minor))
 
 
 def _merge_last(runs: list[Run], belong: Callable[[Run, Run], bool]) -> bool:
@@ -129,4 +136,5 @@ def merged(first: Run, second: Run) -> Run:
     first.items.extend(second.items)
     varies_with = None if first.varies_with is None else first.varies_with.union(second.varies_with or ())
     size, retains, checks = first.size + second.size, first.retains or second.retains, {**first.checks, **second.checks}
-    return Run(first.items, varies_with, size, retains, second.is_closed, first.ahead | second.ahead, checks)
+    ahead, behind = first.ahead | second.ahead, first.behind | second.behind
+    return Run(first.items, varies_with, size, retains, second.is_closed, ahead, checks, behind)

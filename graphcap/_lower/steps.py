@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphcap import _torch
@@ -105,6 +105,7 @@ class StepMaker:
         match part:
             case Run():
                 yield self._segment_step(self._segment(part), part)
+                yield from [PathStep(self._behind(part), part.numbers[-1])] if part.behind else []
             case OnHost(span) if any(type(self._statements[at]) is not Settled or at in self._drops for at in span):
                 yield PathStep(self._on_host(span), span.start)
             case Ops(before, ops) if self._launch(part).borrowed:
@@ -152,7 +153,14 @@ class StepMaker:
 
     def _function(self, run: Run) -> Any:
         items = (at if isinstance(at, int) else self._launcher(self._launch(at)) for at in run.items)
-        return self._codegen.function(items, self._drops, run.ahead, run.checks)
+        clearing = [functools.partial(_clear, run.behind)] if run.behind else []
+        return self._codegen.function([*clearing, *items], self._drops, run.ahead | run.behind, run.checks)
+
+    def _behind(self, run: Run) -> Step:
+        """Return the step that reads the numbers which a graph has left unread."""
+        indices = [index for index in sorted(run.behind) if type(self._statements[index]) is HostCall]
+        read = self._codegen.function(indices, {})
+        return lambda found, results: read(found, results) if results[indices[0]] is None else None
 
     def _ahead_of(self, run: Run) -> Ahead | None:
         if not run.ahead:
@@ -243,7 +251,7 @@ class StepMaker:
                 launches.append(launch := self._launch(item))
                 operands = {loan.operand: self._storage_of(loan.operand) for loan in launch.borrowed}
                 writes = {operands[loan.operand] for loan in launch.borrowed if loan.is_written}
-            elif type(statement := self._statements[item]) in (Settled, Join) or item in run.ahead:
+            elif type(statement := self._statements[item]) in (Settled, Join) or item in run.ahead or item in run.behind:
                 continue
             else:
                 operands, writes = self._operands(statement), set(effects_of(statement).written)
@@ -276,7 +284,7 @@ class StepMaker:
             packed=self._codegen.packer([op for launch in launches for op in launch.ops]),
             arrange=self._arrangement(run),
             scratch=self._target.scratch,
-            price=sum(self.prices[at] for at in numbers if at not in run.ahead)
+            price=sum(self.prices[at] for at in numbers if at not in run.ahead and at not in run.behind)
             + sum(pricing.of_ops(each.ops) for each in launches),
             is_last=(numbers[-1] if numbers else start) >= self._last_test,
             dead={dead: mark for index in numbers for dead, mark in self._drops.get(index, {}).items()},
@@ -290,6 +298,12 @@ class StepMaker:
         if self._target.schedules and (is_long or run.has_ops):
             return layout.best_guess
         return serial if run.has_ops else None
+
+
+def _clear(indices: Iterable[int], _: list[Any], results: list[Any], __: object) -> None:
+    """A path that the replay has left may have put results of its own at these places."""
+    for index in indices:
+        results[index] = None
 
 
 def _torch_call(statement: Statement, operands: dict[Operand, int | None]) -> TorchCall:

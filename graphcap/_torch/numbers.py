@@ -16,6 +16,7 @@ _ARITHMETIC = re.compile(r"(_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|ler
 _IN_THE_TENSORS_TYPE = re.compile(r"clamp(_min|_max)?_?|clip_?|[lg][te]|fill_|full|full_like|new_full")
 """These get it rounded to the type of their tensors, and half of a word is too little to find."""
 _WIDE = (torch.float32, torch.float64)
+_INTEGERS, _MOST_EXACT = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), 1 << 53
 
 
 def sizes_in(args: Iterable[Any]) -> Iterable[int]:
@@ -37,6 +38,20 @@ def is_a_value(number: object, ops: Sequence[OpOverload], sizes: set[int]) -> bo
 def is_scaled_exactly(tensor: torch.Tensor) -> bool:
     """Return True if autograd records a product of this tensor, which takes a number in the tensor's own precision."""
     return torch.is_grad_enabled() and tensor.requires_grad and tensor.dtype in _WIDE
+
+
+def exact_integers(dtype: torch.dtype) -> tuple[int, int]:
+    """Return the least and the greatest integer that a double carries into an integer dtype. Others get no range."""
+    if dtype not in _INTEGERS:
+        return 1, 0
+    return max(torch.iinfo(dtype).min, -_MOST_EXACT), min(torch.iinfo(dtype).max, _MOST_EXACT)
+
+
+def exactly_as_float(number: int, least: int, most: int) -> float:
+    """A guard calls this, so an integer that is out of range makes it miss."""
+    if not least <= number <= most:
+        raise OverflowError(number)
+    return float(number)
 
 
 def can_be_patched(name: str, ops: Sequence[OpOverload], used: Sequence[torch.Tensor], records: bool) -> bool:

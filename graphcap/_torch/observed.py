@@ -148,6 +148,7 @@ class ObservedOps:
             cast = frozenset(tensors.storage_span(weight)[0] for weight in weights if self.ops)
             records = retains and torch.is_grad_enabled()
             facts["autograd"] = Autograd(True, records, True, cast, modes.autocast_nesting())
+        outcome = outcome._replace(is_new=self._makes_one_tensor(made, given))
         if not varying:
             return as_kind(DeviceCall, planned, result=outcome, **facts)
         of_sizes = [not {DynamicSize, DynamicShape}.isdisjoint(map(type, item.varies_with)) for item in varying]
@@ -156,6 +157,10 @@ class ObservedOps:
         return as_kind(
             DeviceCall, planned, result=outcome, takes_values=any(values), is_patchable=is_patchable, **facts
         )
+
+    def _makes_one_tensor(self, made: list[torch.Tensor], given: list[torch.Tensor]) -> bool:
+        is_computed = len(made) == 1 and bool(self.ops) and not self._written and not any(op.is_view for op in self.ops)
+        return is_computed and not any(tensors.shares_storage(made[0], tensor) for tensor in given)
 
     def _makes_a_constant(self, call: Any, made: list[torch.Tensor], effects: Effects, constants: set[int]) -> bool:
         operands = call.operands

@@ -86,11 +86,31 @@ def store(planner: Planner, tensor: Any, key: Any, value: Any) -> Work | None:
     if type(value) in (int, float, bool) and indices and all(index.element_size() > 1 for index in indices):
         if id(value) not in planner.variables.live:
             value = _constant(planner, value, tensor.dtype, tensor)
-        elif _is_on_device(planner, tensor) and (
-            fill := planner.call("full", type(tensor).new_full, tensor, (), value)
-        ):
+        elif _is_on_device(planner, tensor) and (fill := _scalar_like(planner, tensor, value)):
             return lambda: (store(planner, tensor, key, fill()) or functools.partial(tensor.__setitem__, key, value))()
     return planner.call("setitem", operator.setitem, tensor, key, value)
+
+
+def _scalar_like(planner: Planner, tensor: Any, number: Any) -> Work | None:
+    """Return work that puts a changing number on the device, in a tensor's dtype.
+
+    A graph can be patched only with floats, so an integer that the guard computes gets there as a double.
+    """
+    torch, limits = _torch.loaded(), _torch.numbers.exact_integers(tensor.dtype)
+    as_it_is = planner.call("full", type(tensor).new_full, tensor, (), number)
+    is_early = type(number) is int and planner.variables.live[id(number)].ref is not None
+    if as_it_is is None or not is_early or not limits[0] <= number <= limits[1]:
+        return as_it_is
+    to_float = planner.call("float", _torch.numbers.exactly_as_float, number, *limits)
+    model = _constant(planner, 0.0, torch.float64, tensor)
+
+    def work() -> Any:
+        assert to_float is not None
+        fill = planner.call("full", torch.Tensor.new_full, model, (), to_float())
+        convert = fill and planner.call("to", torch.Tensor.to, fill(), tensor.dtype)
+        return convert() if convert else tensor.new_full((), number)
+
+    return as_it_is if to_float is None else work
 
 
 def scaled(planner: Planner, left: Any, right: Any) -> Work | None:
