@@ -153,6 +153,8 @@ class Effects(NamedTuple):
     """It runs Python of the user's, which may give Warp work."""
     takes_any_values: bool = False
     """No value in its operands can make its kernels fail, as an index that is out of range would."""
+    is_pointwise: bool = False
+    """Each element of its result follows from the same element of each operand."""
     kernels: int = 0
     """It gives the device about so many."""
 
@@ -172,6 +174,14 @@ class Autograd(NamedTuple):
     """So many of autocast's scopes are open around it."""
     saves_unseen: bool = False
     """No hook hears what it saves, so a graph can hold it only together with its backward pass."""
+
+
+class OnAllRows(NamedTuple):
+    """Says how a call on the rows that a mask has picked can be made on all rows. See ``_lower/masks.py``."""
+
+    origin: int
+    """This statement has picked them."""
+    source: str
 
 
 class Point(NamedTuple):
@@ -238,6 +248,7 @@ class CallStatement(Statement):
 
     effects: Effects = Effects()  # noqa: RUF009
     autograd: Autograd = Autograd()  # noqa: RUF009
+    on_all_rows: OnAllRows | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -26,6 +26,15 @@ def drops_in(statements: Sequence[Statement], span: range, kept: Container[int] 
     return dict(drops)
 
 
+def moved(drops: Drops, statements: Sequence[Statement], ends: Mapping[int, int]) -> Drops:
+    """Return the drops with each result in ``ends`` dropped after the statement that it has there."""
+    found = {after: {at: mark for at, mark in marks.items() if at not in ends} for after, marks in drops.items()}
+    for result, after in ends.items():
+        if (mark := statements[result].result.when_dead) is not None:
+            found.setdefault(after, {})[result] = mark
+    return {after: marks for after, marks in found.items() if marks}
+
+
 def _last_uses(statements: Sequence[Statement], span: range) -> dict[int, int]:
     """Ops may be launched after a tensor that they point into has died, and count as a use by the next statement."""
     last_use, launched = dict[int, int](), statements[span.start].progress.ops if 0 < span.start < span.stop else 0

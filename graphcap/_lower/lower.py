@@ -19,13 +19,13 @@ from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, is_checkable
 from graphcap._ir.prices import Price
 from graphcap._ir.runs import Exit
-from graphcap._ir.statements import Join, autograd_of, has_host_work
-from graphcap._lower import guarding, ownership, pricing
+from graphcap._ir.statements import HostCall, Join, Statement, autograd_of, has_host_work
+from graphcap._lower import guarding, masks, ownership, pricing
 from graphcap._lower.codegen import Codegen
 from graphcap._lower.cut import CutFacts, cut
 from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
-from graphcap._lower.liveness import drops_in
+from graphcap._lower.liveness import Drops, drops_in, moved
 from graphcap._lower.path import Memory, Path, Reruns
 from graphcap._lower.results import Results
 from graphcap._lower.runs import Run
@@ -165,12 +165,9 @@ class _Passes:
     def build_path(self, checks: list[Check], wanted: list[Ref], effects: PythonEffects, memory: Memory) -> Path:
         scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
         guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
-        codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
-        parts = list(cut(self._statements, self._span, self._ops, self._facts_for_the_cut()))
-        runs = [part for part in parts if isinstance(part, Run)]
-        read_late = {at for run in runs for index in run.behind for at in self._statements[index].reads}
-        drops = drops_in(self._statements, self._span, read_late)
-        maker = StepMaker(codegen, self._statements, drops, target)
+        masked, parts, drops = self._cut()
+        codegen, target = Codegen(scope, masked, wanted, variables.packed), self._target()
+        maker, runs = StepMaker(codegen, masked, drops, target), [part for part in parts if isinstance(part, Run)]
         steps, extra = list[PathStep](), defaultdict[int, Price](Price)
         crossed = {index for run in runs for index in run.numbers}  # no other path can come in at a join among these
         for part in parts:
@@ -206,6 +203,17 @@ class _Passes:
             prices=pricing.remaining(self._statements, maker.prices, self._span, python, extra),
             seconds=codegen.seconds,
         )
+
+    def _cut(self) -> tuple[Sequence[Statement], list[masks.Part], Drops]:
+        """Return the statements as the steps are to make them, the parts of the path, and where results are dropped."""
+        statements, span, facts = self._statements, self._span, self._facts_for_the_cut()
+        picks = masks.picks_in(statements, span, drops_in(statements, span))
+        picks, masked, parts = masks.cut_with_masks(statements, picks, lambda each: cut(each, span, self._ops, facts))
+        for index in (at for pick in picks for at in pick.members if type(statements[at]) is HostCall):
+            self._script.amend(index, remark=None, reads_back=False)  # once it has a graph, the host does not wait
+        behind = (index for part in parts if isinstance(part, Run) for index in part.behind)
+        drops = drops_in(statements, span, {at for index in behind for at in statements[index].reads})
+        return masked, parts, moved(drops, statements, {at: end for pick in picks for at, end in pick.ends.items()})
 
     def _target(self) -> Target:
         schedules = self._options.schedule == "auto"

@@ -251,7 +251,9 @@ class StepMaker:
                 launches.append(launch := self._launch(item))
                 operands = {loan.operand: self._storage_of(loan.operand) for loan in launch.borrowed}
                 writes = {operands[loan.operand] for loan in launch.borrowed if loan.is_written}
-            elif type(statement := self._statements[item]) in (Settled, Join) or item in run.ahead or item in run.behind:
+            elif (
+                type(statement := self._statements[item]) in (Settled, Join) or item in run.ahead or item in run.behind
+            ):
                 continue
             else:
                 operands, writes = self._operands(statement), set(effects_of(statement).written)

@@ -14,7 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd batching calls casts checks dispatch generators modes numbers observed pools capturer ranges
-    results schemas scripts segments self_check shortage tensors training tripwire""".split()
+    results rows schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from graphcap._torch import probes as probes
     from graphcap._torch import ranges as ranges
     from graphcap._torch import results as results
+    from graphcap._torch import rows as rows
     from graphcap._torch import schemas as schemas
     from graphcap._torch import scripts as scripts
     from graphcap._torch import segments as segments

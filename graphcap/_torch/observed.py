@@ -121,6 +121,7 @@ class ObservedOps:
             uses_library=any(map(schemas.may_use_a_library, self.ops)),
             is_blank=any("empty" in func.__name__ for func in self.ops[-1:]),
             takes_any_values=all(map(schemas.takes_any_values, self.ops)),
+            is_pointwise=bool(self.ops) and all(torch.Tag.pointwise in func.tags for func in self.ops),
             kernels=sum(map(schemas.does_work, self.ops)) if _is_for_the_device(*made, *given) else 0,
         )
         retains = autograd.has_joined(given, made, bool(self._written))

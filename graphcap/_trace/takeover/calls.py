@@ -229,7 +229,8 @@ class PlannedCalls:
             case "clears_casts":
                 return How(role, is_torch=True, may_come_early=not gradients.has_cached_casts(self._planner))
             case "script" | "scripted_module":
-                return None if _torch.scripts.has_python_ops(call.function) else How(role, is_torch=True)
+                how = How(role, is_torch=True, is_a_script=True)
+                return None if _torch.scripts.has_python_ops(call.function) else how
             case "flags":
                 return How(role, is_torch=True, retains=True, records=True)
             case "warp" | "event" | "to_torch" | "array_of_warp":

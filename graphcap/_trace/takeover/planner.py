@@ -17,6 +17,7 @@ from graphcap._ir.statements import DynamicSize, DynamicValue, HostCall, Role
 from graphcap._trace.access import Access
 from graphcap._trace.takeover import batching
 from graphcap._trace.takeover.kept import KeptFunctions
+from graphcap._trace.takeover.rows import Made, PickedRows
 from graphcap._trace.variables.operands import NotPlain, Operands
 from graphcap._trace.variables.script import Planned, Script, Seal
 from graphcap._trace.variables.variables import is_scalar, is_warp_value
@@ -66,6 +67,8 @@ class How(NamedTuple):
     """The operation may be made ahead of the device calls before it. See ``HostCall``."""
     may_use_torch: bool = False
     """The operation runs untraced Python, such as a generator's, so a replay must open torch's scopes around it."""
+    is_a_script: bool = False
+    """The operation is TorchScript's, which may look at sizes and launch kernels where no dispatch mode hears it."""
 
 
 PURE = How()
@@ -97,6 +100,7 @@ class Planner:
         """The step has recorded these older events of Warp's, so a wait for one is no host call."""
         self._next_look = STATEMENTS_BETWEEN_LOOKS
         self._scopes = _torch.modes.Scopes() if _torch.usable() else None
+        self._rows = None if script is None else PickedRows(script, self.variables, self.inputs.scope.constant)
 
     def operands(self) -> Operands:
         return Operands(self.inputs, self.variables, self.use, None if self.script is None else self.script.loans)
@@ -186,7 +190,19 @@ class Planner:
             planned = planned._replace(guesses_size=guesses_size, may_come_early=how.may_come_early)
         if is_batched:
             return functools.partial(batching.run, self.script, self.variables, planned, what.work)
+        is_one_op = is_heard and not how.is_a_script and how.seal is None
+        if is_one_op and self._rows is not None and self._rows.may_concern(what.name, operands.variables):
+            return functools.partial(self._run_on_rows, planned, what, sources)
         return functools.partial(self.script.run, planned, what.work)
+
+    def _run_on_rows(self, planned: Planned, what: Operation, sources: Sequence[str]) -> Any:
+        assert self.script is not None
+        assert self._rows is not None
+        index, is_new = len(self.script.statements), not self.script.is_catching_up
+        result = self.script.run(planned, what.work)
+        if is_new and self.script.is_open:
+            self._rows.note(Made(index, what.operands, sources, what.form.format(*sources), result))
+        return result
 
     def _may_guess_size(self, script: Script, operands: Operands) -> bool:
         """A batch that NumPy has drawn mostly keeps its size, unlike what follows from the device's data."""

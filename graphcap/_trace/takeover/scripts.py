@@ -24,4 +24,4 @@ def call(planner: Planner, method: Any, args: Sequence[Any], kwargs: dict[str, A
             tensors[path] = value
     operands = [method, list(tensors.values()), *args]
     what = planner.operation_of(method.name, scripts.MethodCall(list(tensors)), operands, kwargs)
-    return planner.operation(what, How(Role.TORCH, is_torch=True, receiver=method))
+    return planner.operation(what, How(Role.TORCH, is_torch=True, receiver=method, is_a_script=True))
