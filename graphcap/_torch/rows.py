@@ -33,7 +33,7 @@ def take(tensor: torch.Tensor, key: Any) -> torch.Tensor:
 def put(tensor: torch.Tensor, key: Any, value: torch.Tensor, has_rows: bool) -> None:
     """Stand for ``tensor[key] = value``. The other rows are given the bits that they have."""
     mask, view = _all_rows(tensor, key)
-    value = value.unflatten(0, mask.shape) if has_rows and mask.dim() > 1 else value
+    value = torch.unflatten(value, 0, mask.shape) if has_rows and mask.dim() > 1 else value
     view.copy_(torch.where(mask[(..., *[None] * (view.dim() - mask.dim()))], value, view))
 
 
