@@ -63,9 +63,11 @@ def _with_the_host(
             continue
         if _may_wait(statements, index, first):
             behind.update((index, index + 1))
-        elif is_of_the_run or type(statement) is Join or (is_a_question and statement.varies_with & sizes):
-            is_answered = type(statement) is Join or (is_a_question and statement.varies_with <= sizes)
-            if not is_answered or not ahead.isdisjoint(statement.reads):
+        elif type(statement) is Join:
+            if not statements[index + 1].varies_with <= sizes:
+                return None
+        elif is_of_the_run or (is_a_question and statement.varies_with & sizes):
+            if not is_a_question or not statement.varies_with <= sizes or not ahead.isdisjoint(statement.reads):
                 return None
         elif statement.may_come_early if isinstance(statement, HostCall) else is_a_question:
             if type(statement) is Branch and statement.site.line in unsteady:

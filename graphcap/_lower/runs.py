@@ -1,5 +1,6 @@
 """Groups torch's calls and Warp's ops into *runs*, each of which one graph can serve. This pass is pure."""
 
+import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -100,6 +101,8 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
     fewer: list[Run] = []
     for run in runs:
         fewer.append(run)
+        if len(fewer) > 2 and _enclose(*fewer[-3:]):
+            fewer[-3:] = [functools.reduce(merged, fewer[-3:])]
         while _merge_last(fewer, are_better_as_one):
             pass
     return fewer
@@ -109,6 +112,13 @@ def _are_alike(first: Run, second: Run) -> bool:
     """The calls that pick a batch may take numbers, whose every value would then have graphs for autograd."""
     begins_autograd = second.retains and not first.retains
     return first.varies_with == second.varies_with and not (first.varies_with and begins_autograd)
+
+
+def _enclose(first: Run, middle: Run, last: Run) -> bool:
+    """A few fixed calls get no graph of their own, and must not part two runs that vary alike."""
+    is_plain = not any(run.retains or run.is_closed for run in (first, middle, last))
+    is_short = middle.varies_with == frozenset() and middle.size < FEWEST_IN_A_GRAPH and not middle.has_ops
+    return is_plain and is_short and bool(first.varies_with) and first.varies_with == last.varies_with
 
 
 def are_better_as_one(first: Run, second: Run) -> bool:

@@ -134,3 +134,18 @@ def test_an_integer_that_outgrows_its_tensor_raises_as_it_does_eagerly(torch, de
 
     stage = on_some_rows(torch, device, work, first=2**31 - 30, bodies=10)
     assert any(segment.graphs for segment in segments_of(stage))
+
+
+def test_views_between_the_writes_to_one_row_of_a_store_share_their_graph(torch, device):
+    def make():
+        s = SimpleNamespace(t=0, stores=[torch.zeros(4, 6, 1, device=str(device)) for _ in range(4)])
+
+        def step(x):
+            for store in s.stores:
+                store[s.t].copy_(x.view(-1, 1))
+            s.t = (s.t + 1) % 4
+
+        return step, lambda step, number: step(torch.rand(6, device=str(device))), s
+
+    (segment,) = segments_of(twins(make))
+    assert len(segment.graphs) == 4

@@ -5,22 +5,34 @@ from types import SimpleNamespace
 import pytest
 
 from graphcap._ir.ops import Op
-from graphcap._ir.statements import Branch, DeviceCall, DynamicSize, HostCall, Join, Progress, Site
+from graphcap._ir.statements import (
+    Branch,
+    Compute,
+    DeviceCall,
+    DynamicInput,
+    DynamicSize,
+    HostCall,
+    Join,
+    Progress,
+    Site,
+)
 from graphcap._lower.cut import CutFacts, OnHost, cut
 from graphcap._lower.runs import Run
 
-KINDS = {"d": DeviceCall, "s": DeviceCall, "h": HostCall, "b": Branch, "j": Join}
-"""``s`` is a device call whose size depends on data. The ops are ``w``, and ``p`` for one that cannot be undone."""
+KINDS = dict.fromkeys("dsn", DeviceCall) | {"h": HostCall, "b": Branch, "j": Join, "r": Join, "q": Compute}
+"""The ops are ``w``, and ``p`` for one that cannot be undone. ``r`` is a join before a test that only ever raises."""
+VARIATIONS = {"s": [DynamicSize(0)], "q": [DynamicSize(0)], "n": [DynamicInput(0)]}
+"""``s`` and ``q`` vary with a size that depends on data, and ``n`` with a changing number."""
 
 
-def parts_of(text, makes_graphs=True):
+def parts_of(text, makes_graphs=True, entry=None):
     """Return the trace again, with a graph of torch's calls in square brackets and the host's part in round ones."""
     statements, ops = [], []
     for letter in text:
         if letter not in KINDS:
             ops.append(Op(SimpleNamespace(is_torch=False), letter))
             continue
-        sizes, nothing = frozenset([DynamicSize(0)] if letter == "s" else []), frozenset()
+        sizes, nothing = frozenset(VARIATIONS.get(letter, ())), frozenset()
         site = Site(None, None, False)
         statements.append(KINDS[letter](letter, "", nothing, nothing, sizes, site, Progress(len(ops))))
 
@@ -32,7 +44,8 @@ def parts_of(text, makes_graphs=True):
             return f"[{''.join(map(spell, part.items))}]"
         return f"({''.join(map(spell, part.span))})" if isinstance(part, OnHost) else spell(part)
 
-    facts = CutFacts(makes_graphs, lambda op: makes_graphs and op.data == "w", None)
+    facts = CutFacts(makes_graphs, lambda op: makes_graphs and op.data == "w", None, entry=entry)
+    facts = facts._replace(is_at_a_check=lambda index: statements[index].name == "r")
     return " ".join(map(show, cut(statements, range(len(statements)), ops, facts)))
 
 
@@ -51,11 +64,24 @@ def parts_of(text, makes_graphs=True):
         ("ddddjdddd", "[dddd] [dddd]"),
         ("hssssdd", "(h) [ssssdd]"),
         ("hsssswwdd", "(h) [ssss] [wwdd]"),
+        ("nndnndnn", "[nndnndnn]"),
+        ("nnnnddddnnnn", "[nnnn] [dddd] [nnnn]"),
+        ("nnnndh", "[nnnn] (dh)"),
+        ("hssssjqbssss", "(h) [ssss] (qb) [ssss]"),
+        ("hssrqbss", "(h) [ssrqbss]"),
+        ("hjqbssjqbss", "(h) (qb) [ssjqbss]"),
+        ("hjqbssssjhbssssjqbssss", "(h) (qb) [ssss] (hb) [ssss] (qb) [ssss]"),
+        ("hjqbssssjqbh", "(h) (qb) [ssss] (qbh)"),
+        ("hjqbsjqbs", "(h) (qbs) (qbs)"),
         ("hssss" + "d" * 25, f"(h) [ssss] [{'d' * 25}]"),
     ],
 )
 def test_a_trace_is_cut_only_where_it_must_be(trace, parts):
     assert parts_of(trace) == parts
+
+
+def test_no_run_holds_the_join_at_which_its_own_path_comes_in():
+    assert parts_of("hssssrqbssss", entry=5) == "(h) [ssss] (qb) [ssss]"
 
 
 def test_without_graphs_of_torchs_only_the_ops_stay_together():
