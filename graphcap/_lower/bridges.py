@@ -76,7 +76,9 @@ def _with_the_host(
         else:
             return None
     rest = second._replace(items=[*host.items, *second.items], ahead=frozenset(ahead), behind=frozenset(behind))
-    return None if behind and (run.retains or not _leaves_alone(statements, rest)) else rest
+    if behind and (run.retains or not _leaves_alone(statements, rest) or not _waits_again(statements, rest)):
+        return None
+    return rest
 
 
 def _may_wait(statements: Sequence[Statement], index: int, first: int) -> bool:
@@ -107,6 +109,16 @@ def _leaves_alone(statements: Sequence[Statement], run: Run) -> bool:
     is_unused = all(held.isdisjoint(statements[at].reads) for at in numbers if at not in run.behind)
     may_catch = any(statement.site.is_in_a_try for statement in statements[numbers[0] : numbers[-1] + 3])
     return is_unused and not may_catch and not run.has_ops and not run.retains
+
+
+def _waits_again(statements: Sequence[Statement], run: Run) -> bool:
+    """Tell whether the host's next call after a run is a wait, so that it loses nothing by waiting for all of the run.
+
+    At the end of a step it would, as the caller's own work overlaps with the device's.
+    """
+    later = (statements[at] for at in range(run.numbers[-1] + 1, len(statements)))
+    call = next((each for each in later if isinstance(each, HostCall) and not each.may_come_early), None)
+    return type(statements[-1]) is Join if call is None else call.reads_back
 
 
 # Across a join

@@ -13,7 +13,7 @@ def chain(x):
     return (x * 2 + 1).abs() - x
 
 
-def on_some_rows(torch, device, work, sizes=(2, 3), calls=60, first=0, **options):
+def on_some_rows(torch, device, work, sizes=(2, 3), calls=60, first=0, ends_in_a_wait=True, **options):
     """Hold a step against its twin that has ``work`` among calls on as many rows as ``sizes`` says in turn."""
 
     def make():
@@ -28,6 +28,7 @@ def on_some_rows(torch, device, work, sizes=(2, 3), calls=60, first=0, **options
                 rows = chain(s.x[ids]) + torch.rand(len(ids), 3, device=where)
                 work(torch, s, ids, rows)
                 s.x[ids] = chain(rows).clamp(-9, 9)
+                s.log["last"] = s.x.sum().item() if ends_in_a_wait else None
 
         def call(step, number):
             return step(torch.randperm(8, device=where) < sizes[number % len(sizes)])
@@ -122,6 +123,12 @@ def catches_interrupts(torch, s, ids, rows):
 def test_a_number_is_read_in_its_place_if_that_matters(torch, device, work):
     segments = segments_of(on_some_rows(torch, device, work))
     assert [bool(segment.graphs) for segment in segments] == [True, True]
+
+
+def test_a_call_returns_without_waiting_for_the_work_after_its_last_read(torch, device):
+    first, last = segments_of(on_some_rows(torch, device, logs_numbers, ends_in_a_wait=False))
+    assert {"mean", "sum", "max"} <= {call.statement.name for call in first.facts.calls.values()}
+    assert first.graphs and last.graphs
 
 
 @pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")
