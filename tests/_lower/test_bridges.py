@@ -77,6 +77,17 @@ def test_a_size_that_fails_a_test_leaves_the_run_there(torch, device):
     assert len(paths_of(stage)) == 3
 
 
+def test_another_path_does_not_come_in_at_a_test_within_a_graph(torch, device):
+    def work(torch, s, ids, rows):
+        if (ids.sum() % 2 == 0).item():
+            rows -= 1
+        rows += chain(rows)
+        assert rows.shape[-1] == 3
+
+    paths = paths_of(on_some_rows(torch, device, work, calls=80))
+    assert [bool(path.segments[-1].graphs) for path in paths] == [True, True]
+
+
 def test_a_failed_check_raises_before_the_later_calls(torch, device):
     def work(torch, s, ids, rows):
         s.x += 1
@@ -101,8 +112,8 @@ def writes_through_a_view(torch, s, ids, rows):
 
 
 def reads_a_view(torch, s, ids, rows):
-    s.log["first"] = rows[0, 0].item()
-    rows += 1
+    s.log["first"] = s.x[0, 0].item()
+    s.x += 1
 
 
 def computes_with_the_number(torch, s, ids, rows):

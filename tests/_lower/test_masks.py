@@ -175,6 +175,19 @@ def writes_overlapping_rows(torch, s, mask):
     s.long.unfold(0, 2, 1)[:ROWS][mask.nonzero().flatten()] = 0.5
 
 
+def three_of(s):
+    return (s.b[:, 0].argsort() < 3).nonzero().flatten()
+
+
+def stores_as_many_values_as_rows(torch, s, mask):
+    s.v[three_of(s)] = s.long[:3]
+
+
+def stores_as_many_rows_as_columns(torch, s, mask):
+    ids = three_of(s)
+    s.a[ids] = s.v[ids]
+
+
 def uses_them_in_one_arm(torch, s, mask):
     ids = mask.nonzero().flatten()
     s.v[ids] = 0.0
@@ -198,6 +211,8 @@ def uses_them_in_one_arm(torch, s, mask):
         moves_rows,
         moves_its_mask,
         writes_overlapping_rows,
+        stores_as_many_values_as_rows,
+        stores_as_many_rows_as_columns,
         uses_them_in_one_arm,
     ],
 )
