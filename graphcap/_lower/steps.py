@@ -39,6 +39,7 @@ from graphcap._ir.statements import (
 from graphcap._lower import layout, pricing
 from graphcap._lower.codegen import Codegen, compile_one
 from graphcap._lower.cut import OnHost
+from graphcap._lower.early_copies import EarlyCopies
 from graphcap._lower.graph import Program
 from graphcap._lower.liveness import Drops
 from graphcap._lower.runs import Ops, Run
@@ -300,6 +301,17 @@ class StepMaker:
         if self._target.schedules and (is_long or run.has_ops):
             return layout.best_guess
         return serial if run.has_ops else None
+
+
+def copying(copies: EarlyCopies) -> Step:
+    """Return a step that exchanges results for their copies. Which of them share memory may differ between calls."""
+
+    def step(_: list[Any], results: list[Any]) -> Release | None:
+        values, others = ([results[at] for at in indices] for indices in copies)
+        apart = list(itertools.compress(copies.results, _torch.sharing.are_apart(values, others)))
+        return Release(apart, lambda *_: None, False) if apart else None
+
+    return step
 
 
 def _clear(indices: Iterable[int], _: list[Any], results: list[Any], __: object) -> None:
