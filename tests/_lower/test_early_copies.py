@@ -6,8 +6,40 @@ import pytest
 from support import bump, has_graphs, twins, zeros
 
 from graphcap import _torch
+from graphcap._ir.statements import DeviceCall, HostCall, Progress, Result, Site
+from graphcap._lower.cut import OnHost
+from graphcap._lower.early_copies import early_copies
+from graphcap._lower.runs import Ops
 
 pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize(
+    ("trace", "copies"),
+    [
+        ("kkkkwh", {4: [0, 1, 2, 3]}),
+        ("kkkkh", {}),
+        ("kkkwhk", {}),
+        ("kkkkwhu", {}),
+        ("kkkkwhuhwh", {7: [0, 1, 2, 3]}),
+        ("kkkkwhkkkkwh", {4: [0, 1, 2, 3], 9: [5, 6, 7, 8]}),
+        ("kkkkw", {}),
+    ],
+)
+def test_kept_results_are_copied_before_the_first_long_wait_after_their_last_use(trace, copies):
+    """``k`` makes a result that is kept, ``u`` uses the first of those, ``w`` is Warp's work, and ``h`` is a wait."""
+    statements, parts, nothing = [], [], frozenset()
+    for letter in trace:
+        at = len(statements)
+        parts.append(Ops(at, []) if letter == "w" else OnHost(range(at, at + 1)))
+        fields = letter, "", frozenset([0] * (letter == "u")), nothing, nothing, Site(None, None, False), Progress()
+        if letter != "w":
+            statements.append(
+                HostCall(*fields, reads_back=True) if letter == "h" else DeviceCall(*fields, Result(storage=at))
+            )
+    kept = [at for at, statement in enumerate(statements) if statement.name == "k"]
+    found = early_copies(statements, range(len(statements)), parts, kept, {})
+    assert {parts[number].span.start: early.results for number, early in found.items()} == copies
 
 
 @pytest.fixture
