@@ -19,19 +19,20 @@ from graphcap._ir.ledger import Ledger
 from graphcap._ir.ops import Op, flatten, is_checkable
 from graphcap._ir.prices import Price
 from graphcap._ir.runs import Exit
-from graphcap._ir.statements import Join, autograd_of, has_host_work
-from graphcap._lower import guarding, ownership, pricing
+from graphcap._ir.statements import HostCall, Join, Statement, autograd_of, has_host_work
+from graphcap._lower import guarding, masks, ownership, pricing
 from graphcap._lower.codegen import Codegen
-from graphcap._lower.cut import CutFacts, cut
+from graphcap._lower.cut import CutFacts, OnHost, cut
+from graphcap._lower.early_copies import early_copies
 from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
-from graphcap._lower.liveness import drops_in
+from graphcap._lower.liveness import Drops, drops_in, moved
 from graphcap._lower.path import Memory, Path, Reruns
 from graphcap._lower.results import Results
 from graphcap._lower.runs import Run
 from graphcap._lower.snapshots import arrays_of
 from graphcap._lower.staleness import readings_from, staleness_test
-from graphcap._lower.steps import PathStep, StepMaker, Target
+from graphcap._lower.steps import PathStep, StepMaker, Target, copying
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
 
@@ -165,12 +166,15 @@ class _Passes:
     def build_path(self, checks: list[Check], wanted: list[Ref], effects: PythonEffects, memory: Memory) -> Path:
         scope, variables, joined = self._inputs.scope, self._tracer.variables, self._joins.cut
         guard = build_guard(scope, checks, wanted, self._changed, self._tracer.access.touched(self._changed))
-        codegen, target = Codegen(scope, self._statements, wanted, variables.packed), self._target()
-        maker = StepMaker(codegen, self._statements, drops := drops_in(self._statements, self._span), target)
+        masked, parts, drops = self._cut()
+        codegen, target = Codegen(scope, masked, wanted, variables.packed), self._target()
+        maker, runs = StepMaker(codegen, masked, drops, target), [part for part in parts if isinstance(part, Run)]
         steps, extra = list[PathStep](), defaultdict[int, Price](Price)
-        crossed = set[int]()  # no other path can come in at these joins
-        for part in cut(self._statements, self._span, self._ops, self._facts_for_the_cut()):
-            crossed.update(index - 1 for index in (part.checks if isinstance(part, Run) else ()))
+        crossed = {index for run in runs for index in run.numbers}  # no other path can come in at a join among these
+        early = early_copies(masked, self._span, parts, effects.escaping, drops)
+        for number, part in enumerate(parts):
+            if isinstance(part, OnHost) and number in early:
+                steps.append(PathStep(copying(early[number]), part.span.start))
             steps += (own := list(maker.steps_for(part)))
             for step in own[:1]:
                 extra[step.start] = extra[step.start].plus(pricing.of_part(part, isinstance(step.graphs, Program)))
@@ -204,6 +208,17 @@ class _Passes:
             seconds=codegen.seconds,
         )
 
+    def _cut(self) -> tuple[Sequence[Statement], list[masks.Part], Drops]:
+        """Return the statements as the steps are to make them, the parts of the path, and where results are dropped."""
+        statements, span, facts = self._statements, self._span, self._facts_for_the_cut()
+        picks = masks.picks_in(statements, span, drops_in(statements, span))
+        picks, masked, parts = masks.cut_with_masks(statements, picks, lambda each: cut(each, span, self._ops, facts))
+        for index in (at for pick in picks for at in pick.members if type(statements[at]) is HostCall):
+            self._script.amend(index, remark=None, reads_back=False)  # once it has a graph, the host does not wait
+        behind = (index for part in parts if isinstance(part, Run) for index in part.behind)
+        drops = drops_in(statements, span, {at for index in behind for at in statements[index].reads})
+        return masked, parts, moved(drops, statements, {at: end for pick in picks for at, end in pick.ends.items()})
+
     def _target(self) -> Target:
         schedules = self._options.schedule == "auto"
         program_of = functools.partial(
@@ -228,12 +243,12 @@ class _Passes:
             writes_a_loan = any(lent.overlaps(span) for each in inner for span in each.primitive.may_write(each))
             return takes_ops and is_early and is_checkable(op) and not writes_a_loan
 
-        unsteady = self._tracer.planner.hints.unsteady
-        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, unsteady, self._is_at_a_check)
+        unsteady, joined = self._tracer.planner.hints.unsteady, self._joins.cut
+        entry = None if joined is None else joined[1].start
+        return CutFacts(makes_graphs, may_join, self._setting.outer_casts, unsteady, self._is_at_a_check, entry)
 
     def _is_at_a_check(self, index: int) -> bool:
-        join, joined = self._statements[index], self._joins.cut
-        if not isinstance(join, Join) or (joined is not None and joined[1].start == index):
+        if not isinstance(join := self._statements[index], Join):
             return False
         position: Any = join.point.position
         return leads_to_a_raise((code.value, offset) for code, offset in position or ())
