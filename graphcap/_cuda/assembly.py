@@ -11,10 +11,8 @@ import warp as wp
 from graphcap._cuda.bindings import Bindings
 from graphcap._cuda.cuda_graph import Builder, Piece
 from graphcap._cuda.interface import Driver, Handle
-from graphcap._ir.causes import Line
-from graphcap._ir.footprints import Footprint, Span
+from graphcap._ir.footprints import Footprint
 from graphcap._ir.ops import Node, Op
-
 
 
 def take_piece(device: wp.Device, driver: Driver, stream: object, name: str, footprint: Footprint) -> Piece | None:

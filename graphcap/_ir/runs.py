@@ -143,7 +143,7 @@ class RunFacts(NamedTuple):
     packed: Callable[[list[Any], list[Any]], list[bytes]] | None = None
     """If its ops take variables, this gives their bytes."""
     arrange: Callable[[Sequence[Op]], Sequence[Node]] | None = None
-    """This lays its work out on branches. Without it, a graph keeps the order of the program."""
+    """This lays out its ops, if it has any, and the calls between them."""
     scratch: Spans = Spans(())
     """The results of torch's ops in its conditional bodies lie here, and are dead when it ends."""
     price: float = 0.0

@@ -285,7 +285,7 @@ class StepMaker:
             calls=calls,
             launches=launches,
             packed=self._codegen.packer([op for launch in launches for op in launch.ops]),
-            arrange=self._arrangement(run),
+            arrange=(layout.best_guess if self._target.schedules else serial) if launches else None,
             scratch=self._target.scratch,
             price=sum(self.prices[at] for at in numbers if at not in run.ahead and at not in run.behind)
             + sum(pricing.of_ops(each.ops) for each in launches),
@@ -294,13 +294,6 @@ class StepMaker:
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),
             differentiates=any(call.statement.name in BACKWARD_PASSES for call in calls.values()),
         )
-
-    def _arrangement(self, run: Run) -> Any:
-        """A run whose sizes vary has too many graphs to schedule each, and autograd hides what its calls share."""
-        is_long = run.size >= layout.FEWEST_FOR_BRANCHES and not (run.varies_with or run.retains or run.checks)
-        if self._target.schedules and (is_long or run.has_ops):
-            return layout.best_guess
-        return serial if run.has_ops else None
 
 
 def copying(copies: EarlyCopies) -> Step:

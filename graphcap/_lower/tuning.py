@@ -75,7 +75,7 @@ class Tuner:
         self.findings = Findings(len(recording.works))
         self._numbers: Sequence[float] | None = None
         self._values: list[bytes] | None = None
-        self._first_layout = recording.facts.arrange if recording.facts.launches else serial
+        self._first_layout = recording.facts.arrange or serial
         self._forms = [self._build(recording.works, self._first_layout)]
         """These have passed the self-check. The first serves while no race is on."""
         self._unchecked: list[Form] = []

@@ -13,8 +13,9 @@ from graphcap._ir.listener import needs_host
 from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
-_LAZY = """autograd batching calls casts checks dispatch generators modes numbers observed pools capturer ranges
-    results rows schemas scripts segments self_check sharing shortage tensors training tripwire""".split()
+_LAZY = """autograd batching calls capturer casts checks dispatch generators instances modes numbers observed pools
+    probes ranges results rows schemas scripts segments self_check sharing shortage tensors training
+    tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in (*_LAZY, "instances", "probes"):
+        if name not in _LAZY:
             raise AttributeError(name)
         return importlib.import_module(f"{__name__}.{name}")
 

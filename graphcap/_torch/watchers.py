@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from graphcap._cuda.assembly import Assembly, join_pieces, take_piece
-from graphcap._ir.footprints import Footprint, Span
-from graphcap._ir.ops import Op, serial
+from graphcap._ir.footprints import Footprint
+from graphcap._ir.ops import Op
 from graphcap._ir.runs import RunFacts, Values
-from graphcap._ir.statements import Dead, Statement, autograd_of, effects_of
+from graphcap._ir.statements import Dead, Statement
 from graphcap._torch import self_check, tensors
 from graphcap._torch.capturer import Capturer
 from graphcap._torch.instances import Captured
-from graphcap._torch.schemas import WORKSPACE, tensors_in
+from graphcap._torch.schemas import tensors_in
 from graphcap._warp.ops.basic import issue_with
 
 SPARED_BYTES = 1 << 22
