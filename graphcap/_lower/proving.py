@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from graphcap import _torch
+from graphcap._cpython.interrupts import is_interrupt
 from graphcap._cuda.generated import GeneratedKernels
 from graphcap._ir.footprints import Footprint
 from graphcap._ir.heard import TorchOp, Work
@@ -78,7 +79,7 @@ class Proving:
         try:
             is_equal = bool(kernels) and _torch.probes.agrees(sample, ranges, launcher, self._capturer.device)
         except (RuntimeError, TypeError, IndexError) as error:
-            if _torch.is_out_of_memory(error):
+            if is_interrupt(error) or _torch.is_out_of_memory(error):
                 raise
             log.debug("%s stays torch's, as its probe has raised %r", sample.overload, error)
             return False

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,12 @@ def agrees(sample: TorchOp, ranges: Mapping[View, tuple[int, int]], kernels: Ker
         launch = kernels({view.buffer.start: data.data_ptr() for view, data in twins.items()})
         rounds = 2 * min(math.ceil(_ELEMENTS / sample.outputs[0].size), _MOST_ROUNDS // 2)
         ours, theirs, random = [], [], np.random.default_rng(0)
+        numbers = [item for item in sample.arguments if type(item) in (int, float) and math.isfinite(item)]
         for turn in range(rounds):
             for view, data in memory.items():
-                _fill(data.view(getattr(torch, view.dtype)), ranges.get(view), bool(turn % 2), random)
+                _fill(flat := data.view(getattr(torch, view.dtype)), ranges.get(view), bool(turn % 2), random)
+                if turn % 2 and numbers and view not in ranges:
+                    _put_in(flat, numbers)
                 twins[view].copy_(data)
             expected = _by_torch(sample, {view: _tensor(view, data) for view, data in memory.items()})
             launch()
@@ -69,6 +72,18 @@ def _fill(flat: torch.Tensor, allowed: tuple[int, int] | None, is_hard: bool, ra
     if len(flat) > _POOL // 2:
         pool = pool.repeat(len(flat) // _POOL + 2)
     flat.copy_(pool[start : start + len(flat)])
+
+
+def _put_in(flat: torch.Tensor, numbers: Sequence[float]) -> None:
+    """Put an op's own numbers and their neighbours among its data, as only those show how it compares with them."""
+    if flat.dtype.is_floating_point:
+        steps = [1 + at * torch.finfo(flat.dtype).eps / 2 for at in range(-2, 3)]
+        near = np.array([number * step for number in numbers for step in steps])
+    else:
+        near = np.array([(int(number) + at) % (1 << 64) for number in numbers for at in (-1, 0, 1)], np.uint64)
+        near = near.view(np.int64)
+    if len(near) <= len(flat) // 8:
+        flat[: len(near)].copy_(torch.from_numpy(near).to(flat.dtype))
 
 
 def _tensor(view: View, data: torch.Tensor) -> torch.Tensor:

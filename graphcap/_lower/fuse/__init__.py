@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from graphcap._ir.heard import TorchOp, Work
+from graphcap._ir.ops import whole_footprint
 from graphcap._lower.fuse import inlining, kernels, source, table
 from graphcap._lower.fuse.inlining import Definition, Item
 from graphcap._lower.fuse.kernels import LARGE, Crew
@@ -83,10 +84,13 @@ def _undermined(tasks: Sequence[Task], expander: Expander) -> list[Definition]:
 
 
 def _as_it_was(crews: Sequence[Crew]) -> Work | None:
-    """Return the op if a kernel would be just one large op on dense tensors, where torch's own is at least as fast."""
+    """Return the op if a kernel would be just one large op on dense tensors, where torch's own is at least as fast.
+
+    An op that has scratch memory must wait for everything, and so cannot take a kernel's place in the order.
+    """
     (task, *others), work = crews[0].tasks, crews[0].tasks[0].definition.work
     is_alone = task.threads >= LARGE and not others and not task.definition.inlined
     assert work.heard is not None
     is_vectorised = all(touch.element.terms == task.touches[0].element.terms for touch in task.touches)
     is_whole = len(work.heard.outputs) == 1 and table.is_pointwise(work.heard.name)
-    return work if is_alone and is_vectorised and is_whole else None
+    return work if is_alone and is_vectorised and is_whole and not whole_footprint(work.op).writes_all else None

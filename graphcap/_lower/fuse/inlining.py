@@ -6,14 +6,15 @@ overwritten the memory that the inlined expression reads.
 """
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from graphcap._ir.footprints import Span, Spans
 from graphcap._ir.heard import Buffer, View, Work, views_in
 from graphcap._ir.ops import whole_footprint
-from graphcap._lower.fuse.expressions import Access, Assignment
+from graphcap._lower.fuse.expressions import Access, Assignment, Expression
 
 _MOST_STEPS = 320
 """One element of an assignment has at most about so many steps, which bounds the time to compile it."""
@@ -33,6 +34,8 @@ class Definition:
     epoch: int
     """So many kernels that are not fused come before it."""
     loads: dict[View, list[Access]] = dataclasses.field(default_factory=dict)
+    shifts: dict[Access, set[Hashable]] = dataclasses.field(default_factory=dict)
+    """A load in the pieces of a choice has the places of these, as each piece counts from its own start."""
     weight: int = 0
     sources: dict[View, "Definition"] = dataclasses.field(default_factory=dict)
     """These have written all of an operand, last."""
@@ -56,6 +59,9 @@ class Definition:
             self.weight += _LOAD if part.kind == "load" else bool(part.operands)
             if part.kind == "load":
                 self.loads.setdefault(part.data.tensor, []).append(part.data)
+        for shift, piece in _pieces_of(self.assignment.value):
+            for access in _loads_in(piece):
+                self.shifts.setdefault(access, set()).add(shift)
 
     @property
     def size(self) -> int:
@@ -65,6 +71,18 @@ class Definition:
 Item = Definition | Work
 
 
+def _loads_in(value: Expression) -> list[Access]:
+    return [part.data for part in value.walk() if part.kind == "load"]
+
+
+def _pieces_of(value: Expression) -> Iterator[tuple[Hashable, Expression]]:
+    """Yield the pieces of a choice with their places, apart from those that have only one index along its axis."""
+    axis, lengths = value.data if value.kind == "choice" else (0, ())
+    for start, length, piece in zip(itertools.accumulate((0, *lengths)), lengths, value.operands, strict=False):
+        if length > 1:
+            yield (axis, start), piece
+
+
 def covers(whole: View, part: View) -> bool:
     """Tell whether each byte of ``part`` is one of ``whole``'s, in the same buffer."""
     if whole.is_dense:
@@ -72,40 +90,41 @@ def covers(whole: View, part: View) -> bool:
     return whole.span == part.span and whole.itemsize == part.itemsize and whole.steps == part.steps
 
 
-def _overlap(first: Span, second: Span) -> bool:
-    return first[0] < second[1] and second[0] < first[1]
+_Write = tuple[int, int, View, Definition | None]
+"""A write has the two ends of its span at hand, as a buffer may have thousands."""
 
 
 class _Writes:
     """Keeps the writes to each buffer that may still be read. One by torch's own kernel has no definition."""
 
     def __init__(self) -> None:
-        self.by_buffer: defaultdict[Buffer, list[tuple[View, Definition | None]]] = defaultdict(list)
+        self.by_buffer: defaultdict[Buffer, list[_Write]] = defaultdict(list)
 
-    def within(self, view: View) -> list[tuple[View, Definition | None]]:
-        span = view.span
-        return [write for write in self.by_buffer[view.buffer] if _overlap(write[0].span, span)]
+    def within(self, view: View) -> list[_Write]:
+        start, end = view.span
+        return [write for write in self.by_buffer[view.buffer] if write[0] < end and start < write[1]]
 
-    def store(self, writes: Iterable[tuple[View, Definition | None]]) -> None:
-        for _, definition in writes:
+    def store(self, writes: Iterable[_Write]) -> None:
+        for _, _, _, definition in writes:
             if definition is not None:
                 definition.is_stored = True
 
     def define(self, definition: Definition) -> None:
         for tensor in definition.loads:
             writes = self.within(tensor)
-            view, last = writes[-1] if writes else (tensor, None)
+            view, last = writes[-1][2:] if writes else (tensor, None)
             is_whole = last is not None and view.dtype == tensor.dtype and covers(view, tensor)
             if is_whole and last is not None and last.assignment.target and not last.assignment.target.gathered:
                 definition.sources[tensor] = last
             else:
-                definition.needs += (other for _, other in writes if other is not None)
+                definition.needs += (other for _, _, _, other in writes if other is not None)
         if (target := definition.assignment.target) is None:
             definition.is_stored = True
             return
-        writes = self.by_buffer[target.tensor.buffer]
-        writes[:] = [write for write in writes if target.gathered or not covers(target.tensor, write[0])]
-        writes.append((target.tensor, definition))
+        whole, (start, end), writes = target.tensor, target.tensor.span, self.by_buffer[target.tensor.buffer]
+        if not target.gathered:
+            writes[:] = [old for old in writes if old[0] < start or end < old[1] or not covers(whole, old[2])]
+        writes.append((start, end, whole, definition))
 
     def run(self, work: Work) -> None:
         """Torch's kernel may write only a part of an operand, so all that it is given must be in memory."""
@@ -114,7 +133,7 @@ class _Writes:
             for view in (*views_in(work.heard.arguments), *work.heard.outputs):
                 self.store(self.within(view))
             for view in work.heard.outputs:
-                self.by_buffer[view.buffer].append((view, None))
+                self.by_buffer[view.buffer].append((*view.span, view, None))
             return
         used, is_unknown = Spans((*footprint.reads, *footprint.writes)), footprint.reads_all or footprint.writes_all
         for buffer, writes in self.by_buffer.items():
@@ -187,7 +206,7 @@ class _Pass:
         reader.inlined, reader.versions, reader.regions = {}, {}, set()
         for tensor, source in sorted(reader.sources.items(), key=lambda pair: len(pair[1].terms)):
             if self._may_inline(source, reader, len(reader.loads[tensor])):
-                terms = reader.terms | _terms_through(source, reader.loads[tensor])
+                terms = reader.terms | _terms_through(source, reader, tensor)
                 if sum(terms.values()) <= max(_MOST_STEPS, 2 * reader.weight):
                     reader.terms, reader.inlined[tensor] = terms, source
                     reader.regions |= source.regions
@@ -207,14 +226,25 @@ class _Pass:
         return (steps - _LOAD) * (reader.size * loads - source.size * (not is_shared)) <= _MOST_REPEATED
 
 
-def _terms_through(source: Definition, loads: Sequence[Access]) -> dict[tuple[int, int], int]:
-    """Two ways to a definition are taken to need the same element of it if they go through the same views."""
+def _terms_through(source: Definition, reader: Definition, tensor: View) -> dict[tuple[int, int], int]:
+    """Two ways to a definition need the same element of it if they go through the same views, pieces and indices.
+
+    To take different elements for one would let the work of a thread double with each round of a loop, unnoticed.
+    """
     assert source.assignment.target is not None
-    own, terms = source.assignment.target.view, dict[tuple[int, int], int]()
-    for _, view, gathered in loads:
-        if not gathered and view.shape == own.shape and view.address == own.address and view.steps == own.steps:
-            terms |= source.terms
-        else:
-            way = hash((view.shape, view.strides, view.offset, len(gathered)))
-            terms |= {(place, hash((old, way))): weight for (place, old), weight in source.terms.items()}
+    own, terms = _layout(source.assignment.target.view), dict[tuple[int, int], int]()
+    for access in reader.loads[tensor]:
+        indices = [index for item in access.gathered for index in _loads_in(item.position)]
+        picks = tuple([(index.view, reader.sources.get(index.tensor)) for index in indices])
+        for shift in reader.shifts.get(access, [None]):
+            if (layout := _layout(access.view)) == own and not picks and shift is None:
+                terms |= source.terms
+            else:
+                way = hash((layout, own, picks, shift))
+                terms |= {(place, hash((old, way))): weight for (place, old), weight in source.terms.items()}
     return terms
+
+
+def _layout(view: View) -> Hashable:
+    strides = [stride * (extent > 1) for extent, stride in zip(view.shape, view.strides, strict=True)]
+    return view.shape, tuple(strides), view.offset

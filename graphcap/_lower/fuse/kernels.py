@@ -23,6 +23,8 @@ _MOST_NODES = 1200
 """Kernels are compiled side by side, and the largest decides how long that takes."""
 _MOST_ARGUMENTS = 400
 """A kernel's arguments have 4 KiB, and each takes at most 8 bytes."""
+_MOST_TOUCHES = 512
+"""A write is compared with each touch of its memory, so a stage takes no further one after so many."""
 _WORTH_SHARING = 6
 """Tasks that have so many nodes in common become a crew."""
 
@@ -59,6 +61,8 @@ class _Stage:
             return True
         regions, bound = [self._memory.around(touch.span) for touch in task.touches], dict[Crew, None]()
         for touch, region in zip(task.touches, regions, strict=True):
+            if touch.writes and len(self._touches[region]) > _MOST_TOUCHES:
+                return False
             for other, owner in self._touches[region]:
                 if (stays := meet(self._scalars, touch, other)) is not None:
                     if not stays or owner.threads != task.threads:

@@ -59,6 +59,7 @@ def _among_zeros(target: View, axis: int, start: int, grad: View, view: View) ->
 
 def _select_backward(op: TorchOp) -> list[Assignment]:
     (grad, _, axis, index), (target,) = op.arguments, op.outputs
+    require(len(grad.shape) == len(target.shape) - 1)
     axis %= len(target.shape)
     return _among_zeros(target, axis, index % target.shape[axis], grad, replaced_axes(grad, axis, axis, [1]))
 
@@ -91,7 +92,8 @@ def _cross(op: TorchOp) -> list[Assignment]:
 
 def _arange(op: TorchOp) -> list[Assignment]:
     numbers, (target,) = list(itertools.takewhile(lambda item: type(item) is int, op.arguments)), op.outputs
-    require(target.dtype in INTEGERS and numbers and float not in map(type, op.arguments) and len(target.shape) == 1)
+    require(target.dtype in INTEGERS and numbers and len(target.shape) == 1)
+    require(not {float, bool} & {*map(type, op.arguments[:3])})
     start, _, stride = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     return [
         assign(target, fma(Expression("position", "int64", (), 0), number(stride, "int64"), number(start, "int64")))

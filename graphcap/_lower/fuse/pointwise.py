@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphcap._ir.footprints import Spans
 from graphcap._ir.heard import TorchOp, View, views_in
 from graphcap._lower.fuse import formulas
 from graphcap._lower.fuse.expressions import (
@@ -63,7 +64,10 @@ def apply(formula: Formula, arguments: Sequence[Any], target: View, dtype: str, 
 
 def _by_formula(formula: Formula, dtypes: Sequence[str], is_a_test: bool, op: TorchOp) -> list[Assignment]:
     (target,) = op.outputs
-    dtype = promoted(op.arguments) if is_a_test or op.writes_operands else target.dtype
+    dtype = promoted(op.arguments) if (is_promoted := is_a_test or op.writes_operands) else target.dtype
+    if is_promoted and dtype in FLOATS and not any(view.dtype in FLOATS for view in views_in(op.arguments)):
+        # Torch takes its default dtype, which is not known here. Only some numbers compare alike in all dtypes.
+        require(is_a_test and all(abs(item) < 128 and not item % 0.5 for item in op.arguments if type(item) is float))
     require(dtype in dtypes)
     return [apply(formula, op.arguments, target, dtype, op.name.removesuffix("_") in formulas.SELECTIONS)]
 
@@ -71,7 +75,7 @@ def _by_formula(formula: Formula, dtypes: Sequence[str], is_a_test: bool, op: To
 def _on_lists(formula: Formula, op: TorchOp) -> list[Assignment]:
     """Torch goes through the lists one op at a time unless their tensors are all alike, and then rounds otherwise."""
     (dtype, *others), lists = {view.dtype for view in views_in(op.arguments)}, op.arguments
-    require(dtype in FLOATS and not others and type(lists[0]) is tuple)
+    require(dtype in FLOATS and not others and type(lists[0]) is tuple and _are_independent(op))
     if op.name.startswith("_foreach_div") and isinstance(lists[1], int | float):
         formula = formulas.times_reciprocal
     found = []
@@ -81,6 +85,18 @@ def _on_lists(formula: Formula, op: TorchOp) -> list[Assignment]:
         require(all(not item.shape for item in lists if isinstance(item, View)))
         found.append(apply(formula, [item[at] if type(item) is tuple else item for item in lists], target, dtype))
     return found
+
+
+def _are_independent(op: TorchOp) -> bool:
+    """Tell whether no item of an op on lists writes what another uses. Torch's kernel takes them in no fixed order."""
+    written = Spans(target.span for target in op.outputs)
+    if not len(written.all()) == len(op.outputs) == len(op.arguments[0]):
+        return False
+    for at, target in enumerate(op.outputs):
+        used = views_in([item[at] if type(item) is tuple else item for item in op.arguments])
+        if any(span != target.span for view in used for span in written.meeting(view.span)):
+            return False
+    return True
 
 
 def _layout(view: View) -> object:

@@ -10,6 +10,7 @@ from graphcap._lower.fuse import table
 LENGTH = 4096
 """A pointwise op is probed on vectors of this length."""
 _SPACING = 1 << 32
+_TAKE_A_SHAPE = frozenset("zeros ones full new_zeros new_ones new_full".split())
 
 
 def sample_of(op: TorchOp) -> TorchOp:
@@ -18,12 +19,14 @@ def sample_of(op: TorchOp) -> TorchOp:
         lists = (item[:1] if type(item) is tuple else item for item in op.arguments)
         op = op._replace(arguments=tuple(lists), outputs=op.outputs[:1])
     starts, places = itertools.count(_SPACING, _SPACING), dict[View, View]()
-    is_pointwise, are_scalars = table.is_pointwise(op.name), not op.outputs[0].shape and table.is_a_formula(op.name)
-    takes_a_shape = any(type(item) is tuple and not views_in(item) for item in op.arguments[:2])
+    is_pointwise = table.is_pointwise(op.name)
+    are_scalars = table.is_a_formula(op.name) and not any(view.shape for view in op.outputs)
+    if takes_a_shape := op.name in _TAKE_A_SHAPE:
+        op = op._replace(arguments=tuple([(LENGTH,) if type(item) is tuple else item for item in op.arguments]))
 
     def placed(view: View) -> View:
         if view not in places:
-            is_a_vector = is_pointwise and not takes_a_shape and (view.shape or are_scalars) and views_in(op.arguments)
+            is_a_vector = takes_a_shape or (is_pointwise and (view.shape or are_scalars))
             layout = view._replace(shape=(LENGTH,), strides=(1,)) if is_a_vector else view
             layout = layout._replace(address=(start := next(starts)))
             places[view] = layout._replace(buffer=Buffer(start, max(layout.span[1], start + 1)))

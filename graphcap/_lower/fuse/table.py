@@ -12,6 +12,8 @@ _MOST_ELEMENTS = 1 << 30
 """Kernels index with 32 bits."""
 _MOST_TO_PROBE = 1 << 22
 """An op that is not pointwise is probed at its own size."""
+_WIDEST_TO_PROBE = 1 << 26
+"""That probe keeps the strides too, and so needs a few times the bytes that its operands span."""
 
 
 def plain_name(name: str) -> str:
@@ -42,6 +44,8 @@ def spell(op: TorchOp) -> Sequence[Assignment] | None:
         return None
     most = _MOST_ELEMENTS if is_pointwise(op.name) else _MOST_TO_PROBE
     if not all(0 < view.size <= most for view in (views if op.name != "cat" else op.outputs)):
+        return None
+    if not is_pointwise(op.name) and any(view.span[1] - view.span[0] > _WIDEST_TO_PROBE for view in views):
         return None
     try:
         return rule(op)

@@ -22,7 +22,7 @@ class Touch(NamedTuple):
     """Each thread of a task reads or writes one element."""
 
     buffer: Buffer
-    itemsize: int
+    dtype: str
     element: Index
     span: Span
     writes: bool
@@ -49,7 +49,7 @@ def meet(scalars: Scalars, first: Touch, second: Touch) -> bool | None:
     """Return None if the two can be made in any order, and else whether each element stays with one thread."""
     if not (first.writes or second.writes) or first.span[1] <= second.span[0] or second.span[1] <= first.span[0]:
         return None
-    if first.buffer is not second.buffer or first.itemsize != second.itemsize:
+    if first.buffer is not second.buffer or first.dtype != second.dtype:  # C++ takes two types not to alias
         return False
     if first.element == second.element and (first.is_exclusive or second.is_exclusive):
         return True
@@ -84,15 +84,16 @@ class Expander:
             element, tensor = self._element(definition, target, position), target.tensor
             operands = root, *(node for node, _ in element.terms)
             root = scalars.add("store", tensor.dtype, operands, (element, tensor.buffer, definition.place))
-            touches.append(self._touch(element, tensor.buffer, tensor.itemsize, True)._replace(is_exclusive=is_direct))
+            touch = self._touch(tensor.dtype, element, tensor.buffer, tensor.itemsize)
+            touches.append(touch._replace(writes=True, is_exclusive=is_direct))
         nodes = scalars.behind([root])
-        loads = (scalars.nodes[node].data for node in nodes if scalars.nodes[node].kind == "load")
-        touches += (self._touch(element, buffer, itemsize, False) for element, buffer, itemsize, _ in loads)
+        loads = (scalars.nodes[node] for node in nodes if scalars.nodes[node].kind == "load")
+        touches += (self._touch(load.dtype, *load.data[:3]) for load in loads)
         return Task(definition, threads, root, frozenset(nodes), touches)
 
-    def _touch(self, element: Index, buffer: Buffer, itemsize: int, writes: bool) -> Touch:
+    def _touch(self, dtype: str, element: Index, buffer: Buffer, itemsize: int) -> Touch:
         start, end = (buffer.start + at * itemsize for at in (element.constant, self.scalars.highest(element) + 1))
-        return Touch(buffer, itemsize, element, (start, min(end, buffer.end)), writes)
+        return Touch(buffer, dtype, element, (start, min(end, buffer.end)), writes=False)
 
     def _element(self, definition: Definition, access: Access, position: Position) -> Index:
         """Return the element's offset in its buffer. An index that is out of range gives some element of the tensor."""
