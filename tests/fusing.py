@@ -48,7 +48,7 @@ def tuned(work, inputs, refill=None):
         results = [None] * count
         assert segment(list(inputs), results) is None
         assert_equal([*results, *inputs], [*expected, *twins])
-        assert (segment.refusal, segment.promotion.refusal) == (None, None)
+        assert segment.refusal is segment.promotion.refusal is None, segment.refusal or segment.promotion.refusal
         if is_last:
             assert segment.saved > launches
             assert tuner.findings.refusal is None

@@ -6,8 +6,9 @@ import hashlib
 import importlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +89,19 @@ def trim(folder: Path) -> None:
 
 def in_background(compile_one: Callable[[str], bytes], sources: Iterable[str]) -> dict[str, Future[bytes]]:
     """Start on these sources, longest first. NVRTC runs without the GIL, and the threads end with the last one."""
+    futures = {source: Future[bytes]() for source in sorted(sources, key=len, reverse=True)}
+    queue = iter(list(futures.items()))
+
+    def work() -> None:
+        for source, future in queue:
+            try:
+                if not threading.main_thread().is_alive():  # an executor would hold up the exit for all that is left
+                    raise CaptureError("the program is ending")
+                future.set_result(compile_one(source))
+            except Exception as error:  # noqa: BLE001
+                future.set_exception(error)
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = ThreadPoolExecutor(max(min(cores // 2, _MOST_THREADS), 1), "graphcap-compiler")
-    try:
-        return {source: threads.submit(compile_one, source) for source in sorted(sources, key=len, reverse=True)}
-    finally:
-        threads.shutdown(wait=False)
+    for _ in range(max(min(cores // 2, _MOST_THREADS, len(futures)), 1)):
+        threading.Thread(target=work, name="graphcap-compiler", daemon=False).start()
+    return futures

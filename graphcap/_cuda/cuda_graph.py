@@ -50,7 +50,7 @@ class _KernelNode:
 
 
 class Piece(Primitive):
-    """The nodes that a stream capture has made for one op or several. They are in the graph already, but wait for nothing."""
+    """The nodes that a stream capture has made for some ops. They are in the graph already, but wait for nothing."""
 
     patchable = False
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from graphcap._cuda.cuda_graph import Piece
 from graphcap._ir.footprints import Span
+from graphcap._torch.schemas import WORKSPACE
 
 LANES = 3
 """There are so many for the ops that use a library, and as many for the others. The first is the capture's stream."""
@@ -27,7 +28,7 @@ class Lane:
     @property
     def token(self) -> Span:
         """Return the span that stands for its workspace and its scratch. No tensor lies at so small an address."""
-        return 16 + self.number, 17 + self.number
+        return (16 + self.number, 17 + self.number) if self.number else WORKSPACE  # as for ops in conditional bodies
 
     def note_made(self, spans: Iterable[Span]) -> None:
         if self.with_scratch is not None:

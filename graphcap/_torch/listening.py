@@ -16,7 +16,7 @@ from graphcap._cuda.assembly import join_pieces, take_piece
 from graphcap._cuda.cuda_graph import Piece
 from graphcap._ir.footprints import Footprint, Spans
 from graphcap._ir.heard import Buffer, TorchOp, View, Work, views_in
-from graphcap._ir.ops import Op
+from graphcap._ir.ops import Op, flatten
 from graphcap._ir.runs import RunFacts, Values
 from graphcap._torch import lanes, schemas, tensors
 from graphcap._torch.allocations import Allocations
@@ -145,7 +145,8 @@ class Listener(Watcher):
         if not _is_described_by_its_operands(func) or not all(map(tensors.is_ordinary, given)):
             return func(*args, **kwargs)
         self._take_unheard()
-        arguments = tuple([self._described(name, item) for item in schemas.inputs_of(func, args, kwargs)])
+        takes_numbers = name in _TAKE_HOST_SCALARS and any(tensor.dim() for tensor in given)  # or their dtypes count
+        arguments = tuple([self._described(item, takes_numbers) for item in schemas.inputs_of(func, args, kwargs)])
         operands, before = views_in(arguments), {_storage_of(tensor) for tensor in given}
         ready = max((self._ready.get(storage, 0) for storage in before), default=0)
         stays = schemas.does_work(func) and not self._ledger.tuning.may_fuse(name, arguments)
@@ -183,20 +184,22 @@ class Listener(Watcher):
         lane.note_made((buffer.start, buffer.end) for buffer in made)
         return made
 
-    def _described(self, name: str, item: Any) -> Any:
+    def _described(self, item: Any, takes_numbers: bool) -> Any:
         if isinstance(item, list | tuple):
-            return tuple([self._described(name, each) for each in item])
+            return tuple([self._described(each, takes_numbers) for each in item])
         if not isinstance(item, torch.Tensor):
             return item
         if is_on_device(item):
             return self._allocations.view_of(item)
-        return item.item() if name in _TAKE_HOST_SCALARS and item.is_cpu and not item.dim() else ...
+        return item.item() if takes_numbers and item.is_cpu and not item.dim() else ...
 
     def _mind_unheard_allocations(self, works: Sequence[Work], older: Sequence[Buffer]) -> None:
         """Memory that the capture has allocated past the dispatcher may lie where any op has had its scratch."""
         with tensors.subclasses_disabled():
             inputs = Spans(tensors.storage_span(self.values.of(operand)) for operand in self.facts.tensors)
-        spans = ((buffer.start, buffer.end) for buffer in older)
+        of_warp = [work.op for work in works if not isinstance(work.op.primitive, Piece)]
+        spans = [(buffer.start, buffer.end) for buffer in older]
+        spans += (span for op in flatten(of_warp) for span in op.primitive.spans(op))
         unheard = [span for span in spans if self._capturer.has_memory(span) and not inputs.overlaps(span)]
         for work in works if unheard and self._lanes[0].with_scratch is not None else ():
             if isinstance(piece := work.op.primitive, Piece) and self._lanes[0].token in piece.writes:

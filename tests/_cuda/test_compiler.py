@@ -4,6 +4,7 @@ import os
 import threading
 
 import pytest
+from support import run_python
 
 from graphcap._cuda import compiler
 from graphcap.errors import CaptureError
@@ -62,6 +63,20 @@ def test_the_threads_end_with_their_work():
         assert thread is not threading.current_thread()
         thread.join(30)
         assert not thread.is_alive()
+
+
+def test_a_program_that_ends_does_not_wait_for_the_queue(tmp_path):
+    program = """
+        import threading
+        from graphcap._cuda import compiler
+
+        def slowly(source):
+            threading.main_thread().join()
+            print("compiled")
+
+        compiler.in_background(slowly, map(str, range(100)))
+    """
+    assert run_python(tmp_path, program).count("compiled") <= compiler._MOST_THREADS
 
 
 def test_nvrtc_gives_a_binary_or_its_log():

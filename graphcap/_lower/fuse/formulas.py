@@ -169,8 +169,8 @@ OF_ANY_DTYPE: dict[str, Formula] = {
     "sub": _sub,
     "rsub": lambda a, b, alpha: _sub(b, a, alpha),
     "mul": lambda a, b: a * b,
-    "neg": lambda x: -x,
-    "abs": lambda x: step("fabs", x) if x.dtype in FLOATS else where(x < 0, -x, x),
+    "neg": lambda x: x * number(-1, x.dtype) if x.dtype in FLOATS else -x,  # two of these must not cancel on a NaN
+    "abs": lambda x: library("fabs", x) if x.dtype in FLOATS else where(x < 0, -x, x),
     "sign": _sign,
     "sgn": _sign,
     "pow": _pow,

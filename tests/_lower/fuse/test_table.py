@@ -5,8 +5,10 @@ A GPU must give the same bits, and pass each probe. The CPU rounds otherwise, so
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
+from hypothesis import settings
 
 from graphcap._cuda import compiler
 from graphcap._lower.fuse import table
@@ -36,8 +38,11 @@ _MOST_SAMPLES = 24
 
 @functools.cache
 def operators():
+    """Torch's test package freezes the flags of its backends, and loads a profile for hypothesis, for the process."""
     found = {}
-    for info in pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db:
+    with mock.patch.object(torch.backends, "disable_global_flags"), mock.patch.object(settings, "load_profile"):
+        samples = pytest.importorskip("torch.testing._internal.common_methods_invocations")
+    for info in samples.op_db:
         found.setdefault(info.name, []).append(info)
     return found
 
