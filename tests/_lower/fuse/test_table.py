@@ -69,10 +69,18 @@ def synchronises(call):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def on_device(index, device):
+    if isinstance(index, tuple):
+        return tuple(on_device(each, device) for each in index)
+    return torch.as_tensor(index, device=device) if isinstance(index, list | torch.Tensor) else index
+
+
 def calls_for(name, device, dtype):
     infos = [info for info in operators()[_OTHER_NAMES.get(name, name)] if dtype in info.supported_dtypes(device[:4])]
     samples = ((info, sample) for info in infos for sample in info.sample_inputs(device, dtype))
     calls = [functools.partial(info.op, each.input, *each.args, **each.kwargs) for info, each in samples]
+    if name == "index":  # torch would upload a list of indices in each call
+        calls = [functools.partial(call.func, call.args[0], on_device(call.args[1], device)) for call in calls]
     usable = [call for call in calls if "max_norm" not in call.keywords and name != "zero" and is_capturable(call)]
     usable = usable or [
         functools.partial(lambda call: call.args[0].clone().zero_(), c) for c in calls if name == "zero"
