@@ -129,7 +129,7 @@ class CapturedGraph(RunGraph):
                 if watcher.flags:
                     self._flags = torch.stack([flag.detach().reshape(()).bool() for flag, _ in watcher.flags])
                     self._expected = [value for _, value in watcher.flags]
-                self._keep_results(inputs, static, watcher, shelf)
+                self._keep_results(inputs, static, shelf)
 
         with self._keeping_versions(given), torch._C._EnableTorchFunction():
             capturer.prepare(facts.uses_library, facts.differentiates)
@@ -145,16 +145,15 @@ class CapturedGraph(RunGraph):
         if self.tuner is not None:
             self.tuner.written += [written for written, _ in self._memory]
 
-    def _keep_results(self, inputs: Sequence[torch.Tensor], static: Values, watcher: Watcher, shelf: Shelf) -> None:
+    def _keep_results(self, inputs: Sequence[torch.Tensor], static: Values, shelf: Shelf) -> None:
         """Move the living results out of the room, unless they are copied before another graph is launched."""
         older, others = {0, *map(storage_of, inputs)}, {*self.facts.dead, *self.facts.ahead}
         results = (static.results[index] for index in self.facts.span if index not in others)
         living = [tensor for tensor in tensors_in(*results) if storage_of(tensor) not in older]
-        spans = list({tensors.storage_span(tensor) for tensor in living})
+        spans = {tensors.storage_span(tensor) for tensor in living}
         self.bytes_copied = sum(end - start for start, end in spans)
         if living and not self.facts.is_last:
             self._block = shelf.take(living, self.room.capturer)
-            watcher.end_copy(spans, tensors.span_of(self._block))
 
     def _keeping_versions(self, given: Sequence[torch.Tensor]) -> Undoing:
         return keeping_versions([given[at] for at in self.facts.written])
