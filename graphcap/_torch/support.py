@@ -42,6 +42,10 @@ INTERNALS = (
     Internal("torch.cuda.Stream.synchronize", is_hooked=True),
     Internal("torch.cuda.Event.record", is_hooked=True),
     Internal("torch.cuda.CUDAGraph.replay", is_hooked=True),
+    # probes.py, and the check of fused graphs
+    Internal("torch._foreach_zero_"),
+    Internal("torch._C._should_allow_numbers_as_tensors", tried_with=("add",)),
+    Internal("torch._C._DisableAutocast"),
     # body_ops.py
     Internal("torch._C._ExcludeDispatchKeyGuard"),
     Internal("torch._C._dispatch_tls_local_exclude_set", tried_with=()),
@@ -55,10 +59,6 @@ INTERNALS = (
     Internal("torch.cuda.CUDAGraph", attributes="instantiate raw_cuda_graph raw_cuda_graph_exec"),
     # results.py, self_check.py and training
     *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_", "_foreach_mul")),
-    Internal("torch._foreach_zero_"),
-    # probes.py
-    Internal("torch._C._should_allow_numbers_as_tensors", tried_with=("add",)),
-    Internal("torch._C._DisableAutocast"),
     # modes.py
     *(Internal(f"torch._C.{name}") for name in _SETTINGS.split()),
     Internal("torch.utils._device.DeviceContext"),
