@@ -60,9 +60,10 @@ def _places_of(value: Any, is_plain_object: bool) -> tuple[list[int], list[int]]
         return [base + _TYPE, base + _DICT_VERSION], []
     if cls is collections.defaultdict:  # its factory follows the dict's own fields
         return [base + _TYPE, base + _DICT_VERSION, base + (dict.__basicsize__ >> 3)], []
-    if cls is collections.OrderedDict:  # no version shows a change of order, or of an attribute
+    if cls is collections.OrderedDict:  # no version shows a change of order
         attributes = base + (cls.__dictoffset__ >> 3)
-        return None if len(value) > 1 or WORDS[attributes] else ([base + _TYPE, base + _DICT_VERSION, attributes], [])
+        of_attributes = [(WORDS[attributes] >> 3) + _DICT_VERSION] if WORDS[attributes] else []
+        return None if len(value) > 1 else ([base + _TYPE, base + _DICT_VERSION, attributes], of_attributes)
     if (cls is list or cls is tuple) and len(value) > _MOST_ITEMS:  # the step may have read only one
         return None
     if cls is list:

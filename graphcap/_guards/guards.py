@@ -75,7 +75,7 @@ def build_guard(
     and without it the guard takes no shortcut.
     """
     changing = leading_through(written, (check.ref for check in checks))
-    about = [_about(ref, position, ref in changing) for ref, _, _, position in checks]
+    about = [_about(check.ref, check.position, check.ref in changing) for check in checks]
     if len(checks) < shortcut.FEWEST_CHECKS:
         check = compile_checks(scope, checks, wanted)
     elif touched is not None and shortcut.pays(checks):

@@ -31,7 +31,7 @@ from graphcap._guards.kinds import (
     same_value,
     values_of,
 )
-from graphcap._guards.refs import Check, GlobalScope, Ref
+from graphcap._guards.refs import Check, Compares, GlobalScope, Ref
 from graphcap._torch import compiled
 from graphcap._warp import warp_types
 from graphcap._warp.hooks.patcher import is_redirected
@@ -96,6 +96,10 @@ class Inputs:
         """Return whether the trace has asked for more checks than a guard may have."""
         return self._room < 0
 
+    @property
+    def _places_tensors(self) -> bool:
+        return self.guards_array_addresses and self.guards_tensor_addresses
+
     def reset_limit(self) -> None:
         self._room = MOST_CHECKS
 
@@ -128,10 +132,10 @@ class Inputs:
             ref = self.known[id(value)] = self.given(value, self.scope.constant(value), label)
         return ref
 
-    def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = ()) -> None:
+    def require(self, ref: Ref, fails: str, needs: Sequence[Ref] = (), compares: Compares = Compares.ANYTHING) -> None:
         """Add a check that misses when the expression ``fails`` is true."""
         if not ref.is_ignored and self._spend(1):
-            self.checks.append(Check(ref, fails, needs, user_position(self.frame)))
+            self.checks.append(Check(ref, fails, needs, user_position(self.frame), compares))
 
     def require_address(self, ref: Ref) -> None:
         """Guard that a tensor stays where it is."""
@@ -158,14 +162,15 @@ class Inputs:
             self.require(ref, f"{name} is not {constant(value)}")
             self.root(value, label).is_ignored |= ref.is_ignored
         elif (earlier := self.known.get(id(value))) is not None and (ref.is_ignored or not earlier.is_ignored):
-            self.require(ref, f"{name} is not {earlier.name}", [earlier])
+            self.require(ref, f"{name} is not {earlier.name}", [earlier], Compares.IDENTITY)
         else:
             self.known[id(value)] = ref
             fails = self._mismatch(ref)
             if ref.kind is Kind.ARRAY:
                 self._array_checks[ref] = fails
             if fails:
-                self.require(ref, fails)
+                is_by_layout = ref.kind is Kind.TENSOR and not ref.free_dims and not self._places_tensors
+                self.require(ref, fails, (), Compares.LAYOUT if is_by_layout else Compares.ANYTHING)
             if ref.kind in (Kind.OBJECT, *CONTAINERS) and not ref.is_ignored:
                 self.guard_class(type(value))
             self._learn_parts(ref)
@@ -210,11 +215,10 @@ class Inputs:
             return self._array_mismatch(ref)
         if ref.kind is Kind.TENSOR:
             if _torch.tensors.is_ordinary(value):
-                by_address = self.guards_array_addresses and self.guards_tensor_addresses
-                if by_address:
+                if self._places_tensors:
                     constant(value)  # the graph keeps the memory
                 ref.free_dims = self.free_dims_of(ref)
-                return _torch.checks.mismatch(value, name, constant, by_address, ref.free_dims)
+                return _torch.checks.mismatch(value, name, constant, self._places_tensors, ref.free_dims)
             ref.kind = Kind.OPAQUE
         if ref.kind is Kind.BYTES:
             if warp_types.owns_its_bytes(value):
@@ -339,7 +343,7 @@ class Inputs:
             by_contents |= refs[0].kind is Kind.OBJECT and cls.__module__ == "builtins"
             if len(refs) > 1 and (not by_contents or any(id(ref.value) in changed for ref in refs)):
                 ids = ", ".join(f"id({ref.name})" for ref in refs)
-                self.require(refs[-1], f"len({{{ids}}}) != {len(refs)}", refs)
+                self.require(refs[-1], f"len({{{ids}}}) != {len(refs)}", refs, Compares.DISTINCTNESS)
 
     def _lookalikes(self, ref: Ref) -> object:
         """Return a key that two objects share if their own checks would let them take each other's place."""

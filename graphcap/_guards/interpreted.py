@@ -40,7 +40,7 @@ def interpret_checks(scope: GlobalScope, checks: Sequence[Check], wanted: Sequen
 
     number = 0
     try:
-        for number, (ref, fails, needs, _) in enumerate(checks):
+        for number, (ref, fails, needs, *_) in enumerate(checks):
             load((*needs, ref))
             if evaluate(fails):
                 return number, values[ref.name]

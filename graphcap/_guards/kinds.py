@@ -207,7 +207,7 @@ def contents(container: Any) -> list[Any]:
 
 
 def values_of(mapping: Any) -> list[Any]:
-    return list(base_of(mapping).values(mapping))
+    return list(mapping.values() if type(mapping) is dict else base_of(mapping).values(mapping))
 
 
 def same_value(a: Any, b: Any) -> bool:

@@ -1,6 +1,7 @@
 """Refs say how a step reached each of its inputs. Flat generated code follows them again and checks what it finds."""
 
 import dataclasses
+import enum
 import keyword
 import operator
 import re
@@ -80,12 +81,25 @@ def leading_through(places: set[Any], refs: Iterable[Ref]) -> set[Ref]:
     return found
 
 
+class Compares(enum.Enum):
+    """Says what a check looks at, so that a shortcut can make it in a quicker way."""
+
+    ANYTHING = enum.auto()
+    IDENTITY = enum.auto()
+    """It asks only which objects its refs lead to."""
+    DISTINCTNESS = enum.auto()
+    """It asks only whether its needs lead to as many objects."""
+    LAYOUT = enum.auto()
+    """It passes each tensor that has the class, the layout and the flags of one that it has passed."""
+
+
 class Check(NamedTuple):
     ref: Ref
     fails: str
     """This expression is true when the call no longer matches the trace."""
     needs: Sequence[Ref]
     position: Position | None
+    compares: Compares = Compares.ANYTHING
 
 
 class GlobalScope:

@@ -2,20 +2,24 @@
 
 One vectorised comparison stands in for a thousand checks. Objects that do get touched, by the step or its caller, are
 taken out of it and checked as usual. The shortcut only ever says "hit"; anything else is left to the full guard.
+
+The words vouch for which tensor a ref leads to, and for that tensor's attributes, but not for what torch keeps in it.
+One call of torch's compares the layouts of all tensors.
 """
 
 import types
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
+from graphcap import _torch
 from graphcap._cpython import objects
 from graphcap._cpython.objects import Words
 from graphcap._guards.interpreted import interpret_checks
 from graphcap._guards.kinds import Kind, is_native, receiver_of
-from graphcap._guards.refs import Check, GlobalScope, Ref, compile_checks, in_order
+from graphcap._guards.refs import Check, Compares, GlobalScope, Ref, compile_checks, in_order
 from graphcap._warp.hooks.patcher import is_redirected
 
-FEWEST_CHECKS = 120
+FEWEST_CHECKS = 64
 _DEEPEST = 100
 _MOST_REVISIONS = 12
 _RUNS_BEFORE_COMPILING = 4
@@ -31,6 +35,11 @@ def pays(checks: Sequence[Check]) -> bool:
 def _lasts(function: types.FunctionType) -> bool:
     """Return whether a function is defined in a module or a class, so that holding it keeps nothing else alive."""
     return not function.__closure__ and "<" not in function.__code__.co_qualname
+
+
+def _looks_into_a_tensor(ref: Ref) -> bool:
+    """Return whether a ref uses a tensor in another way than as a key, or for an item of its ``__dict__``."""
+    return any(need.kind is Kind.TENSOR and (ref.place is None or ref.place[0] == id(need.value)) for need in ref.needs)
 
 
 class _Watch(NamedTuple):
@@ -65,6 +74,12 @@ class _Levels:
     def cover(self, check: Check) -> bool:
         """Add the words that make a check needless, or return False if there are none."""
         refs = (check.ref, *check.needs)
+        if check.compares is not Compares.IDENTITY and any(ref.kind is Kind.TENSOR for ref in refs):
+            return False
+        return self.vouch_for(*refs)
+
+    def vouch_for(self, *refs: Ref) -> bool:
+        """Add the words that show these refs to lead to the old objects, or return False if there are none."""
         for ref in refs:
             if self._watches[ref] is None or self._level(ref) is None:
                 return False
@@ -85,7 +100,7 @@ class _Levels:
         """Return the level at which all of the object's own words have been compared."""
         watch, start = self._watches[ref], self._level(ref)
         assert watch is not None
-        if start is None and (ref.is_copy or ref.name == ref.source):
+        if start is None and (ref.is_copy or ref.name == ref.source or ref.kind is Kind.TENSOR):
             return None
         return (0 if watch.is_held else start or 0) + bool(watch.direct) + bool(watch.indirect)
 
@@ -135,7 +150,7 @@ class Shortcut:
 
     def _watch_for(self, ref: Ref, written: set[int]) -> _Watch | None:
         value, cls = ref.value, type(ref.value)
-        if ref.of_variable or ref.is_volatile:
+        if ref.of_variable or ref.is_volatile or _looks_into_a_tensor(ref):
             return None
         is_hooked = cls is types.FunctionType and is_redirected(value)
         by_identity = is_hooked or (ref.kind is Kind.CONSTANT and ref.name != ref.source)
@@ -147,7 +162,9 @@ class Shortcut:
             natives = [base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing"]
             self._classes[cls] = (all(base in _PLAIN_NATIVES for base in natives), objects.class_words(cls))
         is_plain, class_words = self._classes[cls]
-        if ref.kind in (Kind.TENSOR, Kind.BYTES, Kind.OPAQUE) or id(value) in written:
+        if ref.kind is Kind.TENSOR:
+            is_plain = cls in _torch.tensors.PLAIN_CLASSES
+        if ref.kind in (Kind.BYTES, Kind.OPAQUE) or id(value) in written:
             return None
         words = objects.words_of(value, is_plain)
         if words is None or (is_plain and id(object.__getattribute__(value, "__dict__")) in written):
@@ -161,12 +178,34 @@ class Shortcut:
     def _revise(self) -> Callable[..., Any]:
         """Split the checks into those that the words vouch for and the rest, and compile the rest."""
         levels = _Levels(self._watches, self._scope.names)
-        rest = [check for check in self._checks if not levels.cover(check)]
+        rest, layouts = list[Check](), [check for check in self._checks if check.compares is Compares.LAYOUT]
+        for check in self._checks:
+            if check.compares is Compares.LAYOUT:
+                rest += [self._together(layouts)] if check is layouts[0] else []
+            elif check.compares is Compares.DISTINCTNESS:
+                rest += self._distinct_from_the_old(check, levels)
+            elif not levels.cover(check):
+                rest.append(check)
         self._owners, self._by_address = levels.owners, levels.by_address
         moved = [Check(ref, f"id({ref.name}) != {self._watches[ref].address}", (), None) for ref in self._by_address]  # type: ignore[union-attr]
         self._changed = objects.comparison(levels.words)
         self._rest = compile_checks(self._scope, [*moved, *rest], self._wanted)
         return self._rest
+
+    def _together(self, checks: Sequence[Check]) -> Check:
+        """Return one check in place of these checks of tensors' layouts."""
+        refs, each = [check.ref for check in checks], [check.fails for check in checks]
+        fails = _torch.checks.any_mismatch([ref.name for ref in refs], each, self._scope.constant)
+        return Check(refs[0], fails, refs, None)
+
+    def _distinct_from_the_old(self, check: Check, levels: _Levels) -> list[Check]:
+        """The objects for which the words vouch are distinct as they were, so only the others are compared."""
+        others = [ref for ref in check.needs if not levels.vouch_for(ref)]
+        if not others:
+            return []
+        old = frozenset(self._watches[ref].address for ref in {*check.needs}.difference(others))  # type: ignore[union-attr]
+        ids = ", ".join(f"id({ref.name})" for ref in others)
+        return [Check(others[-1], f"len({{{ids}}} - {self._scope.constant(old)}) != {len(others)}", others, None)]
 
     def _without_shortcut(self, *call: Any) -> Any:
         """Run the full guard. In most states only the first call needs it, so it is not compiled before it is hot."""

@@ -75,10 +75,12 @@ def _count_when_only_saved() -> int | None:
         return None if held() is None else count_of(held)
 
 
-@tensors.without_subclasses
 def has_history(tensor: torch.Tensor) -> bool:
     """Return True if a backward pass may run Python at this input: in its graph, or in a hook on its node."""
-    return not tensor.is_leaf or _has_node_hooks(tensor)
+    if type(tensor) in tensors.PLAIN_CLASSES:  # a guard asks this of each weight
+        return not tensor.is_leaf or (tensor._use_count() > 1 and _has_node_hooks(tensor))  # type: ignore[attr-defined]
+    with tensors.subclasses_disabled():
+        return not tensor.is_leaf or _has_node_hooks(tensor)
 
 
 _node_hooks: dict[int, tuple[weakref.ref[Any], ...]] = {}

@@ -18,6 +18,7 @@ subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 dispatch_modes_disabled = torch._C._DisableTorchDispatch
 set_versions = torch._C._autograd._unsafe_set_version_counter
 count_writes = torch._C._increment_version
+PLAIN_CLASSES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 # wp.dtype_to_torch maps these to signed types, but wp.to_torch keeps them unsigned.
 _UNSIGNED = {wp.uint16: torch.uint16, wp.uint32: torch.uint32, wp.uint64: torch.uint64}

@@ -165,7 +165,10 @@ class Adoption(Identities):
         constant = self._inputs.scope.constant
         if variable.ref is not None:  # a path that joins this one would not have made the test
             self.pin(variable)
-        self.branch(variable, f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}")
+        differs = f"{constant(facts)}({variable.source}) != {constant(facts(tensor))}"
+        if facts is _torch.tensors.kind_and_shape:
+            differs = _torch.checks.any_mismatch([variable.source], [differs], constant)
+        self.branch(variable, differs)
 
     def _require_class(self, variable: Variable, value: Any) -> None:
         self.branch(variable, is_of_another_class(variable.source, value, self._inputs.scope))
