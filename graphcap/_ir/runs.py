@@ -26,11 +26,6 @@ class FromStatement:
 Operand = FromGuard | FromStatement
 
 
-def lookups_for(operands: Iterable[Operand]) -> list[tuple[bool, int]]:
-    """Return what ``Values.pick`` takes: for each operand, whether it is a statement's result, and its index."""
-    return [(type(operand) is FromStatement, operand.index) for operand in operands]
-
-
 class Values(NamedTuple):
     """All that the operands of one replay refer to. Generated code calls the two lists ``f`` and ``r``."""
 
@@ -39,11 +34,6 @@ class Values(NamedTuple):
 
     def of(self, operand: Operand) -> Any:
         return (self.found if type(operand) is FromGuard else self.results)[operand.index]
-
-    def pick(self, lookups: Iterable[tuple[bool, int]]) -> list[Any]:
-        """Return several operands, faster than ``of`` would."""
-        found, results = self
-        return [results[index] if is_a_result else found[index] for is_a_result, index in lookups]
 
     def replacing(self, pairs: Iterable[tuple[Operand, Any]]) -> "Values":
         """Return a copy in which these operands have other values."""

@@ -3,7 +3,6 @@
 A step that never takes another way has a tree of one path. A path may end by joining another.
 """
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -29,7 +28,6 @@ _MOST_OUTCOMES = 16
 _UNPROVEN_PATHS = 12
 _LOST_EXITS = 4
 NOT_READY = object()
-_NOTHING = contextlib.nullcontext()
 
 
 class Plan:
@@ -115,9 +113,15 @@ class Plan:
         grad = self.uses_torch and _torch.loaded().is_grad_enabled()
         locks.held.locks.clear()
         try:
-            with self._on_the_right_stream(), self._handing_over(verifier):
-                run = Replay(self, found, call, verifier).run
-                outcome = redirecting(run) if self._in_order is None else redirecting(self._in_order, run)
+            run = Replay(self, found, call, verifier).run
+            run = functools.partial(
+                redirecting, run if self._in_order is None else functools.partial(self._in_order, run)
+            )
+            if self.differentiates:
+                run = functools.partial(
+                    _torch.training.handover.replaying, self._caller, verifier and verifier.faults, run
+                )
+            outcome = run() if self._is_in_order_with_torch() else self._on_warps_stream(run)
             if type(outcome) is SideExit and outcome.exit.error is not None and self.uses_torch:
                 _torch.loaded().set_grad_enabled(grad)  # an interrupt may have left a scope open
             return outcome
@@ -127,17 +131,13 @@ class Plan:
                 _torch.modes.recover(grad)
             raise
 
-    def _on_the_right_stream(self) -> contextlib.AbstractContextManager[object]:
+    def _is_in_order_with_torch(self) -> bool:
         """CUDA orders torch's default stream with Warp's, unless that is of the kind that does not block."""
-        device = self.device
-        if not self.uses_torch or device.is_cpu or device.stream.is_blocking:
-            return _NOTHING
-        return _torch.pools.on_stream(device, device.stream.cuda_stream)
+        return not self.uses_torch or bool(self.device.is_cpu or self.device.stream.is_blocking)
 
-    def _handing_over(self, verifier: Verifier | None) -> contextlib.AbstractContextManager[object]:
-        if not self.differentiates:
-            return _NOTHING
-        return _torch.training.handover.replaying(self._caller, verifier.faults if verifier else None)
+    def _on_warps_stream(self, run: Callable[[], Any]) -> Any:
+        with _torch.pools.on_stream(self.device, self.device.stream.cuda_stream):
+            return run()
 
     def tally(self, hits: int) -> Price:
         """Price all the replays so far. Only a plan with statements counts them itself."""

@@ -33,7 +33,7 @@ from graphcap._trace.variables import views
 from graphcap._trace.variables.log import GuardedState, LogEntry
 from graphcap._warp.ops.basic import carry_over
 
-_START = Way(0, 0)
+_START, _NO_LOG = Way(0, 0), Logbook()
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
@@ -103,7 +103,7 @@ class Replay:
         self._results: list[Any] = [None] * plan.paths[0].span.stop
         self._stretches: list[tuple[Way, int]] = []
         """This lists each way taken since the last join, with the statement at which the replay left that path."""
-        self._log = Logbook()
+        self._log = _NO_LOG
         self._reached: dict[int, int] = {}
         """This maps each path to the furthest statement reached since the replay last copied its results."""
         self._mark: tuple[Way, int, list[Any], list[tuple[Way, int]], int, Logbook] | None = None
@@ -140,7 +140,7 @@ class Replay:
 
     def _follow_paths(self) -> tuple[Way, Exit | None, list[Guarded]]:
         """Go as far as the paths lead. Return the last way, and where and why the replay left that, if it did."""
-        plan, way, taken = self._plan, _START, set[int]()
+        plan, way, taken = self._plan, _START, {0}
         path = plan.paths[0]
         path.entries[0] += 1
         exit = self._take(way, 0, path.first_wait) if path.first_wait else None

@@ -1,7 +1,6 @@
 """The graph of a run with torch's work in it: one stream capture of the run's own calls, and its self-check."""
 
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,21 +11,20 @@ from graphcap._cuda.marks import new_marks
 from graphcap._ir.causes import Code, Unrepeatable
 from graphcap._ir.footprints import Spans
 from graphcap._ir.ops import Node
-from graphcap._ir.runs import Exit, RunFacts, Values, lookups_for
+from graphcap._ir.runs import Exit, RunFacts, Values
 from graphcap._ir.statements import Dead, effects_of
 from graphcap._torch import generators, self_check, tensors
 from graphcap._torch.buffers import SharedBuffers
 from graphcap._torch.listening import watcher_for
+from graphcap._torch.picking import operands_at
 from graphcap._torch.results import cached, like, owned, storage_of
 from graphcap._torch.rooms import Room, Shelf
 from graphcap._torch.run_graph import RunGraph
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.self_check import Written
 from graphcap._torch.tensors import keeping_versions
+from graphcap._torch.versions import WriteCounts
 from graphcap._torch.watchers import Reference, Watcher
-
-_version_of = operator.attrgetter("_version")
-
 
 Calls = Callable[..., Exit | None]
 """Does a run's work piece by piece. It takes the two lists of ``Values``, and perhaps a ``Watcher``."""
@@ -56,7 +54,7 @@ class CapturedGraph(RunGraph):
         self._stretches = _stretches_of(facts)
         self._dying = [(at, mark) for at, mark in facts.dead.items() if at < facts.span.start or at in facts.ahead]
         self._patch: Callable[[Sequence[float]], bool] | None = None
-        self._patched = lookups_for(facts.patched)
+        self._patched_in = operands_at(facts.patched)
         self._flags: torch.Tensor | None = None
         """A launch leaves the flags of the run's checks here. Unless they are as expected, its work is worthless."""
         self._expected: list[bool] = []
@@ -66,8 +64,7 @@ class CapturedGraph(RunGraph):
         """The results at these places lie in its own memory."""
         self.views: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor] | None]] = []
         """Each result that looks into an input is listed with its place, the input's, and a way to make it."""
-        self.writes: dict[int, int] = {}
-        """A launch moves autograd's count of an input's writes this far. Inputs that share a count all list it."""
+        self._counts: WriteCounts | None = None
         self.nodes: Sequence[Node] = ()
         """This is its layout, unless it is just as the stream capture left it."""
         self._memory: list[tuple[Written, int]] = []
@@ -78,13 +75,14 @@ class CapturedGraph(RunGraph):
         return not self.is_promoted and self.room.capturer.has_tier_2
 
     def admits(self, given: Sequence[torch.Tensor], values: Values) -> bool:
-        if self._patch is not None and not self._patch(values.pick(self._patched)):
+        if self._patch is not None and not self._patch(self._patched_in(*values)):
             return False
         return super().admits(given, values)
 
     def _is_done_by(self, launch: Callable[[], object]) -> bool:
         if self._flags is None:
-            return super()._is_done_by(launch)
+            launch()
+            return True
         with Undoing(generators.rewinder(self.room.capturer.device)) as block:
             launch()
             if has_passed := self._flags.tolist() == self._expected:
@@ -97,9 +95,8 @@ class CapturedGraph(RunGraph):
             made[at] = given[index] if make is None else make(given[index])
         for target, source in self._stretches:
             results[target] = made if source is None else made[source]
-        if self.writes:
-            counted = tuple(map(given.__getitem__, self.writes))
-            tensors.set_versions(counted, tuple(map(operator.add, map(_version_of, counted), self.writes.values())))
+        if self._counts is not None:
+            self._counts.move(given)
         self._note_launch(given, values)
         for index, mark in self._dying:
             results[index] = mark
@@ -121,7 +118,7 @@ class CapturedGraph(RunGraph):
         watcher = watcher_for(facts, static, room, self.is_promoted)
         # A sealed call may find a tensor by itself, and write that in place of its buffer.
         counted = [(at, t) for at in facts.written for t in {id(t): t for t in (given[at], inputs[at])}.values()]
-        before = [tensors.version(tensor) for _, tensor in counted]
+        before, writes = [tensors.version(tensor) for _, tensor in counted], dict[int, int]()
 
         def work() -> None:
             self._capture_calls(watcher)
@@ -137,7 +134,8 @@ class CapturedGraph(RunGraph):
             self.launch, self.bind, self._patch, self.nodes, self.tuner = watcher.capture(capturer, work, marks)
             for (at, tensor), old in zip(counted, before, strict=True):
                 if (count := tensors.version(tensor) - old) and not given[at].is_inference():
-                    self.writes[at] = self.writes.get(at, 0) + count
+                    writes[at] = writes.get(at, 0) + count
+        self._counts = WriteCounts(writes, given) if writes else None
         self.results = [None if index in facts.ahead else static.results[index] for index in facts.span]
         self.bytes_used = 2 * watcher.bytes_made + self.bytes_copied + sum(tensor.nbytes for tensor in given)
         self._find_memory(given, inputs, static)

@@ -23,10 +23,10 @@ class Placement:
     def __init__(self, facts: RunFacts, drop_graphs: Callable[[], None]) -> None:
         """``drop_graphs`` is a method of the segment, whose graphs are of no use once ``in_place`` has changed."""
         self._facts, self._drop_graphs = facts, weakref.WeakMethod(drop_graphs)
-        self.in_place = list(facts.written)
+        self.in_place = tuple(facts.written)
         """These inputs are used where they are, with a graph for each of their addresses."""
         self.buffers = SharedBuffers()
-        self._last: list[int] = []
+        self._last: Sequence[int] = []
         self._moved: set[int] = set()
         self._buffered: set[int] = set()
         self._moves: Counter[object] = Counter()
@@ -50,7 +50,7 @@ class Placement:
         self._set_in_place([*self.in_place, *inputs])
 
     def _set_in_place(self, inputs: list[int]) -> None:
-        self.in_place = inputs
+        self.in_place = tuple(inputs)
         if (drop_graphs := self._drop_graphs()) is not None:
             drop_graphs()
 
@@ -60,7 +60,7 @@ class Placement:
     def note_graph(self, graph: RunGraph) -> None:
         graph.unbuffered = self._buffered.difference(graph.buffers.by_input)
 
-    def note_move(self, key: object, graph: RunGraph, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+    def note_move(self, key: object, graph: RunGraph, given: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
         """An input has another address than a graph holds. Return whether to drop that graph.
 
         The results of earlier graphs settle once these have all been made.
@@ -75,7 +75,7 @@ class Placement:
         self._buffered |= {at for at in moved if not is_settling or storage_of(given[at]) not in owned}
         return True
 
-    def note_run(self, given: Sequence[torch.Tensor], addresses: list[int], may_copy_back: bool) -> bool:
+    def note_run(self, given: Sequence[torch.Tensor], addresses: Sequence[int], may_copy_back: bool) -> bool:
         """Note a run that has no graph. Return whether that has changed what sets runs apart."""
         self._moved.update(index for index, old in enumerate(self._last) if addresses[index] != old)
         self._last = addresses

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import warp as wp
 
 from graphcap._cpython.weak import private
 from graphcap._torch import tensors
+from graphcap._torch.picking import Picker, items_at
 from graphcap._warp import blocks
 
 owned: "weakref.WeakValueDictionary[int, Any]" = private(weakref.WeakValueDictionary())
@@ -23,6 +24,11 @@ _COPIED_TOGETHER = frozenset(
 
 def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def storages_of(values: Sequence[Any]) -> set[int]:
+    held = [blocks.tensor_under(value) if type(value) is wp.array else value for value in values]
+    return {storage_of(item) for item in held if isinstance(item, torch.Tensor) and torch._C._has_storage(item)}
 
 
 def family_of(tensor: torch.Tensor) -> int:
@@ -74,20 +80,28 @@ class Copier:
 
     def __init__(self) -> None:
         self._last: list[torch.Tensor] = []
-        self._by_dtype: list[tuple[list[int], list[torch.Tensor]]] = []
+        self._makers: list[Callable[[torch.Tensor], torch.Tensor]] = []
+        self._together: list[tuple[Picker, tuple[torch.Tensor, ...]]] = []
+        """One kernel fills each of these groups of copies from these tensors. The other copies are clones."""
 
     def __call__(self, results: list[Any]) -> list[Any]:
         if self._last and all(map(operator.is_, results, self._last)):
-            copies = list(map(torch.empty_like, results))
-            for places, sources in self._by_dtype:
-                copy_all([copies[at] for at in places], sources)
+            copies = list(map(operator.call, self._makers, results))
+            for targets_among, sources in self._together:
+                torch._foreach_copy_(targets_among(copies), sources)
             return copies
-        made = copies_of(results)
-        is_simple = all(map(_is_whole, results)) and len(set(map(storage_of, results))) == len(results)
-        self._last = results if is_simple else []
-        groups = ([at for at, t in enumerate(results) if t.dtype is dtype] for dtype in {t.dtype for t in self._last})
-        self._by_dtype = [(places, [results[at] for at in places]) for places in groups]
+        made, self._last = copies_of(results), []
+        if all(map(_is_whole, results)) and len(set(map(storage_of, results))) == len(results):
+            self._prepare(results)
         return [made.get(id(result), result) for result in results]
+
+    def _prepare(self, results: list[torch.Tensor]) -> None:
+        groups = ([at for at, result in enumerate(results) if result.dtype is dtype] for dtype in _COPIED_TOGETHER)
+        together = [group for group in groups if len(group) > 1]
+        blank = {at for group in together for at in group}
+        self._makers = [torch.empty_like if at in blank else torch.clone for at in range(len(results))]
+        self._together = [(pick, pick(results)) for pick in map(items_at, together)]
+        self._last = results
 
 
 def _is_whole(result: object) -> bool:

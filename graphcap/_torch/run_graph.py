@@ -11,6 +11,8 @@ from graphcap._ir.runs import RunFacts, Values
 from graphcap._ir.statements import effects_of
 from graphcap._torch import tensors
 from graphcap._torch.buffers import SharedBuffers, StaticBuffers
+from graphcap._torch.picking import items_at
+from graphcap._torch.run_keys import Addresses
 
 Program = Callable[[Sequence[Op]], Any]
 """Builds the graphs for a list of Warp's ops. See ``_lower/graph.py``."""
@@ -27,6 +29,8 @@ class RunGraph:
     saving = 0.0
     """Each launch takes this much less than the run's calls would."""
     launches = 0
+    _fitting: Addresses | None = None
+    """Its inputs have last been found to fit at these addresses."""
     sizes: object = None
     """This is what sets its runs apart, other than addresses."""
     tuner: Any = None
@@ -50,7 +54,7 @@ class RunGraph:
                 break
             moving = [at for at in moving if at not in stuck]
         self.fixed = [at for at in range(len(given)) if at not in moving and given[at].numel()]
-        self.addresses = [given[at].data_ptr() for at in self.fixed]
+        self.addresses, self._fixed_among = tuple([given[at].data_ptr() for at in self.fixed]), items_at(self.fixed)
         self.unbuffered: set[int] = set()
         """These inputs move, but it has no buffers for them."""
         used = list(_unlent(facts, lambda op: op.primitive.spans(op)))
@@ -69,17 +73,19 @@ class RunGraph:
         """Return the tensors whose addresses the graph holds."""
         return [self.buffers.by_input.get(index, tensor) for index, tensor in enumerate(given)]
 
-    def lies_at(self, addresses: list[int]) -> bool:
+    def lies_at(self, addresses: Addresses) -> bool:
         """Tell whether inputs at these addresses are where the graph expects them."""
-        return (
-            addresses if len(addresses) == len(self.fixed) else [addresses[index] for index in self.fixed]
-        ) == self.addresses
+        if addresses is not self._fitting and self._fixed_among(addresses) != self.addresses:
+            return False
+        self._fitting = addresses
+        return True
 
     def serve(self, given: Sequence[torch.Tensor], values: Values) -> bool:
         """Do the run's work, or return False if the graph cannot serve these inputs."""
         if not self.admits(given, values) or not self._is_done_by(self.launch):
             return False
-        self.buffers.copy_back(given)
+        if self.buffers.by_input:
+            self.buffers.copy_back(given)
         self.launched(given, values)
         return True
 

@@ -5,7 +5,6 @@ It has a graph for each set of sizes that has come back.
 
 import functools
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any
@@ -19,14 +18,15 @@ from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import active
-from graphcap._ir.runs import Exit, RunFacts, Values, lookups_for
-from graphcap._torch import capturer, modes, tensors
-from graphcap._torch.buffers import VECTOR_BYTES
+from graphcap._ir.runs import Exit, RunFacts, Values
+from graphcap._torch import capturer, tensors
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
+from graphcap._torch.picking import operands_at
 from graphcap._torch.placement import Placement, WeightWatch
 from graphcap._torch.promotion import Promotion
 from graphcap._torch.rooms import Room, Shelf, has_too_many_buffers, is_over_budget, room_for
 from graphcap._torch.run_graph import OpsGraph, Program, RunGraph
+from graphcap._torch.run_keys import Addresses, RunKeys, sizes_in
 from graphcap.errors import CaptureError
 
 MOST_GRAPHS = 256
@@ -56,7 +56,8 @@ class Segment:
         """This says why it has last had to do without a graph."""
         self.saved = 0.0
         """Its launches have saved this much so far."""
-        self._operands = lookups_for(facts.tensors)
+        self._keys = RunKeys(facts)
+        self._cleared_in = operands_at(facts.host_part.leaves if facts.host_part else ())
         self._seen: set[object] = set()
         self._sizes: set[object] = set()
         self._unfit: set[object] = set()
@@ -92,15 +93,15 @@ class Segment:
     def _one_by_one(self, key: object, found: list[Any], results: list[Any]) -> Exit | None:
         warnings, self._misses = warning_hook.current.count, self._misses + bool(self.graphs)
         if (exit := self._run(found, results)) is None and warning_hook.current.count == warnings:  # no graph warns
-            self._seen.update((key, self._sizes_in(key)))
+            self._seen.update((key, sizes_in(key)))
         return exit
 
     def launch_if_ready(self, found: list[Any], results: list[Any]) -> bool:
         """Do the work if a graph can serve as it is, and return whether one has."""
         with tensors.subclasses_disabled():
-            given, addresses, key = self._inputs(values := Values(found, results))
+            given, addresses, key = self._keys.find(found, results, self._placement.in_place)
             graph = self.graphs.get(key)
-            return graph is not None and graph.lies_at(addresses) and self._serve(graph, given, values)
+            return graph is not None and graph.lies_at(addresses) and self._serve(graph, given, Values(found, results))
 
     def _serve(self, graph: RunGraph, given: Sequence[torch.Tensor], values: Values) -> bool:
         if is_served := graph.serve(given, values):
@@ -109,26 +110,11 @@ class Segment:
             graph.launches += 1
         return is_served
 
-    def _inputs(self, values: Values) -> tuple[list[torch.Tensor], list[int], object]:
-        """Return the tensors that a run is given, their addresses, and what sets the run apart from others."""
-        given, facts = values.pick(self._operands), self.facts
-        addresses = list(map(torch.Tensor.data_ptr, given))
-        key: tuple[object, ...] = modes.current_stream(), *map(addresses.__getitem__, self._placement.in_place)
-        if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:  # a buffer serves only tensors that are aligned alike
-            key += (tuple([address % VECTOR_BYTES for address in addresses]),)
-        if facts.numbers:
-            key += tuple([repr(values.of(operand)) for operand in facts.numbers])
-        if facts.on_host:  # a kernel gets such a tensor as a number
-            key += tuple([repr(given[index].item()) for index in facts.on_host])
-        if facts.varying:
-            key += tuple([(given[index].shape, given[index].stride()) for index in facts.varying])
-        return given, addresses, key
-
     def _launch(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         """Return None if a graph has done the work, and else what sets this run apart."""
         if (host := self.facts.host_part) is None:
             return self._try_graphs(found, results, faults)
-        leaves = list(map(Values(found, results).of, host.leaves))
+        leaves = self._cleared_in(found, results)
         with Undoing(functools.partial(_put_back, leaves, [leaf.grad for leaf in leaves])) as block:
             if (exit := host.make(found, results)) is not None:
                 if exit.error is not None and is_interrupt(exit.error):
@@ -139,8 +125,8 @@ class Segment:
         return key
 
     def _try_graphs(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
-        given, addresses, key = self._inputs(values := Values(found, results))
-        graph = self.graphs.get(variant := self._variant(key, given))
+        given, addresses, key = self._keys.find(found, results, self._placement.in_place)
+        graph, values = self.graphs.get(variant := self._variant(key, given)), Values(found, results)
         if graph is not None and not graph.lies_at(addresses):
             if self._placement.note_move(key, graph, given, addresses):
                 self._drop(variant)
@@ -162,7 +148,7 @@ class Segment:
 
     # New graphs
 
-    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: Addresses) -> bool:
         self._runs, self.is_unpaid = self._runs + 1, False
         if self.is_futile:
             return False
@@ -189,7 +175,7 @@ class Segment:
 
     def _has_too_many_sizes(self, key: object) -> bool:
         if self.facts.is_by_shapes and self.facts.price < _SHORT_RUN:
-            self._sizes.add(self._sizes_in(key))
+            self._sizes.add(sizes_in(key))
         return len(self._sizes) > _MOST_SIZES_OF_A_SHORT_RUN
 
     def _may_copy_back(self) -> bool:
@@ -199,12 +185,8 @@ class Segment:
         """Many inputs that move are likely to be gradients, which lie still once the backward pass has a graph."""
         return self._runs < _RUNS_BEFORE_MANY_BUFFERS and len(self._placement.moving(given)) > _MANY_BUFFERS
 
-    def _sizes_in(self, key: Any) -> object:
-        """Return what sets a run apart, without any addresses."""
-        return key[:1], key[1 + len(self._placement.in_place) :]
-
     def _is_hot(self, key: object, given: Sequence[torch.Tensor]) -> bool:
-        is_known = key in self._seen or (self._sizes_in(key) in self._seen and self._placement.has_settled(given))
+        is_known = key in self._seen or (sizes_in(key) in self._seen and self._placement.has_settled(given))
         return is_known and self._runs > _RUNS_BEFORE_A_GRAPH
 
     def _first_launch(
@@ -237,7 +219,7 @@ class Segment:
             graph.launched(given, values)
             return True
         graph = None
-        is_promoted = self._sizes_in(key) in self.promotion.sizes
+        is_promoted = sizes_in(key) in self.promotion.sizes
         (self.promotion.refuse if is_promoted else self._note_failure)(failure)
         if faults is not None and failure.code is Code.GRAPH_DIFFERS and not (is_promoted and is_new):
             faults.append(failure)
@@ -260,7 +242,7 @@ class Segment:
             self._give_up(None)
             return False
         self._placement.note_graph(graph)
-        room, graph.sizes = self._room_for_a_graph(), self._sizes_in(key)
+        room, graph.sizes = self._room_for_a_graph(), sizes_in(key)
         graph.is_promoted = graph.sizes in self.promotion.sizes
         try:
             graph.capture(given, values, room, self._shelf)
@@ -281,7 +263,7 @@ class Segment:
             self._ledger.close(room)
             del graph, room
             capturer.release_memory()
-        if not is_renewed and self._sizes_in(key) in self.promotion.sizes:
+        if not is_renewed and sizes_in(key) in self.promotion.sizes:
             self.promotion.refuse(Cause(Code.NO_ROOM))
         elif not is_renewed:
             self._unfit.add(self._place(key))

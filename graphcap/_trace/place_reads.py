@@ -155,6 +155,8 @@ class PlaceReads:
                     needs,
                     label,
                 )
+            if type(place.holder) is collections.defaultdict:  # as an optimiser's state is
+                return f"{scope.constant(dict.get)}({ref.name}, {key}, {scope.constant(MISSING)})", needs, label
             return f"{scope.constant(places.get)}({ref.name}, {key})", needs, label
         label = ref.label if type(place.owner) is types.CellType else f"{ref.label}.{place.key}"
         if (hooks := self._hooks.get(id(cls := type(place.owner)))) is None:

@@ -119,7 +119,7 @@ class AutogradGraph(CapturedGraph):
 
     def _note_launch(self, given: Sequence[torch.Tensor], values: Values) -> None:
         self.record.launches += 1
-        current.replay.forward.add(self.record, given, Values(values.found, values.results.copy()))
+        current.replay.forward.add(self.record, given, Values(values.found, values.results[: self._span.stop]))
         self.backwards.launched()
         for at, successor in self.record.successors.items():
             old = given[at]

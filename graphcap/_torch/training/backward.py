@@ -1,7 +1,7 @@
 """Runs a backward pass as a statement. If graphs have served the whole forward pass, it is captured too."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_map_only
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.footprints import Spans
 from graphcap._torch import tensors
-from graphcap._torch.autograd import OwnFunction, leaves_behind
+from graphcap._torch.autograd import leaves_behind
+from graphcap._torch.picking import items_at
 from graphcap._torch.tensors import set_versions
+from graphcap._torch.training.deliveries import Gradients, Lent, deliver
 from graphcap._torch.training.passes import MODIFIED, ForwardPass, current, places_of
 from graphcap._torch.training.records import AutogradRecord, NoGraph, SavedItem, mask_of, reading, union
 
@@ -40,40 +42,24 @@ class _Backward:
         self.earlier = self.read & (1 << record.first_saved) - 1
         """This masks the items that the pass reads of the graphs before its own."""
         self.earlier_places = places_of(item for item in read if item.number < record.first_saved)
-        self.gradients: dict[int, torch.Tensor] = {}
-        """This maps the number of an input to what is added to its ``grad``."""
-        self.versions: tuple[int, ...] = ()
         self.hooked: Sequence[int] = ()
         """The graph has the work of the hooks of the leaves with these numbers."""
 
     def admits(self, forward: ForwardPass) -> bool:
         return not (self.earlier and (forward.unusable(self.earlier) or forward.replaced(self.earlier)))
 
-    def deliver(self, inputs: Sequence[torch.Tensor]) -> None:
-        set_versions(tuple(self.gradients.values()), self.versions)
-        pairs, lent = [(inputs[at], gradient) for at, gradient in self.gradients.items()], current.replay.leaves
-        if any(leaf._use_count() > 1 for leaf, _ in pairs):  # type: ignore[attr-defined]
-            # Something holds a leaf's node, and may have hooked it from C++, as DistributedDataParallel does.
-            with _without_hooks(inputs[at] for at in self.hooked):
-                _accumulate(pairs)
-            grads = ((leaf, leaf.grad, gradient) for leaf, gradient in pairs)
-            lent += [
-                (leaf, now)
-                for leaf, now, gradient in grads
-                if now is not None and now.data_ptr() == gradient.data_ptr()
-            ]
-            return
-        olds, terms = [], []
-        for leaf, gradient in pairs:
-            if (old := leaf.grad) is None:
-                lent.append((leaf, gradient))
-                leaf.grad = gradient
-            else:
-                olds.append(old)
-                terms.append(gradient)
-        if olds:
-            with torch.no_grad():
-                torch._foreach_add_(olds, terms)
+    def take(self, gradients: Mapping[int, torch.Tensor]) -> None:
+        """``gradients`` maps the number of an input to what is added to its ``grad``."""
+        self.gradients, self._leaves_among = tuple(gradients.values()), items_at(gradients)
+        self._versions = tuple([item._version for item in self.gradients])
+
+    @functools.cached_property
+    def _own(self) -> Gradients:
+        return Gradients(self.gradients)
+
+    def deliver(self, inputs: Sequence[torch.Tensor], lent: list[Lent]) -> None:
+        set_versions(self.gradients, self._versions)
+        deliver(Lent(self._leaves_among(inputs), self._own), map(inputs.__getitem__, self.hooked), lent)
 
 
 class _WithProxies(TorchFunctionMode):
@@ -87,32 +73,6 @@ class _WithProxies(TorchFunctionMode):
 
 def _hooks_of(leaf: torch.Tensor) -> tuple[object, ...]:
     return tuple(hooks.values()) if (hooks := leaf._backward_hooks) else ()
-
-
-def _without_hooks(leaves: Iterable[torch.Tensor]) -> Undoing:
-    """Open a block that gives these leaves gradients which have been through their hooks already."""
-    tables: list[Any] = [leaf._backward_hooks for leaf in leaves]
-    block = Undoing(*(functools.partial(table.update, dict(table)) for table in tables))
-    for table in tables:
-        table.clear()
-    return block
-
-
-class _Delivery(OwnFunction):
-    @staticmethod
-    def forward(context: Any, gradients: Sequence[torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
-        context.gradients = gradients
-        return torch.empty((), device="cpu")
-
-    @staticmethod
-    def backward(context: Any, _: torch.Tensor) -> Any:
-        return None, *[gradient.detach() for gradient in context.gradients]  # torch copies one that anyone else holds
-
-
-def _accumulate(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    with torch._C._InferenceMode(False), torch.autograd.set_multithreading_enabled(False):
-        root = _Delivery.apply([gradient for _, gradient in pairs], *[leaf for leaf, _ in pairs])  # type: ignore[no-untyped-call]
-        torch.autograd.backward(root, root.detach())
 
 
 class Backwards:
@@ -171,7 +131,7 @@ class Backwards:
         backward = _Backward(read, record, retains, creates)
         backward.hooked = list(hooks)
         self._leaves |= {at: hooks.get(at, ()) for at in proxies}
-        backward.gradients, backward.versions = gradients, tuple([item._version for item in gradients.values()])
+        backward.take(gradients)
         is_overwritten = any(
             item.tensor._version != item.version
             for item in read
@@ -187,6 +147,7 @@ class Backwards:
 
     def conclude(self) -> None:
         self.given, record = (), self.record
+        record.free(self._freed)
         finished = union(each.read for each in self.passes if not each.retains)
         if (record.contexts & ~finished) >> record.first_saved:
             raise NoGraph("the context of a function would have to serve a later backward pass")
@@ -194,7 +155,7 @@ class Backwards:
             raise NoGraph("a checkpoint or a transform would have to serve a later backward pass")
 
     def gradients(self) -> list[torch.Tensor]:
-        return [gradient for each in self.passes for gradient in each.gradients.values()]
+        return [gradient for each in self.passes for gradient in each.gradients]
 
     def admits(self, given: Sequence[torch.Tensor], written: Spans) -> bool:
         """Get the passes ready for a launch, or return False if they cannot serve these inputs.
@@ -205,7 +166,7 @@ class Backwards:
         leaves = map([*forward.given, *given].__getitem__, self._leaves) if self._leaves else ()
         if not all(map(_is_plain_leaf, leaves, self._leaves.values())):
             return False
-        for each in (each for each in self.passes if each.earlier):
+        for each in [each for each in self.passes if each.earlier]:
             originals = (tensors.span_of(forward.sources[at]) for at in forward.copied(each.earlier_places))
             if not each.admits(forward) or any(map(written.overlaps, originals)):
                 return False
@@ -213,12 +174,12 @@ class Backwards:
         return True
 
     def launched(self) -> None:
-        forward = current.replay.forward
+        forward = (replay := current.replay).forward
         for each in self.passes:
             forward.freed |= each.frees
             forward.awaits_backward, forward.is_spent = each.creates, bool(forward.freed) and not each.creates
             if each.gradients:
-                each.deliver(forward.given)
+                each.deliver(forward.given, replay.lent)
 
 
 def has_odd_gradients(tensor: torch.Tensor) -> bool:

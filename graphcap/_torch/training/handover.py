@@ -3,44 +3,47 @@
 A differentiable result needs autograd nodes too: eager's own from ``rebuilding``, or graphcap's from ``nodes``.
 """
 
-import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from typing import Any, TypeVar
 
 import torch
-import warp as wp
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._ir.causes import Cause
 from graphcap._torch import autograd, results, tensors
-from graphcap._torch.results import owned, storage_of
+from graphcap._torch.results import owned, storage_of, storages_of
 from graphcap._torch.tensors import set_versions
+from graphcap._torch.training.deliveries import take_back
 from graphcap._torch.training.layouts import Layout, Occasion, layout_for
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import attach, looks_inside
 from graphcap._torch.training.passes import CallerHistory, ForwardPass, ReplayState, current, places_of
 from graphcap._torch.training.rebuilding import rebuild
 from graphcap._torch.training.routes import Edge, key_of
-from graphcap._warp import blocks
 
+T = TypeVar("T")
 _WATCHED_REPLAYS = 8
 
 
-@contextlib.contextmanager
-def replaying(caller: CallerHistory, faults: list[Cause] | None) -> Iterator[None]:
-    """Open the block of a replay. However it ends, no ``grad`` is left in a graph's memory."""
-    outer, replay = current.replay, ReplayState(caller, faults)
-    finish = functools.partial(_hand_over, replay, (), Occasion.END)
-    with Undoing(lambda: setattr(current, "replay", outer), replay.release, finish):
+def replaying(caller: CallerHistory, faults: list[Cause] | None, run: Callable[[], T]) -> T:
+    """Run a replay. However it ends, no ``grad`` is left in a graph's memory."""
+    replay = ReplayState(caller, faults)
+    with Undoing(functools.partial(setattr, current, "replay", current.replay), replay.release) as block:
+        block.undos.append(functools.partial(_finish, replay))
         current.replay = replay
         caller.replays += 1
-        yield
+        return run()
+
+
+def _finish(replay: ReplayState) -> None:
+    if replay.lent or replay.forward.records:
+        _hand_over(replay, (), Occasion.END)
 
 
 def gradients() -> list[torch.Tensor]:
     """List the graphs' own tensors that the replay has given to leaves as their ``grad``."""
-    return [gradient for _, gradient in current.replay.leaves]
+    return [gradient for part in current.replay.lent for gradient in part.gradients.tensors]
 
 
 def is_needed(values: Sequence[Any], records: bool) -> bool:
@@ -50,11 +53,15 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
     """
     replay = current.replay
     forward = replay.forward
-    is_used = any(id(value) in forward.origins for value in values)
+    is_used = not forward.origins.keys().isdisjoint(map(id, values))
     replay.is_broken |= is_used or (records and forward.awaits_backward and not forward.is_spent)
+    if is_used or (records and forward.records):
+        return True
+    if not (values and replay.lent):
+        return False
     with tensors.subclasses_disabled():
-        has_gradients = not _storages_of(values).isdisjoint(storage_of(item) for _, item in replay.leaves)
-    return is_used or bool(records and forward.records) or has_gradients
+        storages = storages_of(values)
+    return not all(storages.isdisjoint(part.gradients.storages) for part in replay.lent)
 
 
 def copies_of(values: Sequence[Any], is_midway: bool, leaves_the_plan: bool) -> dict[int, Any]:
@@ -82,7 +89,7 @@ def _watch(values: Sequence[Any], caller: CallerHistory) -> None:
 
 def _hand_over(replay: ReplayState, values: Sequence[Any], occasion: Occasion) -> dict[int, Any]:
     forward = replay.forward
-    if not forward.records and not replay.leaves:
+    if not forward.records and not replay.lent:
         return results.copies_of(values)
     with tensors.subclasses_disabled():
         outputs = {id(value): value for value in values if id(value) in forward.origins}
@@ -93,11 +100,11 @@ def _hand_over(replay: ReplayState, values: Sequence[Any], occasion: Occasion) -
                 forward.records[at].breaks += 1
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs], outputs)
         else:
-            copies = _with_gradients(values, replay, {})
+            copies = take_back(replay.lent, values, {})
     for old, new in reversed(forward.successors):  # the log of a replay may still have the old one
         if id(new) in copies:
             copies[id(old)] = copies[id(new)]
-    replay.forward, replay.leaves, replay.is_held_up = ForwardPass(), [], False
+    replay.forward, replay.lent, replay.is_held_up = ForwardPass(), [], False
     replay.release()
     return copies
 
@@ -111,7 +118,7 @@ def _with_nodes(
     values = [*bare, *[value for value in others if id(value) not in made]]
     mirrored = _saved_among(values, bases, forward, layout.saved)
     sources = [forward.sources[at] for at in mirrored]
-    copies = _with_gradients([*values, *sources], replay, bases)
+    copies = take_back(replay.lent, [*values, *sources], bases)
     fresh = [(copies[id(tensor)], tensor._version) for tensor in bare if id(tensor) in copies]
     set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
     for at, source in zip(mirrored, sources, strict=True):
@@ -148,28 +155,5 @@ def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Forwa
     """List the places of the saved tensors that the caller is about to get copies of, and may then change."""
     if not (places := places_of(forward.items(saved & ~forward.freed))):
         return []
-    storages = {storage for storage in _storages_of(values) if storage in owned} | bases.keys()
+    storages = {storage for storage in storages_of(values) if storage in owned} | bases.keys()
     return [at for at in places if storage_of(forward.sources[at]) in storages]
-
-
-def _with_gradients(values: Sequence[Any], replay: ReplayState, bases: dict[int, torch.Tensor]) -> dict[int, Any]:
-    """Return copies of the values, and give the leaves copies of their gradients, which the values may view."""
-    if not (lent := [pair for pair in replay.leaves if pair[0].grad is pair[1]]):
-        return results.copies_of(values, bases)
-    leaves, gradients = zip(*lent, strict=True)
-    storages = set(map(storage_of, gradients))
-    are_apart = len(storages) == len(gradients) and storages.isdisjoint([*_storages_of(values), *bases])
-    if are_apart and next(iter(storages)) in owned and not any(map(torch.is_complex, gradients)):
-        copies, fresh = results.copies_of(values, bases), list(torch._foreach_mul(gradients, 1))  # all in one call
-    else:
-        copies = results.copies_of([*values, *gradients], bases)
-        fresh = [copies.get(id(gradient), gradient) for gradient in gradients]
-    set_versions(tuple(fresh), tuple([gradient._version for gradient in gradients]))
-    for leaf, copy in zip(leaves, fresh, strict=True):
-        leaf.grad = copy
-    return copies
-
-
-def _storages_of(values: Sequence[Any]) -> set[int]:
-    held = (blocks.tensor_under(value) if type(value) is wp.array else value for value in values)
-    return {storage_of(item) for item in held if isinstance(item, torch.Tensor) and torch._C._has_storage(item)}

@@ -11,6 +11,7 @@ from graphcap._ir.runs import Values
 from graphcap._torch.buffers import fill
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.rooms import Room
+from graphcap._torch.training.deliveries import Lent
 from graphcap._torch.training.records import Ancestry, AutogradRecord, SavedItem, SavedMemory, bits_of
 
 SPENT = (
@@ -33,7 +34,7 @@ class ForwardPass:
         self.saved: list[SavedItem] = []
         self.places: list[SavedMemory] = []
         self.sources: list[Any] = []
-        """Each place has the tensor that eager code would have saved, or None once its version cannot change."""
+        """Each place has the tensor that eager code would have saved, or None once its version cannot matter."""
         self.versions: list[int] = []
         self.addresses: list[int] = []
         """The sources had these addresses when they were saved. An assignment to ``data`` changes an address."""
@@ -58,13 +59,23 @@ class ForwardPass:
         self.values.append(values)
         self.saved += record.saved
         self.places += record.places
-        inputs = self.given
-        sources = [place.memory if place.input is None else inputs[place.input] for place in record.places]
-        self.sources += sources
-        self.versions += [source._version for source in sources]
-        self.addresses += map(torch.Tensor.data_ptr, sources)
+        self.freed |= record.freed
+        count, inputs, sources, versions, addresses = (
+            len(record.places),
+            self.given,
+            self.sources,
+            self.versions,
+            self.addresses,
+        )
+        sources += [None] * count
+        versions += [0] * count
+        addresses += [0] * count
+        for at, place in record.lasting_places:
+            source = sources[at] = place.memory if place.input is None else inputs[place.input]
+            versions[at], addresses[at] = source._version, source.data_ptr()
         self.origins.update(record.origins)
-        self.successors += [(given[at], successor) for at, successor in record.successors.items()]
+        for at, successor in record.successors.items():
+            self.successors.append((given[at], successor))
         self.changed |= record.stale
         self.awaits_backward |= bool(record.steps)
 
@@ -141,8 +152,7 @@ class ReplayState:
         self.caller, self.faults = caller, faults
         self.forward = ForwardPass()
         self.claimed: list[Room] = []
-        self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
-        """The replay has set the ``grad`` of each of these leaves to a graph's own tensor, which comes with it."""
+        self.lent: list[Lent] = []
         self.is_broken = False
         """The next backward pass cannot be in a graph, so more graphs before it would only cost."""
         self.is_held_up = False

@@ -169,6 +169,10 @@ class AutogradRecord:
         """This masks the contexts of functions. No backward pass frees them, but another launch spoils them."""
         self.unseen = 0
         """This masks the items that stand for all that a call has saved past the hooks."""
+        self.freed = 0
+        """This masks the items of its own that the backward passes in its graph free."""
+        self.lasting_places: list[tuple[int, SavedMemory]] = []
+        """A later backward pass may read these places, which come with their numbers."""
         self.launches = self.breaks = 0
         """``breaks`` counts how often the calls had to be made again, or the backward pass could not use a graph."""
         self.is_dropped = False
@@ -301,6 +305,12 @@ class AutogradRecord:
         if any(is_of_a_leaf(node) and id(node.variable) not in self.leaf_numbers for node in nodes):
             raise NoGraph("a leaf is no operand of the calls")
         return [node for node in nodes if not is_of_a_leaf(node)]
+
+    def free(self, saved: int) -> None:
+        """Note all that the graph's own backward passes free. No replay needs to track those items."""
+        self.freed = saved >> self.first_saved << self.first_saved
+        lasting = {item.place for item in self.saved if not saved >> item.number & 1}
+        self.lasting_places = [pair for pair in enumerate(self.places, self.first_place) if pair[0] in lasting]
 
     def conclude(self, results: Sequence[torch.Tensor], facts: RunFacts) -> None:
         if any(proxy.grad_fn is not None or proxy.grad is not None for proxy in self.proxies.values()):

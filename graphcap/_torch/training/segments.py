@@ -8,12 +8,13 @@ import torch
 
 from graphcap._ir.causes import Cause, Code
 from graphcap._ir.ledger import Ledger
-from graphcap._ir.runs import Exit, Release, RunFacts, Values
+from graphcap._ir.runs import Exit, FromStatement, Release, RunFacts, Values
 from graphcap._ir.statements import autograd_of
 from graphcap._torch import casts, tensors
 from graphcap._torch.autograd import is_inert_view
 from graphcap._torch.captured_graph import Calls, CapturedGraph
 from graphcap._torch.rooms import Room, room_for
+from graphcap._torch.run_keys import Addresses
 from graphcap._torch.segments import Segment
 from graphcap._torch.training.autograd_graph import AutogradGraph, ForeignInputs, sources_of
 from graphcap._torch.training.backward import has_odd_gradients
@@ -60,7 +61,11 @@ class AutogradSegment(Segment):
     ) -> Exit | Release | None:
         if self.is_futile:
             return Release(self._release, self._run, True)
-        if self._records and self._begins_anew(current.replay.forward, Values(found, results)):
+        if (
+            self._records
+            and (forward := current.replay.forward).is_spent
+            and self._begins_anew(forward, found, results)
+        ):
             return Release((), functools.partial(self, faults=faults), True)
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
@@ -71,12 +76,12 @@ class AutogradSegment(Segment):
         replay.is_broken, replay.is_held_up = True, self.is_unpaid or is_settling
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
-    def _begins_anew(self, forward: ForwardPass, values: Values) -> bool:
+    def _begins_anew(self, forward: ForwardPass, found: list[Any], results: list[Any]) -> bool:
         """Tell whether to hand a spent chain over, so that the forward pass which begins here can have its rooms."""
-        if not forward.is_spent or sum(record.room.held for record in forward.records) <= LARGE_CHAIN:
+        if sum([record.room.held for record in forward.records]) <= LARGE_CHAIN:
             return False
         with tensors.subclasses_disabled():
-            return not has_history(filter(torch.is_tensor, map(values.of, self.facts.tensors)))
+            return not has_history(filter(torch.is_tensor, self._keys.given_in(found, results)))
 
     def _place(self, key: object) -> object:
         return key, len(current.replay.forward.records)
@@ -92,10 +97,10 @@ class AutogradSegment(Segment):
     def _awaits_other_graphs(self, given: Sequence[torch.Tensor]) -> bool:
         return False
 
-    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+    def _is_due(self, key: object, variant: object, given: Sequence[torch.Tensor], addresses: Addresses) -> bool:
         records = (replay := current.replay).forward.records
         is_due = super()._is_due(key, variant, given, addresses) and not any(each.is_dropped for each in records)
-        made = (tensor for tensor, (is_a_result, _) in zip(given, self._operands, strict=True) if is_a_result)
+        made = (tensor for tensor, at in zip(given, self.facts.tensors, strict=True) if type(at) is FromStatement)
         replay.is_broken |= is_due and has_history(
             tensor for tensor in made if id(tensor) not in replay.forward.origins
         )
