@@ -157,6 +157,8 @@ class Inputs:
         if ref.kind is Kind.VALUE or value is places.MISSING:
             unique = value is None or type(value) is bool or value is places.MISSING
             equal = "" if unique else f" and not {constant(same_value)}({name}, {constant(value)})"
+            if type(value) in (int, str):  # which C code makes anew in each call
+                equal = f" and (type({name}) is not {type(value).__name__} or {name} != {constant(value)})"
             self.require(ref, f"{name} is not {constant(value)}{equal}")
         elif ref.kind is Kind.CONSTANT:
             self.require(ref, f"{name} is not {constant(value)}")

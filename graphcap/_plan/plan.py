@@ -119,7 +119,7 @@ class Plan:
             )
             if self.differentiates:
                 run = functools.partial(
-                    _torch.training.handover.replaying, self._caller, verifier and verifier.faults, run
+                    _torch.training.handover.replaying, self._caller, verifier.faults if verifier else None, run
                 )
             outcome = run() if self._is_in_order_with_torch() else self._on_warps_stream(run)
             if type(outcome) is SideExit and outcome.exit.error is not None and self.uses_torch:

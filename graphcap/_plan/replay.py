@@ -312,8 +312,7 @@ class Replay:
             return
         values = [results[at] for at in indices]
         if plan.differentiates:
-            hand_over = _torch.training.handover.copies_of
-            copies = self._copies_of(values, lambda items: hand_over(items, everywhere, leaves_the_plan))
+            copies = self._copies_of(values, _torch.training.handover.copies_of, everywhere, leaves_the_plan)
         else:
             copies = self._copies_of(values, _torch.results.copies_of)
         if everywhere:
@@ -324,15 +323,15 @@ class Replay:
             if plan.orders_streams:
                 self._wait_for_copies()
 
-    def _copies_of(self, values: list[Any], copy: Callable[[list[Any]], dict[int, Any]]) -> dict[int, Any]:
+    def _copies_of(self, values: list[Any], copy: Callable[..., dict[int, Any]], *options: bool) -> dict[int, Any]:
         try:
-            return copy(values)
+            return copy(values, *options)
         except RuntimeError as error:
             if not _torch.is_out_of_memory(error):
                 raise
             gradients = _torch.training.handover.gradients() if self._plan.differentiates else []
             _torch.shortage.give_away([*values, *gradients], self._plan.ledger)
-        return copy(values)
+        return copy(values, *options)
 
     def _exchange(self, copies: Mapping[int, Any]) -> None:
         """A rerun is given each result from wherever it first appeared."""

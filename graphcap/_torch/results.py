@@ -61,6 +61,9 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
+            elif len(results) == 1 and not tensor.requires_grad:
+                copy = bases[address] = bases[family_of(tensor)] = tensor.clone()
+                made[id(tensor)] = like(tensor, copy)
             else:
                 copy = bases[address] = bases[family_of(tensor)] = torch.empty_like(tensor)
                 made[id(tensor)] = like(tensor, copy)

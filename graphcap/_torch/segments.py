@@ -18,7 +18,7 @@ from graphcap._ir import prices
 from graphcap._ir.causes import Cause, Code, Unrepeatable
 from graphcap._ir.ledger import Ledger
 from graphcap._ir.listener import active
-from graphcap._ir.runs import Exit, RunFacts, Values
+from graphcap._ir.runs import Ahead, Exit, RunFacts, Values
 from graphcap._torch import capturer, tensors
 from graphcap._torch.captured_graph import Calls, CapturedGraph, WritesMore
 from graphcap._torch.picking import operands_at
@@ -114,15 +114,19 @@ class Segment:
         """Return None if a graph has done the work, and else what sets this run apart."""
         if (host := self.facts.host_part) is None:
             return self._try_graphs(found, results, faults)
-        leaves = self._cleared_in(found, results)
+        if not (leaves := self._cleared_in(found, results)):
+            return self._after(host, found, results, faults)
         with Undoing(functools.partial(_put_back, leaves, [leaf.grad for leaf in leaves])) as block:
-            if (exit := host.make(found, results)) is not None:
-                if exit.error is not None and is_interrupt(exit.error):
-                    raise exit.error
-                return ()
-            if (key := self._try_graphs(found, results, faults)) is None:
+            if (key := self._after(host, found, results, faults)) is None:
                 block.undos.clear()
         return key
+
+    def _after(self, host: Ahead, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
+        if (exit := host.make(found, results)) is None:
+            return self._try_graphs(found, results, faults)
+        if exit.error is not None and is_interrupt(exit.error):
+            raise exit.error
+        return ()
 
     def _try_graphs(self, found: list[Any], results: list[Any], faults: list[Cause] | None) -> object:
         given, addresses, key = self._keys.find(found, results, self._placement.in_place)

@@ -20,7 +20,7 @@ from graphcap._guards.kinds import (
     package_of,
     receiver_of,
 )
-from graphcap._guards.refs import Ref
+from graphcap._guards.refs import Compares, Ref
 from graphcap._ir.causes import Code
 from graphcap._rules.attributes import describes_a_device
 from graphcap._trace import structs
@@ -90,7 +90,7 @@ class NativeOperands:
         """Guard an object's identity, as the step uses its address."""
         ref = self.known.get(id(value))
         if ref is not None and ref.kind is not Kind.CONSTANT:
-            self.inputs.require(ref, f"id({ref.name}) != {id(value)}")
+            self.inputs.require(ref, f"id({ref.name}) != {id(value)}", (), Compares.IDENTITY)
         elif type(value) is tuple:
             for item in value:
                 self._pin(item)

@@ -167,7 +167,7 @@ class Backwards:
         if not all(map(_is_plain_leaf, leaves, self._leaves.values())):
             return False
         for each in [each for each in self.passes if each.earlier]:
-            originals = (tensors.span_of(forward.sources[at]) for at in forward.copied(each.earlier_places))
+            originals = (tensors.span_of(forward.sources[at].tensor) for at in forward.copied(each.earlier_places))
             if not each.admits(forward) or any(map(written.overlaps, originals)):
                 return False
             forward.refresh(each.earlier_places)

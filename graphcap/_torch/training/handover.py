@@ -18,7 +18,7 @@ from graphcap._torch.training.deliveries import take_back
 from graphcap._torch.training.layouts import Layout, Occasion, layout_for
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import attach, looks_inside
-from graphcap._torch.training.passes import CallerHistory, ForwardPass, ReplayState, current, places_of
+from graphcap._torch.training.passes import CallerHistory, ForwardPass, ReplayState, current, places_of, source_of
 from graphcap._torch.training.rebuilding import rebuild
 from graphcap._torch.training.routes import Edge, key_of
 
@@ -117,13 +117,12 @@ def _with_nodes(
     bare = [model.detach() for model in layout.models.values()]
     values = [*bare, *[value for value in others if id(value) not in made]]
     mirrored = _saved_among(values, bases, forward, layout.saved)
-    sources = [forward.sources[at] for at in mirrored]
+    sources = [forward.sources[at].tensor for at in mirrored]
     copies = take_back(replay.lent, [*values, *sources], bases)
     fresh = [(copies[id(tensor)], tensor._version) for tensor in bare if id(tensor) in copies]
     set_versions(tuple([copy for copy, _ in fresh]), tuple([version for _, version in fresh]))
     for at, source in zip(mirrored, sources, strict=True):
-        forward.sources[at], forward.versions[at] = copies[id(source)], copies[id(source)]._version
-        forward.addresses[at] = copies[id(source)].data_ptr()
+        forward.sources[at] = source_of(copies[id(source)])
         forward.places[at] = forward.places[at]._replace(is_buffer=True)
     if layout.routes:
         pairs = zip(layout.models.items(), bare, strict=True)
@@ -156,4 +155,4 @@ def _saved_among(values: Sequence[Any], bases: Mapping[int, Any], forward: Forwa
     if not (places := places_of(forward.items(saved & ~forward.freed))):
         return []
     storages = {storage for storage in storages_of(values) if storage in owned} | bases.keys()
-    return [at for at in places if storage_of(forward.sources[at]) in storages]
+    return [at for at in places if storage_of(forward.sources[at].tensor) in storages]

@@ -37,12 +37,12 @@ class Lease:
     def begin(self, wanted: int, contexts: int) -> None:
         """Take the graphs' memory. ``wanted`` masks what the nodes may read, and ``contexts`` the reachable ones."""
         forward, self._contexts = self.forward, contexts
-        sources, forward.sources = forward.sources, [None] * len(forward.sources)
+        sources, forward.sources = forward.sources, {}
         if wanted & ~forward.freed:
             self._weights = [item.untyped_storage() for item in forward.given if isinstance(item, torch.nn.Parameter)]
         forward.given, forward.values, forward.origins = [], [], {}
         for at in places_of(forward.items(wanted & ~forward.freed)):
-            if sources[at] is forward.places[at].memory or storage_of(sources[at]) in owned:
+            if (tensor := sources[at].tensor) is forward.places[at].memory or storage_of(tensor) in owned:
                 self._in_graphs.add(at)
             else:
                 forward.sources[at] = sources[at]
@@ -112,4 +112,4 @@ class Lease:
         if not self.is_kept:
             forward.freed |= saved & ~forward.records[-1].contexts
             if not self._needed():
-                forward.sources, self._weights = [None] * len(forward.sources), []
+                forward.sources, self._weights = {}, []

@@ -1,8 +1,9 @@
 """Tracks what one replay has launched of a chain: its real inputs, and what backward passes have used up."""
 
+import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from graphcap._torch.buffers import fill
 from graphcap._torch.results import owned, storage_of
 from graphcap._torch.rooms import Room
 from graphcap._torch.training.deliveries import Lent
-from graphcap._torch.training.records import Ancestry, AutogradRecord, SavedItem, SavedMemory, bits_of
+from graphcap._torch.training.records import Ancestry, AutogradRecord, SavedItem, SavedMemory
 
 SPENT = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
@@ -21,6 +22,24 @@ SPENT = (
     "tensors after calling backward."
 )
 MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_is_leaf = operator.attrgetter("is_leaf")
+
+
+class Source(NamedTuple):
+    """Eager code would have saved this tensor, which had this version and this address then."""
+
+    tensor: torch.Tensor
+    version: int
+    address: int
+    """An assignment to ``data`` changes this."""
+
+    @property
+    def has_moved(self) -> bool:
+        return self.tensor.data_ptr() != self.address
+
+
+def source_of(tensor: torch.Tensor) -> Source:
+    return tuple.__new__(Source, (tensor, tensor._version, tensor.data_ptr()))  # the class's own way is Python
 
 
 class ForwardPass:
@@ -31,13 +50,9 @@ class ForwardPass:
         self.given: list[torch.Tensor] = []
         self.values: list[Values] = []
         """Each record's statements have found their operands here."""
-        self.saved: list[SavedItem] = []
         self.places: list[SavedMemory] = []
-        self.sources: list[Any] = []
-        """Each place has the tensor that eager code would have saved, or None once its version cannot matter."""
-        self.versions: list[int] = []
-        self.addresses: list[int] = []
-        """The sources had these addresses when they were saved. An assignment to ``data`` changes an address."""
+        self.sources: dict[int, Source] = {}
+        """This has the places whose versions may still matter, by their numbers."""
         self.origins: dict[int, Ancestry] = {}
         """This maps the id of each differentiable result to what lies behind that result."""
         self.successors: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -57,22 +72,10 @@ class ForwardPass:
         self.records.append(record)
         self.given += given
         self.values.append(values)
-        self.saved += record.saved
         self.places += record.places
         self.freed |= record.freed
-        count, inputs, sources, versions, addresses = (
-            len(record.places),
-            self.given,
-            self.sources,
-            self.versions,
-            self.addresses,
-        )
-        sources += [None] * count
-        versions += [0] * count
-        addresses += [0] * count
         for at, place in record.lasting_places:
-            source = sources[at] = place.memory if place.input is None else inputs[place.input]
-            versions[at], addresses[at] = source._version, source.data_ptr()
+            self.sources[at] = source_of(place.memory if place.input is None else self.given[place.input])
         self.origins.update(record.origins)
         for at, successor in record.successors.items():
             self.successors.append((given[at], successor))
@@ -81,52 +84,49 @@ class ForwardPass:
 
     def numbers(self) -> dict[int, int]:
         """Map the id of each input that takes gradients and is no result of the chain to its first number."""
-        given, numbers = self.given, self._numbers
-        for at in range(self._numbered, len(given)):
-            if given[at].requires_grad and id(given[at]) not in self.origins:
-                numbers.setdefault(id(given[at]), at)
-        self._numbered = len(given)
-        return numbers
+        for record in self.records[self._numbered :]:
+            numbers, among = record.leaves
+            self._numbers.update(zip(map(id, among(self.given)), numbers, strict=True))
+        self._numbered = len(self.records)
+        return self._numbers
 
     def unusable(self, saved: int) -> int:
         """Return the part of a mask for which torch would raise, as those tensors are freed or overwritten."""
         if live := saved & ~self.freed & ~self.changed:
-            sources, versions = self.sources, self.versions
             for item in self.items(live):
-                source = sources[item.place] if item.place >= 0 and item.is_counted else None
-                if source is not None and source._version != versions[item.place]:
+                source = self.sources.get(item.place) if item.is_counted else None
+                if source is not None and source.tensor._version != source.version:
                     self.changed |= 1 << item.number
         return saved & (self.freed | self.changed)
 
     def items(self, saved: int) -> list[SavedItem]:
         known = self.records[-1].listed
         if (found := known.get(saved)) is None:
-            found = known[saved] = [self.saved[number] for number in bits_of(saved)]
+            found = known[saved] = [item for each in self.records for item in each.items(saved)]
         return found
 
     def copied(self, places: Iterable[int]) -> list[int]:
         """Select the places that hold a copy of the memory that eager code would read."""
-        found = ((at, self.sources[at]) for at in places if self.places[at].is_buffer)
-        return [at for at, source in found if source is not None and source.data_ptr() == self.addresses[at]]
+        sources = self.sources
+        return [at for at in places if self.places[at].is_buffer and at in sources and not sources[at].has_moved]
 
     def refresh(self, places: Iterable[int]) -> None:
         """Fill the copies again, as eager's backward pass sees uncounted writes: a kernel's, or through ``data``."""
         for at in self.copied(places):
-            if storage_of(self.sources[at]) not in owned:
-                fill(self.places[at].memory.data, self.sources[at])
+            if storage_of(original := self.sources[at].tensor) not in owned:
+                fill(self.places[at].memory.data, original)
 
     def replaced(self, saved: int) -> dict[SavedItem, torch.Tensor]:
         """Map each saved input that has been given other ``data`` to the new data, which autograd would read."""
         found = {}
         for item in self.items(saved):
-            source = self.sources[item.place] if item.is_whole else None
-            if source is not None and source.data_ptr() != self.addresses[item.place]:
-                found[item] = source.detach()
+            if item.is_whole and (source := self.sources.get(item.place)) is not None and source.has_moved:
+                found[item] = source.tensor.detach()
         return found
 
 
 def has_history(given: Iterable[torch.Tensor]) -> bool:
-    return not all(tensor.is_leaf for tensor in given)
+    return not all(map(_is_leaf, given))
 
 
 def places_of(saved: Iterable[SavedItem]) -> list[int]:

@@ -19,6 +19,7 @@ from graphcap._ir.runs import FromStatement, RunFacts, TorchCall, Values
 from graphcap._ir.statements import CLEARS_CASTS, autograd_of
 from graphcap._torch import tensors
 from graphcap._torch.autograd import is_inert_view, is_of_a_leaf, nodes_behind
+from graphcap._torch.picking import Picker, items_at
 from graphcap._torch.rooms import Room
 from graphcap._torch.schemas import tensors_in
 from graphcap._torch.tensors import set_versions
@@ -206,6 +207,16 @@ class AutogradRecord:
     def leaf_numbers(self) -> dict[int, int]:
         """Map the id of each differentiable proxy of the chain to the number of its input."""
         return {id(proxy): at for at, proxy in proxies_of(self.chain()).items() if proxy.requires_grad}
+
+    @functools.cached_property
+    def leaves(self) -> tuple[list[int], Picker]:
+        """Return the numbers of its own differentiable proxies, and a way to pick those from a chain's inputs."""
+        numbers = [at for at, proxy in self.proxies.items() if proxy.requires_grad]
+        return numbers, items_at(numbers)
+
+    def items(self, saved: int) -> list[SavedItem]:
+        """List its own among the items of a mask."""
+        return [self.saved[at] for at in bits_of(saved >> self.first_saved & (1 << len(self.saved)) - 1)]
 
     # While its calls are made
 
