@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
             elif len(results) == 1 and not tensor.requires_grad:
-                copy = bases[address] = bases[family_of(tensor)] = tensor.clone()
+                copy = bases[address] = bases[family_of(tensor)] = torch.clone(tensor)
                 made[id(tensor)] = like(tensor, copy)
             else:
                 copy = bases[address] = bases[family_of(tensor)] = torch.empty_like(tensor)
@@ -83,13 +83,14 @@ class Copier:
 
     def __init__(self) -> None:
         self._last: list[torch.Tensor] = []
-        self._makers: list[Callable[[torch.Tensor], torch.Tensor]] = []
         self._together: list[tuple[Picker, tuple[torch.Tensor, ...]]] = []
         """One kernel fills each of these groups of copies from these tensors. The other copies are clones."""
+        self._blank: set[int] = set()
+        """The copies at these places belong to a group."""
 
     def __call__(self, results: list[Any]) -> list[Any]:
         if self._last and all(map(operator.is_, results, self._last)):
-            copies = list(map(operator.call, self._makers, results))
+            copies = [(torch.empty_like if at in self._blank else torch.clone)(item) for at, item in enumerate(results)]
             for targets_among, sources in self._together:
                 torch._foreach_copy_(targets_among(copies), sources)
             return copies
@@ -101,8 +102,7 @@ class Copier:
     def _prepare(self, results: list[torch.Tensor]) -> None:
         groups = ([at for at, result in enumerate(results) if result.dtype is dtype] for dtype in _COPIED_TOGETHER)
         together = [group for group in groups if len(group) > 1]
-        blank = {at for group in together for at in group}
-        self._makers = [torch.empty_like if at in blank else torch.clone for at in range(len(results))]
+        self._blank = {at for group in together for at in group}
         self._together = [(pick, pick(results)) for pick in map(items_at, together)]
         self._last = results
 

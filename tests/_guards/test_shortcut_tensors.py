@@ -86,3 +86,22 @@ CHANGES = {
 def test_a_change_is_seen(torch, device, full_runs, name):
     compare(torch, device, CHANGES[name])
     assert full_runs
+
+
+@pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
+def test_an_argument_that_turns_out_to_be_an_older_tensor(torch, device, full_runs):
+    def make():
+        world = world_of(torch, device)
+
+        def step(given):
+            given.scale = 5.0
+            return sum(part.mul(world.gains[part]["gain"]) for part in world.parts) * world.parts[3].scale
+
+        def call(step, number):
+            result = step(world.parts[3] if number == CHANGE_AT else torch.ones_like(world.total))
+            return result, world.parts[3].scale
+
+        return step, call, ()
+
+    assert has_graphs(twins(make, 40, last=10))
+    assert 1 < len(full_runs) < 10
