@@ -94,7 +94,7 @@ class Copier:
             for targets_among, sources in self._together:
                 torch._foreach_copy_(targets_among(copies), sources)
             return copies
-        made, self._last = copies_of(results), []
+        made, self._last, self._together = copies_of(results), [], []
         if all(map(_is_whole, results)) and len(set(map(storage_of, results))) == len(results):
             self._prepare(results)
         return [made.get(id(result), result) for result in results]
