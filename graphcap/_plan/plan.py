@@ -88,7 +88,7 @@ class Plan:
             return None
         launch, length, device = path.segments[0].launch_if_ready, path.span.stop, self.device
         escaping, apply, is_cpu = path.effects.escaping, path.apply, device.is_cpu
-        copy, ledger, out_of_memory = _torch.results.Copier(), self.ledger, _torch.loaded().OutOfMemoryError
+        copy, ledger, out_of_memory = _torch.results.copies_of, self.ledger, _torch.loaded().OutOfMemoryError
 
         def shortcut(found: list[Any]) -> Any:
             results: list[Any] = [None] * length
@@ -101,9 +101,9 @@ class Plan:
                     copies = copy(values := [results[at] for at in escaping])
                 except out_of_memory:
                     _torch.shortage.give_away(values, ledger)
-                    copies = _torch.results.Copier()(values)
-                for at, result in zip(escaping, copies, strict=True):
-                    results[at] = result
+                    copies = copy(values)
+                for at, value in zip(escaping, values, strict=True):
+                    results[at] = copies.get(id(value), value)
             return None if apply is None else apply(found, False, results)
 
         return shortcut if self._in_order is None else functools.partial(self._in_order, shortcut)

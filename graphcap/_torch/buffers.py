@@ -9,7 +9,8 @@ import torch
 from graphcap._cpython.weak import private
 from graphcap._ir.footprints import Span, Spans
 from graphcap._torch import modes, tensors
-from graphcap._torch.results import copy_all, like
+from graphcap._torch.copying import Copy, way_to_copy
+from graphcap._torch.results import like
 
 _ALIGNMENT = 64
 VECTOR_BYTES = 16
@@ -24,6 +25,10 @@ def fill(buffer: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         buffer.as_strided(shape, strides).copy_(source.as_strided(shape, strides))
         return buffer
     return buffer.copy_(source)
+
+
+def _fill_one(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    fill(targets[0], sources[0])
 
 
 def buffer_for(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +66,7 @@ class StaticBuffers:
         self.spans = {at: tensors.span_of(buffer) for at, buffer in buffers.items()}
         self.bytes_copied = sum(buffers[at].nbytes for at in (*buffers, *self._written))
         self._inward, self._outward = _groups(buffers, buffers), _groups(buffers, self._written)
-        self.copies = sum(1 + len(inputs) // 4 for inputs, _ in self._inward)
+        self.copies = sum(1 + len(inputs) // 4 for inputs, *_ in self._inward)
         """To fill them takes as long as so many calls."""
 
     def copy_in(self, given: Sequence[torch.Tensor]) -> bool:
@@ -73,13 +78,8 @@ class StaticBuffers:
                 return False
         if self._written and self._share_memory([spans.pop(at) for at in self._written], spans.values()):
             return False
-        for inputs, buffers in self._inward:
-            if len(inputs) == 1:
-                fill(buffers[0], given[inputs[0]])
-            else:
-                copy_all(
-                    buffers, [item.detach() if item.requires_grad else item for item in map(given.__getitem__, inputs)]
-                )
+        for inputs, buffers, copy in self._inward:
+            copy(buffers, [item.detach() if item.requires_grad else item for item in map(given.__getitem__, inputs)])
         return True
 
     def _share_memory(self, written: list[Span], read: Iterable[Span]) -> bool:
@@ -92,14 +92,19 @@ class StaticBuffers:
 
     def copy_back(self, given: Sequence[torch.Tensor]) -> None:
         """Autograd is passed by, as it would count a write, or refuse one to a leaf or to an inference tensor."""
-        for inputs, buffers in self._outward:
+        for inputs, buffers, copy in self._outward:
             with torch._C._AutoDispatchBelowADInplaceOrView():
-                copy_all([given[at] for at in inputs], buffers)
+                copy([given[at] for at in inputs], buffers)
 
 
-def _groups(buffers: dict[int, torch.Tensor], inputs: Iterable[int]) -> list[tuple[list[int], list[torch.Tensor]]]:
-    """Sort inputs into groups that one kernel can copy, each with its buffers."""
+def _groups(
+    buffers: dict[int, torch.Tensor], inputs: Iterable[int]
+) -> list[tuple[list[int], list[torch.Tensor], Copy]]:
+    """Sort inputs into groups that one kernel can copy, each with its buffers and the way to copy them."""
     groups: dict[object, list[int]] = {}
     for at in inputs:
         groups.setdefault(buffers[at].dtype if buffers[at].is_contiguous() else at, []).append(at)
-    return [(group, [buffers[at] for at in group]) for group in groups.values()]
+    listed = [(group, [buffers[at] for at in group]) for group in groups.values()]
+    return [
+        (group, own, _fill_one if 0 in own[0].stride() and len(own) == 1 else way_to_copy(own)) for group, own in listed
+    ]

@@ -1,6 +1,6 @@
 """The tensors that lie in a graph's own memory, and copies of those that must outlive its next launch."""
 
-import operator
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +10,28 @@ import warp as wp
 
 from graphcap._cpython.weak import private
 from graphcap._torch import tensors
-from graphcap._torch.picking import Picker, items_at
+from graphcap._torch.copying import Copier, is_dense, way_to_copy
 from graphcap._warp import blocks
 
 owned: "weakref.WeakValueDictionary[int, Any]" = private(weakref.WeakValueDictionary())
 """This maps the address of a storage to what keeps that memory for a graph, so that no other tensor comes there."""
 cached: "weakref.WeakValueDictionary[int, torch.Tensor]" = private(weakref.WeakValueDictionary())
 """This holds, by id, the views of other memory that a graph gives for each of its launches."""
-_COPIED_TOGETHER = frozenset(
-    getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
-)
+
+
+class _Group:
+    """Stands for some of the graphs' own tensors that have been copied together, until one of them dies."""
+
+    def __init__(self, key: tuple[int, ...], members: Sequence[torch.Tensor]) -> None:
+        forget = functools.partial(_groups.pop, key)
+        self._watches = [weakref.ref(member, forget) for member in members]
+        self.copier: Copier | None = None
+        self.is_judged = False
+
+
+_groups: dict[tuple[int, ...], _Group] = {}
+"""A key says whether inference mode is on, and lists the ids of the tensors."""
+_MOST_GROUPS = 4096
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -42,6 +54,8 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
     ``bases`` maps the address of each storage that has been copied to a tensor at the start of its copy. It also maps
     each ``family_of`` to the base of that family's copies.
     """
+    if bases is None and (copies := quick_copies_of(results)) is not None:
+        return dict(zip(map(id, results), copies, strict=True))
     made: dict[int, Any] = {}
     bases = {} if bases is None else bases
     batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
@@ -61,9 +75,6 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
             elif address in bases or tensor.is_inference() != is_inference or not _fills(tensor, storage):
                 with torch.inference_mode(tensor.is_inference()):
                     made[id(tensor)] = like(tensor, _view_of_copy(tensor, storage, bases))
-            elif len(results) == 1 and not tensor.requires_grad:
-                copy = bases[address] = bases[family_of(tensor)] = torch.clone(tensor)
-                made[id(tensor)] = like(tensor, copy)
             else:
                 copy = bases[address] = bases[family_of(tensor)] = torch.empty_like(tensor)
                 made[id(tensor)] = like(tensor, copy)
@@ -71,57 +82,51 @@ def copies_of(results: Sequence[Any], bases: dict[int, torch.Tensor] | None = No
                 targets.append(copy)
                 sources.append(tensor.detach() if tensor.requires_grad else tensor)
         for targets, sources in batches.values():
-            copy_all(targets, sources)
+            way_to_copy(targets)(targets, sources)
         for array, tensor in arrays:
             if (copy := made.get(id(tensor), tensor)).data_ptr() != tensor.data_ptr():
                 made[id(array)] = blocks.view_like(array, copy.data_ptr() + array.ptr - tensor.data_ptr(), copy, None)
     return made
 
 
-class Copier:
-    """Does what ``copies_of`` does, and is quicker while it is given the same tensors of one graph."""
-
-    def __init__(self) -> None:
-        self._last: list[torch.Tensor] = []
-        self._together: list[tuple[Picker, tuple[torch.Tensor, ...]]] = []
-        """One kernel fills each of these groups of copies from these tensors. The other copies are clones."""
-        self._blank: set[int] = set()
-        """The copies at these places belong to a group."""
-
-    def __call__(self, results: list[Any]) -> list[Any]:
-        if self._last and all(map(operator.is_, results, self._last)):
-            copies = [(torch.empty_like if at in self._blank else torch.clone)(item) for at, item in enumerate(results)]
-            for targets_among, sources in self._together:
-                torch._foreach_copy_(targets_among(copies), sources)
-            return copies
-        made, self._last, self._together = copies_of(results), [], []
-        if all(map(_is_whole, results)) and len(set(map(storage_of, results))) == len(results):
-            self._prepare(results)
-        return [made.get(id(result), result) for result in results]
-
-    def _prepare(self, results: list[torch.Tensor]) -> None:
-        groups = ([at for at, result in enumerate(results) if result.dtype is dtype] for dtype in _COPIED_TOGETHER)
-        together = [group for group in groups if len(group) > 1]
-        self._blank = {at for group in together for at in group}
-        self._together = [(pick, pick(results)) for pick in map(items_at, together)]
-        self._last = results
+def quick_copies_of(results: Sequence[Any]) -> list[torch.Tensor] | None:
+    """List a copy of each result if these very tensors keep coming, and each has a storage of a graph's to itself."""
+    if not results or type(results[0]) is not torch.Tensor:
+        return None
+    if (group := _groups.get(key := _key_of(results))) is None:
+        if all(map(_is_plain_and_owned, results)):
+            if len(_groups) >= _MOST_GROUPS:
+                forget_groups()
+            _groups[key] = _Group(key, results)
+        return None
+    if not group.is_judged:
+        are_apart = len(set(map(storage_of, results))) == len(results) and len({item.device for item in results}) == 1
+        group.copier, group.is_judged = Copier(results) if are_apart and all(map(_is_whole, results)) else None, True
+    return None if group.copier is None else group.copier.copies_of(results)
 
 
-def _is_whole(result: object) -> bool:
-    """Tell whether a result is a plain tensor that fills a storage of a graph's."""
-    if type(result) is not torch.Tensor or result.requires_grad or not torch._C._has_storage(result):
-        return False
-    is_alike = result.is_inference() == torch.is_inference_mode_enabled()
-    return is_alike and storage_of(result) in owned and _fills(result, result.untyped_storage())
+def have_come_before(results: Sequence[Any]) -> bool:
+    """Tell whether these very tensors of the graphs' have been copied together. A view made on the host never has."""
+    return _key_of(results) in _groups
 
 
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy tensors of one dtype. For most dtypes one kernel does that, and for the rest torch has none."""
-    if len(targets) > 1 and targets[0].dtype in _COPIED_TOGETHER:
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+def _key_of(results: Sequence[Any]) -> tuple[int, ...]:
+    return torch.is_inference_mode_enabled(), *map(id, results)
+
+
+def forget_groups() -> None:
+    """Call this before any of the graphs' own tensors becomes the user's."""
+    _groups.clear()
+
+
+def _is_plain_and_owned(result: object) -> bool:
+    is_plain = type(result) is torch.Tensor and not result.requires_grad and torch._C._has_storage(result)
+    return is_plain and storage_of(result) in owned  # type: ignore[arg-type]
+
+
+def _is_whole(result: torch.Tensor) -> bool:
+    is_alike = result.is_inference() == torch.is_inference_mode_enabled() and tensors.is_ordinary(result)
+    return is_alike and result.nbytes == result.untyped_storage().nbytes() and is_dense(result)
 
 
 def _fills(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from graphcap._ir.ledger import Ledger
 from graphcap._torch import capturer, rooms, tensors
-from graphcap._torch.results import owned
+from graphcap._torch.results import forget_groups, owned
 from graphcap._torch.schemas import tensors_in
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ def with_room(work: Callable[[], T]) -> T:
 
 def give_away(results: Iterable[Any], ledger: Ledger) -> None:
     """There is no memory for copies of these results, so drop the graphs and let the results keep what they lie in."""
+    forget_groups()
     with tensors.subclasses_disabled():
         for tensor in filter(torch._C._has_storage, tensors_in(*results)):
             storage = tensor.untyped_storage()

@@ -58,7 +58,9 @@ INTERNALS = (
     Internal("torch.cuda.CUDAGraph.__new__", "cls keep_graph"),
     Internal("torch.cuda.CUDAGraph", attributes="instantiate raw_cuda_graph raw_cuda_graph_exec"),
     # results.py, self_check.py and training
-    *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_", "_foreach_mul")),
+    *(Internal(f"torch.{name}") for name in ("_foreach_add_", "_foreach_copy_")),
+    # copying.py
+    *(Internal(f"torch._C._dynamo.guards.{name}") for name in ("_empty_strided_cpu", "_empty_strided_cuda")),
     # modes.py
     *(Internal(f"torch._C.{name}") for name in _SETTINGS.split()),
     Internal("torch.utils._device.DeviceContext"),

@@ -193,7 +193,7 @@ def test_without_memory_for_copies_the_results_leave_with_the_graphs(torch, devi
         monkeypatch.context() as patch,
         pytest.warns(graphcap.FallbackWarning, match="run out of device memory") as said,
     ):
-        patch.setattr(torch, "clone", refuse)
+        patch.setattr("graphcap._torch.copying.Copier.copies_of", refuse)
         returned.append(step())
     returned += [step() for _ in range(10)]
     assert [tensor.tolist() for tensor in returned] == [chain(x * 0 + number).tolist() for number in range(1, 22)]

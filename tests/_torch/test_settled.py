@@ -1,11 +1,15 @@
 """A replay remembers what the last one has worked out, and notices when that no longer holds."""
 
+import gc
+
 import pytest
 from support import has_graphs, segments_of, twins
 from training_support import Learner, assert_in_graphs, records_of, steps
 
+import graphcap
 from graphcap._ir.runs import FromGuard, FromStatement
-from graphcap._torch import checks, tensors
+from graphcap._torch import checks, results, tensors
+from graphcap._torch.copying import Copier
 from graphcap._torch.picking import items_at, operands_at
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphcap.RecaptureWarning")
@@ -145,3 +149,60 @@ def test_only_what_a_backward_pass_retains_is_tracked(torch, device, retains):
 
     records = records_of(assert_in_graphs(steps(body, 40, lambda: Again(device))))
     assert {bool(record.lasting_places) for record in records if record.places} == {retains}
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """Lists how many tensors each quick copy has had."""
+    seen, copies_of = [], Copier.copies_of
+    monkeypatch.setattr(Copier, "copies_of", lambda self, each: (seen.append(len(each)), copies_of(self, each))[1])
+    return seen
+
+
+@pytest.mark.parametrize("detaches", [True, False])
+def test_gradients_are_copied_together(torch, device, copied, detaches):
+    def body(learner, batch):
+        learner.optimiser.zero_grad()
+        (loss := learner.net(batch).square().mean()).backward()
+        learner.optimiser.step()
+        return loss.detach() if detaches else loss
+
+    assert_in_graphs(steps(body, 30, lambda: Learner(device)))
+    assert copied[-10:] == [6 + detaches] * 10
+
+
+RESULTS = {
+    "transposed": (lambda state: (state.t().sin(), state[:1].t().cos()), True),
+    "expanded": (lambda state: (state.sin(), state.sum().expand(2)), False),
+    "overlapping": (lambda state: (state.sin().as_strided((2, 3), (1, 1)),), False),
+    "sharing memory": (lambda state: ((made := state.sin()), made.view(-1)), False),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_copies_keep_layouts_and_shared_memory(torch, device, copied, name):
+    results_of, is_quick = RESULTS[name]
+
+    def make():
+        state = torch.arange(6.0, device=str(device)).view(2, 3)
+
+        def call(step, _):
+            results = step()
+            facts = [(item.stride(), item.untyped_storage().nbytes()) for item in results]
+            return results, facts, len({item.data_ptr() for item in results})
+
+        return lambda: results_of(state.add_(0.5).mul_(0.9).add_(0.25).sin_()), call, state
+
+    assert has_graphs(twins(make, 20, last=10))
+    assert bool(copied) is is_quick
+
+
+def test_a_group_is_forgotten_with_its_graph(torch, device):
+    state, before = torch.zeros(4, device=str(device)), set(results._groups)
+    step = graphcap.captured(lambda: state.add_(1).sin().cos().tanh())
+    for _ in range(12):
+        step()
+    assert len(results._groups.keys() - before) == 1
+    graphcap.invalidate(step)
+    gc.collect()
+    assert results._groups.keys() <= before

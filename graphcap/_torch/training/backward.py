@@ -59,7 +59,7 @@ class _Backward:
 
     def deliver(self, inputs: Sequence[torch.Tensor], lent: list[Lent]) -> None:
         set_versions(self.gradients, self._versions)
-        deliver(Lent(self._leaves_among(inputs), self._own), map(inputs.__getitem__, self.hooked), lent)
+        deliver(Lent(self._leaves_among(inputs), self._own, self.gradients), map(inputs.__getitem__, self.hooked), lent)
 
 
 class _WithProxies(TorchFunctionMode):

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from graphcap._cpython.interrupts import Undoing
 from graphcap._torch.autograd import OwnFunction
-from graphcap._torch.results import copies_of, owned, storage_of, storages_of
+from graphcap._torch.results import copies_of, have_come_before, quick_copies_of, storage_of, storages_of
 from graphcap._torch.tensors import set_versions
 from graphcap._torch.versions import version_of
 
@@ -25,7 +25,6 @@ class Gradients:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.tensors = tuple(tensors)
         self.storages = frozenset(map(storage_of, self.tensors))
-        self.are_real = not any(map(torch.is_complex, self.tensors))
         self._part: tuple[list[bool], Gradients] | None = None
 
     def only(self, are_kept: list[bool]) -> "Gradients":
@@ -39,14 +38,17 @@ class Lent(NamedTuple):
 
     leaves: Sequence[torch.Tensor]
     gradients: Gradients
+    given: Sequence[torch.Tensor]
+    """The leaves have these tensors: the gradients themselves, or aliases that torch's engine has made."""
 
     def remaining(self) -> "Lent":
         """Leave out the leaves that have been given another ``grad`` since."""
-        are_kept = list(map(operator.is_, map(grad_of, self.leaves), self.gradients.tensors))
+        are_kept = list(map(operator.is_, map(grad_of, self.leaves), self.given))
         return self if all(are_kept) else self.only(are_kept)
 
     def only(self, are_kept: list[bool]) -> "Lent":
-        return Lent(list(itertools.compress(self.leaves, are_kept)), self.gradients.only(are_kept))
+        leaves, given = itertools.compress(self.leaves, are_kept), itertools.compress(self.given, are_kept)
+        return Lent(list(leaves), self.gradients.only(are_kept), list(given))
 
 
 def assign(leaves: Iterable[torch.Tensor], gradients: Iterable[torch.Tensor | None]) -> None:
@@ -58,19 +60,19 @@ def deliver(offer: Lent, hooked: Iterable[torch.Tensor], lent: list[Lent]) -> No
 
     The gradients of the ``hooked`` leaves have been through their hooks already.
     """
-    leaves, gradients = offer.leaves, offer.gradients.tensors
+    leaves, gradients = offer.leaves, offer.given
     if max(map(_holders_of, leaves)) > 1:
         # Something holds a leaf's node, and may have hooked it from C++, as DistributedDataParallel does.
         with _without_hooks(hooked):
             _accumulate(leaves, gradients)
-        found = zip(leaves, map(grad_of, leaves), gradients, strict=True)
-        taken = [(leaf, now) for leaf, now, own in found if now is not None and now.data_ptr() == own.data_ptr()]
-        lent += [Lent([leaf for leaf, _ in taken], Gradients(now for _, now in taken))] if taken else []
+        found = zip(given := list(map(grad_of, leaves)), gradients, strict=True)
+        are_taken = [now is not None and now.data_ptr() == own.data_ptr() for now, own in found]
+        lent += [offer._replace(given=given).only(are_taken)] if any(are_taken) else []
         return
     olds = list(map(grad_of, leaves))
     if any(are_new := list(map(operator.is_, olds, _NONE))):
         lent.append(new := offer if all(are_new) else offer.only(are_new))
-        assign(new.leaves, new.gradients.tensors)
+        assign(new.leaves, new.given)
     if not all(are_new):
         are_old = list(map(operator.not_, are_new))
         with torch.no_grad():
@@ -102,28 +104,32 @@ def _accumulate(leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor
         torch.autograd.backward(root, root.detach())
 
 
-def take_back(lent: Sequence[Lent], values: Sequence[Any], bases: dict[int, torch.Tensor]) -> dict[int, Any]:
+def take_back(lent: Sequence[Lent], values: Sequence[Any], bases: dict[int, torch.Tensor] | None) -> dict[int, Any]:
     """Give the leaves copies of their gradients, and return copies of the values, which may view those.
 
     ``results.copies_of`` describes ``bases`` and what is returned.
     """
     leaves: list[torch.Tensor] = []
     gradients: list[torch.Tensor] = []
-    storages: set[int] = set()
-    are_real = True
+    given: list[torch.Tensor] = []
     for part in map(Lent.remaining, lent):
         leaves += part.leaves
         gradients += part.gradients.tensors
-        storages |= part.gradients.storages
-        are_real &= part.gradients.are_real
+        given += part.given
     if not leaves:
         return copies_of(values, bases)
-    are_apart = len(storages) == len(gradients) and storages.isdisjoint([*storages_of(values), *bases])
-    if are_real and are_apart and next(iter(storages)) in owned:
-        copies, fresh = copies_of(values, bases), torch._foreach_mul(gradients, 1)  # all in one call
+    if bases is None and have_come_before(values) and (both := quick_copies_of([*values, *gradients])) is not None:
+        copies, fresh = dict(zip(map(id, values), both, strict=False)), both[len(values) :]
+    elif not lie_in(lent, [*storages_of(values), *(bases or ())]) and (own := quick_copies_of(gradients)) is not None:
+        copies, fresh = copies_of(values, bases), own
     else:
-        copies = copies_of([*values, *gradients], bases)
-        fresh = tuple([copies.get(id(gradient), gradient) for gradient in gradients])
-    set_versions(fresh, tuple(map(version_of, gradients)))
+        copies = copies_of([*values, *given], {} if bases is None else bases)
+        fresh = list(map(copies.get, map(id, given), given))
+    set_versions(tuple(fresh), tuple(map(version_of, given)))
     assign(leaves, fresh)
     return copies
+
+
+def lie_in(lent: Sequence[Lent], storages: Collection[int]) -> bool:
+    """Tell whether any of these gradients lies in one of the storages with these addresses."""
+    return not all(part.gradients.storages.isdisjoint(storages) for part in lent)

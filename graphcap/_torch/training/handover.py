@@ -14,7 +14,7 @@ from graphcap._ir.causes import Cause
 from graphcap._torch import autograd, results, tensors
 from graphcap._torch.results import owned, storage_of, storages_of
 from graphcap._torch.tensors import set_versions
-from graphcap._torch.training.deliveries import take_back
+from graphcap._torch.training.deliveries import lie_in, take_back
 from graphcap._torch.training.layouts import Layout, Occasion, layout_for
 from graphcap._torch.training.leases import Lease
 from graphcap._torch.training.nodes import attach, looks_inside
@@ -43,7 +43,7 @@ def _finish(replay: ReplayState) -> None:
 
 def gradients() -> list[torch.Tensor]:
     """List the graphs' own tensors that the replay has given to leaves as their ``grad``."""
-    return [gradient for part in current.replay.lent for gradient in part.gradients.tensors]
+    return [gradient for part in current.replay.lent for gradient in part.given]
 
 
 def is_needed(values: Sequence[Any], records: bool) -> bool:
@@ -60,8 +60,7 @@ def is_needed(values: Sequence[Any], records: bool) -> bool:
     if not (values and replay.lent):
         return False
     with tensors.subclasses_disabled():
-        storages = storages_of(values)
-    return not all(storages.isdisjoint(part.gradients.storages) for part in replay.lent)
+        return lie_in(replay.lent, storages_of(values))
 
 
 def copies_of(values: Sequence[Any], is_midway: bool, leaves_the_plan: bool) -> dict[int, Any]:
@@ -100,7 +99,7 @@ def _hand_over(replay: ReplayState, values: Sequence[Any], occasion: Occasion) -
                 forward.records[at].breaks += 1
             copies = _with_nodes(replay, layout, [value for value in values if id(value) not in outputs], outputs)
         else:
-            copies = take_back(replay.lent, values, {})
+            copies = take_back(replay.lent, values, None)
     for old, new in reversed(forward.successors):  # the log of a replay may still have the old one
         if id(new) in copies:
             copies[id(old)] = copies[id(new)]
