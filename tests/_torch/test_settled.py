@@ -167,7 +167,7 @@ def test_gradients_are_copied_together(torch, device, copied, detaches):
         learner.optimiser.step()
         return loss.detach() if detaches else loss
 
-    assert_in_graphs(steps(body, 30, lambda: Learner(device)))
+    assert_in_graphs(steps(body, 30, lambda: Learner(device), fuse=False))  # tier 2 would make new tensors
     assert copied[-10:] == [6 + detaches] * 10
 
 
