@@ -11,8 +11,6 @@ from graphcap._torch.picking import items_at
 _COPIED_TOGETHER = frozenset(
     getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
 )
-_MOST_BYTES_OF_A_SMALL_COPY = 1 << 16
-"""Up to this size, a lone tensor too takes the kernel for many, which the host launches sooner than a transfer."""
 _C: Any = torch._C
 _ALLOCATORS = {"cpu": _C._dynamo.guards._empty_strided_cpu, "cuda": _C._dynamo.guards._empty_strided_cuda}
 """These go past the dispatcher. They allocate on the current device."""
@@ -22,8 +20,7 @@ Copy = Callable[[Any, Any], object]
 
 def way_to_copy(models: Sequence[torch.Tensor]) -> Copy:
     """Return a function that fills targets like these, which have one dtype, from as many sources."""
-    is_one_kernel = len(models) > 1 or models[0].nbytes <= _MOST_BYTES_OF_A_SMALL_COPY
-    return torch._foreach_copy_ if is_one_kernel and models[0].dtype in _COPIED_TOGETHER else _one_by_one
+    return torch._foreach_copy_ if len(models) > 1 and models[0].dtype in _COPIED_TOGETHER else _one_by_one
 
 
 def _one_by_one(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -64,6 +64,11 @@ class Bindings:
         return {
             "phStream": bindings.CUstream(1),
             "phGraph": bindings.CUgraph(2),
+            "phGraphClone": bindings.CUgraph(10),
+            "phNode": bindings.CUgraphNode(11),
+            "module": bindings.CUmodule(12),
+            "hfunc": bindings.CUfunction(13),
+            "phEvent": bindings.CUevent(14),
             "phGraphNode": bindings.CUgraphNode(3),
             "pHandle_out": bindings.CUgraphConditionalHandle(4),
             "graph_out": bindings.CUgraph(5),
@@ -117,6 +122,13 @@ def test_every_call_fits(checked):
     real.add_edges(graph, [(node, node)])
     real.move_upload(node, lambda data: 4096)
     assert checked.calls["cuGraphMemcpyNodeSetParams"]["nodeParams"].srcHost == 4096
+
+    copy, find = real.clone(graph)
+    real.remove_node(copy, find(node))
+    assert (int(copy), int(checked.calls["cuGraphDestroyNode"]["hNode"])) == (10, 11)
+    assert int(real.load(b"binary", "fused")) == 13
+    real.order(1, 2)
+    assert (checked.calls["cuEventRecord"]["hStream"], checked.calls["cuStreamWaitEvent"]["hStream"]) == (1, 2)
 
     assert not real.updater(real.instantiate(graph, None), node, params)()[0]
     assert real.capture(lambda: "result", real.new_stream())[0] == "result"

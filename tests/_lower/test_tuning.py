@@ -236,9 +236,7 @@ def test_a_fused_form_is_kept_only_if_it_wins(make, timed, monkeypatch, winner):
     body, call, _ = make(simple)()
     (tuner,) = until_settled(step := graphcap.captured(body), call)
     assert bool(tuner.form.fused_ops) == bool(winner)
-    assert ("us fused as one chain (chosen)" if winner else "us unfused on branches (chosen)") in str(
-        graphcap.explain(step)
-    )
+    assert f"us {'fused' if winner else 'unfused'} as one chain (chosen)" in str(graphcap.explain(step))
 
 
 def test_a_stage_in_debt_promotes_nothing(make, monkeypatch):

@@ -12,11 +12,12 @@ from support import bump, has_graphs, plain, run_python, square, twins, zeros
 from training_support import Learner, function_of, steps
 
 import graphcap
-from graphcap._cuda import assembly, cuda_graph
+from graphcap._cuda import cuda_graph
 
 torch = pytest.importorskip("torch")
 results = importlib.import_module("graphcap._torch.results")
 self_check = importlib.import_module("graphcap._torch.self_check")
+watchers = importlib.import_module("graphcap._torch.watchers")
 capturer = importlib.import_module("graphcap._torch.capturer")
 aten = torch.ops.aten
 
@@ -152,7 +153,8 @@ def beside_warp():
 
 
 def test_a_graph_that_has_lost_warps_ops_is_not_used(torch, device, monkeypatch):
-    monkeypatch.setattr(assembly.Assembly, "add_ops", lambda self, ops: None)
+    take_ops = watchers.Pieces.take_ops
+    monkeypatch.setattr(watchers.Pieces, "take_ops", lambda self, ops: take_ops(self, ()))
     stage = twins(beside_warp, 40, last=5)
     assert not has_graphs(stage) and "other results" in str(graphcap.explain(stage))
 

@@ -40,8 +40,9 @@ _MOST_SAMPLES = 24
 def operators():
     """Torch's test package freezes the flags of its backends, and loads a profile for hypothesis, for the process."""
     found = {}
-    with mock.patch.object(torch.backends, "disable_global_flags"), mock.patch.object(settings, "load_profile"):
+    with mock.patch.object(torch.backends, "disable_global_flags"):
         samples = pytest.importorskip("torch.testing._internal.common_methods_invocations")
+    settings.load_profile("graphcap")
     for info in samples.op_db:
         found.setdefault(info.name, []).append(info)
     return found
