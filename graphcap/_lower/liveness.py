@@ -14,7 +14,7 @@ Drops = Mapping[int, Mapping[int, Dead]]
 
 def drops_in(statements: Sequence[Statement], span: range, kept: Container[int] = ()) -> Drops:
     """The results of the statements in ``kept`` are not dropped, as a replay reads them later than the step did."""
-    last_use = last_uses(statements, span)
+    last_use = _last_uses(statements, span)
     drops: defaultdict[int, dict[int, Dead]] = defaultdict(dict)
     for index, statement in enumerate(statements[: span.stop + 1]):
         for dead in statement.progress.dead:
@@ -35,7 +35,7 @@ def moved(drops: Drops, statements: Sequence[Statement], ends: Mapping[int, int]
     return {after: marks for after, marks in found.items() if marks}
 
 
-def last_uses(statements: Sequence[Statement], span: range) -> dict[int, int]:
+def _last_uses(statements: Sequence[Statement], span: range) -> dict[int, int]:
     """Ops may be launched after a tensor that they point into has died, and count as a use by the next statement."""
     last_use, launched = dict[int, int](), statements[span.start].progress.ops if 0 < span.start < span.stop else 0
     for index, statement in enumerate(statements[span.start : span.stop + 1], span.start):

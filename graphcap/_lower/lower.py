@@ -22,8 +22,7 @@ from graphcap._ir.runs import Exit
 from graphcap._ir.statements import HostCall, Join, Statement, autograd_of, has_host_work
 from graphcap._lower import guarding, masks, ownership, pricing
 from graphcap._lower.codegen import Codegen
-from graphcap._lower.cut import CutFacts, OnHost, cut
-from graphcap._lower.early_copies import early_copies
+from graphcap._lower.cut import CutFacts, cut
 from graphcap._lower.effects import PythonEffects, build_effects, changed_places
 from graphcap._lower.graph import Program
 from graphcap._lower.liveness import Drops, drops_in, moved
@@ -32,7 +31,7 @@ from graphcap._lower.results import Results
 from graphcap._lower.runs import Run
 from graphcap._lower.snapshots import arrays_of
 from graphcap._lower.staleness import readings_from, staleness_test
-from graphcap._lower.steps import PathStep, StepMaker, Target, copying
+from graphcap._lower.steps import PathStep, StepMaker, Target
 from graphcap._trace.record.recorder import Recorder
 from graphcap._trace.tracer import Tracer
 
@@ -171,10 +170,7 @@ class _Passes:
         maker, runs = StepMaker(codegen, masked, drops, target), [part for part in parts if isinstance(part, Run)]
         steps, extra = list[PathStep](), defaultdict[int, Price](Price)
         crossed = {index for run in runs for index in run.numbers}  # no other path can come in at a join among these
-        early = early_copies(masked, self._span, parts, effects.escaping, drops)
-        for number, part in enumerate(parts):
-            if isinstance(part, OnHost) and number in early:
-                steps.append(PathStep(copying(early[number]), part.span.start))
+        for part in parts:
             steps += (own := list(maker.steps_for(part)))
             for step in own[:1]:
                 extra[step.start] = extra[step.start].plus(pricing.of_part(part, isinstance(step.graphs, Program)))

@@ -39,7 +39,6 @@ from graphcap._ir.statements import (
 from graphcap._lower import layout, pricing
 from graphcap._lower.codegen import Codegen, compile_one
 from graphcap._lower.cut import OnHost
-from graphcap._lower.early_copies import EarlyCopies
 from graphcap._lower.graph import Program
 from graphcap._lower.liveness import Drops
 from graphcap._lower.runs import Ops, Run
@@ -294,17 +293,6 @@ class StepMaker:
             uses_library=run.retains or any(effects_of(call.statement).uses_library for call in calls.values()),
             differentiates=any(call.statement.name in BACKWARD_PASSES for call in calls.values()),
         )
-
-
-def copying(copies: EarlyCopies) -> Step:
-    """Return a step that exchanges results for their copies. Which of them share memory may differ between calls."""
-
-    def step(_: list[Any], results: list[Any]) -> Release | None:
-        values, others = ([results[at] for at in indices] for indices in copies)
-        apart = list(itertools.compress(copies.results, _torch.sharing.are_apart(values, others)))
-        return Release(apart, lambda *_: None, False) if apart else None
-
-    return step
 
 
 def _clear(indices: Iterable[int], _: list[Any], results: list[Any], __: object) -> None:

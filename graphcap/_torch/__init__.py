@@ -14,8 +14,7 @@ from graphcap._ir.requirements import Mismatch
 from graphcap._torch import support
 
 _LAZY = """autograd batching calls capturer casts checks dispatch generators instances modes numbers observed pools
-    probes ranges results rows schemas scripts segments self_check sharing shortage tensors training
-    tripwire""".split()
+    probes ranges results rows schemas scripts segments self_check shortage tensors training tripwire""".split()
 
 if TYPE_CHECKING:
     from graphcap._torch import autograd as autograd
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
     from graphcap._torch import scripts as scripts
     from graphcap._torch import segments as segments
     from graphcap._torch import self_check as self_check
-    from graphcap._torch import sharing as sharing
     from graphcap._torch import shortage as shortage
     from graphcap._torch import tensors as tensors
     from graphcap._torch import training as training
