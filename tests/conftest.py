@@ -1,4 +1,5 @@
 import importlib
+import math
 import os
 import sys
 from pathlib import Path
@@ -97,6 +98,13 @@ def tight(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("graphcap._torch.watchers._SMALL", 0)
     monkeypatch.setattr("graphcap._torch.training.segments.LARGE_CHAIN", 0)
+
+
+@pytest.fixture
+def tier_1(monkeypatch):
+    """Keeps each graph of torch's in tier 1, for a test that counts the launches of one and the same graph."""
+    pytest.importorskip("torch")
+    monkeypatch.setattr("graphcap._torch.promotion.HOT", math.inf)
 
 
 @pytest.fixture

@@ -141,7 +141,7 @@ class CapturedGraph(RunGraph):
         self._find_memory(given, inputs, static)
         self._sort_results(given, inputs)
         if self.tuner is not None:
-            self.tuner.written += [written for written, _ in self._memory]
+            self.tuner.written += [written for written, _ in self._written_with(inputs)]
 
     def _keep_results(self, inputs: Sequence[torch.Tensor], static: Values, shelf: Shelf) -> None:
         """Move the living results out of the room, unless they are copied before another graph is launched."""
@@ -268,8 +268,7 @@ class CapturedGraph(RunGraph):
             with self._keeping_versions(given), torch._C._EnableTorchFunction():
                 return self._reference(given, values, blank)
 
-        moving = (given[at] for at in self.facts.written if at in self.buffers.by_input)
-        blames = [*self._memory, *((Written(tensors.span_of(tensor), tensor.dtype), -1) for tensor in moving)]
+        blames = self._written_with(given)
         memory = [written for written, _ in blames]
         device = self.room.capturer.device
         if unequal := self_check.differences(device, reference, launch, memory, has_blanks=bool(blank)):
@@ -277,6 +276,11 @@ class CapturedGraph(RunGraph):
             known = [blamed[at] if at < len(blamed) else self._span.stop - 1 for at in unequal if at >= 0]
             name, where = self._describe(min(known, default=None))
             raise Unrepeatable(Code.GRAPH_DIFFERS, name, where=where)
+
+    def _written_with(self, inputs: Sequence[torch.Tensor]) -> list[tuple[Written, int]]:
+        """List all older memory that the run writes, if it is given these tensors or these buffers."""
+        moving = (inputs[at] for at in self.facts.written if at in self.buffers.by_input)
+        return [*self._memory, *((Written(tensors.span_of(tensor), tensor.dtype), -1) for tensor in moving)]
 
     def _compared(self, results: Sequence[Any]) -> list[torch.Tensor]:
         return [results[at] for at in self.own]

@@ -135,6 +135,14 @@ def test_draws_and_warps_ops_go_on_between_fused_kernels(make, torch):
     assert fused(twins(make(body), 40, last=10)) >= 12
 
 
+def test_a_new_argument_that_only_warp_writes_is_written_once(make):
+    def body(s, a):
+        bump(wp.from_torch(a.view(-1)))
+        return polynomial(a)
+
+    assert fused(twins(make(body), 40, last=10)) == 5
+
+
 def test_results_that_later_graphs_and_side_exits_need_are_stored(make):
     def body(s, a):
         first, second = polynomial(a), polynomial(a + 1)

@@ -160,14 +160,14 @@ def copied(monkeypatch):
 
 
 @pytest.mark.parametrize("detaches", [True, False])
-def test_gradients_are_copied_together(torch, device, copied, detaches):
+def test_gradients_are_copied_together(torch, device, copied, detaches, tier_1):
     def body(learner, batch):
         learner.optimiser.zero_grad()
         (loss := learner.net(batch).square().mean()).backward()
         learner.optimiser.step()
         return loss.detach() if detaches else loss
 
-    assert_in_graphs(steps(body, 30, lambda: Learner(device), fuse=False))  # tier 2 would make new tensors
+    assert_in_graphs(steps(body, 30, lambda: Learner(device)))
     assert copied[-10:] == [6 + detaches] * 10
 
 

@@ -79,7 +79,7 @@ def test_tf32_around_the_callers_backward_pass(cuda, monkeypatch):
     assert_callers_backward_in_graphs(twins(make, 40))
 
 
-def test_attention_with_dropout_and_the_callers_backward_pass(torch, device):
+def test_attention_with_dropout_and_the_callers_backward_pass(torch, device, tier_1):
     def make():
         learner = Learner(device, net=nn.TransformerEncoderLayer(16, 2, 16, batch_first=True))
 

@@ -18,7 +18,7 @@ LEAST_IN_GRAPHS = {updates.neural_ode: 0.7, updates.quasi_newton: 0}
 def results_of(workload, device, wrap):
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     step = workload(updates.Setup(str(device), wrap, is_small=True))
-    return [step(number) for number in range(20)], step
+    return [step(number) for number in range(20 if device.is_cpu else 40)], step  # a GPU's graphs get to be fused
 
 
 @pytest.mark.parametrize("workload", [*updates.AGAINST_HAND, *updates.AGAINST_PLAIN], ids=lambda each: each.__name__)

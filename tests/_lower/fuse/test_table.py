@@ -82,6 +82,7 @@ def calls_for(name, device, dtype):
     calls = [functools.partial(info.op, each.input, *each.args, **each.kwargs) for info, each in samples]
     if name == "index":  # torch would upload a list of indices in each call
         calls = [functools.partial(call.func, call.args[0], on_device(call.args[1], device)) for call in calls]
+        calls = [call for call in calls if not call()._is_view()]
     usable = [call for call in calls if "max_norm" not in call.keywords and name != "zero" and is_capturable(call)]
     usable = usable or [
         functools.partial(lambda call: call.args[0].clone().zero_(), c) for c in calls if name == "zero"

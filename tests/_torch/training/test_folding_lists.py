@@ -195,7 +195,7 @@ def test_the_end_of_an_epoch_does_not_start_the_plan_anew(device):
     assert graphcap.stats(stage).captures == 4
 
 
-def test_a_tensor_stays_the_object_that_is_in_the_list(device):
+def test_a_tensor_stays_the_object_that_is_in_the_list(device, tier_1):
     def body(learner, batch):
         losses, best = [], None
         for number in range(PASSES):

@@ -60,7 +60,7 @@ def test_outstanding_calls_share_one_graph(torch, device):
     assert len(records_of(assert_callers_backward_in_graphs(stage))) == 1
 
 
-def test_outputs_that_are_dropped_free_their_graph(torch, device):
+def test_outputs_that_are_dropped_free_their_graph(torch, device, tier_1):
     stage = callers(device, forward, lambda step, net, batch: step(batch).tolist())
     assert (len(records_of(stage)), launches_of(stage)[0] > 25) == (1, True)
 

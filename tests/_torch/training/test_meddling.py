@@ -172,7 +172,7 @@ def test_a_function_gives_an_older_array_for_a_gradient(torch, device):
 
 
 @pytest.mark.parametrize("callers", [False, True])
-def test_a_view_is_used_after_its_sibling_is_written(torch, device, callers):
+def test_a_view_is_used_after_its_sibling_is_written(torch, device, callers, tier_1):
     def body(world, x):
         whole = x * world.a + world.b
         left, right = whole[:, :2], whole[:, 2:]

@@ -115,7 +115,7 @@ def test_passes_outstanding_on_two_streams(cuda):
     compare(forward, use)
 
 
-def test_graphs_on_two_streams_share_no_memory(cuda):
+def test_graphs_on_two_streams_share_no_memory(cuda, tier_1):
     streams, x = (torch.cuda.Stream(), torch.cuda.Stream()), batch(0)
     step = graphcap.captured(lambda x: x.sin().cos().exp().sqrt().sum().item())
     for stream in streams * 8:

@@ -449,7 +449,7 @@ def test_sizes_that_come_back_have_graphs_of_both_passes(torch, device):
     assert_in_graphs(updates(device, loss_of, calls=80))
 
 
-def test_results_are_changed_in_place_across_read_backs(torch, device):
+def test_results_are_changed_in_place_across_read_backs(torch, device, tier_1):
     def loss_of(learner, batch):
         states, state = torch.empty(3, 6, 2, device=batch.device), learner.net(batch)
         for at in range(3):
