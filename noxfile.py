@@ -27,7 +27,8 @@ OF_PYTHON = """_cpython _guards _rules _trace _plan/test_ambient_state.py _plan/
     _plan/test_joins.py _plan/test_meanwhile.py _plan/test_tree.py""".split()
 OF_WARP = "_cuda _loops _lower _warp test_dynamic.py".split()
 OF_WARPS_INTERNALS = "_warp/hooks _warp/test_internals.py _warp/test_support.py".split()
-OF_TORCH = "_rules _torch torch_support _trace/test_stale_reads.py properties/test_training.py".split()
+OF_TORCH = """_rules _torch torch_support _trace/test_stale_reads.py properties/test_training.py _lower/test_tuning.py
+    _lower/fuse/test_sequences.py""".split()
 VERSIONS = {
     "3.12": (("warp-lang==1.17.0", "cuda-bindings==12.9.4"), [*OF_PYTHON, *OF_WARP], ()),
     "3.13": (

@@ -22,7 +22,11 @@ from run import table
 
 import graphcap
 
-TARGETS = {"Mjlab-Velocity-Flat-Unitree-Go1": 1.5, "Mjlab-Cartpole-Balance": 1.7}
+TARGETS = {
+    "Mjlab-Velocity-Flat-Unitree-Go1": 1.8,
+    "Mjlab-Velocity-Flat-Unitree-G1": 1.6,
+    "Mjlab-Cartpole-Balance": 1.7,
+}
 BATCH, ROUNDS = 20, 7
 
 

@@ -78,7 +78,7 @@ def measure(task, worlds, iterations, seeds):
     mode, reason = runs["graphcap"][-1]["served"]
     for title, key, least in (
         ("PPO.update", "update", 2),
-        ("An iteration", "iteration", 2 if "Cartpole" in task else 1.5),
+        ("An iteration", "iteration", 2),
         ("The run", "total", 0),
     ):
         times = {name: statistics.median(run[key] for run in found) for name, found in runs.items()}

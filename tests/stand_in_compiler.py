@@ -64,7 +64,7 @@ def compile_for_cpu(source):
     }}"""
     path = Path(_folder().name, hashlib.sha256(source.encode()).hexdigest() + ".so")
     options = "-x c++ - -pipe -shared -fPIC -w -ffp-contract=off -nostartfiles -lm".split()
-    subprocess.run(["cc", *options, "-o", path], input=(_PRELUDE + source + launch).encode(), check=True)
+    subprocess.run(["c++", *options, "-o", path], input=(_PRELUDE + source + launch).encode(), check=True)
     return " ".join(map(str, (*sizes, path))).encode()
 
 
