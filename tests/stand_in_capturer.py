@@ -12,13 +12,13 @@ import stand_in_compiler
 import torch
 import warp as wp
 from stand_in_driver import StandInDriver
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from graphcap._cuda.marks import MarkedKernels
 from graphcap._torch import capturer, tensors
 from graphcap._torch.instances import Captured, Loose
 from graphcap._torch.schemas import OpKind, counting_writes, kind_of, tensors_in, written_by
+from graphcap._torch.tripwire import LightMode
 
 
 def _frozen(tensor):
@@ -37,7 +37,7 @@ def _spoil(tensor):
     return tensor.fill_(0.375 if tensor.is_floating_point() else 0)  # wrong, but fit for any op
 
 
-class _Capture(TorchDispatchMode):
+class _Capture(LightMode):
     def __init__(self, driver, stream, numbers):
         super().__init__()
         self.numbers = numbers

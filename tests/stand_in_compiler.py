@@ -7,12 +7,15 @@ import ctypes
 import functools
 import hashlib
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from graphcap._cuda.generated import GeneratedKernels
 
+_COMPILER = shutil.which("c++") or "c++"
+"""A search of the path by ``subprocess`` would reset Python's record of the warnings that it has shown."""
 _UNARY = """exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh erf erfc floor ceil trunc
     rint fabs""".split()
 _FUNCTIONS = [*_UNARY, "atan2", "pow", "fmod", "fmax", "fmin", "fma"]
@@ -64,7 +67,7 @@ def compile_for_cpu(source):
     }}"""
     path = Path(_folder().name, hashlib.sha256(source.encode()).hexdigest() + ".so")
     options = "-x c++ - -pipe -shared -fPIC -w -ffp-contract=off -nostartfiles -lm".split()
-    subprocess.run(["c++", *options, "-o", path], input=(_PRELUDE + source + launch).encode(), check=True)
+    subprocess.run([_COMPILER, *options, "-o", path], input=(_PRELUDE + source + launch).encode(), check=True)
     return " ".join(map(str, (*sizes, path))).encode()
 
 

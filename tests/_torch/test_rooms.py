@@ -165,7 +165,6 @@ def test_rooms_that_were_renewed_or_refused_go_without_a_collection(torch, devic
 
 
 def test_the_room_of_a_failed_capture_goes_without_a_collection(torch, device):
-    pytest.importorskip("torch._dynamo")  # the stand-in would, in the call, and that import keeps its callers' frames
     table = torch.nn.Embedding(8, 4, sparse=True, device=str(device))
     rows = torch.arange(4, device=str(device))
     step = graphcap.captured(lambda: chain(table(rows)).sum().backward())
