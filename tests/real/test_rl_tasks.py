@@ -62,5 +62,5 @@ def test_whole_training_iterations_equal_their_stock_twins(device, monkeypatch):
     ppo = runner.alg
     for stage in (runner.env.unwrapped.step, ppo.act, ppo.process_env_step, ppo.compute_returns):
         assert graphcap.stats(stage).replays >= 0.8 * graphcap.stats(stage).calls
-    assert graphcap.stats(ppo.update).replays >= 4
+    assert graphcap.stats(ppo.update).replays >= 4 and graphcap.stats(ppo.update).in_graphs > 0.9
     assert max(record.launches for record in records_of(ppo.update)) > 2 * graphcap.stats(ppo.update).replays

@@ -26,7 +26,7 @@ def run(hooked: Any, roots: Any, seeds: Any, retains: bool, creates: bool, *args
         return replay.recording.add(hooked, roots, seeds, retains, creates, *args, **options)
     if not creates:
         replay.is_broken = replay.is_incomplete = False
-        replay.forward.is_spent = not replay.forward.records
+        replay.is_between_passes, replay.forward.is_spent = True, not replay.forward.records
     with Undoing(functools.partial(setattr, replay.caller, "is_in_own_pass", False)):
         replay.caller.is_in_own_pass = True
         return torch.autograd.graph._engine_run_backward(roots, seeds, retains, creates, *args, **options)
@@ -178,6 +178,7 @@ class Backwards:
         for each in self.passes:
             forward.freed |= each.frees
             forward.awaits_backward, forward.is_spent = each.creates, bool(forward.freed) and not each.creates
+            replay.is_between_passes = not each.creates
             if each.gradients:
                 each.deliver(forward.given, replay.lent)
 

@@ -159,6 +159,8 @@ class ReplayState:
         """The chain is about to end only because its next graph is yet to be made."""
         self.is_incomplete = False
         """The forward pass is broken only because a graph is yet to be made."""
+        self.is_between_passes = False
+        """A backward pass has run, and no forward pass has begun since."""
         self.recording: Any = None
         """During a capture, this is the ``backward.Backwards`` of the graph."""
 

@@ -59,27 +59,28 @@ class AutogradSegment(Segment):
     def __call__(  # type: ignore[override]
         self, found: list[Any], results: list[Any], faults: list[Cause] | None = None
     ) -> Exit | Release | None:
+        replay, facts = current.replay, self.facts
+        if replay.is_between_passes and self._records and self._begins_a_pass(found, results):
+            # Calls on the last pass's results, such as a logged mean, have no bearing on this one.
+            replay.is_between_passes = replay.is_broken = replay.is_incomplete = False
         if self.is_futile:
             return Release(self._release, self._run, True)
-        if (
-            self._records
-            and (forward := current.replay.forward).is_spent
-            and self._begins_anew(forward, found, results)
-        ):
+        if self._records and replay.forward.is_spent and self._needs_the_rooms(replay.forward, found, results):
             return Release((), functools.partial(self, faults=faults), True)
         with tensors.subclasses_disabled():
             if (key := self._launch(found, results, faults)) is None:
                 return None
-        replay, facts = current.replay, self.facts
         is_settling = self._runs < _RUNS_TO_SETTLE and not (facts.varying or facts.numbers or self.refusal)
         replay.is_incomplete |= not replay.is_broken and (self.is_unpaid or is_settling)
         replay.is_broken, replay.is_held_up = True, self.is_unpaid or is_settling
         return Release(self._release, functools.partial(self._one_by_one, key), True)
 
-    def _begins_anew(self, forward: ForwardPass, found: list[Any], results: list[Any]) -> bool:
+    def _needs_the_rooms(self, forward: ForwardPass, found: list[Any], results: list[Any]) -> bool:
         """Tell whether to hand a spent chain over, so that the forward pass which begins here can have its rooms."""
-        if sum([record.room.held for record in forward.records]) <= LARGE_CHAIN:
-            return False
+        is_large = sum([record.room.held for record in forward.records]) > LARGE_CHAIN
+        return is_large and self._begins_a_pass(found, results)
+
+    def _begins_a_pass(self, found: list[Any], results: list[Any]) -> bool:
         with tensors.subclasses_disabled():
             return not has_history(filter(torch.is_tensor, self._keys.given_in(found, results)))
 

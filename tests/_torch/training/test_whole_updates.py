@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from support import plain, segments_of, twins
-from training_support import Learner, assert_callers_backward_in_graphs, assert_in_graphs, launches_of
+from training_support import Learner, assert_callers_backward_in_graphs, assert_in_graphs, launches_of, steps
 
 import graphcap
 
@@ -440,6 +440,26 @@ BREAKS = {
 @pytest.mark.parametrize("name", BREAKS)
 def test_only_the_calls_at_a_break_stay_out_of_graphs(torch, device, name):
     assert_in_graphs_around_a_break(updates(device, BREAKS[name]))
+
+
+def test_a_mean_that_is_logged_after_one_backward_pass_does_not_keep_the_next_out_of_graphs(torch, device):
+    def update(learner, batch):
+        total = 0  # it becomes a float, so the first pass has statements of its own, whose graphs come later
+        for part in (batch + number for number in range(20)):
+            outputs = learner.net(part)
+            errors, first = outputs.square(), outputs[:3]
+            if errors.detach().sum() < 0:
+                total += 1
+            loss = errors.exp().mean() + first.mean() + outputs.sum()
+            learner.optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(learner.net.parameters(), 1.0)
+            learner.optimiser.step()
+            total += errors.mean().item()
+        return total
+
+    stage = steps(update, 10, functools.partial(Learner, device), last=2)
+    assert graphcap.stats(stage).in_graphs > 0.8
 
 
 def test_sizes_that_come_back_have_graphs_of_both_passes(torch, device):
