@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -271,6 +272,7 @@ import sys, torch, graphcap
 from graphcap._torch import promotion
 promotion.HOT = 1
 if not torch.cuda.is_available():
+    sys.path.insert(0, {tests!r})
     import stand_in_capturer
     stand_in_capturer.register(); stand_in_capturer.StandInCapturer.has_tier_2 = True
 table, index = torch.rand(5, 3, device="{device}"), torch.tensor([0, 4, -5], device="{device}")
@@ -292,4 +294,4 @@ else:
 def test_an_index_out_of_range_fails_although_its_row_is_not_used(torch, device, tmp_path, bad):
     if device.is_cpu and wp.is_cuda_available():
         pytest.skip("the program would use the GPU")
-    run_python(tmp_path, _OUT_OF_RANGE.format(device=device, bad=bad))
+    run_python(tmp_path, _OUT_OF_RANGE.format(device=device, bad=bad, tests=str(Path(__file__).parents[1])))
