@@ -12,7 +12,6 @@ import pytest
 import warp as wp
 
 import graphcap
-from graphcap._cuda import compiler
 from graphcap._rules import of_warp
 from graphcap._warp import internals, natives, support, versions
 from graphcap._warp.runtime import core, runtime
@@ -104,7 +103,7 @@ def test_every_name_taken_from_a_warp_module_exists():
 
 def native_symbols():
     names = {node.attr for node in nodes(ast.Attribute)} | {str(node.value) for node in nodes(ast.Constant)}
-    return {name for name in names if re.fullmatch(r"wp_\w+", name)} - {compiler.cache_folder().name}
+    return {name for name in names if re.fullmatch(r"wp_\w+", name)} - {"wp_graphcap_fused"}  # a folder of the cache
 
 
 def test_every_native_symbol_exists():
