@@ -210,11 +210,11 @@ def test_host_memory_of_a_temporary_across_branches(body):
 
 def test_a_kept_tape_with_a_copy_can_be_run_again():
     def make():
-        s = SimpleNamespace(x=wp.ones(2, requires_grad=True), loss=wp.zeros(1, requires_grad=True), tapes=[None])
+        s = SimpleNamespace(x=wp.ones(1, requires_grad=True), loss=wp.zeros(1, requires_grad=True), tapes=[None])
 
         def step():
             with wp.Tape() as s.tapes[0], wp.ScopedTimer("forward", print=False, active=False):
-                wp.launch(square, 2, [wp.clone(s.x), s.loss])
+                wp.launch(square, 1, [wp.clone(s.x), s.loss])
             s.tapes[0].backward(s.loss)
 
         def call(step, number):
