@@ -26,6 +26,12 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="build the CPU's graphs as CUDA's, on a stand-in driver")
     parser.addoption("--tier-2", action="store_true", help="move each graph of torch's to tier 2 at once")
     parser.addoption("--tight", action="store_true", help="treat small tensors as large ones, whose memory is reused")
+    parser.addoption("--check-bounds", action="store_true", help="crash where a Warp kernel indexes past an array")
+
+
+def pytest_configure(config):
+    if config.getoption("check_bounds"):
+        wp.config.mode = "debug"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -162,6 +162,8 @@ def test_a_rerun_loses_no_write_of_anothers(device, monkeypatch):
 
 @pytest.mark.parametrize("reads_a_clock", [False, True])
 def test_two_threads_lose_no_count(device, reads_a_clock):
+    if device.is_cpu and wp.config.mode == "debug":
+        pytest.skip("Warp's debug builds for the CPU crash if two threads run one kernel at once")
     shared = SimpleNamespace(steps=0, seconds={"all": 0.0})
 
     class World:
