@@ -75,7 +75,7 @@ def advice(remarks: Sequence[Remark], seconds: float | None) -> Iterator[str]:
     """Yield the lines of advice for a stage whose calls now take ``seconds`` each."""
     entries = entries_of(remarks)
     if entries:
-        yield "What to change, dearest first (docs/errors.md has each code):"
+        yield "What to change, dearest first (docs/reference/errors.md has each code):"
     causes = sum(not entry.remarks[0].is_host_call for entry in entries)
     shown = min(causes + _MOST_HOST_CALLS, _MOST_CAUSES)
     for number, entry in enumerate(entries[:shown], 1):

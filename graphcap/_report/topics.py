@@ -1,4 +1,4 @@
-"""Groups causes by what to do about them. Each topic's code heads an entry in ``docs/errors.md``."""
+"""Groups causes by what to do about them. Each topic's code heads an entry in ``docs/reference/errors.md``."""
 
 from typing import NamedTuple
 

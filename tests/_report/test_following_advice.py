@@ -628,5 +628,5 @@ def test_every_cause_has_one_topic():
 
 
 def test_every_topic_has_an_entry_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs" / "errors.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "errors.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == sorted(topic.code for topic in TOPICS)
