@@ -1,11 +1,9 @@
 """Unedited models of ``transformers``, whose prompts and caches have another size in each call."""
 
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
+from example_support import run_example
 
 import graphcap
 
@@ -81,7 +79,4 @@ def test_the_example_with_a_pretrained_model_runs():
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("needs Hugging Face's hub")
-    example = Path(__file__).parents[2] / "examples" / "generate.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "140 of 144 calls were replayed" in done.stdout
+    assert "140 of 144 calls were replayed" in run_example("generate.py", "cpu")

@@ -1,4 +1,4 @@
-"""The RL environment of the docs, alone and in two processes. Run as a script, this file is one of the two."""
+"""The RL environment of the examples, alone and in two processes. Run as a script, this file is one of the two."""
 
 import contextlib
 import json
@@ -70,7 +70,7 @@ def test_torchrun_averages_the_reward_over_two_processes(environment):
     ended = subprocess.run(command, env=ON_LOOPBACK, capture_output=True, text=True, timeout=600)
 
     assert ended.returncode == 0, ended.stderr
-    (reward,) = re.findall(r"mean reward (\S+) in 2 process", ended.stdout)
+    (reward,) = re.findall(r"mean reward is (\S+) in 2 process", ended.stdout)
     assert float(reward) == pytest.approx(expected, abs=1e-5)
 
 

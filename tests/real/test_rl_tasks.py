@@ -1,6 +1,7 @@
 """mjlab's environments, unedited, with one line added."""
 
 import pytest
+from example_support import replays_in, run_example
 
 import graphcap
 
@@ -64,3 +65,10 @@ def test_whole_training_iterations_equal_their_stock_twins(device, monkeypatch):
         assert graphcap.stats(stage).replays >= 0.8 * graphcap.stats(stage).calls
     assert graphcap.stats(ppo.update).replays >= 4 and graphcap.stats(ppo.update).in_graphs > 0.9
     assert max(record.launches for record in records_of(ppo.update)) > 2 * graphcap.stats(ppo.update).replays
+
+
+def test_the_example_runs_and_replays(device):
+    printed = run_example("mjlab_training.py", device, "--task=Mjlab-Cartpole-Balance", "--worlds=4", "--iterations=3")
+    replays = replays_in(printed)
+    assert len(replays) == 5, printed
+    assert replays["ManagerBasedRlEnv.step"] and replays["PPO.act"], printed

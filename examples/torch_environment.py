@@ -1,13 +1,17 @@
-"""A reinforcement-learning environment as one stage: MuJoCo Warp physics, with rewards and a policy in torch.
+"""A reinforcement-learning environment as one stage: MuJoCo Warp physics, with rewards, resets and a policy in torch.
 
-    python docs/torch_environment.py                                  # one device
-    torchrun --nproc-per-node 2 docs/torch_environment.py             # a process for each GPU
+    pip install mujoco-warp
+    python examples/torch_environment.py [--worlds 4096] [--steps 100]
+    torchrun --nproc-per-node 2 examples/torch_environment.py         # a process for each GPU
 
-On CUDA the whole step is one graph. Warp's CPU graphs cannot hold torch ops, so there it warns and runs eagerly.
+The step never reads back: worlds are reset under a mask, and the device skips the reset if none has ended. So on a GPU,
+which it uses if there is one, the whole step is one graph. On the CPU the step replays too, but torch's calls are made
+one by one between Warp's graphs.
 """
 
 import argparse
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,7 +33,7 @@ def reset_worlds(
     start: wp.array(dtype=float),
     qpos: wp.array2d(dtype=float),
     qvel: wp.array2d(dtype=float),
-    time: wp.array(dtype=float),
+    clock: wp.array(dtype=float),
 ):
     world = wp.tid()
     if done[world]:
@@ -37,7 +41,7 @@ def reset_worlds(
             qpos[world, i] = start[i]
         for i in range(qvel.shape[1]):
             qvel[world, i] = 0.0
-        time[world] = 0.0
+        clock[world] = 0.0
 
 
 class Environment:
@@ -87,16 +91,27 @@ class Environment:
         wp.launch(reset_worlds, dim=d.nworld, inputs=[self.flags.done, self.start], outputs=[d.qpos, d.qvel, d.time])
 
 
+def roll_out(env, action, steps):
+    """Return the policy's next action, the mean reward, and the time of a step."""
+    total, began = torch.zeros((), device=action.device), time.perf_counter()
+    for _ in range(steps):
+        action, _, reward, _ = env.step(action)
+        total += reward.mean()
+    wp.synchronize_device()
+    return action, total / steps, (time.perf_counter() - began) / steps
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument("--worlds", type=int, help="for each process; default: 4096 on a GPU, 4 on the CPU")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=100, help="for the reward, and again for each timing")
     args = parser.parse_args()
 
     on_gpu, distributed = not args.cpu and torch.cuda.is_available(), "RANK" in os.environ
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else "cpu"
+    wp.config.log_level = wp.LOG_WARNING
     wp.set_device(device)
     if on_gpu:
         torch.cuda.set_device(device)
@@ -104,17 +119,19 @@ def main():
         dist.init_process_group("nccl" if on_gpu else "gloo")
 
     env = Environment(args.worlds or (4096 if on_gpu else 4), seed=rank)
-    action, total = torch.zeros(env.data.ctrl.shape, device=device), torch.zeros((), device=device)
-    for _ in range(args.steps):
-        action, _, reward, _ = env.step(action)
-        total += reward.mean()
+    action, reward, _ = roll_out(env, torch.zeros(env.data.ctrl.shape, device=device), args.steps)
+    action, _, seconds = roll_out(env, action, args.steps)
+    report = graphcap.report()
+    with graphcap.disabled():
+        _, _, plain_seconds = roll_out(env, action, args.steps)
 
     if distributed:
-        dist.all_reduce(total)
+        dist.all_reduce(reward)
         dist.destroy_process_group()
     if rank == 0:
-        print(f"mean reward {total.item() / (args.steps * processes):.6f} in {processes} process(es)")
-        print(graphcap.stats("environment"))
+        print(f"The mean reward is {reward.item() / processes:.6f} in {processes} process(es) on {device}.")
+        print(f"A step takes {plain_seconds * 1e3:.2f} ms plainly, and {seconds * 1e3:.2f} ms with graphcap.\n")
+        print(report)
 
 
 if __name__ == "__main__":
