@@ -17,6 +17,7 @@ from graphcap.errors import (
     NotCapturableError,
     RebindAfterCaptureWarning,
     RecaptureWarning,
+    SharedStageError,
     VerificationError,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "NotCapturableError",
     "RebindAfterCaptureWarning",
     "RecaptureWarning",
+    "SharedStageError",
     "StreamPolicy",
     "VerificationError",
     "bounded_loop",

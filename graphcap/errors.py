@@ -17,6 +17,13 @@ class LoweringError(GraphcapError):
     """A bounded loop cannot be run in the way that was asked for."""
 
 
+class SharedStageError(GraphcapError):
+    """Several objects share a stage that is bound to one of them, so a call cannot tell which is meant.
+
+    This happens to ``obj.step = captured(obj.step)`` after a shallow copy. Decorate the class instead.
+    """
+
+
 class VerificationError(GraphcapError, AssertionError):
     """Under ``verify()``, a graph or a declaration disagreed with eager execution."""
 

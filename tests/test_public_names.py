@@ -10,7 +10,7 @@ PUBLIC = {
     "graphcap": """
         captured GraphCache bounded_loop LaunchContext CaptureClass StreamPolicy register_stream_policy
         conditional unconditional lowering disabled verify stats explain report invalidate
-        GraphcapError CaptureError NotCapturableError LoweringError VerificationError
+        GraphcapError CaptureError NotCapturableError LoweringError SharedStageError VerificationError
         GraphcapWarning FallbackWarning RecaptureWarning RebindAfterCaptureWarning
     """,
     "graphcap.scratch": """

@@ -18,6 +18,8 @@ class Vouched(NamedTuple):
 
 
 class Options(NamedTuple):
+    """A pickled stage holds these by position, so a new field goes at the end."""
+
     stage: str | None = None
     warmup: int = 1
     enabled: bool = True
@@ -30,9 +32,9 @@ class Options(NamedTuple):
     outputs: str = "fresh"
     capture_class: CaptureClass | None = None
     schedule: str = "auto"
-    fuse: bool = True
     trust: tuple[Any, ...] = ()
     host: tuple[Any, ...] = ()
+    fuse: bool = True
 
     @property
     def vouched(self) -> list[Vouched]:

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 
 import wrapt
 
+from graphcap._context.ownership import Ownership
 from graphcap._torch.uncompiled import uncompiled
 
 
@@ -60,7 +61,11 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
             raise TypeError(f"expected a function or another callable, not {type(function).__name__}")
         wrapper = cls(function, call)
         wrapper._self_again = (again, options)
+        wrapper._self_ownership = Ownership(wrapper) if type(function) is types.MethodType else None
         return wrapper
+
+    def _name_in_owner(self) -> str | None:
+        return None if self._self_ownership is None else self._self_ownership.find_name()
 
     def _is_global(self) -> bool:
         path = getattr(self.__wrapped__, "__qualname__", "").split(".")
@@ -69,18 +74,32 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         again, options = self._self_again
-        return (
-            self.__wrapped__.__qualname__
-            if self._is_global() and "." not in self.__qualname__
-            else (again, (self.__wrapped__, options))
-        )
+        if self._is_global() and "." not in self.__qualname__:
+            return self.__wrapped__.__qualname__
+        return _restored, (again, self.__wrapped__, options, self._name_in_owner())
 
     def __copy__(self) -> Any:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         again, options = self._self_again
-        return self if self._is_global() else again(copy.deepcopy(self.__wrapped__, memo), options)
+        if self._is_global():
+            return self
+        return _restored(again, copy.deepcopy(self.__wrapped__, memo), options, self._name_in_owner())
+
+
+def _restored(again: Callable[[Any, Any], Any], function: Any, options: object, name: str | None) -> Any:
+    """Decorate the copy of a function. Pickles name this function, so it must stay where it is.
+
+    A wrapper that was the attribute ``name`` of its own object, and is copied without it, brings a copy of the object
+    along. That copy gets a wrapper of its own, so that this one is free to serve whichever object it is put into.
+    """
+    wrapper = again(function, options)
+    if name is not None and wrapper._self_ownership is not None:
+        wrapper._self_ownership.name = name
+        if type(vars(function.__self__).get(name)) is Wrapper:
+            vars(function.__self__)[name] = again(function, options)
+    return wrapper
 
 
 def as_method(function: Any, instance: object) -> Any:

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from sys import getrefcount
 from typing import Any, ParamSpec
 
 import warp as wp
 
 from graphcap._context import streams
+from graphcap._context.ownership import Ownership
 from graphcap._context.wrappers import Wrapper, as_method
 from graphcap._loops.choice import Shape, checked_count
 from graphcap._loops.context import LaunchContext
@@ -43,6 +45,7 @@ class _BoundedLoop:
 
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
         self.options, self._index = options, options["index"]
+        self.ownership: Ownership | None = None
         inner = getattr(function, "__func__", function)
         self._name = getattr(inner, "__qualname__", type(inner).__name__)
         self._parameters = inspect.signature(inner).parameters
@@ -55,6 +58,8 @@ class _BoundedLoop:
 
     @uncompiled
     def __call__(self, body: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (ownership := self.ownership) and (references := getrefcount(ownership.wrapper())) not in ownership.checked:
+            instance = (body := ownership.check(references)).__self__
         body = as_method(body, instance)
         given = args if instance is None else (instance, *args)
         options = _options_of(self)
@@ -99,15 +104,41 @@ def bounded_loop(
 ) -> Callable[[Callable[P, Any]], Callable[..., None]]:
     """Turn a function that does one iteration into one that runs the loop, eagerly or inside a graph.
 
-    The first four are each a value, the name of a parameter or a dotted path from one, or a callable of the arguments.
+    In a graph the device ends the loop, so a solver can stop at convergence without a read-back. Python never learns
+    the count there, so the body must not need the host, and must leave Python state at each check as it found it.
+
+    Each of the first four arguments is a value, the name of one of the function's parameters, a dotted path from one
+    such as "self.active", or a callable that takes the call's arguments.
 
     Args:
         n_iters: The most iterations.
-        active: A ``wp.array`` of one int32. When a check finds 0 there, the loop ends. None: all iterations run.
+        active: The flag, a ``wp.array`` of one int32 that you set before the loop. When a check finds 0 there, the
+            loop ends. With None all iterations run.
         first_check: How many iterations always run.
         check_every: How many iterations follow each check.
-        index: The name of the parameter that receives the iteration number.
-        absorbing: True if iterations after ``active[0]`` is 0 change nothing, so that they may be run.
+        index: The name of the parameter that receives the iteration number, from 0. The caller leaves it out.
+        absorbing: True vouches that iterations after ``active[0]`` is 0 change nothing, so that they may be run.
+
+    Returns:
+        A decorator. The function that it gives returns None.
+
+    Raises:
+        TypeError: A count is not an integer or names no parameter, or the flag is not an array of one int32.
+        ValueError: A count is out of range, or ``active`` or ``index`` names no parameter.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> @wp.kernel
+        ... def halve(x: wp.array(dtype=float), active: wp.array(dtype=int)):
+        ...     x[0] = 0.5 * x[0]
+        ...     active[0] = wp.where(x[0] > 1.0, 1, 0)
+        >>> @graphcap.bounded_loop(100, active="active")
+        ... def solve(x, active):
+        ...     wp.launch(halve, dim=1, inputs=[x, active])
+        >>> x = wp.full(1, 12.0)
+        >>> solve(x, wp.ones(1, dtype=int))
+        >>> x.numpy().tolist()  # 4 of the 100 iterations ran
+        [0.75]
     """
     options = {"n_iters": n_iters, "first_check": first_check, "check_every": check_every}
     for name, value in options.items():
@@ -127,4 +158,8 @@ def bounded_loop(
 
 
 def _wrap(function: Any, options: dict[str, Any]) -> Any:
-    return Wrapper.make(function, _BoundedLoop(function, options), _wrap, options)
+    """Pickles name this function, so it must stay where it is."""
+    loop = _BoundedLoop(function, options)
+    wrapper = Wrapper.make(function, loop, _wrap, options)
+    loop.ownership = wrapper._self_ownership
+    return wrapper

@@ -88,12 +88,16 @@ def captured(
 
 
 def _wrap(function: Any, options: Options) -> Any:
+    """Pickles name this function, so it must stay where it is."""
     if isinstance(function, str):
         raise TypeError(f"captured takes its label by keyword: write captured(stage={function!r})")
     if inspect.isclass(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"captured needs a step that does its work when it is called, and {function!r} does not")
     name = options.stage or getattr(getattr(function, "func", function), "__qualname__", type(function).__qualname__)
-    return Wrapper.make(function, Stage(name, options).serve, _wrap, options)
+    stage = Stage(name, options)
+    wrapper = Wrapper.make(function, stage.serve, _wrap, options)
+    stage.ownership = wrapper._self_ownership
+    return wrapper
 
 
 class GraphCache:

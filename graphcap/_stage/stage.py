@@ -5,6 +5,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
+from sys import getrefcount
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ import warp as wp
 
 from graphcap._context.caller import origin_of, user_stack_level
 from graphcap._context.options import Options
+from graphcap._context.ownership import Ownership
 from graphcap._context.scopes import CaptureClass, Settings, is_verifying, settings
 from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
@@ -69,6 +71,8 @@ class Stage:
         self.caches: dict[int, Cache] = {}
         self.archive = Archive()
         """This keeps the counts and remarks of the instances that have died."""
+        self.ownership: Ownership | None = None
+        """The stage has this if it decorates a bound method."""
         self._instances: dict[int, weakref.ref[Any]] = {}
         self._said: set[type[Warning]] = set() if warns else {FallbackWarning, RecaptureWarning}
         self._has_said_no_room = False
@@ -87,6 +91,8 @@ class Stage:
     @uncompiled
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serve a call as the last ones were served, while nothing is unusual. Leave anything else to ``_decide``."""
+        if (ownership := self.ownership) and (references := getrefcount(ownership.wrapper())) not in ownership.checked:
+            instance = (function := ownership.check(references)).__self__
         cache = self.caches.get(id(instance)) or self.cache_of(instance)
         states, lock, call = cache.states, cache.lock, (function, args, kwargs)
         state = states.expected
