@@ -3,8 +3,8 @@
     python examples/training_loop.py [--width 256] [--batch 512] [--steps 2000]
 
 One decorator covers the whole update: dropout, the backward pass, clipping, AdamW and a learning-rate schedule. There
-are no static buffers and no ``capturable=True``. It needs torch, and uses the GPU if there is one. On the CPU the update
-replays too, but gains no speed.
+are no static buffers and no ``capturable=True``. It needs torch, and uses the GPU if there is one. On the CPU the
+update replays too, but gains no speed.
 """
 
 import argparse
