@@ -149,7 +149,10 @@ class Backwards:
         self.given, record = (), self.record
         record.free(self._freed)
         finished = union(each.read for each in self.passes if not each.retains)
-        if (record.contexts & ~finished) >> record.first_saved:
+        unused = (record.contexts & ~finished) >> record.first_saved << record.first_saved
+        record.unused_contexts |= unused
+        # A result with a freed tensor behind it is spent, as is a spike that the loss has not used.
+        if any(origin.saved & unused and not origin.saved & self._freed for origin in record.origins.values()):
             raise NoGraph("the context of a function would have to serve a later backward pass")
         if record.unseen & ~self._freed:
             raise NoGraph("a checkpoint or a transform would have to serve a later backward pass")

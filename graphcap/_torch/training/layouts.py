@@ -68,6 +68,7 @@ class Layout:
         self.routes = [*self.live, *self.spent]
         self.saved = union(route.saved for route in self.routes)
         self.contexts = union(route.saved for route in self.spent if not route.saved & unusable) & contexts
+        self.contexts |= self.saved & forward.records[-1].unused_contexts  # ``autograd.grad`` may go just that far
 
 
 def layout_for(outputs: Mapping[int, torch.Tensor], forward: ForwardPass, occasion: Occasion) -> Layout:

@@ -168,6 +168,8 @@ class AutogradRecord:
         """This masks the saved tensors that a later call of the same capture overwrites."""
         self.contexts: int = last.contexts if last else 0
         """This masks the contexts of functions. No backward pass frees them, but another launch spoils them."""
+        self.unused_contexts: int = last.unused_contexts if last else 0
+        """This masks the contexts that no backward pass of their graph has finished with."""
         self.unseen = 0
         """This masks the items that stand for all that a call has saved past the hooks."""
         self.freed = 0

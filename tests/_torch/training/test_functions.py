@@ -151,6 +151,55 @@ def test_missing_gradients_and_a_tensor_that_only_the_backward_pass_reads(torch,
     assert_in_graphs(stage)
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        ctx.slope = value.cos()
+        return (value > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope
+
+
+def spiking(device, after, calls=30):
+    """The loss uses the potentials alone, so no backward pass runs the last function."""
+
+    def make():
+        learner, kept = Learner(device), []
+
+        def step(batch):
+            learner.optimiser.zero_grad()
+            potential = learner.net[2:](Spike.apply(learner.net[0](batch)))
+            spikes = Spike.apply(potential)
+            potential.square().mean().backward()
+            learner.optimiser.step()
+            return potential, spikes
+
+        def call(step, number):
+            kept[:] = [*kept[-1:], step(learner.batch(number))]
+            return plain(after(kept, number)), plain(learner.tolist())
+
+        return step, call, ()
+
+    return twins(make, calls, last=8)
+
+
+def test_a_function_that_the_loss_has_not_used(torch, device):
+    assert_in_graphs(spiking(device, lambda kept, number: kept.pop()[1].detach()))
+
+
+@pytest.mark.parametrize("age", [0, 1])
+def test_the_caller_differentiates_a_function_that_the_loss_has_not_used(torch, device, age):
+    def after(kept, number):
+        if number < 14 or len(kept) <= age:
+            return kept.pop()[1].detach() if number < 14 else None
+        potential, spikes = kept.pop(0)
+        return torch.autograd.grad(spikes.sum(), potential)
+
+    spiking(device, after)
+
+
 def counts(world, value):
     world.calls += 1
     return value * 1
