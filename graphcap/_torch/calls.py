@@ -75,6 +75,17 @@ def differs_under_modes(function: object, args: Sequence[Any] | None) -> bool:
     return is_matrix and any(arg in ("nuc", 2, -2) for arg in plain)
 
 
+def expands_a_batch_of_one(left: Any, right: Any) -> bool:
+    """Return True if eager code multiplies these by expanding the one that is a batch of one matrix."""
+    pair = left, right
+    if not all(type(item) in (torch.Tensor, torch.nn.Parameter) and item.ndim == 3 for item in pair):
+        return False
+    if not all(map(tensors.is_ordinary, pair)) or torch._C._is_any_autocast_enabled():  # a cast would copy each matrix
+        return False
+    singles = [item for item in pair if len(item) == 1]
+    return len(singles) == 1 and not singles[0].requires_grad
+
+
 def scopes_opened(function: Any, args: Sequence[Any] | None) -> int:
     step = {"__enter__": 1, "__exit__": -1}.get(getattr(function, "__name__", ""), 0)
     return step if args and isinstance(args[0], torch._C._InferenceMode) else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphcap._cpython.stack import Stack
 from graphcap._guards import places
-from graphcap._guards.kinds import CONTAINERS, Kind, kind_of, package_of
+from graphcap._guards.kinds import C_FUNCTIONS, CONTAINERS, Kind, kind_of, package_of
 from graphcap._ir.causes import Cause
 from graphcap._rules.callables import has_computed_call, split
 from graphcap._trace.observer import is_traced
@@ -90,6 +90,10 @@ class Takeover(Operators):
             return self._attribute(stack, args[0], getattr(callee.__self__, "__name__", ""))
         if args and self._take(stack, self._consumer(callee, args, kwargs)):
             return True
+        if callee is functools.reduce and not kwargs and _folds_tensors(args) and self._planner.may_add_statements():
+            return self._take(stack, functools.partial(plain_forms.reduced, *args))
+        if not kwargs and (pair := _factors(callee, args)) and self._take(stack, self._product(*pair)):
+            return True
         if len(args) == 1 and not kwargs and self._take(stack, self._about_an_object(callee, args[0])):
             return True
         if has_computed_call(type(callee)):
@@ -141,6 +145,20 @@ class Takeover(Operators):
         self._pin(kwargs.values())
         pairs = list(zip(args, texts, strict=True))
         return lambda: plain_forms.print_to(file, [text() if text else str(value) for value, text in pairs], kwargs)
+
+
+def _factors(callee: Any, args: list[Any]) -> list[Any]:
+    """Return the two operands if this is a call of torch's ``matmul``, as a function or as a method."""
+    if type(callee) not in C_FUNCTIONS or callee.__name__ != "matmul" or package_of(callee) != "torch":
+        return []
+    receiver = split(callee)[1]
+    given = [receiver, *args] if kind_of(receiver) is Kind.TENSOR else args
+    return given if len(given) == 2 else []
+
+
+def _folds_tensors(args: list[Any]) -> bool:
+    """Return whether a call is as in ``reduce(operator.add, tensors)``, where C code would ask for torch's ops."""
+    return len(args) in (2, 3) and type(args[1]) in (list, tuple) and Kind.TENSOR in map(kind_of, args[1])
 
 
 def _is_listed_at_once(stack: Stack, args: list[Any]) -> bool:

@@ -25,7 +25,7 @@ from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import NUMPY_LAYOUT
-from graphcap._trace.takeover import batches, gradients, locks, uploads
+from graphcap._trace.takeover import batches, gradients, locks, plain_forms, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
@@ -199,6 +199,8 @@ class Operators:
             and Kind.TENSOR in map(kind_of, operands)
             and _torch.calls.differs_under_modes(function, operands)
         ):
+            if not in_place and self._take(stack, self._product(left, right)):
+                return True
             needs_python(Code.CALLS, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
             return False
         if in_place and not is_scalar(left) and type(left) is not bool and not is_data(left):
@@ -213,6 +215,10 @@ class Operators:
         if is_taken and symbol in ("+=", "-=") and (before := self._live.get(id(left))) and before.counter:
             self._passing.after = functools.partial(self._note_count, stack, before.counter)
         return is_taken
+
+    def _product(self, left: Any, right: Any) -> Work | None:
+        is_expanded = self._planner.may_add_statements() and _torch.calls.expands_a_batch_of_one(left, right)
+        return functools.partial(plain_forms.product, left, right) if is_expanded else None
 
     def _note_count(self, stack: Stack, counter: Ref) -> None:
         if is_scalar(stack.result()) and (variable := self._live.get(id(stack.result()))) is not None:

@@ -77,6 +77,28 @@ def mapped(function: Any, items: Iterable[Any]) -> list[Any]:
     return results
 
 
+@traced
+def reduced(function: Any, items: Iterable[Any], /, *initial: Any) -> Any:
+    """Stand in for ``functools.reduce`` over items of which there is at least one."""
+    result, is_first = initial[0] if initial else None, not initial
+    for item in items:
+        result, is_first = item if is_first else function(result, item), False
+    return result
+
+
+@traced
+def product(left: Any, right: Any) -> Any:
+    """Stand in for the product of two batches, of which one has a single matrix.
+
+    Eager code expands that one. Under a dispatch mode torch would fold it away, which rounds in another way.
+    """
+    if left.shape[0] == 1 and not left.requires_grad:
+        left = left.expand(right.shape[0], -1, -1)
+    elif right.shape[0] == 1 and not right.requires_grad:
+        right = right.expand(left.shape[0], -1, -1)
+    return left @ right
+
+
 OF_A_GENERATOR: dict[int, Callable[..., Any]] = {id(sum): _sum, id(any): _any, id(all): _all}
 
 
