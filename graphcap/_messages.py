@@ -100,6 +100,7 @@ _SENTENCES = {
     Code.SEALED_CHANGES: "the Python that runs in {} changes an older object",
     Code.SEALED_READS: "the Python that runs in {} reads something that the step has changed",
     Code.COMPILES: "it has {} compiled or tuned",
+    Code.SEALED_READS_BACK: "a Function, a hook, a checkpoint or a transform needs a tensor's values on the host ({})",
     Code.SEALED_TAKES: "it gives {} an object that a replay cannot supply",
     Code.COMPILED_BREAKS: "torch.compile leaves some of {} to Python, as at a graph break",
     Code.COMPILED_TAKES: "it gives the compiled {} an object that a replay cannot supply",

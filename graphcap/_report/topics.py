@@ -84,7 +84,8 @@ _CAUSES = (
     ),
     Topic(
         "dropped-graph",
-        "The results are eager's. Free some device memory, or move this line out of the step and report it as a bug.",
+        "The results are eager's, as these calls are made one by one. If their time matters, remove that reason, or "
+        "decorate the parts of the step that come before and after this line.",
         "GRAPH_DIFFERS NO_ROOM NO_GRAPH",
     ),
     Topic(
@@ -109,7 +110,7 @@ _CAUSES = (
     Topic(
         "function-state",
         "Pass what it reads as an argument, and change Python state outside it.",
-        "SEALED_CHANGES SEALED_READS",
+        "SEALED_CHANGES SEALED_READS SEALED_READS_BACK",
     ),
     Topic(
         "function-argument",
@@ -167,6 +168,13 @@ _HOST_CALLS = (
     ),
     Topic("host-call", "If its time matters, make this call outside the step, or less often.", "HOST_CALL"),
 )
+_OWN_ADVICE = {
+    Code.NO_ROOM: "The results are eager's. Free some device memory, or decorate a smaller part of the step.",
+    Code.GRAPH_DIFFERS: "The results are eager's. Move this line out of the step, and report it as a bug.",
+    Code.SEALED_READS_BACK: "Decide on the device, as torch.where does. A Function may read back if its methods use "
+    "nothing but their arguments and torch.",
+}
+"""These causes need another remedy than the rest of their topic."""
 OF_THE_WHOLE_STEP = frozenset(
     """no-gain in-debt surroundings unsupported dropped-graph changing-input too-large set-up settings tape
     backward-hook older-graph compiled varies varying-size growing-size""".split()
@@ -176,6 +184,7 @@ TOPICS = (*_CAUSES, *_HOST_CALLS)
 _BY_CODE = [
     {Code[name]: topic for topic in topics for name in topic.causes.split()} for topics in (_CAUSES, _HOST_CALLS)
 ]
+_BY_CODE[0] |= {code: _BY_CODE[0][code]._replace(advice=advice) for code, advice in _OWN_ADVICE.items()}
 
 
 def topic_of(remark: Remark) -> Topic:

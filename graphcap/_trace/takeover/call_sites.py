@@ -125,7 +125,7 @@ class Takeover(Operators):
             callee, args = args[0].join, args[1:]
         if not args or type(args[0]) is not types.GeneratorType or id(args[0]) in self._access.known:
             return None
-        if not self._planner.may_add_statements():
+        if not self._planner.may_add_statements() and not self._planner.is_in_a_sealed_call:
             return None
         if id(callee) in plain_forms.OF_A_GENERATOR:
             return functools.partial(plain_forms.OF_A_GENERATOR[id(callee)], *args, **kwargs)

@@ -31,6 +31,7 @@ from graphcap._trace.takeover import (
     locks,
     plain_forms,
     pullbacks,
+    read_backs,
     scripts,
     uploads,
 )
@@ -146,6 +147,7 @@ class PlannedCalls:
                 return None
         if (how := self._how(call, rule)) is None:
             return None
+        read_backs.refuse_if_sealed(planner, name, [*given, *kwargs.values()], how)
         match rule.statement:
             case "lock":
                 self._access.locks_held += 1 if name == "acquire" else -1

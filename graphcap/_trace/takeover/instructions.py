@@ -25,7 +25,7 @@ from graphcap._rules.attributes import is_getter
 from graphcap._trace.access import Access
 from graphcap._trace.observer import needs_python
 from graphcap._trace.reads import NUMPY_LAYOUT
-from graphcap._trace.takeover import batches, gradients, locks, plain_forms, uploads
+from graphcap._trace.takeover import batches, gradients, locks, plain_forms, read_backs, uploads
 from graphcap._trace.takeover.calls import PlannedCalls
 from graphcap._trace.takeover.iterators import Cursor, is_self_contained
 from graphcap._trace.takeover.passing import Passing
@@ -75,6 +75,7 @@ class Operators:
         self, stack: Stack, name: str, form: str, operands: Sequence[Any], work: Work, how: How = PURE
     ) -> bool:
         """Return True if the operator is taken over. Otherwise C code may compute with the operands."""
+        read_backs.refuse_if_sealed(self._planner, "bool" if form.startswith("bool(") else name, operands, how)
         if any(map(is_data, operands)) or next(self._variables.within(operands), None) is not None:
             if self._take(stack, self._planner.operation(Operation(name, form, operands, work), how)):
                 return True
@@ -128,6 +129,8 @@ class Operators:
         if id(container) not in self._live and not is_data(container) and not is_warp_value(container):
             is_table = type(container) in (tuple, list) and id(key) in self._live and len(container) <= 256
             is_table = is_table and self._live[id(key)].keeps_changing and all(map(is_scalar, container))
+            if kind_of(container) not in (Kind.MAPPING, Kind.OBJECT):
+                read_backs.refuse_if_sealed(self._planner, "getitem", [container, key])
             if not is_table and not (type(container) is range and id(key) in self._live):
                 self._use_key(container, key) if kind_of(container) is not Kind.OBJECT else None
                 return False
@@ -258,6 +261,7 @@ class Operators:
             return False
         self._arrive() if is_data(stack.peek()) else self._decides(stack.peek())
         value = stack.peek()
+        read_backs.refuse_if_sealed(self._planner, "bool", [value])
         work = self._planner.operation(Operation("bool", "bool({})", [value], functools.partial(bool, value)))
         if work is not None and is_scalar(value):  # the value may stay on the stack, as that of "a or b"
             if (answer := work()) is not bool(value):  # a rerun that skips passes has the value of a later one

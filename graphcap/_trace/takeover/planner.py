@@ -114,6 +114,10 @@ class Planner:
         return in_a_body or not (listener.recording.bodies or self.access.journals)
 
     @property
+    def is_in_a_sealed_call(self) -> bool:
+        return self.script is not None and self.script.is_sealed
+
+    @property
     def writes_host_memory(self) -> bool:
         """Return whether the step's work so far may have written the host's memory."""
         listener = own_listener()

@@ -6,6 +6,8 @@ import pytest
 from support import plain, twins
 from training_support import Learner, assert_in_graphs
 
+import graphcap
+
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.usefixtures("torch"), pytest.mark.filterwarnings("ignore::graphcap.FallbackWarning")]
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -77,6 +79,77 @@ def test_a_function_that_reads_back_reads_a_global_that_the_step_sets(device, fo
         SCALE = 1.0
 
     compared(device, body)
+
+
+DECISIONS = {
+    "truth": lambda large: large.any(),
+    "comparison": lambda large: large.sum() > 0,
+    "int": lambda large: int(large.sum()),
+    "equal": lambda large: not torch.equal(large, torch.zeros_like(large)),
+    "any": lambda large: any(row.any() for row in large),
+    "max": lambda large: max(large.sum(), 0),
+    "index": lambda large: (False, True)[large.any()],
+    "range": lambda large: range(large.sum()),
+    "mask": lambda large: len(large[large]),
+    "slice": lambda large: len(large[: large.sum()]),
+    "where": lambda large: len(torch.where(large)[0]),
+    "size": lambda large: len(torch.zeros(large.sum())),
+}
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_hook_raises_a_flag_for_the_step_on_a_way_that_no_trace_took(device, name):
+    def body(learner, batch):
+        def hook(gradient):
+            if DECISIONS[name](gradient.abs() > 1e3):
+                learner.has_overflowed = True
+
+        learner.has_overflowed = False
+        learner.optimiser.zero_grad()
+        is_spiked = (batch[0, 1] - math.sin(11)).abs() < 1e-4
+        (hooked(learner, batch, hook) * (1 + 1e12 * is_spiked)).backward()
+        if not learner.has_overflowed:
+            learner.optimiser.step()
+
+    assert "needs a tensor's values on the host" in graphcap.stats(compared(device, body)).reason
+
+
+class Gating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value[value > 0] if value.sum() > 0 else value[value < 0]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.sum().expand(6, 2)
+
+
+def test_a_closed_function_may_decide_by_a_tensor(device):
+    def body(learner, batch):
+        return learn(learner, Gating.apply(learner.net(batch)).square().sum())
+
+    compared(device, body, bodies=0)
+
+
+class Rectifier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        ctx.save_for_backward(value)
+        return abs(sum([value, value])).clamp(max=len(value) * max(value.shape))[:, 1:]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (value,) = ctx.saved_tensors
+        gradient = gradient.expand(-1, 2).clone()
+        gradient[value < 0] = 0
+        return gradient
+
+
+def test_a_function_that_decides_by_shapes_and_fills_by_a_mask_is_in_graphs(device):
+    def body(learner, batch):
+        return learn(learner, Rectifier.apply(learner.net(batch)).square().mean())
+
+    assert_in_graphs(compared(device, body, calls=20, bodies=0))
 
 
 # Variables that a hook shares
