@@ -76,6 +76,9 @@ class FunctionProfile:
     names: dict[str, Any]
     is_stage: bool = False
     calls: int = 0
+    first_launch: int = 0
+    last_launch: int = 0
+    """These two count the launches that the program had made by then."""
     latest: collections.deque[Sample] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=256))
     usual_launches: collections.Counter["Key"] = dataclasses.field(default_factory=collections.Counter)
     usual_calls: collections.Counter["FunctionProfile"] = dataclasses.field(default_factory=collections.Counter)
@@ -134,7 +137,7 @@ class Profiler:
         self._kept: list[CodeType] = []
         self._torch_counter: Any = None
         self._awaits_torch, self._uses_warp = True, False
-        self._trials = Trials()
+        self._trials, self._total = Trials(), 0
 
     def start(self) -> None:
         for outer, _ in traceback.walk_stack(sys._getframe()):  # these have started graphcap, and not the program
@@ -219,11 +222,13 @@ class Profiler:
     ) -> None:
         """Count launches for the running calls, and the further calls that were ``made`` on the way to them."""
         begun, total = dict(made), sum(launches.values())
+        self._total += total
         for record, count in made.items():
-            record.calls += count
+            record.calls, record.last_launch = record.calls + count, self._total
         stack: tuple[FunctionProfile, ...] = ()
         for call in calls:
             record, stack = call.record, (*stack, call.record)
+            record.first_launch, record.last_launch = record.first_launch or self._total, self._total
             if not call.launches:
                 record.calls, begun[record] = record.calls + 1, begun.get(record, 0) + 1
                 if record.calls >= _CALLS_BEFORE_A_TRIAL and not record.usual_calls and not record.is_stage:

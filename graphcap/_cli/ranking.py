@@ -32,6 +32,8 @@ class Function(NamedTuple):
     is_tried: bool = True
     obstacle: str = ""
     """A trace has shown that the function would not replay. This says why, and what to change."""
+    period: tuple[int, int] = (0, 0)
+    """The function's first and last launches have these numbers among the program's."""
 
 
 class LaunchSite(NamedTuple):
@@ -73,6 +75,7 @@ def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
     served = _by_outermost(launches, named | stages)
     rest = {site: count for site, count in launches.items() if (named | stages).isdisjoint(site.stack)}
     suggested = [(each, count) for each, count in served if each in named - stages and count >= LEAST_SHARE * total]
+    suggested = [(each, count) for each, count in suggested if not _only_sets_up(each, count, suggested[0])]
 
     def notable(counts: Iterable[tuple[Function, int]]) -> list[Function]:
         return [function for function, count in counts if count >= LEAST_SHARE_TO_REMARK * total]
@@ -107,6 +110,11 @@ def _by_outermost(launches: Mapping[LaunchSite, int], among: set[Function]) -> S
 def _is_hot(function: Function) -> bool:
     is_busy = function.seconds_between_launches <= MOST_SECONDS_PER_LAUNCH * function.launches_per_call
     return function.calls >= LEAST_CALLS and is_busy
+
+
+def _only_sets_up(function: Function, count: int, busiest: tuple[Function, int]) -> bool:
+    """In a short run, a function that builds a model may seem a minor step. It is done before the real one starts."""
+    return function.period[1] < busiest[0].period[0] and LEAST_CALLS * count < busiest[1]
 
 
 def _only_drives(outer: Function, named: set[Function], launches: Mapping[LaunchSite, int]) -> bool:

@@ -5,6 +5,7 @@ import re
 import shlex
 import statistics
 from collections.abc import Sequence
+from types import CodeType
 
 from graphcap._cli import ranking, targets
 from graphcap._cli.profiler import SMALL, FunctionProfile, Profile, Sample
@@ -12,14 +13,17 @@ from graphcap._cli.program import UserProgram
 from graphcap._cli.ranking import Function, LaunchSite, Ranking
 from graphcap._cli.targets import TargetError
 from graphcap._cli.trials import Verdict
+from graphcap._context.caller import is_installed
 from graphcap._ir.causes import Line
 from graphcap._report.guarded import duration
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
+_SHARE_TO_GAIN = 0.5
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 
 def suggestions(profile: Profile, program: UserProgram, command: Sequence[str]) -> str:
+    profile = profile._replace(verdicts=_with_callers(profile))
     records = {record for stack, _, _ in profile.launches for record in stack}
     functions = {record: _described(record, profile) for record in records}
     launches: collections.Counter[LaunchSite] = collections.Counter()
@@ -55,6 +59,8 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
         why = f"{total:,} launches, but not in a function that is called {ranking.LEAST_CALLS} times or more and spends"
         why = f" The program made {why} its time on them." if total else " The program launched no device work."
         return "\n".join([f"graphcap has nothing to suggest.{'' if notes else why}", *notes, *remarks])
+    if (share := sum(count for _, count in found.suggested) / total) < _SHARE_TO_GAIN and not found.stages:
+        notes.insert(0, f"That is only {share:.0%} of all launches, so expect little gain from it alone.")
     options = [["--capture", str(function.target)] for function, _ in found.suggested]
     rows = [
         (f"{each.calls:,}", f"{each.launches_per_call:,}", duration(each.seconds), f"{count / total:.0%}")
@@ -94,17 +100,33 @@ def _place_of(function: Function) -> str:
     return "at module level" if function.name == "<module>" else f"within one call of {function.name}"
 
 
+def _with_callers(profile: Profile) -> dict[CodeType, Verdict]:
+    """Judge functions that no trial has reached, as the program holds them bound, by the functions that they call."""
+    verdicts = dict(profile.verdicts)
+    for stack, _, _ in profile.launches:
+        blocking = None
+        for record in stack:
+            verdict = verdicts.get(record.code, Verdict(False))
+            if verdict.blocks_callers:
+                blocking = verdict
+            elif blocking is not None and not verdict.is_tried:
+                verdicts[record.code] = blocking
+    return verdicts
+
+
 def _described(record: FunctionProfile, profile: Profile) -> Function:
     """Sum up a function's profile by medians, which leave out the call that compiled the kernels."""
     code, samples = record.code, list(record.latest) or [Sample(1, 0.0, 0.0)]
     launches, seconds, between = (statistics.median_low(column) for column in zip(*samples, strict=True))
     where = str(Line(code.co_filename, code.co_firstlineno))
     function = Function(code.co_qualname, where, record.calls, launches, seconds, between, is_stage=record.is_stage)
+    function = function._replace(period=(record.first_launch, record.last_launch))
     if code.co_name == "<module>" or code.co_name in _CONSTRUCTORS:
         return function
     try:
         target = targets.target_of(code, record.names, profile.imported)
     except TargetError as error:
-        return function._replace(objection=str(error))
+        is_foreign = is_installed(code.co_filename, str(record.names.get("__name__")))  # so not the user's to edit
+        return function if is_foreign else function._replace(objection=str(error))
     verdict = profile.verdicts.get(code, Verdict(False))
     return function._replace(target=str(target), is_tried=verdict.is_tried, obstacle=verdict.obstacle)

@@ -8,11 +8,13 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from graphcap._cli import targets
+from graphcap._cli.ranking import LEAST_CALLS
 from graphcap._cli.targets import Definition
 from graphcap._context.options import Options
 from graphcap._ir.causes import Cause, Code
@@ -24,7 +26,9 @@ from graphcap._stage.stage import Stage, stages
 from graphcap._trace.observer import traced
 
 _MOST_CALLS = 10
-_NEW_OBJECTS = "each call is on a new object, and each object has graphs of its own. Capture a function that calls it."
+_MOST_NEW_OBJECTS = 2
+"""After so many traces, a trial waits for an object that is called again. The functions within get their turn."""
+_NEW_OBJECTS = "its objects get too few calls, and each has graphs of its own. Capture a function that calls it."
 
 Unprofiled = Callable[[bool], contextlib.AbstractContextManager[object]]
 """This switches the profiler off for a while. It is told whether the function is called meanwhile."""
@@ -33,6 +37,8 @@ Unprofiled = Callable[[bool], contextlib.AbstractContextManager[object]]
 class Verdict(NamedTuple):
     is_tried: bool
     obstacle: str = ""
+    blocks_callers: bool = False
+    """The obstacle is an unknown call, so no function that calls this one would replay either."""
 
 
 class _Trial:
@@ -42,6 +48,25 @@ class _Trial:
         stages.discard(self.stage)  # the program's own reports are not about it
         self.wrapper: Any = None
         self.calls, self.verdict = 0, Verdict(False)
+        self.has_matched = False
+        """A call would have been replayed. All that is left to show is that an object gets enough calls."""
+        self._met: dict[int, tuple[weakref.ref[object], int]] = {}
+        self._objects = self.most_calls = 0
+
+    def count_a_call(self, instance: object) -> int:
+        """Return how many calls this object has had. A function without one counts as often called."""
+        calls = LEAST_CALLS
+        if instance is not None:
+            ref, before = self._met.get(id(instance), (lambda: None, 0))
+            calls = before + 1 if ref() is instance else 1
+            self._met[id(instance)] = weakref.ref(instance), calls
+        self._objects, self.most_calls = self._objects + (calls == 1), max(self.most_calls, calls)
+        return calls
+
+    def last_verdict(self) -> Verdict:
+        """Return what is known when the program ends before the trial does."""
+        is_short_lived = self._objects >= LEAST_CALLS and self.most_calls < LEAST_CALLS
+        return Verdict(True, _NEW_OBJECTS) if is_short_lived else self.verdict
 
 
 class Trials:
@@ -70,7 +95,7 @@ class Trials:
 
     def end(self) -> dict[CodeType, Verdict]:
         for trial in list(self._open):
-            self._close(trial, trial.verdict)
+            self._close(trial, trial.last_verdict())
         return {code: trial.verdict for code, trial in self._all.items()}
 
     def _takes_over(self, trial: _Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -78,13 +103,19 @@ class Trials:
         if trial not in self._open or threading.current_thread() is not threading.main_thread():
             return False
         function, instance, rest = _bound(trial.place, args)
-        if (cache := trial.stage.caches.get(id(instance))) is None:
-            return not trial.stage.caches  # one instance at a time
-        with self._alone(), trial.unprofiled(False):
-            state = cache.look_up((function, rest, kwargs))[1]
-        if state is not None:
-            self._close(trial, Verdict(True, "" if state.plan is not None else _obstacle(cache)))
-        return state is None
+        is_promising = trial.count_a_call(instance) > 1 or trial.calls < _MOST_NEW_OBJECTS
+        if not trial.has_matched:
+            if (cache := trial.stage.caches.get(id(instance))) is None:
+                return is_promising and not trial.stage.caches  # one instance at a time
+            with self._alone(), trial.unprofiled(False):
+                state = cache.look_up((function, rest, kwargs))[1]
+            if state is None:
+                return True
+            trial.has_matched, trial.verdict = True, Verdict(True) if state.plan is not None else _blocked(cache)
+            trial.stage.reset()
+        if trial.verdict.obstacle or trial.most_calls >= LEAST_CALLS:
+            self._close(trial, trial.verdict)
+        return False
 
     def _serve(self, trial: _Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, instance, rest = _bound(trial.place, args)
@@ -96,7 +127,7 @@ class Trials:
             has_cause = cache.cause is not None and not cache.cause.may_pass
             if trial.calls == _MOST_CALLS or (has_cause and cache.states.all()):
                 is_new = cache.counts.calls == 1 and not has_cause
-                self._close(trial, Verdict(True, _NEW_OBJECTS if is_new else _obstacle(cache)))
+                self._close(trial, Verdict(True, _NEW_OBJECTS) if is_new else _blocked(cache))
             else:
                 trial.verdict = Verdict(cache.cause is None and trial.calls < _MOST_CALLS // 2)
 
@@ -141,7 +172,8 @@ def _enabled() -> Iterator[None]:
         os.environ["GRAPHCAP_DISABLE"] = setting
 
 
-def _obstacle(cache: Cache) -> str:
+def _blocked(cache: Cache) -> Verdict:
     remarks = [remark for remark in remarks_of(cache) if not remark.is_host_call]
     misses = (Cause(Code.KEEPS_MISSING, (miss,)) for miss in reversed(cache.misses.latest))
-    return in_brief(remarks or [Remark(next(misses, Cause(Code.KEEPS_CHANGING)), ())])
+    obstacle = in_brief(remarks or [Remark(next(misses, Cause(Code.KEEPS_CHANGING)), ())])
+    return Verdict(True, obstacle, any(remark.cause.code is Code.CALLS for remark in remarks))

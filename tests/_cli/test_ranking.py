@@ -9,6 +9,7 @@ def function(name, calls, launches=10, between=1e-5, **fields):
 
 MODULE = function("<module>", 1, target=None)
 MAIN, STEP, SOLVE = function("main", 1), function("step", 100), function("solve", 1000)
+LATER = function("later", 100, period=(101, 1100))
 LOCAL = function("local", 100, target=None, objection="it is local")
 
 
@@ -27,6 +28,16 @@ def ranked(launches, is_small=True):
         pytest.param({(STEP, STEP): 1000}, {"suggested": ["step"]}, id="recursion"),
         pytest.param({(STEP, SOLVE): 90, (SOLVE,): 900}, {"suggested": ["solve", "step"]}, id="a callee on its own"),
         pytest.param({(STEP,): 1000, (function("add", 5),): 5}, {"suggested": ["step"]}, id="set-up"),
+        pytest.param(
+            {(LATER,): 1000, (function("build", 7, period=(1, 100)),): 100},
+            {"suggested": ["later"]},
+            id="set-up in a short run",
+        ),
+        pytest.param(
+            {(LATER,): 1000, (function("train", 20, period=(1, 100)),): 500},
+            {"suggested": ["later", "train"]},
+            id="an earlier phase",
+        ),
         pytest.param({(function("epoch", 5), STEP): 1000}, {"suggested": ["step"]}, id="a rare driver"),
         pytest.param({(function("episode", 50, 10**5), SOLVE): 10**6}, {"suggested": ["solve"]}, id="a long driver"),
         pytest.param(

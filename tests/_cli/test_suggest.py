@@ -164,3 +164,59 @@ def test_what_would_not_replay_is_not_suggested_and_its_advice_works(write, grap
     (advice,) = re.findall(r"but (--capture \S+) would not replay: it calls .* add (--host [\w.]+),", done.stdout)
     followed = graphcap_run(*" ".join(advice).split(), "--verify", "main.py")
     assert "Verified frame: 6 replayed calls" in followed.stdout
+
+
+def test_methods_of_short_lived_objects_and_set_up_are_not_suggested(write, graphcap_run):
+    script = """
+        from sim import Sim
+
+        class Outer:
+            def run(self, sim):
+                inner = Inner()
+                inner.me = inner  # so that it outlives the call
+                inner.run(sim)
+                inner.run(sim)
+
+        class Inner:
+            def run(self, sim):
+                sim.substep()
+                for _ in range(2):
+                    sim.y.zero_()
+
+        def build(sim):
+            sim.y.fill_(1.0)
+
+        sim = Sim()
+        for _ in range(5):
+            build(sim)
+        for _ in range(14):
+            Outer().run(sim)
+    """
+    write({"sim.py": SIM, "main.py": script})
+    done = graphcap_run("--suggest", "main.py")
+    assert rows(done).keys() == {"sim:Sim.substep"}
+    assert "--capture __main__:Outer.run would not replay: its objects get too few calls" in done.stdout
+    assert "of all launches, so expect little gain" in done.stdout
+
+
+def test_a_method_that_the_program_holds_bound_is_judged_by_its_callees(write, graphcap_run):
+    script = """
+        import sys
+        from sim import Sim
+
+        def checked(sim):
+            sim.step()
+            sys._getframe()
+
+        class Runner:
+            def run(self, sim):
+                checked(sim)
+
+        sim, run = Sim(), Runner().run
+        for _ in range(10):
+            run(sim)
+    """
+    write({"sim.py": SIM, "main.py": script})
+    done = graphcap_run("--suggest", "main.py")
+    assert rows(done).keys() == {"sim:Sim.step"}
+    assert "--capture __main__:Runner.run would not replay: it calls sys._getframe()" in done.stdout
