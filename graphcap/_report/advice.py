@@ -146,7 +146,10 @@ def _remedy(entry: Entry) -> str:
         return advice_for(data[0])
     if names := list(dict.fromkeys(filter(None, map(_host_name, entry.remarks)))):
         return _for_host(names)
-    if (library := _library_of(first)) is None or entry.topic.code in OF_THE_WHOLE_STEP:
+    library = _library_of(first)
+    if library not in (None, "torch") and entry.topic.code == "varies":
+        return f"This is inside {library}, so it is yours to change only if you pass it in. {entry.topic.advice}"
+    if library is None or entry.topic.code in OF_THE_WHOLE_STEP:
         return entry.topic.advice.format(*data[-1:])
     if first.is_host_call:
         return f"This is inside {library}, and needs no change of yours: a replay makes the call too."

@@ -21,8 +21,10 @@ import warp as wp
 from support import add_array, bump, flag, full, square, value, zeros
 
 import graphcap
-from graphcap._ir.causes import Code
-from graphcap._report.topics import _CAUSES, TOPICS
+from graphcap._ir.causes import Cause, Code, Line
+from graphcap._ir.remarks import Remark
+from graphcap._report.advice import in_brief
+from graphcap._report.topics import _CAUSES, TOPICS, topic_of
 
 CASES = {}
 LIBC = ctypes.CDLL(None)
@@ -621,6 +623,19 @@ def test_every_topic_that_a_step_can_act_on_has_a_case():
         "unsupported",
         "dropped-graph",
     }
+
+
+@pytest.mark.parametrize("code", [Code.NO_ROOM, Code.NO_GRAPH, Code.GRAPH_DIFFERS])
+def test_a_dropped_graph_is_blamed_on_memory_only_if_that_is_short(code):
+    topic = topic_of(Remark(Cause(code), (), True))
+    assert topic.code == "dropped-graph"
+    assert ("memory" in topic.advice, "bug" in topic.advice) == (code is Code.NO_ROOM, code is Code.GRAPH_DIFFERS)
+
+
+@pytest.mark.parametrize("folder", ["site-packages/vendored", "project"])
+def test_a_size_that_varies_in_a_library_is_said_to_be_there(folder):
+    remark = Remark(Cause(Code.VARIES, ("getitem",)), (Line(f"/opt/{folder}/graphs.py", 1),), True)
+    assert ("This is inside vendored" in in_brief([remark])) == (folder != "project")
 
 
 def test_every_cause_has_one_topic():
