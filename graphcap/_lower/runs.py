@@ -97,7 +97,7 @@ def runs_of(statements: Sequence[Statement], block: Sequence[Item], alone: Conta
                 varies_with = last.varies_with if is_covered else None
             closes = statement.name == ACCUMULATES and varies_with is not None
             runs.append(Run([item], varies_with, type(statement) is DeviceCall, autograd_of(statement).retains, closes))
-        _merge_last(runs, _are_alike)
+        _merge_last(runs, lambda *pair: _are_alike(*pair) or _fills_a_result(statements, *pair))
     fewer: list[Run] = []
     for run in runs:
         fewer.append(run)
@@ -112,6 +112,14 @@ def _are_alike(first: Run, second: Run) -> bool:
     """The calls that pick a batch may take numbers, whose every value would then have graphs for autograd."""
     begins_autograd = second.retains and not first.retains
     return first.varies_with == second.varies_with and not (first.varies_with and begins_autograd)
+
+
+def _fills_a_result(statements: Sequence[Statement], first: Run, second: Run) -> bool:
+    """Recognise ``zeros(n).scatter_add_(0, index, rows)``. Apart, a graph's input would join autograd in place."""
+    if first.varies_with != second.varies_with or not is_by_sizes(first.varies_with) or not second.numbers:
+        return False
+    call = statements[second.numbers[0]]
+    return type(call) is DeviceCall and bool(call.effects.written) and not set(call.reads).isdisjoint(first.numbers)
 
 
 def _enclose(first: Run, middle: Run, last: Run) -> bool:

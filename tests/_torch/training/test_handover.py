@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 from support import plain, twins
-from training_support import Learner, assert_callers_backward_in_graphs, launches_of, records_of
+from training_support import Learner, assert_callers_backward_in_graphs, launches_of, learners, records_of
 
 import graphcap
 
@@ -188,3 +188,23 @@ def test_the_graphs_die_with_the_stage(torch, device):
     graphcap.invalidate(stage)
     gc.collect()
     assert [record() for record in records] == [None]
+
+
+def test_messages_along_picked_edges_are_summed_into_new_zeros(torch, device):
+    def make():
+        learner = Learner(device)
+        edges = torch.tensor([[0, 1, 2, 3, 3, 5], [1, 1, 4, 0, 2, 2]], device=str(device))
+
+        def step(batch):
+            learner.optimiser.zero_grad()
+            source, target = edges[:, edges[0] != edges[1]]
+            messages = learner.net(batch).index_select(0, source).tanh()
+            if messages.shape[0] > 0:
+                index = target.view(-1, 1).expand_as(messages)
+                sums = messages.new_zeros(6, 2).scatter_add_(0, index, messages)
+                (sums + 1).relu().square().mean().backward()
+            learner.optimiser.step()
+
+        return learner, step
+
+    assert "dropped-graph" not in str(graphcap.explain(learners(make, 40)))
