@@ -257,8 +257,12 @@ class Profiler:
             yield
         finally:
             seconds, usual = perf_counter() - began, (dict(record.usual_launches), dict(record.usual_calls))
-            if is_a_call and (running := self._running(sys._getframe(), seconds)) is not None:
-                self._count(running[0], *usual, seconds)
+            calls, _ = self._running(sys._getframe(), seconds) or ([], 0)
+            if is_a_call and calls:
+                self._count(calls, *usual, seconds)
+            else:
+                for call in calls:  # or they would seem to spend their time on something else
+                    call.began += seconds
             if has_left:
                 counter.enter()
             sys.settrace(before)

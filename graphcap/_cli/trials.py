@@ -7,7 +7,9 @@ one runs plainly, so the program is never served by a plan.
 import contextlib
 import functools
 import os
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
@@ -28,6 +30,7 @@ from graphcap._trace.observer import traced
 _MOST_CALLS = 10
 _MOST_NEW_OBJECTS = 2
 """After so many traces, a trial waits for an object that is called again. The functions within get their turn."""
+_IN_ANY_CALLER = (Code.CALLS, Code.SEALED_READS_BACK)
 _NEW_OBJECTS = "its objects get too few calls, and each has graphs of its own. Capture a function that calls it."
 
 Unprofiled = Callable[[bool], contextlib.AbstractContextManager[object]]
@@ -38,18 +41,18 @@ class Verdict(NamedTuple):
     is_tried: bool
     obstacle: str = ""
     blocks_callers: bool = False
-    """The obstacle is an unknown call, so no function that calls this one would replay either."""
+    """The obstacle, such as an unknown call, would keep any caller from replaying too."""
 
 
 class _Trial:
-    def __init__(self, place: Definition, names: dict[str, Any], unprofiled: Unprofiled) -> None:
-        self.place, self.names, self.unprofiled = place, names, unprofiled
+    def __init__(self, code: CodeType, place: Definition, names: dict[str, Any], unprofiled: Unprofiled) -> None:
+        self.code, self.place, self.names, self.unprofiled = code, place, names, unprofiled
         self.stage = Stage(place.name, Options(warmup=0), warns=False)
         stages.discard(self.stage)  # the program's own reports are not about it
         self.wrapper: Any = None
         self.calls, self.verdict = 0, Verdict(False)
-        self.has_matched = False
-        """A call would have been replayed. All that is left to show is that an object gets enough calls."""
+        self.classes: dict[type, bool] = {}
+        """This tells for each class of the objects whether a call has met a guard that holds."""
         self._met: dict[int, tuple[weakref.ref[object], int]] = {}
         self._objects = self.most_calls = 0
 
@@ -81,7 +84,7 @@ class Trials:
         is_special = code.co_name.startswith("__") and code.co_name != "__call__"
         if type(plain) is not FunctionType or code in self._all or is_special:
             return
-        trial = self._all[code] = _Trial(place, names, unprofiled)
+        trial = self._all[code] = _Trial(code, place, names, unprofiled)
         takes_over, serve = functools.partial(self._takes_over, trial), functools.partial(self._serve, trial)
 
         @functools.wraps(plain)
@@ -102,18 +105,22 @@ class Trials:
         """Return whether a call is to be traced. Otherwise it may have settled the trial."""
         if trial not in self._open or threading.current_thread() is not threading.main_thread():
             return False
+        if any(frame.f_code is trial.code for frame, _ in traceback.walk_stack(sys._getframe())):
+            return False  # the stage would be the outer call, which is also the one that the profile knows
         function, instance, rest = _bound(trial.place, args)
         is_promising = trial.count_a_call(instance) > 1 or trial.calls < _MOST_NEW_OBJECTS
-        if not trial.has_matched:
+        if not trial.classes.setdefault(type(instance), False):
             if (cache := trial.stage.caches.get(id(instance))) is None:
                 return is_promising and not trial.stage.caches  # one instance at a time
-            with self._alone(), trial.unprofiled(False):
+            with trial.unprofiled(False), self._alone():
                 state = cache.look_up((function, rest, kwargs))[1]
             if state is None:
                 return True
-            trial.has_matched, trial.verdict = True, Verdict(True) if state.plan is not None else _blocked(cache)
-            trial.stage.reset()
-        if trial.verdict.obstacle or trial.most_calls >= LEAST_CALLS:
+            trial.verdict = Verdict(True) if state.plan is not None else _blocked(cache)
+            trial.classes[type(instance)], trial.calls = True, 0
+            if instance is not None:
+                trial.stage.forget(id(instance))
+        if trial.verdict.obstacle or (trial.most_calls >= LEAST_CALLS and all(trial.classes.values())):
             self._close(trial, trial.verdict)
         return False
 
@@ -121,7 +128,7 @@ class Trials:
         function, instance, rest = _bound(trial.place, args)
         cache, trial.calls = trial.stage.cache_of(instance), trial.calls + 1
         try:
-            with self._alone(), trial.unprofiled(True), _enabled():
+            with trial.unprofiled(True), self._alone(), _enabled():
                 return trial.stage.serve(function, instance, rest, kwargs)
         finally:
             has_cause = cache.cause is not None and not cache.cause.may_pass
@@ -176,4 +183,4 @@ def _blocked(cache: Cache) -> Verdict:
     remarks = [remark for remark in remarks_of(cache) if not remark.is_host_call]
     misses = (Cause(Code.KEEPS_MISSING, (miss,)) for miss in reversed(cache.misses.latest))
     obstacle = in_brief(remarks or [Remark(next(misses, Cause(Code.KEEPS_CHANGING)), ())])
-    return Verdict(True, obstacle, any(remark.cause.code is Code.CALLS for remark in remarks))
+    return Verdict(True, obstacle, any(remark.cause.code in _IN_ANY_CALLER for remark in remarks))

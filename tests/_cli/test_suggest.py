@@ -220,3 +220,33 @@ def test_a_method_that_the_program_holds_bound_is_judged_by_its_callees(write, g
     done = graphcap_run("--suggest", "main.py")
     assert rows(done).keys() == {"sim:Sim.step"}
     assert "--capture __main__:Runner.run would not replay: it calls sys._getframe()" in done.stdout
+
+
+def test_an_inherited_method_is_tried_on_each_class_from_its_outermost_call(write, graphcap_run):
+    script = """
+        import sys
+        from sim import Sim
+
+        class Module:
+            def __call__(self):
+                self.forward()
+
+        class Layer(Module):
+            def forward(self):
+                sim.step()
+
+        class Loss(Module):
+            def forward(self):
+                inner()
+                sys._getframe()
+
+        sim, layer, inner, loss = Sim(), Layer(), Layer(), Loss()
+        for _ in range(12):
+            layer()
+            loss()
+    """
+    write({"sim.py": SIM, "main.py": script})
+    done = graphcap_run("--suggest", "main.py")
+    assert rows(done).keys() == {"__main__:Layer.forward"}
+    assert "--capture __main__:Module.__call__ would not replay: it calls sys._getframe()" in done.stdout
+    assert "FallbackWarning" not in done.stderr
