@@ -63,7 +63,23 @@ def pytest_runtest_setup() -> None:
 
 @pytest.fixture
 def graphcap_device(request: pytest.FixtureRequest) -> Iterator[Any]:
-    """Each of Warp's devices in turn, as the default device."""
+    """A pytest fixture that runs a test once for each of Warp's devices, with that one as the default device.
+
+    Choose the devices with ``@pytest.mark.parametrize("graphcap_device", ["cuda:0"], indirect=True)``. A CUDA device
+    is skipped where there is no GPU.
+
+    Yields:
+        The ``wp.Device``.
+
+    Examples:
+        >>> import warp as wp
+        >>> def test_arrays_are_on_the_device(graphcap_device):
+        ...     assert wp.zeros(4).device == graphcap_device
+        ...     print("passed on", graphcap_device)
+        >>> with wp.ScopedDevice("cpu") as device:  # pytest does this for each device
+        ...     test_arrays_are_on_the_device(device)
+        passed on cpu
+    """
     wp = importlib.import_module("warp")
     alias = getattr(request, "param", None)
     if str(alias).startswith("cuda") and not wp.is_cuda_available():

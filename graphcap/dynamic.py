@@ -1,7 +1,7 @@
 """Kernels, functions and structs that are defined inside a step, yet are the same objects on every call.
 
 Stages trace this module as they do the user's code, and so guard whatever it reads. Where nothing has to be made,
-it must therefore stay plain Python: reads and look-ups, with no lock, counter or write. See docs/memory.md.
+it must therefore stay plain Python: reads and look-ups, with no lock, counter or write. See docs/concepts/memory.md.
 """
 
 import functools
@@ -39,12 +39,35 @@ _shared_attributes: dict[Any, dict[str, Any]] = {}
 def dynamic_kernel(
     suffix: Any, kernel_options: Mapping[str, Any] | None = None, allow_overloads: bool = False
 ) -> Callable[[Callable[..., Any]], wp.Kernel]:
-    """Like ``@wp.kernel``, but gives the same kernel whenever the definition, suffix and options are the same.
+    """Define a kernel as ``@wp.kernel`` does, but get the same kernel back whenever its definition is the same.
+
+    A ``@wp.kernel`` inside a function is a new kernel on every call. This one is made once for each code, closure,
+    suffix and set of options, and has the same name in every process, so that Warp's disk cache finds it.
 
     Args:
-        suffix: A value that tells the variants of one definition apart.
+        suffix: A value that tells the variants of one definition apart: a number, string, enum, class, function or
+            Warp type, or a container or dataclass of those. Put in it any changing global or property that the
+            kernel reads.
         kernel_options: Warp's kernel and module options, on top of those of the defining module.
         allow_overloads: Whether different annotations also make a different kernel.
+
+    Raises:
+        TypeError: The suffix holds an object that has only an identity, and no value.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.dynamic import dynamic_kernel
+        >>> def scaling(factor):
+        ...     @dynamic_kernel(suffix=factor)
+        ...     def scale(x: wp.array(dtype=float)):
+        ...         x[wp.tid()] *= factor
+        ...     return scale
+        >>> scaling(3.0) is scaling(3.0), scaling(3.0) is scaling(4.0)
+        (True, False)
+        >>> x = wp.ones(2)
+        >>> wp.launch(scaling(3.0), dim=2, inputs=[x])
+        >>> x.numpy().tolist()
+        [3.0, 3.0]
     """
     options = {} if kernel_options is None else kernel_options
     if not isinstance(options, dict) and not isinstance(options, Mapping):
@@ -58,7 +81,22 @@ def dynamic_kernel(
 
 
 def dynamic_func(suffix: Any, allow_overloads: bool = False) -> Callable[[Callable[..., Any]], wp.Function]:
-    """Like ``@wp.func``, and cached as ``dynamic_kernel`` is."""
+    """Define a function as ``@wp.func`` does, but get the same one back for the same code, closure and suffix.
+
+    Args:
+        suffix: A value that tells the variants of one definition apart, as for ``dynamic_kernel``.
+        allow_overloads: Whether different annotations also make a different function.
+
+    Examples:
+        >>> from graphcap.dynamic import dynamic_func
+        >>> def spring(stiffness):
+        ...     @dynamic_func(suffix=stiffness)
+        ...     def force(stretch: float):
+        ...         return -stiffness * stretch
+        ...     return force
+        >>> spring(2.0) is spring(2.0), spring(2.0) is spring(5.0)
+        (True, False)
+    """
     variant = ("func", _key(suffix, "suffix"))
 
     def decorate(func: Any) -> wp.Function:
@@ -68,7 +106,22 @@ def dynamic_func(suffix: Any, allow_overloads: bool = False) -> Callable[[Callab
 
 
 def dynamic_struct(suffix: Any) -> Callable[[type], Any]:
-    """Like ``@wp.struct``, but gives the same struct whenever the class's name, its fields and the suffix are."""
+    """Define a struct as ``@wp.struct`` does, but get the same one back for the same name, fields and suffix.
+
+    Args:
+        suffix: A value that tells the variants of one definition apart, as for ``dynamic_kernel``.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.dynamic import dynamic_struct
+        >>> def particle(scalar):
+        ...     @dynamic_struct(suffix=scalar)
+        ...     class Particle:
+        ...         mass: scalar
+        ...     return Particle
+        >>> particle(wp.float32) is particle(wp.float32), particle(wp.float32) is particle(wp.float64)
+        (True, False)
+    """
     variant = ("struct", _key(suffix, "suffix"))
 
     def decorate(cls: type) -> Any:
@@ -81,9 +134,24 @@ def dynamic_struct(suffix: Any) -> Callable[[type], Any]:
 
 
 def argument_struct(types: Mapping[str, Any]) -> Any:
-    """Return the struct type with these fields, in this order.
+    """Return the struct type with these fields, which is the same type on every call.
 
     A dynamic kernel or function that takes one as ``args`` can spread it in a call: ``f(x, *args)``.
+
+    Args:
+        types: The name and the Warp type of each field, in order.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.dynamic import argument_struct, dynamic_kernel, populate_argument_struct
+        >>> Limits = argument_struct({"low": float, "high": float})
+        >>> @dynamic_kernel(suffix="limits")
+        ... def limit(x: wp.array(dtype=float), limits: Limits):
+        ...     x[wp.tid()] = wp.clamp(x[wp.tid()], *limits)
+        >>> x = wp.array([-1.0, 9.0], dtype=float)
+        >>> wp.launch(limit, dim=2, inputs=[x, populate_argument_struct(Limits, {"low": 0.0, "high": 5.0})])
+        >>> x.numpy().tolist()
+        [0.0, 5.0]
     """
     if not isinstance(types, dict) and not isinstance(types, Mapping):
         raise TypeError(f"argument_struct needs a dict of field names and types, not {type(types).__name__}")
@@ -91,9 +159,24 @@ def argument_struct(types: Mapping[str, Any]) -> Any:
 
 
 def populate_argument_struct(struct: Any, values: Mapping[str, Any] | None) -> Any:
-    """Set the fields of a struct instance, or of a new instance if ``struct`` is a type, and return it.
+    """Set the fields of a struct from a mapping, and check their names and types.
 
-    An unknown field raises ``ValueError`` and an ill-typed one ``TypeError``. One left out gives a warning.
+    Args:
+        struct: A struct instance, or a struct type of which to make a new instance.
+        values: The value of each field. One that is left out keeps its value, with a ``GraphcapWarning``.
+
+    Returns:
+        The instance.
+
+    Raises:
+        ValueError: The struct has no field of a given name.
+        TypeError: A value does not fit its field.
+
+    Examples:
+        >>> from graphcap.dynamic import argument_struct, populate_argument_struct
+        >>> Limits = argument_struct({"low": float, "high": float})
+        >>> populate_argument_struct(Limits, {"low": 0.0, "high": 5.0}).high
+        5.0
     """
     instance = codegen_cache.as_struct_instance(struct)
     fields = codegen_cache.field_names(instance)
@@ -122,9 +205,29 @@ class _CachedMethod(Protocol[_Value_co]):
 
 
 def cached_arg_value(method: Callable[[Any, wp.Device], _Value_co]) -> _CachedMethod[_Value_co]:
-    """Cache the result of ``method(self, device)`` on its object, once per device.
+    """Cache a method's result on its object, once for each device. This suits a struct that kernels are given.
 
-    ``obj.method.invalidate(obj, device=None)`` forgets the result for one device, or for all.
+    Args:
+        method: A method that takes ``self`` and a ``wp.Device``.
+
+    Returns:
+        A method whose device is optional, and defaults to Warp's current one. Its ``invalidate(obj, device=None)``
+            forgets the result for one device, or for all.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.dynamic import cached_arg_value
+        >>> class Grid:
+        ...     @cached_arg_value
+        ...     def weights(self, device):
+        ...         return wp.ones(4, device=device)
+        >>> grid = Grid()
+        >>> first = grid.weights()
+        >>> grid.weights() is first
+        True
+        >>> grid.weights.invalidate(grid)
+        >>> grid.weights() is first
+        False
     """
     # Qualified, so that an override and the method it extends do not share results.
     attribute = f"_cached_{method.__module__}_{method.__qualname__}".replace(".", "_")
@@ -162,9 +265,22 @@ def cached_arg_value(method: Callable[[Any, wp.Device], _Value_co]) -> _CachedMe
 
 
 def setup_dynamic_attributes(obj: Any, constructors: Mapping[str, Callable[[Any], Any]], key: Any) -> None:
-    """Set ``obj.name = constructor(obj)`` for each entry, or reuse the values of an object with this class and key.
+    """Give an object attributes, such as generated kernels, that are made once for all objects of its class and key.
 
-    Constructors run in order, so each may read the attributes before it.
+    Args:
+        obj: The object whose attributes are set.
+        constructors: For each attribute, a function that makes it from ``obj``. They run in order, so each may read
+            the attributes before it.
+        key: A value, like a suffix of ``dynamic_kernel``, that covers all that the constructors depend on.
+
+    Examples:
+        >>> from graphcap.dynamic import setup_dynamic_attributes
+        >>> class Basis:
+        ...     def __init__(self, degree):
+        ...         self.degree = degree
+        ...         setup_dynamic_attributes(self, {"nodes": lambda basis: list(range(basis.degree + 1))}, key=degree)
+        >>> Basis(2).nodes is Basis(2).nodes, Basis(3).nodes
+        (True, [0, 1, 2, 3])
     """
     makers = tuple([(name, getattr(make, "__code__", None)) for name, make in constructors.items()])
     group = (type(obj), _key(key, "key"), makers)

@@ -1,4 +1,4 @@
-"""Temporary arrays from a pool that is safe to use next to graphs. See docs/memory.md."""
+"""Temporary arrays from a pool that is safe to use next to graphs. See docs/concepts/memory.md."""
 
 import weakref
 from collections import deque
@@ -30,7 +30,22 @@ _MAX_EXTENT = 2**31 - 1
 
 
 class TemporaryStore:
-    """A thread-safe pool of memory for temporary arrays, on any number of devices."""
+    """A thread-safe pool of memory for temporary Warp arrays, on any number of devices.
+
+    It does not lend memory that a graph, a stream or a tape may still use, and borrowing adds no allocation node to a
+    graph. A ``captured`` step needs no store, as its temporaries come from memory that its graph owns.
+
+    Examples:
+        >>> from graphcap.scratch import TemporaryStore
+        >>> store = TemporaryStore()
+        >>> with store.borrow((64, 3), float) as forces:
+        ...     forces.zero_()
+        >>> store.bytes_held, store.bytes_lent
+        (768, 0)
+        >>> with store.borrow(100, int) as counts:  # this reuses the buffer
+        ...     print(store.bytes_held, store.bytes_lent)
+        768 768
+    """
 
     def __init__(self) -> None:
         self._pools: dict[tuple[str, bool], BlockPool] = {}
@@ -44,9 +59,18 @@ class TemporaryStore:
         pinned: bool = False,
         requires_grad: bool = False,
     ) -> Temporary:
-        """Lend an uninitialised array, whose gradient, if it has one, is zero.
+        """Lend an uninitialised array, in the smallest free buffer that fits or else in a new one.
 
-        It uses the smallest free buffer that fits. If none does, the new one is at least 1.5 times the largest.
+        Args:
+            shape: A length, or a sequence of one to four of them.
+            dtype: A concrete Warp type, such as ``float`` or ``wp.vec3``.
+            device: The device. None stands for Warp's current one.
+            pinned: Whether memory on the CPU is pinned.
+            requires_grad: Whether the array has a gradient, which starts at zero.
+
+        Raises:
+            TypeError: The shape does not consist of integers, or the type is not a concrete Warp type.
+            ValueError: The shape has too few or too many dimensions, or a length that Warp cannot index.
         """
         shape = _as_shape(shape)
         nbytes = prod(shape) * _item_size(dtype)
@@ -82,7 +106,20 @@ _default_store: TemporaryStore | None = None
 
 
 def set_default_temporary_store(store: TemporaryStore | None) -> None:
-    """Choose the store that serves the whole process where ``None`` is passed for one. ``None`` means no pooling."""
+    """Choose the store that ``borrow_temporary`` and ``borrow_temporary_like`` use when they are given none.
+
+    Args:
+        store: The default for the whole process. With None, as at the start, they allocate plainly.
+
+    Examples:
+        >>> from graphcap.scratch import TemporaryStore, borrow_temporary, set_default_temporary_store
+        >>> store = TemporaryStore()
+        >>> set_default_temporary_store(store)
+        >>> with borrow_temporary(None, 16, float):
+        ...     print(store.bytes_lent)
+        64
+        >>> set_default_temporary_store(None)
+    """
     global _default_store
     _check_store(store)
     _default_store = store
@@ -97,7 +134,20 @@ def borrow_temporary(
     pinned: bool = False,
     requires_grad: bool = False,
 ) -> Temporary:
-    """Borrow from ``store``, or else from the default store. With neither, allocate plainly."""
+    """Borrow an uninitialised array, in code for which a store is optional.
+
+    The arguments after the first are those of ``TemporaryStore.borrow``.
+
+    Args:
+        store: The store to borrow from. None stands for the default store. Without one, the array is allocated plainly.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.scratch import borrow_temporary
+        >>> with borrow_temporary(None, 8, wp.vec3) as forces:
+        ...     print(forces.numpy().shape)
+        (8, 3)
+    """
     _check_store(store)
     if store is None:
         store = _default_store
@@ -108,7 +158,20 @@ def borrow_temporary(
 
 
 def borrow_temporary_like(array: wp.array, store: TemporaryStore | None = None) -> Temporary:
-    """Borrow a contiguous array with the shape, type, device, pinning and ``requires_grad`` of ``array``."""
+    """Borrow an uninitialised, contiguous array like another one.
+
+    Args:
+        array: The Warp array whose shape, type, device, pinning and ``requires_grad`` the new one gets.
+        store: As for ``borrow_temporary``.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.scratch import TemporaryStore, borrow_temporary_like
+        >>> x = wp.ones(2, requires_grad=True)
+        >>> with borrow_temporary_like(x, TemporaryStore()) as y:
+        ...     print(y.shape, y.grad.numpy().tolist())
+        (2,) [0.0, 0.0]
+    """
     if not wp.types.is_array(array):
         raise TypeError(f"borrow_temporary_like(array, store) needs a Warp array first, not {type(array).__name__}")
     return borrow_temporary(
@@ -127,7 +190,19 @@ _lent_events: weakref.WeakKeyDictionary[wp.Event, deque[wp.Event]] = private(wea
 
 
 def capture_event(device: wp.DeviceLike = None) -> wp.Event | None:
-    """Record a pooled event on the device's current stream. On the CPU, where work is synchronous, return None."""
+    """Record a pooled CUDA event on the device's current stream, to wait for with ``synchronize_event``.
+
+    Args:
+        device: The device. None stands for Warp's current one.
+
+    Returns:
+        The event, or None on the CPU, where work is synchronous.
+
+    Examples:
+        >>> from graphcap.scratch import capture_event
+        >>> print(capture_event("cpu"))
+        None
+    """
     device = wp.get_device(device)
     if not device.is_cuda:
         return None
@@ -142,7 +217,22 @@ def capture_event(device: wp.DeviceLike = None) -> wp.Event | None:
 
 
 def synchronize_event(event: wp.Event | None) -> None:
-    """Wait for an event and, if it came from ``capture_event``, give it back. ``None`` is ignored."""
+    """Wait for an event and, if it came from ``capture_event``, give it back to the pool.
+
+    Args:
+        event: The event. None, which ``capture_event`` returns on the CPU, is ignored.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.scratch import capture_event, synchronize_event
+        >>> x, on_host = wp.ones(2), wp.zeros(2, device="cpu", pinned=wp.is_cuda_available())
+        >>> wp.copy(on_host, x)
+        >>> copied = capture_event()
+        >>> x.zero_()  # the wait does not include this
+        >>> synchronize_event(copied)
+        >>> on_host.numpy().tolist()
+        [1.0, 1.0]
+    """
     if event is None:
         return
     if not isinstance(event, wp.Event):

@@ -17,7 +17,18 @@ _staging = threading.local()
 
 
 class HostOps:
-    """These are the operations of ``ctx.host()``. Each is ordered on the context's stream, and done when it returns."""
+    """Reads back, uploads and waits on the stream of a ``LaunchContext``, whose ``host()`` returns it.
+
+    Each operation comes after the stream's earlier work, and is done when it returns. An array must be on the
+    context's device.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, host = wp.zeros(3), graphcap.LaunchContext.for_call().host()
+        >>> host.upload(x, [1.0, 2.0, 3.0])
+        >>> host.read(x).tolist()
+        [1.0, 2.0, 3.0]
+    """
 
     def __init__(self, device: wp.Device, stream: wp.Stream | None) -> None:
         self._device, self._stream = device, stream

@@ -17,7 +17,19 @@ from graphcap._warp.runtime import core, is_capturing
 
 
 class StreamPolicy(Protocol):
-    """A policy is a function from a CUDA device to a stream of it. None stands for Warp's current stream."""
+    """The type of a function that chooses a stream, for ``register_stream_policy``.
+
+    It takes a CUDA ``wp.Device``, and returns a ``wp.Stream`` of that device, or None for Warp's current stream.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> def null_stream(device: wp.Device) -> wp.Stream:
+        ...     return device.null_stream
+        >>> policy: graphcap.StreamPolicy = null_stream
+        >>> graphcap.register_stream_policy("null", policy)
+        >>> print(graphcap.LaunchContext.for_call("cpu", "null").stream)  # the CPU has no streams
+        None
+    """
 
     def __call__(self, device: wp.Device, /) -> wp.Stream | None: ...
 
@@ -83,7 +95,26 @@ _policies = dict(_BUILT_IN)
 
 
 def register_stream_policy(name: str, policy: StreamPolicy) -> None:
-    """Make ``stream=name`` mean ``policy(device)``. It is asked on every call, for CUDA devices only."""
+    """Give a name to a way of choosing a stream, which ``stream=`` of ``captured`` and ``LaunchContext`` then accepts.
+
+    The names "auto", "warp" and "torch" are built in. The last two stand for those libraries' current streams.
+
+    Args:
+        name: The name, for the whole process. An earlier policy of this name is replaced.
+        policy: It is asked for the stream on every call, for CUDA devices only.
+
+    Raises:
+        ValueError: The name is built in.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> side = {device.alias: wp.Stream(device) for device in wp.get_cuda_devices()}
+        >>> graphcap.register_stream_policy("side", lambda device: side[device.alias])
+        >>> x, clear = wp.ones(2), graphcap.captured(lambda x: x.zero_(), stream="side")
+        >>> clear(x)
+        >>> x.numpy().tolist()
+        [0.0, 0.0]
+    """
     if not isinstance(name, str) or not callable(policy):
         raise TypeError(f"register_stream_policy takes a name and a callable, not {name!r} and {policy!r}")
     if name in _BUILT_IN:

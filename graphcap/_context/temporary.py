@@ -13,9 +13,20 @@ from graphcap._warp.runtime import runtime
 
 
 class Temporary(wp.array):  # type: ignore[misc]
-    """This ``wp.array`` gives its memory back to its store on ``release()``, at the end of ``with``, or on collection.
+    """A ``wp.array`` whose memory goes back to its store on ``release()``, at the end of ``with``, or on collection.
 
-    One that came from no store is an ordinary array, freed on collection, on which those methods do nothing.
+    Get one from ``TemporaryStore.borrow`` or ``borrow_temporary``. One that came from no store is an ordinary array,
+    freed on collection, on which ``release`` and ``detach`` do nothing.
+
+    Examples:
+        >>> from graphcap.scratch import TemporaryStore
+        >>> store = TemporaryStore()
+        >>> x = store.borrow(16, float)
+        >>> store.bytes_lent
+        64
+        >>> x.release()
+        >>> store.bytes_lent
+        0
     """
 
     _loan: BlockLoan | None = None
@@ -42,7 +53,11 @@ class Temporary(wp.array):  # type: ignore[misc]
             self._lent_grad.release()
 
     def detach(self) -> Self:
-        """Make this an ordinary array for good: it leaves the store, and is freed on collection."""
+        """Take the array out of its store for good, and return it. It is then freed on collection.
+
+        Raises:
+            RuntimeError: The array was already released.
+        """
         if self._loan is not None:
             self._is_detached = True
             self._loan.make_permanent()

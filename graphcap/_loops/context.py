@@ -20,11 +20,26 @@ from graphcap._warp.runtime import is_capturing
 
 @dataclasses.dataclass(frozen=True)
 class LaunchContext:
-    """Says on which device and stream work goes. Make one with ``for_call`` or ``current``, and pass it down."""
+    """One device and one stream, for code that passes them down to its launches, loops and skips.
+
+    Make one with ``for_call`` or ``current``. A ``captured`` step does not need one.
+
+    Attributes:
+        device: The device that work goes to.
+        stream: The stream that work goes to. It is None on the CPU.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> ctx = graphcap.LaunchContext.for_call()
+        >>> x, y = wp.zeros(2), wp.zeros(2)
+        >>> ctx.fill(x, 3.0)
+        >>> ctx.copy(y, x)
+        >>> ctx.host().read(y).tolist()
+        [3.0, 3.0]
+    """
 
     device: wp.Device
     stream: wp.Stream | None = None
-    """On the CPU the stream is None."""
 
     def __post_init__(self) -> None:
         device = wp.get_device(self.device)
@@ -44,8 +59,16 @@ class LaunchContext:
     ) -> "LaunchContext":
         """Make the context for one call.
 
-        The stream is, highest first: ``stream`` (a ``wp.Stream`` or a policy name), that of an enclosing ``scope()``
-        on the device, ``default``, torch's current stream if it is capturing, and Warp's current stream.
+        The stream is the first of these that there is: ``stream``, that of an enclosing ``scope()`` on the device,
+        ``default``, torch's current stream if it is capturing, and Warp's current stream.
+
+        Args:
+            device: The device. None stands for Warp's current one.
+            stream: A ``wp.Stream``, or the name of a stream policy.
+            default: Like ``stream``, but an enclosing ``scope()`` overrides it.
+
+        Raises:
+            ValueError: The policy is unknown, or the stream belongs to another device.
         """
         device = wp.get_device(device)
         return cls(device, streams.choose(device, stream, default))
@@ -57,7 +80,11 @@ class LaunchContext:
 
     @classmethod
     def resolve(cls, ctx: "LaunchContext | None", device: wp.DeviceLike = None) -> "LaunchContext":
-        """Return ``ctx``, which must be on ``device``, or ``for_call(device)`` if ``ctx`` is None."""
+        """Return ``ctx``, or ``for_call(device)`` if it is None. This suits a function whose context is optional.
+
+        Raises:
+            ValueError: ``device`` is given, and ``ctx`` is on another one.
+        """
         if ctx is None:
             return cls.for_call(device)
         if not isinstance(ctx, LaunchContext):
@@ -93,7 +120,10 @@ class LaunchContext:
 
     @contextmanager
     def scope(self) -> Iterator["LaunchContext"]:
-        """Make this the ambient context of the thread or task, and its device and stream Warp's current ones."""
+        """Make this device and stream Warp's current ones in a ``with`` block, and the default of stages and contexts.
+
+        The block's work comes after that of the previous stream, whose later work waits for it.
+        """
         with wp.ScopedDevice(self.device), streams.using(self.device, self.stream):
             yield self
 
@@ -103,13 +133,37 @@ class LaunchContext:
             wp.synchronize_stream(self.stream)
 
     def host(self) -> HostOps:
-        """Return an object that reads back, uploads and waits. A stage that uses it is HOST, and runs eagerly."""
+        """Return an object that reads back, uploads and waits. A stage that uses it runs eagerly.
+
+        Raises:
+            NotCapturableError: A capture is open on the stream, or the running stage is declared STATIC or BOUNDED.
+        """
         return HostOps(self.device, self.stream)
 
     def skip_unless(self, flag: wp.array, body: Callable[["LaunchContext"], object]) -> bool:
-        """Let the device skip ``body(ctx)`` while ``flag[0]`` is 0, and return True; or run it and return False.
+        """Run ``body(ctx)``, and in a graph let the device skip its work while ``flag[0]`` is 0.
 
-        The flag is never read on the host, so the body must do nothing when it is 0.
+        The host never reads the flag, so an eager call always runs the body. Its kernels must therefore do nothing
+        when the flag is 0.
+
+        Args:
+            flag: A ``wp.array`` of one int32, on this device.
+            body: A function of this context. One that leaves Python state changed is never skipped.
+
+        Returns:
+            True if the body was recorded behind a conditional node, and False if it runs whatever the flag says.
+
+        Examples:
+            >>> import graphcap, warp as wp
+            >>> @wp.kernel
+            ... def clear(x: wp.array(dtype=float), needed: wp.array(dtype=int)):
+            ...     if needed[0] != 0:
+            ...         x[wp.tid()] = 0.0
+            >>> x, needed = wp.ones(2), wp.zeros(1, dtype=int)
+            >>> graphcap.LaunchContext.for_call().skip_unless(needed, lambda ctx: ctx.launch(clear, 2, [x, needed]))
+            False
+            >>> x.numpy().tolist()
+            [1.0, 1.0]
         """
         check_flag(flag, "flag", self.device)
         return run_skip(self.device, self.stream, flag, _checked_body(body), self)
@@ -123,7 +177,11 @@ class LaunchContext:
         first_check: int = 0,
         check_every: int = 1,
     ) -> None:
-        """Run ``body(ctx, it)`` up to ``n_iters`` times. Iterations after ``active[0]`` is 0 must change nothing."""
+        """Run ``body(ctx, it)`` up to ``n_iters`` times, where ``it`` counts from 0.
+
+        The other arguments are those of ``graphcap.bounded_loop``. The loop is always ``absorbing``: iterations after
+        ``active[0]`` is 0 may be run, and must change nothing.
+        """
         shape = Shape(*map(checked_count, Shape._fields, (n_iters, first_check, check_every)))
         if active is not None:
             check_flag(active, "active", self.device)

@@ -48,7 +48,27 @@ class Loop(NamedTuple):
 
 
 class LoopRecord(NamedTuple):
-    """Tells how one loop ran."""
+    """Tells how one bounded loop ran. ``probe_loops`` collects these.
+
+    Attributes:
+        name: The qualified name of the loop's body.
+        lowering: How it ran: "poll", "while", "if" or "unroll".
+        reason: Why that lowering was chosen.
+        shape: The loop's ``n_iters``, ``first_check`` and ``check_every``, as a named tuple.
+        has_flag: Whether it was given an ``active`` flag.
+        where: The file and line that called it.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> from graphcap.testing import probe_loops
+        >>> @graphcap.bounded_loop(7, active="active", first_check=2, check_every=4)
+        ... def solve(active):
+        ...     active.zero_()
+        >>> with probe_loops() as loops:
+        ...     solve(wp.ones(1, dtype=int))
+        >>> loops[0].name, loops[0].lowering, loops[0].windows
+        ('solve', 'poll', [range(2, 6), range(6, 7)])
+    """
 
     name: str
     lowering: str

@@ -46,20 +46,42 @@ class Drawing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """Gives an account of one stage at one moment. Print it, or draw its graphs with ``dot`` and ``svg``."""
+    """Gives an account of one stage at one moment. ``explain`` returns it.
+
+    Print it, or draw its graphs with ``dot`` and ``svg``. A notebook shows the text and a picture of the first graph,
+    if that is small and Graphviz is installed.
+
+    Attributes:
+        stats: The stage's counts.
+        guarded: One line for each part of the state that is guarded, with its value and where the step reads it.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, fill = wp.zeros(4), graphcap.captured(lambda x, value: x.fill_(value))
+        >>> for _ in range(3):
+        ...     fill(x, 0.5)
+        >>> explanation = graphcap.explain(fill)
+        >>> explanation.guarded[-1]
+        'value: 0.5...'
+        >>> explanation.dot().startswith("digraph")
+        True
+    """
 
     stats: Stats
     guarded: Sequence[str]
-    """This lists every guarded path of the user's state, with its value and the line that reads it."""
     _text: str
     _drawings: Sequence[Drawing]
 
     def dot(self, graph: int = 0) -> str:
-        """Return the Graphviz source for the graph that has this number in the text."""
+        """Return the Graphviz source for the graph that has this number in the text.
+
+        Raises:
+            IndexError: There is no such graph. For a stage without graphs, number 0 shows the reason instead.
+        """
         return str(self._draw(graph).source)
 
     def svg(self, graph: int = 0) -> str:
-        """Return a picture of the graph that has this number in the text. This needs Graphviz's ``dot`` program."""
+        """Return the picture of ``dot(graph)``, as SVG text. This needs Graphviz's ``dot`` program."""
         return str(self._draw(graph).pipe(format="svg", encoding="utf-8"))
 
     def _draw(self, graph: int) -> Any:
@@ -88,7 +110,30 @@ class Explanation:
 
 
 def explain(stage: str | Callable[..., object]) -> Explanation:
-    """Explain the stages with this label, a decorated function, or one instance's bound method."""
+    """Say how a stage runs and why, what it guards, and what to change to make it faster.
+
+    Args:
+        stage: A label, a decorated function, or the bound method of one instance.
+
+    Returns:
+        An account to print, which can also draw the stage's graphs.
+
+    Raises:
+        ValueError: No stage has this label.
+        TypeError: ``stage`` is neither a label nor decorated with ``captured``.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, clear = wp.ones(4), graphcap.captured(lambda x: x.zero_(), stage="clear")
+        >>> for _ in range(5):
+        ...     clear(x)
+        >>> print(graphcap.explain(clear))
+        Stage 'clear'
+          Calls: 5 (1 eager, 1 captured, 3 replayed, 0 followed)
+          ...
+          Mode: replay (Python is skipped)
+        ...
+    """
     if stage is None:
         raise TypeError("explain needs a stage's name or a decorated function; report() covers all stages")
     selections = select(stage)

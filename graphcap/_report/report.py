@@ -24,12 +24,26 @@ _OF_THE_FIRST = "* The first call, which may have compiled kernels. With warmup=
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Holds the counts of all stages at one moment. It shows as a table when printed, with rich and in a notebook."""
+    """Holds the counts of all stages at one moment. ``report`` returns it.
+
+    It shows as a table when printed, with rich and in a notebook.
+
+    Attributes:
+        stages: The counts for each label, sorted by label.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> clear = graphcap.captured(lambda x: x.zero_(), stage="clear")
+        >>> clear(wp.ones(4))
+        >>> rows = {row["stage"]: row for row in graphcap.report().to_data()}
+        >>> rows["clear"]["calls"]
+        1
+    """
 
     stages: Sequence[Stats]
 
     def to_data(self) -> list[dict[str, Any]]:
-        """Return one dict of strings, numbers and None for each stage."""
+        """Return the fields of each label's ``Stats`` as a dict that is ready for ``json.dumps``."""
         return [
             {**vars(row), "calls": row.calls, "capture_class": row.capture_class and row.capture_class.name}
             for row in self.stages
@@ -82,7 +96,20 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
 
 
 def report() -> Report:
-    """List all stages by label: their calls by mode, graphs, memory held, times, and why any is not replayed."""
+    """List all stages by label: their calls by mode, graphs, memory held, times, and why any is not replayed.
+
+    Returns:
+        A table to print, which also gives its rows as data.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, clear = wp.ones(4), graphcap.captured(lambda x: x.zero_(), stage="clear")
+        >>> for _ in range(5):
+        ...     clear(x)
+        >>> print(graphcap.report())  # doctest: +NORMALIZE_WHITESPACE
+        stage  calls  eager  captures  replays  follows  graphs  in graphs ...
+        clear      5      1         1        3        0       1       100% ...
+    """
     by_label: dict[str, list[Selection]] = {}
     for selection in select(None):
         by_label.setdefault(selection.name, []).append(selection)

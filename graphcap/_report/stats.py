@@ -18,7 +18,37 @@ from graphcap._trace.observer import needs_python
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Says how a stage's calls have been served so far."""
+    """Says how a stage's calls have been served so far. ``stats`` returns it.
+
+    Times are the host's, and leave out device work that the call does not wait for. One that is not known is None.
+
+    Attributes:
+        stage: The stage's label.
+        calls: The sum of the next four.
+        eager: How many calls ran as plain calls, such as those of the warm-up.
+        captures: How many calls were traced, whether or not they left a graph.
+        replays: How many calls skipped the step's Python.
+        follows: How many calls ran the step's Python, and launched its work as graphs.
+        graphs: How many graphs the stage holds now.
+        in_graphs: The share of a call's kernels that graphs launch, from 0 to 1, now that those graphs exist.
+        reason: Why the last call that was not replayed was not, or None.
+        capture_class: The declared class, or else the one inferred from the last capture.
+        bytes_held: The memory that the graphs own for temporaries, results and copies of inputs, Warp's and torch's.
+        peak_bytes: The most memory that the Warp temporaries of one eager call need at once.
+        seconds: The median time of the latest calls.
+        plain_seconds: The median time of the latest plain calls, apart from an instance's first.
+        first_seconds: The time of the first call, which is plain, but may have compiled kernels.
+        capture_seconds: The total time spent on tracing, on side exits, and on making and checking graphs.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, clear = wp.ones(4), graphcap.captured(lambda x: x.zero_())
+        >>> for _ in range(5):
+        ...     clear(x)
+        >>> counts = graphcap.stats(clear)
+        >>> counts.calls, counts.graphs, counts.in_graphs, counts.reason
+        (5, 1, 1.0, None)
+    """
 
     stage: str
     eager: int
@@ -27,23 +57,14 @@ class Stats:
     follows: int
     graphs: int
     reason: str | None
-    """This says why calls are not replayed, if they are not."""
     capture_class: CaptureClass | None
-    """This is the declared class, or the one inferred from the last capture."""
     bytes_held: int
-    """The graphs own so many bytes for temporaries, results and copies of inputs, Warp's and torch's together."""
     peak_bytes: int
-    """The temporaries of one eager call need at most so many bytes at once."""
     seconds: float | None = dataclasses.field(default=None, compare=False)
-    """One of the latest calls typically takes so long on the host."""
     plain_seconds: float | None = dataclasses.field(default=None, compare=False)
-    """A plain call, other than an instance's first, typically takes so long on the host."""
     first_seconds: float | None = dataclasses.field(default=None, compare=False)
-    """The first call took so long. It is plain, but may have compiled kernels."""
     capture_seconds: float = dataclasses.field(default=0.0, compare=False)
-    """Tracing, side exits, and making and checking graphs have taken so long together."""
     in_graphs: float = 0.0
-    """Graphs launch this share of a call's kernels, from 0 to 1. It leaves out the calls from before they were made."""
 
     @property
     def calls(self) -> int:
@@ -115,14 +136,57 @@ def summarise(selections: Sequence[Selection]) -> Stats:
 
 
 def stats(stage: str | Callable[..., object] | None) -> Stats:
-    """Return the counts of all stages with this label, of a decorated function, or of one instance's bound method."""
+    """Count how a stage's calls have been served, and how much time and memory its graphs take.
+
+    Args:
+        stage: A label, which covers all stages that have it; a decorated function, which covers all its instances; or
+            the bound method of one instance.
+
+    Returns:
+        The counts at this moment.
+
+    Raises:
+        ValueError: No stage has this label.
+        TypeError: ``stage`` is neither a label nor decorated with ``captured``.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, clear = wp.ones(4), graphcap.captured(lambda x: x.zero_(), stage="clear")
+        >>> for _ in range(5):
+        ...     clear(x)
+        >>> counts = graphcap.stats("clear")
+        >>> counts.eager, counts.captures, counts.replays
+        (1, 1, 3)
+    """
     if stage is None:
         raise TypeError("stats needs a stage's name or a decorated function; report() covers all stages")
     return summarise(select(stage))
 
 
 def invalidate(stage: str | Callable[..., object] | None = None) -> None:
-    """Drop the graphs of a stage, or of all. The next calls warm up and capture again. Counts are kept."""
+    """Drop the graphs of a stage, or of all. The next calls warm up and capture again, and the counts are kept.
+
+    Guards notice what a step reads, so you need this only to get memory back, or after changing something that
+    ``ignore``, ``frozen`` or ``trust`` has left unguarded.
+
+    Args:
+        stage: A label, a decorated function, or the bound method of one instance. None stands for all stages.
+
+    Raises:
+        ValueError: No stage has this label.
+        TypeError: ``stage`` is neither None, a label, nor decorated with ``captured``.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> x, clear = wp.ones(4), graphcap.captured(lambda x: x.zero_())
+        >>> for _ in range(3):
+        ...     clear(x)
+        >>> graphcap.stats(clear).graphs
+        1
+        >>> graphcap.invalidate(clear)
+        >>> graphcap.stats(clear).graphs
+        0
+    """
     for selection in select(stage):
         for cache in selection.caches:
             cache.reset()

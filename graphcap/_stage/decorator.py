@@ -57,7 +57,17 @@ def captured(
     trust: Iterable[Callable[..., Any]] = (),
     host: Iterable[Callable[..., Any]] = (),
 ) -> Any:
-    """Run a step on graphs, with the arrays, Python state, return values and exceptions of plain calls.
+    """Run a step on CUDA graphs, with the arrays, Python state, return values and exceptions of plain calls.
+
+    Write ``@captured``, ``@captured(...)`` or ``captured(fn, ...)``. The decorated step is called a *stage*. Its first
+    call runs eagerly, and the next is traced and captured. Later calls skip its Python and replay the graph, as long as
+    all that it read is unchanged. Otherwise it captures again or runs its Python. Each instance of a class has graphs
+    of its own.
+
+    For a class that is not yours, decorate the method on the class, as in ``SAC.train = captured(SAC.train)``. Its
+    objects can then be copied, saved and loaded as before.
+
+    A wrong ``ignore``, ``frozen``, ``trust`` or ``host`` can give stale results. Check them with ``verify``.
 
     Args:
         fn: A function, a method or any other callable. Without it, a decorator is returned.
@@ -65,13 +75,13 @@ def captured(
         warmup: How many calls of each instance run eagerly before the first capture.
         enabled: False keeps every call eager.
         device: The device whose work goes into graphs. The default is that of the step's first op.
-        stream: A ``wp.Stream`` or the name of a stream policy.
+        stream: A ``wp.Stream``, or the name of a stream policy: "auto", "warp", "torch" or one of your own.
         max_graphs: The most graphs for each instance. The least recently used goes first.
-        strict: Raise ``NotCapturableError`` instead of falling back to eager.
+        strict: True raises ``NotCapturableError`` instead of falling back to eager.
         ignore: Paths that are left unguarded, such as "self.viewer".
-        frozen: The caller vouches that it changes nothing that the step reads, so only what the step changes is
-            guarded.
-        outputs: With "reuse", the Warp arrays that the step makes are overwritten by the next call.
+        frozen: True vouches that only the step changes what it reads, its arguments included. Only what the step
+            changes is then guarded.
+        outputs: With "reuse", the Warp arrays that the step makes are overwritten by the next call, which saves a copy.
         capture_class: Makes it an error for the step to do more than this class allows.
         schedule: "serial" keeps the recorded order, where "auto" runs independent work side by side.
         fuse: False keeps torch's own kernels, where True joins small ops into generated kernels with the same bits.
@@ -79,6 +89,32 @@ def captured(
             effect that matters. A replay skips them.
         host: Callables that the caller vouches for: they touch no state that the step reads or writes, except through
             their arguments and result. A replay calls them again.
+
+    Returns:
+        A callable with the signature of ``fn``, or else a decorator that makes one.
+
+    Raises:
+        TypeError: ``fn`` is a class, a generator function or a coroutine function, or an option has the wrong type.
+        ValueError: An option has a value that is not allowed.
+
+    Examples:
+        A replay repeats what the step does to Python state, and a value that has changed is noticed.
+
+        >>> import graphcap, warp as wp
+        >>> class Sim:
+        ...     def __init__(self):
+        ...         self.x, self.velocity, self.frame = wp.zeros(2), 1.0, 0
+        ...     @graphcap.captured
+        ...     def step(self):
+        ...         self.x += self.velocity
+        ...         self.frame += 1
+        >>> sim = Sim()
+        >>> for _ in range(10):
+        ...     sim.step()
+        >>> sim.velocity = 0.5
+        >>> sim.step()
+        >>> sim.x.numpy().tolist(), sim.frame, graphcap.stats(sim.step).replays > 0
+        ([10.5, 10.5], 11, True)
     """
     given = {name: value for name, value in locals().items() if name != "fn"}
     options = checked_options(**given)
@@ -101,7 +137,19 @@ def _wrap(function: Any, options: Options) -> Any:
 
 
 class GraphCache:
-    """Keeps stages by name, for code that cannot use a decorator. The keywords are those of ``captured``."""
+    """Keeps stages by name, for code that cannot use a decorator. It has the methods of Isaac Lab's ``WarpGraphCache``.
+
+    Args:
+        **settings: The options of ``captured`` for all its stages, except ``stage``.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> cache, x = graphcap.GraphCache(), wp.zeros(2)
+        >>> for _ in range(5):
+        ...     cache.capture_or_replay("fill", lambda value: x.fill_(value), args=(2.0,))
+        >>> x.numpy().tolist(), graphcap.stats("fill").replays
+        ([2.0, 2.0], 3)
+    """
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
         if "stage" in settings:
@@ -114,7 +162,14 @@ class GraphCache:
     def capture_or_replay(
         self, stage: str, fn: Callable[..., R], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> R:
-        """Return ``fn(*args, **kwargs)``, served as ``captured`` would. ``fn`` may be a new object on every call."""
+        """Return ``fn(*args, **kwargs)``, served as ``captured`` would serve it.
+
+        Args:
+            stage: The name under which the graphs are kept, and the label for reports.
+            fn: The step. It may be a new object on every call, such as a lambda or a bound method.
+            args: The step's positional arguments.
+            kwargs: The step's keyword arguments.
+        """
         served = self._stages.get(stage)
         if served is None:
             checked_options(stage=stage)

@@ -93,14 +93,33 @@ def assert_matches_eager(
     """Assert that each call leaves the arrays, Python values, result and exception that it leaves with stages disabled.
 
     Args:
-        make: Builds the same fresh state each time. It returns an object with a ``step`` method, a callable, or a
-            ``(step, state)`` pair. All that can be reached from the object, the callable or the state is compared.
+        make: Builds the same fresh state each time, so seed any random generator in it. It returns an object with a
+            ``step`` method, a callable, or a ``(step, state)`` pair. All that can be reached from the object, the
+            callable or the state is compared.
         steps: How many calls to make.
-        args: Given the index of a call, from 0, it returns that call's arguments.
+        args: Given the index of a call, from 0, it returns the tuple of that call's arguments.
         rtol: As in ``numpy.isclose``, for floats only. With ``rtol`` and ``atol`` both 0 the match is exact.
         atol: See ``rtol``.
         ignore: Paths to leave out, written as in a failure's message. They may hold wildcards: "self.timer*".
         on_graphs: True demands that graphs served the last call, and a number that they served this share of all.
+
+    Raises:
+        AssertionError: The runs differ, and the message says where first. It is also raised if the step calls no
+            stage, or if ``on_graphs`` is not met.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> from graphcap.testing import assert_matches_eager
+        >>> class Sim:
+        ...     def __init__(self):
+        ...         self.x, self.gain = wp.zeros(2), 1.0
+        ...     @graphcap.captured
+        ...     def step(self):
+        ...         self.x.fill_(self.gain)
+        >>> assert_matches_eager(Sim, steps=5, on_graphs=True)
+        >>> assert_matches_eager(Sim, steps=1, on_graphs=True)  # the first call only warms up
+        Traceback (most recent call last):
+        AssertionError: graphs served 0 of 1 calls, and on_graphs demands the last one...
     """
     __tracebackhide__ = True
     if not 0 <= on_graphs <= 1:
@@ -135,7 +154,24 @@ def assert_lowerings_agree(
 
     Args:
         lowerings: The default is "if", and "while" unless a loop takes an index. Add "unroll" for absorbing loops.
-            One that is named here and is impossible raises ``LoweringError``.
+
+    Raises:
+        AssertionError: A lowering gives something else, or the step runs no bounded loop.
+        LoweringError: A lowering that was asked for is impossible.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> from graphcap.testing import assert_lowerings_agree
+        >>> class Countdown:
+        ...     def __init__(self):
+        ...         self.left = wp.full(1, 3, dtype=int)
+        ...     @graphcap.bounded_loop(10, active="self.left")
+        ...     def step(self):
+        ...         self.left -= 1
+        >>> assert_lowerings_agree(Countdown)
+        >>> assert_lowerings_agree(Countdown, lowerings=["unroll"])  # all 10 iterations count past 0
+        Traceback (most recent call last):
+        AssertionError: the lowerings disagree at step 1 of 3: self.left...
     """
     __tracebackhide__ = True
     names = ("if", "while") if lowerings is None else (lowerings,) if isinstance(lowerings, str) else tuple(lowerings)
@@ -167,6 +203,22 @@ def assert_absorbing(
 
     That is what ``absorbing=True`` promises. Choose a state in which the flag drops before the bound. The parameters
     are those of ``assert_matches_eager``.
+
+    Raises:
+        AssertionError: The further iterations change something, or the step runs no bounded loop.
+
+    Examples:
+        >>> import graphcap, warp as wp
+        >>> from graphcap.testing import assert_absorbing
+        >>> class Countdown:
+        ...     def __init__(self):
+        ...         self.left = wp.full(1, 3, dtype=int)
+        ...     @graphcap.bounded_loop(10, active="self.left", absorbing=True)
+        ...     def step(self):
+        ...         self.left -= 1  # this is not absorbing, as it counts past 0
+        >>> assert_absorbing(Countdown)
+        Traceback (most recent call last):
+        AssertionError: iterations after the flag dropped change the outcome at step 1 of 1: self.left...
     """
     __tracebackhide__ = True
     trial = _Trial(make, steps, args, rtol, atol, ignore)

@@ -9,13 +9,25 @@ if TYPE_CHECKING:
 
 
 class LoopShape(NamedTuple):
-    """The counts of a bounded loop, and when its flag drops."""
+    """The counts of a bounded loop, and when its flag drops. ``loop_shapes`` draws these.
+
+    Attributes:
+        n_iters: The most iterations.
+        first_check: How many iterations always run.
+        check_every: How many iterations follow each check.
+        stop_after: The flag is 0 once this many iterations have run. Above ``n_iters`` it never drops.
+
+    Examples:
+        >>> from graphcap.testing import LoopShape
+        >>> shape = LoopShape(n_iters=12, first_check=2, check_every=4, stop_after=3)
+        >>> shape.iterations  # the checks come after 2, 6 and 10 iterations
+        6
+    """
 
     n_iters: int
     first_check: int
     check_every: int
     stop_after: int
-    """The flag is 0 once this many iterations have run. Above ``n_iters`` it never drops."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -30,7 +42,21 @@ class LoopShape(NamedTuple):
 
 
 def loop_shapes(max_iters: int = 12) -> "SearchStrategy[LoopShape]":
-    """Draw loops of up to ``max_iters`` iterations, with empty ones, short last windows and checks that never come."""
+    """Return a Hypothesis strategy for loops, including empty ones and those whose last check is late or never comes.
+
+    Args:
+        max_iters: The largest ``n_iters`` to draw.
+
+    Raises:
+        ImportError: Hypothesis is not installed. The extra ``graphcap[testing]`` brings it.
+
+    Examples:
+        >>> from hypothesis import find
+        >>> from graphcap.testing import loop_shapes
+        >>> shape = find(loop_shapes(), lambda shape: shape.iterations < shape.n_iters)  # or use it with @given
+        >>> sorted(shape.options)  # the keywords for bounded_loop
+        ['check_every', 'first_check', 'n_iters']
+    """
     checked_count("max_iters", max_iters)
     try:
         from hypothesis import strategies as st  # noqa: PLC0415 (optional, and slow to import)

@@ -129,12 +129,26 @@ class SharedTensor(torch.Tensor):
 class TorchArray(SharedTensor):
     """A tensor that shares the memory of a Warp array, and orders its reads and writes with Warp's stream.
 
-    Views of it are ordered too. Every other result of an operation is a plain tensor.
+    Views of it are ordered too. Every other result of an operation is a plain tensor, and so is a deep copy or a
+    pickled one. ``set_()`` and assigning ``.data`` raise, as they would part it from the array.
 
     Args:
         array: The Warp array. Vector and matrix dtypes become trailing dimensions.
         nworld: The length to which a leading dimension of size 1 expands, if its stride is 0 or MuJoCo Warp
             has marked the array as batched.
+
+    Raises:
+        TypeError: Torch has no dtype for the array's, as with a struct.
+        ValueError: The array has negative strides.
+
+    Examples:
+        >>> import warp as wp
+        >>> from graphcap.torch import TorchArray
+        >>> positions = wp.zeros(2, dtype=wp.vec3)
+        >>> tensor = TorchArray(positions)
+        >>> tensor[:, 2] = 1.0
+        >>> positions.numpy().tolist()
+        [[0.0, 0.0, 1.0], [0.0, 0.0, 1.0]]
     """
 
     _array: wp.array

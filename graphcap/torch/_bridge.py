@@ -29,13 +29,23 @@ _Cache = dict[Any, tuple[tuple[Any, Any], ...]]
 
 
 class WarpBridge(Generic[T]):
-    """Shows the Warp arrays of an object, at any depth, as cached `TorchArray`s.
+    """Shows the Warp arrays of an object, at any depth, as cached ``TorchArray`` tensors. Nothing is copied.
 
-    Other fields come back unchanged. Fields cannot be assigned: write into them with ``bridge.field[:] = value``.
+    Other fields come back unchanged. Assigning a field raises ``AttributeError``: write into it with
+    ``bridge.field[:] = value``, or rebind it on ``bridge.struct``, which the bridge notices.
 
     Args:
         struct: Any object with attributes, such as a dataclass or an instance of a ``wp.struct``.
-        nworld: Passed to each `TorchArray`.
+        nworld: Passed to each ``TorchArray``.
+
+    Examples:
+        >>> import types, warp as wp
+        >>> from graphcap.torch import WarpBridge
+        >>> data = types.SimpleNamespace(time=0.5, qpos=wp.zeros(2))
+        >>> bridge = WarpBridge(data)
+        >>> bridge.qpos += 1
+        >>> data.qpos.numpy().tolist(), bridge.time
+        ([1.0, 1.0], 0.5)
     """
 
     _struct: T
