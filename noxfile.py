@@ -4,6 +4,8 @@ Plain ``nox`` needs only the Python that runs it. ``nox -t wide`` adds other Pyt
 """
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
 
@@ -22,6 +24,9 @@ LEARNERS = """e3nn==0.6.0 torchdiffeq==0.2.5 stable-baselines3==2.9.2 transforme
     tensordict==0.15.7 lightning==2.6.6 tensorboard==2.22.0""".split()
 TEST_TOOLS = (".[testing,nvtx]", "pytest-xdist", "coverage", "expecttest")
 NEWEST_TORCH = "torch==2.16.*"
+RUFF = "ruff==0.17.8"
+DOC_TOOLS = """mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.12
+    griffelib==2.5.0""".split()
 
 OF_PYTHON = """_cpython _guards _rules _trace _plan/test_ambient_state.py _plan/test_host_calls.py
     _plan/test_joins.py _plan/test_meanwhile.py _plan/test_tree.py""".split()
@@ -75,7 +80,7 @@ def run_pytest(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting and the layers."""
-    session.install("ruff==0.17.8", "import-linter==2.18")
+    session.install(RUFF, "import-linter==2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports")
@@ -88,6 +93,13 @@ def types(session: nox.Session) -> None:
     session.install("--no-compile", ".[testing]", TORCH, "mypy==2.5.0")
     # A cache from an earlier run can hide errors that a fresh checkout has.
     session.run("mypy", "--no-incremental", "graphcap")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and fail on any broken link. ``nox -s docs -- serve`` shows it in a browser."""
+    session.install(*DOC_TOOLS, RUFF)  # mkdocstrings formats signatures with ruff
+    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
 
 
 @nox.session
@@ -127,22 +139,52 @@ def newest_torch(session: nox.Session) -> None:
     run_pytest(session, *(f"tests/{path}" for path in OF_TORCH), "--dist", "worksteal")
 
 
+def readme_example() -> tuple[str, list[str], list[list[str]]]:
+    """Return the README's first program, the lines that it says are printed, and its ``graphcap`` commands."""
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    first = [language for language, _ in blocks].index("python")
+    printed = next(text for language, text in blocks[first:] if language == "text")
+    lines = [line for language, text in blocks if language == "sh" for line in text.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("graphcap ")]
+    return blocks[first][1], printed.splitlines(), commands
+
+
+def follow_the_readme(session: nox.Session, programs: Path) -> None:
+    """Do in the current folder what the README tells a new user to do, with the programs of one environment."""
+    example, expected, commands = readme_example()
+    Path("example.py").write_text(example, "utf-8")
+    options = {"external": True, "env": {"PYTHONPATH": None}}
+    output = str(session.run(programs / "python", "example.py", silent=True, **options))
+    if missing := [line for line in expected if line not in output.splitlines()]:
+        session.error(f"The README's example does not print {missing}. It prints:\n{output}")
+    if not any("example.py" in command for command in commands):
+        session.error("The README has no graphcap command for example.py.")
+    for _, *arguments in dict.fromkeys([("graphcap", "doctor"), ("graphcap", "demo"), *map(tuple, commands)]):
+        session.run(programs / "graphcap", *arguments, **options)
+
+
 @nox.session
-def wheel(session: nox.Session) -> None:
-    """Install the wheel, and the last commit by its git URL, each into an empty environment, and run the demo."""
+@nox.parametrize("torch", [nox.param(None, id="without_torch"), nox.param(NEWEST_TORCH, id="newest_torch")])
+def wheel(session: nox.Session, torch: str | None) -> None:
+    """Install the wheel, and the last commit by its git URL, each into an empty environment, and follow the README."""
     forget_old_builds()
-    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
-        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", str(ROOT))
-        sources = {"wheel": str(next(Path(outside).glob("graphcap-*.whl")))}
+    if torch:
+        session.install("uv")
+    with tempfile.TemporaryDirectory() as outside:
+        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", outside, str(ROOT))
+        sources = [str(next(Path(outside).glob("graphcap-*.whl")))]
         if (ROOT / ".git").exists():
-            sources["git"] = f"git+{ROOT.as_uri()}"
+            sources.append(f"git+{ROOT.as_uri()}")
         else:
             session.warn("This is no git checkout, so only the wheel is installed.")
-        for name, source in sources.items():
-            programs = Path(outside, name, "Scripts" if os.name == "nt" else "bin")
-            session.run("python", "-m", "venv", name)
-            session.run(programs / "python", "-m", "pip", "install", "--quiet", source, external=True)
-            session.run(programs / "graphcap", "demo", external=True)
+        for source in sources:
+            with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+                programs = Path(folder, "env", "Scripts" if os.name == "nt" else "bin")
+                session.run("python", "-m", "venv", "env")
+                if torch:  # uv downloads and unpacks it once, and links it from its cache into both environments
+                    session.run("uv", "pip", "install", "--quiet", "--python", programs / "python", torch)
+                session.run(programs / "python", "-m", "pip", "install", "--quiet", source, external=True)
+                follow_the_readme(session, programs)
 
 
 @nox.session
