@@ -76,12 +76,3 @@ def padded_batches(setup):
     optimiser, lengths = setup.adam(network.parameters()), setup.size(30, 3)
     update = setup.wrap(lambda tokens: descend(optimiser, network(tokens).square().mean()))
     return lambda number: update(torch.randint(100, (16, 8 + number * 7 % lengths), device=setup.device))
-
-
-TARGETS = {
-    static_cache: (3, 16),
-    growing_cache: (2, 32),
-    growing_cache_of_gpt2: (1.5, 32),
-    padded_batches: (2, 180),
-}
-"""Each is to be so many times as fast as plain calls after so many calls."""

@@ -1,4 +1,4 @@
-"""The RL environment of the docs, and the ways to run it without graphcap. All of them share its arrays."""
+"""The RL environment of ``examples/``, and the ways to run it without graphcap. All of them share its arrays."""
 
 import importlib.util
 import sys
@@ -9,7 +9,7 @@ import torch
 import warp as wp
 from harness import hand_capture
 
-EXAMPLE = Path(__file__).parents[1] / "docs" / "torch_environment.py"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "torch_environment.py"
 
 _spec = importlib.util.spec_from_file_location(EXAMPLE.stem, EXAMPLE)
 _example = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)

@@ -1,7 +1,5 @@
 """One example, decorated beside two eager twins and its own hand capture. examples.py gives it a process."""
 
-import contextlib
-import fcntl
 import json
 import numbers
 import statistics
@@ -15,6 +13,7 @@ import warp as wp
 from example_source import Blocks
 from example_steps import RECORD_ONCE, maker, reason_to_leave_out
 from harness import MIB, WARM_CALLS, Bench, hardware, own_device_memory
+from turns import Turns
 
 import graphcap
 
@@ -129,25 +128,6 @@ def mode_between(before, after):
     )
 
 
-class Turns:
-    """Examples compile and run side by side, but wait between two steps while one of them is being timed."""
-
-    def __init__(self, path):
-        self._file = Path(path).open("a")  # noqa: SIM115  # for the life of the process
-
-    def wait(self):
-        fcntl.flock(self._file, fcntl.LOCK_SH)
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-
-    @contextlib.contextmanager
-    def alone(self):
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-
-
 def replays(twin):
     return sum(graphcap.stats(stage).replays for stage in twin.made)
 
@@ -213,6 +193,7 @@ def trial(name, turns, device, steps, seconds, timers):
         "calls": sum(item.calls for item in stats),
         "on_graphs": sum(item.replays + item.follows for item in stats),
         "call_seconds": calls,
+        "capture_seconds": sum(item.capture_seconds for item in stats),
         "slowest_call": max(calls),
         "mebibytes": held,
         "hardware": hardware(bench.device),
@@ -242,6 +223,6 @@ def measure(bench, timed, calls, seconds):
 
 
 if __name__ == "__main__":
-    example_name, report, turns_file, settings = sys.argv[1:]
+    example_name, report, settings = sys.argv[1:]
     del sys.argv[1:]  # an example may parse them
-    Path(report).write_text(json.dumps(trial(example_name, Turns(turns_file), **json.loads(settings))))
+    Path(report).write_text(json.dumps(trial(example_name, Turns(), **json.loads(settings))))

@@ -25,11 +25,11 @@ WORKER = Path(__file__).with_name("example_trial.py")
 FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
 
 
-def run(name, args, turns):
+def run(name, args):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "result.json"
         settings = {key: getattr(args, key) for key in ("device", "steps", "seconds", "timers")}
-        command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), turns, json.dumps(settings)]
+        command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), json.dumps(settings)]
         try:
             ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=args.timeout)
         except subprocess.TimeoutExpired:
@@ -53,6 +53,9 @@ def table(results):
             line += f" {result['slowest_call']:>9.2f}"
         lines.append(line.rstrip())
         lines += [f"    {result[key][:200]}" for key in ("difference", "reason") if result.get(key)]
+    families = {result["name"].partition(".")[0] for result in results}
+    for family in sorted(families) if len(families) > 1 else ():
+        lines += ["", family, *summary([result for result in results if result["name"].startswith(f"{family}.")])]
     return "\n".join([*lines, "", *summary(results)])
 
 
@@ -68,6 +71,12 @@ def summary(results):
         if ratios := [time["graphcap"] / time[other] for time in times if other in time]:
             mean = statistics.geometric_mean(ratios)
             yield f"Time against {other}: geometric mean {mean:.2f}, worst {max(ratios):.2f}"
+    if measured := [result for result in tried if "mebibytes" in result]:
+        for title, values in (
+            ("Seconds spent capturing", [result["capture_seconds"] for result in measured]),
+            ("MiB held", [result["mebibytes"]["graphcap"] for result in measured]),
+        ):
+            yield f"{title}: median {statistics.median(values):.2f}, most {max(values):.1f}"
 
 
 def main():
@@ -88,8 +97,8 @@ def main():
 
     results, console = [], Console(stderr=True)
     random.Random(0).shuffle(names)  # neighbours would compile the same solver at the same time
-    with tempfile.NamedTemporaryFile() as turns, concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        finished = concurrent.futures.as_completed([pool.submit(run, name, args, turns.name) for name in names])
+    with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
+        finished = concurrent.futures.as_completed([pool.submit(run, name, args) for name in names])
         for future in track(finished, "Examples", len(names), console=console):
             results = sorted([*results, result := future.result()], key=lambda result: result["name"])
             if "log" in result:

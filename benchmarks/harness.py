@@ -3,19 +3,24 @@
 import dataclasses
 import gc
 import itertools
+import math
 import operator
 import os
 import platform
 import statistics
+import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import warp as wp
 
 import graphcap
 from graphcap._cuda.driver import call, cuda
+from graphcap._ir.causes import Code
 from graphcap._report.stats import select
 
 MIB = 2**20
@@ -23,8 +28,28 @@ FLAT_MIB = 4
 """Allocators take memory from the system in pieces of up to 2 MiB, so growth within two of them is no trend."""
 WARM_CALLS = 80
 """A stage fuses its graphs, and times their forms against each other, within this many calls."""
+SECONDS_TO_SETTLE = 30
 
 _RELATIONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+class Start(NamedTuple):
+    """What a step has cost on its way to a steady state."""
+
+    seconds: float
+    """So long have the calls taken, up to the last one that traced, captured or compiled."""
+    calls: int
+    mebibytes: float
+    """The process has come to hold so much more device memory between calls."""
+    is_settled: bool = True
+
+
+class Times(dict):
+    """Microseconds per call by variant, with the ``Start`` of each."""
+
+    def __init__(self, times, starts):
+        super().__init__(times)
+        self.starts = starts
 
 
 @dataclasses.dataclass
@@ -39,6 +64,10 @@ class Row:
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     """The microseconds that the figure comes from."""
     note: str = ""
+    starts: dict[str, Start] = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.starts, self.times = getattr(self.times, "starts", {}), dict(self.times)
 
     @property
     def met(self):
@@ -51,6 +80,8 @@ class Bench:
 
     device: wp.Device
     quick: bool
+    take_turn: Callable[[], None] = lambda: None
+    """Waits until other benchmarks are idle, which they then stay. Each method that measures calls it."""
 
     def size(self, full, quick):
         return quick if self.quick else full
@@ -64,6 +95,7 @@ class Bench:
 
     def seconds(self, step, calls=1, wait=True):
         """Wall time of a batch that starts on an idle device. Without ``wait``, the host's share of it."""
+        self.take_turn()
         self.sync()
         began = time.perf_counter()
         for _ in range(calls):
@@ -72,12 +104,47 @@ class Bench:
             self.sync()
         return time.perf_counter() - began
 
+    def memory(self):
+        """The mebibytes that torch, Warp and CUDA's graphs hold on the device and could not give back."""
+        if self.device.is_cpu:
+            return 0
+        held = own_device_memory(self.device)
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.cuda.empty_cache()
+            held += torch.cuda.memory_reserved()
+        return held / MIB
+
+    def settle(self, step, least, memory_before, patience=SECONDS_TO_SETTLE):
+        """Call a step until its stages have settled, and return its ``Start`` and the seconds of each call.
+
+        They have settled once they wait for nothing, and have been called ``WARM_CALLS`` times without tracing,
+        capturing or compiling. With no ``patience``, the step is called just ``least`` times.
+        """
+        seconds, elapsed, start, spent = [], 0.0, (0.0, 0), seconds_spent()
+        began = quiet_from = calls_served()
+        is_settled = False
+        while len(seconds) < least or not (is_settled or self.quick or elapsed >= patience):
+            seconds.append(self.seconds(step))
+            elapsed += seconds[-1] + wait_for_the_compiler()
+            if spent != (spent := seconds_spent()) or is_waiting():
+                start, quiet_from = (elapsed, len(seconds)), calls_served()
+            is_settled = calls_served() == began or calls_served() - quiet_from >= WARM_CALLS
+        return Start(*start, self.memory() - memory_before, is_settled or (not patience and start[1] < least)), seconds
+
     def warm(self, steps):
-        for step in steps.values():
-            for _ in range(WARM_CALLS if self.device.is_cuda else self.size(WARM_CALLS, 12)):
-                step()
-                self.sync()
-                wait_for_the_compiler()
+        """Give each step the same number of calls, so that twins stay level, and return the ``Start`` of each."""
+        calls = WARM_CALLS if self.device.is_cuda else self.size(WARM_CALLS, 12)
+        return {name: self.settle(step, calls, self.memory(), patience=0)[0] for name, step in steps.items()}
+
+    def race(self, steps, rounds=5, seconds=0.05):
+        """Microseconds per call of steps that are warm: the median of rounds in which they take turns."""
+        once = {name: self.seconds(step, 2) / 2 for name, step in steps.items()}
+        batches = {name: self.size(max(round(seconds / each), 2), 1) for name, each in once.items()}
+        samples = {name: [] for name in steps}
+        for turn in range(self.size(rounds, 1)):
+            for name in _rotated(list(steps), turn):
+                samples[name].append(self.seconds(steps[name], batches[name]) / batches[name] * 1e6)
+        return {name: statistics.median(times) for name, times in samples.items()}
 
     def compare(self, steps, calls, state=None, rounds=7):
         """Microseconds per call of each step: the median of rounds in which they take turns.
@@ -85,11 +152,11 @@ class Bench:
         All batches have the same length, so twins stay level. Steps that share a simulation pass its ``State``.
         """
         calls, rounds = self.size(calls, min(calls, 3)), self.size(rounds, 2)
-        samples = {name: [] for name in steps}
+        samples, starts = {name: [] for name in steps}, {}
         for name, step in steps.items():
             if state is not None:
                 state.restore()
-            self.warm({name: step})
+            starts |= self.warm({name: step})
         gc.collect()
         for turn in range(rounds):
             for name in _rotated(list(steps), turn):
@@ -98,7 +165,7 @@ class Bench:
                 samples[name].append(self.seconds(steps[name], calls) / calls * 1e6)
                 if state is not None and turn == rounds - 1:
                     state.note_end(name)
-        return {name: statistics.median(times) for name, times in samples.items()}
+        return Times({name: statistics.median(times) for name, times in samples.items()}, starts)
 
     def host_times(self, steps, burst, rounds=200):
         """Host microseconds per call, in bursts so short that no call waits for room in the launch queue."""
@@ -111,11 +178,31 @@ class Bench:
         return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def _caches():
+    return [cache for each in select(None) for cache in each.caches]
+
+
+def seconds_spent():
+    """The time that all stages have spent on tracing, capturing and compiling."""
+    return math.fsum(cache.counts.capturing + cache.ledger.seconds for cache in _caches())
+
+
+def calls_served():
+    return sum(cache.counts.calls for cache in _caches())
+
+
+def is_waiting():
+    """Whether a stage has put off some of that work until its debt has fallen."""
+    return any(cache.ledger.owes_graphs or (cache.cause and cache.cause.code is Code.IN_DEBT) for cache in _caches())
+
+
 def wait_for_the_compiler():
-    """Calls do not wait for it, and further ones would put a step ahead of its twins."""
+    """Return how long that took. Calls do not wait for it, but further ones would put a step ahead of its twins."""
+    began = time.perf_counter()
     for thread in threading.enumerate():
         if thread.name.startswith("graphcap-compiler"):
             thread.join()
+    return time.perf_counter() - began
 
 
 def _rotated(names, turn):
@@ -140,6 +227,17 @@ class State:
     def agreement(self, *names):
         """How the named steps' last batches ended beside eager's, since a wrong result has no speed."""
         return ", ".join(f"{name} {agreement(self._ends[name], self._ends['eager'])}" for name in names)
+
+
+class TwinStates(State):
+    """The same for steps that each have a simulation of their own, whose arrays are given by the step's name."""
+
+    def __init__(self, arrays):
+        super().__init__(itertools.chain(*arrays.values()))
+        self._own = arrays
+
+    def note_end(self, name):
+        self._ends[name] = [array.numpy().copy() for array in self._own[name]]
 
 
 def agreement(ours, eager):
@@ -184,12 +282,6 @@ def most_lost(ours, plain, share=1.1):
 
 def joined(*notes):
     return "; ".join(filter(None, notes))
-
-
-def in_a_fresh_process(benchmark):
-    """Mark a benchmark that measures work which graphcap does once in a process."""
-    benchmark.needs_fresh_process = True
-    return benchmark
 
 
 def silence_warp():

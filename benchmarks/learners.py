@@ -101,11 +101,29 @@ class Controller:
         return loss.detach()
 
 
+def _updating(setup, cls, rows):
+    """Give a learner the form that ``updates.py`` describes, with five batches that take turns."""
+    learner = cls(setup.device, capturable=setup.is_by_hand)
+    batches, update = [cls.batch(setup.size(rows, 8), setup.device) for _ in range(5)], setup.wrap(learner.update)
+    return lambda number: update(*batches[number % 5])
+
+
+def ppo_update(setup):
+    return _updating(setup, Ppo, 4096)
+
+
+def large_ppo_update(setup):
+    """Its kernels fill the device, so graphs and fusing have little to give, and must cost nothing."""
+    return _updating(setup, Ppo, 24_576)
+
+
+def through_a_simulation(setup):
+    return _updating(setup, Controller, 4096)
+
+
 def hand_graph(plain, batch):
-    """Static buffers and one capture of a plain update, whose optimiser must be capturable."""
+    """Static buffers and one capture of a plain update that has run before. Its optimiser must be capturable."""
     buffers, graph = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
-    for _ in range(3):
-        plain(*buffers)
     with graphcap.torch.graph(graph):
         loss = plain(*buffers)
 
@@ -114,16 +132,5 @@ def hand_graph(plain, batch):
             torch._foreach_copy_(buffers, batch)
         graph.replay()
         return loss
-
-    return update
-
-
-def compiled(learner):
-    learner.loss = torch.compile(learner.loss, mode="reduce-overhead")
-    learner.optimiser.step = torch.compile(learner.optimiser.step, mode="reduce-overhead")
-
-    def update(*batch):
-        torch.compiler.cudagraph_mark_step_begin()
-        return learner.update(*batch)
 
     return update

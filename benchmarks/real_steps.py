@@ -31,6 +31,12 @@ class Humanoid:
         return {"qpos": self.d.qpos, "qvel": self.d.qvel, "time": self.d.time}
 
 
+def quiet_humanoid(nworld=1):
+    sim = Humanoid(nworld)
+    sim.m.opt.warn_overflow = 0
+    return sim
+
+
 class NewtonSim:
     """The loop of Newton's own examples: clear forces, collide, solve, swap."""
 

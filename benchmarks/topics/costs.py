@@ -6,11 +6,10 @@ import random
 import numpy as np
 import torch
 import warp as wp
-from harness import MIB, Row, in_a_fresh_process, joined, mode_of, most_lost, reason_of
+from harness import MIB, Row, Times, joined, mode_of, most_lost, reason_of
 from learners import Ppo, mlp
 
 import graphcap
-from topics.training import held
 
 MOST_LOST = 5
 
@@ -92,6 +91,14 @@ def large_inputs(wrap, device, size):
     return step, lambda number: step(batches[number % 12])
 
 
+def large_kernels(wrap, device, size):
+    """A few matrix products fill the device, so no launch is waited for."""
+    width = size(2048, 16)
+    network, x = mlp(width, width, width, width).to(device).requires_grad_(False), torch.randn(2 * width, width)
+    step, x = wrap(lambda x: network(x).sum()), x.to(device)
+    return step, lambda _: step(x)
+
+
 def long_chain(wrap, device, size):
     """Eighty ops on 16 MiB each, with a read-back after every twenty."""
     x = torch.randn(size(4 << 20, 256), device=device)
@@ -110,46 +117,32 @@ def long_chain(wrap, device, size):
 
 
 def whole_run(bench, make, wrap, calls):
-    """Return the step, each call's seconds, and the bytes reserved at the most and at the end."""
+    """Return the step, its ``Start``, each call's seconds, and the most mebibytes that torch has reserved."""
     torch.manual_seed(0)
-    before = held(bench.device)
+    before, numbers = bench.memory(), itertools.count()
     if bench.device.is_cuda:
         torch.cuda.reset_peak_memory_stats()
     step, call = make(wrap, wp.device_to_torch(bench.device), bench.size)
-    seconds = [bench.seconds(lambda number=number: call(number)) for number in range(calls)]
-    peak = torch.cuda.max_memory_reserved() - before if bench.device.is_cuda else 0
-    return step, seconds, peak, held(bench.device) - before
+    start, seconds = bench.settle(lambda: call(next(numbers)), calls, before, patience=0)
+    return step, start, seconds, torch.cuda.max_memory_reserved() / MIB - before if bench.device.is_cuda else 0
 
 
-def rows(bench, make, calls):
-    calls, label = bench.size(calls, 8), make.__name__.replace("_", " ").capitalize()
-    whole_run(bench, make, lambda step: step, 2)  # loads kernels and libraries
-    _, plain, peak, _ = whole_run(bench, make, lambda step: step, calls)
-    stage, ours, _, kept = whole_run(bench, make, graphcap.captured, calls)
-    times = {name: np.median(run[-calls // 4 :]) * 1e6 for name, run in (("plain", plain), ("graphcap", ours))}
-    note = joined(f"{sum(ours):.1f} s against {sum(plain):.1f} s", reason_of(stage))
-    lost, target = most_lost(ours, plain), bench.on_gpu("<=", MOST_LOST)
-    yield Row(f"{label}: lost beyond a tenth", lost, "s", target, mode_of(stage), times, note)
-    if bench.device.is_cuda:
-        note = f"plain calls peak at {peak / MIB:.0f} MiB, and stats says {graphcap.stats(stage).bytes_held / MIB:.0f}"
-        yield Row(f"{label}: memory held", kept / MIB, "MiB", ("<=", 1.25 * peak / MIB + 128), note=note)
+def benchmark_of(make, full_calls):
+    def benchmark(bench):
+        calls, label = bench.size(full_calls, 8), make.__name__.replace("_", " ").capitalize()
+        make(lambda step: step, wp.device_to_torch(bench.device), bench.size)[1](0)  # loads kernels and libraries
+        _, own, plain, peak = whole_run(bench, make, lambda step: step, calls)
+        stage, start, ours, _ = whole_run(bench, make, graphcap.captured, calls)
+        times = {name: np.mean(run[-calls // 4 :]) * 1e6 for name, run in (("eager", plain), ("graphcap", ours))}
+        times = Times(times, {"graphcap": start._replace(mebibytes=start.mebibytes - own.mebibytes)})
+        note = joined(f"{calls:,} calls take {sum(ours):.1f} s against {sum(plain):.1f} s", reason_of(stage))
+        lost, target = most_lost(ours, plain), bench.on_gpu("<=", MOST_LOST)
+        yield Row(f"{label}: lost beyond a tenth", lost, "s", target, mode_of(stage), times, note)
+        target, note = bench.on_gpu("<=", 1.25 * peak + 128), f"plain calls peak at {peak:.0f} MiB"
+        yield Row("  All memory held", start.mebibytes, "MiB", target, note=note)
 
-
-@in_a_fresh_process
-def shapes(bench):
-    yield from rows(bench, changing_length, 600)
-    yield from rows(bench, several_sizes, 240)
-
-
-def branches(bench):
-    yield from rows(bench, minibatches, 24)
-    yield from rows(bench, adaptive_steps, 200)
-    yield from rows(bench, rare_contacts, 2000)
-
-
-def large_tensors(bench):
-    yield from rows(bench, large_inputs, 400)
-    yield from rows(bench, long_chain, 100)
+    benchmark.__name__ = make.__name__
+    return benchmark
 
 
 def scaling(bench):
@@ -167,4 +160,14 @@ def scaling(bench):
     yield Row("A capture of ten times the size", large / small, "x", bench.on_gpu("<=", 15), mode_of(stage), times)
 
 
-BENCHMARKS = (shapes, branches, large_tensors, scaling)
+_CALLS = {
+    changing_length: 600,
+    several_sizes: 240,
+    minibatches: 24,
+    adaptive_steps: 200,
+    rare_contacts: 2000,
+    large_inputs: 400,
+    large_kernels: 200,
+    long_chain: 100,
+}
+BENCHMARKS = (*itertools.starmap(benchmark_of, _CALLS.items()), scaling)

@@ -145,6 +145,7 @@ def stops_early(bench):
         steps[f"if{suffix}"] = functools.partial(with_ifs, stages[f"if{suffix}"])
     state = State([loop.x, loop.count])
     times = bench.compare(steps, 50, state)
+    times.starts["graphcap"] = times.starts["default"]
     details = {"times": times, "note": joined(state.agreement("default", "if"), *map(reason_of, stages.values()))}
     for ours, theirs, least in (("default", "flat ifs", 8), ("default", "unrolled", 5), ("if", "flat ifs", 5)):
         name, ratio = f"10 of {bound}: {ours} faster than {theirs}", times[theirs] / times[ours]

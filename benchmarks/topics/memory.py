@@ -5,11 +5,10 @@ import sys
 
 import borrow
 from harness import FLAT_MIB, MIB, Row, entries_of, memory_in_use, mode_of
-from real_steps import pendulum
+from real_steps import pendulum, quiet_humanoid
 from small_steps import WithTemporary
 
 import graphcap
-from topics.replay import quiet_humanoid
 
 
 def growth(bench, label, action, count, stage):

@@ -3,12 +3,11 @@
 import statistics
 import timeit
 
-from harness import Row, entries_of, hand_capture, in_a_fresh_process, mode_of, reason_of
-from real_steps import pendulum
+from harness import Row, entries_of, hand_capture, mode_of, reason_of
+from real_steps import pendulum, quiet_humanoid
 from small_steps import Chains, FewArrays, NeverTheSame
 
 import graphcap
-from topics.replay import quiet_humanoid
 
 ABOUT_THE_SAME = 1.15
 ABOUT_TEN_TIMES = 15
@@ -30,7 +29,6 @@ def in_eager_steps(bench, label, sim):
     return Row(f"Warm-up and capture, {label}", first / eager, "steps", ("<=", 20), mode, times)
 
 
-@in_a_fresh_process
 def first_capture(bench):
     """Kernels are analysed once in a process, so only the first scheduled capture shows the whole cost."""
     sim = quiet_humanoid()

@@ -1,7 +1,6 @@
-"""Time per step of a replayed stage, guards included, beside eager and a hand-written graph."""
+"""Time per step of small replayed stages, guards included, beside eager and a hand-written graph."""
 
-from harness import Row, State, hand_capture, joined, mode_of, reason_of
-from real_steps import Humanoid, pendulum
+from harness import Row, TwinStates, hand_capture, joined, mode_of, reason_of
 from small_steps import Chains
 
 import graphcap
@@ -9,17 +8,14 @@ import graphcap
 NEVER_SLOWER = 1 / 1.03
 
 
-def quiet_humanoid(nworld=1):
-    sim = Humanoid(nworld)
-    sim.m.opt.warn_overflow = 0
-    return sim
-
-
-def against_hand(bench, label, sim, calls, speed_up, also_reset=(), cpu_target=None):
-    sim.step()
-    state = State([*sim.arrays().values(), *also_reset])
-    auto, serial = graphcap.captured(sim.step), graphcap.captured(sim.step, schedule="serial")
-    steps = {"eager": sim.step, "hand": hand_capture(sim.step), "serial": serial, "graphcap": auto}
+def against_hand(bench, label, make, calls, speed_up, also_reset=lambda sim: (), cpu_target=None):
+    """Each variant has a simulation of its own, as a plain call may change counters that a stage guards."""
+    sims = {name: make() for name in ("eager", "hand", "graphcap", "serial")}
+    for sim in sims.values():
+        sim.step()
+    state = TwinStates({name: [*sim.arrays().values(), *also_reset(sim)] for name, sim in sims.items()})
+    auto, serial = graphcap.captured(sims["graphcap"].step), graphcap.captured(sims["serial"].step, schedule="serial")
+    steps = {"eager": sims["eager"].step, "hand": hand_capture(sims["hand"].step), "graphcap": auto, "serial": serial}
     times = bench.compare(steps, calls, state)
     yield Row(
         f"{label}: faster than hand",
@@ -35,26 +31,11 @@ def against_hand(bench, label, sim, calls, speed_up, also_reset=(), cpu_target=N
 
 
 def chain(bench):
-    yield from against_hand(bench, "Chain of 10 kernels", Chains(1, 10), 400, NEVER_SLOWER)
+    yield from against_hand(bench, "Chain of 10 kernels", lambda: Chains(1, 10), 400, NEVER_SLOWER)
 
 
 def independent_chains(bench):
-    yield from against_hand(bench, "16 chains of 4 kernels", Chains(16, 4), 100, 2.5)
+    yield from against_hand(bench, "16 chains of 4 kernels", lambda: Chains(16, 4), 100, 2.5)
 
 
-def humanoid(bench):
-    sim = quiet_humanoid()
-    yield from against_hand(bench, "Humanoid, 1 world", sim, 40, 1.5, [sim.d.qacc_warmstart], ("<=", 1.6))
-
-
-def humanoids(bench):
-    nworld = bench.size(4096, 4) if bench.device.is_cuda else 4
-    sim = quiet_humanoid(nworld)
-    yield from against_hand(bench, f"Humanoid, {nworld} worlds", sim, 40, 1.15, [sim.d.qacc_warmstart])
-
-
-def xpbd(bench):
-    yield from against_hand(bench, "Newton XPBD", pendulum("xpbd", 4), 40, NEVER_SLOWER, cpu_target=("<=", 1.6))
-
-
-BENCHMARKS = (chain, independent_chains, humanoid, humanoids, xpbd)
+BENCHMARKS = (chain, independent_chains)

@@ -1,67 +1,56 @@
-"""Whole training updates, beside eager, torch.compile and a hand-written graph."""
+"""Whole training updates, beside plain calls, a hand graph and ``torch.compile``."""
 
-import gc
-import itertools
+import statistics
 
+import frameworks
+import learners
 import torch
+import updates
 import warp as wp
-from harness import MIB, Row, joined, mode_of, own_device_memory, reason_of
-from learners import Controller, Ppo, compiled, hand_graph
+from harness import MIB, Row, Start, Times, joined, mode_of, most_lost, seconds_spent
+from torch_trial import Trial, benchmarks_of, note_on, plainly
 
 import graphcap
 
 
-def held(device):
-    """Bytes that stay reserved between calls. For a graph that is its peak too."""
-    gc.collect()
-    if device.is_cpu:
-        return 0
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved() + own_device_memory(device)
+def lightning_step(bench):
+    """The trainer owns the loop, so this times its batches: the step, the backward pass and the optimiser."""
+    spent = []
+
+    def note_spending():
+        spent.append(seconds_spent())
+
+    def fit(wrap, batches):
+        torch.manual_seed(0)
+        setup = updates.Setup(wp.device_to_torch(bench.device), wrap, bench.quick)
+        return frameworks.lightning_fit(setup, bench.size(batches, 12), after_batch=note_spending)
+
+    fit(plainly, 2)  # which loads the kernels
+    bench.take_turn()
+    expected, plain_seconds, _ = fit(plainly, 200)
+    spent.clear()
+    found, seconds, model = fit(graphcap.captured, 200)
+    stage, calls = model.training_step, spent.index(spent[-1]) + 1
+    start = Start(sum(seconds[:calls]), calls, model.counts.bytes_held / MIB)
+    both = {"eager": plain_seconds, "graphcap": seconds}
+    times = Times({name: 1e6 * statistics.median(each[-50:]) for name, each in both.items()}, {"graphcap": start})
+    agreement = "equals" if all(map(torch.equal, expected, found)) else "differs from"
+    note = joined(f"graphcap {agreement} eager", note_on(stage, model.counts))
+    ratio = times["eager"] / times["graphcap"]
+    yield Row("Lightning step: faster than eager", ratio, "x", bench.on_gpu(">=", 1), mode_of(stage), times, note)
+    yield Row("  Time lost on the way", most_lost(seconds, plain_seconds), "s", ("<=", 5))
 
 
-def measure(bench, cls, with_compile):
-    """Times and bytes by variant, and a row's mode and note. Each variant trains a model of its own."""
-    device, on_gpu = wp.device_to_torch(bench.device), bench.device.is_cuda
-    batches = [cls.batch(bench.size(4096, 8), device) for _ in range(5)]
-    learners = {name: cls(device, capturable=on_gpu) for name in ("eager", "graphcap", "hand")}
-    learners |= {name: cls(device) for name in ("eager, default Adam", "graphcap, default Adam", "compile")}
-    makers = {name: lambda learner: learner.update for name in learners if name.startswith("eager")}
-    makers |= {"hand": lambda learner: hand_graph(learner.update, batches[0])} if on_gpu else {}
-    makers |= {name: lambda learner: graphcap.captured(learner.update) for name in learners if "graphcap" in name}
-    makers |= {"compile": compiled} if on_gpu and with_compile else {}
-    updates, steps, memory = {}, {}, {}
-    for name, make in makers.items():
-        before, cycle = held(bench.device), itertools.cycle(batches)
-        update = updates[name] = make(learners[name])
-        steps[name] = lambda update=update, cycle=cycle: update(*next(cycle))
-        bench.warm({name: steps[name]})
-        memory[name] = held(bench.device) - before
-    times = bench.compare(steps, 20)
-    notes = []
-    for ours, theirs in (("graphcap", "eager"), ("graphcap, default Adam", "eager, default Adam")):
-        is_equal = all(map(torch.equal, learners[ours].weights, learners[theirs].weights))
-        notes += [f"{ours} {'equals' if is_equal else 'DIFFERS from'} eager", reason_of(updates[ours])]
-    return times, memory, mode_of(updates["graphcap"]), joined(*notes)
-
-
-def rows(bench, label, cls, most, with_compile):
-    times, memory, mode, note = measure(bench, cls, with_compile)
-    if "hand" not in times:
-        yield Row(f"{label}: faster than eager", times["eager"] / times["graphcap"], "x", None, mode, times, note)
-        return
-    yield Row(f"{label} / hand graph", times["graphcap"] / times["hand"], "x", ("<=", most), mode, times, note)
-    yield Row("The same with default Adam", times["graphcap, default Adam"] / times["hand"], "x", ("<=", 1.2))
-    note = ", ".join(f"{name} {memory[name] / MIB:.0f} MiB" for name in ("hand", "graphcap"))
-    yield Row("Its memory / the hand graph's", memory["graphcap"] / memory["hand"], "x", ("<=", 1.25), note=note)
-
-
-def simulation(bench):
-    yield from rows(bench, "Differentiable simulation", Controller, 1.1, with_compile=False)
-
-
-def ppo(bench):
-    yield from rows(bench, "PPO update", Ppo, 1.0, with_compile=True)
-
-
-BENCHMARKS = (simulation, ppo)
+_WITHOUT_HAND = updates.AGAINST_PLAIN | frameworks.AGAINST_PLAIN
+BENCHMARKS = (
+    *benchmarks_of(
+        Trial(learners.ppo_update, 1.4, has_hand=True, has_compile=True),
+        Trial(learners.large_ppo_update, 1, has_hand=True, has_compile=True),
+        Trial(updates.soft_actor_critic, 1.5, has_hand=True, has_compile=True),
+        Trial(updates.physics_informed, 1.5, has_hand=True, has_compile=True),
+        Trial(updates.residual_network, 0.95, has_hand=True),
+        Trial(learners.through_a_simulation, 1 / 1.1, has_hand=True),
+        *(Trial(workload, least, calls=60) for workload, least in _WITHOUT_HAND.items()),
+    ),
+    lightning_step,
+)

@@ -1,6 +1,7 @@
 """Examples of Newton and warp.fem, unedited, with the decorator where they capture by hand or on their steps."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -19,8 +20,8 @@ examples = pytest.importorskip("examples")
 )
 def test_an_example_replays_and_equals_eager(device, tmp_path, name):
     settings = json.dumps({"device": device.alias, "steps": 8, "seconds": 1, "timers": True})
-    files = (tmp_path / "result.json", tmp_path / "turns")
-    subprocess.run([sys.executable, examples.WORKER, name, *files, settings], check=True)
+    alone = {**os.environ, "TMPDIR": str(tmp_path)}  # with a lock of its own, it waits for no benchmark
+    subprocess.run([sys.executable, examples.WORKER, name, tmp_path / "result.json", settings], env=alone, check=True)
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["verdict"] in ("bitwise", "within noise"), result
     assert (result["mode"], result["compared"] > 1) == ("replay", True), result
