@@ -135,7 +135,7 @@ def summarise(selections: Sequence[Selection]) -> Stats:
     )
 
 
-def stats(stage: str | Callable[..., object] | None) -> Stats:
+def stats(stage: str | Callable[..., object]) -> Stats:
     """Count how a stage's calls have been served, and how much time and memory its graphs take.
 
     Args:

@@ -14,6 +14,7 @@ from graphcap._torch.uncompiled import uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
+_NOT_STEPS = (inspect.isclass, inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 class _Settings(TypedDict, total=False):
@@ -127,7 +128,7 @@ def _wrap(function: Any, options: Options) -> Any:
     """Pickles name this function, so it must stay where it is."""
     if isinstance(function, str):
         raise TypeError(f"captured takes its label by keyword: write captured(stage={function!r})")
-    if inspect.isclass(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+    if any(is_one(function) for is_one in _NOT_STEPS):
         raise TypeError(f"captured needs a step that does its work when it is called, and {function!r} does not")
     name = options.stage or getattr(getattr(function, "func", function), "__qualname__", type(function).__qualname__)
     stage = Stage(name, options)

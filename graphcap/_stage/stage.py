@@ -250,6 +250,7 @@ class Stage:
             pace.consider(counts.calls, follower.matcher.calls, follower.seconds)
         if pace.loss is not None or not cache.ledger.affords_to_lose(follower.loss):
             cache.cause = slower(*pace.loss) if pace.loss else cache.ledger.refusal()
+            follower.matcher.ops_in_graphs = 0
             self._warn_of_fallback(cache, keeps_follower=True)
             return self._eager(cache, call)
         return self._on_trial(cache, pace, call, serve) if pace.is_on_trial else serve()

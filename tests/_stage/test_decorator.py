@@ -87,6 +87,24 @@ def test_kinds_of_callable(device, make):
     assert (value(x), stats(step).replays - before) == (15, 3)
 
 
+def generator():
+    yield
+
+
+async def coroutine():
+    pass
+
+
+async def asynchronous_generator():
+    yield
+
+
+@pytest.mark.parametrize("function", [Sim, generator, coroutine, asynchronous_generator])
+def test_what_does_no_work_when_it_is_called_is_refused(function):
+    with pytest.raises(TypeError, match="does its work when it is called"):
+        captured(function)
+
+
 def test_signature_docstring_and_keywords(device):
     sim, x = Sim(), zeros()
     assert str(inspect.signature(sim.step)) == "(x, *, times: int = 1) -> None"

@@ -264,7 +264,7 @@ def test_a_long_loop_of_rare_branches_becomes_one_body(device, body):
 @pytest.mark.parametrize("is_followed", [False, True])
 def test_calls_that_lose_by_their_prices_are_debt_where_no_trial_is_made(monkeypatch, is_followed):
     monkeypatch.setattr(ledger, "MOST_DEBT", 0.4)
-    x, made = wp.zeros(1, device="cpu"), np.zeros(1, int)
+    x, made, shares = wp.zeros(1, device="cpu"), np.zeros(1, int), set()
 
     def step():
         if is_followed:
@@ -277,8 +277,12 @@ def test_calls_that_lose_by_their_prices_are_debt_where_no_trial_is_made(monkeyp
     with wp.ScopedDevice("cpu"):
         step = captured(step)
         for _ in range(900):
+            before = stats(step)
             step()
+            if before.eager > 1 and stats(step).eager > before.eager:
+                shares.add(stats(step).in_graphs)
     assert value(x) == 900
+    assert shares == {0}, "a call that ran eagerly had no kernel in a graph"
     assert (stats(step).follows if is_followed else stats(step).replays) > 20
     assert stats(step).eager > 200
     assert ledger_of(step).debt < 0.6
