@@ -22,6 +22,9 @@ from rich.console import Console
 from rich.progress import track
 
 WORKER = Path(__file__).with_name("example_trial.py")
+SAMPLE = """basic_pendulum basic_shapes pyramid cable_twist cloth_hanging softbody_hanging tendon_pulley diffsim_ball
+    diffsim_cloth diffsim_drone kamino_basic_fourbar kamino_earworm_flowers mpm_granular mpm_twoway_coupling""".split()
+"""These of Newton's examples cover its own solvers, and take a fraction of the time that compiling all would."""
 FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
 
 
@@ -81,7 +84,7 @@ def summary(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="such as fluid, core.fluid, fem or newton; default: all")
+    parser.add_argument("names", nargs="*", help="such as fluid, core.fluid, fem, newton or sample; default: all")
     parser.add_argument("--device", help="default: Warp's default device")
     parser.add_argument("--jobs", type=int, default=1, help="examples to compile and run at once")
     parser.add_argument("--steps", type=int, default=60, help="the most calls of each step")
@@ -91,6 +94,8 @@ def main():
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     aliases = {name: {name, *name.split(".")} for name in discover()}
+    for name in SAMPLE:
+        aliases.get(f"newton.{name}", set()).add("sample")
     if unknown := set(args.names).difference(*aliases.values()):
         parser.error(f"no example {min(unknown)!r}; the examples are {', '.join(aliases)}")
     names = [name for name in aliases if not args.names or aliases[name] & set(args.names)]
