@@ -1,5 +1,6 @@
 """Holds a step's temporaries. A graph owns its arena, so no one else is handed an address that it writes."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -144,7 +145,9 @@ class Arena:
     def spans(self) -> list[Span]:
         return [(address, address + size) for address, (_, size) in self._blocks.items()]
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # the modules' globals may be gone
+            return
         # Warp's frees wait for its blocking streams, and for the end of any capture.
         for address, (space, _) in vars(self).get("_blocks", {}).items():
             if address not in self._live:  # else an interrupt has left it with its array

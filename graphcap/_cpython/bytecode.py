@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+import wrapt
+
 from graphcap._cpython._memory import VERSION
 from graphcap._cpython.interrupts import unlocking
 from graphcap._cpython.memos import Memo, keep
@@ -327,9 +329,10 @@ def _is_counter(names: tuple[str, ...], run: list[Instruction], index: int) -> b
 
 def adds_to(cls: type, name: str) -> bool:
     """Return whether a method of the class, other than ``__init__``, counts with an attribute of this name."""
-    methods = (item for base in cls.__mro__ for item in list(vars(base).values()) if type(item) is FunctionType)
-    for method in methods:
-        method = inspect.unwrap(method) if method.__dict__ else method
+    for method in (item for base in cls.__mro__ for item in list(vars(base).values())):
+        while issubclass(type(method), wrapt.FunctionWrapper):  # as a stage is
+            method = method.__wrapped__
+        method = inspect.unwrap(method) if type(method) is FunctionType and method.__dict__ else method
         if type(method) is not FunctionType or name not in (code := method.__code__).co_names:
             continue
         instructions = table_of(code).instructions() if _may_store(code, name) else ()

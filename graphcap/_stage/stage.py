@@ -5,7 +5,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
-from sys import getrefcount
+from sys import getrefcount, is_finalizing
 from time import perf_counter
 from typing import Any
 
@@ -79,7 +79,9 @@ class Stage:
         self._usual: Settings | None = None
         stages.add(self)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = is_finalizing) -> None:
+        if is_finalizing():  # the module's globals may be gone
+            return
         for cache in self.caches.values():
             self.archive.add(cache)
         if self.archive.counts.calls:
@@ -386,8 +388,10 @@ class Stage:
         self.archive = Archive()
 
 
-def _forget(owner: "weakref.ref[Stage]", key: int, _: object) -> None:
+def _forget(
+    owner: "weakref.ref[Stage]", key: int, _: object, is_finalizing: Callable[[], bool] = is_finalizing
+) -> None:
     """Drop an instance's cache when it dies. The instance must not keep the stage alive."""
-    if (stage := owner()) is not None and (cache := stage.caches.pop(key, None)) is not None:
+    if not is_finalizing() and (stage := owner()) is not None and (cache := stage.caches.pop(key, None)) is not None:
         del stage._instances[key]
         stage.archive.add(cache)

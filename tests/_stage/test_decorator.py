@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import warp as wp
-from support import add_array, assert_modes, bump, flag, full, plus_one, repeat, value, zeros
+from support import add_array, assert_modes, bump, flag, full, plus_one, repeat, run_python, value, zeros
 
 import graphcap
 from graphcap import CaptureClass, GraphCache, LaunchContext, captured, stats
@@ -402,3 +402,24 @@ def test_an_unbound_method_pickles(device):
     repeat(pickle.loads(pickle.dumps(Sim.step)), 4, sim, x)
     assert value(x) == 4
     assert_modes(sim.step, eager=1, captures=1, replays=2)
+
+
+def test_an_instance_that_outlives_graphcaps_modules_dies_quietly(device, tmp_path):
+    program = f"""
+        import os, sys
+        import warp as wp
+        import graphcap
+
+        class Sim:
+            @graphcap.captured
+            def step(self, x):
+                wp.copy(x, wp.clone(x))
+
+        sim, x = Sim(), wp.zeros(4, device="{device}")
+        for _ in range(4):
+            sim.step(x)
+        print(graphcap.stats(sim.step).replays, "replays", flush=True)
+        os.dup2(1, 2)
+        os.kept, sys.kept = sim, list(sys.modules.values())  # modules that are held are cleared, the newest first
+        """
+    assert run_python(tmp_path, program).endswith("2 replays\n")

@@ -372,6 +372,21 @@ def test_a_counter_that_is_read_before_it_is_added_to():
     assert (value(s.x), stats(step).captures, stats(step).replays) == (48, 2, 9)
 
 
+def test_a_counter_is_found_in_a_method_that_is_a_stage():
+    class Counting(Solver):
+        steps = None
+
+        @captured
+        def step(self):
+            bump(self.x, 1.0 if self.steps % 3 else 10.0)
+            self.steps += 1
+
+    s = Counting()
+    s.steps = 0
+    repeat(s.step, 12)
+    assert (value(s.x), stats(s.step).captures, stats(s.step).replays) == (48, 2, 9)
+
+
 def test_a_clock_that_goes_into_a_fill_takes_two_captures():
     s = SimpleNamespace(t=0.0, x=zeros())
 
