@@ -86,7 +86,7 @@ FOLDS = {
 
 
 @pytest.mark.parametrize("name", FOLDS)
-def test_reduce_over_differentiable_tensors(device, name):
+def test_reduce_over_differentiable_tensors(device, tier_1, name):
     def body(learner, batch):
         learner.optimiser.zero_grad()
         out = learner.net(batch)

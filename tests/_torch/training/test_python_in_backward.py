@@ -145,7 +145,7 @@ class Rectifier(torch.autograd.Function):
         return gradient
 
 
-def test_a_function_that_decides_by_shapes_and_fills_by_a_mask_is_in_graphs(device):
+def test_a_function_that_decides_by_shapes_and_fills_by_a_mask_is_in_graphs(device, tier_1):
     def body(learner, batch):
         return learn(learner, Rectifier.apply(learner.net(batch)).square().mean())
 
