@@ -12,6 +12,8 @@ MOST_LAUNCHES = 20_000
 MOST_SECONDS_PER_LAUNCH = 1e-3
 """A function that takes longer between its launches spends its time on something else."""
 LEAST_SHARE, LEAST_SHARE_TO_REMARK = 0.05, 0.1
+LEAST_SHARE_OF_PARTS, LEAST_LAUNCHES_OF_A_PART = 0.5, 100
+"""The parts of a step that cannot be a stage must have that share together, or so many launches a call each."""
 MOST_ROWS = 8
 
 
@@ -58,6 +60,8 @@ class Ranking(NamedTuple):
     """These would be suggested if their launches were small."""
     blocked: list[Function]
     """These would be suggested if they replayed."""
+    fragments: list[tuple[Function, int]]
+    """These would replay, but are so small a part of a step that cannot that they would cost more than they save."""
 
 
 def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
@@ -85,13 +89,19 @@ def rank(launches: Mapping[LaunchSite, int]) -> Ranking:
     repeated = {site: count for site, count in repeated.items() if often.isdisjoint(site.stack)}
     drivers = notable(_tally((site.stack[-1], count) for site, count in repeated.items()).most_common())
     lines = {site.stack[-1]: site.line for site in reversed(repeated)}
+    loops = [(function, lines[function]) for function in drivers if function.calls < LEAST_CALLS]
+    obstacles = [each for each in notable(_by_outermost(launches, blocked | named | stages)) if each in blocked]
+    covered = sum(count for _, count in suggested) + sum(count for each, count in served if each in stages)
+    are_parts = bool(obstacles or loops) and covered < LEAST_SHARE_OF_PARTS * total
+    fragments = [pair for pair in suggested if are_parts and pair[0].launches_per_call < LEAST_LAUNCHES_OF_A_PART]
     return Ranking(
-        suggested[:MOST_ROWS],
+        [pair for pair in suggested if pair not in fragments][:MOST_ROWS],
         [function for function, _ in _by_outermost(launches, stages)],
         notable(_by_outermost(rest, unnamed)),
-        [(function, lines[function]) for function in drivers if function.calls < LEAST_CALLS],
+        loops,
         notable(_by_outermost(rest, often - hot)),
-        [each for each in notable(_by_outermost(launches, blocked | named | stages)) if each in blocked],
+        obstacles,
+        fragments,
     )
 
 

@@ -18,7 +18,6 @@ from graphcap._ir.causes import Line
 from graphcap._report.guarded import duration
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
-_SHARE_TO_GAIN = 0.5
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 
@@ -55,11 +54,16 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
         ),
         *(f"{_summary(each)}, but most are over {SMALL:,} elements, where graphs gain little." for each in found.large),
     ]
+    if found.fragments:
+        names, share = ", ".join(each.name for each, _ in found.fragments), sum(n for _, n in found.fragments) / total
+        notes.append(f"Too small to gain by themselves, with {share:.0%} of all launches: {names}.")
     if not found.suggested:
         why = f"{total:,} launches, but not in a function that is called {ranking.LEAST_CALLS} times or more and spends"
         why = f" The program made {why} its time on them." if total else " The program launched no device work."
         return "\n".join([f"graphcap has nothing to suggest.{'' if notes else why}", *notes, *remarks])
-    if (share := sum(count for _, count in found.suggested) / total) < _SHARE_TO_GAIN and not found.stages:
+    if (
+        share := sum(count for _, count in found.suggested) / total
+    ) < ranking.LEAST_SHARE_OF_PARTS and not found.stages:
         notes.insert(0, f"That is only {share:.0%} of all launches, so expect little gain from it alone.")
     options = [["--capture", str(function.target)] for function, _ in found.suggested]
     rows = [
@@ -101,16 +105,21 @@ def _place_of(function: Function) -> str:
 
 
 def _with_callers(profile: Profile) -> dict[CodeType, Verdict]:
-    """Judge functions that no trial has reached, as the program holds them bound, by the functions that they call."""
+    """Judge functions by those that they call: one that no trial has reached, or whose trial met an unusual call."""
     verdicts = dict(profile.verdicts)
-    for stack, _, _ in profile.launches:
-        blocking = None
-        for record in stack:
-            verdict = verdicts.get(record.code, Verdict(False))
-            if verdict.blocks_callers:
-                blocking = verdict
-            elif blocking is not None and not verdict.is_tried:
-                verdicts[record.code] = blocking
+    blocking: dict[CodeType, Verdict] = {}
+    launches, blocked = collections.Counter[CodeType](), collections.Counter[CodeType]()
+    for (stack, _, _), count in profile.launches.items():
+        codes = [record.code for record in stack]
+        launches.update(dict.fromkeys(codes, count))
+        at = next((at for at, code in enumerate(codes) if code in verdicts and verdicts[code].blocks_callers), None)
+        if at is not None:
+            blocked.update(dict.fromkeys(codes[at:], count))
+            blocking |= dict.fromkeys(codes[at:], verdicts[codes[at]])
+    for code, verdict in blocking.items():
+        own = verdicts.get(code, Verdict(False))
+        if not own.is_tried or (not own.obstacle and 2 * blocked[code] > launches[code]):
+            verdicts[code] = verdict
     return verdicts
 
 

@@ -5,6 +5,7 @@ one runs plainly, so the program is never served by a plan.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -30,6 +31,8 @@ from graphcap._trace.observer import traced
 _MOST_CALLS = 10
 _MOST_NEW_OBJECTS = 2
 """After so many traces, a trial waits for an object that is called again. The functions within get their turn."""
+_CALLS_TO_PAY = 100
+"""An object with so many calls may well pay for its own trace."""
 _IN_ANY_CALLER = (Code.CALLS, Code.SEALED_READS_BACK)
 _NEW_OBJECTS = "its objects get too few calls, and each has graphs of its own. Capture a function that calls it."
 
@@ -44,6 +47,16 @@ class Verdict(NamedTuple):
     """The obstacle, such as an unknown call, would keep any caller from replaying too."""
 
 
+@dataclasses.dataclass
+class _Use:
+    """Counts the calls on one object. ``first`` and ``last`` are numbers among the calls on all objects."""
+
+    instance: weakref.ref[object]
+    first: int
+    last: int = 0
+    calls: int = 0
+
+
 class _Trial:
     def __init__(self, code: CodeType, place: Definition, names: dict[str, Any], unprofiled: Unprofiled) -> None:
         self.code, self.place, self.names, self.unprofiled = code, place, names, unprofiled
@@ -53,23 +66,29 @@ class _Trial:
         self.calls, self.verdict = 0, Verdict(False)
         self.classes: dict[type, bool] = {}
         """This tells for each class of the objects whether a call has met a guard that holds."""
-        self._met: dict[int, tuple[weakref.ref[object], int]] = {}
-        self._objects = self.most_calls = 0
+        self._met: dict[int, _Use] = {}
+        self._uses: list[_Use] = []
+        self._clock = self.most_calls = 0
 
     def count_a_call(self, instance: object) -> int:
         """Return how many calls this object has had. A function without one counts as often called."""
-        calls = LEAST_CALLS
-        if instance is not None:
-            ref, before = self._met.get(id(instance), (lambda: None, 0))
-            calls = before + 1 if ref() is instance else 1
-            self._met[id(instance)] = weakref.ref(instance), calls
-        self._objects, self.most_calls = self._objects + (calls == 1), max(self.most_calls, calls)
-        return calls
+        if instance is None:
+            self.most_calls = _CALLS_TO_PAY
+            return self.most_calls
+        self._clock += 1
+        if (use := self._met.get(id(instance))) is None or use.instance() is not instance:
+            self._uses.append(use := _Use(weakref.ref(instance), self._clock))
+            self._met[id(instance)] = use
+        use.calls, use.last = use.calls + 1, self._clock
+        self.most_calls = max(self.most_calls, use.calls)
+        return use.calls
 
     def last_verdict(self) -> Verdict:
         """Return what is known when the program ends before the trial does."""
-        is_short_lived = self._objects >= LEAST_CALLS and self.most_calls < LEAST_CALLS
-        return Verdict(True, _NEW_OBJECTS) if is_short_lived else self.verdict
+        if len(uses := self._uses) < LEAST_CALLS or self.most_calls >= _CALLS_TO_PAY:
+            return self.verdict
+        replaced = sum(use.last < uses[-1].first for use in uses)
+        return Verdict(True, _NEW_OBJECTS) if 2 * replaced > len(uses) else self.verdict
 
 
 class Trials:
@@ -120,7 +139,7 @@ class Trials:
             trial.classes[type(instance)], trial.calls = True, 0
             if instance is not None:
                 trial.stage.forget(id(instance))
-        if trial.verdict.obstacle or (trial.most_calls >= LEAST_CALLS and all(trial.classes.values())):
+        if trial.verdict.obstacle or (trial.most_calls >= _CALLS_TO_PAY and all(trial.classes.values())):
             self._close(trial, trial.verdict)
         return False
 

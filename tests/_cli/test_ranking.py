@@ -10,12 +10,14 @@ def function(name, calls, launches=10, between=1e-5, **fields):
 MODULE = function("<module>", 1, target=None)
 MAIN, STEP, SOLVE = function("main", 1), function("step", 100), function("solve", 1000)
 LATER = function("later", 100, period=(101, 1100))
+BLOCKED = function("blocked", 100, obstacle="it calls abs()")
 LOCAL = function("local", 100, target=None, objection="it is local")
 
 
 def ranked(launches, is_small=True):
     found = rank({LaunchSite((MODULE, *stack), "sim.py:9", is_small): count for stack, count in launches.items()})
     found = found._replace(suggested=[each for each, _ in found.suggested], loops=[each for each, _ in found.loops])
+    found = found._replace(fragments=[each for each, _ in found.fragments])
     return {kind: [each.name for each in listed] for kind, listed in found._asdict().items() if listed}
 
 
@@ -49,6 +51,17 @@ def ranked(launches, is_small=True):
         pytest.param({(function("own", 100, is_stage=True), SOLVE): 1000}, {"stages": ["own"]}, id="a stage"),
         pytest.param({(MAIN, LOCAL): 1000}, {"unnamed": ["local"]}, id="a local function"),
         pytest.param({(LOCAL, SOLVE): 1000}, {"suggested": ["solve"]}, id="within a local function"),
+        pytest.param(
+            {(BLOCKED,): 800, (BLOCKED, SOLVE): 200},
+            {"blocked": ["blocked"], "fragments": ["solve"]},
+            id="a fragment of what cannot replay",
+        ),
+        pytest.param({(): 800, (STEP,): 200}, {"loops": ["<module>"], "fragments": ["step"]}, id="a loop's fragment"),
+        pytest.param(
+            {(BLOCKED,): 80_000, (BLOCKED, function("physics", 100, 200)): 20_000},
+            {"suggested": ["physics"], "blocked": ["blocked"]},
+            id="a long part of what cannot replay",
+        ),
         pytest.param({(): 1000}, {"loops": ["<module>"]}, id="a module-level loop"),
         pytest.param({(MAIN,): 500, (MAIN, STEP): 500}, {"suggested": ["step"], "loops": ["main"]}, id="main's loop"),
     ],

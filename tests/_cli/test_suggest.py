@@ -194,9 +194,27 @@ def test_methods_of_short_lived_objects_and_set_up_are_not_suggested(write, grap
     """
     write({"sim.py": SIM, "main.py": script})
     done = graphcap_run("--suggest", "main.py")
-    assert rows(done).keys() == {"sim:Sim.substep"}
+    assert "graphcap has nothing to suggest." in done.stdout
     assert "--capture __main__:Outer.run would not replay: its objects get too few calls" in done.stdout
-    assert "of all launches, so expect little gain" in done.stdout
+    assert "of all launches: Sim.substep." in done.stdout
+
+
+@pytest.mark.parametrize("is_a_pool", [False, True])
+def test_objects_that_replace_each_other_are_told_from_a_pool(write, graphcap_run, is_a_pool):
+    script = f"""
+        from sim import Sim
+
+        class Solver:
+            def advance(self):
+                sim.step()
+
+        sim, solvers = Sim(), [Solver() for _ in range(8)]
+        for number in range(64):
+            solvers[number % 8 if {is_a_pool} else number // 8].advance()
+    """
+    write({"sim.py": SIM, "main.py": script})
+    expected = "__main__:Solver.advance" if is_a_pool else "sim:Sim.step"
+    assert rows(graphcap_run("--suggest", "main.py")).keys() == {expected}
 
 
 def test_a_method_that_the_program_holds_bound_is_judged_by_its_callees(write, graphcap_run):
