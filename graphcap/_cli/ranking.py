@@ -34,6 +34,8 @@ class Function(NamedTuple):
     is_tried: bool = True
     obstacle: str = ""
     """A trace has shown that the function would not replay. This says why, and what to change."""
+    decisions: int = 0
+    """A call tests so many flags that it has read back."""
     period: tuple[int, int] = (0, 0)
     """The function's first and last launches have these numbers among the program's."""
 

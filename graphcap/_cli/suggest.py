@@ -18,6 +18,7 @@ from graphcap._ir.causes import Line
 from graphcap._report.guarded import duration
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__del__"})
+_MANY_DECISIONS = 16
 _HEADINGS = ("calls", "launches a call", "profiled time", "of all launches")
 
 
@@ -46,6 +47,12 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
             for each in found.blocked
         ),
         *(f"No trace has shown whether {each.name} replays." for each, _ in found.suggested if not each.is_tried),
+        *(
+            f"{each.name} tests {each.decisions} flags of the device's in a call. Each new combination of them costs a "
+            "trace, so it gains only if they rarely change."
+            for each, _ in found.suggested
+            if each.decisions >= _MANY_DECISIONS
+        ),
         *(f"{_summary(each)}, but {each.objection}" for each in found.unnamed),
         *(
             f"{line} launches in a loop {_place_of(each)}, which --capture cannot name. Move the loop's body into a "
@@ -138,4 +145,5 @@ def _described(record: FunctionProfile, profile: Profile) -> Function:
         is_foreign = is_installed(code.co_filename, str(record.names.get("__name__")))  # so not the user's to edit
         return function if is_foreign else function._replace(objection=str(error))
     verdict = profile.verdicts.get(code, Verdict(False))
-    return function._replace(target=str(target), is_tried=verdict.is_tried, obstacle=verdict.obstacle)
+    function = function._replace(target=str(target), is_tried=verdict.is_tried)
+    return function._replace(obstacle=verdict.obstacle, decisions=verdict.decisions)

@@ -45,6 +45,8 @@ class Verdict(NamedTuple):
     obstacle: str = ""
     blocks_callers: bool = False
     """The obstacle, such as an unknown call, would keep any caller from replaying too."""
+    decisions: int = 0
+    """A call that would replay tests so many flags that it has read back."""
 
 
 @dataclasses.dataclass
@@ -135,7 +137,7 @@ class Trials:
                 state = cache.look_up((function, rest, kwargs))[1]
             if state is None:
                 return True
-            trial.verdict = Verdict(True) if state.plan is not None else _blocked(cache)
+            trial.verdict = Verdict(True, decisions=_decisions(cache)) if state.plan is not None else _blocked(cache)
             trial.classes[type(instance)], trial.calls = True, 0
             if instance is not None:
                 trial.stage.forget(id(instance))
@@ -196,6 +198,10 @@ def _enabled() -> Iterator[None]:
         yield
     finally:
         os.environ["GRAPHCAP_DISABLE"] = setting
+
+
+def _decisions(cache: Cache) -> int:
+    return sum(remark.is_host_call and remark.cause.data[:1] == ("bool",) for remark in remarks_of(cache))
 
 
 def _blocked(cache: Cache) -> Verdict:

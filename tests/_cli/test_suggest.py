@@ -268,3 +268,20 @@ def test_an_inherited_method_is_tried_on_each_class_from_its_outermost_call(writ
     assert rows(done).keys() == {"__main__:Layer.forward"}
     assert "--capture __main__:Module.__call__ would not replay: it calls sys._getframe()" in done.stdout
     assert "FallbackWarning" not in done.stderr
+
+
+def test_a_step_with_many_decisions_is_suggested_with_a_caution(write, graphcap_run):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+
+        def step(gaps):
+            return [gap * 2 for gap in gaps if (gap < 0).any()]
+
+        for _ in range(8):
+            step(torch.ones(20, 3))
+    """
+    write({"main.py": script})
+    done = graphcap_run("--suggest", "main.py")
+    assert rows(done).keys() == {"__main__:step"}
+    assert "step tests 20 flags of the device's in a call." in done.stdout
