@@ -3,8 +3,11 @@
 A stage may take a tenth longer than plain calls, and five seconds more. So all that is speculative asks the ledger
 first. Spending adds to a debt, and each call pays some of that off. Gains are not saved up, so the bound holds for
 every stretch of a run.
+
+A program may make instances without end, and drop each before it has paid. So those after the first also share a debt.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Hashable
 from typing import Any, Protocol
@@ -64,8 +67,21 @@ class GraphHolder(Protocol):
         """Count the memory that it holds outside any room."""
 
 
+@dataclasses.dataclass
+class SharedAccount:
+    """This is what the instances of a stage owe together, leaving out the first that has captured."""
+
+    debt: float = 0.0
+    has_a_first: bool = False
+    is_timed: bool = False
+    trace: float = 0.0
+    """An instance that waits for its first capture prices its calls by these two, which are the latest trace's."""
+
+
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, shared: SharedAccount | None = None) -> None:
+        self._shared = shared or SharedAccount()
+        self._is_first = False
         self.is_timed = False
         """Costs are taken from the clock. Otherwise they are their prices, as on the CPU."""
         self.is_waived = False
@@ -112,6 +128,9 @@ class Ledger:
         cost = self.cost(price, seconds)
         self.debt, self.seconds = self.debt + cost, self.seconds + seconds
         self._first = self._first or cost
+        if not self._shared.has_a_first:
+            self._shared.has_a_first = self._is_first = True
+        self._shared.debt += 0 if self._is_first else cost
         return cost
 
     def note_trace(self, price: float, seconds: float, is_a_capture: bool, was_cut_short: bool) -> None:
@@ -121,6 +140,7 @@ class Ledger:
         if is_a_capture:
             self.unpaid_captures, self.capture = self.unpaid_captures + cost, whole
         self.trace = max(whole, self.trace * _FADING)
+        self._shared.is_timed, self._shared.trace = self.is_timed, self.trace
         self.exit = whole * _RERUN_SHARE if is_a_capture else max(whole, self.exit * _FADING)
 
     def affords_a_capture(self, most_ahead: int) -> bool:
@@ -128,6 +148,8 @@ class Ledger:
 
         The reserve stays, or the plans that are paying the debt off would have to stop.
         """
+        if not self._first and not self._is_first and self._shared.debt > MOST_DEBT and not self.is_waived:
+            return False
         is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
         cost = self.capture * (_CAUTION_WHILE_GAINING if self._has_gained else 1)
         return self.affords(cost + self.reserve) and (self.is_waived or not is_ahead)
@@ -141,6 +163,8 @@ class Ledger:
             if timed is not None and self.is_timed:
                 real = (1 + _SHARE_OF_PLAIN) * timed.plain - timed.served
                 saved = min(max(real, share + saved), _MOST_WINDFALL * (share + saved)) - share
+            for_others = max(share + saved - self.debt, 0) if self._is_first else share + saved
+            self._shared.debt = max(self._shared.debt - for_others, 0)
             self.debt = max(self.debt - share - saved, 0)
             # Only half goes to captures. Each brings a slow first replay as well, and a stage with more states than
             # graphs would spend on them all that it gains.
@@ -149,7 +173,7 @@ class Ledger:
 
     @property
     def _owes(self) -> bool:
-        return bool(self.debt or self.unpaid_captures or self.unpaid_misses)
+        return bool(self.debt or self.unpaid_captures or self.unpaid_misses or self._shared.debt)
 
     def note_miss(self, price: float) -> None:
         """Enter a call that has fitted no guard. Beyond the limit a stage rests, so that is the most it can owe."""
@@ -171,7 +195,8 @@ class Ledger:
     def note_python_call(self, seconds: float) -> None:
         """Enter a call whose body has run, plainly or followed."""
         if self._owes:
-            plain = seconds if self.is_timed else self.trace / _CALLS_IN_A_TRACE
+            known = self if self.trace or self.is_timed else self._shared
+            plain = seconds if known.is_timed else known.trace / _CALLS_IN_A_TRACE
             self.earn(Price(plain, plain))
 
     def affords(self, cost: float, is_for_a_graph: bool = False) -> bool:
@@ -181,7 +206,7 @@ class Ledger:
 
     def refusal(self) -> Cause:
         """Say why something that it cannot afford has to wait."""
-        return Cause(Code.IN_DEBT, (self.debt,))
+        return Cause(Code.IN_DEBT, (self.debt or self._shared.debt,))
 
     @property
     def owes_graphs(self) -> bool:

@@ -188,6 +188,8 @@ def invalidate(stage: str | Callable[..., object] | None = None) -> None:
         0
     """
     for selection in select(stage):
+        if selection.stage is not None:
+            selection.stage.account.debt = 0
         for cache in selection.caches:
             cache.reset()
     if _torch.usable():

@@ -10,7 +10,7 @@ from graphcap._context.scopes import CaptureClass, settings
 from graphcap._cpython.interrupts import Claim
 from graphcap._guards.guards import Guarded
 from graphcap._ir.causes import Cause, Code
-from graphcap._ir.ledger import Ledger
+from graphcap._ir.ledger import Ledger, SharedAccount
 from graphcap._ir.listener import Call
 from graphcap._ir.prices import Price, of_a_miss
 from graphcap._ir.remarks import Remark
@@ -49,7 +49,7 @@ def slower(served: float, plain: float) -> Cause:
 
 
 class Cache:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, shared: SharedAccount) -> None:
         self.options = options
         self.lock = Claim()
         self.counts = Counts()
@@ -57,7 +57,7 @@ class Cache:
         """This says why the last call was not replayed."""
         self.embedding = Embedding()
         self.findings = Findings()
-        self.ledger = Ledger()
+        self.ledger = Ledger(shared)
         self.ledger.is_waived = options.strict
         if options.fuse or options.schedule == "auto":
             self.ledger.tuning = Tuning(options.fuse, options.schedule == "auto")

@@ -23,6 +23,7 @@ from graphcap._cpython.weak import private
 from graphcap._guards.guards import Miss
 from graphcap._guards.kinds import Kind
 from graphcap._ir.causes import Cause, Code, Severity
+from graphcap._ir.ledger import SharedAccount
 from graphcap._ir.listener import Call, needs_host
 from graphcap._ir.ops import Runner
 from graphcap._messages import advice_for, words_for, words_for_miss
@@ -71,6 +72,7 @@ class Stage:
         self.caches: dict[int, Cache] = {}
         self.archive = Archive()
         """This keeps the counts and remarks of the instances that have died."""
+        self.account = SharedAccount()
         self.ownership: Ownership | None = None
         """The stage has this if it decorates a bound method."""
         self._instances: dict[int, weakref.ref[Any]] = {}
@@ -368,7 +370,7 @@ class Stage:
         key = id(instance if type(instance).__weakrefoffset__ else None)
         cache = self.caches.get(key)
         if cache is None:
-            cache = self.caches.setdefault(key, Cache(self.options))
+            cache = self.caches.setdefault(key, Cache(self.options, self.account))
             if key != id(None):
                 self._instances[key] = weakref.ref(instance, functools.partial(_forget, weakref.ref(self), key))
         return cache
@@ -377,6 +379,7 @@ class Stage:
         _forget(weakref.ref(self), key, None)
 
     def invalidate(self) -> None:
+        self.account.debt = 0
         for cache in list(self.caches.values()):
             cache.reset()
 
@@ -385,7 +388,7 @@ class Stage:
         self._instances.clear()
         self.caches.clear()
         self._said.clear()
-        self.archive = Archive()
+        self.archive, self.account = Archive(), SharedAccount()
 
 
 def _forget(

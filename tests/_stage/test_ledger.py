@@ -288,6 +288,48 @@ def test_calls_that_lose_by_their_prices_are_debt_where_no_trial_is_made(monkeyp
     assert ledger_of(step).debt < 0.6
 
 
+@pytest.mark.parametrize("keeps_them", [False, True])
+def test_instances_that_never_pay_for_their_captures_share_one_debt(monkeypatch, keeps_them):
+    monkeypatch.setattr(ledger, "MOST_DEBT", 0.05)
+    x, kept = wp.zeros(1, device="cpu"), []
+
+    class Solver:
+        @captured
+        def step(self):
+            bump(x)
+
+    def live(calls):
+        solver = Solver()
+        kept.append(solver) if keeps_them else None
+        for _ in range(calls):
+            solver.step()
+        return stats(solver.step)
+
+    with wp.ScopedDevice("cpu"):
+        lives = [live(3) for _ in range(200)]
+        assert (lives[0].replays, lives[1].replays) == (1, 1)
+        assert sum(each.captures for each in lives) < 50
+        assert any("behind plain calls" in (each.reason or "") for each in lives)
+        assert live(5000).replays > 1000, "one that lives long pays the debt off"
+        while live(3).captures:
+            pass
+        graphcap.invalidate(Solver.step)
+        assert live(3).replays == 1
+    assert value(x) == stats(Solver.step).calls
+
+
+def test_the_gains_of_some_instances_pay_for_the_captures_of_others():
+    shared = ledger.SharedAccount()
+    first, second, third = (Ledger(shared) for _ in range(3))
+    for account in first, second:
+        assert account.affords_a_capture(14)
+        account.note_trace(5, 0.0, is_a_capture=True, was_cut_short=False)
+    first.earn(Price(plain=4, served=0))
+    assert not third.affords_a_capture(14)
+    first.earn(Price(plain=4, served=0))
+    assert third.affords_a_capture(14)
+
+
 def test_a_side_exit_is_finished_untraced_once_it_has_joined(device):
     x, flags = zeros(), np.zeros(2, bool)
 

@@ -147,7 +147,7 @@ def test_clock_that_reaches_a_launch(device):
     sim = Sim()
     repeat(sim.step, 40)
     assert (value(sim.x), sim.t) == (390, 20)
-    assert_modes(sim.step, eager=1, captures=2, replays=37)
+    assert_modes(sim.step, eager=1, captures=1, replays=38)
 
 
 @may_fall_back
