@@ -12,7 +12,8 @@ import numpy as np
 import warp as wp
 from example_source import Blocks
 from example_steps import RECORD_ONCE, maker, reason_to_leave_out
-from harness import MIB, WARM_CALLS, Bench, hardware, own_device_memory
+from harness import MIB, Bench, hardware, own_device_memory
+from settling import WARM_CALLS
 from turns import Turns
 
 import graphcap

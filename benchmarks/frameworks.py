@@ -129,7 +129,7 @@ def skrl_ppo(setup):
     return _skrl_step(setup, agent, lambda: None)
 
 
-def lightning_fit(setup, batches, epochs=1, after_batch=lambda: None):
+def lightning_fit(setup, batches, epochs=1, after_batch=lambda seconds: None):
     """Have a ``Trainer`` fit a classifier whose ``training_step`` logs. It runs the backward pass itself.
 
     Return the logged metrics after each batch and epoch followed by the weights, the seconds of each batch, and the
@@ -167,7 +167,7 @@ def lightning_fit(setup, batches, epochs=1, after_batch=lambda: None):
             outputs["loss"].item()
             seconds[-1] = time.perf_counter() - seconds[-1]
             self.on_train_epoch_end()
-            after_batch()
+            after_batch(seconds[-1])
 
         def on_train_epoch_end(self):
             results.extend(value.cpu().clone() for value in self.trainer.callback_metrics.values())

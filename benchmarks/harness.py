@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import itertools
-import math
 import operator
 import os
 import platform
@@ -17,17 +16,15 @@ from typing import NamedTuple
 
 import numpy as np
 import warp as wp
+from settling import WARM_CALLS, Course
 
 import graphcap
 from graphcap._cuda.driver import call, cuda
-from graphcap._ir.causes import Code
 from graphcap._report.stats import select
 
 MIB = 2**20
 FLAT_MIB = 4
 """Allocators take memory from the system in pieces of up to 2 MiB, so growth within two of them is no trend."""
-WARM_CALLS = 80
-"""A stage fuses its graphs, and times their forms against each other, within this many calls."""
 SECONDS_TO_SETTLE = 30
 
 _RELATIONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -37,7 +34,7 @@ class Start(NamedTuple):
     """What a step has cost on its way to a steady state."""
 
     seconds: float
-    """So long have the calls taken, up to the last one that traced, captured or compiled."""
+    """So long have the calls taken until it has settled, as ``settling.py`` defines that."""
     calls: int
     mebibytes: float
     """The process has come to hold so much more device memory between calls."""
@@ -105,31 +102,28 @@ class Bench:
         return time.perf_counter() - began
 
     def memory(self):
-        """The mebibytes that torch, Warp and CUDA's graphs hold on the device and could not give back."""
+        """The mebibytes of device memory in live arrays and tensors, and in the pools of graphs."""
         if self.device.is_cpu:
             return 0
         held = own_device_memory(self.device)
         if (torch := sys.modules.get("torch")) is not None:
             torch.cuda.empty_cache()
-            held += torch.cuda.memory_reserved()
+            for segment in torch.cuda.memory_snapshot():
+                held += segment["total_size" if any(segment["segment_pool_id"]) else "allocated_size"]
         return held / MIB
 
     def settle(self, step, least, memory_before, patience=SECONDS_TO_SETTLE):
         """Call a step until its stages have settled, and return its ``Start`` and the seconds of each call.
 
-        They have settled once they wait for nothing, and have been called ``WARM_CALLS`` times without tracing,
-        capturing or compiling. With no ``patience``, the step is called just ``least`` times.
+        It must then be called ``WARM_CALLS`` times more to show that. With no ``patience``, it is called just ``least``
+        times.
         """
-        seconds, elapsed, start, spent = [], 0.0, (0.0, 0), seconds_spent()
-        began = quiet_from = calls_served()
-        is_settled = False
-        while len(seconds) < least or not (is_settled or self.quick or elapsed >= patience):
-            seconds.append(self.seconds(step))
-            elapsed += seconds[-1] + wait_for_the_compiler()
-            if spent != (spent := seconds_spent()) or is_waiting():
-                start, quiet_from = (elapsed, len(seconds)), calls_served()
-            is_settled = calls_served() == began or calls_served() - quiet_from >= WARM_CALLS
-        return Start(*start, self.memory() - memory_before, is_settled or (not patience and start[1] < least)), seconds
+        course = Course()
+        while len(course.seconds) < least or not (course.is_quiet or self.quick or course.elapsed[-1] >= patience):
+            course.note(self.seconds(step), wait_for_the_compiler())
+        calls = course.calls_to_settle
+        is_settled = course.is_quiet or (not patience and calls < least)
+        return Start(course.elapsed[calls], calls, self.memory() - memory_before, is_settled), course.seconds
 
     def warm(self, steps):
         """Give each step the same number of calls, so that twins stay level, and return the ``Start`` of each."""
@@ -178,31 +172,13 @@ class Bench:
         return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _caches():
-    return [cache for each in select(None) for cache in each.caches]
-
-
-def seconds_spent():
-    """The time that all stages have spent on tracing, capturing and compiling."""
-    return math.fsum(cache.counts.capturing + cache.ledger.seconds for cache in _caches())
-
-
-def calls_served():
-    return sum(cache.counts.calls for cache in _caches())
-
-
-def is_waiting():
-    """Whether a stage has put off some of that work until its debt has fallen."""
-    return any(cache.ledger.owes_graphs or (cache.cause and cache.cause.code is Code.IN_DEBT) for cache in _caches())
-
-
 def wait_for_the_compiler():
     """Return how long that took. Calls do not wait for it, but further ones would put a step ahead of its twins."""
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("graphcap-compiler")]
     began = time.perf_counter()
-    for thread in threading.enumerate():
-        if thread.name.startswith("graphcap-compiler"):
-            thread.join()
-    return time.perf_counter() - began
+    for thread in threads:
+        thread.join()
+    return time.perf_counter() - began if threads else 0.0
 
 
 def _rotated(names, turn):

@@ -58,7 +58,7 @@ def measure(name, args, send):
     warnings.simplefilter("ignore", graphcap.GraphcapWarning)  # each row shows its mode and reason
     wp.set_device(wp.get_device(args.device))
     benchmark = benchmarks_of(name.partition(".")[0])[name]
-    with tempfile.TemporaryDirectory() as empty:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         importlib.import_module("graphcap._cuda.compiler").cache_folder = lambda: Path(empty)
         for row in benchmark(harness.Bench(wp.get_device(), args.quick, take_turn)):
             send("row", {"benchmark": name, **dataclasses.asdict(row), "met": row.met})

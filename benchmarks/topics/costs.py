@@ -117,14 +117,14 @@ def long_chain(wrap, device, size):
 
 
 def whole_run(bench, make, wrap, calls):
-    """Return the step, its ``Start``, each call's seconds, and the most mebibytes that torch has reserved."""
+    """Return the step, its ``Start``, each call's seconds, and the most mebibytes in tensors."""
     torch.manual_seed(0)
     before, numbers = bench.memory(), itertools.count()
     if bench.device.is_cuda:
         torch.cuda.reset_peak_memory_stats()
     step, call = make(wrap, wp.device_to_torch(bench.device), bench.size)
     start, seconds = bench.settle(lambda: call(next(numbers)), calls, before, patience=0)
-    return step, start, seconds, torch.cuda.max_memory_reserved() / MIB - before if bench.device.is_cuda else 0
+    return step, start, seconds, torch.cuda.max_memory_allocated() / MIB - before if bench.device.is_cuda else 0
 
 
 def benchmark_of(make, full_calls):

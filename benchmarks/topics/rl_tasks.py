@@ -23,7 +23,7 @@ def measure(bench, name):
     for _ in range(bench.size(40, 2)):
         steps["stock"]()
     bench.take_turn()
-    start, seconds = bench.settle(steps["graphcap"], bench.size(STEPS, 8), bench.memory())
+    start, seconds = bench.settle(steps["graphcap"], bench.size(STEPS, 8), bench.memory(), patience=20)
     times = Times(bench.race(steps, rounds=7, seconds=0.25), {"graphcap": start})
     ratio, target = times["stock"] / times["graphcap"], bench.on_gpu(">=", TARGETS[name])
     yield Row(f"{TASKS[name]}: faster than stock", ratio, "x", target, mode_of(stage), times, note_on(stage))

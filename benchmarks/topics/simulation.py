@@ -50,6 +50,7 @@ def environment(bench):
     times = bench.compare(
         {name: functools.partial(with_a_fresh_action, step) for name, step in steps.items()}, 12, state
     )
+    times.starts.pop("hand", None)  # its graph was made beforehand
     mode = mode_of(env.step)
     note = joined(state.agreement("usual", "graphcap"), reason_of(env.step), f"torch {torch.__version__}")
     ratio = times["usual"] / times["graphcap"]

@@ -7,7 +7,8 @@ import learners
 import torch
 import updates
 import warp as wp
-from harness import MIB, Row, Start, Times, joined, mode_of, most_lost, seconds_spent
+from harness import MIB, Row, Start, Times, joined, mode_of, most_lost
+from settling import Course
 from torch_trial import Trial, benchmarks_of, note_on, plainly
 
 import graphcap
@@ -15,23 +16,17 @@ import graphcap
 
 def lightning_step(bench):
     """The trainer owns the loop, so this times its batches: the step, the backward pass and the optimiser."""
-    spent = []
-
-    def note_spending():
-        spent.append(seconds_spent())
 
     def fit(wrap, batches):
         torch.manual_seed(0)
-        setup = updates.Setup(wp.device_to_torch(bench.device), wrap, bench.quick)
-        return frameworks.lightning_fit(setup, bench.size(batches, 12), after_batch=note_spending)
+        setup, course = updates.Setup(wp.device_to_torch(bench.device), wrap, bench.quick), Course()
+        return *frameworks.lightning_fit(setup, bench.size(batches, 12), after_batch=course.note), course
 
     fit(plainly, 2)  # which loads the kernels
     bench.take_turn()
-    expected, plain_seconds, _ = fit(plainly, 200)
-    spent.clear()
-    found, seconds, model = fit(graphcap.captured, 200)
-    stage, calls = model.training_step, spent.index(spent[-1]) + 1
-    start = Start(sum(seconds[:calls]), calls, model.counts.bytes_held / MIB)
+    (expected, plain_seconds, *_), (found, seconds, model, course) = fit(plainly, 250), fit(graphcap.captured, 250)
+    stage, calls = model.training_step, course.calls_to_settle
+    start = Start(course.elapsed[calls], calls, model.counts.bytes_held / MIB, course.is_quiet)
     both = {"eager": plain_seconds, "graphcap": seconds}
     times = Times({name: 1e6 * statistics.median(each[-50:]) for name, each in both.items()}, {"graphcap": start})
     agreement = "equals" if all(map(torch.equal, expected, found)) else "differs from"
