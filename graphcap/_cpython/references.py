@@ -36,3 +36,7 @@ def death_can_be_noticed(value: object) -> bool:
     """Return whether a finalizer would run, or a weak reference be cleared, if the object died now."""
     has_finalizer = value.gi_suspended if type(value) is GeneratorType else hasattr(type(value), "__del__")
     return has_finalizer or weakref.getweakrefcount(value) > 0
+
+
+raw_count: Callable[[object], int] = sys.getrefcount
+"""This is quick enough for every call of a stage. Its result includes the reference that is passed to it."""

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from sys import getrefcount
 from typing import Any, ParamSpec
 
 import warp as wp
@@ -10,6 +9,7 @@ import warp as wp
 from graphcap._context import streams
 from graphcap._context.ownership import Ownership
 from graphcap._context.wrappers import Wrapper, as_method
+from graphcap._cpython.references import raw_count
 from graphcap._loops.choice import Shape, checked_count
 from graphcap._loops.context import LaunchContext
 from graphcap._loops.loop import Loop, check_flag
@@ -58,7 +58,7 @@ class _BoundedLoop:
 
     @uncompiled
     def __call__(self, body: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (ownership := self.ownership) and (references := getrefcount(ownership.wrapper())) not in ownership.checked:
+        if (ownership := self.ownership) and (references := raw_count(ownership.wrapper())) not in ownership.checked:
             instance = (body := ownership.check(references)).__self__
         body = as_method(body, instance)
         given = args if instance is None else (instance, *args)

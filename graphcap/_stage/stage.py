@@ -5,7 +5,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
-from sys import getrefcount, is_finalizing
+from sys import is_finalizing
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +18,7 @@ from graphcap._context.scopes import CaptureClass, Settings, is_verifying, setti
 from graphcap._context.wrappers import as_method
 from graphcap._cpython.events import is_debugged
 from graphcap._cpython.interrupts import Undoing, is_interrupt
+from graphcap._cpython.references import raw_count
 from graphcap._cpython.warning_hook import redirecting
 from graphcap._cpython.weak import private
 from graphcap._guards.guards import Miss
@@ -95,7 +96,7 @@ class Stage:
     @uncompiled
     def serve(self, function: Any, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serve a call as the last ones were served, while nothing is unusual. Leave anything else to ``_decide``."""
-        if (ownership := self.ownership) and (references := getrefcount(ownership.wrapper())) not in ownership.checked:
+        if (ownership := self.ownership) and (references := raw_count(ownership.wrapper())) not in ownership.checked:
             instance = (function := ownership.check(references)).__self__
         cache = self.caches.get(id(instance)) or self.cache_of(instance)
         states, lock, call = cache.states, cache.lock, (function, args, kwargs)
