@@ -29,7 +29,7 @@ DOC_TOOLS = """mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstr
     griffelib==2.5.0""".split()
 
 OF_PYTHON = """_cpython _guards _rules _trace _plan/test_ambient_state.py _plan/test_host_calls.py
-    _plan/test_joins.py _plan/test_meanwhile.py _plan/test_tree.py""".split()
+    _plan/test_joins.py _plan/test_meanwhile.py _plan/test_tree.py _context/test_ownership.py""".split()
 OF_WARP = "_cuda _loops _lower _warp test_dynamic.py".split()
 OF_WARPS_INTERNALS = "_warp/hooks _warp/test_internals.py _warp/test_support.py".split()
 OF_TORCH = """_rules _torch torch_support _trace/test_stale_reads.py properties/test_training.py _lower/test_tuning.py
