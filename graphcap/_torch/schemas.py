@@ -3,11 +3,11 @@
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
 from graphcap._ir.footprints import Span
@@ -44,6 +44,11 @@ _UNCAPTURABLE = (
     r"_?linalg_\w+|_?cholesky\w*|_?lu_\w+|geqrf|or[gm]qr|triangular_solve|svd|qr|inverse|pinverse|s?logdet|det"
     r"|nuclear_norm|matrix_(exp|power)|resize\w*|set_|\w*sparse\w*|_cudnn_init_dropout_state|_cudnn_ctc_loss|_chunk_cat"
 )
+_SHOWS_VALUES = re.compile(
+    r"__(bool|int|float|index|complex)__|_?unique\w*|_pack_padded_sequence|_nnz|_?values|_?(c?(row|col)_)?indices"
+    r"|sparse_\w+_tensor"
+)
+"""These give a number or a size that depends on data, and have no op that is tagged so."""
 _RECURRENT = r"_cudnn_rnn|lstm|gru|rnn_(tanh|relu)"
 OWN_GENERATOR = "generator"
 """This name stands for a draw from a generator of the user's, which no graph knows and no check could rewind."""
@@ -90,6 +95,46 @@ def may_be_captured(name: str) -> bool:
     """Return True if it is safe to try to capture the function with this name, whatever its arguments."""
     is_risky = re.fullmatch(f"{_BETWEEN_GRAPHS}|{_UNCAPTURABLE}|{_RECURRENT}|{OWN_GENERATOR}", name)
     return not is_risky or bool(re.fullmatch(_JUST_ARITHMETIC, name))
+
+
+def shows_values(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
+    """Return True if the function with this name may give a result, or a size, that tells Python of a tensor's values.
+
+    Either its op says so, or it is given a tensor where it takes a number.
+    """
+    name, operands = name.partition(".")[0], [*args, *kwargs.values()]
+    if name == "where":
+        return len(operands) == 1
+    if name == "one_hot":
+        return len(operands) != 2 or type(operands[1]) is not int or operands[1] < 0
+    if name == "repeat_interleave":
+        return len(operands) == 1 or len(tensors_in(operands)) > 1
+    is_by_data, takes_tensors = _facts_of(name)
+    if is_by_data or _SHOWS_VALUES.fullmatch(name):
+        return True
+    others = [value for place, value in (*enumerate(args), *kwargs.items()) if place not in takes_tensors]
+    with tensors.subclasses_disabled():
+        return any(tensor.numel() == 1 for tensor in tensors_in(others))
+
+
+@functools.cache
+def _facts_of(name: str) -> tuple[bool, frozenset[int | str]]:
+    """Return whether a result may depend on data, and the positions and keywords at which the op takes tensors."""
+    if name.startswith("__"):  # an operator
+        return False, frozenset(range(3))
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, OpOverloadPacket) or name == "tensor":  # a cast or a copy
+        return False, frozenset({0, "input", "data"})
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[no-untyped-call]
+    places: set[int | str] = {"input"}
+    for func in overloads:
+        for at, argument in enumerate(func._schema.arguments):
+            if "Tensor" in str(argument.type):
+                places.update([argument.name] if argument.kwarg_only else [argument.name, at])
+    is_by_data = (
+        kind_of(func) is OpKind.NEEDS_HOST or torch.Tag.dynamic_output_shape in func.tags for func in overloads
+    )
+    return any(is_by_data), frozenset(places | {"out"})
 
 
 def _by_name(func: OpOverload, args: Arguments, kwargs: Keywords) -> Keywords:

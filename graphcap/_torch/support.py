@@ -19,7 +19,7 @@ _OF_VMAP = """_add_batch_dim _vmap_increment_nesting get_dynamic_layer_stack_dep
 INTERNALS = (
     # dispatch.py, schemas.py and observed.py
     Internal("torch._ops.OpOverload", attributes="_schema _op_dk is_view has_kernel_for_dispatch_key overloadpacket"),
-    Internal("torch._ops.OpOverloadPacket"),
+    Internal("torch._ops.OpOverloadPacket", attributes="overloads"),
     Internal("torch.ops.aten._local_scalar_dense"),
     Internal("torch.ops.aten._unsafe_view"),
     Internal("torch._C._dispatch_has_kernel_for_dispatch_key"),

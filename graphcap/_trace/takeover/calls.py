@@ -99,6 +99,7 @@ class PlannedCalls:
         if type(callee) is functools.partial and rule_for(describe(callee.func, None)).statement in _IN_A_PARTIAL:
             return self.work_for(callee.func, [*callee.args, *args], callee.keywords | kwargs)
         rule = rule_for(call := describe(callee, [*args, *kwargs.values()], tuple(kwargs)))
+        read_backs.refuse_call_if_sealed(self._planner, rule, callee, args, kwargs)
         if rule.statement is None and rule.replay not in _ROLES:
             return None
         if rule.statement in _OF_TORCH:
@@ -147,7 +148,6 @@ class PlannedCalls:
                 return None
         if (how := self._how(call, rule)) is None:
             return None
-        read_backs.refuse_if_sealed(planner, name, [*given, *kwargs.values()], how)
         match rule.statement:
             case "lock":
                 self._access.locks_held += 1 if name == "acquire" else -1

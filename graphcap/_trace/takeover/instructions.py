@@ -160,6 +160,8 @@ class Operators:
             form = f"{self._access.inputs.scope.constant(operator.setitem)}({{}}, {{}}, {{}})"
             work = functools.partial(operator.setitem, container, key, value)
             return self._operator(stack, "setitem", form, [container, key, value], work)
+        if kind_of(container) not in (Kind.MAPPING, Kind.OBJECT, Kind.TENSOR):
+            read_backs.refuse_if_sealed(self._planner, "getitem", [container, key])
         self._pin_itself(container)
         if kind_of(container) in CONTAINERS:
             self._use_key(container, key)
@@ -176,6 +178,8 @@ class Operators:
         return self._store(stack, stack.peek(2), slice(stack.peek(1), stack.peek()), stack.peek(3))
 
     def delete_item(self, stack: Stack) -> bool:
+        if kind_of(stack.peek(1)) is Kind.SEQUENCE:
+            read_backs.refuse_if_sealed(self._planner, "getitem", [stack.peek(1), stack.peek()])
         self._pin_itself(stack.peek(1))
         self._use_key(stack.peek(1), stack.peek())
         return False
@@ -207,6 +211,7 @@ class Operators:
             needs_python(Code.CALLS, "matmul", "the @ of one matrix and a batch", severity=Severity.EAGER)
             return False
         if in_place and not is_scalar(left) and type(left) is not bool and not is_data(left):
+            read_backs.refuse_if_sealed(self._planner, symbol, operands)
             self._pin([] if kind_of(left) is Kind.OBJECT else operands)
             return False
         form = (

@@ -81,6 +81,20 @@ def test_a_function_that_reads_back_reads_a_global_that_the_step_sets(device, fo
     compared(device, body)
 
 
+def fails_to_factorise(large):
+    try:
+        torch.linalg.cholesky(torch.eye(2, device=large.device) * (1 - 2 * large.any().float()))
+    except RuntimeError:
+        return True
+    return False
+
+
+def stores_by_a_flag(large):
+    flags = [False, False]
+    flags[large.any()] = True
+    return flags[1]
+
+
 DECISIONS = {
     "truth": lambda large: large.any(),
     "comparison": lambda large: large.sum() > 0,
@@ -94,6 +108,26 @@ DECISIONS = {
     "slice": lambda large: len(large[: large.sum()]),
     "where": lambda large: len(torch.where(large)[0]),
     "size": lambda large: len(torch.zeros(large.sum())),
+    "size of one item": lambda large: len(torch.zeros(large.sum().view(1))),
+    "size by keyword": lambda large: len(torch.linspace(0, 1, steps=large.sum())),
+    "Size": lambda large: torch.Size([large.sum()])[0],
+    "dimension": lambda large: large.size(large.any().long()) != 6,
+    "padding": lambda large: len(torch.nn.functional.pad(large[0], (0, large.sum()))) > 2,
+    "resize": lambda large: len(large.clone().resize_(large.sum())),
+    "classes": lambda large: torch.nn.functional.one_hot(large.long(), -1).shape[-1] > 1,
+    "overload": lambda large: len(torch.ops.aten.nonzero.default(large)),
+    "sparse": lambda large: large.float().to_sparse()._nnz(),
+    "mask by a method": lambda large: len(large.__getitem__(large)),
+    "error": fails_to_factorise,
+    "store": stores_by_a_flag,
+    "pop": lambda large: [False, True].pop(large.any()),
+    "repeated list": lambda large: [0] * large.sum(),
+    "sliced text": lambda large: "ab"[: large.sum()],
+    "compared lists": lambda large: [large.sum()] != [0],
+    "count": lambda large: not [large.sum()].count(0),
+    "values": lambda large: any({"flag": large.any()}.values()),
+    "map": lambda large: any(map(torch.any, large)),
+    "key": lambda large: max([0, 1], key=lambda at: large.sum() * at),
 }
 
 
