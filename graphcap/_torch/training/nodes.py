@@ -89,7 +89,8 @@ class _Node(OwnFunction):
         context.route, context.lease, values, context.is_live = about
         context.lease.readers.append((weakref.ref(context), context.route.saved))
         context.set_materialize_grads(False)
-        if context.is_live:  # a second derivative needs edges to them
+        context.has_edges = context.is_live or _may_be_passed(context.route, context.lease)
+        if context.has_edges:  # a second derivative needs edges to them
             context.save_for_backward(*inputs, *values)
         return tuple(values)
 
@@ -105,6 +106,11 @@ class _Node(OwnFunction):
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 lease.free(read)
         return None, *terms
+
+
+def _may_be_passed(route: Route, lease: Lease) -> bool:
+    """Return True if a backward pass might get through a spent route, as ``autograd.grad`` can stop at a result."""
+    return bool(route.saved & ~lease.forward.freed) or route.ends_at_a_result
 
 
 def _terms_of(context: Any, seeds: Sequence[Gradient]) -> tuple[list[Gradient], int]:
@@ -176,7 +182,7 @@ def _accumulate_what_is_complete(context: Any, terms: Sequence[Gradient]) -> Non
 def _differentiably(context: Any, seeds: Sequence[Gradient], one_by_one: Work) -> list[Gradient]:
     """Return the terms under ``create_graph=True``. Each gets a node, and the stage launches no more graphs."""
     route, lease = context.route, context.lease
-    if not context.is_live:
+    if not context.has_edges:
         raise RuntimeError(SPENT)
     lease.is_kept = True
     real = dict(zip((*route.keys, *route.outputs), context.saved_tensors, strict=True))

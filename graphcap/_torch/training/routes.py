@@ -56,6 +56,7 @@ class Route:
                     self.ends.append(edge)
                     self._senders.setdefault(node, []).append((at, edge))
         self.keys = list(map(key_at, self.ends))
+        self.ends_at_a_result = not all(is_of_a_leaf(node) for node, _ in self.ends)
         self.variants: list[Any] = []
 
     def run(self, seeds: Sequence[Gradient], wanted: Sequence[bool], terms: list[Gradient], creates: bool) -> None:

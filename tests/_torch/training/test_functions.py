@@ -200,6 +200,31 @@ def test_the_caller_differentiates_a_function_that_the_loss_has_not_used(torch, 
     spiking(device, after)
 
 
+@pytest.mark.parametrize("last", [Spike.apply, torch.sin, torch.neg], ids=["function", "saves", "saves nothing"])
+def test_the_caller_takes_second_derivatives_of_a_result_that_the_loss_has_not_used(torch, device, last):
+    def make():
+        learner = Learner(device)
+
+        def step(batch):
+            learner.optimiser.zero_grad()
+            potential = learner.net(batch)
+            spikes = last(potential)
+            potential.square().mean().backward()
+            learner.optimiser.step()
+            return potential, spikes
+
+        def call(step, number):
+            potential, spikes = step(learner.batch(number))
+            if number < 14:
+                return None
+            (slope,) = torch.autograd.grad(spikes.square().sum(), potential, create_graph=True)
+            return plain([slope, torch.autograd.grad(slope.square().sum(), potential)])
+
+        return step, call, ()
+
+    twins(make, 20, last=6, bodies=5)
+
+
 def counts(world, value):
     world.calls += 1
     return value * 1
