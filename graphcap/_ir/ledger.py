@@ -143,12 +143,17 @@ class Ledger:
         self._shared.is_timed, self._shared.trace = self.is_timed, self.trace
         self.exit = whole * _RERUN_SHARE if is_a_capture else max(whole, self.exit * _FADING)
 
+    @property
+    def waits_for_others(self) -> bool:
+        """Tell whether its first capture must wait until other instances have paid for theirs."""
+        return not self._first and not self._is_first and self._shared.debt > MOST_DEBT and not self.is_waived
+
     def affords_a_capture(self, most_ahead: int) -> bool:
         """Tell whether a call may be traced. No more than so many captures may be unpaid.
 
         The reserve stays, or the plans that are paying the debt off would have to stop.
         """
-        if not self._first and not self._is_first and self._shared.debt > MOST_DEBT and not self.is_waived:
+        if self.waits_for_others:
             return False
         is_ahead = self.unpaid_captures > (most_ahead - 0.5) * self.trace > 0
         cost = self.capture * (_CAUTION_WHILE_GAINING if self._has_gained else 1)

@@ -54,6 +54,8 @@ archived: dict[str, Archive] = {}
 _MOST_ARCHIVED = 1024
 _ALWAYS_TIMED, _TIMED_EVERY = 32, 61
 """A graph's first replays are timed, and then one in so many. That is a prime, so as not to lock onto a cycle."""
+_LONG_WAIT = 1000
+"""Instances that start together take turns to capture. That is worth a warning only after so many calls of one."""
 _said_unsupported: set[object] = set()
 """A version that graphcap does not support is the same news for every stage, so it is told once."""
 
@@ -325,7 +327,7 @@ class Stage:
         cache.cause = cache.findings.stuck or cache.cause
         if follows:
             cache.ready_follower()
-        else:
+        elif not cache.ledger.waits_for_others or cache.counts.calls > _LONG_WAIT:
             self._warn_of_fallback(cache)
         cache.history = cache.history._replace(python_calls=cache.history.python_calls + 1)
         cache.states.expected, cache.rests_following = None, follows

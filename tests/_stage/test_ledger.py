@@ -3,6 +3,7 @@
 import random
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -316,6 +317,26 @@ def test_instances_that_never_pay_for_their_captures_share_one_debt(monkeypatch,
         graphcap.invalidate(Solver.step)
         assert live(3).replays == 1
     assert value(x) == stats(Solver.step).calls
+
+
+def test_instances_that_start_together_take_turns_without_a_warning(device, monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_DEBT", 0.05)
+    x = zeros()
+
+    class Solver:
+        @captured
+        def step(self):
+            for _ in range(30):
+                bump(x)
+
+    warnings.simplefilter("error", graphcap.FallbackWarning)
+    solvers = [Solver() for _ in range(12)]
+    for _ in range(200):
+        for solver in solvers:
+            solver.step()
+    assert stats(solvers[-1].step).eager > 1, "it has had to wait"
+    assert all(stats(solver.step).replays for solver in solvers)
+    assert value(x) == 200 * 12 * 30
 
 
 def test_the_gains_of_some_instances_pay_for_the_captures_of_others():
