@@ -33,13 +33,17 @@ def name_in(owner: object, wrapper: object) -> str | None:
     return next((name for name, value in list(_attributes(owner).items()) if value is wrapper), None)
 
 
-def _holders(wrapper: object, name: str, cls: type) -> list[object]:
-    """Find the instances of a class, of its subclasses or of its bases that keep a wrapper under a name."""
-    referrers = gc.get_referrers(wrapper)
+def _holders(wrapper: object, name: str, owner: object) -> list[object]:
+    """Find the instances of the owner's class, of its subclasses or of its bases that keep a wrapper under a name.
+
+    Objects with one ``__dict__`` between them have the same state, and count as one.
+    """
+    cls, referrers = type(owner), gc.get_referrers(wrapper)
     if namespaces := [each for each in referrers if type(each) is dict and each.get(name) is wrapper]:
         referrers += gc.get_referrers(*namespaces)
-    related = {id(each): each for each in referrers if cls in type(each).__mro__ or type(each) in cls.__mro__}
-    return [each for each in related.values() if _attributes(each).get(name) is wrapper]
+    related = [each for each in referrers if cls in type(each).__mro__ or type(each) in cls.__mro__]
+    holders = (each for each in (*related, owner) if _attributes(each).get(name) is wrapper)
+    return list({id(_attributes(each)): each for each in holders}.values())
 
 
 def _method_of(holder: object, method: types.MethodType) -> types.MethodType:
@@ -73,10 +77,10 @@ class Ownership:
         if len(self.checked) >= _MOST_SEARCHES:
             return method
         if name is not None and (references > _WITH_ONE_HOLDER or _attributes(owner).get(name) is not wrapper):
-            if len(holders := _holders(wrapper, name, type(owner))) > 1:
+            if len(holders := _holders(wrapper, name, owner)) > 1:
                 del holders
                 gc.collect()  # a copy that is dead does no harm
-                holders = _holders(wrapper, name, type(owner))
+                holders = _holders(wrapper, name, owner)
             if len(holders) > 1:
                 raise _shared(method, name, len(holders))
             if holders and holders[0] is not owner:

@@ -134,6 +134,14 @@ def test_a_dead_copy_and_a_delegate_do_no_harm(device):
     assert (sim.steps, stats(saved["step"]).replays) == (4, 2)
 
 
+@pytest.mark.parametrize("cls", [Sim, Doubled])
+def test_objects_with_one_dict_between_them_are_one_holder(device, cls):
+    sim, view, x = with_a_stage(), cls(), zeros()
+    view.__dict__ = vars(sim)
+    repeat(view.step, 4, x)
+    assert (value(x), sim.steps, stats(sim.step).replays) == (4, 4, 2)
+
+
 def test_ordinary_calls_search_nothing_and_others_only_so_often(device, monkeypatch):
     searches, search = [], ownership._holders
     monkeypatch.setattr(ownership, "_holders", lambda *args: searches.append(1) or search(*args)[:1])
