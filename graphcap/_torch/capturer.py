@@ -85,13 +85,13 @@ class Capturer:
 
     def capture_loose(self, work: Callable[[], object]) -> Loose:
         """Capture pieces that wait for nothing, as a pattern for graphs."""
-        graph = self._capture_whole(work, keeps_graph=True)
+        kept = pools.KeptGraph(self._capture_whole(work, keeps_graph=True))
 
         def seeder() -> Callable[[], object]:
-            graph.instantiate()
-            return generators.Launcher(graph, self.device)
+            kept.graph.instantiate()
+            return generators.Launcher(kept.graph, self.device)
 
-        return Loose(self, graph.raw_cuda_graph(), seeder)
+        return Loose(self, kept.graph.raw_cuda_graph(), seeder)
 
     def launcher(self, executable: Handle) -> Callable[[], object]:
         """Return a function that launches a graph of graphcap's on torch's current stream."""

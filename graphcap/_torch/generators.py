@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from graphcap._torch import tensors
+from graphcap._torch.pools import KeptGraph
 
 
 def _handle_on(device: torch.device) -> torch.Generator:
@@ -34,6 +35,7 @@ class Launcher:
 
     def __init__(self, graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
         self._replay, self._device = functools.partial(torch._C._CUDAGraph.replay, graph), device
+        self._kept = KeptGraph(graph)
         self._default, self._state = torch.cuda.default_generators[device.index], _handle_on(device)
         self._draws: bool | None = None
 

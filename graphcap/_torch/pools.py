@@ -21,6 +21,8 @@ PoolId = Any
 
 _retired: list[tuple[int, PoolId, object, bool]] = []
 """These pools wait for a capture to end. Each has its first graph, and says whether its segments are expandable."""
+_dead: list[torch.cuda.CUDAGraph] = []
+"""These graphs wait for that too."""
 _failed: list[torch.cuda.CUDAGraph] = []
 """These graphs are kept because their capture did not end, and torch's allocators may still point at them."""
 
@@ -181,6 +183,21 @@ class GraphPool:
             release_retired_pools()
 
 
+class KeptGraph:
+    """Owns a graph of torch's. To destroy one would invalidate a capture that is open, even the program's own."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
+        self.graph = graph
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if "graph" in vars(self) and not is_finalizing() and _is_capturing():
+            _dead.append(self.graph)
+
+
+def _is_capturing() -> bool:
+    return any_warp_capture() or torch.cuda.is_current_stream_capturing()
+
+
 def _segments_of(pool: PoolId) -> list[dict[str, Any]]:
     """Torch 2.11 drops a reference to both numbers of the id, which would free any that Python does not cache."""
     for number in pool:
@@ -190,7 +207,8 @@ def _segments_of(pool: PoolId) -> list[dict[str, Any]]:
 
 def release_retired_pools() -> None:
     """Let torch free the pools that have died, which it does when it runs short or its cache is emptied."""
-    if _retired and not any_warp_capture() and not torch.cuda.is_current_stream_capturing():
+    if (_retired or _dead) and not _is_capturing():
+        _dead.clear()
         while _retired:
             ordinal, pool, _, is_expandable = _retired.pop()
             if is_expandable:  # such segments are unmapped without waiting for their last launch

@@ -31,7 +31,8 @@ def make(torch, device):
     def of(body):
         def made():
             s = SimpleNamespace(x=torch.rand(16, 3, device=str(device)), t=0, count=0)
-            return lambda a: body(s, a), lambda step, _: step(torch.rand_like(s.x)), s
+            inputs = [torch.rand_like(s.x) for _ in range(100)]  # or the allocator's history would decide their places
+            return lambda a: body(s, a), lambda step, number: step(inputs[number]), s
 
         return made
 

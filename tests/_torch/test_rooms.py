@@ -5,7 +5,8 @@ import random
 import weakref
 
 import pytest
-from support import has_graphs, run_python, segments_of, twins
+import warp as wp
+from support import bump, has_graphs, run_python, segments_of, twins, value, zeros
 from training_support import Learner, assert_in_graphs, learners, steps
 
 import graphcap
@@ -243,3 +244,22 @@ def test_sizes_that_grow_do_not_add_up(cuda, tmp_path):
         print(150e6 < held < 520e6, before - torch.cuda.memory_reserved() >= 0.9 * held, held)
         """
     assert "True True" in run_python(tmp_path, program)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_stage_may_die_while_the_program_captures(torch, cuda, request, is_fused):
+    request.getfixturevalue("tier_2" if is_fused else "tier_1")
+    x, counter = torch.ones(4, device="cuda"), zeros()
+    bump(counter)
+    stages = [graphcap.captured(lambda: chain(x)), graphcap.captured(lambda: chain(x + torch.rand_like(x)))]
+    for step in stages:
+        for number in range(40):
+            x.fill_(number)
+            step()
+    assert all(map(has_graphs, stages))
+    with wp.ScopedCapture(force_module_load=False) as capture:
+        del stages, step
+        gc.collect()
+        bump(counter)
+    wp.capture_launch(capture.graph)
+    assert value(counter) == 2
