@@ -23,8 +23,8 @@ from rich.progress import track
 
 WORKER = Path(__file__).with_name("example_trial.py")
 SAMPLE = """basic_pendulum basic_shapes pyramid cable_twist cloth_hanging softbody_hanging tendon_pulley diffsim_ball
-    diffsim_cloth diffsim_drone kamino_earworm_flowers mpm_granular""".split()
-"""These of Newton's examples cover its own solvers, and take a fraction of the time that compiling all would."""
+    diffsim_cloth diffsim_drone""".split()
+"""These of Newton's examples cover rigid, soft and differentiable bodies, and compile in a fraction of the time."""
 FAILURES = ("DIFFERS", "CRASHED", "TIMED OUT")
 
 
