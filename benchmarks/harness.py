@@ -106,7 +106,7 @@ class Bench:
         if self.device.is_cpu:
             return 0
         held = own_device_memory(self.device)
-        if (torch := sys.modules.get("torch")) is not None:
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
             for segment in torch.cuda.memory_snapshot():
                 held += segment["total_size" if any(segment["segment_pool_id"]) else "allocated_size"]
