@@ -12,6 +12,7 @@ import graphcap
 
 
 def growth(bench, label, action, count, stage):
+    bench.take_turn()
     for _ in range(count // 5):  # fills the allocators' own caches
         action()
     before = memory_in_use(bench.device)
@@ -96,6 +97,7 @@ def xpbd(bench):
 
 
 def borrowing(bench):
+    bench.take_turn()
     times = borrow.measure(bench.device)
     yield Row("Borrow and release / warp.fem's", times["graphcap"] / times["warp.fem"], "x", ("<=", 1), times=times)
 

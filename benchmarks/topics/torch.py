@@ -12,6 +12,7 @@ import graphcap
 
 
 def bridging(bench):
+    bench.take_turn()
     times = bridge.measure(bench.device)
     yield Row("A cached bridge attribute", times["cached attribute"], "µs", ("<", 0.5), times=times)
 
