@@ -247,7 +247,9 @@ def test_sizes_that_grow_do_not_add_up(cuda, tmp_path):
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_a_stage_may_die_while_the_program_captures(torch, cuda, request, is_fused):
+def test_a_stage_may_die_while_the_program_captures(torch, device, request, is_fused):
+    if device.is_cpu:
+        pytest.skip("only CUDA's captures can be invalidated")
     request.getfixturevalue("tier_2" if is_fused else "tier_1")
     x, counter = torch.ones(4, device="cuda"), zeros()
     bump(counter)
