@@ -15,6 +15,9 @@ from graphcap._warp.analysis.calls import FunctionSummary, ParameterValues
 from graphcap._warp.analysis.flow import Flow
 from graphcap._warp.analysis.values import NOTHING, UNKNOWN_FUNCTION, Alias, Level, ParameterArray
 
+_MOST_REPEATS = 2000
+"""Overloads that seem to call each other have summaries that depend on the caller, and so exponentially many."""
+
 
 class KernelAccess(NamedTuple):
     """Says what a kernel's forward pass may do. Arrays go by paths such as ``"state.q"``; one in no set is unused."""
@@ -96,6 +99,9 @@ class _Prover:
     def __init__(self) -> None:
         self._active: set[tuple[Any, ParameterValues]] = set()
         self._current: dict[FunctionSummary, bool] = {}
+        self._latest: dict[tuple[Any, ParameterValues], FunctionSummary] = {}
+        self._met_again: set[tuple[Any, ParameterValues]] = set()
+        self._repeats = 0
 
     def walk(self, adj: internals.Adjoint, inputs: ParameterValues) -> FunctionSummary:
         parameters = {parameter.label: NOTHING for parameter in adj.args}
@@ -112,11 +118,22 @@ class _Prover:
         summary: FunctionSummary | None = cache.get(inputs)
         if summary is not None and self._is_current(summary):
             return summary
-        if (function, inputs) in self._active:
+        if (key := (function, inputs)) in self._active:
+            self._met_again.add(key)
             return None
-        self._active.add((function, inputs))
-        summary = self.walk(function.adj, inputs)
-        self._active.remove((function, inputs))
+        if (summary := self._latest.get(key)) is not None:
+            # With no arrays given, whatever this summary has left to a caller has reached the kernel through that one.
+            if not inputs:
+                return summary
+            self._repeats += not summary.reusable
+            if self._repeats > _MOST_REPEATS and not summary.reusable:
+                summary.effects.mark("it has too many overloads that may call each other", Level.WRITE)
+                return summary
+        self._active.add(key)
+        summary = self._latest[key] = self.walk(function.adj, inputs)
+        self._active.remove(key)
+        if not inputs and key in self._met_again and summary.effects.returned:  # but for its result
+            summary.effects.mark(f"{function.adj.fun_name} may call itself", Level.WRITE)
         # A function passed as an argument must not live as long as the helper that it was passed to.
         if summary.reusable and all(type(item) is Alias or item is UNKNOWN_FUNCTION for _, item in inputs):
             cache[inputs] = summary

@@ -531,3 +531,53 @@ def test_confined_snippets(snippet):
 )
 def test_snippets_that_may_reach_further(snippet):
     assert not is_confined(snippet, ["a", "t", "i", "x"])
+
+
+# The proof knows no types of values, so each of these overloads seems to call all the others.
+for Number in (
+    wp.int8,
+    wp.int16,
+    wp.int32,
+    wp.int64,
+    wp.uint8,
+    wp.uint16,
+    wp.uint32,
+    wp.uint64,
+    wp.float16,
+    wp.float64,
+):
+
+    @wp.func
+    def widened(x: Number):
+        return widened(wp.float32(x))
+
+    @wp.func
+    def stored(x: Number, y: Floats):
+        stored(wp.float32(x), y)
+
+
+@wp.func
+def widened(x: float):  # noqa: F811
+    return x
+
+
+@wp.func
+def stored(x: float, y: Floats):  # noqa: F811
+    y[0] = x
+
+
+def test_many_overloads_that_seem_to_call_each_other_are_each_followed_once():
+    def widen(a: Floats, b: Floats):
+        a[0] = widened(wp.float64(b[0]))
+
+    access = kernel_access(wp.Kernel(widen, module=wp.Module("widen", None)))
+    assert (access.reads, access.writes, access.writes_all) == ({"b"}, {"a"}, None)
+
+
+def test_with_arrays_the_proof_gives_up_on_them_and_assumes_the_worst():
+    def store(a: Floats, b: Floats):
+        stored(wp.float64(b[0]), a)
+
+    access = kernel_access(wp.Kernel(store, module=wp.Module("store", None)))
+    assert "too many overloads" in access.writes_all
+    assert "a" in access.writes
