@@ -33,10 +33,11 @@ def run(name, args):
         report = Path(folder) / "result.json"
         settings = {key: getattr(args, key) for key in ("device", "steps", "seconds", "timers")}
         command = [sys.executable, "-X", "faulthandler", str(WORKER), name, str(report), json.dumps(settings)]
+        limit = args.timeout * args.jobs  # it may have to wait for each of the others
         try:
-            ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=args.timeout)
+            ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=limit)
         except subprocess.TimeoutExpired:
-            return {"name": name, "verdict": "TIMED OUT", "reason": f"no result in {args.timeout:g} s"}
+            return {"name": name, "verdict": "TIMED OUT", "reason": f"no result in {limit:g} s"}
         if ended.returncode == 0:
             return {"name": name, **json.loads(report.read_text())}
         reason = f"status {ended.returncode}: " + ended.stderr.strip().rpartition("\n")[2]
