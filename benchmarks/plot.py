@@ -74,7 +74,8 @@ def draw(found):
     axes.set_yticks(ticks, [name for name, _ in found], fontsize=9)
     axes.set_xticks((1, 2, 5, 10, 20), ("1x", "2x", "5x", "10x", "20x"))
     note = f"Solid bars keep eager's bits. {UNREPEATABLE} Two eager runs differ too, as atomics add in no fixed order."
-    axes.set_xlabel(f"Time on an H200 as a multiple of graphcap's (log scale; shorter is faster)\n{note}", color=FAINT)
+    scale = "Time on an H200 as a multiple of graphcap's (log scale; shorter is faster)"
+    axes.set_xlabel(f"{scale}\n{note}", color=FAINT, fontsize=8.5)
     axes.tick_params(which="both", length=0, colors=INK)
     axes.grid(axis="x", color="#e6e9ed")
     axes.spines[:].set_visible(False)
