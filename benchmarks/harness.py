@@ -260,6 +260,16 @@ def joined(*notes):
     return "; ".join(filter(None, notes))
 
 
+def named(name, measure, *given):
+    """Return a benchmark of this name, which calls ``measure(bench, *given)``."""
+
+    def benchmark(bench):
+        return measure(bench, *given)
+
+    benchmark.__name__ = name
+    return benchmark
+
+
 def silence_warp():
     wp.config.log_level = wp.LOG_WARNING
     wp.ScopedTimer.enabled = False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import updates
 import warp as wp
-from harness import Row, Times, entries_of, joined, mode_of, most_lost, reason_of
+from harness import Row, Times, entries_of, joined, mode_of, most_lost, named, reason_of
 from learners import hand_graph
 
 import graphcap
@@ -147,16 +147,13 @@ def measure_compile(bench, trial):
     yield Row("  torch.compile", time_of_call, "µs", note=joined(run.agreement(plain), note))
 
 
+def _deterministically(bench, work, trial):
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield from work(bench, trial)
+
+
 def benchmarks_of(*trials):
-    def named(name, work, trial):
-        def benchmark(bench):
-            with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-                yield from work(bench, trial)
-
-        benchmark.__name__ = name
-        return benchmark
-
     for trial in trials:
-        yield named(trial.workload.__name__, measure, trial)
+        yield named(trial.workload.__name__, _deterministically, measure, trial)
         if trial.has_compile:
-            yield named(f"{trial.workload.__name__}_by_compile", measure_compile, trial)
+            yield named(f"{trial.workload.__name__}_by_compile", _deterministically, measure_compile, trial)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 import warp as wp
-from harness import MIB, Row, Times, joined, mode_of, most_lost, reason_of
+from harness import MIB, Row, Times, joined, mode_of, most_lost, named, reason_of
 from learners import Ppo, mlp
 
 import graphcap
@@ -127,22 +127,18 @@ def whole_run(bench, make, wrap, calls):
     return step, start, seconds, torch.cuda.max_memory_allocated() / MIB - before if bench.device.is_cuda else 0
 
 
-def benchmark_of(make, full_calls):
-    def benchmark(bench):
-        calls, label = bench.size(full_calls, 8), make.__name__.replace("_", " ").capitalize()
-        make(lambda step: step, wp.device_to_torch(bench.device), bench.size)[1](0)  # loads kernels and libraries
-        _, own, plain, peak = whole_run(bench, make, lambda step: step, calls)
-        stage, start, ours, _ = whole_run(bench, make, graphcap.captured, calls)
-        times = {name: np.mean(run[-calls // 4 :]) * 1e6 for name, run in (("eager", plain), ("graphcap", ours))}
-        times = Times(times, {"graphcap": start._replace(mebibytes=start.mebibytes - own.mebibytes)})
-        note = joined(f"{calls:,} calls take {sum(ours):.1f} s against {sum(plain):.1f} s", reason_of(stage))
-        lost, target = most_lost(ours, plain), bench.on_gpu("<=", MOST_LOST)
-        yield Row(f"{label}: lost beyond a tenth", lost, "s", target, mode_of(stage), times, note)
-        target, note = bench.on_gpu("<=", 1.25 * peak + 128), f"plain calls peak at {peak:.0f} MiB"
-        yield Row("  All memory held", start.mebibytes, "MiB", target, note=note)
-
-    benchmark.__name__ = make.__name__
-    return benchmark
+def measure(bench, make, full_calls):
+    calls, label = bench.size(full_calls, 8), make.__name__.replace("_", " ").capitalize()
+    make(lambda step: step, wp.device_to_torch(bench.device), bench.size)[1](0)  # loads kernels and libraries
+    _, own, plain, peak = whole_run(bench, make, lambda step: step, calls)
+    stage, start, ours, _ = whole_run(bench, make, graphcap.captured, calls)
+    times = {name: np.mean(run[-calls // 4 :]) * 1e6 for name, run in (("eager", plain), ("graphcap", ours))}
+    times = Times(times, {"graphcap": start._replace(mebibytes=start.mebibytes - own.mebibytes)})
+    note = joined(f"{calls:,} calls take {sum(ours):.1f} s against {sum(plain):.1f} s", reason_of(stage))
+    lost, target = most_lost(ours, plain), bench.on_gpu("<=", MOST_LOST)
+    yield Row(f"{label}: lost beyond a tenth", lost, "s", target, mode_of(stage), times, note)
+    target, note = bench.on_gpu("<=", 1.25 * peak + 128), f"plain calls peak at {peak:.0f} MiB"
+    yield Row("  All memory held", start.mebibytes, "MiB", target, note=note)
 
 
 def scaling(bench):
@@ -170,4 +166,4 @@ _CALLS = {
     large_kernels: 200,
     long_chain: 100,
 }
-BENCHMARKS = (*itertools.starmap(benchmark_of, _CALLS.items()), scaling)
+BENCHMARKS = (*(named(make.__name__, measure, make, calls) for make, calls in _CALLS.items()), scaling)

@@ -1,7 +1,7 @@
 """mjlab's ``env.step`` with the decorator beside the stock one, with random actions and staggered episodes."""
 
 import torch
-from harness import Row, Times, mode_of, most_lost
+from harness import Row, Times, mode_of, most_lost, named
 from rl_tasks import TASKS, make
 from torch_trial import note_on
 
@@ -12,6 +12,7 @@ STEPS = 800
 """A rare event is traced when it first happens, so a short run would look settled too early."""
 
 
+@torch.inference_mode()
 def measure(bench, name):
     """Both variants step the same environment, so they meet the same states."""
     env = make(TASKS[name], bench.size(4096, 4), str(bench.device))
@@ -35,13 +36,4 @@ def measure(bench, name):
     yield Row("  Calls until capturing is paid back", paid_back, "", bench.on_gpu("<=", 2000))
 
 
-def benchmark_of(name):
-    def benchmark(bench):
-        with torch.inference_mode():
-            yield from measure(bench, name)
-
-    benchmark.__name__ = name
-    return benchmark
-
-
-BENCHMARKS = tuple(map(benchmark_of, TARGETS))
+BENCHMARKS = tuple(named(name, measure, name) for name in TARGETS)

@@ -2,7 +2,7 @@
 
 import statistics
 
-from harness import Row, Times, joined, mode_of, most_lost
+from harness import Row, Times, joined, mode_of, most_lost, named
 from mjlab.utils.torch import configure_torch_backends
 from rl_tasks import TASKS
 from rl_training import make
@@ -49,12 +49,4 @@ def measure(bench, name):
     yield Row("  Time lost on the way", most_lost(wholes["graphcap"], plain), "s", ("<=", 8), note=note)
 
 
-def benchmark_of(name):
-    def benchmark(bench):
-        return measure(bench, name)
-
-    benchmark.__name__ = name
-    return benchmark
-
-
-BENCHMARKS = tuple(map(benchmark_of, ITERATIONS))
+BENCHMARKS = tuple(named(name, measure, name) for name in ITERATIONS)

@@ -68,9 +68,8 @@ def words_for(found: Ranking, total: int, remarks: Sequence[str], before: Sequen
         why = f"{total:,} launches, but not in a function that is called {ranking.LEAST_CALLS} times or more and spends"
         why = f" The program made {why} its time on them." if total else " The program launched no device work."
         return "\n".join([f"graphcap has nothing to suggest.{'' if notes else why}", *notes, *remarks])
-    if (
-        share := sum(count for _, count in found.suggested) / total
-    ) < ranking.LEAST_SHARE_OF_PARTS and not found.stages:
+    share = sum(count for _, count in found.suggested) / total
+    if share < ranking.LEAST_SHARE_OF_PARTS and not found.stages:
         notes.insert(0, f"That is only {share:.0%} of all launches, so expect little gain from it alone.")
     options = [["--capture", str(function.target)] for function, _ in found.suggested]
     rows = [
